@@ -1,0 +1,63 @@
+"""A laboratory for watching attention heads learn.
+
+The names below are the public interface, with those in `jaxattn.positions`, `jaxattn.tasks`,
+`jaxattn.probes` and `jaxattn.report`. They load on first use, so importing the package is quick
+and leaves JAX as it was.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxattn.analysis.datasets import save as save
+    from jaxattn.api.run import Run as Run
+    from jaxattn.api.run import open_run as open_run
+    from jaxattn.api.training import estimate as estimate
+    from jaxattn.api.training import train as train
+    from jaxattn.errors import InputError as InputError
+    from jaxattn.errors import Interrupted as Interrupted
+    from jaxattn.errors import JaxattnError as JaxattnError
+    from jaxattn.errors import MismatchError as MismatchError
+    from jaxattn.errors import StorageError as StorageError
+    from jaxattn.examples import ABSTAIN as ABSTAIN
+    from jaxattn.examples import Example as Example
+    from jaxattn.model import Attention as Attention
+    from jaxattn.model import Edit as Edit
+    from jaxattn.model import Model as Model
+    from jaxattn.positions import Encoding as Encoding
+    from jaxattn.positions import Geometry as Geometry
+    from jaxattn.positions import Relation as Relation
+    from jaxattn.probes import Labelled as Labelled
+    from jaxattn.probes import Probe as Probe
+    from jaxattn.settings import Traced as Traced
+    from jaxattn.tasks import Task as Task
+    from jaxattn.tasks import check_task as check_task
+    from jaxattn.training.config import Config as Config
+
+_EXPORTS = {
+    "analysis.datasets": ["save"],
+    "api.run": ["Run", "open_run"],
+    "api.training": ["estimate", "train"],
+    "errors": ["InputError", "Interrupted", "JaxattnError", "MismatchError", "StorageError"],
+    "examples": ["ABSTAIN", "Example"],
+    "model": ["Attention", "Edit", "Model"],
+    "positions": ["Encoding", "Geometry", "Relation"],
+    "probes": ["Labelled", "Probe"],
+    "settings": ["Traced"],
+    "tasks": ["Task", "check_task"],
+    "training.config": ["Config"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("positions", "probes", "report", "tasks"):
+        return importlib.import_module(f"jaxattn.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxattn' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"jaxattn.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

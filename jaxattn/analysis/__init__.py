@@ -1,0 +1,1 @@
+"""After training: replay, phases, and statistics over seeds."""

@@ -1,0 +1,142 @@
+"""Phases, defined by behaviour: labelling steps, and locating each boundary to the step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxattn.analysis.stretches import held_stretches
+from jaxattn.analysis.timeline import Phase
+from jaxattn.settings.phases import PhaseRules
+
+CHANCE, TRANSITION, SYSTEMATIC, FIRST_HEURISTIC = range(4)
+_NAMES: Any = ("chance", "transition", "systematic", "heuristic")
+_STEPS_PER_LOOK = 12
+_RESAMPLES = 200
+
+
+class Verdict(NamedTuple):
+    """At one step: which examples the model gets right, and where it agrees with each heuristic."""
+
+    correct: Bool[np.ndarray, " example"]
+    agrees: Bool[np.ndarray, "heuristic example"]
+
+
+@dataclass(frozen=True)
+class Judge:
+    rules: PhaseRules
+    chance: float
+    hard: Bool[np.ndarray, " example"]
+    conflicts: dict[str, Bool[np.ndarray, " example"]]
+
+    def labels(
+        self, verdicts: Sequence[Verdict], weights: Float[np.ndarray, "sample example"]
+    ) -> Int[np.ndarray, "sample step"]:
+        """The first rule that each verdict meets, under each weighting of the examples."""
+
+        def share(flags: np.ndarray, within: Any) -> np.ndarray:
+            counted = weights * within
+            return counted @ flags.T / np.maximum(counted.sum(axis=1, keepdims=True), 1)
+
+        correct = np.stack([verdict.correct for verdict in verdicts])
+        agrees = np.stack([verdict.agrees for verdict in verdicts], axis=1)
+        rules = {SYSTEMATIC: share(correct, self.hard) >= self.rules.systematic}
+        for index, conflict in enumerate(self.conflicts.values()):
+            rules[FIRST_HEURISTIC + index] = share(agrees[index], conflict) >= self.rules.heuristic
+        rules[CHANCE] = share(correct, True) <= self.chance + self.rules.chance_margin
+        return np.select(list(rules.values()), list(rules), TRANSITION)
+
+    def label(self, verdicts: Sequence[Verdict]) -> Int[np.ndarray, " step"]:
+        return self.labels(verdicts, np.ones((1, len(self.hard))))[0]
+
+
+Evaluate = Callable[[list[int]], dict[int, Verdict]]
+
+
+def find_phases(
+    judge: Judge, recorded: dict[int, Verdict], end: int, evaluate: Evaluate | None
+) -> list[Phase]:
+    """The phases up to step `end`, from the recorded evaluations.
+
+    `evaluate` gives verdicts at further steps. Without it, a boundary is the first evaluation of
+    the new phase.
+    """
+    steps = sorted(recorded)
+    if not steps:
+        return []
+    labels = judge.label([recorded[step] for step in steps]).tolist()
+    stretches = held_stretches(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
+    seen, starts, tests = dict(recorded), [steps[0]], []
+    for (old, _), (new, index) in pairwise(stretches):
+        tests.append(_has_changed(old, new))
+        before, after = steps[index - 1], steps[index]
+        starts.append(_locate(judge, tests[-1], before, after, seen, evaluate))
+
+    ends, names = [*starts[1:], end], list(judge.conflicts)
+    intervals = [
+        _interval(judge, test, {s: v for s, v in seen.items() if low <= s < high}, start, high)
+        for test, low, start, high in zip(tests, starts, starts[1:], ends[1:], strict=False)
+    ]
+    return [
+        Phase(
+            name=_NAMES[min(label, FIRST_HEURISTIC)],
+            heuristic=names[label - FIRST_HEURISTIC] if label >= FIRST_HEURISTIC else None,
+            start=start,
+            end=stop,
+            start_interval=interval,
+        )
+        for (label, _), start, stop, interval in zip(
+            stretches, starts, ends, [None, *intervals], strict=True
+        )
+    ]
+
+
+Test = Callable[[np.ndarray], np.ndarray]
+
+
+def _has_changed(old: int, new: int) -> Test:
+    """`transition` has no rule of its own: it begins where the old phase's rule stops holding."""
+    return (lambda labels: labels != old) if new == TRANSITION else (lambda labels: labels == new)
+
+
+def _best_split(changed: Bool[np.ndarray, "*sample step"]) -> Int[np.ndarray, "*sample"]:
+    """The index that leaves fewest steps on its wrong side, from 0 to their number."""
+    gain = np.cumsum(np.where(changed, -1, 1), axis=-1)
+    return np.argmax(np.concatenate([np.zeros_like(gain[..., :1]), gain], axis=-1), axis=-1)
+
+
+def _locate(
+    judge: Judge,
+    test: Test,
+    before: int,
+    after: int,
+    seen: dict[int, Verdict],
+    evaluate: Evaluate | None,
+) -> int:
+    """Narrow the gap between two evaluations until it is one step. Adds what it sees to `seen`.
+
+    Looking at many steps at once and splitting them is steadier under noise than bisection.
+    """
+    while evaluate and after - before > 1:
+        steps = np.unique(np.linspace(before, after, _STEPS_PER_LOOK).round().astype(int)).tolist()
+        seen |= evaluate(steps[1:-1])
+        split = _best_split(test(judge.label([seen[step] for step in steps[1:-1]])))
+        before, after = steps[split], steps[split + 1]
+    return after
+
+
+def _interval(
+    judge: Judge, test: Test, seen: dict[int, Verdict], start: int, end: int
+) -> tuple[int, int]:
+    """Where the split falls when the examples are resampled, widened over steps never looked at."""
+    steps, count = sorted(seen), len(judge.hard)
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    splits = _best_split(test(judge.labels([seen[step] for step in steps], draws.astype(float))))
+    earliest = np.array([steps[0], *(step + 1 for step in steps)])[splits]
+    latest = np.array([*steps, end])[splits]
+    low = np.quantile(earliest, 0.025, method="lower")
+    high = np.quantile(latest, 0.975, method="higher")
+    return int(min(low, start)), int(max(high, start))

@@ -1,0 +1,134 @@
+"""What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.errors import InputError
+from jaxattn.settings.phases import PhaseRules
+from jaxattn.settings.schedule import EvaluationSchedule
+from jaxattn.store.blocks import Block, GroupFolder
+from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.files import atomically, reading
+from jaxattn.store.folder import RunFolder
+from jaxattn.store.manifest import Manifest
+from jaxattn.store.tables import Table
+
+PER_EXAMPLE = ("correct", "agrees")
+
+
+@dataclass(frozen=True)
+class Records:
+    folder: RunFolder
+    manifest: Manifest
+
+    def member(self, member: int | None) -> int:
+        """A valid member id. It may be left out only if there is no choice."""
+        count = len(self.manifest.members)
+        if member is None and count == 1:
+            return 0
+        if not _is_integer(member) or not 0 <= member < count:  # type: ignore[operator]
+            raise InputError(f"member must be from 0 to {count - 1}, not {member!r}.")
+        return int(member)  # type: ignore[arg-type]
+
+    def members(self, members: Iterable[int] | None) -> list[int]:
+        everyone = range(len(self.manifest.members))
+        chosen = sorted({self.member(one) for one in (everyone if members is None else members)})
+        if not chosen:
+            raise InputError("No members were chosen. Give at least one.")
+        return chosen
+
+    def by_group(self, members: Sequence[int]) -> dict[int, list[int]]:
+        """The lanes that these members take in each group."""
+        wanted = set(members)
+        lanes = {
+            index: [lane for lane, member in enumerate(group.members) if member in wanted]
+            for index, group in enumerate(self.manifest.groups)
+        }
+        return {index: taken for index, taken in lanes.items() if taken}
+
+    def reached(self, groups: Iterable[int]) -> range:
+        """The steps that one of the groups, at least, has saved."""
+        lasts = [block.last for group in groups for block in self.folder.group(group).blocks()]
+        return range(self.manifest.first_step, max(lasts, default=-1) + 1)
+
+    def steps(self, steps: Iterable[int], groups: Iterable[int]) -> list[int]:
+        """Valid steps, in order."""
+        if not (reached := self.reached(groups)):
+            raise InputError(f"No step of these members is saved yet in {self.folder.path}.")
+        chosen = set()
+        for step in steps:
+            if not _is_integer(step) or int(step) not in reached:
+                hint = " Earlier steps are in the run that it was forked from." * (reached[0] > 0)
+                raise InputError(
+                    f"step must be from {reached[0]} to {reached[-1]}, not {step!r}.{hint}"
+                )
+            chosen.add(int(step))
+        if not chosen:
+            raise InputError("No steps were chosen. Give at least one.")
+        return sorted(chosen)
+
+    def scheduled_steps(self, group: int) -> list[int]:
+        member = self.manifest.members[self.manifest.groups[group].members[0]]
+        written = member.settings["evaluate"]
+        schedule = EvaluationSchedule(every=written["every"], growth=written["growth"])
+        return schedule.steps(self.manifest.first_step, member.last_step)
+
+    def evaluations(self, group: int, without: Sequence[str] = ()) -> Table:
+        """On today's schedule: where an extended run once ended, it was evaluated off it."""
+        table = self.folder.group(group).table("evaluations", self.manifest.first_step, without)
+        return table.select(np.isin(table.steps, self.scheduled_steps(group)))
+
+    def log(self, group: int) -> Table:
+        return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])
+
+    def diverged_step(self, member: int) -> int | None:
+        group, lane = self.manifest.place(member)
+        log = self.log(group)
+        diverged = log.steps[~log.values["finite"][:, lane]]
+        return int(diverged[0]) if len(diverged) else None
+
+    def rules(self, member: int) -> PhaseRules:
+        return PhaseRules(**self.manifest.members[member].settings["phases"])
+
+    def stored_timeline(self, member: int) -> Timeline | None:
+        """The timeline that training found, unless the run has grown since."""
+        path = self.folder.phases_path(member)
+        if not path.is_file():
+            return None
+        with reading(path, "Delete it: it is recomputed when it is missing."):
+            timeline = Timeline.model_validate_json(path.read_bytes())
+        if timeline.last_step != self.manifest.members[member].last_step:
+            return None
+        return timeline.model_copy(update={"settings": self.manifest.swept(member)})
+
+    def store_timeline(self, timeline: Timeline) -> None:
+        with atomically(self.folder.phases_path(timeline.member)) as scratch:
+            scratch.write_text(timeline.model_dump_json(), encoding="utf-8")
+
+    def examples(self, member: int) -> EvaluationSet:
+        return EvaluationSet.read(self.folder.examples_path(self.manifest.members[member].examples))
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def sources(folder: GroupFolder, steps: Sequence[int]) -> Iterator[tuple[Block, list[int], bool]]:
+    """Sorted steps, split up by the block to get them from, and whether that block stores them."""
+    kept, remaining = folder.blocks(kept=True), list(steps)
+    while remaining:
+        block = folder.block_at(remaining[0])
+        inside = list(itertools.takewhile(block.last.__ge__, remaining))
+        del remaining[: len(inside)]
+        for holder in [block, *(k for k in kept if k.first <= inside[-1] and inside[0] <= k.last)]:
+            if stored := sorted(set(inside) & set(holder.stored_steps())):
+                yield holder, stored, True
+                inside = sorted(set(inside) - set(stored))
+        if inside:
+            yield block, inside, False

@@ -1,0 +1,149 @@
+"""Bringing a stored run back to life: any step's weights, and any probe over them."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxattn.analysis.records import Records, sources
+from jaxattn.errors import InputError
+from jaxattn.probes import Probe
+from jaxattn.settings import Settings
+from jaxattn.settings.base import validate
+from jaxattn.settings.components import CodePolicy
+from jaxattn.store.blocks import Contents, State
+from jaxattn.store.tables import Table
+from jaxattn.training.cohort import Cohort
+from jaxattn.training.config import Config
+from jaxattn.training.program import Programs, as_examples
+from jaxattn.training.workers import in_parallel, seats
+
+_STEPS_PER_JOB = 256
+
+
+class _Replay(Settings):
+    probes: tuple[Probe, ...]
+
+
+def read_probes(written: Any) -> tuple[Probe, ...]:
+    """One probe or several, each as an instance, a name or its settings."""
+    listed = written if isinstance(written, list | tuple) else [written]
+    if not listed:
+        raise InputError("No probe was given. Name one, such as scores.")
+    return validate(_Replay, {"probes": listed}).probes
+
+
+class Replayer:
+    def __init__(
+        self, records: Records, policy: CodePolicy, programs: Programs, configs: dict[int, Config]
+    ) -> None:
+        """`configs` has the members whose settings are built already. The rest are added to it."""
+        self.records, self.policy, self.programs, self.configs = records, policy, programs, configs
+        self._lock = threading.Lock()  # Importing the user's file is not safe from two threads.
+
+    def config(self, member: int) -> Config:
+        with self._lock:
+            if member not in self.configs:
+                settings = self.records.manifest.members[member].settings
+                self.configs[member] = validate(Config, settings, self.policy)
+            return self.configs[member]
+
+    def can_build(self, member: int) -> bool:
+        """False if the member's group needs the user's code, and that is not to be had."""
+        try:
+            self.cohort(self.records.manifest.place(member)[0])
+        except InputError:
+            return False
+        return True
+
+    def cohort(self, index: int) -> Cohort:
+        manifest = self.records.manifest
+        group = manifest.groups[index]
+        configs = [self.config(member) for member in group.members]
+        program = self.programs.program(configs[0], group.size)
+        folder = self.records.folder.group(index)
+        return Cohort(group.members, configs, program, folder, manifest.first_step)
+
+    def params(
+        self, device: Any, cohort: Cohort, steps: Sequence[int], lanes: list[int], exact: bool
+    ) -> Iterator[Table]:
+        """The parameters at `steps`, at most a block at a time, in no set order."""
+        for block, chosen, is_stored in sources(cohort.folder, steps):
+            if is_stored:
+                yield block.params(chosen, lanes)
+            else:
+                yield from (
+                    table for table, _ in cohort.recompute(device, block, chosen, lanes, exact)
+                )
+
+    def recomputed(self, group: int, step: int, lane: int, exact: bool) -> Table:
+        return next(self.params(seats()[0], self.cohort(group), [step], [lane], exact))
+
+    def state(self, device: Any, member: int, step: int, exact: bool) -> State:
+        """One member's parameters and optimiser state."""
+        group, lane = self.records.manifest.place(member)
+        cohort = self.cohort(group)
+        block = cohort.folder.block_at(step)
+        if step == block.last:
+            state = block.state()
+        else:
+            ((_, state),) = cohort.recompute(device, block, [step], [lane], exact)
+        return State(*({k: np.asarray(v)[lane] for k, v in part.items()} for part in state))
+
+    def measure(
+        self,
+        device: Any,
+        probes: tuple[Probe, ...],
+        cohort: Cohort,
+        steps: Sequence[int],
+        lanes: list[int],
+        exact: bool,
+    ) -> Table:
+        numbers = {key: array[lanes] for key, array in cohort.numbers.items()}
+        examples = as_examples(self.records.examples(cohort.members[0]))
+        joined = Table.join(
+            [
+                cohort.program.measure(device, probes, numbers, params, examples)
+                for params in self.params(device, cohort, steps, lanes, exact)
+            ]
+        )
+        return joined.select(np.argsort(joined.steps))
+
+    def replay(
+        self,
+        probes: tuple[Probe, ...],
+        steps: dict[int, list[int]],
+        lanes: dict[int, list[int]],
+        exact: bool,
+        on_steps: Callable[[int], None],
+    ) -> dict[int, Table]:
+        """The probes at each group's steps and lanes, with the work shared among the devices."""
+        cohorts = {group: self.cohort(group) for group in lanes}
+        jobs = [
+            (group, steps[group][start : start + _STEPS_PER_JOB])
+            for group in lanes
+            for start in range(0, len(steps[group]), _STEPS_PER_JOB)
+        ]
+
+        def work(job: tuple[int, list[int]], device: Any) -> Table:
+            group, chosen = job
+            table = self.measure(device, probes, cohorts[group], chosen, lanes[group], exact)
+            on_steps(len(chosen) * len(lanes[group]))
+            return table
+
+        tables: dict[int, list[Table]] = {group: [] for group in lanes}
+        for (group, _), table in zip(jobs, in_parallel(work, jobs), strict=True):
+            tables[group].append(table)
+        return {group: Table.join(parts) for group, parts in tables.items()}
+
+    def keep(self, device: Any, group: int, steps: Sequence[int]) -> None:
+        """Recompute the steps that are not stored, and store them."""
+        cohort = self.cohort(group)
+        lanes = list(range(len(cohort.members)))
+        for block, chosen, is_stored in sources(cohort.folder, steps):
+            if not is_stored:
+                log = block.table("log")
+                for params, _ in cohort.recompute(device, block, chosen, lanes, exact=True):
+                    rows = log.select(params.steps - block.first)
+                    cohort.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)

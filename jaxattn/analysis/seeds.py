@@ -1,0 +1,97 @@
+"""Statistics across seeds, in which members that never make the transition still count."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.stats import binom
+
+from jaxattn.analysis.datasets import setting_coordinates
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.errors import InputError
+
+SEED_KEYS = ("seed", "data_seed", "parent", "parent.seed", "parent.data_seed")
+
+
+def by_condition(timelines: Sequence[Timeline]) -> list[tuple[dict[str, Any], list[Timeline]]]:
+    """Members that differ only in their seeds, with the settings that they share."""
+    conditions = defaultdict(list)
+    for timeline in timelines:
+        shared = {key: value for key, value in timeline.settings.items() if key not in SEED_KEYS}
+        conditions[json.dumps(shared)].append(timeline)
+    return [(json.loads(key), members) for key, members in conditions.items()]
+
+
+def transition_statistics(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:
+    """The median transition step of each condition, with a distribution-free interval.
+
+    A censored member ranks after every member that made the transition, so `median` and `high` are
+    infinite where they lie beyond the end of training. The interval runs between two order
+    statistics; `coverage` is its true level, which is under 0.95 with fewer than six seeds.
+    """
+    if not 0 < confidence < 1:
+        raise InputError(f"confidence must be between 0 and 1, not {confidence}.")
+    conditions = by_condition(timelines)
+    rows = [summarise(members, confidence) for _, members in conditions]
+    variables = {name: ("condition", [row[name] for row in rows]) for name in rows[0]}
+    coords = setting_coordinates("condition", [settings for settings, _ in conditions])
+    return xr.Dataset(variables, coords | {"condition": range(len(rows))})
+
+
+def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str, float]:
+    count = len(members)
+    late = np.sort([np.inf if m.transition_step is None else m.transition_step for m in members])
+    early = np.sort([_earliest_transition(member) for member in members])
+    coverages = 1 - 2 * binom.cdf(np.arange((count + 1) // 2), count, 0.5)
+    rank = max(0, int(np.sum(coverages >= confidence)) - 1)
+    median = np.median(late)
+    # A member that is still training may yet move the median.
+    is_settled = median == np.median(early) or np.isinf(median)
+    return {
+        "median": float(median) if is_settled else np.nan,
+        "low": float(early[rank]),
+        "high": float(late[count - 1 - rank]),
+        "coverage": float(coverages[rank]),
+        "members": count,
+        "censored": int(np.isinf(late).sum()),
+        "diverged": sum(member.outcome == "diverged" for member in members),
+    }
+
+
+def _earliest_transition(member: Timeline) -> float:
+    if member.transition_step is not None:
+        return member.transition_step
+    return np.inf if member.outcome == "diverged" else (member.last_step or 0) + 1
+
+
+def align(results: xr.Dataset, origins: Sequence[int | None], offsets: Sequence[int]) -> xr.Dataset:
+    """Each member's curves against `offset`, the steps since its origin.
+
+    Values between a member's steps are interpolated linearly. A member without an origin stays in
+    the result as NaN, with `censored` true.
+    """
+    curves = results[[name for name, array in results.items() if "step" in array.dims]]
+    parts = []
+    for member, origin in zip(results.member.values, origins, strict=True):
+        own = curves.sel(member=[member]).dropna("step", how="all").astype(float)
+        if origin is None or own.sizes["step"] < 2:
+            part = own.reindex(step=list(offsets)) * np.nan
+        else:
+            part = own.assign_coords(step=own.step - origin).interp(step=list(offsets))
+        parts.append(part.rename(step="offset"))
+    censored = [origin is None for origin in origins]
+    joined = xr.concat(parts, "member", coords="minimal", join="outer")
+    return joined.assign_coords(censored=("member", censored))
+
+
+def timeline_dataset(timelines: Sequence[Timeline]) -> xr.Dataset:
+    """Each member's outcome and key steps. A step that never came is NaN."""
+    names = ("transition_step", "heuristic_end", "diverged_step", "last_step")
+    columns = {name: np.array([getattr(t, name) for t in timelines], float) for name in names}
+    columns["outcome"] = np.array([timeline.outcome for timeline in timelines])
+    coords = setting_coordinates("member", [timeline.settings for timeline in timelines])
+    coords["member"] = [timeline.member for timeline in timelines]
+    return xr.Dataset({name: ("member", column) for name, column in columns.items()}, coords)

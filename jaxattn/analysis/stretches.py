@@ -1,0 +1,34 @@
+"""From a label at each evaluation to stretches that noise at a threshold cannot break up."""
+
+from collections.abc import Sequence
+
+
+def held_stretches(
+    labels: Sequence[int], hold: int, between: int, opening: int | None = None
+) -> list[tuple[int, int]]:
+    """Each stretch's label and first index.
+
+    A label starts a stretch when it holds `hold` times running. A stretch ends when it fails that
+    many times running, and if nothing else holds by then, what follows is `between`. The `opening`
+    label needs no holding, but counts only at the start.
+    """
+    if not len(labels):
+        return []
+
+    def held_at(index: int) -> int | None:
+        window = list(labels[index : index + hold])
+        return window[0] if window == window[:1] * hold and window else None
+
+    held = (label for index in range(len(labels)) if (label := held_at(index)) is not None)
+    stretches = [(labels[0] if labels[0] in (opening, next(held, labels[0])) else between, 0)]
+    for index in range(1, len(labels) - hold + 1):
+        if stretches[-1][0] in labels[index : index + hold]:
+            continue
+        label = held_at(index)
+        coming = {held_at(at) for at in range(index, index + hold)} - {None, between, opening}
+        if label is None and coming:
+            continue  # The gap before the next stretch is too short to be one itself.
+        label = between if label in (None, opening) else label
+        if label != stretches[-1][0]:
+            stretches.append((label, index))
+    return stretches

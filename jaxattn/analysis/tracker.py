@@ -1,0 +1,112 @@
+"""A member's timeline, from its recorded evaluations: phases, pure heads and learnt strata."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxattn.analysis.phases import Judge, Verdict, find_phases
+from jaxattn.analysis.records import Records
+from jaxattn.analysis.replay import Replayer
+from jaxattn.analysis.stretches import held_stretches
+from jaxattn.analysis.timeline import PureHead, Timeline
+from jaxattn.probes.behaviour import conflict_sets
+from jaxattn.settings.phases import PhaseRules
+from jaxattn.store.tables import Table
+from jaxattn.training.program import as_examples
+
+_MIXED, _POSITIONAL, _SYMBOLIC = range(3)
+
+
+def track(
+    records: Records, member: int, rules: PhaseRules, replayer: Replayer | None, device: Any
+) -> Timeline:
+    """With a replayer, boundaries are located to the step."""
+    group, lane = records.manifest.place(member)
+    evaluations = records.evaluations(group).select(members=[lane])
+    known: dict[str, Any] = {
+        "member": member,
+        "settings": records.manifest.swept(member),
+        "rules": rules,
+    }
+    if not len(evaluations.steps):
+        return Timeline(**known, outcome="pending")
+
+    def evaluate(steps: list[int]) -> dict[int, Verdict]:
+        assert replayer is not None
+        cohort = replayer.cohort(group)
+        # The probes of training, so that its compilation and its very bits are reused.
+        probes = cohort.program.recorded_probes
+        return _verdicts(replayer.measure(device, probes, cohort, steps, [lane], exact=True))
+
+    last_step, examples = int(evaluations.steps[-1]), records.examples(member)
+    diverged_step = records.diverged_step(member)
+    end = last_step + 1 if diverged_step is None else diverged_step
+    evaluations = evaluations.select(evaluations.steps < end)
+    hard, conflicts = conflict_sets(as_examples(examples))
+    sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
+    judge = Judge(rules, examples.chance, np.asarray(hard), sets)
+    phases = find_phases(judge, _verdicts(evaluations), end, evaluate if replayer else None)
+
+    outcome = phases[-1].name if diverged_step is None else "diverged"
+    transition = phases[-1].start if outcome == "systematic" else None
+    return Timeline(
+        **known,
+        outcome=outcome,
+        phases=phases,
+        transition_step=transition,
+        heuristic_end=max((p.end for p in phases if p.name == "heuristic"), default=None),
+        diverged_step=diverged_step,
+        last_step=last_step,
+        finished=last_step == records.manifest.members[member].last_step,
+        located=replayer is not None,
+        pure_heads=list(_pure_heads(evaluations, rules, end, transition)),
+        learnt={name: _learnt(evaluations, name, rules) for name in examples.strata},
+    )
+
+
+def _verdicts(table: Table) -> dict[int, Verdict]:
+    correct = table.values["correct"][:, 0]
+    none = np.zeros((len(correct), 1, 0, correct.shape[1]), bool)
+    verdicts = map(Verdict, correct, table.values.get("agrees", none)[:, 0])
+    return dict(zip(table.steps.tolist(), verdicts, strict=True))
+
+
+def _pure_heads(
+    evaluations: Table, rules: PhaseRules, end: int, transition: int | None
+) -> Iterator[PureHead]:
+    names = ("positional", "symbolic", "swappable_attention")
+    if not all(name in evaluations.values for name in names):
+        return
+    positional, symbolic, swappable = (evaluations.values[name][:, 0] for name in names)
+    gap, steps = rules.purity, evaluations.steps.tolist()
+
+    def pure(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+        return (high >= 1 - gap) & (low <= gap) & (swappable >= gap)
+
+    kinds = [pure(positional, symbolic), pure(symbolic, positional)]
+    labels = np.select(kinds, [_POSITIONAL, _SYMBOLIC], _MIXED)
+    for layer, head in np.ndindex(labels.shape[1:]):
+        stretches = held_stretches(labels[:, layer, head].tolist(), rules.hold, between=_MIXED)
+        edges = [*(steps[index] for _, index in stretches), end]
+        for (label, _), start, stop in zip(stretches, edges, edges[1:], strict=False):
+            if label != _MIXED:
+                yield PureHead(
+                    layer=layer,
+                    head=head,
+                    kind="positional" if label == _POSITIONAL else "symbolic",
+                    start=start,
+                    end=stop,
+                    lead=None if transition is None else transition - start,
+                )
+
+
+def _learnt(evaluations: Table, stratum: str, rules: PhaseRules) -> dict[int, int | None]:
+    name = f"accuracy_by_{stratum}"
+    ((_, values),) = evaluations.axes[name]
+    learnt: dict[int, int | None] = dict.fromkeys(values)
+    for value, accuracy in zip(values, evaluations.values[name][:, 0].T, strict=True):
+        labels = (accuracy >= rules.systematic).tolist()
+        for is_learnt, index in held_stretches(labels, rules.hold, between=False)[-1:]:
+            learnt[value] = int(evaluations.steps[index]) if is_learnt else None
+    return learnt

@@ -1,0 +1,1 @@
+"""`train`, `open_run` and `Run`: training, storage and analysis tied together."""

@@ -1,0 +1,233 @@
+"""Starting, resuming and extending a run. Nothing is written until every check has passed."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from jaxattn.analysis.records import Records
+from jaxattn.analysis.replay import Replayer
+from jaxattn.analysis.tracker import track
+from jaxattn.api.progress import Reporter
+from jaxattn.errors import InputError, Interrupted, StorageError
+from jaxattn.settings.components import CodePolicy
+from jaxattn.store.blocks import State
+from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.folder import RunFolder
+from jaxattn.store.manifest import Manifest, Origin, describe_environment
+from jaxattn.training import budget
+from jaxattn.training.cohort import Cohort
+from jaxattn.training.loop import GroupTrainer
+from jaxattn.training.planning import Wanted, extend
+from jaxattn.training.program import Programs, as_examples, stack
+from jaxattn.training.tensorboard import TensorBoardLog
+from jaxattn.training.workers import in_parallel, seats, stop_on_signals
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run will take. `disk_bytes` is its final size, and `memory_bytes` its peak."""
+
+    settings: dict[str, Any]
+    members: int
+    groups: int
+    compilations: int
+    disk_bytes: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """The members that the user wants in a folder, and the state from which new ones begin."""
+
+    wanted: Sequence[Wanted]
+    settings: dict[str, Any]
+    swept_keys: list[str]
+    origin: Origin | None = None
+    forked_state: Callable[[Wanted, State, Any], State] | None = None
+
+
+class Launch:
+    def __init__(
+        self, request: Request, folder: RunFolder, programs: Programs, progress: bool
+    ) -> None:
+        self.request, self.folder, self.programs = request, folder, programs
+        self.reporter = Reporter(progress)
+        self.stored = folder.existing_manifest()
+        if self.stored and self.stored.origin != request.origin:
+            kind = "a fork" if self.stored.origin else "a run"
+            raise InputError(
+                f"{folder.path} holds {kind} with another origin. Repeat the command that made it, "
+                "or choose another folder."
+            )
+        before = self.stored or Manifest(origin=request.origin)
+        manifest, self.members = extend(before, request.wanted, programs)
+        swept_keys = list(dict.fromkeys([*before.swept_keys, *request.swept_keys]))
+        self.manifest = manifest.model_copy(
+            update={"settings": request.settings, "swept_keys": swept_keys}
+        )
+        self.cohorts = [self._cohort(index) for index in range(len(manifest.groups))]
+        self.unfinished = [cohort for cohort in self.cohorts if cohort.gaps()]
+        self.examples: dict[int, EvaluationSet] = {}
+        self.at_once = 1
+
+    def prepare(self) -> Estimate:
+        """Check that the run fits, and compile it."""
+        budget.require_room_for_weights(self.cohorts)
+        budget.require_disk(self.cohorts, self.folder.nearest_existing())
+        disk = budget.disk_bytes(self.cohorts)
+        compilations = len({id(cohort.program) for cohort in self.cohorts})
+        self.reporter.say(
+            f"{self.folder.path}: members {len(self.members)}, compilations {compilations}, "
+            f"disk needed {decimal(disk)}."
+        )
+        _warn_of_idle_steps(self.unfinished)
+        self._compile()
+        memory, self.at_once = budget.plan_memory(self.unfinished, seats())
+        sizes = len(self.members), len(self.cohorts), compilations
+        return Estimate(self.manifest.settings, *sizes, disk, memory)
+
+    def run(self, tensorboard: bool = False) -> Estimate:
+        board = TensorBoardLog(self.folder.path / "tensorboard") if tensorboard else None
+        if self.stored:
+            with self.folder.writing():
+                pass  # Refuses a second writer before it spends time compiling.
+        estimate = self.prepare()
+        with self.folder.writing(), stop_on_signals() as stop:
+            self._write_description()
+            self._train(stop, board)
+            self._find_phases(stop)
+        if stop.is_set():
+            raise Interrupted(
+                f"Stopped and saved in {self.folder.path}. Repeat the command to resume."
+            )
+        return estimate
+
+    def _cohort(self, index: int) -> Cohort:
+        group = self.manifest.groups[index]
+        configs = [self.members[member].config for member in group.members]
+        program = self.programs.program(configs[0], group.size)
+        first_step = self.manifest.first_step
+        return Cohort(group.members, configs, program, self.folder.group(index), first_step)
+
+    def _examples_of(self, cohort: Cohort) -> int:
+        return self.manifest.members[cohort.members[0]].examples
+
+    def _compile(self) -> None:
+        programs = dict.fromkeys(cohort.program for cohort in self.unfinished)
+        sets = {
+            index: cohort
+            for cohort in self.cohorts
+            if not self.folder.examples_path(index := self._examples_of(cohort)).exists()
+            or cohort.program in programs
+        }
+        jobs: list[Callable[[Any], Any]] = [
+            function.executable
+            for program in programs
+            for function in (
+                program.advance,
+                program.measurer(program.recorded_probes),
+                program.initialise,
+            )
+        ]
+        jobs += [partial(self._draw_examples, index, cohort) for index, cohort in sets.items()]
+        with self.reporter.bar("Compiling", len(jobs)) as advance:
+            in_parallel(lambda job, _: (job(seats()[0]), advance(1)), jobs)
+
+    def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
+        drawn = self.examples[index] = cohort.program.family.draw_evaluation_set(device)
+        if (path := self.folder.examples_path(index)).exists():
+            stored = self.examples[index] = EvaluationSet.read(path)
+            old, new = stored.arrays(), drawn.arrays()
+            if old.keys() != new.keys() or not all(_same(old[key], new[key]) for key in old):
+                raise InputError(
+                    f"Task {cohort.config.task.name} no longer draws this run's examples, so its "
+                    "code has changed. Restore it, or choose another folder."
+                )
+
+    def _write_description(self) -> None:
+        if self.folder.existing_manifest() != self.stored:
+            raise StorageError(
+                f"Another process has just written to {self.folder.path}. Try again."
+            )
+        environment = describe_environment(seats()[0].device_kind)
+        if self.unfinished and environment not in self.manifest.environments:
+            environments = [*self.manifest.environments, environment]
+            self.manifest = self.manifest.model_copy(update={"environments": environments})
+        if self.manifest != self.stored:
+            self.folder.write_manifest(self.manifest)
+        for index, examples in self.examples.items():
+            if not self.folder.examples_path(index).exists():
+                examples.write(self.folder.examples_path(index))
+
+    def _first_state(self, cohort: Cohort, device: Any) -> State:
+        state = cohort.program.initial_state(device, cohort.numbers)
+        if (forked := self.request.forked_state) is None:
+            return state
+        return stack(
+            [
+                forked(self.members[member], jax.tree.map(itemgetter(lane), state), device)
+                for lane, member in enumerate(cohort.members)
+            ]
+        )
+
+    def _train(self, stop: threading.Event, board: TensorBoardLog | None) -> None:
+        if board:
+            for cohort in self.cohorts:
+                board.rewrite(cohort)
+        total = sum(
+            len(cohort.members) * (last - max(first - 1, cohort.first_step))
+            for cohort in self.unfinished
+            for first, last in cohort.gaps()
+        )
+        # One writer thread: Orbax does not expect saves to overlap.
+        with ThreadPoolExecutor(1) as writer, self.reporter.bar("Training", total) as advance:
+
+            def train(cohort: Cohort, device: Any) -> None:
+                examples = as_examples(self.examples[self._examples_of(cohort)])
+                on_block = board.add if board else lambda *_: None
+                trainer = GroupTrainer(
+                    cohort, device, examples, self._first_state, writer, stop, advance, on_block
+                )
+                trainer.train()
+
+            in_parallel(train, self.unfinished, seats()[: self.at_once], stop)
+
+    def _find_phases(self, stop: threading.Event) -> None:
+        records = Records(self.folder, self.manifest)
+        configs = {member: wanted.config for member, wanted in enumerate(self.members)}
+        replayer = Replayer(records, CodePolicy(), self.programs, configs)
+        members = [member for member in configs if not records.stored_timeline(member)]
+        with self.reporter.bar("Locating phases", 0 if stop.is_set() else len(members)) as advance:
+
+            def locate(member: int, device: Any) -> None:
+                if not stop.is_set():
+                    timeline = track(records, member, records.rules(member), replayer, device)
+                    records.store_timeline(timeline)
+                    advance(1)
+
+            in_parallel(locate, members)
+
+
+def _same(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and np.allclose(old, new, atol=1e-5)
+
+
+def _warn_of_idle_steps(cohorts: Sequence[Cohort]) -> None:
+    for train in (config.filled().train for cohort in cohorts for config in cohort.configs):
+        decayed = train.schedule != "constant" and train.final_rate_ratio == 0
+        if decayed and train.steps > max(train.decay_steps or 0, train.warmup_steps):
+            warnings.warn(
+                f"The learning rate is zero after step {train.decay_steps} of {train.steps}, so "
+                "later steps change nothing. See train.decay_steps and train.final_rate_ratio.",
+                stacklevel=2,
+            )
+            return

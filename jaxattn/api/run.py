@@ -1,0 +1,285 @@
+"""A stored run, as the user sees it.
+
+JAX and xarray take seconds to import, so each method imports them only if it needs them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxattn.analysis.records import PER_EXAMPLE, Records, sources
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.errors import InputError
+from jaxattn.settings.base import validate
+from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.keys import nest
+from jaxattn.settings.phases import PhaseRules
+from jaxattn.store.checkpoints import write_checkpoint
+from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.files import atomically
+from jaxattn.store.folder import RunFolder
+from jaxattn.store.tables import Table
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxattn.analysis.replay import Replayer
+    from jaxattn.api.launch import Launch
+    from jaxattn.model import Model
+    from jaxattn.probes import Probe
+    from jaxattn.training.config import Config
+    from jaxattn.training.program import Programs
+
+
+def open_run(path: str | os.PathLike, *, trust_code: bool = False) -> Run:
+    """Open a run folder, finished or not. Opening and reading write nothing.
+
+    Args:
+        trust_code: Allow importing the files that the run's settings name, as in `my_file:MyTask`.
+            Metrics, phases and stored weights need no code.
+    """
+    return Run(RunFolder(path), CodePolicy(may_import=trust_code))
+
+
+def trained_by(launch: Launch) -> Run:
+    """The run that a launch has trained, sharing its settings and compiled code."""
+    run = open_run(launch.folder.path)
+    run._programs = launch.programs
+    run._configs = {member: wanted.config for member, wanted in enumerate(launch.members)}
+    return run
+
+
+class Run:
+    """A sweep's settings, metrics and steps. `member` may be left out if there is only one."""
+
+    def __init__(self, folder: RunFolder, policy: CodePolicy) -> None:
+        self._records, self._policy = Records(folder, folder.read_manifest()), policy
+        self._programs: Programs | None = None
+        self._configs: dict[int, Config] = {}
+        self._datasets: dict[str, tuple[list, xr.Dataset]] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, members={len(self.members)})"
+
+    @property
+    def path(self) -> Path:
+        return self._records.folder.path
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The resolved settings of the whole sweep."""
+        return deepcopy(self._records.manifest.settings)
+
+    @property
+    def members(self) -> list[dict[str, Any]]:
+        """Each member's swept settings."""
+        return [self._records.manifest.swept(member) for member in self._records.members(None)]
+
+    @property
+    def steps(self) -> range:
+        """The steps that can be asked for: up to the last that any member has saved."""
+        return self._records.reached(range(len(self._records.manifest.groups)))
+
+    def member_settings(self, member: int | None = None) -> dict[str, Any]:
+        """All the settings of one member."""
+        return deepcopy(self._records.manifest.members[self._records.member(member)].settings)
+
+    @property
+    def metrics(self) -> xr.Dataset:
+        """What was measured on the evaluation set, over member, step, layer, head and so on."""
+        return self._recorded("metrics", lambda g: self._records.evaluations(g, PER_EXAMPLE))
+
+    @property
+    def training_log(self) -> xr.Dataset:
+        """`train_loss`, `gradient_norm` and `learning_rate` of the update that led to each step."""
+        return self._recorded("log", self._records.log).drop_vars("finite", errors="ignore")
+
+    @property
+    def examples(self) -> EvaluationSet:
+        """The evaluation set: a sequence of text, with its arrays as attributes."""
+        if len({member.examples for member in self._records.manifest.members}) > 1:
+            raise InputError("This run has several evaluation sets. Use member_examples(member).")
+        return self._records.examples(0)
+
+    def member_examples(self, member: int | None = None) -> EvaluationSet:
+        return self._records.examples(self._records.member(member))
+
+    def params(self, step: int, member: int | None = None, *, exact: bool = True) -> dict[str, Any]:
+        """The parameters after `step` updates, as nested dicts of NumPy arrays.
+
+        A step that was not stored is recomputed. If that gives other bits than training did, as on
+        another device, it raises a `MismatchError` unless `exact` is false.
+        """
+        group, lane = self._records.manifest.place(self._records.member(member))
+        steps = self._records.steps([step], [group])
+        ((block, _, is_stored),) = sources(self._records.folder.group(group), steps)
+        if is_stored:
+            table = block.params(steps, [lane])
+        else:
+            table = self._replayer().recomputed(group, steps[0], lane, exact)
+        return nest({name: array[0, 0] for name, array in table.values.items()})
+
+    def model(self, step: int, member: int | None = None, *, exact: bool = True) -> Model:
+        """The member's network at `step`. Call it on tokens for logits and named activations."""
+        from jaxattn.model import Model
+
+        replayer = self._replayer()
+        config = replayer.config(self._records.member(member))
+        signature = replayer.programs.family(config).signature
+        return Model(config.model, signature, self.params(step, member, exact=exact))
+
+    def export(
+        self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True
+    ) -> Path:
+        """Write one member's parameters at one step as an ordinary Orbax checkpoint."""
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise InputError(f"{target} exists. Export to a new folder.")
+        params = self.params(step, member, exact=exact)
+        with atomically(target) as scratch:
+            write_checkpoint(scratch, params)
+        return target
+
+    def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
+        """Recompute steps that were not stored and keep them, for these members' whole groups."""
+        from jaxattn.training.workers import in_parallel
+
+        chosen, replayer = self._steps_by_group(steps, members), self._replayer()
+        with self._records.folder.writing():
+            in_parallel(lambda g, device: replayer.keep(device, g, chosen[g]), list(chosen))
+
+    def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
+        """Each member's timeline. Keyword arguments change the `phases` settings for this call.
+
+        Changed thresholds and unfinished members are tracked afresh. That runs the model to locate
+        boundaries, unless `locate` is false or the model needs code that is not trusted.
+        """
+        records = self._records
+        rules = [
+            validate(PhaseRules, records.rules(member).to_dict() | thresholds)
+            for member in records.members(None)
+        ]
+        stored = {member: records.stored_timeline(member) for member in records.members(None)}
+        found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
+        if missing := [member for member in stored if member not in found]:
+            from jaxattn.analysis.tracker import track
+            from jaxattn.training.workers import in_parallel
+
+            replayer = self._replayer()
+
+            def work(member: int, device: Any) -> Timeline:
+                usable = locate and replayer.can_build(member)
+                return track(records, member, rules[member], replayer if usable else None, device)
+
+            found |= zip(missing, in_parallel(work, missing), strict=True)
+        return [found[member] for member in stored]
+
+    def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
+        """Across seeds: each condition's median transition step, interval and censored count."""
+        from jaxattn.analysis.seeds import transition_statistics
+
+        return transition_statistics(self.phases(**thresholds), confidence)
+
+    def aligned(
+        self,
+        offsets: Sequence[int] = range(-500, 501, 10),
+        results: xr.Dataset | None = None,
+        **thresholds: Any,
+    ) -> xr.Dataset:
+        """`metrics`, or other `results`, against the steps since each member's transition."""
+        from jaxattn.analysis.seeds import align
+
+        results, timelines = self.metrics if results is None else results, self.phases(**thresholds)
+        origins = [timelines[member].transition_step for member in results.member.values]
+        return align(results, origins, offsets)
+
+    def replay(
+        self,
+        probe: Probe | str | Mapping[str, Any] | Sequence[Probe | str | Mapping[str, Any]],
+        steps: Iterable[int] | None = None,
+        members: Iterable[int] | None = None,
+        *,
+        exact: bool = True,
+        progress: bool = False,
+    ) -> xr.Dataset:
+        """Apply a probe, or a list of them, at `steps`: by default, those of `metrics`.
+
+        A probe is an instance, a name, or settings such as `{"name": "scores", "examples": 64}`.
+        """
+        from jaxattn.analysis.replay import read_probes
+        from jaxattn.api.progress import Reporter
+
+        probes, chosen = read_probes(probe), self._records.members(members)
+        by_group, lanes = self._steps_by_group(steps, chosen), self._records.by_group(chosen)
+        total = sum(len(by_group[group]) * len(lanes[group]) for group in lanes)
+        with Reporter(progress).bar("Replaying", total) as advance:
+            tables = self._replayer().replay(probes, by_group, lanes, exact, advance)
+        return self._dataset(tables, chosen)
+
+    def fork(
+        self,
+        step: int,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        out: str | os.PathLike,
+        members: Iterable[int] | None = None,
+        exact: bool = True,
+        progress: bool = True,
+        tensorboard: bool = False,
+    ) -> Run:
+        """Train on from `step` in a new folder, with the optimiser state, under changed settings.
+
+        `overrides` may sweep, which gives each parent several children. Steps keep their numbers.
+        Another kind of optimiser starts with a fresh state. The same call again resumes the fork.
+        """
+        from jaxattn.api.forking import fork_request
+        from jaxattn.api.launch import Launch
+
+        parents, replayer = self._records.members(members), self._replayer()
+        for group in self._records.by_group(parents):
+            (step,) = self._records.steps([step], [group])
+        request = fork_request(replayer, step, overrides or {}, parents, exact)
+        launch = Launch(request, RunFolder(out), replayer.programs, progress)
+        launch.run(tensorboard)
+        return trained_by(launch)
+
+    def _replayer(self) -> Replayer:
+        from jaxattn.analysis.replay import Replayer
+        from jaxattn.training.program import Programs
+
+        self._programs = self._programs or Programs()
+        return Replayer(self._records, self._policy, self._programs, self._configs)
+
+    def _steps_by_group(
+        self, steps: Iterable[int] | None, members: Iterable[int] | None
+    ) -> dict[int, list[int]]:
+        records = self._records
+        groups = records.by_group(records.members(members))
+        asked = None if steps is None else records.steps(steps, groups)
+        reached = {group: records.reached([group]) for group in groups}
+        return {
+            group: [step for step in asked or records.scheduled_steps(group) if step in saved]
+            for group, saved in reached.items()
+        }
+
+    def _recorded(self, name: str, read: Any) -> xr.Dataset:
+        groups = range(len(self._records.manifest.groups))
+        blocks = [self._records.folder.group(group).blocks() for group in groups]
+        if name not in self._datasets or self._datasets[name][0] != blocks:
+            tables = {group: read(group) for group in groups}
+            self._datasets[name] = blocks, self._dataset(tables, self._records.members(None))
+        return self._datasets[name][1].copy(deep=True)
+
+    def _dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> xr.Dataset:
+        from jaxattn.analysis.datasets import to_dataset
+
+        manifest = self._records.manifest
+        parts = [
+            ([member for member in manifest.groups[group].members if member in members], table)
+            for group, table in tables.items()
+        ]
+        return to_dataset(parts, {member: manifest.swept(member) for member in members})

@@ -1,0 +1,52 @@
+"""Where settings come from: a preset, a file, a dict or a `Config`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.settings import Settings
+from jaxattn.settings.files import read_file
+
+_PRESETS = Path(__file__).parent.parent / "presets"
+
+SettingsSource = str | os.PathLike | Mapping[str, Any] | Settings
+
+
+def presets() -> dict[str, str]:
+    """Each preset's name and its YAML, whose first line says what it is."""
+    return {path.stem: path.read_text(encoding="utf-8") for path in sorted(_PRESETS.glob("*.yaml"))}
+
+
+def preset_path(name: str) -> Path:
+    if name.lower() not in presets():
+        raise InputError(f"Unknown preset '{name}'. {suggest(name, presets())}")
+    return _PRESETS / f"{name.lower()}.yaml"
+
+
+@dataclass(frozen=True)
+class Source:
+    written: Mapping[str, Any]
+    name: str = "run"  # Of the default run folder.
+    folder: Path | None = None  # Where the user's own code is looked for first.
+
+
+def read_source(source: SettingsSource) -> Source:
+    if isinstance(source, Settings):
+        return Source(source.written())
+    if isinstance(source, Mapping):
+        return Source(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Settings must be a preset's name, a file or a Config, not {source!r}.")
+    path = Path(source).expanduser()
+    is_name = isinstance(source, str) and path.name == source and not path.suffix
+    if is_name and (source.lower() in presets() or not path.is_file()):
+        path = preset_path(source)
+    elif not path.exists():
+        nearby = [str(other) for other in path.parent.glob(f"*{path.suffix}") if other.is_file()]
+        raise InputError(
+            f"There is no file {path}. {suggest(str(path), [*nearby[:20], *presets()])}"
+        )
+    return Source(read_file(path), path.stem, path.resolve().parent)

@@ -1,0 +1,48 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxattn.errors import InputError
+
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Assignments = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+Results = Annotated[Path | None, typer.Option("--out", help="Write a .csv or .nc file.")]
+Steps = Annotated[
+    str | None, typer.Option(metavar="A:B:STRIDE", help="From A up to but not B, or one step.")
+]
+Members = Annotated[str | None, typer.Option(metavar="0,2", help="Member ids. By default, all.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Import the Python files that the run names.")
+]
+Inexact = Annotated[
+    bool, typer.Option("--inexact", help="Accept recomputed steps whose bits differ.")
+]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard.")]
+
+
+def read_steps(text: str | None, first: int, last: int) -> range | None:
+    """Like a Python slice, except that a step outside the run is an error later, not clipped."""
+    if text is None:
+        return None
+    try:
+        parts = [int(part) if part.strip() else None for part in text.split(":")]
+        start, stop, stride = parts + [None] * (3 - len(parts))
+        if len(parts) == 1 and start is not None:
+            return range(start, start + 1)
+        stop = last + 1 if stop is None else stop
+        return range(first if start is None else start, stop, 1 if stride is None else stride)
+    except ValueError:
+        raise InputError(f"--steps needs A:B:STRIDE, as in 100:300:10, not '{text}'.") from None
+
+
+def read_members(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--members needs ids, as in 0,2, not '{text}'.") from None

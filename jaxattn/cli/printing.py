@@ -1,0 +1,97 @@
+"""Tables for the terminal."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from jaxattn.analysis.timeline import Phase, Timeline, describe_settings
+
+if TYPE_CHECKING:
+    from jaxattn.api.launch import Estimate
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
+    # No markup: cells hold the user's own names.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    table = Table(box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, show_lines=lines)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console.print(table)
+
+
+def print_estimate(estimate: "Estimate") -> None:
+    counts = estimate.members, estimate.groups, estimate.compilations
+    sizes = decimal(estimate.memory_bytes), decimal(estimate.disk_bytes)
+    print_table(["members", "groups", "compilations", "memory", "disk"], [[*counts, *sizes]])
+
+
+def print_timelines(timelines: Sequence[Timeline]) -> None:
+    rows = [
+        [
+            f"{timeline.member}\n" + describe_settings(timeline.settings, "\n"),
+            "\n".join(_phase_name(phase) for phase in timeline.phases),
+            "\n".join(f"{phase.start}-{phase.end - 1}" for phase in timeline.phases),
+            "\n".join(_span(phase.start_interval) for phase in timeline.phases),
+            _pure_heads(timeline),
+            _outcome(timeline),
+        ]
+        for timeline in timelines
+    ]
+    columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
+    print_table(columns, rows, lines=True)
+    if any(timeline.phases and not timeline.located for timeline in timelines):
+        print("Boundaries are at the nearest later evaluation: the model was not run.")
+    if len({str(timeline.settings.get("seed")) for timeline in timelines}) > 1:
+        _print_transitions(timelines)
+
+
+def _phase_name(phase: Phase) -> str:
+    return f"{phase.name} ({phase.heuristic})" if phase.heuristic else phase.name
+
+
+def _span(interval: tuple[int, int] | None) -> str:
+    return f"{interval[0]}-{interval[1]}" if interval else ""
+
+
+def _pure_heads(timeline: Timeline) -> str:
+    return "\n".join(
+        f"L{head.layer}H{head.head} {head.kind} {head.start}-{head.end - 1}"
+        for head in sorted(timeline.pure_heads, key=lambda head: head.start)
+    )
+
+
+def _outcome(timeline: Timeline) -> str:
+    if timeline.diverged_step is not None:
+        return f"diverged at {timeline.diverged_step}"
+    unfinished = timeline.phases and not timeline.finished
+    return timeline.outcome + (" so far" if unfinished else "")
+
+
+def _print_transitions(timelines: Sequence[Timeline]) -> None:
+    from jaxattn.analysis.seeds import by_condition, summarise
+
+    def step(value: float) -> str:
+        return (
+            "unknown"
+            if math.isnan(value)
+            else "not reached"
+            if math.isinf(value)
+            else f"{value:.10g}"
+        )
+
+    def row(settings: Mapping[str, Any], found: Mapping[str, float]) -> list[Any]:
+        interval = f"{step(found['low'])} to {step(found['high'])} ({found['coverage']:.0%})"
+        counts = found["members"], found["censored"]
+        return [describe_settings(settings), step(found["median"]), interval, *counts]
+
+    rows = [row(settings, summarise(members)) for settings, members in by_condition(timelines)]
+    print_table(["across seeds", "median transition", "interval", "members", "censored"], rows)

@@ -1,0 +1,150 @@
+"""Causal multi-head attention under any position encoding."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.errors import InputError
+from jaxattn.model.activations import Tap
+from jaxattn.positions import Encoding, Geometry, Pairs
+
+
+def attention_logits(
+    queries: Float[Array, "batch query head feature"], keys: Float[Array, "batch key head feature"]
+) -> Float[Array, "batch head query key"]:
+    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys) * queries.shape[-1] ** -0.5
+
+
+def attention_pattern(
+    logits: Float[Array, "batch head query key"], visible: Bool[Array, "#batch query key"]
+) -> Float[Array, "batch head query key"]:
+    """Softmax over the visible keys. A query that sees none attends to nothing."""
+    visible = visible[:, None]
+    return jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
+
+
+def mix_values(
+    pattern: Float[Array, "batch head query key"], values: Float[Array, "batch key head feature"]
+) -> Float[Array, "batch query head feature"]:
+    return jnp.einsum("bhqk,bkhf->bqhf", pattern, values)
+
+
+def dense(features: int, use_bias: bool, gain: float = 1.0) -> nn.Dense:
+    """A projection whose weights start with standard deviation `gain / sqrt(fan in)`."""
+    init = nn.initializers.variance_scaling(gain**2, "fan_in", "normal")
+    return nn.Dense(features, use_bias=use_bias, kernel_init=init)
+
+
+def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
+    """An encoding's parameters, kept under `position`, which is absent if it has none."""
+    if module.is_initializing() and (params := init(module.make_rng("params"), geometry)):
+        module.put_variable("params", "position", params)
+    return dict(module.get_variable("params", "position", {}))
+
+
+class Attention(nn.Module):
+    """Causal attention, for use in any Linen model.
+
+    Attributes:
+        encoding: Its `rotate` and `bias` act here. Its `embed` is for the enclosing model to add.
+        geometry: The widths and the number of query heads.
+        value_width: Per head. By default `width / heads`.
+        key_heads: Fewer than `heads` shares each key and value among adjacent query heads.
+        attend_to_self: Whether a query sees its own position.
+        output_gain: Scales the initial output projection.
+    """
+
+    encoding: Encoding
+    geometry: Geometry
+    value_width: int | None = None
+    key_heads: int | None = None
+    use_bias: bool = False
+    attend_to_self: bool = True
+    output_gain: float = 1.0
+
+    def setup(self) -> None:
+        heads, width = self.geometry.heads, self.geometry.width
+        key_heads = self.key_heads or heads
+        if heads % key_heads:
+            raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
+        self.query = dense(heads * self.geometry.query_key_width, self.use_bias)
+        self.key = dense(key_heads * self.geometry.query_key_width, self.use_bias)
+        self.value = dense(key_heads * (self.value_width or width // heads), self.use_bias)
+        self.output = dense(width, self.use_bias, self.output_gain)
+
+    def __call__(
+        self,
+        hidden: Float[Array, "batch length width"],
+        scale: Int[Array, " batch"] | None = None,
+        tap: Tap | None = None,
+        last: int | None = None,
+    ) -> Float[Array, "batch query width"]:
+        """Attend from every position, or from the `last` few only."""
+        tap, length = tap or Tap(), hidden.shape[1]
+        first = length - (last or length)
+        at_keys = jnp.arange(length)
+        at_queries = at_keys[first:]
+        pairs = _pairs(at_queries, at_keys, scale)
+
+        queries = tap("query", _split_heads(self.query(hidden[:, first:]), self.geometry.heads))
+        keys = tap("key", self.keys(hidden))
+        values = tap("value", self._per_query_head(self.value(hidden)))
+        queries = tap("rotated_query", self.encoding.rotate(queries, at_queries, self.geometry))
+        keys = tap("rotated_key", self.encoding.rotate(keys, at_keys, self.geometry))
+
+        logits = tap("logits", attention_logits(queries, keys) + self._bias(queries, pairs))
+        visible = pairs.key <= pairs.query if self.attend_to_self else pairs.key < pairs.query
+        pattern = tap("pattern", attention_pattern(logits, visible))
+        heads = tap("head_output", mix_values(pattern, values))
+        return self.output(jax.lax.collapse(heads, 2))
+
+    def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:
+        """The key that each query head sees, before it is rotated."""
+        return self._per_query_head(self.key(hidden))
+
+    def slot_logits(
+        self,
+        rotated_query: Float[Array, "batch head feature"],
+        keys: Float[Array, "batch token #slot head feature"],
+        scale: Int[Array, " batch"] | None,
+    ) -> Float[Array, "batch head token token"]:
+        """The logit that the query after these tokens would give to each token in each slot."""
+        batch, count, _, heads, features = keys.shape
+        slots = jnp.arange(count)
+        # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors in place of n * n.
+        repeated = jnp.broadcast_to(rotated_query[:, None], (batch, count, heads, features))
+        _, transposed = jax.vjp(lambda k: self.encoding.rotate(k, slots, self.geometry), repeated)
+        (by_slot,) = transposed(repeated)
+        content = jnp.einsum("bshf,btshf->bhts", by_slot, keys) * features**-0.5
+        return content + self._bias(rotated_query[:, None], _pairs(slots[-1:] + 1, slots, scale))
+
+    def _bias(
+        self, queries: Float[Array, "batch query head feature"], pairs: Pairs
+    ) -> Float[Array, "#batch #head #query #key"] | float:
+        params = position_params(self, self.encoding.init_bias, self.geometry)
+        bias = self.encoding.bias(params, queries, pairs, self.geometry)
+        return 0.0 if bias is None else bias
+
+    def _per_query_head(
+        self, projected: Float[Array, "*axes joined"]
+    ) -> Float[Array, "*axes head feature"]:
+        key_heads = self.key_heads or self.geometry.heads
+        return jnp.repeat(_split_heads(projected, key_heads), self.geometry.heads // key_heads, -2)
+
+
+def _split_heads(
+    projected: Float[Array, "*axes joined"], heads: int
+) -> Float[Array, "*axes head feature"]:
+    return projected.reshape(*projected.shape[:-1], heads, -1)
+
+
+def _pairs(
+    at_queries: Int[Array, " query"],
+    at_keys: Int[Array, " key"],
+    scale: Int[Array, " batch"] | None,
+) -> Pairs:
+    hint = None if scale is None else scale[:, None, None]
+    return Pairs(at_queries[None, :, None], at_keys[None, None, :], hint)

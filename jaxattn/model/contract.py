@@ -1,0 +1,113 @@
+"""What the trainer and the probes need of a network, and a network joined to its weights."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model.activations import Edit, Tap
+from jaxattn.positions import Relation
+from jaxattn.settings import Component
+
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a task asks of a network. `token_shape` is (length,) or (length, parts)."""
+
+    vocabulary_size: int
+    output_size: int
+    token_shape: tuple[int, ...]
+    relation: Relation | None = None
+
+
+class Architecture(Component):
+    """The settings of a network."""
+
+    default_name = "transformer"
+
+    @abstractmethod
+    def module(self, signature: Signature) -> nn.Module:
+        """A Linen module that maps `(tokens, scale, tap, last)` to (batch, position, output)."""
+
+
+class Output(NamedTuple):
+    logits: Float[Array, "*batch position output"]
+    activations: dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A network with its weights. Call it on tokens or on examples."""
+
+    architecture: Architecture
+    signature: Signature
+    params: Params
+
+    @classmethod
+    def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
+        tokens, scale = jnp.zeros((1, *signature.token_shape), jnp.int32), jnp.ones(1, jnp.int32)
+        variables = architecture.module(signature).init(key, tokens, scale, Tap(), None)
+        return cls(architecture, signature, dict(variables["params"]))
+
+    def with_params(self, params: Params) -> "Model":
+        return replace(self, params=params)
+
+    @property
+    def module(self) -> nn.Module:
+        """The Linen module, bound to the weights."""
+        params = jax.tree.map(jnp.asarray, self.params)
+        return self.architecture.module(self.signature).bind({"params": params})
+
+    def __call__(
+        self,
+        inputs: Any,
+        *,
+        scale: Any = None,
+        edits: Sequence[Edit] = (),
+        last: int | None = None,
+    ) -> Output:
+        """Logits and named activations, for a batch or for one sequence.
+
+        Args:
+            inputs: Token indices, or an `Example`, which brings its own `scale`.
+            edits: Changes to activations, applied in order.
+            last: Compute the outputs of the last few positions only, which is faster. The final
+                layer's query axis is then that short too.
+        """
+        if isinstance(inputs, Example):
+            inputs, scale = inputs.tokens, inputs.scale if scale is None else scale
+        tokens = self._checked(inputs)
+        single = tokens.ndim == len(self.signature.token_shape)
+        tokens = tokens[None] if single else tokens
+        scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), len(tokens))
+        tap = Tap(edits)
+        output = Output(self.module(tokens, scale, tap, last), tap.seen)
+        tap.require_edits_applied()
+        return jax.tree.map(lambda array: array[0], output) if single else output
+
+    def _checked(self, inputs: Any) -> Array:
+        tokens, (_, *parts) = jnp.asarray(inputs), self.signature.token_shape
+        rank_fits = tokens.ndim - len(parts) in (1, 2)
+        parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
+        if not (rank_fits and parts_fit and jnp.issubdtype(tokens.dtype, jnp.integer)):
+            expected = ", ".join(["length", *map(str, parts)])
+            raise InputError(
+                f"Tokens must be integers of shape ({expected}) or (batch, {expected}), "
+                f"not {tokens.dtype} of shape {tokens.shape}."
+            )
+        size = self.signature.vocabulary_size
+        if not isinstance(tokens, jax.core.Tracer):
+            values = np.asarray(tokens)
+            if (outside := values[(values < 0) | (values >= size)]).size:
+                raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
+        return tokens

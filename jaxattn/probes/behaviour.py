@@ -1,0 +1,82 @@
+"""What the model answers: loss, accuracy, and agreement with each heuristic."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Shaped
+
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.model import Model
+from jaxattn.probes.contract import Labelled, Measurements, Probe
+from jaxattn.tasks import Task
+
+
+def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
+    return model(examples, last=examples.answer.shape[1]).logits
+
+
+def example_losses(
+    task: Task, logits: Float[Array, "batch answer output"], examples: Example
+) -> Float[Array, " batch"]:
+    """Each example's mean loss over the answer positions that count."""
+    mask = jnp.asarray(examples.mask)
+    losses = jnp.where(mask, task.loss(logits, examples.answer), 0)
+    return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
+
+
+def _everywhere(holds: Shaped[Array, "batch answer"], examples: Example) -> Bool[Array, " batch"]:
+    return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
+
+
+def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
+    """The examples that no heuristic gets right, and those on which each gives a wrong answer."""
+    hard, conflicts = jnp.ones(len(examples), bool), {}
+    for name, guess in examples.heuristics.items():
+        answers = _everywhere(jnp.asarray(guess != ABSTAIN), examples)
+        right = answers & _everywhere(jnp.asarray(guess == examples.answer), examples)
+        hard, conflicts[name] = hard & ~right, answers & ~right
+    return hard, conflicts
+
+
+class Accuracy(Probe):
+    """Held-out loss and accuracy. An example is right only if its whole answer is.
+
+    Gives `loss`, `accuracy`, `accuracy_by_<stratum>`, `hard_accuracy` on the examples that no
+    heuristic gets right, and `heuristic_agreement` on each heuristic's conflict set. A share of no
+    examples is NaN.
+
+    Attributes:
+        per_example: Also give `correct` and `agrees` for each example.
+    """
+
+    name = "accuracy"
+    per_example: bool = False
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        def judge(batch: Example) -> tuple[Array, Array, dict[str, Array]]:
+            logits = answer_logits(model, batch)
+
+            def gives(answer: Array) -> Array:
+                return _everywhere(task.matches(logits, answer), batch)
+
+            agrees = {name: gives(guess) for name, guess in batch.heuristics.items()}
+            return example_losses(task, logits, batch), gives(batch.answer), agrees
+
+        losses, correct, agrees = examples.in_batches(judge)
+        hard, conflicts = conflict_sets(examples)
+        results: dict[str, Labelled | Array] = {
+            "loss": losses.mean(),
+            "accuracy": correct.mean(),
+            "hard_accuracy": correct.mean(where=hard),
+        }
+        for name, values in task.strata.items():
+            shares = [correct.mean(where=examples.strata[name] == value) for value in values]
+            results[f"accuracy_by_{name}"] = Labelled(jnp.stack(shares), [name], {name: values})
+        if self.per_example:
+            results["correct"] = Labelled(correct, ["example"])
+        if names := sorted(agrees):
+            labels = {"heuristic": names}
+            shares = [agrees[name].mean(where=conflicts[name]) for name in names]
+            results["heuristic_agreement"] = Labelled(jnp.stack(shares), ["heuristic"], labels)
+            if self.per_example:
+                stacked = jnp.stack([agrees[name] for name in names])
+                results["agrees"] = Labelled(stacked, ["heuristic", "example"], labels)
+        return results

@@ -1,0 +1,24 @@
+"""Measurements of the weights alone."""
+
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+
+from jaxattn.examples import Example
+from jaxattn.model import Model
+from jaxattn.probes.contract import Labelled, Measurements, Probe
+from jaxattn.tasks import Task
+
+
+class WeightNorms(Probe):
+    """The Euclidean `weight_norm` of each parameter, and `total_weight_norm` over all of them."""
+
+    name = "weight_norms"
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        params = flatten_dict(model.params, sep=".")
+        names = sorted(params)
+        norms = jnp.stack([jnp.linalg.norm(params[name].ravel()) for name in names])
+        return {
+            "weight_norm": Labelled(norms, ["parameter"], {"parameter": names}),
+            "total_weight_norm": jnp.linalg.norm(norms),
+        }

@@ -1,0 +1,97 @@
+"""One member through training."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.report.style import (
+    PHASE_COLOURS,
+    colour,
+    figure_of,
+    legend,
+    literal,
+    prepared,
+    step_axis,
+)
+
+_MOST_NAMED_HEADS = 8
+
+
+def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = None) -> Figure:
+    """Accuracy and the use of each shortcut, over bands that show the phases."""
+    ax, own = prepared(ax), _own(metrics, timeline.member)
+    _draw_phases(ax, timeline)
+    ax.plot(own.step, own.accuracy, color="black", label="accuracy")
+    if "heuristic_agreement" in own:
+        ax.plot(own.step, own.hard_accuracy, color=colour(0), label="where no shortcut works")
+        for index, name in enumerate(own.heuristic.values):
+            agreement, label = own.heuristic_agreement[:, index], f"follows {literal(name)}"
+            ax.plot(own.step, agreement, "--", color=colour(1 + index), label=label)
+    ax.set(ylim=(0, 1.02), ylabel="share of examples")
+    legend(ax)
+    return figure_of(ax)
+
+
+def plot_head_scores(
+    metrics: xr.Dataset, timeline: Timeline, score: str = "positional", ax: Axes | None = None
+) -> Figure:
+    """One score of every head through training. A dot marks where a head turns pure in it."""
+    ax, own = prepared(ax), _own(metrics, timeline.member)
+    _draw_phases(ax, timeline, named=False)
+    for layer, head, style in _heads(own[score]):
+        values = own[score].sel(layer=layer, head=head)
+        ax.plot(own.step, values, linewidth=1.1, **style)
+        for pure in timeline.pure_heads:
+            if (pure.layer, pure.head, pure.kind) == (layer, head, score):
+                height = np.interp(pure.start, own.step, values)
+                ax.plot(pure.start, height, "o", color=style["color"], mec="black", zorder=3)
+    ax.set(ylim=(0, 1.04), ylabel=f"{literal(score)} score")
+    legend(ax)
+    return figure_of(ax)
+
+
+def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) -> Figure:
+    """Each head's path in the positional-symbolic plane, from a ring to a dot."""
+    ax, own = prepared(ax, (3.6, 3.4)), _own(metrics, member)
+    for layer, head, style in _heads(own.positional):
+        path = own[["positional", "symbolic"]].sel(layer=layer, head=head).dropna("step")
+        x, y = path.positional.values, path.symbolic.values
+        ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
+        ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
+        ax.plot(x[-1:], y[-1:], "o", color=style["color"], mec="white", markersize=7, zorder=3)
+    limits = (-0.03, 1.04)
+    ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
+    legend(ax)
+    return figure_of(ax)
+
+
+def _own(metrics: xr.Dataset, member: int) -> xr.Dataset:
+    return metrics.sel(member=member).dropna("step", how="all")
+
+
+def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
+    """Colour tells layers apart, and dashes tell heads apart. Many heads are named by layer."""
+    name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MOST_NAMED_HEADS
+    for layer in scores.layer.values:
+        for head in scores["head"].values:
+            label = (
+                f"layer {layer}, head {head}" if name_each else f"layer {layer}" * int(head == 0)
+            )
+            dashes = ("-", "--", ":", "-.")[head % 4]
+            yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}
+
+
+def _draw_phases(ax: Axes, timeline: Timeline, named: bool = True) -> None:
+    names = set()
+    for phase in timeline.phases:
+        label = phase.name if named and phase.name not in names else None
+        ax.axvspan(phase.start, phase.end, color=PHASE_COLOURS[phase.name], lw=0, label=label)
+        names.add(phase.name)
+    if timeline.diverged_step is not None:
+        ax.axvline(timeline.diverged_step, color=colour(1), linestyle=":", label="diverged")
+    if timeline.phases:
+        step_axis(ax, timeline.phases[0].start, timeline.last_step or 0)

@@ -1,0 +1,65 @@
+"""A whole sweep in one figure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.seeds import by_condition
+from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
+from jaxattn.report.style import literal
+from jaxattn.report.transitions import plot_transitions
+
+_MOST_COLUMNS = 6
+
+
+def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline]) -> Figure:
+    """A column for each of up to six members, above the transition steps of all of them."""
+    shown = _representatives(timelines)
+    has_scores = "positional" in metrics and "symbolic" in metrics
+    rows = 4 if has_scores else 1
+    figure = Figure(figsize=(2.7 * len(shown) + 2.6, 2.1 * rows + 2.6), layout="constrained")
+    grid = figure.add_gridspec(rows + 1, len(shown), height_ratios=[1, 1, 1, 1.25][:rows] + [1.1])
+    axes = np.array(
+        [[figure.add_subplot(grid[r, c]) for c in range(len(shown))] for r in range(rows)]
+    )
+
+    for column, timeline in zip(axes.T, shown, strict=True):
+        title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
+        column[0].set_title(literal(title), fontsize="medium")
+        plot_behaviour(metrics, timeline, column[0])
+        if has_scores:
+            plot_head_scores(metrics, timeline, "positional", column[1])
+            plot_head_scores(metrics, timeline, "symbolic", column[2])
+            plot_head_paths(metrics, timeline.member, column[3])
+    for index, row in enumerate(axes):
+        _share_labels(row, with_legend=index < 2)
+    plot_transitions(timelines, figure.add_subplot(grid[rows, :]))
+    return figure
+
+
+def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
+    """The first seed of each condition, evenly thinned, if there are too many members to show."""
+    if len(timelines) <= _MOST_COLUMNS:
+        return timelines
+    firsts = [members[0] for _, members in by_condition(timelines)]
+    pool = firsts if len(firsts) > 1 else timelines
+    picks = np.linspace(0, len(pool) - 1, min(len(pool), _MOST_COLUMNS)).round().astype(int)
+    return [pool[pick] for pick in picks]
+
+
+def _share_labels(row: Any, with_legend: bool) -> None:
+    entries = {}
+    for ax in row:
+        handles, labels = ax.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+        if ax.get_legend():
+            ax.get_legend().remove()
+        if ax is not row[0]:
+            ax.set_ylabel("")
+    if with_legend:
+        placement = {"loc": "upper left", "bbox_to_anchor": (1.02, 1.05)}
+        row[-1].legend(entries.values(), entries, frameon=False, fontsize="small", **placement)

@@ -1,0 +1,49 @@
+"""What the figures have in common. Colours are Okabe and Ito's, safe for colour-blind readers."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+PHASE_COLOURS = {
+    "chance": "#E4E4E4",
+    "heuristic": "#FBDDB5",
+    "transition": "#FFFBE6",
+    "systematic": "#CBE4F5",
+}
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def literal(text: Any) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def prepared(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
+    """The given axes, or new ones in a figure that pyplot does not manage."""
+    ax = ax or Figure(figsize=size, layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def figure_of(ax: Axes) -> Figure:
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure
+
+
+def legend(ax: Axes, **placement: Any) -> None:
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize="small", **placement)
+
+
+def step_axis(ax: Axes, first: int, last: int) -> None:
+    """Logarithmic for a run from step 0, whose early phases are short."""
+    if first == 0 and last > 100:
+        ax.set_xscale("symlog", linthresh=10, linscale=0.3)
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.set(xlim=(first, max(last, first + 1)), xlabel="step")

@@ -1,0 +1,67 @@
+"""Transition step against the swept setting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.seeds import by_condition, summarise
+from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
+from jaxattn.report.style import colour, figure_of, legend, literal, prepared
+
+
+def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:
+    """When each member turns systematic, and when its heuristic phase ends.
+
+    A lone member has the interval from resampling examples, and several seeds have their median.
+    A member that never turns is an arrow at its last step.
+    """
+    ax, conditions = prepared(ax), by_condition(timelines)
+    places = _place_conditions(ax, [settings for settings, _ in conditions])
+    named: set[str] = set()
+
+    def mark(x: float, y: float | None, label: str, marker: str, **style: Any) -> None:
+        if y is not None:
+            shown = None if label in named else label
+            ax.plot(x, y, marker, label=shown, clip_on=False, **style)
+            named.add(label)
+
+    for x, (_, members) in zip(places, conditions, strict=True):
+        alone = len(members) == 1
+        faint = {"alpha": 1 if alone else 0.5}
+        for member in members:
+            mark(x, member.heuristic_end, "heuristic phase ends", "s", color=colour(1), **faint)
+            mark(x, member.transition_step, "turns systematic", "o", color=colour(0), **faint)
+            if member.outcome == "diverged":
+                mark(x, member.diverged_step, "diverged", "x", color="black")
+            elif member.transition_step is None:
+                mark(x, member.last_step, "not by then", "^", color=colour(0), mfc="white", ms=8)
+            elif alone and (interval := member.phases[-1].start_interval):
+                ax.vlines(x, *interval, color=colour(0))
+        if not alone and np.isfinite(median := summarise(members)["median"]):
+            mark(x, median, "median of seeds", "_", color="black", ms=16, mew=2)
+    ax.set(ylim=(0, None), ylabel="step")
+    legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure_of(ax)
+
+
+def _place_conditions(ax: Axes, conditions: Sequence[dict[str, Any]]) -> Sequence[float]:
+    """On a numeric axis if one number is swept, and side by side otherwise."""
+    keys = list(dict.fromkeys(key for settings in conditions for key in settings))
+    values = [settings.get(keys[0]) for settings in conditions] if len(keys) == 1 else []
+    places: Any = range(len(conditions))
+    if values and all(type(value) in (int, float) for value in values):
+        places = values
+        if min(places) > 0 and max(places) / min(places) >= 50:
+            ax.set_xscale("log")
+            ax.minorticks_off()
+    else:
+        ax.set_xlim(-0.5, len(conditions) - 0.5)
+    labels = list(map(describe_value, values)) or list(map(describe_settings, conditions))
+    crowded = sum(map(len, labels)) > 70
+    slant: Any = {"rotation": 40, "ha": "right"} if crowded else {}
+    ax.set_xticks(places, list(map(literal, labels)), **slant)
+    ax.set_xlabel(literal(short_key(keys[0])) if values else "")
+    return places

@@ -1,0 +1,152 @@
+"""The base class of all settings, and the conversion of written values to declared types."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import pydantic
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from jaxattn.errors import InputError, suggest
+
+
+class Settings(pydantic.BaseModel):
+    """Frozen, typed settings. Unknown keys are refused, and names may be in any letter case."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+    )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        for name, field in cls.model_fields.items():
+            if dict in _leaf_types(field.annotation):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is a dict, whose keys cannot be checked or swept. "
+                    "Declare it as a nested Settings class or a tuple."
+                )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_written_values(cls, written: Any) -> Any:
+        if not isinstance(written, Mapping):
+            return written
+        fields = {name.lower(): name for name in cls.model_fields}
+        if unknown := [str(key) for key in written if str(key).lower() not in fields]:
+            context = {"keys": unknown, "valid": cls._valid_keys()}
+            raise PydanticCustomError("unknown_keys", "unknown settings {keys}", context)
+        return {fields[key.lower()]: value for key, value in written.items()}
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _convert_by_declared_type(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        return _convert(value, set(_leaf_types(cls.model_fields[str(info.field_name)].annotation)))
+
+    @classmethod
+    def _valid_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting as plain data, in the form that a settings file takes."""
+        return {name: _plain(value) for name, value in self}
+
+    def written(self) -> dict[str, Any]:
+        """Only the settings that were given, so that the others may follow later changes."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.to_dict()
+    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _leaf_types(annotation: Any) -> Iterator[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        yield from _leaf_types(arguments[0])
+    elif origin is Literal:
+        yield from (type(choice) if isinstance(choice, int) else choice for choice in arguments)
+    else:
+        yield origin or annotation
+        for argument in arguments:
+            yield from _leaf_types(argument)
+
+
+def _convert(value: Any, declared: set[Any]) -> Any:
+    """Mend what pydantic gets wrong: it reads `true` as 1 and refuses `1e4` as an integer."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_convert(item, declared) for item in value]
+    choices = {choice.lower(): choice for choice in declared if isinstance(choice, str)}
+    if isinstance(value, str) and value.lower() in choices:
+        return choices[value.lower()]
+    if declared & {int, float} and not declared & {bool, str}:
+        return _number(value)
+    if choices and isinstance(value, str):
+        raise ValueError(f"'{value}' is not a choice. {suggest(value, choices)}")
+    return value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"needs a number, not {str(value).lower()}")
+    if not isinstance(value, str):
+        return value
+    try:
+        return int(value)
+    except ValueError:
+        pass
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(f"needs a number such as 3, 0.5 or 1e-3, not '{value}'") from None
+
+
+class UnknownKeysError(InputError):
+    """Settings that their section does not have. `messages` maps each dotted key to its error."""
+
+    def __init__(self, messages: dict[str, str]) -> None:
+        super().__init__(next(iter(messages.values())))
+        self.messages = messages
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def validate(kind: type[SettingsT], written: Any, context: Any = None) -> SettingsT:
+    """Build settings from nested data, with a one-line error in place of pydantic's report."""
+    try:
+        return kind.model_validate(written, context=context)
+    except pydantic.ValidationError as failure:
+        problems = failure.errors()
+    unknown = [problem for problem in problems if problem["type"] == "unknown_keys"]
+    if unknown:
+        raise UnknownKeysError(dict(pair for found in unknown for pair in _unknown_keys(found)))
+    raise InputError(_explain(problems[0]))
+
+
+def _dotted(location: tuple[int | str, ...]) -> str:
+    # Pydantic also lists the branches of a union there, as in "tuple[float, ...]".
+    return ".".join(str(part) for part in location if str(part).replace("_", "").isalnum())
+
+
+def _unknown_keys(problem: ErrorDetails) -> Iterator[tuple[str, str]]:
+    for key in problem["ctx"]["keys"]:
+        dotted = f"{_dotted(problem['loc'])}.{key}".removeprefix(".")
+        yield dotted, f"Unknown setting '{dotted}'. {suggest(key, problem['ctx']['valid'])}"
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key, given = _dotted(problem["loc"]), problem["input"]
+    if problem["type"] == "missing":
+        return f"{key} is missing. Give it a value."
+    if problem["type"] == "value_error":
+        reason = str(problem["ctx"]["error"])
+    elif problem["type"] == "model_type":
+        reason = f"is a section, so set the keys inside it in place of {given!r:.80}"
+    else:
+        reason = f"{problem['msg'].removeprefix('Input ')}, not {given!r:.80}"
+        if isinstance(given, list) and problem["type"] in ("int_type", "float_type"):
+            reason += f". To sweep it, write sweep.{key}"
+    return f"{key}: {reason}" if key else reason

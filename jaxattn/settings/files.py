@@ -1,0 +1,109 @@
+"""Reading YAML and JSON. Scalars stay text, to be converted by each setting's declared type.
+
+YAML's own guesses are unsafe here: it reads `1e-3` as text, `010` as 8 and `no` as false.
+"""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxattn.errors import InputError
+
+MAX_FILE_BYTES = 256_000
+MAX_VALUES = 50_000  # Counted after aliases are expanded.
+MAX_DEPTH = 20
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The nested settings in a YAML or JSON file, in UTF-8 or UTF-16, with or without a BOM."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Is it a settings file?")
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON allows tabs between values; YAML does not.
+    settings = _parse(text, str(path))
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} holds no settings. `jaxattn presets binding` prints an example.")
+    return settings
+
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Command-line `KEY=VALUE` words. Each value is read as YAML."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and value):
+            raise InputError(f"'{assignment}' is not KEY=VALUE, as in train.steps=200.")
+        if key in settings:
+            raise InputError(f"{key} is given twice. Keep one.")
+        settings[key] = _parse(value, key)
+    return settings
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        node = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "YAML does not allow a tab here. Use spaces"
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{source}, line {line}: {problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not YAML: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise InputError(f"{source} nests deeper than {MAX_DEPTH} levels.") from None
+    return None if node is None else _Expander(source).expand(node, depth=0)
+
+
+class _Expander:
+    """Turns YAML nodes into plain data, within the limits on size."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values = 0
+
+    def expand(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise self._refusal(node, f"expands past {limits}. Check its aliases")
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise self._refusal(node, f"the tag {node.tag} is not supported. Write plain values")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.expand(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth + 1)
+        return None if node.tag.endswith(":null") else node.value
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._refusal(key_node, "a key must be a plain name")
+            key, value = key_node.value.lower(), self.expand(value_node, depth)
+            if key in own:
+                raise self._refusal(key_node, f"'{key}' is given twice. Keep one")
+            if key != "<<":
+                own[key] = value
+                continue
+            for part in value if isinstance(value, list) else [value]:
+                if not isinstance(part, dict):
+                    raise self._refusal(key_node, "only a mapping can be merged with <<")
+                merged = part | merged
+        return merged | own
+
+    def _refusal(self, node: yaml.Node, reason: str) -> InputError:
+        return InputError(f"{self.source}, line {node.start_mark.line + 1}: {reason}.")

@@ -1,0 +1,61 @@
+"""Nested settings as one flat mapping from dotted keys, and back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxattn.errors import InputError
+from jaxattn.settings.base import Settings
+
+Flat = dict[str, Any]
+
+
+def flatten(nested: Mapping[str, Any]) -> Flat:
+    """`{"a": {"b": 1}}` and `{"A.b": 1}` both become `{"a.b": 1}`."""
+    flat: Flat = {}
+    for key, value in _leaves(nested, ""):
+        if key in flat:
+            raise InputError(f"{key} is given twice. Keep one.")
+        flat[key] = value
+    return flat
+
+
+def _leaves(nested: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in nested.items():
+        key = prefix + str(name).strip().lower()
+        if isinstance(value, Settings):
+            value = value.written()
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, key + ".")
+        else:
+            yield key, value
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        level = nested
+        for section in sections:
+            level = level.setdefault(section, {})
+            if not isinstance(level, dict):
+                raise InputError(f"'{section}' is given a value, so {key} cannot be. Keep one.")
+        if name in level:
+            raise InputError(f"{key} is given both a value and keys inside it. Keep one.")
+        level[name] = value
+    return nested
+
+
+def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    """The value or section at a dotted key."""
+    found: Any = nested
+    for name in key.split("."):
+        if not isinstance(found, Mapping):
+            return default
+        found = {str(k).lower(): v for k, v in found.items()}.get(name, default)
+    return found
+
+
+def differences(old: Flat, new: Flat) -> dict[str, tuple[Any, Any]]:
+    """Each key whose value differs, with its old and new value."""
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

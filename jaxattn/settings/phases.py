@@ -1,0 +1,23 @@
+"""The thresholds that define phases. Training stores them and analysis applies them."""
+
+from pydantic import Field
+
+from jaxattn.settings.base import Settings
+
+
+class PhaseRules(Settings):
+    """
+    Attributes:
+        systematic: Least accuracy on the examples that no heuristic gets right.
+        heuristic: Least agreement with a heuristic on its conflict set.
+        chance_margin: Most accuracy above the task's chance level.
+        hold: Evaluations running for which a phase must hold.
+        purity: A pure head has one score within this of 1, the other within this of 0, and at
+            least this share of its attention on the slots that the scores swap.
+    """
+
+    systematic: float = Field(0.9, gt=0, le=1)
+    heuristic: float = Field(0.5, gt=0, le=1)
+    chance_margin: float = Field(0.1, ge=0, le=1)
+    hold: int = Field(3, ge=1)
+    purity: float = Field(0.1, gt=0, lt=0.5)

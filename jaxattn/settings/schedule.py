@@ -1,0 +1,25 @@
+"""The steps at which a run is evaluated."""
+
+from pydantic import Field, PositiveInt
+
+from jaxattn.settings.base import Settings
+
+
+class EvaluationSchedule(Settings):
+    """Dense early and sparse late. It does not depend on the run's length, so a run can grow.
+
+    Attributes:
+        every: The first gap between evaluations. Later gaps are multiples of it.
+        growth: The gap grows to this share of the step. 0 keeps it fixed.
+    """
+
+    every: PositiveInt = 10
+    growth: float = Field(0.05, ge=0, le=1)
+
+    def steps(self, first: int, last: int) -> list[int]:
+        """The scheduled steps from `first` to `last`, and both ends."""
+        steps, step = {first, last}, 0
+        while step < last:
+            steps.add(max(step, first))
+            step += self.every * max(1, int(step * self.growth / self.every))
+        return sorted(steps)

@@ -1,0 +1,57 @@
+"""The stored evaluation examples, which can be read without the task that made them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxattn.store.files import atomically, open_arrays, reading, write_arrays
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EvaluationSet(Sequence[str]):
+    """A sequence of examples as text. The attributes hold the same examples as arrays."""
+
+    text: list[str]
+    chance: float
+    tokens: np.ndarray
+    answer: np.ndarray
+    mask: np.ndarray
+    scale: np.ndarray | None = None
+    strata: dict[str, np.ndarray] = field(default_factory=dict)
+    heuristics: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.text[index]
+
+    def __repr__(self) -> str:
+        return "\n".join([f"{len(self)} evaluation examples, such as:", *self.text[:5]])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        plain = {name: getattr(self, name) for name in ("tokens", "answer", "mask", "scale")}
+        return {
+            **{name: array for name, array in plain.items() if array is not None},
+            **{f"strata.{name}": array for name, array in self.strata.items()},
+            **{f"heuristics.{name}": array for name, array in self.heuristics.items()},
+        }
+
+    def write(self, path: Path) -> None:
+        with atomically(path) as scratch:
+            write_arrays(scratch, {"text": self.text, "chance": self.chance}, self.arrays())
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        mend = "Delete it and run the command that made the run again."
+        with reading(path, mend), open_arrays(path) as (fields, arrays):
+            for key in sorted(set(arrays) - {"index"}):
+                section, nested, name = key.partition(".")
+                if nested:
+                    fields.setdefault(section, {})[name] = arrays[key]
+                else:
+                    fields[key] = arrays[key]
+            return cls(**fields)

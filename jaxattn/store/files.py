@@ -1,0 +1,81 @@
+"""Writes that either happen whole or leave nothing, and reads that say what is damaged."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxattn.errors import InputError, StorageError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `target` if the body succeeds."""
+    scratch = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        if scratch.is_file():
+            _flush(scratch)
+        scratch.replace(target)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError.
+        text = str(error).lower()
+        full = "no space left" in text or "quota" in text
+        reason = "the disk is full. Free some space" if full else f"{_brief(error)}. Mend that"
+        raise StorageError(
+            f"Cannot write {target}: {reason} and run the same command again. "
+            "What was saved before is intact."
+        ) from error
+    finally:
+        remove(scratch)
+
+
+def _flush(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def _brief(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).partition("\n")[0][:160] or repr(error)
+
+
+def remove(path: Path) -> None:
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if the parent is unreadable)
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+@contextmanager
+def reading(path: Path, mend: str) -> Iterator[None]:
+    """Report any failure to read `path` as damage. Parsers raise too many kinds to list."""
+    try:
+        yield
+    except (StorageError, InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise StorageError(f"{path} is damaged ({_brief(error)}). {mend}") from error
+
+
+def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any]) -> None:
+    """An .npz file of plain arrays, with JSON that describes them under `index`."""
+    described = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    with path.open("wb") as file:
+        np.savez_compressed(file, allow_pickle=False, index=described, **arrays)
+    _flush(path)
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        yield json.loads(arrays["index"].tobytes()), arrays

@@ -1,0 +1,83 @@
+"""`run.json`: what a run is made of."""
+
+import platform
+import uuid
+from importlib import metadata
+from typing import Any
+
+import pydantic
+
+from jaxattn.settings.keys import look_up
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("jaxattn", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+
+class Member(_Record):
+    settings: dict[str, Any]
+    examples: int
+    # In a fork: the member that it continues, and that member's swept settings.
+    parent: int | None = None
+    parent_swept: dict[str, Any] = {}
+
+    @property
+    def last_step(self) -> int:
+        return self.settings["train"]["steps"]
+
+
+class Group(_Record):
+    """Members that train under one vmap, which is padded to `size` lanes."""
+
+    members: list[int]
+    size: int
+
+
+class Origin(_Record):
+    """Where a fork came from."""
+
+    run: str
+    step: int
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex)
+    settings: dict[str, Any] = {}
+    swept_keys: list[str] = []
+    members: list[Member] = []
+    groups: list[Group] = []
+    origin: Origin | None = None
+    environments: list[dict[str, str]] = []
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.step if self.origin else 0
+
+    def place(self, member: int) -> tuple[int, int]:
+        """A member's group, and its lane there."""
+        return next(
+            (index, group.members.index(member))
+            for index, group in enumerate(self.groups)
+            if member in group.members
+        )
+
+    def swept(self, member: int) -> dict[str, Any]:
+        """A member's value for each swept key that applies to it."""
+        absent, record = object(), self.members[member]
+        values = {key: look_up(record.settings, key, absent) for key in self.swept_keys}
+        own = {key: value for key, value in values.items() if value is not absent}
+        if record.parent is None:
+            return own
+        replaced = {f"parent.{k}": v for k, v in record.parent_swept.items() if own.get(k) != v}
+        return {"parent": record.parent} | replaced | own
+
+
+def describe_environment(device: str) -> dict[str, str]:
+    """What a member's exact bits may depend on."""
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    system = {"python": platform.python_version(), "machine": platform.machine(), "device": device}
+    return versions | system

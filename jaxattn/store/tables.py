@@ -1,0 +1,68 @@
+"""Named arrays over (step, member, ...): what a block records and what a replay returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+Axes = Sequence[tuple[str, Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`values[name]` has the axes step and member, then those named and labelled in `axes`."""
+
+    steps: np.ndarray
+    values: dict[str, np.ndarray]
+    axes: Mapping[str, Axes] = field(default_factory=dict)
+
+    @classmethod
+    def join(cls, tables: Sequence[Self]) -> Self:
+        """One after another along the step axis."""
+        filled = [table for table in tables if len(table.steps)]
+        if not filled:
+            return cls(np.zeros(0, int), {})
+        values = {
+            name: np.concatenate([table.values[name] for table in filled])
+            for name in filled[0].values
+        }
+        return cls(np.concatenate([table.steps for table in filled]), values, filled[0].axes)
+
+    def select(self, rows: Any = slice(None), members: Any = slice(None)) -> Self:
+        values = {name: array[rows][:, members] for name, array in self.values.items()}
+        return type(self)(self.steps[rows], values, self.axes)
+
+    def pack(self, prefix: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """A JSON index and the arrays, for an .npz file that holds several tables."""
+        index = {
+            name: [
+                [dim, None if list(labels) == list(range(len(labels))) else list(labels)]
+                for dim, labels in self.axes.get(name, ())
+            ]
+            for name in self.values
+        }
+        arrays = {f"{prefix}.{number}": array for number, array in enumerate(self.values.values())}
+        return index, {f"{prefix}.steps": self.steps, **arrays}
+
+    @classmethod
+    def unpack(
+        cls,
+        prefix: str,
+        index: Mapping[str, Any],
+        arrays: Mapping[str, np.ndarray],
+        without: Sequence[str] = (),
+    ) -> Self:
+        values = {
+            name: arrays[f"{prefix}.{number}"]
+            for number, name in enumerate(index)
+            if name not in without
+        }
+        axes = {
+            name: [
+                (dim, labels or range(size))
+                for (dim, labels), size in zip(index[name], array.shape[2:], strict=True)
+            ]
+            for name, array in values.items()
+        }
+        return cls(arrays[f"{prefix}.steps"], values, axes)

@@ -1,0 +1,75 @@
+"""Checking a task against its contract, so that a slip is an error and not a strange curve."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.tasks.contract import Task
+
+
+def check_task(task: Task, examples: int = 512) -> None:
+    """Raise an `InputError` that says how `task` breaks the contract, if it does."""
+
+    def draw(held_out: bool) -> Example:
+        # A new function each time: tracing twice is what exposes Python's own randomness.
+        sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
+        try:
+            return jax.device_get(sample(jax.random.key(0)))
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                f"Task {task.name}: sample must work under jax.jit and jax.vmap. Use jnp.where in "
+                f"place of `if`, and jax.numpy in place of NumPy. {str(error).splitlines()[0]}"
+            ) from error
+
+    training, again, held_out = draw(False), draw(False), draw(True)
+    if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):
+        raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
+    check_examples(task, training)
+    check_examples(task, held_out)
+    task.describe(held_out[0])
+
+
+def check_examples(task: Task, examples: Example) -> None:
+    """The checks that need only a batch. Every run applies them to its evaluation set."""
+    for problem in _problems(task, examples):
+        raise InputError(f"Task {task.name}: {problem}.")
+
+
+def _problems(task: Task, examples: Example) -> Iterator[str]:
+    tokens, answer, mask = examples.tokens, examples.answer, np.asarray(examples.mask)
+    if tokens.dtype.kind not in "iu" or tokens.ndim not in (2, 3):
+        yield "tokens must be integers of shape (length,) or (length, parts)"
+    if answer.ndim != 2 or answer.shape[1] > tokens.shape[1]:
+        yield "the answer must be a scalar, or a vector no longer than the tokens"
+    if unanswered := np.sum(~mask.any(axis=1)):
+        yield (
+            f"{unanswered} of {len(tokens)} examples have no answer, so the sampler cannot make "
+            "what its settings ask for. Ask for less depth, or allow longer examples"
+        )
+    yield from _outside("token", tokens, len(task.vocabulary), "vocabulary")
+    if answer.dtype.kind in "iu":
+        yield from _outside("answer", answer, len(task.outputs), "outputs")
+        for name, guess in examples.heuristics.items():
+            given = guess[mask & (guess != ABSTAIN)]
+            yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
+    if len(tokens) > 1 and (tokens == tokens[:1]).all():
+        yield "every example is the same. Draw it from `key`"
+    if set(examples.strata) != set(task.strata):
+        yield f"examples have strata {list(examples.strata)} but `strata` has {list(task.strata)}"
+    for name, values in examples.strata.items():
+        if values.ndim != 1 or not np.isin(values, task.strata[name]).all():
+            yield f"stratum {name} must be a scalar from {list(task.strata[name])}"
+    if relation := task.relation:
+        query, key = np.ogrid[: tokens.shape[1], : tokens.shape[1]]
+        scale = None if examples.scale is None else np.unique(examples.scale)[:, None, None]
+        labels = np.where(key <= query, relation.label(query[None], key[None], scale), 0)
+        yield from _outside("relation label", labels, relation.count, "relation's count")
+
+
+def _outside(what: str, values: np.ndarray | jax.Array, size: int, of: str) -> Iterator[str]:
+    if (outside := values[(values < 0) | (values >= size)]).size:
+        yield f"{what} {outside[0]} is outside the {of}, 0 to {size - 1}"

@@ -1,0 +1,97 @@
+"""The contract that every task keeps."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.positions import Relation
+from jaxattn.settings import Component
+
+
+class Task(Component):
+    """A distribution of examples. Define `vocabulary` and `sample`; the rest has defaults.
+
+    A task's settings are never traced, so they may set shapes and steer Python code.
+    """
+
+    @property
+    @abstractmethod
+    def vocabulary(self) -> Sequence[str]:
+        """The text of each input token."""
+
+    @abstractmethod
+    def sample(self, key: PRNGKeyArray) -> Example:
+        """One training example: a pure JAX function of `key`, always of the same shape."""
+
+    def sample_held_out(self, key: PRNGKeyArray) -> Example:
+        """One evaluation example. Override it to keep the two sets apart by construction."""
+        return self.sample(key)
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The text of each class that the model can answer with."""
+        return self.vocabulary
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of guessing."""
+        return 1 / len(self.outputs)
+
+    @property
+    def strata(self) -> dict[str, Sequence[int]]:
+        """The values of each of `Example.strata`. Accuracy is recorded for each value."""
+        return {}
+
+    @property
+    def relation(self) -> Relation | None:
+        """The positional relation function that IPE uses."""
+        return None
+
+    def loss(
+        self, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
+    ) -> Float[Array, "batch answer"]:
+        """The loss at each answer position."""
+        return optax.softmax_cross_entropy_with_integer_labels(logits, answer)
+
+    def matches(
+        self, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
+    ) -> Bool[Array, "batch answer"]:
+        """Whether the model gives `answer` at each answer position."""
+        return logits.argmax(axis=-1) == answer
+
+    def describe(self, example: Example) -> str:
+        """One example, held in NumPy arrays, as a line of text."""
+        vocabulary, outputs = self.vocabulary, self.outputs
+        words = [",".join(vocabulary[p] for p in np.atleast_1d(parts)) for parts in example.tokens]
+        answer = example.answer[example.mask]
+        shown = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]
+        return f"{' '.join(words)} -> {' '.join(shown)}"
+
+    def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
+        """`size` independent examples, each with an answer axis and a mask."""
+        sample = self.sample_held_out if held_out else self.sample
+        return jax.vmap(lambda key: _complete(sample(key)))(jax.random.split(key, size))
+
+
+def _complete(example: Example) -> Example:
+    if not isinstance(example, Example):
+        raise InputError(f"A task must sample a jaxattn.Example, not {type(example).__name__}.")
+    answer = jnp.atleast_1d(example.answer)
+    mask = True if example.mask is None else example.mask
+    return replace(
+        example,
+        answer=answer,
+        mask=jnp.broadcast_to(mask, answer.shape).astype(bool),
+        heuristics={
+            name: jnp.broadcast_to(guess, answer.shape)
+            for name, guess in example.heuristics.items()
+        },
+    )

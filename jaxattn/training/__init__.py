@@ -1,0 +1,1 @@
+"""The compiled step, the optimisers, and sweeps over members and devices."""

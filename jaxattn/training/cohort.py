@@ -1,0 +1,65 @@
+"""A group of members, with all that is needed to train it or to recompute its steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxattn.errors import MismatchError
+from jaxattn.store.blocks import Arrays, Block, GroupFolder
+from jaxattn.store.tables import Table
+from jaxattn.training.config import Config
+from jaxattn.training.program import Program, stack
+
+_BLOCK_BYTES = 32 * 2**20
+_BLOCK_STEPS = 256  # Bounds the work that a kill loses, and the work of recomputing a step.
+
+
+@dataclass(frozen=True)
+class Cohort:
+    members: Sequence[int]
+    configs: Sequence[Config]
+    program: Program
+    folder: GroupFolder
+    first_step: int
+
+    @property
+    def config(self) -> Config:
+        """For the settings that a group has in common: its shapes, length and schedules."""
+        return self.configs[0]
+
+    @cached_property
+    def numbers(self) -> Arrays:
+        return stack([config.numbers() for config in self.configs])
+
+    def block_length(self, every: int | None = None) -> int:
+        """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
+        every = every or self.config.checkpoint.every
+        step_bytes = self.program.size * self.program.family.param_bytes
+        return every * max(1, min(_BLOCK_STEPS // every, _BLOCK_BYTES // step_bytes))
+
+    def gaps(self) -> list[tuple[int, int]]:
+        return list(self.folder.gaps(self.first_step, self.config.train.steps))
+
+    def recompute(
+        self, device: Any, block: Block, steps: Sequence[int], lanes: Sequence[int], exact: bool
+    ) -> Iterator[tuple[Table, Any]]:
+        """The parameters at some steps of a block, a stretch at a time, and the state after it."""
+        state = self.folder.block_at(block.first - 1).state()
+        recorded = block.table("log").values["checksum"][:, lanes]
+        for stretch in self.program.unroll(device, self.numbers, state, block.first - 1, steps[-1]):
+            wanted = np.isin(stretch.log.steps, steps)
+            log = stretch.log.select(wanted, lanes)
+            differs = log.values["checksum"] != recorded[log.steps - block.first]
+            if exact and differs.any():
+                row, lane = np.argwhere(differs)[0]
+                raise MismatchError(
+                    f"Step {log.steps[row]} of member {self.members[lanes[lane]]} was not stored, "
+                    "and recomputing it here gives other bits than training did: the device, a "
+                    "library version or your own code differs. Use a stored step, or accept a "
+                    "close copy with exact=False (--inexact)."
+                )
+            if wanted.any():
+                yield stretch.params.select(wanted, lanes), stretch.padded_state

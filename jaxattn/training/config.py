@@ -1,0 +1,101 @@
+"""All the settings of a run."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from jaxattn.model import Architecture, Transformer
+from jaxattn.probes import Probe, Scores
+from jaxattn.settings import Settings, Traced
+from jaxattn.settings.keys import flatten
+from jaxattn.settings.phases import PhaseRules
+from jaxattn.settings.schedule import EvaluationSchedule
+from jaxattn.settings.tracing import traced_numbers
+from jaxattn.tasks import Task
+from jaxattn.training.optimizers import AdamW, Optimizer
+
+MAX_STEPS = 10_000_000
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
+
+
+class Training(Settings):
+    steps: Steps = 1000
+    batch: PositiveInt = 64
+    learning_rate: Traced[NonNegativeFloat] = 1e-3
+    optimizer: Optimizer = AdamW()
+    weight_decay: Traced[NonNegativeFloat] = 0.01
+    clip_norm: Traced[PositiveFloat | None] = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: Traced[Steps] = 100
+    decay_steps: Traced[Steps | None] = None
+    final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
+    group_size: int | None = Field(None, ge=1, le=1024)
+
+    def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
+        """The learning rate of the update that leads to `step`."""
+        warm = jnp.minimum(step / jnp.maximum(self.warmup_steps, 1), 1)
+        if self.schedule == "constant":
+            return self.learning_rate * warm
+        end = self.steps if self.decay_steps is None else self.decay_steps
+        done = jnp.clip(
+            (step - 1 - self.warmup_steps) / jnp.maximum(end - self.warmup_steps, 1), 0, 1
+        )
+        left = 1 - done if self.schedule == "linear" else (1 + jnp.cos(jnp.pi * done)) / 2
+        return self.learning_rate * warm * (left + self.final_rate_ratio * (1 - left))
+
+
+class Checkpointing(Settings):
+    every: PositiveInt = 1
+
+
+class Evaluation(EvaluationSchedule):
+    examples: int = Field(4096, ge=1, le=1_000_000)
+    seed: Seed = 0
+    probes: tuple[Probe, ...] = (Scores(),)
+
+
+class Config(Settings):
+    """The typed form of a settings file. docs/settings.md describes each key."""
+
+    task: Task
+    model: Architecture = Transformer()
+    train: Training = Training()
+    checkpoint: Checkpointing = Checkpointing()
+    evaluate: Evaluation = Evaluation()
+    phases: PhaseRules = PhaseRules()
+    seed: Traced[Seed] = 0
+    data_seed: Traced[Seed | None] = None
+    sweep: Any = None
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = super().to_dict()
+        return {key: plain[key] for key in plain if key != "sweep" or self.sweep}
+
+    def filled(self) -> Self:
+        """With the settings that follow others made explicit."""
+        train = self.train
+        end = train.steps if train.decay_steps is None else train.decay_steps
+        train = train.model_copy(update={"decay_steps": 0 if train.schedule == "constant" else end})
+        data_seed = self.seed if self.data_seed is None else self.data_seed
+        return self.model_copy(update={"train": train, "data_seed": data_seed})
+
+    def numbers(self) -> dict[str, np.ndarray]:
+        """What compiled code takes as arguments. A task's settings are always static."""
+        numbers = traced_numbers(self.filled())
+        return {key: value for key, value in numbers.items() if not key.startswith("task.")}
+
+    def family(self) -> str:
+        """Equal for members that can share a compilation."""
+        shapes = {key: value.shape for key, value in self.numbers().items()}
+        host_only = ("train.steps", "checkpoint.", "evaluate.every", "evaluate.growth", "phases.")
+        static = flatten(self.filled().to_dict()) | shapes
+        return json.dumps({key: static[key] for key in static if not key.startswith(host_only)})
+
+    def evaluation_key(self) -> str:
+        """Equal for members that share an evaluation set."""
+        return json.dumps([self.task.to_dict(), self.evaluate.examples, self.evaluate.seed])

@@ -1,0 +1,77 @@
+"""Optimisers, as settings that build an optax transformation."""
+
+from abc import abstractmethod
+from typing import Annotated, Any
+
+import jax
+import optax
+from jax.typing import ArrayLike
+from pydantic import Field, PositiveFloat
+
+from jaxattn.settings import Component, Traced
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimizer(Component):
+    """The transformation is rebuilt at each step with that step's rate, so its state holds no
+    schedule, and a fork can change the schedule."""
+
+    default_name = "adamw"
+
+    @abstractmethod
+    def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation: ...
+
+
+class AdamW(Optimizer):
+    name = "adamw"
+    beta1: Traced[Decay] = 0.9
+    beta2: Traced[Decay] = 0.98
+    epsilon: Traced[PositiveFloat] = 1e-8
+
+    def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
+        return optax.adamw(rate, self.beta1, self.beta2, self.epsilon, weight_decay=weight_decay)
+
+
+class SGD(Optimizer):
+    """Weight decay is decoupled from the momentum, as in AdamW."""
+
+    name = "sgd"
+    momentum: Traced[Decay] = 0.0
+
+    def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.trace(self.momentum),
+            optax.add_decayed_weights(weight_decay),
+            optax.scale_by_learning_rate(rate),
+        )
+
+
+class Muon(Optimizer):
+    """Muon on the layers' matrices, and AdamW at `adam_rate_ratio` times the rate on the rest."""
+
+    name = "muon"
+    momentum: Traced[Decay] = 0.95
+    adam_rate_ratio: Traced[PositiveFloat] = 0.6
+    beta1: Traced[Decay] = 0.9
+    beta2: Traced[Decay] = 0.98
+
+    def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
+        return optax.contrib.muon(
+            rate,
+            beta=self.momentum,
+            weight_decay=weight_decay,
+            adam_b1=self.beta1,
+            adam_b2=self.beta2,
+            adam_weight_decay=weight_decay,
+            adam_learning_rate=rate * self.adam_rate_ratio,
+            muon_weight_dimension_numbers=_layer_matrices,
+        )
+
+
+def _layer_matrices(params: Any) -> Any:
+    def choose(path: tuple, _: Any) -> optax.contrib.MuonDimensionNumbers | None:
+        is_matrix = path[0].key.startswith("layer") and path[-1].key == "kernel"
+        return optax.contrib.MuonDimensionNumbers() if is_matrix else None
+
+    return jax.tree.map_with_path(choose, params)

@@ -1,0 +1,149 @@
+"""Placing members in groups, and deciding whether new settings extend a stored run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxattn.errors import InputError
+from jaxattn.settings.base import validate
+from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.keys import Flat, differences, flatten
+from jaxattn.store.manifest import Group, Manifest, Member
+from jaxattn.training.config import Config
+from jaxattn.training.program import Family, Programs
+
+_GROUP_BYTES = {"cpu": 8 * 2**20, "accelerator": 512 * 2**20}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A member that the user asked for. The fields after `config` describe a fork's parent."""
+
+    config: Config
+    parent: int | None = None
+    parent_swept: dict[str, Any] = field(default_factory=dict)
+    group_size: int | None = None
+
+
+def default_group_size(family: Family, members: int) -> int:
+    """It ignores the number of devices, which therefore cannot change a member's bits.
+
+    On a CPU, vmap gains little and many narrow groups keep the cores busy.
+    """
+    if jax.default_backend() == "cpu":
+        wanted, budget = min(members // 2, max(2, members // 16), 4), _GROUP_BYTES["cpu"]
+    else:
+        wanted, budget = min(-(-members // 2), 32), _GROUP_BYTES["accelerator"]
+    return max(1, min(wanted, budget // family.param_bytes))
+
+
+def extend(
+    stored: Manifest, wanted: Sequence[Wanted], programs: Programs
+) -> tuple[Manifest, list[Wanted]]:
+    """The manifest with all of `wanted` in it, and `wanted` in the order of its ids, which are append-only."""
+    kept = _match(stored, wanted)
+    taken = set(map(id, kept))
+    everyone = [*kept, *(member for member in wanted if id(member) not in taken)]
+
+    sets: dict[str, int] = {}
+    members = [
+        Member(
+            settings=member.config.to_dict(),
+            examples=sets.setdefault(member.config.evaluation_key(), len(sets)),
+            parent=member.parent,
+            parent_swept=member.parent_swept,
+        )
+        for member in everyone
+    ]
+    for group in stored.groups:
+        if len({members[member].last_step for member in group.members}) > 1:
+            raise InputError(
+                f"Members {group.members} train together. Give them equal train.steps."
+            )
+    groups = [*stored.groups, *_new_groups(stored, everyone, programs)]
+    return stored.model_copy(update={"members": members, "groups": groups}), everyone
+
+
+def _new_groups(stored: Manifest, everyone: Sequence[Wanted], programs: Programs) -> list[Group]:
+    sizes = {everyone[group.members[0]].config.family(): group.size for group in stored.groups}
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for number, member in list(enumerate(everyone))[len(stored.members) :]:
+        config = member.config
+        schedules = config.train.steps, config.checkpoint, config.evaluate
+        alike[config.family(), member.group_size, schedules].append(number)
+
+    groups = []
+    for (family, inherited, _), numbers in alike.items():
+        config = everyone[numbers[0]].config
+        default = default_group_size(programs.family(config), len(numbers))
+        size = config.train.group_size or inherited or sizes.setdefault(family, default)
+        groups += [
+            Group(members=numbers[start : start + size], size=size)
+            for start in range(0, len(numbers), size)
+        ]
+    return groups
+
+
+def _identity(settings: dict[str, Any], parent: int | None) -> Flat:
+    """What must stay the same for a stored step to stay true."""
+    return flatten(settings) | {"parent": parent}
+
+
+def _stored_identity(member: Member) -> Flat:
+    try:
+        settings = (
+            validate(Config, member.settings, CodePolicy(may_import=False)).filled().to_dict()
+        )
+    except InputError:  # It names code that the new settings do not, so it will not match anyway.
+        settings = member.settings
+    return _identity(settings, member.parent)
+
+
+def _match(stored: Manifest, wanted: Sequence[Wanted]) -> list[Wanted]:
+    """The wanted member that continues each stored one."""
+
+    def key(identity: Flat) -> str:
+        return json.dumps(identity | {"train.steps": None}, sort_keys=True)
+
+    identities = [_identity(one.config.filled().to_dict(), one.parent) for one in wanted]
+    candidates = defaultdict(list)
+    for identity, one in zip(identities, wanted, strict=True):
+        candidates[key(identity)].append(one)
+
+    matched: dict[int, Wanted] = {}
+    # Longest first, so that in a sweep over lengths each member finds its own.
+    for number, member in sorted(enumerate(stored.members), key=lambda pair: -pair[1].last_step):
+        identity = _stored_identity(member)
+        rivals = candidates[key(identity)]
+        long_enough = [one for one in rivals if one.config.train.steps >= member.last_step]
+        if not long_enough:
+            raise _refusal(stored, number, identity, identities)
+        matched[number] = min(long_enough, key=lambda one: one.config.train.steps)
+        rivals[:] = [one for one in rivals if one is not matched[number]]
+    return [matched[number] for number in range(len(stored.members))]
+
+
+def _refusal(stored: Manifest, number: int, identity: Flat, asked: Sequence[Flat]) -> InputError:
+    changes = min((differences(identity, other) for other in asked), key=len)
+    if changes.get("data_seed") == changes.get("seed"):
+        changes.pop("data_seed", None)
+    if set(changes) == {"train.steps", "train.decay_steps"}:
+        old, new = changes["train.steps"]
+        if new > old:
+            return InputError(
+                f"Going from {old} to {new} steps would change the learning-rate schedule of the "
+                "stored steps. Use `jaxattn fork` to go on under a new schedule, or keep this one "
+                f"with train.decay_steps={identity['train.decay_steps']}."
+            )
+    if changes.get("train.decay_steps") == changes.get("train.steps"):
+        changes.pop("train.decay_steps", None)
+    shown = "; ".join(f"{key} was {old}, is now {new}" for key, (old, new) in changes.items())
+    return InputError(
+        f"This folder holds a run with other settings (member {number}: {shown or 'left out'}). "
+        "A run can only gain members or steps, so list the stored values too. Otherwise choose "
+        "another --out, or use `jaxattn fork`."
+    )

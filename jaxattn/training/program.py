@@ -1,0 +1,217 @@
+"""The compiled, vmapped functions that the groups of one family share."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.probes import Accuracy, Labelled, Probe
+from jaxattn.settings.tracing import with_numbers
+from jaxattn.store.blocks import Arrays, State
+from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.tables import Table
+from jaxattn.tasks.checks import check_examples
+from jaxattn.training import step
+from jaxattn.training.compiling import Compiled, pinned_numerics, shapes_of
+from jaxattn.training.config import Config
+
+_SMALL_MODEL_BYTES = 4 * 2**20
+_STRETCH_BYTES = 8 * 2**20
+_STRETCH_STEPS = 32
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+class Stretch(NamedTuple):
+    """Some consecutive steps of a group, and its state after them, with any padding."""
+
+    params: Table
+    log: Table
+    padded_state: State
+
+
+class Family:
+    """What follows from a member's static settings without compiling anything."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config.filled()
+        with pinned_numerics():
+            self.signature = step.signature_of(config.task)
+        self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
+        self.param_bytes = size_in_bytes(self.state.params)
+        self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
+
+    def draw_evaluation_set(self, device: Any) -> EvaluationSet:
+        task = self.config.task
+        batch = jax.device_get(Compiled(lambda: step.evaluation_batch(self.config))(device))
+        check_examples(task, batch)
+        text = [task.describe(batch[index]) for index in range(len(batch))]
+        return EvaluationSet(text, float(task.chance), **vars(batch))
+
+
+def as_examples(stored: EvaluationSet) -> Example:
+    fields = {name: getattr(stored, name) for name in Example.__dataclass_fields__}
+    return Example(**fields)
+
+
+class Program:
+    """A family's functions, vmapped over `size` lanes. Fewer members are padded to that width."""
+
+    def __init__(self, family: Family, size: int) -> None:
+        self.family, self.size = family, size
+        self._measures: dict[tuple[Probe, ...], Compiled] = {}
+        self._lock = threading.Lock()
+        capacity = max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (size * family.param_bytes)))
+        self._capacity, signature = capacity, family.signature
+
+        def advance(config: Config, state: State, start: Any, count: Any) -> Any:
+            return step.advance(config, signature, capacity, state, start, count)
+
+        state, scalar = self._widened(family.state), np.int32(0)
+        self.initialise = self._compile(lambda config: step.initial_state(config, signature))
+        self.advance = self._compile(advance, state, shared=(scalar, scalar))
+        self._blank_log = Compiled(jax.vmap(step.blank_log), state.params)
+
+    @cached_property
+    def recorded_probes(self) -> tuple[Probe, ...]:
+        """What training records. Phases are found from the verdict on each example."""
+        return (Accuracy(per_example=True), *self.family.config.evaluate.probes)
+
+    def initial_state(self, device: Any, numbers: Arrays) -> State:
+        return self.unpadded(self.initialise(device, self._padded(numbers)), numbers)
+
+    def first_stretch(self, device: Any, numbers: Arrays, state: State, at: int) -> Stretch:
+        """`state` itself, as a stretch of one step."""
+        padded = self._padded(state)
+        rows = padded.params, self._blank_log(device, padded.params)
+        rows = jax.tree.map(lambda array: np.asarray(array)[:, None], rows)
+        return self._stretch(np.array([at]), rows, padded, numbers)
+
+    def unroll(
+        self, device: Any, numbers: Arrays, state: State, start: int, end: int
+    ) -> Iterator[Stretch]:
+        """Train from `state`, which is at step `start`, to step `end`."""
+        padded_numbers, state = self._padded(numbers), self._padded(state)
+        for at in range(start, end, self._capacity):
+            count = min(self._capacity, end - at)
+            state, rows = self.advance(device, padded_numbers, state, np.int32(at), np.int32(count))
+            yield self._stretch(np.arange(at + 1, at + count + 1), rows, state, numbers)
+
+    def measure(
+        self,
+        device: Any,
+        probes: tuple[Probe, ...],
+        numbers: Arrays,
+        params: Table,
+        examples: Example,
+    ) -> Table:
+        """Apply probes at each (step, member) of `params`, filling the lanes with such pairs."""
+        compiled = self.measurer(probes)
+        pairs = np.indices((len(params.steps), len(numbers["seed"]))).reshape(2, -1)
+        batches = []
+        for start in range(0, pairs.shape[1], self.size):
+            rows, lanes = pairs[:, start : start + self.size]
+            inputs = (
+                {key: array[lanes] for key, array in numbers.items()},
+                {name: array[rows, lanes] for name, array in params.values.items()},
+            )
+            batches.append(jax.device_get(compiled(device, *self._padded(inputs), examples)))
+        if not batches:
+            return Table.join([])
+        values = {}
+        for name in batches[0]:
+            joined = np.concatenate([batch[name].values for batch in batches])[: pairs.shape[1]]
+            values[name] = joined.reshape(len(params.steps), -1, *joined.shape[1:])
+        return Table(params.steps, values, {name: got.axes for name, got in batches[0].items()})
+
+    def measurer(self, probes: tuple[Probe, ...]) -> Compiled:
+        def measure(config: Config, params: Arrays, examples: Example) -> dict[str, Labelled]:
+            model = step.model_of(config, self.family.signature, params)
+            results = _merged([probe(model, config.task, examples) for probe in probes])
+            return jax.tree.map(lambda value: _blanked(value, step.is_finite(params)), results)
+
+        with self._lock:
+            if probes not in self._measures:
+                params = self._widened(self.family.state.params)
+                examples = shapes_of(lambda: step.evaluation_batch(self.family.config))
+                self._measures[probes] = self._compile(measure, params, shared=(examples,))
+            return self._measures[probes]
+
+    def unpadded(self, tree: Any, numbers: Arrays) -> Any:
+        return jax.tree.map(lambda array: np.asarray(array)[: len(numbers["seed"])], tree)
+
+    def _compile(self, function: Any, *per_member: Any, shared: tuple = ()) -> Compiled:
+        template = self.family.config
+
+        def for_member(numbers: Arrays, *arguments: Any) -> Any:
+            return function(with_numbers(template, numbers), *arguments)
+
+        vmapped = jax.vmap(for_member, (0,) * (1 + len(per_member)) + (None,) * len(shared))
+        numbers = self._widened(template.numbers())
+        return Compiled(vmapped, numbers, *per_member, *shared, small=self.family.is_small)
+
+    def _widened(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.size, *x.shape), x.dtype), tree)
+
+    def _padded(self, tree: Any) -> Any:
+        def pad(array: Any) -> Any:
+            lanes = np.minimum(np.arange(self.size), len(array) - 1)
+            return array if len(array) == self.size else array[lanes]
+
+        return jax.tree.map(pad, tree)
+
+    def _stretch(self, steps: np.ndarray, rows: Any, state: State, numbers: Arrays) -> Stretch:
+        by_member = self.unpadded(rows, numbers)
+        params, log = jax.tree.map(lambda array: array.swapaxes(0, 1)[: len(steps)], by_member)
+        return Stretch(Table(steps, params), Table(steps, log), state)
+
+
+def _merged(results: Sequence[dict[str, Labelled]]) -> dict[str, Labelled]:
+    merged: dict[str, Labelled] = {}
+    for result in results:
+        if repeated := merged.keys() & result.keys():
+            raise InputError(
+                f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always recorded."
+            )
+        merged |= result
+    return merged
+
+
+def _blanked(value: Any, finite: Any) -> Any:
+    """NaN for a diverged member, whose argmax would otherwise still give an accuracy."""
+    value = jnp.asarray(value)
+    return value if value.dtype == bool else jnp.where(finite, value.astype(jnp.float32), jnp.nan)
+
+
+class Programs:
+    """Makes each family and program once."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Family] = {}
+        self._programs: dict[tuple[str, int], Program] = {}
+        self._lock = threading.RLock()
+
+    def family(self, config: Config) -> Family:
+        with self._lock:
+            if (key := config.family()) not in self._families:
+                self._families[key] = Family(config)
+            return self._families[key]
+
+    def program(self, config: Config, size: int) -> Program:
+        with self._lock:
+            if (key := (config.family(), size)) not in self._programs:
+                self._programs[key] = Program(self.family(config), size)
+            return self._programs[key]

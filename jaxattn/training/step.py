@@ -1,0 +1,131 @@
+"""One member's mathematics: initialisation, one update, and a stretch of updates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.examples import Example
+from jaxattn.model import Model, Signature
+from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.store.blocks import State
+from jaxattn.store.checksum import checksum
+from jaxattn.tasks import Task
+from jaxattn.training.config import Config
+
+# Separate streams, so that equal seeds do not give equal random numbers.
+_INIT, _TRAIN, _EVALUATE = range(3)
+
+
+def _key(stream: int, seed: Any) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), stream)
+
+
+def signature_of(task: Task) -> Signature:
+    example = jax.eval_shape(lambda key: task.batch(key, 1), jax.random.key(0))
+    return Signature(
+        len(task.vocabulary), len(task.outputs), example.tokens.shape[1:], task.relation
+    )
+
+
+def training_batch(config: Config, step: Int[Array, ""]) -> Example:
+    """The batch of the update that leads to `step`: a pure function of the data seed and step."""
+    key = jax.random.fold_in(_key(_TRAIN, config.data_seed), step)
+    return config.task.batch(key, config.train.batch)
+
+
+def evaluation_batch(config: Config) -> Example:
+    key = _key(_EVALUATE, config.evaluate.seed)
+    return config.task.batch(key, config.evaluate.examples, held_out=True)
+
+
+def model_of(config: Config, signature: Signature, params: dict[str, Any]) -> Model:
+    return Model(config.model, signature, unflatten_dict(params, sep="."))
+
+
+def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(array).all() for array in params.values()]).all()
+
+
+def initial_state(config: Config, signature: Signature) -> State:
+    params = Model.init(config.model, signature, _key(_INIT, config.seed)).params
+    optimizer = config.train.optimizer.build(0.0, config.train.weight_decay).init(params)
+    return State(flatten_dict(params, sep="."), _named_leaves(optimizer))
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    """Optax's named tuples and tuples do not survive storage, but string keys do."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def update(
+    config: Config, signature: Signature, state: State, step: Int[Array, ""]
+) -> tuple[State, dict[str, Array]]:
+    """The state at `step` from the one before, and that update's log.
+
+    Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
+    """
+    train, batch = config.train, training_batch(config, step)
+    model = model_of(config, signature, state.params)
+
+    def loss_of(params: dict[str, Any]) -> Float[Array, ""]:
+        logits = answer_logits(model.with_params(params), batch)
+        return example_losses(config.task, logits, batch).mean()
+
+    loss, gradients = jax.value_and_grad(loss_of)(model.params)
+    norm = optax.tree.norm(gradients)
+    if train.clip_norm is not None:
+        gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / norm), gradients)
+
+    rate = train.rate(step)
+    optimizer = train.optimizer.build(rate, train.weight_decay)
+    layout = jax.eval_shape(optimizer.init, model.params)
+    memory = jax.tree.structure(layout).unflatten(map(state.optimizer.get, _named_leaves(layout)))
+    changes, memory = optimizer.update(gradients, memory, model.params)
+    params = flatten_dict(optax.apply_updates(model.params, changes), sep=".")
+
+    # A diverged member becomes all NaN, so that it can never pass for a working one.
+    sound = jnp.isfinite(loss) & jnp.isfinite(norm) & is_finite(params)
+    params = {name: jnp.where(sound, array, jnp.nan) for name, array in params.items()}
+    log = {"train_loss": loss, "gradient_norm": norm, "learning_rate": rate}
+    return State(params, _named_leaves(memory)), log
+
+
+def advance(
+    config: Config,
+    signature: Signature,
+    capacity: int,
+    state: State,
+    start: Int[Array, ""],
+    count: Int[Array, ""],
+) -> tuple[State, tuple[dict[str, Array], dict[str, Array]]]:
+    """Take `count` steps after `start`, keeping each one's parameters and log in `capacity` rows.
+
+    `count` is traced, so one loop body runs every step however training is cut into stretches.
+    That is why resumed and recomputed steps have the same bits.
+    """
+
+    def body(index: Int[Array, ""], carry: tuple) -> tuple:
+        state, log = update(config, signature, carry[0], start + index + 1)
+        row = state.params, log | fingerprint(state.params)
+        return state, jax.tree.map(lambda rows, new: rows.at[index].set(new), carry[1], row)
+
+    blank = state.params, blank_log(state.params)
+    rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
+    return jax.lax.fori_loop(0, count, body, (state, rows))
+
+
+def blank_log(params: dict[str, Any]) -> dict[str, Any]:
+    """The log of a step that no update led to."""
+    names = ("train_loss", "gradient_norm", "learning_rate")
+    return dict.fromkeys(names, jnp.float32(jnp.nan)) | fingerprint(params)
+
+
+def fingerprint(params: dict[str, Any]) -> dict[str, Any]:
+    return {"checksum": checksum(params), "finite": is_finite(params)}

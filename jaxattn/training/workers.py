@@ -1,0 +1,86 @@
+"""Sharing jobs among the cores or accelerators present, without reconfiguring JAX."""
+
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def seats() -> list[Any]:
+    """A device for each job that can run at once: one per accelerator, or one per CPU core.
+
+    XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
+    the cores share a single compilation.
+    """
+    devices = jax.local_devices()
+    if devices[0].platform != "cpu":
+        return devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return devices[:1] * (cores or 1)
+
+
+def in_parallel(
+    work: Callable[[Job, Any], Result],
+    jobs: Sequence[Job],
+    devices: Sequence[Any] | None = None,
+    stop: threading.Event | None = None,
+) -> list[Result]:
+    """`work(job, device)` for each job. After a failure no job starts, and `stop` is set."""
+    free: queue.SimpleQueue = queue.SimpleQueue()
+    for device in devices or seats():
+        free.put(device)
+
+    def seated(job: Job) -> Result:
+        device = free.get()
+        try:
+            return work(job, device)
+        finally:
+            free.put(device)
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        futures = [pool.submit(seated, job) for job in jobs]
+        try:
+            pending = set(futures)
+            while pending:  # A timeout lets this thread handle signals that others received.
+                done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+        except BaseException:
+            if stop:
+                stop.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+    return [future.result() for future in futures]
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[threading.Event]:
+    """An event that Ctrl-C and SIGTERM set. A second signal has its usual effect."""
+    stop = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handled = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in handled}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def request_stop(*_: Any) -> None:
+        stop.set()
+        restore()
+
+    for number in handled:
+        signal.signal(number, request_stop)
+    try:
+        yield stop
+    finally:
+        restore()
