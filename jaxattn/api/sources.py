@@ -42,8 +42,8 @@ def read_source(source: SettingsSource) -> Source:
         raise InputError(f"Settings must be a preset's name, a file or a Config, not {source!r}.")
     path = Path(source).expanduser()
     is_name = isinstance(source, str) and path.name == source and not path.suffix
-    if is_name and (source.lower() in presets() or not path.is_file()):
-        path = preset_path(source)
+    if is_name and (path.name.lower() in presets() or not path.is_file()):
+        path = preset_path(path.name)
     elif not path.exists():
         nearby = [str(other) for other in path.parent.glob(f"*{path.suffix}") if other.is_file()]
         raise InputError(

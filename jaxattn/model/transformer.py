@@ -19,7 +19,7 @@ class Transformer(Architecture):
     """A pre-norm decoder. docs/settings.md describes each setting, and docs/api.md the sites."""
 
     name = "transformer"
-    layers: PositiveInt = pydantic.Field(3, le=256)
+    layers: PositiveInt = pydantic.Field(default=3, le=256)
     width: PositiveInt = 32
     heads: PositiveInt = 2
     key_heads: PositiveInt | None = None

@@ -22,7 +22,7 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline]) -> Figure:
     has_scores = "positional" in metrics and "symbolic" in metrics
     rows = 4 if has_scores else 1
     figure = Figure(figsize=(2.7 * len(shown) + 2.6, 2.1 * rows + 2.6), layout="constrained")
-    grid = figure.add_gridspec(rows + 1, len(shown), height_ratios=[1, 1, 1, 1.25][:rows] + [1.1])
+    grid = figure.add_gridspec(rows + 1, len(shown), height_ratios=[*(1, 1, 1, 1.25)[:rows], 1.1])
     axes = np.array(
         [[figure.add_subplot(grid[r, c]) for c in range(len(shown))] for r in range(rows)]
     )
@@ -52,7 +52,7 @@ def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
 
 
 def _share_labels(row: Any, with_legend: bool) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in row:
         handles, labels = ax.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))

@@ -16,8 +16,8 @@ class PhaseRules(Settings):
             least this share of its attention on the slots that the scores swap.
     """
 
-    systematic: float = Field(0.9, gt=0, le=1)
-    heuristic: float = Field(0.5, gt=0, le=1)
-    chance_margin: float = Field(0.1, ge=0, le=1)
-    hold: int = Field(3, ge=1)
-    purity: float = Field(0.1, gt=0, lt=0.5)
+    systematic: float = Field(default=0.9, gt=0, le=1)
+    heuristic: float = Field(default=0.5, gt=0, le=1)
+    chance_margin: float = Field(default=0.1, ge=0, le=1)
+    hold: int = Field(default=3, ge=1)
+    purity: float = Field(default=0.1, gt=0, lt=0.5)

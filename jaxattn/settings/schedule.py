@@ -14,7 +14,7 @@ class EvaluationSchedule(Settings):
     """
 
     every: PositiveInt = 10
-    growth: float = Field(0.05, ge=0, le=1)
+    growth: float = Field(default=0.05, ge=0, le=1)
 
     def steps(self, first: int, last: int) -> list[int]:
         """The scheduled steps from `first` to `last`, and both ends."""

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, Generic, Self, get_args
+from typing import Any, Generic, Self
 
 from jaxattn.errors import InputError
 from jaxattn.settings.base import Settings, SettingsT, UnknownKeysError, validate
@@ -88,9 +88,8 @@ def _section_type(kind: type[Settings], key: str) -> type[Settings] | None:
     name, _, rest = key.partition(".")
     for owner in [kind, *kind.__subclasses__()]:
         annotation = getattr(owner.model_fields.get(name), "annotation", None)
-        if not get_args(annotation) and isinstance(annotation, type):
-            if issubclass(annotation, Settings):
-                return _section_type(annotation, rest) if rest else annotation
+        if isinstance(annotation, type) and issubclass(annotation, Settings):
+            return _section_type(annotation, rest) if rest else annotation
     return None
 
 

@@ -40,10 +40,10 @@ class Binding(Task):
     """
 
     name = "binding"
-    lines: int = Field(8, ge=2, le=1024)
-    variables: int = Field(12, ge=2, le=26)
-    depth: int = Field(3, ge=1)
-    constant_probability: float = Field(0.3, ge=0, le=1)
+    lines: int = Field(default=8, ge=2, le=1024)
+    variables: int = Field(default=12, ge=2, le=26)
+    depth: int = Field(default=3, ge=1)
+    constant_probability: float = Field(default=0.3, ge=0, le=1)
     reassign: bool = True
     tokens: Literal["line"] = "line"
 
@@ -88,13 +88,9 @@ class Binding(Task):
         return f"{text}: -> {example.answer[0]}"
 
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
-        program_key, choice_key = jax.random.split(key)
-        noise = jax.random.uniform(choice_key, (self.lines + 2,))
-        depth = 1 + _below(self.depth, noise[-1])
-        program = self._program_with_depth(program_key, depth)
-        queried = _choose(program.depth == depth, noise[-2])
-
-        digits = _below(DIGITS, noise[: self.lines])
+        depth, program, noise = self._program_of_any_depth(key)
+        queried = _choose(program.depth == depth, noise[-1])
+        digits = _below(DIGITS, noise[:-1])
         right = jnp.where(program.right < 0, digits, DIGITS + program.right)
         first_digit = _first_digit(program.left, right, noise[0], held_out)
         right = right.at[0].set(first_digit)
@@ -111,25 +107,36 @@ class Binding(Task):
             },
         )
 
-    def _program_with_depth(self, key: PRNGKeyArray, depth: Int[Array, ""]) -> Program:
-        """Rejection sampling, so that depths stay exactly balanced."""
+    def _program_of_any_depth(
+        self, key: PRNGKeyArray
+    ) -> tuple[Int[Array, ""], Program, Float[Array, " spare"]]:
+        """A depth, a program that ends with a chain that deep, and noise that is still unused.
 
-        def unfit(state: tuple[Array, Program]) -> Array:
-            attempt, program = state
+        The depth is drawn once and programs are redrawn until one fits, so depths stay balanced.
+        Each attempt takes all its noise in one call, since calls are what cost time.
+        """
+
+        def unfit(state: tuple) -> Array:
+            attempt, depth, program, _ = state
             return (attempt < _MAX_ATTEMPTS) & ~jnp.any(program.depth == depth)
 
-        def retry(state: tuple[Array, Program]) -> tuple[Array, Program]:
-            attempt, _ = state
-            return attempt + 1, self._program(jax.random.fold_in(key, attempt))
+        def retry(state: tuple) -> tuple:
+            attempt, depth, _, _ = state
+            noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
+            depth = jnp.where(attempt == 0, 1 + _below(self.depth, noise[-1, 0]), depth)
+            return attempt + 1, depth, self._program(noise[:-1, :3]), noise[:, 3]
 
         by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
         empty = Program(by_line, by_line, by_variable, by_variable)
-        return jax.lax.while_loop(unfit, retry, (jnp.array(0), empty))[1]
+        start = jnp.array(0), jnp.array(1), empty, jnp.zeros(self.lines + 1)
+        return jax.lax.while_loop(unfit, retry, start)[1:]
 
-    def _program(self, key: PRNGKeyArray) -> Program:
+    def _program(self, noise: Float[Array, "line 3"]) -> Program:
         variables = jnp.arange(self.variables)
 
-        def write_line(state: tuple[Array, Array], inputs: tuple[Array, Array]) -> tuple:
+        def write_line(
+            state: tuple[Array, Array], inputs: tuple
+        ) -> tuple[tuple, tuple[Array, Array]]:
             (depth, root), (line, noise) = state, inputs
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
@@ -142,12 +149,12 @@ class Binding(Task):
             return (depth, root), (left, right)
 
         undefined = jnp.zeros_like(variables)
-        inputs = jnp.arange(self.lines), jax.random.uniform(key, (self.lines, 3))
-        (depth, root), (left, right) = jax.lax.scan(write_line, (undefined, undefined), inputs)
-        return Program(left, right, depth, root)
+        inputs = jnp.arange(self.lines), noise
+        variables_at_end, lines = jax.lax.scan(write_line, (undefined, undefined), inputs)
+        return Program(*lines, *variables_at_end)
 
 
-def _below(count: int, noise: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
+def _below(count: int | Int[Array, ""], noise: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
     return jnp.minimum(noise * count, count - 1).astype(int)
 
 
@@ -155,8 +162,9 @@ def _choose(
     weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
 ) -> Int[Array, ""]:
     """An index with probability in proportion to its weight."""
-    cumulative = jnp.cumsum(weights)
-    return jnp.argmax(cumulative > jnp.minimum(noise * cumulative[-1], cumulative[-1] - 1))
+    # Several times faster than jnp.cumsum and argmax on so few options.
+    cumulative = jnp.sum(jnp.tri(len(weights), dtype=int) * weights[None], axis=1)
+    return jnp.sum(cumulative <= _below(cumulative[-1], noise))
 
 
 def _first_digit(

@@ -3,15 +3,21 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-# One thread for each small model, with members on separate cores, is about twice as fast as XLA's
-# own threading, which costs more than it saves on matrices this small.
-_SMALL_ON_CPU = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
-_ON_GPU = {"xla_gpu_deterministic_ops": True}
+Effort = Literal["once", "small", "large"]
+
+_CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
+    "once": {"xla_backend_optimization_level": 0},
+    # One thread for each small model, with groups on separate cores, is about twice as fast as
+    # XLA's own threading, which costs more than it saves on matrices this small.
+    "small": {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""},
+    "large": {},
+}
+_GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 
 
 @contextmanager
@@ -34,8 +40,8 @@ def shapes_of(function: Callable, *arguments: Any) -> Any:
 class Compiled:
     """`function`, for arguments shaped like `arguments`, compiled on first use for each device."""
 
-    def __init__(self, function: Callable, *arguments: Any, small: bool = True) -> None:
-        self._function, self._small = jax.jit(function), small
+    def __init__(self, function: Callable, *arguments: Any, effort: Effort = "once") -> None:
+        self._function, self._effort = jax.jit(function), effort
         self._arguments = shapes_of(lambda *same: same, *arguments)
         self._executables: dict[Any, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
@@ -61,8 +67,7 @@ class Compiled:
             return self._executables[device]
 
     def _options(self, device: Any) -> dict[str, Any]:
-        wanted = {"cpu": _SMALL_ON_CPU if self._small else {}, "gpu": _ON_GPU}
-        options: Any = wanted.get(device.platform, {})
+        options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})
         return {name: value for name, value in options.items() if _is_known(name, value)}
 
 

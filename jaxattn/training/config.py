@@ -34,7 +34,7 @@ class Training(Settings):
     warmup_steps: Traced[Steps] = 100
     decay_steps: Traced[Steps | None] = None
     final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
-    group_size: int | None = Field(None, ge=1, le=1024)
+    group_size: int | None = Field(default=None, ge=1, le=1024)
 
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """The learning rate of the update that leads to `step`."""
@@ -54,7 +54,7 @@ class Checkpointing(Settings):
 
 
 class Evaluation(EvaluationSchedule):
-    examples: int = Field(4096, ge=1, le=1_000_000)
+    examples: int = Field(default=4096, ge=1, le=1_000_000)
     seed: Seed = 0
     probes: tuple[Probe, ...] = (Scores(),)
 

@@ -44,7 +44,7 @@ def default_group_size(family: Family, members: int) -> int:
 def extend(
     stored: Manifest, wanted: Sequence[Wanted], programs: Programs
 ) -> tuple[Manifest, list[Wanted]]:
-    """The manifest with all of `wanted` in it, and `wanted` in the order of its ids, which are append-only."""
+    """The manifest with all of `wanted` in it, and `wanted` by member id. Ids are append-only."""
     kept = _match(stored, wanted)
     taken = set(map(id, kept))
     everyone = [*kept, *(member for member in wanted if id(member) not in taken)]

@@ -19,7 +19,7 @@ from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.tables import Table
 from jaxattn.tasks.checks import check_examples
 from jaxattn.training import step
-from jaxattn.training.compiling import Compiled, pinned_numerics, shapes_of
+from jaxattn.training.compiling import Compiled, Effort, pinned_numerics, shapes_of
 from jaxattn.training.config import Config
 
 _SMALL_MODEL_BYTES = 4 * 2**20
@@ -52,7 +52,7 @@ class Family:
             self.signature = step.signature_of(config.task)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
         self.param_bytes = size_in_bytes(self.state.params)
-        self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
+        self.effort: Effort = "small" if self.param_bytes <= _SMALL_MODEL_BYTES else "large"
 
     def draw_evaluation_set(self, device: Any) -> EvaluationSet:
         task = self.config.task
@@ -81,7 +81,9 @@ class Program:
             return step.advance(config, signature, capacity, state, start, count)
 
         state, scalar = self._widened(family.state), np.int32(0)
-        self.initialise = self._compile(lambda config: step.initial_state(config, signature))
+        self.initialise = self._compile(
+            lambda config: step.initial_state(config, signature), once=True
+        )
         self.advance = self._compile(advance, state, shared=(scalar, scalar))
         self._blank_log = Compiled(jax.vmap(step.blank_log), state.params)
 
@@ -153,7 +155,9 @@ class Program:
     def unpadded(self, tree: Any, numbers: Arrays) -> Any:
         return jax.tree.map(lambda array: np.asarray(array)[: len(numbers["seed"])], tree)
 
-    def _compile(self, function: Any, *per_member: Any, shared: tuple = ()) -> Compiled:
+    def _compile(
+        self, function: Any, *per_member: Any, shared: tuple = (), once: bool = False
+    ) -> Compiled:
         template = self.family.config
 
         def for_member(numbers: Arrays, *arguments: Any) -> Any:
@@ -161,7 +165,8 @@ class Program:
 
         vmapped = jax.vmap(for_member, (0,) * (1 + len(per_member)) + (None,) * len(shared))
         numbers = self._widened(template.numbers())
-        return Compiled(vmapped, numbers, *per_member, *shared, small=self.family.is_small)
+        effort: Effort = "once" if once and self.family.effort == "small" else self.family.effort
+        return Compiled(vmapped, numbers, *per_member, *shared, effort=effort)
 
     def _widened(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.size, *x.shape), x.dtype), tree)

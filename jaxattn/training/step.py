@@ -58,10 +58,11 @@ def initial_state(config: Config, signature: Signature) -> State:
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
     """Optax's named tuples and tuples do not survive storage, but string keys do."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _name(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def update(
@@ -86,7 +87,7 @@ def update(
     rate = train.rate(step)
     optimizer = train.optimizer.build(rate, train.weight_decay)
     layout = jax.eval_shape(optimizer.init, model.params)
-    memory = jax.tree.structure(layout).unflatten(map(state.optimizer.get, _named_leaves(layout)))
+    memory = jax.tree.map_with_path(lambda path, _: state.optimizer[_name(path)], layout)
     changes, memory = optimizer.update(gradients, memory, model.params)
     params = flatten_dict(optax.apply_updates(model.params, changes), sep=".")
 
