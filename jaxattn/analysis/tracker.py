@@ -60,7 +60,7 @@ def track(
         last_step=last_step,
         finished=last_step == records.manifest.members[member].last_step,
         located=replayer is not None,
-        pure_heads=list(_pure_heads(evaluations, rules, end, transition)),
+        pure_heads=list(pure_heads(evaluations, rules, end, transition)),
         learnt={name: _learnt(evaluations, name, rules) for name in examples.strata},
     )
 
@@ -72,7 +72,7 @@ def _verdicts(table: Table) -> dict[int, Verdict]:
     return dict(zip(table.steps.tolist(), verdicts, strict=True))
 
 
-def _pure_heads(
+def pure_heads(
     evaluations: Table, rules: PhaseRules, end: int, transition: int | None
 ) -> Iterator[PureHead]:
     names = ("positional", "symbolic", "swappable_attention")

@@ -82,10 +82,9 @@ def phases(
     """Print each member's phases. KEY=VALUE changes a threshold, as in systematic=0.95."""
     from jaxattn.cli import printing
 
-    thresholds = {key.removeprefix("phases."): value for key, value in _read(assignments).items()}
     with _working():
         run = jaxattn.open_run(path, trust_code=trust_code)
-        timelines = run.phases(**{"locate": locate} | thresholds)
+        timelines = run.phases(locate=locate, **_thresholds(assignments))
     if out:
         from jaxattn.analysis.seeds import timeline_dataset
 
@@ -94,6 +93,25 @@ def phases(
         print(json.dumps([timeline.model_dump(mode="json") for timeline in timelines]))
     else:
         printing.print_timelines(timelines)
+
+
+@app.command()
+def transitions(
+    path: arg.RunPath,
+    assignments: arg.Assignments = None,
+    out: arg.Results = None,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Across seeds, the median transition step of each condition, with its interval."""
+    from jaxattn.cli import printing
+
+    with _working():
+        table = jaxattn.open_run(path, trust_code=trust_code).transitions(
+            **_thresholds(assignments)
+        )
+    if out:
+        jaxattn.save(table, out)
+    printing.print_transitions(table)
 
 
 @app.command()
@@ -178,6 +196,14 @@ def _read(assignments: list[str] | None) -> dict[str, Any]:
     return read_assignments(assignments or [])
 
 
+def _thresholds(assignments: list[str] | None) -> dict[str, Any]:
+    from jaxattn.settings.base import validate
+    from jaxattn.settings.phases import PhaseRules
+
+    written = {key.removeprefix("phases."): value for key, value in _read(assignments).items()}
+    return validate(PhaseRules, written).written()
+
+
 def _steps(run: "Run", text: str | None) -> range | None:
     return None if text is None else arg.read_steps(text, run.steps.start, run.steps.stop - 1)
 
@@ -208,6 +234,8 @@ def _conclude(run: "Run", summary: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(summary | {"figures": list(map(str, paths))}))
     else:
         printing.print_timelines(timelines)
+        if (table := run.transitions()).members.max() > 1:
+            printing.print_transitions(table)
         print(f"Figure: {paths[0]} (and .pdf)")
 
 

@@ -1,7 +1,7 @@
 """Tables for the terminal."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -9,9 +9,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from jaxattn.analysis.timeline import Phase, Timeline, describe_settings
+from jaxattn.analysis.timeline import Phase, Timeline, describe_settings, describe_value, short_key
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from jaxattn.api.launch import Estimate
 
 
@@ -50,8 +52,6 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     print_table(columns, rows, lines=True)
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Boundaries are at the nearest later evaluation: the model was not run.")
-    if len({str(timeline.settings.get("seed")) for timeline in timelines}) > 1:
-        _print_transitions(timelines)
 
 
 def _phase_name(phase: Phase) -> str:
@@ -76,22 +76,24 @@ def _outcome(timeline: Timeline) -> str:
     return timeline.outcome + (" so far" if unfinished else "")
 
 
-def _print_transitions(timelines: Sequence[Timeline]) -> None:
-    from jaxattn.analysis.seeds import by_condition, summarise
+def print_transitions(table: "xr.Dataset") -> None:
+    keys = [str(key) for key in table.coords if key != "condition"]
+    rows = [
+        [
+            *("" if row[key] != row[key] else describe_value(row[key]) for key in keys),
+            _step(row["median"]),
+            f"{_step(row['low'])} to {_step(row['high'])} ({row['coverage']:.0%})",
+            row["members"],
+            row["censored"],
+        ]
+        for row in table.to_dataframe().to_dict("records")
+    ]
+    print_table(
+        [*map(short_key, keys), "median transition", "interval", "members", "censored"], rows
+    )
 
-    def step(value: float) -> str:
-        return (
-            "unknown"
-            if math.isnan(value)
-            else "not reached"
-            if math.isinf(value)
-            else f"{value:.10g}"
-        )
 
-    def row(settings: Mapping[str, Any], found: Mapping[str, float]) -> list[Any]:
-        interval = f"{step(found['low'])} to {step(found['high'])} ({found['coverage']:.0%})"
-        counts = found["members"], found["censored"]
-        return [describe_settings(settings), step(found["median"]), interval, *counts]
-
-    rows = [row(settings, summarise(members)) for settings, members in by_condition(timelines)]
-    print_table(["across seeds", "median transition", "interval", "members", "censored"], rows)
+def _step(value: float) -> str:
+    return (
+        "unknown" if math.isnan(value) else "not reached" if math.isinf(value) else f"{value:.10g}"
+    )

@@ -15,11 +15,7 @@ from jaxattn.positions import Encoding, Geometry, Pairs
 def attention_logits(
     queries: Float[Array, "batch query head feature"], keys: Float[Array, "batch key head feature"]
 ) -> Float[Array, "batch head query key"]:
-    if _is_tiny(keys):
-        products = jnp.sum(queries[:, :, None] * keys[:, None], axis=-1).transpose(0, 3, 1, 2)
-    else:
-        products = jnp.einsum("bqhf,bkhf->bhqk", queries, keys)
-    return products * queries.shape[-1] ** -0.5
+    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys) * queries.shape[-1] ** -0.5
 
 
 def attention_pattern(
@@ -33,14 +29,7 @@ def attention_pattern(
 def mix_values(
     pattern: Float[Array, "batch head query key"], values: Float[Array, "batch key head feature"]
 ) -> Float[Array, "batch query head feature"]:
-    if _is_tiny(values):
-        return jnp.sum(pattern.transpose(0, 2, 3, 1)[..., None] * values[:, None], axis=2)
     return jnp.einsum("bhqk,bkhf->bqhf", pattern, values)
-
-
-def _is_tiny(vectors: Float[Array, "batch key head feature"]) -> bool:
-    """On a CPU, multiply-and-sum beats a batch of matrix products that are this small."""
-    return vectors.shape[1] * vectors.shape[3] <= 160
 
 
 def dense(features: int, use_bias: bool, gain: float = 1.0) -> nn.Dense:

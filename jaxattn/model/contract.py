@@ -89,6 +89,8 @@ class Model:
         tokens = self._checked(inputs)
         single = tokens.ndim == len(self.signature.token_shape)
         tokens = tokens[None] if single else tokens
+        if last is not None and not 1 <= last <= tokens.shape[1]:
+            raise InputError(f"last must be from 1 to the length, {tokens.shape[1]}, not {last}.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), len(tokens))
         tap = Tap(edits)
         output = Output(self.module(tokens, scale, tap, last), tap.seen)
@@ -96,7 +98,8 @@ class Model:
         return jax.tree.map(lambda array: array[0], output) if single else output
 
     def _checked(self, inputs: Any) -> Array:
-        tokens, (_, *parts) = jnp.asarray(inputs), self.signature.token_shape
+        tokens = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+        _, *parts = self.signature.token_shape
         rank_fits = tokens.ndim - len(parts) in (1, 2)
         parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
         if not (rank_fits and parts_fit and jnp.issubdtype(tokens.dtype, jnp.integer)):
@@ -110,4 +113,4 @@ class Model:
             values = np.asarray(tokens)
             if (outside := values[(values < 0) | (values >= size)]).size:
                 raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
-        return tokens
+        return jnp.asarray(tokens)

@@ -1,6 +1,6 @@
 """The one transformer, for trained and hand-built weights alike."""
 
-from typing import Literal, Self
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -37,7 +37,7 @@ class Transformer(Architecture):
     position: Encoding = RoPE()
 
     @pydantic.model_validator(mode="after")
-    def _heads_divide(self) -> Self:
+    def _heads_divide(self) -> "Transformer":
         if self.width % self.heads and not (self.query_key_width and self.value_width):
             raise ValueError(
                 f"heads ({self.heads}) must divide width ({self.width}), unless query_key_width "

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat, PositiveInt
@@ -37,12 +38,24 @@ class RoPE(Encoding):
         geometry: Geometry,
     ) -> Float[Array, "batch length head feature"]:
         turns = jnp.outer(positions, self.plane_angles(geometry))[None, :, None]
-        cos, sin, planes = jnp.cos(turns), jnp.sin(turns), turns.shape[-1]
-        turning, still = jnp.split(vectors, [2 * planes], axis=-1)
-        axis, shape = (-2, (2, planes)) if self.pairing == "half" else (-1, (planes, 2))
-        x, y = jnp.unstack(turning.reshape(*vectors.shape[:-1], *shape), axis=axis)
-        turned = jnp.stack([x * cos - y * sin, x * sin + y * cos], axis=axis)
-        return jnp.concatenate([turned.reshape(turning.shape), still], axis=-1)
+        cos, sin = jnp.cos(turns), jnp.sin(turns)
+        # Without the barrier, XLA computes the sines again for every example and head.
+        cos, sin = jax.lax.optimization_barrier((self._paired(cos, cos), self._paired(-sin, sin)))
+        turning, still = jnp.split(vectors, [cos.shape[-1]], axis=-1)
+        return jnp.concatenate([turning * cos + self._partners(turning) * sin, still], axis=-1)
+
+    def _paired(
+        self, first: Float[Array, "*axes plane"], second: Float[Array, "*axes plane"]
+    ) -> Float[Array, "*axes 2*plane"]:
+        """A value for each plane's first and second feature, in the order of the features."""
+        pairs = jnp.stack([first, second], axis=-2 if self.pairing == "half" else -1)
+        return pairs.reshape(*first.shape[:-1], -1)
+
+    def _partners(self, vectors: Float[Array, "*axes feature"]) -> Float[Array, "*axes feature"]:
+        """In each feature's place, the other feature of its plane."""
+        if self.pairing == "half":
+            return jnp.roll(vectors, vectors.shape[-1] // 2, axis=-1)
+        return jnp.flip(vectors.reshape(*vectors.shape[:-1], -1, 2), -1).reshape(vectors.shape)
 
     def _plane_count(self, geometry: Geometry) -> int:
         width = geometry.query_key_width

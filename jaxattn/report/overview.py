@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
-from jaxattn.report.style import literal
+from jaxattn.report.style import NotebookFigure, literal
 from jaxattn.report.transitions import plot_transitions
 
 _MOST_COLUMNS = 6
@@ -21,7 +21,9 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline]) -> Figure:
     shown = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
     rows = 4 if has_scores else 1
-    figure = Figure(figsize=(2.7 * len(shown) + 2.6, 2.1 * rows + 2.6), layout="constrained")
+    figure = NotebookFigure(
+        figsize=(2.7 * len(shown) + 2.6, 2.1 * rows + 2.6), layout="constrained"
+    )
     grid = figure.add_gridspec(rows + 1, len(shown), height_ratios=[*(1, 1, 1, 1.25)[:rows], 1.1])
     axes = np.array(
         [[figure.add_subplot(grid[r, c]) for c in range(len(shown))] for r in range(rows)]

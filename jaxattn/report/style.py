@@ -1,5 +1,6 @@
 """What the figures have in common. Colours are Okabe and Ito's, safe for colour-blind readers."""
 
+import io
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -14,6 +15,15 @@ PHASE_COLOURS = {
 }
 
 
+class NotebookFigure(Figure):
+    """Shows itself in a notebook without pyplot, whose global state a library should not touch."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
@@ -25,7 +35,7 @@ def literal(text: Any) -> str:
 
 def prepared(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
     """The given axes, or new ones in a figure that pyplot does not manage."""
-    ax = ax or Figure(figsize=size, layout="constrained").add_subplot()
+    ax = ax or NotebookFigure(figsize=size, layout="constrained").add_subplot()
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 

@@ -1,5 +1,7 @@
 """The base class of all settings, and the conversion of written values to declared types."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -32,7 +34,7 @@ class Settings(pydantic.BaseModel):
             return written
         fields = {name.lower(): name for name in cls.model_fields}
         if unknown := [str(key) for key in written if str(key).lower() not in fields]:
-            context = {"keys": unknown, "valid": cls._valid_keys()}
+            context = {"keys": unknown, "valid": cls._valid_keys(), "inner": cls._inner_keys()}
             raise PydanticCustomError("unknown_keys", "unknown settings {keys}", context)
         return {fields[key.lower()]: value for key, value in written.items()}
 
@@ -44,6 +46,16 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def _valid_keys(cls) -> list[str]:
         return list(cls.model_fields)
+
+    @classmethod
+    def _inner_keys(cls) -> list[str]:
+        """The dotted keys of the sections' defaults, for a key written at the wrong level."""
+        return [
+            f"{name}.{key}"
+            for name, field in cls.model_fields.items()
+            if isinstance(field.default, Settings)
+            for key in [*field.default._valid_keys(), *field.default._inner_keys()]
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as plain data, in the form that a settings file takes."""
@@ -91,16 +103,19 @@ def _convert(value: Any, declared: set[Any]) -> Any:
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, not {str(value).lower()}")
-    if not isinstance(value, str):
-        return value
-    try:
-        return int(value)
-    except ValueError:
-        pass
-    try:
-        return float(value)
-    except ValueError:
-        raise ValueError(f"needs a number such as 3, 0.5 or 1e-3, not '{value}'") from None
+    number = _parse_number(value) if isinstance(value, str) else value
+    if isinstance(number, int | float) and (
+        0 < abs(number) < 1e-37 or 1e38 < abs(number) < math.inf
+    ):
+        raise ValueError(f"{value} is outside the range of 32-bit floats, 1e-37 to 1e38")
+    return number
+
+
+def _parse_number(text: str) -> float:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise ValueError(f"needs a number such as 3, 0.5 or 1e-3, not '{text}'")
 
 
 class UnknownKeysError(InputError):
@@ -134,7 +149,9 @@ def _dotted(location: tuple[int | str, ...]) -> str:
 def _unknown_keys(problem: ErrorDetails) -> Iterator[tuple[str, str]]:
     for key in problem["ctx"]["keys"]:
         dotted = f"{_dotted(problem['loc'])}.{key}".removeprefix(".")
-        yield dotted, f"Unknown setting '{dotted}'. {suggest(key, problem['ctx']['valid'])}"
+        deeper = [inner for inner in problem["ctx"]["inner"] if inner.endswith(f".{key}")]
+        hint = f"Did you mean '{deeper[0]}'?" if deeper else suggest(key, problem["ctx"]["valid"])
+        yield dotted, f"Unknown setting '{dotted}'. {hint}"
 
 
 def _explain(problem: ErrorDetails) -> str:

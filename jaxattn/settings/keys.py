@@ -41,7 +41,9 @@ def nest(flat: Flat) -> dict[str, Any]:
             if not isinstance(level, dict):
                 raise InputError(f"'{section}' is given a value, so {key} cannot be. Keep one.")
         if name in level:
-            raise InputError(f"{key} is given both a value and keys inside it. Keep one.")
+            raise InputError(
+                f"{key} is a section, so set the keys inside it in place of {value!r}."
+            )
         level[name] = value
     return nested
 

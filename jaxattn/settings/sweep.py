@@ -24,16 +24,18 @@ class Layer:
 
     values: Flat
     products: list[Product]
+    is_whole_sweep: bool = False  # Given as a list, or empty: it then replaces an earlier sweep.
 
     @classmethod
     def read(cls, kind: type[Settings], written: Mapping[str, Any]) -> Self:
         flat = flatten(written)
-        listed = flat.pop("sweep", None) or []
+        is_whole_sweep, listed = "sweep" in flat, flat.pop("sweep", None) or []
         if not isinstance(listed, list | tuple) or not all(isinstance(p, Mapping) for p in listed):
             raise InputError("sweep: needs keys with lists of values, as in `seed: [0, 1]`.")
         dotted = {key: flat.pop(key) for key in list(flat) if key.startswith("sweep.")}
-        shared = _product(kind, {key.removeprefix("sweep."): dotted[key] for key in dotted})
-        return cls(_spell_out(kind, flat), [_product(kind, p) | shared for p in listed or [{}]])
+        shared = _product({key.removeprefix("sweep."): dotted[key] for key in dotted})
+        products = [_product(product) | shared for product in listed or [{}]]
+        return cls(_spell_out(kind, flat), products, is_whole_sweep)
 
     @property
     def swept_keys(self) -> list[str]:
@@ -41,10 +43,13 @@ class Layer:
 
     def overridden_by(self, other: Self) -> Self:
         """Setting a key takes it out of the sweep. Sweeping it replaces its earlier values."""
+        for key in other.swept_keys:
+            if _replaces(list(other.values), key):
+                raise InputError(f"{key} is both set and swept. Keep one.")
         touched = [*other.values, *other.swept_keys]
         untouched = [
             {key: values for key, values in product.items() if not _replaces(touched, key)}
-            for product in self.products
+            for product in ([{}] if other.is_whole_sweep else self.products)
         ]
         products = [mine | theirs for mine in untouched for theirs in other.products]
         return type(self)(self.values | other.values, products)
@@ -54,7 +59,7 @@ def _replaces(touched: list[str], key: str) -> bool:
     return any(other in (key, f"{key}.name") or key == f"{other}.name" for other in touched)
 
 
-def _product(kind: type[Settings], written: Mapping[str, Any]) -> Product:
+def _product(written: Mapping[str, Any]) -> Product:
     product = {}
     for key, values in flatten(written).items():
         if isinstance(values, str | Mapping) or not isinstance(values, Sized) or not len(values):

@@ -1,7 +1,10 @@
 """Orbax checkpoints of plain arrays: written whole, read a slice at a time."""
 
-from collections.abc import Iterable, Mapping
+import glob
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +22,29 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
         # Weights hardly compress, and compressing them would take time from training.
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
         chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-        with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(path.resolve(), args=ocp.args.PyTreeSave(tree, save_args=chunks))
+        with ocp.Checkpointer(handler) as checkpointer, _without_wildcards(path.resolve()) as alias:
+            checkpointer.save(alias, args=ocp.args.PyTreeSave(tree, save_args=chunks))
 
     # Orbax starts an event loop, which it cannot do on a notebook's thread.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(save).result()
+    # Orbax reports some failures with only a warning, so read something back.
+    first_path, _ = jax.tree.leaves_with_path(tree)[0]
+    read_slices(path, [jax.tree_util.keystr(first_path, simple=True, separator=".")])
+    for marker in path.glob("commit_success.txt"):
+        marker.write_text("")  # It names the folder's absolute path, and a run stores no path.
+
+
+@contextmanager
+def _without_wildcards(path: Path) -> Iterator[Path]:
+    """Orbax uses its folder's path as a glob pattern, and loses arrays under one like `run[1]`."""
+    if glob.escape(str(path)) == str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(path.parent, target_is_directory=True)
+        yield link / path.name
 
 
 def read_slices(path: Path, names: Iterable[str], index: Any = ...) -> dict[str, np.ndarray]:

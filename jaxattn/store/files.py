@@ -19,7 +19,8 @@ PARTIAL = ".partial-"
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `target` if the body succeeds."""
-    scratch = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
+    suffix = target.suffix if target.suffix[1:].isalnum() else ""  # Writers choose formats by it.
+    scratch = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch

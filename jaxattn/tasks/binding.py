@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class Binding(Task):
     tokens: Literal["line"] = "line"
 
     @pydantic.model_validator(mode="after")
-    def _programs_exist(self) -> Self:
+    def _programs_exist(self) -> "Binding":
         if self.depth > self.lines:
             raise ValueError(f"depth ({self.depth}) cannot exceed lines ({self.lines}).")
         if self.depth > 1 and self.constant_probability == 1:

@@ -56,6 +56,9 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
         for name, guess in examples.heuristics.items():
             given = guess[mask & (guess != ABSTAIN)]
             yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
+    solved = [((guess == answer) | ~mask).all(axis=1) for guess in examples.heuristics.values()]
+    if np.any(solved, axis=0).all():
+        yield "its heuristics get every example right, so no model can be told from them"
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
     if set(examples.strata) != set(task.strata):

@@ -81,7 +81,7 @@ class Task(Component):
         return jax.vmap(lambda key: _complete(sample(key)))(jax.random.split(key, size))
 
 
-def _complete(example: Example) -> Example:
+def _complete(example: object) -> Example:
     if not isinstance(example, Example):
         raise InputError(f"A task must sample a jaxattn.Example, not {type(example).__name__}.")
     answer = jnp.atleast_1d(example.answer)

@@ -1,0 +1,40 @@
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+OWN_CODE = Path(__file__).parent.parent / "scripts" / "own_code"
+sys.path.insert(0, str(OWN_CODE))
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Most of the time goes into compiling the same few tiny programs, here and in subprocesses.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxattn-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    options = {
+        "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        "jax_disable_most_optimizations": True,
+    }
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Three members in two groups, one of them padded. No test may change it."""
+    from support import train
+
+    return train(tmp_path_factory.mktemp("shared") / "run")

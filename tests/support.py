@@ -1,0 +1,70 @@
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxattn
+from jaxattn.model import Signature, Transformer
+from jaxattn.positions import Relation
+
+ROOT = Path(__file__).parent.parent
+OWN_CODE = ROOT / "scripts" / "own_code"
+SMALL = Path(__file__).parent / "data" / "small.yaml"
+
+
+def train(out, overrides=None, **options):
+    return jaxattn.train(SMALL, overrides, out, progress=False, **options)
+
+
+def start(*arguments, own_code=True, cwd=None, env=None):
+    paths = {"PYTHONPATH": str(OWN_CODE)} if own_code else {}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | paths | (env or {}),
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def python(*arguments, **options):
+    with start(*arguments, **options) as process:
+        out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def assert_same_bits(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def assert_same_run(first, second, steps):
+    assert first.metrics.identical(second.metrics)
+    assert first.training_log.identical(second.training_log)
+    assert first.phases() == second.phases()
+    for member in range(len(first.members)):
+        for step in steps:
+            assert_same_bits(first.params(step, member), second.params(step, member))
+
+
+def digests(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def random_model(length=7, seed=0, **settings):
+    relation = Relation(lambda query, key, scale: (query + 2 * key) % 3, count=3)
+    architecture = Transformer(**{"layers": 2, "width": 16, "heads": 2} | settings)
+    return jaxattn.Model.init(
+        architecture, Signature(11, 5, (length,), relation), jax.random.key(seed)
+    )
+
+
+def random_tokens(batch=3, length=7, seed=1):
+    return jax.numpy.asarray(np.random.default_rng(seed).integers(0, 11, (batch, length)))

@@ -1,0 +1,133 @@
+import json
+import sys
+
+import pytest
+import xarray as xr
+from support import ROOT, SMALL, python
+
+import jaxattn
+from jaxattn.cli import main
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxattn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_status:
+            main()
+        return exit_status.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_the_binding_preset_goes_from_chance_through_the_shortcut_to_the_rule(command, tmp_path):
+    arguments = "run", "binding", "model.position.base=100"
+    optimised = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    done = python("-m", "jaxattn", *arguments, cwd=tmp_path, env=optimised)
+    assert (
+        done.returncode == 0
+        and "heuristic (line_1)" in done.stdout
+        and "disk needed" in done.stderr
+    )
+    folder = tmp_path / "checkpoints" / "binding"
+    assert (folder / "overview.png").read_bytes().startswith(b"\x89PNG")
+    (member,) = json.loads(command("phases", folder, "--json")[1])
+    names = [phase["name"] for phase in member["phases"] if phase["name"] != "transition"]
+    assert (names, member["outcome"]) == (["chance", "heuristic", "systematic"], "systematic")
+    assert member["learnt"]["depth"]["1"] <= 3000 and member["pure_heads"]
+    assert jaxattn.open_run(folder).metrics.accuracy_by_depth.sel(step=3000).min() >= 0.97
+    assert "change in symbolic score" in python(ROOT / "scripts" / "replay.py", folder).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run bindng", "Did you mean 'binding'"),
+        ("presets bindng", "Did you mean 'binding'"),
+        ("run missing.yaml", "There is no file missing.yaml"),
+        ("run binding train.stepz=5", "Did you mean 'steps'"),
+        ("run binding model.position.name=rop", "Did you mean 'rope'"),
+        ("run binding model.width=6", "Make model.query_key_width"),
+        ("run binding model.key_heads=3", "must divide heads"),
+        ("run binding evaluate.probes=[scores,scores]", "Two probes both give"),
+        ("phases nowhere", "is not a run"),
+    ],
+)
+def test_bad_input_gets_a_line_and_status_2_and_leaves_nothing(
+    command, tmp_path, arguments, message
+):
+    status, out, err = command(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_printed_preset_is_a_settings_file(command, tmp_path):
+    assert "encodings" in command("presets")[1]
+    (tmp_path / "mine.yaml").write_text(command("presets", "binding")[1])
+    assert jaxattn.api.sources.read_source("mine.yaml").written["sweep"]
+
+
+def test_json_is_alone_on_standard_output(command, tmp_path):
+    dry = json.loads(command("run", SMALL, "train.steps=1e1", "--dry-run", "--json")[1])
+    assert not list(tmp_path.iterdir())
+    real = json.loads(command("run", SMALL, "train.steps=1e1", "--json")[1])
+    assert (dry["members"], dry["settings"]["train"]["steps"]) == (3, 10)
+    assert all(dry[key] == real[key] for key in ("settings", "members", "disk_bytes"))
+
+
+def test_commands_on_a_stored_run(command, run, tmp_path):
+    replay = "replay", run.path, "--probe", "scores"
+    assert command(*replay, "temperature=1", "--steps", "290::5", "--out", "r.nc")[0] == 0
+    expected = run.replay({"name": "scores", "temperature": 1}, [290, 295, 300])
+    assert xr.load_dataset(tmp_path / "r.nc", engine="h5netcdf").equals(expected)
+    for bad in [
+        "--steps 5:2",
+        "--steps a",
+        "--steps 0:9:0",
+        "--steps 0:999",
+        "--out r.txt",
+        "--members 7",
+    ]:
+        assert command(*replay, *bad.split())[0] == 2
+    assert "Did you mean 'scores'" in command("replay", run.path, "--probe", "score")[2]
+
+    lenient = json.loads(
+        command("phases", run.path, "systematic=0.6", "--json", "--out", "p.csv")[1]
+    )
+    assert lenient[2]["transition_step"] == run.phases(systematic=0.6)[2].transition_step
+    assert f"transition_step,{lenient[2]['transition_step']}" in (tmp_path / "p.csv").read_text()
+    assert command("metrics", run.path, "--out", "m.csv")[0] == 0
+    assert command("transitions", run.path, "--out", "t.nc")[0] == 0
+
+    fork = (
+        "fork",
+        run.path,
+        "--step",
+        "290",
+        "sweep.seed=[0,1]",
+        "checkpoint.every=50",
+        "--out",
+        "f",
+    )
+    assert "median transition" in command(*fork, "--members", "2")[1]
+    assert command("store", "f", "--steps", "291:294")[0] == 0
+    assert len(list(tmp_path.glob("f/groups/0/*kept*"))) == 1
+
+
+def test_quick_commands_and_the_import_leave_jax_unloaded(run):
+    script = """
+import atexit, sys
+atexit.register(lambda: print("jax" in sys.modules))
+from jaxattn.cli import main
+main()
+"""
+    for arguments in (["--help"], ["presets"], ["phases", run.path]):
+        done = python("-c", script, *arguments)
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "False")
+
+
+def test_every_public_name_loads():
+    assert all(getattr(jaxattn, name) is not None for name in jaxattn.__all__)

@@ -1,0 +1,142 @@
+"""One conformance suite over every encoding, then each against its literal formula."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from my_lab import Recency
+from support import random_model, random_tokens
+
+import jaxattn
+from jaxattn.model import Signature, Transformer
+from jaxattn.positions import APE, IPE, RPE, Geometry, NoEncoding, Relation, RoPE
+from jaxattn.settings.tracing import traced_numbers, with_numbers
+
+ENCODINGS = [
+    RoPE(base=50),
+    RoPE(base=7, pairing="interleaved", planes=3),
+    APE(),
+    RPE(),
+    IPE(),
+    NoEncoding(),
+    Recency(slope=0.7),
+]
+
+
+@pytest.fixture(params=ENCODINGS, ids=repr, scope="module")
+def model(request):
+    return random_model(position=request.param)
+
+
+def test_shapes(model):
+    logits, activations = model(random_tokens())
+    assert logits.shape == (3, 7, 5)
+    assert activations["layer_1.pattern"].shape == (3, 2, 7, 7)
+    np.testing.assert_allclose(activations["layer_1.pattern"].sum(-1), 1, atol=1e-5)
+
+
+def test_a_token_changes_nothing_before_it(model):
+    tokens = random_tokens()
+    before, after = model(tokens).logits, model(tokens.at[:, 4].set((tokens[:, 4] + 1) % 11)).logits
+    np.testing.assert_array_equal(before[:, :4], after[:, :4])
+    assert np.abs(before - after)[:, 4:].max(axis=-1).min() > 0
+
+
+def test_the_last_positions_alone_give_the_same_logits(model):
+    tokens = random_tokens()
+    np.testing.assert_allclose(
+        model(tokens, last=2).logits, model(tokens).logits[:, -2:], atol=1e-5
+    )
+
+
+def test_order_matters_to_one_layer_unless_there_is_no_encoding(model):
+    encoding, tokens = model.architecture.position, jnp.arange(7)
+    one_layer = random_model(layers=1, position=encoding)
+    shuffled = tokens[jnp.array([5, 3, 4, 0, 2, 1, 6])]
+    change = np.abs(one_layer(tokens).logits[-1] - one_layer(shuffled).logits[-1]).max()
+    assert (change < 1e-5) == isinstance(encoding, NoEncoding)
+
+
+def test_vmapped_equals_solo(model):
+    def logits(numbers, params):
+        member = with_numbers(model.architecture, numbers)
+        return jaxattn.Model(member, model.signature, params)(random_tokens()).logits
+
+    first = traced_numbers(model.architecture), model.params
+    second = jax.tree.map(lambda array: 1.5 * array, first)
+    together = jax.jit(jax.vmap(logits))(*jax.tree.map(lambda *x: jnp.stack(x), first, second))
+    np.testing.assert_allclose(together, [logits(*first), logits(*second)], atol=2e-5)
+
+
+def test_two_bases_differ_in_one_process():
+    slow, fast = (
+        random_model(position=RoPE(base=base))(random_tokens()).logits for base in (1e4, 2)
+    )
+    assert np.abs(slow - fast).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("pairing", "real", "imaginary"),
+    [("half", [0, 1, 2], [3, 4, 5]), ("interleaved", [0, 2, 4], [1, 3, 5])],
+)
+def test_rope_is_complex_multiplication(pairing, real, imaginary):
+    vectors = np.random.default_rng(0).normal(size=(1, 5, 1, 8)).astype(np.float32)
+    encoding = RoPE(base=30, planes=3, pairing=pairing)
+    got = np.asarray(encoding.rotate(jnp.asarray(vectors), jnp.arange(5), Geometry(8, 1, 8, 5)))
+    angles = np.arange(5)[:, None, None] * 30 ** (-2 * np.arange(3) / 6)
+    expected = (vectors[..., real] + 1j * vectors[..., imaginary]) * np.exp(1j * angles)
+    np.testing.assert_allclose(got[..., real] + 1j * got[..., imaginary], expected, atol=1e-5)
+    np.testing.assert_array_equal(got[..., 6:], vectors[..., 6:])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"), [(RPE(), lambda i, j: i - j), (IPE(), lambda i, j: (i + 2 * j) % 3)]
+)
+def test_labelled_encodings_add_a_row_to_the_key(encoding, label):
+    model = random_model(layers=1, position=encoding)
+    seen = jax.device_get(model(random_tokens()[0]).activations)
+    table = np.asarray(model.params["layer_0"]["attention"]["position"]["table"])
+    for i, j in zip(*np.tril_indices(7), strict=True):
+        products = seen["layer_0.query"][i] * (seen["layer_0.key"][j] + table[label(i, j)])
+        np.testing.assert_allclose(
+            seen["layer_0.logits"][:, i, j], products.sum(-1) / 8**0.5, atol=1e-5
+        )
+
+
+def test_a_relation_may_differ_by_example():
+    relation = Relation(lambda query, key, scale: query - key == scale, count=2)
+    architecture = Transformer(layers=1, position=IPE())
+    model = jaxattn.Model.init(architecture, Signature(11, 5, (7,), relation), jax.random.key(0))
+    tokens = random_tokens(1).repeat(2, axis=0)
+    both = model(tokens, scale=jnp.array([1, 3])).logits
+    np.testing.assert_allclose(both[1], model(tokens[0], scale=3).logits, atol=1e-5)
+    assert np.abs(both[0] - both[1]).max() > 1e-3
+
+
+@pytest.mark.parametrize("kind", [APE, RPE])
+def test_a_length_past_the_table_is_refused(kind):
+    with pytest.raises(jaxattn.InputError, match="max_length=9"):
+        random_model(position=kind())(random_tokens(length=9))
+    assert np.isfinite(random_model(position=kind(max_length=9))(random_tokens(length=9))[0]).all()
+
+
+def test_ipe_needs_a_relation():
+    with pytest.raises(jaxattn.InputError, match="this task has none"):
+        jaxattn.Model.init(Transformer(position=IPE()), Signature(3, 3, (4,)), jax.random.key(0))
+
+
+def test_attention_agrees_with_jax_inside_another_model():
+    class Mine(nn.Module):
+        @nn.compact
+        def __call__(self, hidden):
+            geometry = Geometry(width=16, heads=4, query_key_width=4, length=6)
+            return jaxattn.Attention(NoEncoding(), geometry, key_heads=2, name="mixer")(hidden)
+
+    hidden = jax.random.normal(jax.random.key(0), (2, 6, 16))
+    got, variables = Mine().init_with_output(jax.random.key(1), hidden)
+    weights = {name: dense["kernel"] for name, dense in variables["params"]["mixer"].items()}
+    q, k, v = ((hidden @ weights[n]).reshape(2, 6, -1, 4) for n in ("query", "key", "value"))
+    with jax.numpy_rank_promotion("allow"):
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    np.testing.assert_allclose(got, mixed.reshape(2, 6, 16) @ weights["output"], atol=1e-5)
