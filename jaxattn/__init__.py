@@ -1,8 +1,8 @@
 """A laboratory for watching attention heads learn.
 
 The names below are the public interface, with those in `jaxattn.positions`, `jaxattn.tasks`,
-`jaxattn.probes` and `jaxattn.report`. They load on first use, so importing the package is quick
-and leaves JAX as it was.
+`jaxattn.probes`, `jaxattn.theory` and `jaxattn.report`. They load on first use, so importing the
+package is quick and leaves JAX as it was.
 """
 
 import importlib
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from jaxattn.probes import Labelled as Labelled
     from jaxattn.probes import Probe as Probe
     from jaxattn.settings import Traced as Traced
+    from jaxattn.studies import reproduce as reproduce
     from jaxattn.tasks import Task as Task
     from jaxattn.tasks import check_task as check_task
     from jaxattn.training.config import Config as Config
@@ -44,6 +45,7 @@ _EXPORTS = {
     "positions": ["Encoding", "Geometry", "Relation"],
     "probes": ["Labelled", "Probe"],
     "settings": ["Traced"],
+    "studies": ["reproduce"],
     "tasks": ["Task", "check_task"],
     "training.config": ["Config"],
 }
@@ -52,7 +54,7 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("positions", "probes", "report", "tasks"):
+    if name in ("positions", "probes", "report", "tasks", "theory"):
         return importlib.import_module(f"jaxattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxattn' has no attribute '{name}'")

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 ABSTAIN = -1
 """A heuristic's answer where it has none."""
 
+_ATTENTION_CELLS = 2**21  # Per head and batch, so that long examples go a few at a time.
 _Result = TypeVar("_Result")
 
 
@@ -46,6 +47,7 @@ class Example:
     def in_batches(self, function: Callable[[Self], _Result], size: int = 128) -> _Result:
         """`function(self)` with bounded memory. Its results need one leading row per example."""
         count = len(self)
+        size = max(1, min(size, _ATTENTION_CELLS // self.tokens.shape[1] ** 2))
         if count <= size:
             return function(self)
         batches = -(-count // size)

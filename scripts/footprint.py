@@ -31,7 +31,8 @@ def measure(*arguments: str) -> tuple[str, str]:
 with tempfile.TemporaryDirectory() as out:
     dry = json.loads(measure("run", *sys.argv[1:], "--out", out, "--dry-run", "--json")[0])
     print(
-        f"estimate: {dry['memory_bytes'] / 1e6:.0f} MB of memory, {dry['disk_bytes'] / 1e6:.1f} MB of disk"
+        f"estimate: {dry['memory_bytes'] / 1e6:.0f} MB of memory, "
+        f"{dry['disk_bytes'] / 1e6:.1f} MB of disk"
     )
     _, cost = measure("run", *sys.argv[1:], "--out", out)
     disk = sum(path.stat().st_size for path in Path(out).rglob("*") if path.is_file())
@@ -48,5 +49,6 @@ with tempfile.TemporaryDirectory() as out:
         seconds.append(time.perf_counter() - began)
     first, *later = (1000 * taken for taken in seconds)
     print(
-        f"one stored step: first {first:.0f} ms, then median {statistics.median(later):.0f} ms, most {max(later):.0f} ms"
+        f"one stored step: first {first:.0f} ms, "
+        f"then median {statistics.median(later):.0f} ms, most {max(later):.0f} ms"
     )

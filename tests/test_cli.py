@@ -36,6 +36,7 @@ def test_the_binding_preset_goes_from_chance_through_the_shortcut_to_the_rule(co
     (member,) = json.loads(command("phases", folder, "--json")[1])
     names = [phase["name"] for phase in member["phases"] if phase["name"] != "transition"]
     assert (names, member["outcome"]) == (["chance", "heuristic", "systematic"], "systematic")
+    assert member["heuristic_end"] < member["transition_step"]
     assert member["learnt"]["depth"]["1"] <= 3000 and member["pure_heads"]
     assert jaxattn.open_run(folder).metrics.accuracy_by_depth.sel(step=3000).min() >= 0.97
     assert "change in symbolic score" in python(ROOT / "scripts" / "replay.py", folder).stdout

@@ -16,6 +16,7 @@ from jaxattn.settings.tracing import traced_numbers, with_numbers
 ENCODINGS = [
     RoPE(base=50),
     RoPE(base=7, pairing="interleaved", planes=3),
+    RoPE(angles=(0.9, 0.1), plane_mask=((1, 0), (1, 1))),
     APE(),
     RPE(),
     IPE(),
@@ -88,6 +89,15 @@ def test_rope_is_complex_multiplication(pairing, real, imaginary):
     expected = (vectors[..., real] + 1j * vectors[..., imaginary]) * np.exp(1j * angles)
     np.testing.assert_allclose(got[..., real] + 1j * got[..., imaginary], expected, atol=1e-5)
     np.testing.assert_array_equal(got[..., 6:], vectors[..., 6:])
+
+
+def test_the_base_angle_keeps_the_training_length():
+    by_base_angle, by_angle = RoPE(base_angle=1.5, planes=1), RoPE(angles=(1.5 * np.pi / 6,))
+    tokens = random_tokens(length=9)
+    logits = [
+        random_model(position=encoding)(tokens).logits for encoding in (by_base_angle, by_angle)
+    ]
+    np.testing.assert_allclose(*logits, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,29 @@ def test_check_task_says_what_is_wrong(change, message):
         jaxattn.check_task(altered(change), examples=64)
 
 
+def test_a_loss_without_an_answer_axis_is_refused(tmp_path):
+    class Flat(Largest):
+        def loss(self, logits, answer):
+            return super().loss(logits, answer)[:, 0]
+
+    with pytest.raises(InputError, match="`loss` must give a value for each answer position"):
+        jaxattn.check_task(Flat(), examples=64)
+    with pytest.raises(InputError, match="`loss` must give"):
+        train(tmp_path, {"task": Flat()})
+
+
+def test_incomplete_classes_are_told_what_they_lack(tmp_path):
+    class Empty(jaxattn.Task):
+        pass
+
+    with pytest.raises(InputError, match="must define sample and vocabulary"):
+        train(tmp_path, {"task": Empty})
+    with pytest.raises(InputError, match="Declare it as a tuple"):
+
+        class Listed(jaxattn.Encoding):
+            layers: list[int]
+
+
 @pytest.mark.parametrize("task", [Largest(), Binding()], ids=repr)
 def test_check_task_accepts_sound_tasks(task):
     assert jaxattn.check_task(task) is None

@@ -91,6 +91,10 @@ def test_a_member_that_never_learns():
     assert outline(track(lambda step: GUESSING)) == [("chance", 0)]
 
 
+def test_a_lucky_first_evaluation_does_not_erase_chance():
+    assert outline(track(piecewise((0, MIXED), (1, GUESSING)))) == [("chance", 0)]
+
+
 def test_a_relapse_is_shown_and_is_never_chance():
     behaviour = piecewise(
         (0, GUESSING), (95, SOLVED), (333, GUESSING), (500, SHORTCUT), (777, SOLVED)

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from support import assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
 from jaxattn import InputError, MismatchError
+from jaxattn.api.forking import fork_request
 from jaxattn.training.optimizers import AdamW
 
 
@@ -40,6 +42,25 @@ def test_a_model_has_its_own_angles(run):
         assert run.metrics.loss.sel(member=member, step=300) == pytest.approx(float(loss), rel=1e-4)
 
 
+def test_weights_can_be_replayed_on_longer_examples_and_under_a_mask(run):
+    changes = {"task.length": 9, "model.position.plane_mask": [0, 1], "evaluate.examples": 3}
+    pattern = run.replay("patterns", [300], [2], overrides=changes).pattern
+    assert (pattern.sizes["example"], pattern.sizes["key"]) == (3, 10)
+
+    masked = run.model(300, 2, overrides={"model.position.plane_mask": [0, 1]})(run.examples.tokens)
+    edit = jaxattn.Edit("layer_0.query", 0.0, np.array([True, False, True, False]))
+    edited = run.model(300, 2)(run.examples.tokens, edits=[edit])
+    np.testing.assert_allclose(masked.logits, edited.logits, atol=1e-4)
+    replayed = run.replay("patterns", [300], [2], overrides={"model.position.plane_mask": [0, 1]})
+    np.testing.assert_allclose(
+        replayed.pattern[0, 0, :, 0], masked.activations["layer_0.pattern"][:4], atol=1e-5
+    )
+
+    for change, message in [({"model.width": 4}, "do not fit"), ({"seed": 1}, "cannot change")]:
+        with pytest.raises(InputError, match=message):
+            run.replay("accuracy", [0], overrides=change)
+
+
 def test_each_boundary_is_a_step_where_the_rule_flips(run):
     timeline = run.phases()[2]
     at = timeline.transition_step
@@ -49,6 +70,11 @@ def test_each_boundary_is_a_step_where_the_rule_flips(run):
     before, after = run.replay("accuracy", [earlier - 1, earlier], [2]).hard_accuracy.values[0]
     assert before < 0.6 <= after and earlier < at
     assert run.aligned([0]).hard_accuracy.sel(member=2, offset=0) == pytest.approx(0.9, abs=0.1)
+
+
+def test_a_member_still_on_its_shortcut_has_no_heuristic_end(run):
+    stuck = run.phases(systematic=1, heuristic=1e-9, locate=False)[0]
+    assert (stuck.outcome, stuck.heuristic_end) == ("heuristic", None)
 
 
 def test_missing_steps_are_recomputed_bit_for_bit(run, sparse):
@@ -72,6 +98,11 @@ def test_other_bits_raise_unless_that_is_allowed_or_the_step_was_stored(run, spa
         elsewhere.params(3, 1)
     close = elsewhere.params(3, 1, exact=False)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), close, run.params(3, 1))
+    assert not elsewhere.phases(systematic=0.6)[2].located
+
+    shutil.rmtree(sparse.path / "groups" / "0" / "0000001-0000250")
+    with pytest.raises(MismatchError, match="do not lead to"):
+        train(sparse.path, {"checkpoint.every": 50})
 
 
 def test_a_fork_with_no_change_reproduces_its_parent(run, sparse, tmp_path):
@@ -102,11 +133,17 @@ def test_a_fork_under_another_optimiser_keeps_its_parents_apart(run, tmp_path):
     assert_same_bits(fork.params(10, 2), run.params(10, 2))
     assert fork.transitions()["parent.model.position.base"].values.tolist() == [1, 100, 10_000]
 
+    reopened = jaxattn.open_run(tmp_path)._replayer()
+    (child,) = fork_request(
+        reopened, 20, {"train.optimizer": "muon", "train.steps": 30}, [0], True
+    ).wanted
+    assert child.config.train.optimizer.momentum == 0.95  # Its own default, not SGD's 0.
+
 
 @pytest.mark.parametrize(
     ("step", "changes", "message"),
     [
-        (10, {"model.width": 16}, "keeps its parent's weights"),
+        (10, {"model.width": 16}, "weights do not fit"),
         (300, {}, "needs more"),
         (301, {}, "0 to 300"),
     ],
@@ -138,6 +175,7 @@ def test_results_survive_netcdf_and_csv(run, tmp_path):
     assert xr.load_dataset(tmp_path / "metrics.nc", engine="h5netcdf").equals(run.metrics)
 
     jaxattn.save(run.metrics.assign_coords(heuristic=["=1+1"]), tmp_path / "metrics.csv")
+    jaxattn.save(run.metrics.loss, tmp_path / "loss.csv")
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert len(rows) == sum(array.size for array in run.metrics.values())
     assert {row["heuristic"] for row in rows} == {"", "'=1+1"}

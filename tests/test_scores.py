@@ -11,52 +11,117 @@ from support import random_model, random_tokens
 from test_encodings import ENCODINGS
 
 from jaxattn import Edit, Example, InputError
-from jaxattn.positions import APE, RoPE
-from jaxattn.probes import Scores
-from jaxattn.probes.scores import swap_scores
+from jaxattn.positions import APE, RPE, RoPE
+from jaxattn.probes import PlaneScores, Scores
+from jaxattn.probes.swaps import swap_scores
 
 
-def literal_scores(model, tokens, layer, temperature, query, prefix):
-    """The published method: swap two hidden vectors, rerun the layer, compare the attention."""
-    clean = jax.device_get(model(tokens).activations)
-    fixed = model.params["position"]["table"] if isinstance(model.architecture.position, APE) else 0
-    moving = np.asarray(clean[f"layer_{layer}.input"] - fixed)
-    pairs = list(itertools.combinations(range(prefix, query), 2))
-    swapped = np.stack([moving] * len(pairs))
-    for row, (i, j) in enumerate(pairs):
-        swapped[row, [i, j]] = moving[[j, i]]
-    edit = Edit(f"layer_{layer}.input", swapped + np.asarray(fixed))
-    reruns = model(jnp.stack([tokens] * len(pairs)), edits=[edit]).activations
-    after = np.float64(reruns[f"layer_{layer}.pattern"])[:, :, query]
+def cosine(a, b):
+    return np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
 
-    def cosine(a, b):
-        return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+
+def literal_scores(model, tokens, layer, probe, edges, edits=()):
+    """The published method: swap two blocks, rerun, and compare the blocks' mean attention."""
+    query, blocks = edges[-1], [list(range(a, b)) for a, b in itertools.pairwise(edges)]
+    pairs, layouts = list(itertools.combinations(range(len(blocks)), 2)), [blocks]
+    for i, j in pairs:
+        layouts.append([*blocks[:i], blocks[j], *blocks[i + 1 : j], blocks[i], *blocks[j + 1 :]])
+    orders = np.array(
+        [[*range(edges[0]), *itertools.chain(*layout), *range(query, 7)] for layout in layouts]
+    )
+    if getattr(probe, "level", "layer") == "layer":
+        is_ape = isinstance(model.architecture.position, APE)
+        fixed = np.asarray(model.params["position"]["table"] if is_ape else 0)
+        moving = np.asarray(model(tokens).activations[f"layer_{layer}.input"]) - fixed
+        edits = [Edit(f"layer_{layer}.input", moving[orders] + fixed), *edits]
+    reruns = model(tokens[orders], edits=edits).activations[f"layer_{layer}.pattern"]
+
+    def block_means(row, layout):
+        ends = np.cumsum([len(block) for block in layout])
+        return np.array([part.mean() for part in np.split(row[edges[0] : query], ends[:-1])])
 
     scores = []
-    for head, row in enumerate(np.float64(clean[f"layer_{layer}.pattern"])[:, query]):
-        weights = softmax([abs(row[i] - row[j]) / temperature for i, j in pairs])
+    for rows in np.float64(reruns)[:, :, query].swapaxes(0, 1):
+        before, *after = map(block_means, rows, layouts)
+        weights = softmax([abs(before[i] - before[j]) / probe.temperature for i, j in pairs])
         cosines = [
-            [cosine(moved[[i, j]], row[[i, j]]), cosine(moved[[i, j]], row[[j, i]])]
-            for moved, (i, j) in zip(after[:, head], pairs, strict=True)
+            [cosine(moved[[i, j]], before[[i, j]]), cosine(moved[[i, j]], before[[j, i]])]
+            for moved, (i, j) in zip(after, pairs, strict=True)
         ]
         scores.append(weights @ cosines)
     return np.array(scores)
+
+
+def measured(probe, model, tokens):
+    results = jax.jit(lambda tokens: probe(model, Largest(), examples_of(tokens)))(tokens)
+    return {name: np.asarray(result.values) for name, result in results.items()}
 
 
 def examples_of(tokens):
     return Example(tokens, tokens[:, -1:])
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=repr)
-@pytest.mark.parametrize(("temperature", "query", "prefix"), [(1e-4, 6, 0), (0.1, 5, 1)])
-def test_closed_form_equals_literal_swaps(encoding, temperature, query, prefix):
+BY_TOKEN = Scores(), range(7)
+UNEQUAL = Scores(temperature=0.1, block_size=(1, 3, 2)), [0, 1, 4, 6]
+OTHERS = [
+    (Scores(temperature=0.1, query=5, fixed_prefix=1), range(1, 6)),
+    (Scores(temperature=0.1, block_size=2), [0, 2, 4, 6]),
+    (Scores(temperature=0.1, block_size=2, fixed_prefix=1), [1, 3, 5, 6]),
+    (Scores(level="input"), range(7)),
+    (Scores(level="input", temperature=0.1, query=5, block_size=(2, 1, 2)), [0, 2, 3, 5]),
+]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "case"),
+    [
+        *itertools.product(ENCODINGS, [BY_TOKEN, UNEQUAL]),
+        *itertools.product([RoPE(base=9)], OTHERS),
+    ],
+)
+def test_scores_equal_literal_swaps(encoding, case):
     model, tokens = random_model(position=encoding, mlp_width=8, key_heads=1), random_tokens(2)
-    probe = Scores(temperature=temperature, query=query, fixed_prefix=prefix)
-    got = probe(model, Largest(), examples_of(tokens))
+    got = measured(case[0], model, tokens)
     for layer in range(2):
-        literal = [literal_scores(model, row, layer, temperature, query, prefix) for row in tokens]
-        closed = np.stack([got[name].values[layer] for name in ("positional", "symbolic")], axis=1)
-        np.testing.assert_allclose(closed, np.mean(literal, axis=0), atol=1e-4)
+        literal = np.mean([literal_scores(model, row, layer, *case) for row in tokens], axis=0)
+        closed = np.stack([got["positional"][layer], got["symbolic"][layer]], axis=1)
+        np.testing.assert_allclose(closed, literal, atol=1e-4)
+
+
+@pytest.mark.parametrize(("pairing", "plane_1"), [("half", [1, 4]), ("interleaved", [2, 3])])
+def test_a_plane_scores_as_a_head_whose_other_features_are_zero(pairing, plane_1):
+    model, tokens = random_model(position=RoPE(base=8, planes=3, pairing=pairing)), random_tokens(1)
+    probe = PlaneScores(temperature=0.1)
+    got = measured(probe, model, tokens)
+    for features, prefix, pick in [(plane_1, "plane", (1, ..., 1)), ([6, 7], "unrotated", 1)]:
+        only = Edit("layer_1.query", 0.0, ~np.isin(np.arange(8), features))
+        literal = literal_scores(model, tokens[0], 1, probe, range(7), [only])
+        closed = [got[f"{prefix}_{name}"][pick] for name in ("positional", "symbolic")]
+        np.testing.assert_allclose(np.transpose(closed), literal, atol=1e-4)
+    np.testing.assert_allclose(got["plane_share"].sum(-1) + got["unrotated_share"], 1, atol=1e-5)
+    np.testing.assert_allclose(got["plane_angle"], [1, 0.5, 0.25])
+
+
+def test_without_a_residual_later_layers_hold_no_position_embedding():
+    model = random_model(position=APE(), residual=False)
+    symbolic = measured(Scores(temperature=0.1), model, random_tokens())["symbolic"]
+    assert symbolic[0].max() < 0.99 and symbolic[1].min() > 1 - 1e-5
+
+
+def test_a_masked_plane_has_no_share_in_that_head_alone():
+    encoding = RoPE(plane_mask=[[1, 0, 1, 1], [1, 1, 1, 1]])
+    share = measured(PlaneScores(), random_model(position=encoding), random_tokens())["plane_share"]
+    np.testing.assert_array_equal(share[0] > 0, encoding.plane_mask)
+
+
+@pytest.mark.parametrize("encoding", [APE(), RPE()], ids=repr)
+def test_without_planes_the_unrotated_part_is_the_whole_head(encoding):
+    model, tokens = random_model(position=encoding), random_tokens()
+    whole, parts = (
+        measured(kind(temperature=0.1), model, tokens) for kind in (Scores, PlaneScores)
+    )
+    np.testing.assert_allclose(parts["unrotated_symbolic"], whole["symbolic"], atol=1e-5)
+    assert "plane_symbolic" not in parts
 
 
 @pytest.mark.parametrize(("temperature", "low"), [(1e-4, 0.0135), (0.1, 0.0144), (1.0, 0.7441)])
@@ -85,7 +150,9 @@ def test_entropy_and_swappable_attention_over_several_batches():
     np.testing.assert_allclose(got["swappable_attention"].values[1], swappable, atol=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{"query": 1}, {"query": 7}, {"fixed_prefix": 5}])
+@pytest.mark.parametrize(
+    "settings", [{"query": 1}, {"query": 7}, {"fixed_prefix": 5}, {"block_size": 6}]
+)
 def test_nothing_to_swap_is_an_error(settings):
     with pytest.raises(InputError, match="two slots"):
         Scores(**settings)(random_model(), Largest(), examples_of(random_tokens()))

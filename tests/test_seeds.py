@@ -14,6 +14,7 @@ def members(steps, last_step=1000, **settings):
             outcome="transition" if step is None else "systematic",
             transition_step=step,
             last_step=last_step,
+            finished=last_step == 1000,
         )
         for seed, step in enumerate(steps)
     ]
@@ -39,6 +40,16 @@ def test_the_interval_covers_the_true_median_as_often_as_it_says():
 
 def test_a_member_that_is_still_early_leaves_the_median_unknown():
     assert np.isnan(summarise(members([100, 300]) + members([None], last_step=150))["median"])
+
+
+def test_unfinished_members_are_not_censored():
+    found = summarise(members([500] * 8) + members([None] * 8, last_step=None))
+    assert np.isnan(found["median"]) and (found["censored"], found["unfinished"]) == (0, 8)
+
+
+def test_the_seeds_of_a_fork_of_a_fork_are_pooled():
+    forks = [members([5], **{"parent": n, "parent.parent": n, "parent.seed": n})[0] for n in (0, 1)]
+    assert transition_statistics(forks).members.values.tolist() == [2]
 
 
 def test_curves_are_aligned_on_each_origin():

@@ -117,6 +117,10 @@ def test_bad_files_name_the_key_or_line(tmp_path, message):
         ("task.depth=9", "cannot exceed lines"),
         ("model.position.base=1e-60", "32-bit"),
         ("train.learning_rate=1e60", "32-bit"),
+        ("model.position.base_angle=1", "base and base_angle both set the angles"),
+        ("model.position.plane_mask=[1,2]", "model.position.plane_mask.*should be 0 or 1"),
+        ("model.position=null", "needs a name.*none"),
+        ("model.width=1e10", "too large"),
         ("train.steps", "not KEY=VALUE"),
         ("seed=1 seed=2", "given twice"),
         ("seed=1 sweep.seed=[2,3]", "both set and swept"),
@@ -162,6 +166,20 @@ def test_a_list_of_products():
     assert found == [(1, 3, 3), (2, 3, 3), (100, 5, 3)]
 
 
+def test_swept_sections_never_hide_an_override():
+    sections = "sweep.model.position=[{name: rope, base: 10}, {name: ape}]"
+    sweep = resolve("binding", sections)
+    assert [getattr(one.model.position, "base", None) for one in sweep.members] == [10, None]
+    with pytest.raises(InputError, match="inside a swept section"):
+        resolve(sweep.settings, "model.position.base=500")
+
+
+def test_a_key_may_be_dropped_in_one_product_only():
+    products = "{model.position: [rope], model.position.base: [1]}"
+    products += ", {model.position: [ape], model.position.base: [1, 10]}"
+    assert len(resolve("binding", f"sweep=[{products}]").members) == 2
+
+
 def test_python_objects_are_settings_too():
     config = Config(task=Binding(lines=5), sweep={"model.position": [RoPE(base=3), "ape"]})
     sweep = expand(Config, read_source(config).written, {"sweep.seed": np.arange(2)}, CodePolicy())
@@ -182,12 +200,15 @@ CHANGES = [
     "sweep.model.position.name=[ape,rope,rpe]",
     "sweep.train.optimizer=[sgd,muon,adamw]",
     "sweep.train.clip_norm=[null,2]",
-    "sweep=[{model.layers: [1]}, {task.lines: [4, 5]}]",
+    "sweep=[{model.layers: [1]}, {train.batch: [4, 5]}]",
     "model.width=16",
 ]
 
 
-@given(st.sampled_from(["binding", "encodings"]), st.sets(st.sampled_from(CHANGES), max_size=3))
+@given(
+    st.sampled_from(["binding", "encodings", "index"]),
+    st.sets(st.sampled_from(CHANGES), max_size=3),
+)
 def test_resolved_settings_give_the_same_members_again(preset, changes):
     sweep = resolve(preset, *sorted(changes))
     again = resolve(json.loads(json.dumps(sweep.settings)))

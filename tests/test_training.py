@@ -3,12 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from my_lab import Largest
 from support import SMALL, assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
 from jaxattn import InputError
 from jaxattn.training import budget, step
 from jaxattn.training.config import Training
+from jaxattn.training.loop import GroupTrainer
+from jaxattn.training.program import Family
 
 
 def test_a_member_follows_a_plain_optax_loop(run):
@@ -116,15 +119,38 @@ def test_a_diverged_member_is_marked_and_spoils_no_other(run, tmp_path):
 
 
 def test_more_values_and_steps_extend_a_run_and_change_nothing_stored(run, tmp_path):
-    train(tmp_path, {"sweep.model.position.base": [1], "train.steps": 77})
+    opened = train(tmp_path, {"sweep.model.position.base": [1], "train.steps": 77})
+    assert opened.metrics.step[-1] == 77
     before = digests(tmp_path / "groups")
-    extended = train(tmp_path)
+    train(tmp_path)
     assert before.items() <= digests(tmp_path / "groups").items()
-    assert_same_run(extended, run, steps=[0, 77, 78, 300])
+    assert_same_run(opened, run, steps=[0, 77, 78, 300])
 
     reseeded = train(tmp_path, {"sweep.seed": [1, 0]})
     assert [member["seed"] for member in reseeded.members] == [0, 0, 0, 1, 1, 1]
     assert [timeline.settings for timeline in reseeded.phases()] == reseeded.members
+
+
+def test_an_extension_can_be_taken_back_until_it_is_trained(run, tmp_path, monkeypatch):
+    train(tmp_path, {"train.steps": 77})
+    with monkeypatch.context() as patch:
+        patch.setattr(GroupTrainer, "train", lambda self: self.stop.set())
+        with pytest.raises(jaxattn.Interrupted):
+            train(tmp_path, {"train.steps": 30_000, "sweep.seed": [0, 1]})
+    assert len(jaxattn.open_run(tmp_path).members) == 6
+    again = train(tmp_path)
+    assert again.members == [member | {"seed": 0} for member in run.members]
+    assert again.metrics.loss.values.tolist() == run.metrics.loss.values.tolist()
+
+
+def test_chance_is_that_of_guessing_the_whole_answer():
+    class Pair(Largest):
+        def sample(self, key):
+            tokens = super().sample(key).tokens
+            return jaxattn.Example(tokens, answer=tokens[:2])
+
+    family = Family(jaxattn.Config(task=Pair(), evaluate={"examples": 8}))
+    assert family.evaluation_set(jax.devices()[0]).chance == pytest.approx(1 / 11**2)
 
 
 def test_a_decaying_schedule_is_extended_only_if_it_stays_the_same(tmp_path):

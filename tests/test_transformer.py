@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +70,14 @@ def test_without_itself_or_a_residual_a_query_reads_only_earlier_tokens():
     logits, activations = model(random_tokens())
     assert not np.triu(activations["layer_0.pattern"]).any()
     assert not logits[:, 0].any()
+
+
+def test_dropout_acts_only_with_a_key():
+    model, tokens = random_model(dropout=0.5), random_tokens()
+    np.testing.assert_array_equal(model(tokens).logits, random_model()(tokens).logits)
+    training = replace(model, dropout_key=jax.random.key(0))(tokens).activations
+    ratio = np.asarray(training["layer_0.input"] / training["embedding"])
+    assert set(ratio.ravel()) == {0, 2} and ratio.mean() == pytest.approx(1, abs=0.15)
 
 
 def test_every_site_can_be_edited_and_reaches_the_logits():

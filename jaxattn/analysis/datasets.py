@@ -60,9 +60,11 @@ def check_output_path(path: str | os.PathLike) -> Path:
     return path
 
 
-def save(results: xr.Dataset, path: str | os.PathLike) -> None:
+def save(results: xr.Dataset | xr.DataArray, path: str | os.PathLike) -> None:
     """Write netCDF (`.nc`), or CSV (`.csv`) in long form: one row for each value."""
     path = check_output_path(path)
+    if isinstance(results, xr.DataArray):
+        results = results.to_dataset(name=results.name or "result")
     with atomically(path) as scratch:
         if path.suffix.lower() == ".nc":
             results.to_netcdf(scratch, engine="h5netcdf")

@@ -37,8 +37,10 @@ class Records:
         return int(member)  # type: ignore[arg-type]
 
     def members(self, members: Iterable[int] | None) -> list[int]:
-        everyone = range(len(self.manifest.members))
-        chosen = sorted({self.member(one) for one in (everyone if members is None else members)})
+        members = range(len(self.manifest.members)) if members is None else members
+        chosen = sorted(
+            set(map(self.member, members if isinstance(members, Iterable) else [members]))
+        )
         if not chosen:
             raise InputError("No members were chosen. Give at least one.")
         return chosen
@@ -62,7 +64,7 @@ class Records:
         if not (reached := self.reached(groups)):
             raise InputError(f"No step of these members is saved yet in {self.folder.path}.")
         chosen = set()
-        for step in steps:
+        for step in steps if isinstance(steps, Iterable) else [steps]:
             if not _is_integer(step) or int(step) not in reached:
                 hint = " Earlier steps are in the run that it was forked from." * (reached[0] > 0)
                 raise InputError(

@@ -1,25 +1,29 @@
 """Bringing a stored run back to life: any step's weights, and any probe over them."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxattn.analysis.records import Records, sources
 from jaxattn.errors import InputError
+from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.settings import Settings
 from jaxattn.settings.base import validate
 from jaxattn.settings.components import CodePolicy
-from jaxattn.store.blocks import Contents, State
+from jaxattn.settings.keys import flatten
+from jaxattn.settings.sweep import expand
+from jaxattn.store.blocks import Arrays, Contents, State
 from jaxattn.store.tables import Table
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.config import Config
-from jaxattn.training.program import Programs, as_examples
+from jaxattn.training.program import Family, Program, Programs, as_examples, stack
 from jaxattn.training.workers import in_parallel, seats
 
 _STEPS_PER_JOB = 256
+_CHANGEABLE = ("task.", "model.", "evaluate.examples.", "evaluate.seed.")
 
 
 class _Replay(Settings):
@@ -32,6 +36,16 @@ def read_probes(written: Any) -> tuple[Probe, ...]:
     if not listed:
         raise InputError("No probe was given. Name one, such as scores.")
     return validate(_Replay, {"probes": listed}).probes
+
+
+class Setup(NamedTuple):
+    """Whose weights to measure, and the program, numbers and examples to measure them under."""
+
+    cohort: Cohort
+    lanes: list[int]
+    program: Program
+    numbers: Arrays
+    examples: Example
 
 
 class Replayer:
@@ -61,7 +75,7 @@ class Replayer:
         manifest = self.records.manifest
         group = manifest.groups[index]
         configs = [self.config(member) for member in group.members]
-        program = self.programs.program(configs[0], group.size)
+        program = self.programs.program(self.programs.family(configs[0]), group.size)
         folder = self.records.folder.group(index)
         return Cohort(group.members, configs, program, folder, manifest.first_step)
 
@@ -91,21 +105,49 @@ class Replayer:
             ((_, state),) = cohort.recompute(device, block, [step], [lane], exact)
         return State(*({k: np.asarray(v)[lane] for k, v in part.items()} for part in state))
 
+    def changed(self, member: int, overrides: Mapping[str, Any]) -> tuple[Config, Family]:
+        """A member's settings with overrides that its trained weights can be run under."""
+        trained = self.config(member)
+        if not overrides:
+            return trained, self.programs.family(trained)
+        for key in flatten(overrides):
+            if not f"{key}.".startswith(_CHANGEABLE):
+                allowed = ", ".join(prefix.rstrip(".") for prefix in _CHANGEABLE)
+                raise InputError(
+                    f"'{key}' cannot change after training. Only these can: {allowed}."
+                )
+        (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
+        family = self.programs.family(config, trained_as=trained)
+        family.require_weights_of(self.programs.family(trained))
+        return config, family
+
+    def setup(
+        self, device: Any, group: int, lanes: list[int], overrides: Mapping[str, Any]
+    ) -> Setup:
+        cohort = self.cohort(group)
+        configs, families = zip(
+            *(self.changed(cohort.members[lane], overrides) for lane in lanes), strict=True
+        )
+        if configs[0].evaluation_key() == cohort.config.evaluation_key():
+            examples = self.records.examples(cohort.members[0])
+        else:
+            examples = families[0].evaluation_set(device)
+        program = self.programs.program(families[0], cohort.program.size)
+        numbers = stack([config.numbers() for config in configs])
+        return Setup(cohort, lanes, program, numbers, as_examples(examples))
+
     def measure(
         self,
         device: Any,
         probes: tuple[Probe, ...],
-        cohort: Cohort,
+        setup: Setup,
         steps: Sequence[int],
-        lanes: list[int],
         exact: bool,
     ) -> Table:
-        numbers = {key: array[lanes] for key, array in cohort.numbers.items()}
-        examples = as_examples(self.records.examples(cohort.members[0]))
         joined = Table.join(
             [
-                cohort.program.measure(device, probes, numbers, params, examples)
-                for params in self.params(device, cohort, steps, lanes, exact)
+                setup.program.measure(device, probes, setup.numbers, params, setup.examples)
+                for params in self.params(device, setup.cohort, steps, setup.lanes, exact)
             ]
         )
         return joined.select(np.argsort(joined.steps))
@@ -115,11 +157,11 @@ class Replayer:
         probes: tuple[Probe, ...],
         steps: dict[int, list[int]],
         lanes: dict[int, list[int]],
+        overrides: Mapping[str, Any],
         exact: bool,
         on_steps: Callable[[int], None],
     ) -> dict[int, Table]:
         """The probes at each group's steps and lanes, with the work shared among the devices."""
-        cohorts = {group: self.cohort(group) for group in lanes}
         jobs = [
             (group, steps[group][start : start + _STEPS_PER_JOB])
             for group in lanes
@@ -128,7 +170,8 @@ class Replayer:
 
         def work(job: tuple[int, list[int]], device: Any) -> Table:
             group, chosen = job
-            table = self.measure(device, probes, cohorts[group], chosen, lanes[group], exact)
+            setup = self.setup(device, group, lanes[group], overrides)
+            table = self.measure(device, probes, setup, chosen, exact)
             on_steps(len(chosen) * len(lanes[group]))
             return table
 

@@ -1,6 +1,7 @@
 """Statistics across seeds, in which members that never make the transition still count."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +14,14 @@ from jaxattn.analysis.datasets import setting_coordinates
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 
-SEED_KEYS = ("seed", "data_seed", "parent", "parent.seed", "parent.data_seed")
+SEED_KEYS = re.compile(r"(parent\.)*(seed|data_seed|parent)")
 
 
 def by_condition(timelines: Sequence[Timeline]) -> list[tuple[dict[str, Any], list[Timeline]]]:
     """Members that differ only in their seeds, with the settings that they share."""
     conditions = defaultdict(list)
     for timeline in timelines:
-        shared = {key: value for key, value in timeline.settings.items() if key not in SEED_KEYS}
+        shared = {k: v for k, v in timeline.settings.items() if not SEED_KEYS.fullmatch(k)}
         conditions[json.dumps(shared)].append(timeline)
     return [(json.loads(key), members) for key, members in conditions.items()]
 
@@ -49,14 +50,15 @@ def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str
     rank = max(0, int(np.sum(coverages >= confidence)) - 1)
     median = np.median(late)
     # A member that is still training may yet move the median.
-    is_settled = median == np.median(early) or np.isinf(median)
+    is_settled = median == np.median(early)
     return {
         "median": float(median) if is_settled else np.nan,
         "low": float(early[rank]),
         "high": float(late[count - 1 - rank]),
         "coverage": float(coverages[rank]),
         "members": count,
-        "censored": int(np.isinf(late).sum()),
+        "censored": int(np.isinf(early).sum()),
+        "unfinished": int(np.sum(np.isinf(late)) - np.sum(np.isinf(early))),
         "diverged": sum(member.outcome == "diverged" for member in members),
     }
 
@@ -64,7 +66,9 @@ def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str
 def _earliest_transition(member: Timeline) -> float:
     if member.transition_step is not None:
         return member.transition_step
-    return np.inf if member.outcome == "diverged" else (member.last_step or 0) + 1
+    return (
+        np.inf if member.finished or member.outcome == "diverged" else (member.last_step or 0) + 1
+    )
 
 
 def align(results: xr.Dataset, origins: Sequence[int | None], offsets: Sequence[int]) -> xr.Dataset:

@@ -20,8 +20,12 @@ def held_stretches(
         return window[0] if window == window[:1] * hold and window else None
 
     held = (label for index in range(len(labels)) if (label := held_at(index)) is not None)
-    stretches = [(labels[0] if labels[0] in (opening, next(held, labels[0])) else between, 0)]
-    for index in range(1, len(labels) - hold + 1):
+    first_held = next(held, labels[0])
+    if opening is not None and opening in (labels[0], first_held):
+        stretches, start = [(opening, 0)], list(labels).index(opening)
+    else:
+        stretches, start = [(first_held if labels[0] == first_held else between, 0)], 0
+    for index in range(start + 1, len(labels) - hold + 1):
         if stretches[-1][0] in labels[index : index + hold]:
             continue
         label = held_at(index)

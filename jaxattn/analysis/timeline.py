@@ -46,7 +46,7 @@ class Timeline(_Result):
         settings: Its swept settings.
         outcome: Its last phase, `diverged`, or `pending` before its first step is saved.
         transition_step: The start of its final `systematic` phase. None if it ends in another.
-        heuristic_end: The end of its last `heuristic` phase.
+        heuristic_end: The end of its last `heuristic` phase. None if it is still in it.
         last_step: The last step that was looked at.
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.

@@ -10,6 +10,7 @@ from jaxattn.analysis.records import Records
 from jaxattn.analysis.replay import Replayer
 from jaxattn.analysis.stretches import held_stretches
 from jaxattn.analysis.timeline import PureHead, Timeline
+from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store.tables import Table
@@ -32,12 +33,13 @@ def track(
     if not len(evaluations.steps):
         return Timeline(**known, outcome="pending")
 
+    setup = replayer.setup(device, group, [lane], {}) if replayer else None
+
     def evaluate(steps: list[int]) -> dict[int, Verdict]:
-        assert replayer is not None
-        cohort = replayer.cohort(group)
+        assert replayer and setup
         # The probes of training, so that its compilation and its very bits are reused.
-        probes = cohort.program.recorded_probes
-        return _verdicts(replayer.measure(device, probes, cohort, steps, [lane], exact=True))
+        probes = setup.program.recorded_probes
+        return _verdicts(replayer.measure(device, probes, setup, steps, exact=True))
 
     last_step, examples = int(evaluations.steps[-1]), records.examples(member)
     diverged_step = records.diverged_step(member)
@@ -46,20 +48,25 @@ def track(
     hard, conflicts = conflict_sets(as_examples(examples))
     sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
     judge = Judge(rules, examples.chance, np.asarray(hard), sets)
-    phases = find_phases(judge, _verdicts(evaluations), end, evaluate if replayer else None)
+    recorded, located = _verdicts(evaluations), replayer is not None
+    try:
+        phases = find_phases(judge, recorded, end, evaluate if located else None)
+    except MismatchError:  # The steps between evaluations were not stored, and differ here.
+        phases, located = find_phases(judge, recorded, end, None), False
 
     outcome = phases[-1].name if diverged_step is None else "diverged"
     transition = phases[-1].start if outcome == "systematic" else None
+    left = [] if phases and phases[-1].name == "heuristic" else phases  # Still on it: censored.
     return Timeline(
         **known,
         outcome=outcome,
         phases=phases,
         transition_step=transition,
-        heuristic_end=max((p.end for p in phases if p.name == "heuristic"), default=None),
+        heuristic_end=max((p.end for p in left if p.name == "heuristic"), default=None),
         diverged_step=diverged_step,
         last_step=last_step,
         finished=last_step == records.manifest.members[member].last_step,
-        located=replayer is not None,
+        located=located,
         pure_heads=list(pure_heads(evaluations, rules, end, transition)),
         learnt={name: _learnt(evaluations, name, rules) for name in examples.strata},
     )

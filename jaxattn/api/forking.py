@@ -7,7 +7,7 @@ from jaxattn.analysis.replay import Replayer
 from jaxattn.api.launch import Request
 from jaxattn.errors import InputError
 from jaxattn.settings.components import CodePolicy
-from jaxattn.settings.keys import differences, look_up
+from jaxattn.settings.keys import look_up
 from jaxattn.settings.sweep import MAX_MEMBERS, expand
 from jaxattn.store.blocks import State
 from jaxattn.store.manifest import Origin
@@ -21,15 +21,32 @@ def fork_request(
 ) -> Request:
     """Apply `overrides`, which may hold a sweep, to each of the parent's `members`."""
     manifest = parent.records.manifest
-    wanted: list[Wanted] = []
+    children: list[tuple[int, Config]] = []
+    sweeps = []
     for member in members:
-        group = manifest.groups[manifest.place(member)[0]]
-        sweep = expand(Config, parent.config(member).written(), overrides, CodePolicy())
-        for config in sweep.members:
-            _require_continuable(parent, member, config, step)
-            wanted.append(Wanted(config, member, manifest.swept(member), group.size))
-        if len(wanted) > MAX_MEMBERS:
+        written = parent.config(member).written()
+        sweeps.append(expand(Config, written, overrides, CodePolicy(), strict=False))
+        children += [(member, config) for config in sweeps[-1].members]
+        if len(children) > MAX_MEMBERS:
             raise InputError(f"The fork has over {MAX_MEMBERS:,} members. Choose fewer parents.")
+    for key, message in sweeps[0].unused.items():
+        if all(key in sweep.unused for sweep in sweeps):
+            raise InputError(message)
+
+    each = [config.to_dict() for _, config in children]
+    # Children of parents that differed in such a key are not replicates of one another.
+    replaced = {
+        key
+        for (member, _), settings in zip(children, each, strict=True)
+        for key, value in manifest.swept(member).items()
+        if look_up(settings, key) != value
+    }
+    wanted = []
+    for member, config in children:
+        _require_continuable(parent, member, config, step)
+        history = {key: value for key, value in manifest.swept(member).items() if key in replaced}
+        size = manifest.groups[manifest.place(member)[0]].size
+        wanted.append(Wanted(config, member, history, size))
     # Fetched now, so that a step that cannot be recomputed here leaves no folder behind.
     parent.state(seats()[0], members[0], step, exact)
 
@@ -39,8 +56,8 @@ def fork_request(
         old, new = parent.config(child.parent).train.optimizer, child.config.train.optimizer
         return state if old.name == new.name else State(state.params, fresh.optimizer)
 
-    swept_keys = list(dict.fromkeys([*manifest.swept_keys, *sweep.swept_keys]))
-    each = [member.config.to_dict() for member in wanted]
+    newly_swept = [key for sweep in sweeps for key in sweep.swept_keys]
+    swept_keys = list(dict.fromkeys([*manifest.swept_keys, *newly_swept]))
     listed = [
         {key: [value] for key in swept_keys if (value := look_up(settings, key)) is not None}
         for settings in each
@@ -55,13 +72,4 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
             f"train.steps ({config.train.steps}) counts from step 0, so a fork at step {step} "
             "needs more than that."
         )
-    old, new = (
-        {name: leaf.shape for name, leaf in parent.programs.family(one).state.params.items()}
-        for one in (parent.config(member), config)
-    )
-    for name, shapes in differences(old, new).items():
-        before, after = (shape or "absent" for shape in shapes)
-        raise InputError(
-            f"A fork keeps its parent's weights, but these settings change {name} from {before} to "
-            f"{after}. Start a new run for them."
-        )
+    parent.programs.family(config).require_weights_of(parent.programs.family(parent.config(member)))

@@ -26,7 +26,7 @@ from jaxattn.store.manifest import Manifest, Origin, describe_environment
 from jaxattn.training import budget
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.loop import GroupTrainer
-from jaxattn.training.planning import Wanted, extend
+from jaxattn.training.planning import Wanted, extend, without_untrained
 from jaxattn.training.program import Programs, as_examples, stack
 from jaxattn.training.tensorboard import TensorBoardLog
 from jaxattn.training.workers import in_parallel, seats, stop_on_signals
@@ -69,7 +69,17 @@ class Launch:
                 "or choose another folder."
             )
         before = self.stored or Manifest(origin=request.origin)
-        manifest, self.members = extend(before, request.wanted, programs)
+        try:
+            manifest, self.members = extend(before, request.wanted, programs)
+        except InputError as refusal:
+            blocks = (folder.group(index).blocks() for index in range(len(before.groups)))
+            before = without_untrained(before, [b[-1].last if b else None for b in blocks])
+            try:
+                manifest, self.members = extend(before, request.wanted, programs)
+            except InputError:
+                raise refusal from None
+        indices = {member.examples for member in before.members}
+        self.stored_sets = {index for index in indices if folder.examples_path(index).exists()}
         swept_keys = list(dict.fromkeys([*before.swept_keys, *request.swept_keys]))
         self.manifest = manifest.model_copy(
             update={"settings": request.settings, "swept_keys": swept_keys}
@@ -114,7 +124,7 @@ class Launch:
     def _cohort(self, index: int) -> Cohort:
         group = self.manifest.groups[index]
         configs = [self.members[member].config for member in group.members]
-        program = self.programs.program(configs[0], group.size)
+        program = self.programs.program(self.programs.family(configs[0]), group.size)
         first_step = self.manifest.first_step
         return Cohort(group.members, configs, program, self.folder.group(index), first_step)
 
@@ -126,7 +136,7 @@ class Launch:
         sets = {
             index: cohort
             for cohort in self.cohorts
-            if not self.folder.examples_path(index := self._examples_of(cohort)).exists()
+            if (index := self._examples_of(cohort)) not in self.stored_sets
             or cohort.program in programs
         }
         jobs: list[Callable[[Any], Any]] = [
@@ -143,9 +153,9 @@ class Launch:
             in_parallel(lambda job, _: (job(seats()[0]), advance(1)), jobs)
 
     def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
-        drawn = self.examples[index] = cohort.program.family.draw_evaluation_set(device)
-        if (path := self.folder.examples_path(index)).exists():
-            stored = self.examples[index] = EvaluationSet.read(path)
+        drawn = self.examples[index] = cohort.program.family.evaluation_set(device)
+        if index in self.stored_sets:
+            stored = self.examples[index] = EvaluationSet.read(self.folder.examples_path(index))
             old, new = stored.arrays(), drawn.arrays()
             if old.keys() != new.keys() or not all(_same(old[key], new[key]) for key in old):
                 raise InputError(
@@ -165,7 +175,7 @@ class Launch:
         if self.manifest != self.stored:
             self.folder.write_manifest(self.manifest)
         for index, examples in self.examples.items():
-            if not self.folder.examples_path(index).exists():
+            if index not in self.stored_sets:
                 examples.write(self.folder.examples_path(index))
 
     def _first_state(self, cohort: Cohort, device: Any) -> State:

@@ -57,17 +57,26 @@ class Run:
     """A sweep's settings, metrics and steps. `member` may be left out if there is only one."""
 
     def __init__(self, folder: RunFolder, policy: CodePolicy) -> None:
-        self._records, self._policy = Records(folder, folder.read_manifest()), policy
+        self._folder, self._policy = folder, policy
+        self._loaded, self._stamp = Records(folder, folder.read_manifest()), folder.manifest_stamp()
         self._programs: Programs | None = None
         self._configs: dict[int, Config] = {}
         self._datasets: dict[str, tuple[list, xr.Dataset]] = {}
+
+    @property
+    def _records(self) -> Records:
+        """Read again if the run has been extended since."""
+        if (stamp := self._folder.manifest_stamp()) != self._stamp:
+            self._loaded, self._stamp = Records(self._folder, self._folder.read_manifest()), stamp
+            self._configs, self._datasets = {}, {}
+        return self._loaded
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, members={len(self.members)})"
 
     @property
     def path(self) -> Path:
-        return self._records.folder.path
+        return self._folder.path
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -123,14 +132,19 @@ class Run:
             table = self._replayer().recomputed(group, steps[0], lane, exact)
         return nest({name: array[0, 0] for name, array in table.values.items()})
 
-    def model(self, step: int, member: int | None = None, *, exact: bool = True) -> Model:
+    def model(
+        self,
+        step: int,
+        member: int | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        exact: bool = True,
+    ) -> Model:
         """The member's network at `step`. Call it on tokens for logits and named activations."""
         from jaxattn.model import Model
 
-        replayer = self._replayer()
-        config = replayer.config(self._records.member(member))
-        signature = replayer.programs.family(config).signature
-        return Model(config.model, signature, self.params(step, member, exact=exact))
+        config, family = self._replayer().changed(self._records.member(member), overrides or {})
+        return Model(config.model, family.signature, self.params(step, member, exact=exact))
 
     def export(
         self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True
@@ -156,7 +170,8 @@ class Run:
         """Each member's timeline. Keyword arguments change the `phases` settings for this call.
 
         Changed thresholds and unfinished members are tracked afresh. That runs the model to locate
-        boundaries, unless `locate` is false or the model needs code that is not trusted.
+        boundaries, unless `locate` is false, its code is not trusted, or the steps cannot be
+        recomputed exactly here. The timeline's `located` says which happened.
         """
         records = self._records
         rules = [
@@ -203,12 +218,14 @@ class Run:
         steps: Iterable[int] | None = None,
         members: Iterable[int] | None = None,
         *,
+        overrides: Mapping[str, Any] | None = None,
         exact: bool = True,
         progress: bool = False,
     ) -> xr.Dataset:
         """Apply a probe, or a list of them, at `steps`: by default, those of `metrics`.
 
         A probe is an instance, a name, or settings such as `{"name": "scores", "examples": 64}`.
+        `overrides` runs the same weights under other settings, such as longer examples or a mask.
         """
         from jaxattn.analysis.replay import read_probes
         from jaxattn.api.progress import Reporter
@@ -217,7 +234,9 @@ class Run:
         by_group, lanes = self._steps_by_group(steps, chosen), self._records.by_group(chosen)
         total = sum(len(by_group[group]) * len(lanes[group]) for group in lanes)
         with Reporter(progress).bar("Replaying", total) as advance:
-            tables = self._replayer().replay(probes, by_group, lanes, exact, advance)
+            tables = self._replayer().replay(
+                probes, by_group, lanes, overrides or {}, exact, advance
+            )
         return self._dataset(tables, chosen)
 
     def fork(

@@ -131,17 +131,24 @@ def replay(
     inexact: arg.Inexact = False,
     trust_code: arg.TrustCode = False,
 ) -> None:
-    """Apply a probe to a run's steps. KEY=VALUE sets the probe's settings."""
+    """Apply a probe to a run's steps.
+
+    KEY=VALUE sets the probe's settings. A dotted key, such as task.extra_tokens=100, changes what
+    the weights are run under.
+    """
     from jaxattn.analysis.datasets import check_output_path
 
     if out:
         check_output_path(out)
     run = jaxattn.open_run(path, trust_code=trust_code)
+    written = _read(assignments)
+    overrides = {key: written.pop(key) for key in list(written) if "." in key}
     with _working():
         results = run.replay(
-            _read(assignments) | {"name": probe},
+            written | {"name": probe},
             _steps(run, steps),
             arg.read_members(members),
+            overrides=overrides,
             exact=not inexact,
             progress=True,
         )
@@ -190,6 +197,26 @@ def store(
     print(f"{len(chosen)} steps are stored in {run.path}.")
 
 
+@app.command()
+def reproduce(
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses another set of seeds.")] = 0,
+    out: Annotated[Path, typer.Option(help="For runs and figures.")] = Path("checkpoints"),
+    as_json: arg.Json = False,
+) -> None:
+    """Train a study, or all of them, and measure each claim. Exits with 1 if one fails."""
+    from jaxattn.cli import printing
+
+    with _working():
+        claims = jaxattn.reproduce(study, seed=seed, out=out)
+    if as_json:
+        print(json.dumps([claim.to_json() for claim in claims]))
+    else:
+        printing.print_claims(claims)
+    if any(claim.holds is False for claim in claims):
+        raise typer.Exit(1)
+
+
 def _read(assignments: list[str] | None) -> dict[str, Any]:
     from jaxattn.settings.files import read_assignments
 
@@ -201,7 +228,7 @@ def _thresholds(assignments: list[str] | None) -> dict[str, Any]:
     from jaxattn.settings.phases import PhaseRules
 
     written = {key.removeprefix("phases."): value for key, value in _read(assignments).items()}
-    return validate(PhaseRules, written).written()
+    return validate(PhaseRules, written).model_dump(exclude_unset=True)
 
 
 def _steps(run: "Run", text: str | None) -> range | None:
@@ -221,15 +248,10 @@ def _working() -> Iterator[None]:
 
 def _conclude(run: "Run", summary: dict[str, Any], as_json: bool) -> None:
     from jaxattn.cli import printing
-    from jaxattn.report import plot_overview
-    from jaxattn.store.files import atomically
+    from jaxattn.report import plot_overview, save_figure
 
     timelines = run.phases()
-    figure, paths = plot_overview(run.metrics, timelines), []
-    for suffix in ("png", "pdf"):
-        paths.append(run.path / f"overview.{suffix}")
-        with atomically(paths[-1]) as scratch:
-            figure.savefig(scratch, dpi=150)
+    paths = save_figure(plot_overview(run.metrics, timelines), run.path / "overview")
     if as_json:
         print(json.dumps(summary | {"figures": list(map(str, paths))}))
     else:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from jaxattn.api.launch import Estimate
+    from jaxattn.studies.claims import Claim
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
@@ -51,7 +52,7 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
     print_table(columns, rows, lines=True)
     if any(timeline.phases and not timeline.located for timeline in timelines):
-        print("Boundaries are at the nearest later evaluation: the model was not run.")
+        print("Some boundaries are at the next evaluation: the steps between were not replayed.")
 
 
 def _phase_name(phase: Phase) -> str:
@@ -85,12 +86,42 @@ def print_transitions(table: "xr.Dataset") -> None:
             f"{_step(row['low'])} to {_step(row['high'])} ({row['coverage']:.0%})",
             row["members"],
             row["censored"],
+            row["unfinished"],
         ]
         for row in table.to_dataframe().to_dict("records")
     ]
     print_table(
-        [*map(short_key, keys), "median transition", "interval", "members", "censored"], rows
+        [
+            *map(short_key, keys),
+            "median transition",
+            "interval",
+            "members",
+            "censored",
+            "unfinished",
+        ],
+        rows,
     )
+
+
+def print_claims(claims: Sequence["Claim"]) -> None:
+    verdicts = {True: "holds", False: "FAILS", None: "reported"}
+    rows = [
+        [
+            claim.study,
+            claim.claim,
+            _measured(claim.measured),
+            "" if claim.threshold is None else f"{claim.comparison} {claim.threshold:g}",
+            verdicts[claim.holds],
+        ]
+        for claim in claims
+    ]
+    print_table(["study", "claim", "measured", "threshold", ""], rows, lines=True)
+
+
+def _measured(figure: float | dict[str, float]) -> str:
+    if isinstance(figure, dict):
+        return "\n".join(f"{name}: {value:.4g}" for name, value in figure.items())
+    return f"{figure:.4g}"
 
 
 def _step(value: float) -> str:

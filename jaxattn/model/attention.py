@@ -38,6 +38,15 @@ def dense(features: int, use_bias: bool, gain: float = 1.0) -> nn.Dense:
     return nn.Dense(features, use_bias=use_bias, kernel_init=init)
 
 
+def dropped(module: nn.Module, array: Float[Array, "*axes"], rate: float) -> Float[Array, "*axes"]:
+    """Dropout, in training only: that is, if the module has a `dropout` key."""
+    if not rate or not module.has_rng("dropout"):
+        return array
+    return (
+        array * jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape) / (1 - rate)
+    )
+
+
 def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
     """An encoding's parameters, kept under `position`, which is absent if it has none."""
     if module.is_initializing() and (params := init(module.make_rng("params"), geometry)):
@@ -55,6 +64,7 @@ class Attention(nn.Module):
         key_heads: Fewer than `heads` shares each key and value among adjacent query heads.
         attend_to_self: Whether a query sees its own position.
         output_gain: Scales the initial output projection.
+        dropout: Of the attention pattern. It acts only if the module is given a `dropout` key.
     """
 
     encoding: Encoding
@@ -64,6 +74,7 @@ class Attention(nn.Module):
     use_bias: bool = False
     attend_to_self: bool = True
     output_gain: float = 1.0
+    dropout: float = 0.0
 
     def setup(self) -> None:
         heads, width = self.geometry.heads, self.geometry.width
@@ -98,7 +109,7 @@ class Attention(nn.Module):
         logits = tap("logits", attention_logits(queries, keys) + self._bias(queries, pairs))
         visible = pairs.key <= pairs.query if self.attend_to_self else pairs.key < pairs.query
         pattern = tap("pattern", attention_pattern(logits, visible))
-        heads = tap("head_output", mix_values(pattern, values))
+        heads = tap("head_output", mix_values(dropped(self, pattern, self.dropout), values))
         return self.output(jax.lax.collapse(heads, 2))
 
     def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:

@@ -52,6 +52,7 @@ class Model:
     architecture: Architecture
     signature: Signature
     params: Params
+    dropout_key: PRNGKeyArray | None = None  # Training sets it.
 
     @classmethod
     def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
@@ -66,7 +67,8 @@ class Model:
     def module(self) -> nn.Module:
         """The Linen module, bound to the weights."""
         params = jax.tree.map(jnp.asarray, self.params)
-        return self.architecture.module(self.signature).bind({"params": params})
+        keys = {} if self.dropout_key is None else {"dropout": self.dropout_key}
+        return self.architecture.module(self.signature).bind({"params": params}, rngs=keys)
 
     def __call__(
         self,

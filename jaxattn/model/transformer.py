@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.model.activations import Tap
-from jaxattn.model.attention import Attention, dense, position_params
+from jaxattn.model.attention import Attention, dense, dropped, position_params
 from jaxattn.model.contract import Architecture, Signature
 from jaxattn.positions import Encoding, Geometry, RoPE
 
@@ -34,6 +34,7 @@ class Transformer(Architecture):
     mlp_bias: bool = False
     residual: bool = True
     attend_to_self: bool = True
+    dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     position: Encoding = RoPE()
 
     @pydantic.model_validator(mode="after")
@@ -83,6 +84,7 @@ class Block(nn.Module):
             use_bias=settings.attention_bias,
             attend_to_self=settings.attend_to_self,
             output_gain=gain,
+            dropout=settings.dropout,
         )
         if settings.mlp_width:
             self.mlp_norm = _norm(settings)
@@ -99,13 +101,15 @@ class Block(nn.Module):
         hidden = tap("input", hidden)
         normed = _normed(self.attention_norm, hidden)
         attended = tap("attention_output", self.attention(normed, scale, tap, last))
-        kept = attended.shape[1]
+        attended, kept = dropped(self, attended, self.settings.dropout), attended.shape[1]
         hidden = hidden[:, -kept:] + attended if self.settings.residual else attended
         if self.settings.mlp_width:
             parallel = self.settings.block == "parallel"
             read = normed[:, -kept:] if parallel else _normed(self.mlp_norm, hidden)
             inner = tap("mlp_hidden", getattr(jax.nn, self.settings.activation)(self.mlp_in(read)))
-            hidden = hidden + tap("mlp_output", self.mlp_out(inner))
+            hidden = hidden + dropped(
+                self, tap("mlp_output", self.mlp_out(inner)), self.settings.dropout
+            )
         return tap("output", hidden)
 
     def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:
@@ -138,6 +142,7 @@ class Decoder(nn.Module):
         hidden = tap("embedding", self.tokens(parts).sum(axis=2))
         if (added := self._position_embedding(tokens.shape[1])) is not None:
             hidden = hidden + added[None]
+        hidden = dropped(self, hidden, self.settings.dropout)
         for index, block in enumerate(self.layer):
             is_final = index == len(self.layer) - 1
             hidden = block(hidden, scale, tap.within(f"layer_{index}"), last if is_final else None)
@@ -156,7 +161,8 @@ class Decoder(nn.Module):
         """
         block = self.layer[layer]
         moved = activations[f"layer_{layer}.input"][:, :query, None]
-        if (added := self._position_embedding(query)) is not None:
+        added = self._position_embedding(query)
+        if added is not None and (self.settings.residual or layer == 0):
             moved = moved + (added[None, :] - added[:, None])[None]
         rotated_query = activations[f"layer_{layer}.rotated_query"][:, query]
         return block.attention.slot_logits(rotated_query, block.keys(moved), scale)

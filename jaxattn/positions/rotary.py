@@ -4,6 +4,8 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pydantic
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat, PositiveInt
 
@@ -11,25 +13,60 @@ from jaxattn.errors import InputError
 from jaxattn.positions.contract import Encoding, Geometry
 from jaxattn.settings import Traced
 
+Bit = Literal[0, 1]
+
 
 class RoPE(Encoding):
     """Turns each two-dimensional plane of a query or key by its position times the plane's angle.
 
+    The angles come from one of `base`, `base_angle` and `angles`.
+
     Attributes:
-        base: Plane k of P turns by `base ** (-k / P)` per token, so plane 0 is the fastest.
+        base: Plane k of P turns by `base ** (-k / P)` per token, so plane 0 is the fastest. It is
+            10,000 if none of the three is given.
+        base_angle: Every plane turns by `base_angle * pi / n`, for n training tokens before the
+            query. 0 is no position encoding.
+        angles: Each plane's radians per token.
         planes: How many planes turn. Features past them are left as they are. By default, all.
+        plane_mask: 1 or 0 for each plane, or a row of them for each head. A masked plane adds
+            nothing to the logit.
         pairing: Plane k is features (k, k + P) if `half`, or (2k, 2k + 1) if `interleaved`.
     """
 
     name = "rope"
-    base: Traced[PositiveFloat] = 10_000.0
+    base: Traced[PositiveFloat | None] = None
+    base_angle: Traced[float | None] = None
+    angles: Traced[tuple[float, ...] | None] = pydantic.Field(default=None, min_length=1)
     planes: PositiveInt | None = None
+    plane_mask: Traced[tuple[Bit, ...] | tuple[tuple[Bit, ...], ...] | None] = None
     pairing: Literal["half", "interleaved"] = "half"
+
+    @pydantic.model_validator(mode="after")
+    def _one_source_of_angles(self) -> "RoPE":
+        given = [key for key in ("base", "base_angle", "angles") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both set the angles. Make one null.")
+        if not given:
+            self.__dict__["base"] = 10_000.0  # The settings are frozen to setattr.
+        if self.angles and self.planes not in (None, len(self.angles)):
+            raise ValueError(f"planes is {self.planes} but there are {len(self.angles)} angles.")
+        if len({np.size(row) for row in self.plane_mask or ()}) > 1:
+            raise ValueError("every row of plane_mask needs one entry for each plane.")
+        return self
 
     def plane_angles(self, geometry: Geometry) -> Float[Array, " plane"]:
         """Radians per token. Computed on every call: a cached table would outlive its base."""
         planes = self._plane_count(geometry)
+        if self.angles is not None:
+            return jnp.asarray(self.angles, jnp.float32)
+        if self.base_angle is not None:
+            return jnp.full(planes, self.base_angle * jnp.pi / (geometry.length - 1), jnp.float32)
         return jnp.asarray(self.base, jnp.float32) ** -(jnp.arange(planes) / planes)
+
+    def plane_features(self, geometry: Geometry) -> Int[np.ndarray, "plane 2"]:
+        """The two features of each plane."""
+        features = np.arange(2 * self._plane_count(geometry))
+        return features.reshape(2, -1).T if self.pairing == "half" else features.reshape(-1, 2)
 
     def rotate(
         self,
@@ -38,7 +75,8 @@ class RoPE(Encoding):
         geometry: Geometry,
     ) -> Float[Array, "batch length head feature"]:
         turns = jnp.outer(positions, self.plane_angles(geometry))[None, :, None]
-        cos, sin = jnp.cos(turns), jnp.sin(turns)
+        kept = self._kept_planes(geometry)
+        cos, sin = jnp.cos(turns) * kept, jnp.sin(turns) * kept
         # Without the barrier, XLA computes the sines again for every example and head.
         cos, sin = jax.lax.optimization_barrier((self._paired(cos, cos), self._paired(-sin, sin)))
         turning, still = jnp.split(vectors, [cos.shape[-1]], axis=-1)
@@ -57,16 +95,27 @@ class RoPE(Encoding):
             return jnp.roll(vectors, vectors.shape[-1] // 2, axis=-1)
         return jnp.flip(vectors.reshape(*vectors.shape[:-1], -1, 2), -1).reshape(vectors.shape)
 
+    def _kept_planes(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
+        if self.plane_mask is None:
+            return 1.0
+        mask, planes = jnp.asarray(self.plane_mask, jnp.float32), self._plane_count(geometry)
+        if mask.shape not in ((planes,), (geometry.heads, planes)):
+            raise InputError(
+                f"model.position.plane_mask needs {planes} entries, or {geometry.heads} rows of "
+                f"them (one for each head), not the shape {mask.shape}."
+            )
+        return mask.reshape(1, 1, -1, planes)
+
     def _plane_count(self, geometry: Geometry) -> int:
         width = geometry.query_key_width
-        if self.planes is None and width % 2:
+        planes = self.planes if self.angles is None else len(self.angles)
+        if planes is None and width % 2:
             raise InputError(
                 f"RoPE turns pairs of features, but queries and keys are {width} wide. "
                 "Make model.query_key_width (by default width / heads) even."
             )
-        if self.planes and 2 * self.planes > width:
+        if planes and 2 * planes > width:
             raise InputError(
-                f"{self.planes} RoPE planes need model.query_key_width={2 * self.planes} or more, "
-                f"not {width}."
+                f"{planes} planes need model.query_key_width={2 * planes} or more, not {width}."
             )
-        return self.planes or width // 2
+        return planes or width // 2

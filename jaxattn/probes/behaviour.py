@@ -7,6 +7,7 @@ from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.tasks import Task
+from jaxattn.tasks.checks import per_answer
 
 
 def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
@@ -18,7 +19,7 @@ def example_losses(
 ) -> Float[Array, " batch"]:
     """Each example's mean loss over the answer positions that count."""
     mask = jnp.asarray(examples.mask)
-    losses = jnp.where(mask, task.loss(logits, examples.answer), 0)
+    losses = jnp.where(mask, per_answer(task.loss, logits, examples.answer), 0)
     return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
 
 
@@ -55,7 +56,7 @@ class Accuracy(Probe):
             logits = answer_logits(model, batch)
 
             def gives(answer: Array) -> Array:
-                return _everywhere(task.matches(logits, answer), batch)
+                return _everywhere(per_answer(task.matches, logits, answer), batch)
 
             agrees = {name: gives(guess) for name, guess in batch.heuristics.items()}
             return example_losses(task, logits, batch), gives(batch.answer), agrees

@@ -1,10 +1,13 @@
 """What the figures have in common. Colours are Okabe and Ito's, safe for colour-blind readers."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from jaxattn.store.files import atomically
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 PHASE_COLOURS = {
@@ -57,3 +60,18 @@ def step_axis(ax: Axes, first: int, last: int) -> None:
         ax.set_xscale("symlog", linthresh=10, linscale=0.3)
         ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.set(xlim=(first, max(last, first + 1)), xlabel="step")
+
+
+def panels(rows: int, columns: int) -> tuple[Figure, Any]:
+    """A figure and its grid of axes, without pyplot."""
+    figure = NotebookFigure(figsize=(4.2 * columns, 3.3 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns)
+
+
+def save_figure(figure: Figure, stem: Path) -> list[Path]:
+    """Write `stem.png` and `stem.pdf`."""
+    paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("png", "pdf")]
+    for path in paths:
+        with atomically(path) as scratch:
+            figure.savefig(scratch, dpi=150)
+    return paths

@@ -21,10 +21,10 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         for name, field in cls.model_fields.items():
-            if dict in _leaf_types(field.annotation):
-                raise TypeError(
-                    f"{cls.__name__}.{name} is a dict, whose keys cannot be checked or swept. "
-                    "Declare it as a nested Settings class or a tuple."
+            if mutable := {dict, list, set} & set(_leaf_types(field.annotation)):
+                raise InputError(
+                    f"{cls.__name__}.{name} is a {mutable.pop().__name__}, but settings are "
+                    "frozen. Declare it as a tuple, as in tuple[int, ...]."
                 )
 
     @pydantic.model_validator(mode="before")
@@ -62,8 +62,10 @@ class Settings(pydantic.BaseModel):
         return {name: _plain(value) for name, value in self}
 
     def written(self) -> dict[str, Any]:
-        """Only the settings that were given, so that the others may follow later changes."""
-        return {name: value for name, value in self if name in self.model_fields_set}
+        """Only what differs from the defaults, so that the rest may follow later changes."""
+        fields = type(self).model_fields
+        defaults = {name: fields[name].get_default(call_default_factory=True) for name in fields}
+        return {name: value for name, value in self if value != defaults[name]}
 
 
 def _plain(value: Any) -> Any:
@@ -94,13 +96,13 @@ def _convert(value: Any, declared: set[Any]) -> Any:
     if isinstance(value, str) and value.lower() in choices:
         return choices[value.lower()]
     if declared & {int, float} and not declared & {bool, str}:
-        return _number(value)
+        return _number(value, whole=float not in declared)
     if choices and isinstance(value, str):
         raise ValueError(f"'{value}' is not a choice. {suggest(value, choices)}")
     return value
 
 
-def _number(value: Any) -> Any:
+def _number(value: Any, whole: bool) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, not {str(value).lower()}")
     number = _parse_number(value) if isinstance(value, str) else value
@@ -108,6 +110,8 @@ def _number(value: Any) -> Any:
         0 < abs(number) < 1e-37 or 1e38 < abs(number) < math.inf
     ):
         raise ValueError(f"{value} is outside the range of 32-bit floats, 1e-37 to 1e38")
+    if isinstance(number, int | float) and whole and 2**31 <= abs(number) < math.inf:
+        raise ValueError(f"{value} is too large. Whole numbers must be below {2**31:,}")
     return number
 
 

@@ -50,6 +50,8 @@ class Component(Settings):
         fields = {str(key).lower(): value for key, value in pairs}
         name = fields.pop("name", cls.default_name)
         chosen = _find(cls, name, info.context or CodePolicy())
+        if missing := sorted(chosen.__abstractmethods__):
+            raise InputError(f"{chosen.name} must define {' and '.join(missing)}.")
         return chosen.model_validate(fields, context=info.context)
 
     @classmethod

@@ -41,18 +41,30 @@ class Layer:
     def swept_keys(self) -> list[str]:
         return list(dict.fromkeys(key for product in self.products for key in product))
 
+    @property
+    def inner_swept_keys(self) -> set[str]:
+        """The keys inside values that are whole sections."""
+        pairs = (pair for product in self.products for pair in product.items())
+        inner = {
+            name for key, values in pairs for value in values for name in flatten({key: value})
+        }
+        return inner - set(self.swept_keys)
+
     def overridden_by(self, other: Self) -> Self:
         """Setting a key takes it out of the sweep. Sweeping it replaces its earlier values."""
         for key in other.swept_keys:
             if _replaces(list(other.values), key):
                 raise InputError(f"{key} is both set and swept. Keep one.")
-        touched = [*other.values, *other.swept_keys]
+        touched = [*other.values, *other.swept_keys, *other.inner_swept_keys]
         untouched = [
             {key: values for key, values in product.items() if not _replaces(touched, key)}
             for product in ([{}] if other.is_whole_sweep else self.products)
         ]
         products = [mine | theirs for mine in untouched for theirs in other.products]
-        return type(self)(self.values | other.values, products)
+        merged = type(self)(self.values | other.values, products)
+        if hidden := merged.inner_swept_keys & other.values.keys():
+            raise InputError(f"{min(hidden)} is set inside a swept section. Change it there.")
+        return merged
 
 
 def _replaces(touched: list[str], key: str) -> bool:
@@ -79,9 +91,12 @@ def _spell_out(kind: type[Settings], flat: Flat) -> Flat:
     spelled: Flat = {}
     for key, value in flat.items():
         section = _section_type(kind, key)
-        if section and (value is None or (isinstance(value, Mapping) and not value)):
+        is_component = section and issubclass(section, Component)
+        if section and (
+            (value is None and not is_component) or (isinstance(value, Mapping) and not value)
+        ):
             continue
-        key += ".name" if section and issubclass(section, Component) else ""
+        key += ".name" if is_component else ""
         if key in spelled:
             raise InputError(f"{key} is given twice. Keep one.")
         spelled[key] = value
@@ -105,6 +120,7 @@ class Sweep(Generic[SettingsT]):
     members: list[SettingsT]
     swept_keys: list[str]
     settings: dict[str, Any]
+    unused: dict[str, str]  # The error for each key that no member takes.
 
 
 def expand(
@@ -112,6 +128,7 @@ def expand(
     written: Mapping[str, Any],
     overrides: Mapping[str, Any],
     policy: CodePolicy,
+    strict: bool = True,
 ) -> Sweep[SettingsT]:
     """Validate every member. A key is dropped where it belongs to another member's component."""
     source, changes = Layer.read(kind, written), Layer.read(kind, overrides)
@@ -119,6 +136,7 @@ def expand(
     resolver = _Resolver(kind, policy)
     resolved = [(choice, resolver.member(layer, choice)) for choice in _choices(layer)]
 
+    mistakes = {}
     if unused := resolver.dropped.keys() - resolver.applied:
         # A preset's RoPE base is no typo just because an override chose another encoding.
         earlier = _Resolver(kind, policy)
@@ -126,13 +144,14 @@ def expand(
             with contextlib.suppress(InputError):
                 earlier.member(source, choice)
         excused = earlier.applied - {*changes.values, *changes.swept_keys}
-        if mistakes := sorted(unused - excused):
-            raise InputError(resolver.dropped[mistakes[0]])
+        mistakes = {key: resolver.dropped[key] for key in sorted(unused - excused)}
+    if strict and mistakes:
+        raise InputError(next(iter(mistakes.values())))
 
     distinct = {json.dumps(member.to_dict()): member for _, member in resolved}
     swept = [key for key in layer.swept_keys if key not in unused]
     settings = _restate(layer, swept, [(choice, member.to_dict()) for choice, member in resolved])
-    return Sweep(list(distinct.values()), swept, settings)
+    return Sweep(list(distinct.values()), swept, settings, mistakes)
 
 
 Choice = dict[str, Any]
@@ -202,7 +221,7 @@ def _restate(
         {
             key: [converted[key, id(value)] for value in product[key]]
             for key in product
-            if key in swept and (key, id(product[key][0])) in converted
+            if key in swept and all((key, id(value)) in converted for value in product[key])
         }
         for product in layer.products
     ]

@@ -78,5 +78,5 @@ def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any]) -> None:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
-    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
         yield json.loads(arrays["index"].tobytes()), arrays

@@ -20,6 +20,16 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().resolve()
         self._manifest = self.path / "run.json"
+        try:
+            self._manifest.exists()
+        except OSError as error:
+            raise InputError(f"Cannot use {self.path}: {error.strerror}.") from None
+
+    def manifest_stamp(self) -> tuple[int, int]:
+        """It changes whenever the manifest is written."""
+        with reading(self._manifest, "Has the run been moved? Then open it again."):
+            status = self._manifest.stat()
+        return status.st_ino, status.st_mtime_ns
 
     def group(self, index: int) -> GroupFolder:
         return GroupFolder(self.path / "groups" / str(index))

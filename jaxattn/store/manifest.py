@@ -20,7 +20,7 @@ class _Record(pydantic.BaseModel):
 class Member(_Record):
     settings: dict[str, Any]
     examples: int
-    # In a fork: the member that it continues, and that member's swept settings.
+    # In a fork: the member that it continues, and the swept values that the fork replaced.
     parent: int | None = None
     parent_swept: dict[str, Any] = {}
 
@@ -72,7 +72,7 @@ class Manifest(_Record):
         own = {key: value for key, value in values.items() if value is not absent}
         if record.parent is None:
             return own
-        replaced = {f"parent.{k}": v for k, v in record.parent_swept.items() if own.get(k) != v}
+        replaced = {f"parent.{key}": value for key, value in record.parent_swept.items()}
         return {"parent": record.parent} | replaced | own
 
 

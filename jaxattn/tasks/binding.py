@@ -13,6 +13,7 @@ from pydantic import Field
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.tasks.contract import Task
+from jaxattn.tasks.sampling import below
 
 DIGITS = 10
 _MAX_ATTEMPTS = 1000
@@ -90,7 +91,7 @@ class Binding(Task):
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
         depth, program, noise = self._program_of_any_depth(key)
         queried = _choose(program.depth == depth, noise[-1])
-        digits = _below(DIGITS, noise[:-1])
+        digits = below(DIGITS, noise[:-1])
         right = jnp.where(program.right < 0, digits, DIGITS + program.right)
         first_digit = _first_digit(program.left, right, noise[0], held_out)
         right = right.at[0].set(first_digit)
@@ -123,7 +124,7 @@ class Binding(Task):
         def retry(state: tuple) -> tuple:
             attempt, depth, _, _ = state
             noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
-            depth = jnp.where(attempt == 0, 1 + _below(self.depth, noise[-1, 0]), depth)
+            depth = jnp.where(attempt == 0, 1 + below(self.depth, noise[-1, 0]), depth)
             return attempt + 1, depth, self._program(noise[:-1, :3]), noise[:, 3]
 
         by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
@@ -154,17 +155,13 @@ class Binding(Task):
         return Program(*lines, *variables_at_end)
 
 
-def _below(count: int | Int[Array, ""], noise: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
-    return jnp.minimum(noise * count, count - 1).astype(int)
-
-
 def _choose(
     weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
 ) -> Int[Array, ""]:
     """An index with probability in proportion to its weight."""
     # Several times faster than jnp.cumsum and argmax on so few options.
     cumulative = jnp.sum(jnp.tri(len(weights), dtype=int) * weights[None], axis=1)
-    return jnp.sum(cumulative <= _below(cumulative[-1], noise))
+    return jnp.sum(cumulative <= below(cumulative[-1], noise))
 
 
 def _first_digit(
@@ -178,7 +175,7 @@ def _first_digit(
     lines = jnp.arange(len(left))
     words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
     reserved = (_scramble(_scramble(words).sum()) % DIGITS).astype(int)
-    return reserved if held_out else (reserved + 1 + _below(DIGITS - 1, noise)) % DIGITS
+    return reserved if held_out else (reserved + 1 + below(DIGITS - 1, noise)) % DIGITS
 
 
 def _scramble(words: Array) -> Array:

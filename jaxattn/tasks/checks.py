@@ -1,9 +1,10 @@
 """Checking a task against its contract, so that a slip is an error and not a strange curve."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.errors import InputError
@@ -17,13 +18,7 @@ def check_task(task: Task, examples: int = 512) -> None:
     def draw(held_out: bool) -> Example:
         # A new function each time: tracing twice is what exposes Python's own randomness.
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
-        try:
-            return jax.device_get(sample(jax.random.key(0)))
-        except jax.errors.JAXTypeError as error:
-            raise InputError(
-                f"Task {task.name}: sample must work under jax.jit and jax.vmap. Use jnp.where in "
-                f"place of `if`, and jax.numpy in place of NumPy. {str(error).splitlines()[0]}"
-            ) from error
+        return jax.device_get(sample(jax.random.key(0)))
 
     training, again, held_out = draw(False), draw(False), draw(True)
     if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):
@@ -31,6 +26,20 @@ def check_task(task: Task, examples: int = 512) -> None:
     check_examples(task, training)
     check_examples(task, held_out)
     task.describe(held_out[0])
+    logits = jnp.zeros((*training.answer.shape, len(task.outputs)))
+    for method in (task.loss, task.matches):
+        per_answer(method, logits, jnp.asarray(training.answer))
+
+
+def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Array:
+    """A task's `loss` or `matches`. Any other shape would broadcast into a wrong figure."""
+    result = method(logits, answer)
+    if jnp.shape(result) != answer.shape:
+        raise InputError(
+            f"A task's `{method.__name__}` must give a value for each answer position, of shape "
+            f"{answer.shape}, not {jnp.shape(result)}."
+        )
+    return result
 
 
 def check_examples(task: Task, examples: Example) -> None:

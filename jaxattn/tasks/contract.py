@@ -41,9 +41,9 @@ class Task(Component):
         return self.vocabulary
 
     @property
-    def chance(self) -> float:
-        """The accuracy of guessing."""
-        return 1 / len(self.outputs)
+    def chance(self) -> float | None:
+        """The accuracy of guessing. By default, of guessing each answer position from `outputs`."""
+        return None
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
@@ -78,7 +78,13 @@ class Task(Component):
     def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
         """`size` independent examples, each with an answer axis and a mask."""
         sample = self.sample_held_out if held_out else self.sample
-        return jax.vmap(lambda key: _complete(sample(key)))(jax.random.split(key, size))
+        try:
+            return jax.vmap(lambda key: _complete(sample(key)))(jax.random.split(key, size))
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                f"Task {self.name}: sample must work under jax.jit and jax.vmap. Use jnp.where in "
+                f"place of `if`, and jax.numpy in place of NumPy. {str(error).splitlines()[0]}"
+            ) from error
 
 
 def _complete(example: object) -> Example:

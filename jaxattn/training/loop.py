@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxattn.errors import MismatchError
 from jaxattn.examples import Example
 from jaxattn.store.blocks import Contents, State
 from jaxattn.store.tables import Table
@@ -44,6 +45,8 @@ class GroupTrainer:
         cohort, program = self.cohort, self.cohort.program
         if first == cohort.first_step:
             at, state = first, self.first_state(cohort, self.device)
+            if first == last:
+                self._require_continuity(state, last)
             self._add(program.first_stretch(self.device, cohort.numbers, state, at), ends=True)
         else:
             at, state = first - 1, cohort.folder.block_at(first - 1).state()
@@ -53,11 +56,28 @@ class GroupTrainer:
             end = min(last, (at // length + 1) * length)
             for stretch in program.unroll(self.device, cohort.numbers, state, at, end):
                 stopping, at = self.stop.is_set(), int(stretch.log.steps[-1])
+                if at == last:
+                    self._require_continuity(stretch.padded_state, last)
                 self._add(stretch, ends=stopping or at == end)
                 self.on_steps(len(stretch.log.steps) * len(cohort.members))
                 if stopping:
                     return
             state = stretch.padded_state
+
+    def _require_continuity(self, state: State, at: int) -> None:
+        """A rebuilt block must lead to the stored one after it, or two histories would join."""
+        cohort = self.cohort
+        for block in cohort.folder.blocks():
+            if block.first == at + 1:
+                (after,) = cohort.program.unroll(self.device, cohort.numbers, state, at, at + 1)
+                if (
+                    after.log.values["checksum"] != block.table("log").values["checksum"][:1]
+                ).any():
+                    raise MismatchError(
+                        f"The rebuilt steps do not lead to {block.path}: the device, a library "
+                        "version or your own code differs. Rebuild them where the run was "
+                        "trained, or delete that group's later blocks too."
+                    )
 
     def _add(self, stretch: Stretch, ends: bool) -> None:
         cohort, program, steps = self.cohort, self.cohort.program, stretch.log.steps

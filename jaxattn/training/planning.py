@@ -68,6 +68,25 @@ def extend(
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
+def without_untrained(stored: Manifest, saved: Sequence[int | None]) -> Manifest:
+    """What must be kept, given each group's last saved step, if an extension is taken back."""
+    groups = list(stored.groups)
+    for count in range(len(groups) - 1, 0, -1):
+        if saved[count] is not None:
+            break
+        kept = [member for group in stored.groups[:count] for member in group.members]
+        if max(kept) + 1 == len(kept):  # Ids must stay consecutive.
+            groups = stored.groups[:count]
+    members = [member.model_copy(deep=True) for member in stored.members]
+    for group, last in zip(groups, saved, strict=False):
+        for train in (members[number].settings["train"] for number in group.members):
+            # One step more than is saved, since a run's last step has to be evaluated.
+            steps = min(train["steps"], (last or 0) + 1)
+            train |= {"decay_steps": train["decay_steps"] or train["steps"], "steps": steps}
+    members = members[: sum(len(group.members) for group in groups)]
+    return stored.model_copy(update={"members": members, "groups": groups})
+
+
 def _new_groups(stored: Manifest, everyone: Sequence[Wanted], programs: Programs) -> list[Group]:
     sizes = {everyone[group.members[0]].config.family(): group.size for group in stored.groups}
     alike: dict[Any, list[int]] = defaultdict(list)

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Labelled, Probe
+from jaxattn.settings.keys import differences
 from jaxattn.settings.tracing import with_numbers
 from jaxattn.store.blocks import Arrays, State
 from jaxattn.store.evaluation_sets import EvaluationSet
@@ -46,20 +48,46 @@ class Stretch(NamedTuple):
 class Family:
     """What follows from a member's static settings without compiling anything."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, trained_as: "Family | None" = None) -> None:
+        """Weights that were `trained_as` another family keep its training length."""
         self.config = config.filled()
         with pinned_numerics():
             self.signature = step.signature_of(config.task)
+        if trained_as:
+            self.signature = replace(self.signature, token_shape=trained_as.signature.token_shape)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
+        self._evaluation_set: EvaluationSet | None = None
+        self._lock = threading.Lock()
         self.param_bytes = size_in_bytes(self.state.params)
         self.effort: Effort = "small" if self.param_bytes <= _SMALL_MODEL_BYTES else "large"
 
-    def draw_evaluation_set(self, device: Any) -> EvaluationSet:
+    def require_weights_of(self, trained: "Family") -> None:
+        old, new = ({k: v.shape for k, v in one.state.params.items()} for one in (trained, self))
+        for name, shapes in differences(old, new).items():
+            before, after = (shape or "absent" for shape in shapes)
+            raise InputError(
+                f"The trained weights do not fit these settings, which change {name} from {before} "
+                f"to {after}. Start a new run for them."
+            )
+        tasks = trained.config.task, self.config.task
+        if len({(tuple(task.vocabulary), tuple(task.outputs)) for task in tasks}) > 1:
+            raise InputError(
+                "These settings change what the tokens mean. Start a new run for them."
+            )
+
+    def evaluation_set(self, device: Any) -> EvaluationSet:
+        with self._lock:
+            self._evaluation_set = self._evaluation_set or self._draw(device)
+            return self._evaluation_set
+
+    def _draw(self, device: Any) -> EvaluationSet:
         task = self.config.task
         batch = jax.device_get(Compiled(lambda: step.evaluation_batch(self.config))(device))
         check_examples(task, batch)
         text = [task.describe(batch[index]) for index in range(len(batch))]
-        return EvaluationSet(text, float(task.chance), **vars(batch))
+        guessing = np.mean(float(len(task.outputs)) ** -batch.mask.sum(axis=1))
+        chance = guessing if task.chance is None else task.chance
+        return EvaluationSet(text, float(chance), **vars(batch))
 
 
 def as_examples(stored: EvaluationSet) -> Example:
@@ -205,18 +233,19 @@ class Programs:
     """Makes each family and program once."""
 
     def __init__(self) -> None:
-        self._families: dict[str, Family] = {}
-        self._programs: dict[tuple[str, int], Program] = {}
+        self._families: dict[tuple, Family] = {}
+        self._programs: dict[tuple[Family, int], Program] = {}
         self._lock = threading.RLock()
 
-    def family(self, config: Config) -> Family:
+    def family(self, config: Config, trained_as: Config | None = None) -> Family:
         with self._lock:
-            if (key := config.family()) not in self._families:
-                self._families[key] = Family(config)
+            trained = self.family(trained_as) if trained_as else None
+            if (key := (config.family(), trained)) not in self._families:
+                self._families[key] = Family(config, trained)
             return self._families[key]
 
-    def program(self, config: Config, size: int) -> Program:
+    def program(self, family: Family, size: int) -> Program:
         with self._lock:
-            if (key := (config.family(), size)) not in self._programs:
-                self._programs[key] = Program(self.family(config), size)
-            return self._programs[key]
+            if (family, size) not in self._programs:
+                self._programs[family, size] = Program(family, size)
+            return self._programs[family, size]

@@ -1,5 +1,6 @@
 """One member's mathematics: initialisation, one update, and a stretch of updates."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxattn.tasks import Task
 from jaxattn.training.config import Config
 
 # Separate streams, so that equal seeds do not give equal random numbers.
-_INIT, _TRAIN, _EVALUATE = range(3)
+_INIT, _TRAIN, _EVALUATE, _DROPOUT = range(4)
 
 
 def _key(stream: int, seed: Any) -> Array:
@@ -73,7 +74,8 @@ def update(
     Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
     """
     train, batch = config.train, training_batch(config, step)
-    model = model_of(config, signature, state.params)
+    dropout_key = jax.random.fold_in(_key(_DROPOUT, config.seed), step)
+    model = replace(model_of(config, signature, state.params), dropout_key=dropout_key)
 
     def loss_of(params: dict[str, Any]) -> Float[Array, ""]:
         logits = answer_logits(model.with_params(params), batch)

@@ -1,0 +1,63 @@
+"""Results against a setting, a stratum or a length: the median over members, and their range."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.timeline import Timeline, short_key
+from jaxattn.report.style import colour, figure_of, legend, literal, prepared, step_axis
+
+
+def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None = None) -> Figure:
+    """Each named array against `along`, which is one of its axes or a swept setting.
+
+    The line is the median over the remaining axes, such as seeds, and the band is their range.
+    """
+    ax = prepared(ax)
+    for index, (label, curve) in enumerate(curves.items()):
+        values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
+        median, shade = values.median(), colour(index)
+        marker = "o" if len(median) <= 20 else None
+        ax.plot(
+            median.index, median, marker=marker, markersize=3.5, label=literal(label), color=shade
+        )
+        ax.fill_between(median.index, values.min(), values.max(), alpha=0.15, lw=0, color=shade)
+        ax.set_ylabel(literal(curve.name or "").replace("_", " "))
+    ax.set_xlabel(literal(short_key(along)).replace("_", " "))
+    legend(ax)
+    return figure_of(ax)
+
+
+def plot_strata(
+    metrics: xr.Dataset, timeline: Timeline, stratum: str, ax: Axes | None = None
+) -> Figure:
+    """One member's accuracy at each value of a stratum, under bars where each head is pure."""
+    ax = prepared(ax)
+    accuracy = (
+        metrics[f"accuracy_by_{stratum}"].sel(member=timeline.member).dropna("step", how="all")
+    )
+    for index, value in enumerate(accuracy[stratum].values):
+        label = literal(f"{stratum} {value}")
+        ax.plot(accuracy.step, accuracy.sel({stratum: value}), color=colour(index), label=label)
+
+    heads = sorted({(pure.layer, pure.head) for pure in timeline.pure_heads})
+    heights = {head: 1.1 + 0.09 * row for row, head in enumerate(heads)}
+    for kind, shade in (("positional", "black"), ("symbolic", "#BBBBBB")):
+        bars = [
+            (heights[p.layer, p.head], p.start, p.end)
+            for p in timeline.pure_heads
+            if p.kind == kind
+        ]
+        if bars:
+            ax.hlines(*np.transpose(bars), color=shade, linewidth=5, label=f"pure {kind}")
+    ticks = {0: "0", 0.5: "0.5", 1: "1"} | {
+        y: f"L{head[0]}H{head[1]}" for head, y in heights.items()
+    }
+    ax.set_yticks(list(ticks), list(ticks.values()))
+    ax.set(ylim=(0, max(ticks) + 0.07), ylabel="accuracy")
+    step_axis(ax, int(accuracy.step[0]), int(accuracy.step[-1]))
+    legend(ax, loc="lower left")
+    return figure_of(ax)

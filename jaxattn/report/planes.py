@@ -1,0 +1,46 @@
+"""RoPE planes: their scores through training, and the queries and keys that lie in them."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.report.style import colour, figure_of, legend, literal, prepared
+
+
+def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
+    """A map of one head's score, such as `plane_symbolic`, over plane and step."""
+    ax, scores = (
+        prepared(ax),
+        _one_head(scores).transpose("plane", "step").dropna("step", how="all"),
+    )
+    mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
+    figure_of(ax).colorbar(mesh, ax=ax, label=literal(scores.name).replace("_", " "))
+    ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.set(xlabel="step", ylabel="plane", xlim=(scores.step[0], scores.step[-1]))
+    return figure_of(ax)
+
+
+def plot_queries_and_keys(
+    vectors: xr.Dataset, answer_key: int | None = None, ax: Axes | None = None
+) -> Figure:
+    """One example in one plane of one head, from the `queries_and_keys` probe.
+
+    The query is drawn as a direction. The key that lies furthest along it gets the top logit.
+    """
+    ax, vectors = prepared(ax, (4.2, 3.4)), vectors.squeeze()
+    keys, query = vectors.rotated_key.transpose("key", "axis").values, vectors.rotated_query.values
+    reach = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
+    dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=np.arange(len(keys) - 1), s=22, label="keys")
+    figure_of(ax).colorbar(dots, ax=ax, label="key position")
+    if answer_key is not None:
+        ax.plot(*keys[answer_key], "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
+    tip = query * reach / (np.linalg.norm(query) or 1)
+    ax.plot([0, tip[0]], [0, tip[1]], color="black", label="query")
+    ax.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, columnspacing=0.8)
+    return figure_of(ax)
+
+
+def _one_head(scores: xr.DataArray) -> xr.DataArray:
+    return scores.squeeze([dim for dim in scores.dims if dim not in ("plane", "step")])

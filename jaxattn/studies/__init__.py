@@ -1,0 +1,30 @@
+"""Studies: each trains its presets, measures a paper's claims and draws its figures."""
+
+import importlib
+import os
+from pathlib import Path
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.studies.claims import Claim, Study
+
+STUDIES = ("frequencies", "multihop")
+
+
+def reproduce(
+    study: str | None = None,
+    *,
+    seed: int = 0,
+    out: str | os.PathLike = "checkpoints",
+    progress: bool = True,
+) -> list[Claim]:
+    """Train one study, or all, under `out/STUDY-SEED`, and measure each claim. It resumes."""
+    if study is not None and study.lower() not in STUDIES:
+        raise InputError(f"Unknown study '{study}'. {suggest(study, STUDIES)}")
+    if not 0 <= seed <= 1_000_000:
+        raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")
+    claims = []
+    for name in [study.lower()] if study else STUDIES:
+        conducted = Study(name, seed, Path(out, f"{name}-{seed}"), progress)
+        importlib.import_module(f"jaxattn.studies.{name}").conduct(conducted)
+        claims += conducted.conclude()
+    return claims

@@ -1,0 +1,78 @@
+"""What a study is written with: its runs, claims and figures."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+
+import pydantic
+
+import jaxattn
+from jaxattn.api.progress import Reporter
+from jaxattn.store.files import atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Comparison = Literal[">=", ">", "<="]
+_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le}
+
+
+class Claim(pydantic.BaseModel):
+    """`holds` says whether `measured comparison threshold` is true. It is None for a report."""
+
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    study: str
+    claim: str
+    measured: float | dict[str, float]
+    comparison: Comparison | None = None
+    threshold: float | None = None
+    holds: bool | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """With null for NaN and infinity, which JSON lacks."""
+        return json.loads(self.model_dump_json())
+
+
+@dataclass
+class Study:
+    name: str
+    seed: int
+    folder: Path
+    progress: bool
+    claims: list[Claim] = field(default_factory=list)
+
+    def train(
+        self, preset: str, overrides: Mapping[str, Any], *, seeds: int, label: str | None = None
+    ) -> jaxattn.Run:
+        """A preset over several seeds, none of which another `seed` of the study shares."""
+        swept = {"sweep.seed": range(self.seed * seeds, (self.seed + 1) * seeds)}
+        out = self.folder / (label or preset)
+        return jaxattn.train(preset, {**overrides, **swept}, out, progress=self.progress)
+
+    def check(
+        self, claim: str, measured: SupportsFloat, comparison: Comparison, threshold: float
+    ) -> None:
+        """NaN fails every comparison, so a figure that is missing never passes."""
+        holds = _COMPARE[comparison](float(measured), threshold)
+        self._add(claim, float(measured), comparison=comparison, threshold=threshold, holds=holds)
+
+    def report(self, claim: str, measured: Mapping[str, SupportsFloat]) -> None:
+        self._add(claim, {name: float(value) for name, value in measured.items()})
+
+    def draw(self, name: str, figure: Figure) -> None:
+        jaxattn.report.save_figure(figure, self.folder / "figures" / name)
+
+    def conclude(self) -> list[Claim]:
+        with atomically(self.folder / "claims.json") as scratch:
+            scratch.write_text(json.dumps([claim.to_json() for claim in self.claims], indent=1))
+        Reporter(self.progress).say(f"Figures: {(self.folder / 'figures').resolve()}")
+        return self.claims
+
+    def _add(self, claim: str, measured: Any, **verdict: Any) -> None:
+        self.claims.append(Claim(study=self.name, claim=claim, measured=measured, **verdict))

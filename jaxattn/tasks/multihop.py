@@ -1,0 +1,134 @@
+"""The multi-hop Number and Letter tasks of Urrutia et al. (2605.31558)."""
+
+import string
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field
+
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.tasks.contract import Task
+from jaxattn.tasks.sampling import below, ranks
+
+
+class _MultiHop(Task):
+    """Targets, then pointers, then the query. A chain leads back from the query to a target.
+
+    Attributes:
+        hops: The longest chain. All counts from 1 are equally likely.
+        extra_tokens: Further targets put in front, to evaluate at greater lengths.
+    """
+
+    targets: int = Field(default=8, ge=1, le=1024)
+    pointers: int = Field(default=8, ge=1, le=1024)
+    hops: int = Field(default=4, ge=1)
+    extra_tokens: int = Field(default=0, ge=0, le=16_384)
+
+    @pydantic.model_validator(mode="after")
+    def _chain_fits(self) -> "_MultiHop":
+        if self.hops - 1 > self.pointers:
+            raise ValueError(f"{self.hops} hops need at least {self.hops - 1} pointers.")
+        return self
+
+    @property
+    def strata(self) -> dict[str, Sequence[int]]:
+        return {"hops": range(1, self.hops + 1)}
+
+    @property
+    def _slots(self) -> Int[Array, " length"]:
+        """Each token's slot. Those of the extra targets are negative."""
+        return jnp.arange(-self.extra_tokens, self.targets + self.pointers + 1)
+
+    def _chain(
+        self, noise: Float[Array, " length"]
+    ) -> tuple[Int[Array, ""], Int[Array, " length"]]:
+        """The hop count, and each token's hops from the query, or -1 if it is off the chain."""
+        hops, target = 1 + below(self.hops, noise[0]), below(self.targets, noise[1])
+        visited = ranks(noise[-self.pointers :]) < hops - 1
+        before = (self._slots == target)[: self.extra_tokens + self.targets]
+        on_chain = jnp.concatenate([before, visited, jnp.array([True])])
+        return hops, jnp.where(on_chain, jnp.cumsum(on_chain[::-1])[::-1] - 1, -1)
+
+
+class Number(_MultiHop):
+    """Targets are letters, and a pointer is an offset back. Answer with the letter reached."""
+
+    name = "number"
+    letters: int = Field(default=120, ge=2, le=4096)
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return [f"L{letter}" for letter in range(self.letters)]
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        return [*self.outputs, *map(str, range(1, self.targets + self.pointers + 1))]
+
+    def sample(self, key: PRNGKeyArray) -> Example:
+        slots = self._slots
+        noise = jax.random.uniform(key, (2, len(slots)))
+        hops, place = self._chain(noise[0])
+        slot_at = jnp.sum((place[None] == jnp.arange(self.hops + 2)[:, None]) * slots[None], axis=1)
+        random_offsets = 1 + below(jnp.maximum(slots, 1), noise[1])
+        offsets = jnp.where(place >= 0, slots - slot_at[place + 1], random_offsets)
+        is_target = slots < self.targets
+        tokens = jnp.where(is_target, below(self.letters, noise[1]), self.letters + offsets - 1)
+        return Example(tokens, answer=jnp.sum(tokens * (place == hops)), strata={"hops": hops})
+
+
+class Letter(_MultiHop):
+    """Targets are (letter, integer) and pointers are (letter, letter). Answer with the target.
+
+    A pointer's right letter is the next token's left letter, which no other token has. So picking
+    a target with a unique letter is a shortcut, tracked as the heuristic `unique_letter`. A token's
+    embedding is the sum of those of its two parts.
+    """
+
+    name = "letter"
+    letters: int = Field(default=8, ge=2, le=26)
+    integers: int = Field(default=8, ge=1, le=1024)
+
+    @pydantic.model_validator(mode="after")
+    def _letters_are_left_over(self) -> "Letter":
+        if self.letters <= self.hops:
+            raise ValueError(f"{self.hops} hops need at least {self.hops + 1} letters.")
+        return self
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        letters = string.ascii_lowercase[: self.letters]
+        return [f"{letter},{integer}" for letter in letters for integer in range(self.integers)]
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        """Left letters, right letters, and integers."""
+        letters = string.ascii_lowercase[: self.letters]
+        return [*letters, *(f">{letter}" for letter in letters), *map(str, range(self.integers))]
+
+    def sample(self, key: PRNGKeyArray) -> Example:
+        slots = self._slots
+        noise = jax.random.uniform(key, (4, max(len(slots), self.letters)))
+        shuffled, noise = ranks(noise[3, : self.letters]), noise[:, : len(slots)]
+        hops, place = self._chain(noise[0])
+        # The first `hops` shuffled letters make the chain. Everything else comes from the rest.
+        unused = hops + below(self.letters - hops, noise[1:3])
+        left = shuffled[jnp.where(place >= 1, place - 1, unused[0])]
+        pointing = shuffled[jnp.where(place >= 0, place, unused[1])]
+        integer, is_target = below(self.integers, noise[2]), slots < self.targets
+        right = self.letters + jnp.where(is_target, self.letters + integer, pointing)
+
+        as_answer = left * self.integers + integer
+        counts = jnp.sum(
+            (left[None] == jnp.arange(self.letters)[:, None]) & is_target[None], axis=1
+        )
+        is_unique = is_target & (counts[left] == 1)
+        guess = jnp.where(is_unique.any(), as_answer[jnp.argmax(is_unique)], ABSTAIN)
+        return Example(
+            tokens=jnp.stack([left, right], axis=1),
+            answer=jnp.sum(as_answer * (place == hops)),
+            strata={"hops": hops},
+            heuristics={"unique_letter": guess},
+        )

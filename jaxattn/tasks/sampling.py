@@ -1,0 +1,22 @@
+"""Turning uniform noise into choices.
+
+Each call to the random generator costs more, in time and in compilation, than the rest of a small
+sampler. So the samplers draw all their noise at once.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+def below(
+    count: int | Int[Array, "*#shape"], noise: Float[Array, "*#shape"]
+) -> Int[Array, "*shape"]:
+    """Uniform integers from 0 up to, but not including, `count`."""
+    return jnp.minimum(noise * count, count - 1).astype(int)
+
+
+def ranks(noise: Float[Array, " item"]) -> Int[Array, " item"]:
+    """A uniform permutation. On so few items, comparing all pairs is faster than sorting."""
+    order = jnp.arange(len(noise))
+    earlier_tie = (noise[None] == noise[:, None]) & (order[None] < order[:, None])
+    return jnp.sum((noise[None] < noise[:, None]) | earlier_tie, axis=1)

@@ -1,0 +1,99 @@
+"""Heads that solve Index, Retrieval and Partial induction, as weights of the usual transformer."""
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxattn.errors import InputError
+from jaxattn.model import Model, Signature, Transformer
+from jaxattn.positions import RoPE
+from jaxattn.tasks import Index, PartialInduction, Retrieval
+
+_MARGIN = 30.0  # The right key's lead in logits, which leaves the others e^-30 of the attention.
+
+
+def index_head(task: Index, angle: float | None = None) -> Model:
+    """The logit for slot t is `b cos((j - t) angle)`: keys are all equal, and query j is turned."""
+    length = task.length + task.extra_tokens
+    angle = _checked_angle(angle, most=2 * np.pi / length)
+    queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
+    keys[:] = 1
+    sharpness = _MARGIN / (1 - np.cos(angle))
+    queries[task.symbols :, 0] = sharpness * np.exp(
+        1j * (np.arange(task.length) - task.length) * angle
+    )
+    return _one_head(task, (length + 1,), [angle], queries, keys)
+
+
+def retrieval_head(task: Retrieval) -> Model:
+    """The logit is `b cos((s_t - s) w)`, with the K symbols w = 2 pi / K apart and no rotation."""
+    queries, keys = _symbol_plane(task, _MARGIN)
+    return _one_head(task, (task.length + task.extra_tokens + 1, 2), [0.0], queries, keys)
+
+
+def partial_induction_head(task: PartialInduction, angle: float | None = None) -> Model:
+    """Retrieval's plane, and a second, `b2 cos((n - t) angle)`, that prefers the latest match."""
+    length = task.length + task.extra_tokens
+    angle = _checked_angle(angle, most=np.pi / length)
+    recency = _MARGIN / (1 - np.cos(angle))
+    # A mismatch must cost more than the second plane can ever give, which is 2 * b2.
+    queries, keys = _symbol_plane(task, 2 * recency + _MARGIN)
+    queries, keys = (
+        np.hstack([plane, weight * (plane != 0)])
+        for plane, weight in [(queries, recency), (keys, 1)]
+    )
+    return _one_head(task, (length + 1, 2), [0.0, angle], queries, keys)
+
+
+def _checked_angle(angle: float | None, most: float) -> float:
+    if angle is not None and not 0 < angle <= most:
+        raise InputError(f"At this length the head needs an angle above 0 and up to {most:.4g}.")
+    return most / 2 if angle is None else angle
+
+
+def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarray]:
+    spacing, first = 2 * np.pi / task.symbols, task.values + 1
+    points = np.exp(1j * spacing * np.arange(task.symbols))
+    queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
+    keys[first : first + task.symbols, 0] = points
+    queries[first + task.symbols :, 0] = points * margin / (1 - np.cos(spacing))
+    return queries, keys
+
+
+def _one_head(
+    task: Index | Retrieval,
+    token_shape: tuple[int, ...],
+    angles: list[float],
+    queries: np.ndarray,
+    keys: np.ndarray,
+) -> Model:
+    """A model with these complex queries and keys, by token and plane, that copies the answer.
+
+    A token's embedding is its value, query and key side by side, and each projection picks one.
+    """
+    outputs, features = len(task.outputs), 2 * len(angles)
+    values = np.eye(len(task.vocabulary), outputs)  # Both vocabularies begin with the outputs.
+    embedding = np.hstack([values, _real(queries) * features**0.5, _real(keys)])
+    width = embedding.shape[1]
+    picks = np.split(np.eye(width, dtype=np.float32), [outputs, outputs + features], axis=1)
+    kernels = dict(zip(["value", "query", "key", "output"], [*picks, picks[0].T], strict=True))
+    params = {
+        "tokens": {"embedding": embedding.astype(np.float32)},
+        "layer_0": {"attention": {name: {"kernel": kernel} for name, kernel in kernels.items()}},
+        "readout": {"kernel": picks[0]},
+    }
+    architecture = Transformer(
+        layers=1,
+        heads=1,
+        width=width,
+        query_key_width=features,
+        value_width=outputs,
+        norm="none",
+        residual=False,
+        attend_to_self=False,
+        position=RoPE(angles=tuple(angles)),
+    )
+    return Model(architecture, Signature(len(task.vocabulary), outputs, token_shape), params)
+
+
+def _real(planes: np.ndarray) -> Float[np.ndarray, "token feature"]:
+    return np.hstack([planes.real, planes.imag])

@@ -1,0 +1,71 @@
+"""The multi-hop mechanisms: rounds of one sharp plane of attention, each rounded to a token.
+
+The rounding is no layer of a transformer, so these are plain functions over its attention kernel.
+Once a chain is resolved, further rounds change nothing: they are the paper's reflexive layers.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxattn.errors import InputError
+from jaxattn.model.attention import attention_logits, attention_pattern, mix_values
+from jaxattn.positions import Geometry, RoPE
+from jaxattn.tasks import Letter, Number
+
+INDEX_ANGLE, RETRIEVAL_ANGLE = 0.8, 0.0027
+_SHARPNESS = 1e6
+
+
+def plane_logits(
+    query_phases: Float[Array, "batch length"],
+    key_phases: Float[Array, "batch length"],
+    angle: float,
+) -> Float[Array, "batch 1 length length"]:
+    """`cos(query_phase - key_phase + (n - j) angle)`, for the query at n and the key at j."""
+    length = query_phases.shape[1]
+    rope, geometry = RoPE(angles=(angle,)), Geometry(2, 1, 2, length)
+    queries, keys = (
+        rope.rotate(
+            jnp.stack([jnp.cos(p), jnp.sin(p)], -1)[:, :, None], jnp.arange(length), geometry
+        )
+        for p in (query_phases, key_phases)
+    )
+    return attention_logits(queries, keys) * 2**0.5
+
+
+def _attended(
+    logits: Float[Array, "batch 1 length length"], values: Float[Array, "batch length kind"]
+) -> Float[Array, "batch length kind"]:
+    causal = jnp.tri(values.shape[1], dtype=bool)[None]
+    return mix_values(attention_pattern(_SHARPNESS * logits, causal), values[:, :, None])[:, :, 0]
+
+
+def solve_number(
+    task: Number, tokens: Int[Array, "batch length"], angle: float = INDEX_ANGLE
+) -> Int[Array, " batch"]:
+    """Rounds of Index: an offset k becomes the token k back, if that is a letter."""
+    kinds = len(task.vocabulary)
+    for _ in range(task.hops):
+        offsets = jnp.maximum(tokens - task.letters + 1, 0)
+        logits = plane_logits(-angle * offsets, jnp.zeros(tokens.shape), angle)
+        letters = jax.nn.one_hot(jnp.where(offsets == 0, tokens, -1), kinds)
+        tokens = jnp.argmax(jax.nn.one_hot(tokens, kinds) + 2 * _attended(logits, letters), axis=-1)
+    return tokens[:, -1]
+
+
+def solve_letter(
+    task: Letter, tokens: Int[Array, "batch length 2"], angle: float = RETRIEVAL_ANGLE
+) -> Int[Array, " batch"]:
+    """Rounds of Retrieval: a pair (x, y) becomes the earlier token whose left letter is y."""
+    spacing, rights = 2 * np.pi / task.letters, task.letters + task.integers
+    if not 0 <= angle < (most := spacing / (2 * tokens.shape[1])):
+        raise InputError(f"At this length the mechanism needs an angle from 0 to below {most:.3g}.")
+    left, right = tokens[..., 0], tokens[..., 1] - task.letters
+    for _ in range(task.hops):
+        sought = jnp.where(right < task.letters, right, left)
+        logits = plane_logits(-spacing * sought, -spacing * left, angle)
+        whole = jax.nn.one_hot(left * rights + right, task.letters * rights)
+        left, right = jnp.divmod(jnp.argmax(_attended(logits, whole), axis=-1), rights)
+    return jnp.where(right >= task.letters, left * task.integers + right - task.letters, -1)[:, -1]
