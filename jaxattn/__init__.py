@@ -1,8 +1,8 @@
 """A laboratory for watching attention heads learn.
 
 The names below are the public interface, with those in `jaxattn.positions`, `jaxattn.tasks`,
-`jaxattn.probes`, `jaxattn.theory` and `jaxattn.report`. They load on first use, so importing the
-package is quick and leaves JAX as it was.
+`jaxattn.probes`, `jaxattn.theory`, `jaxattn.pretrained` and `jaxattn.report`. They load on first
+use, so importing the package is quick and leaves JAX as it was.
 """
 
 import importlib
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxattn.analysis.datasets import save as save
     from jaxattn.api.run import Run as Run
     from jaxattn.api.run import open_run as open_run
+    from jaxattn.api.scoring import score as score
     from jaxattn.api.training import estimate as estimate
     from jaxattn.api.training import train as train
     from jaxattn.errors import InputError as InputError
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from jaxattn.model import Attention as Attention
     from jaxattn.model import Edit as Edit
     from jaxattn.model import Model as Model
+    from jaxattn.model import PairBlock as PairBlock
+    from jaxattn.model import Transformer as Transformer
     from jaxattn.positions import Encoding as Encoding
     from jaxattn.positions import Geometry as Geometry
     from jaxattn.positions import Relation as Relation
@@ -38,10 +41,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "analysis.datasets": ["save"],
     "api.run": ["Run", "open_run"],
+    "api.scoring": ["score"],
     "api.training": ["estimate", "train"],
     "errors": ["InputError", "Interrupted", "JaxattnError", "MismatchError", "StorageError"],
     "examples": ["ABSTAIN", "Example"],
-    "model": ["Attention", "Edit", "Model"],
+    "model": ["Attention", "Edit", "Model", "PairBlock", "Transformer"],
     "positions": ["Encoding", "Geometry", "Relation"],
     "probes": ["Labelled", "Probe"],
     "settings": ["Traced"],
@@ -54,7 +58,7 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("positions", "probes", "report", "tasks", "theory"):
+    if name in ("positions", "pretrained", "probes", "report", "tasks", "theory"):
         return importlib.import_module(f"jaxattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxattn' has no attribute '{name}'")

@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import chisquare
 
 import jaxattn
+from jaxattn.probes.counterfactuals import counterfactuals_of, of_each
 from jaxattn.tasks import Binding
 
 
@@ -24,9 +25,22 @@ def interpret(text):
     return state[query[1]]
 
 
+def chain_of(text):
+    """The numbers of the lines that the answer passes through."""
+    *lines, query = text.partition(":")[0].split()
+    chains = {}
+    for number, (left, _, right) in enumerate(lines):
+        chains[left] = [*chains.get(right, []), number]
+    return chains[query[1]]
+
+
 @pytest.mark.parametrize(
     "task",
-    [Binding(), Binding(lines=16, variables=26, depth=4), Binding(lines=5, reassign=False)],
+    [
+        Binding(),
+        Binding(lines=16, variables=26, depth=4),
+        Binding(lines=5, reassign=False, tokens="char", pairs="seen"),
+    ],
     ids=repr,
 )
 @pytest.mark.parametrize("held_out", [False, True])
@@ -37,7 +51,9 @@ def test_answers_and_depths_agree_with_an_interpreter(task, held_out):
     np.testing.assert_array_equal(batch.answer[:, 0], answers)
     np.testing.assert_array_equal(batch.strata["depth"], depths)
     assert chisquare(np.bincount(depths)[1:]).pvalue > 1e-3 and depths.max() == task.depth
-    assert chisquare(np.bincount(answers)).pvalue > 1e-3
+    assert task.pairs != "all" or chisquare(np.bincount(answers)).pvalue > 1e-3
+    roots = [chain_of(text)[0] + 1 for text in texts]
+    np.testing.assert_array_equal(batch.strata["answer_line"], roots)
     for line in (1, 2):
         rights = [text.split()[line - 1][2] for text in texts]
         expected = [int(right) if right.isdigit() else jaxattn.ABSTAIN for right in rights]
@@ -73,3 +89,55 @@ def test_lines_follow_the_stated_distribution():
 def test_a_depth_that_cannot_be_drawn_is_an_error():
     with pytest.raises(jaxattn.InputError, match="have no answer"):
         jaxattn.check_task(Binding(lines=8, depth=8, constant_probability=0.9), examples=32)
+
+
+@pytest.mark.parametrize("tokens", ["line", "char"])
+def test_counterfactuals_roles_and_concepts_agree_with_the_interpreter(tokens):
+    task = Binding(lines=6, variables=5, tokens=tokens)
+
+    def annotate(key):
+        batch = task.batch(key, 200)
+        changed = {k: counterfactuals_of(task, batch, k) for k in ("root", "distractor", "query")}
+        return batch, changed, of_each(task.roles, batch), of_each(task.concepts, batch)
+
+    batch, changed, roles, concepts = jax.device_get(jax.jit(annotate)(jax.random.key(0)))
+    span = 4 if tokens == "char" else 1
+    assert changed["root"].mask.all() and 0.5 < changed["distractor"].mask.mean() < 1
+    for row in range(200):
+        text = task.describe(batch[row])
+        chain, answer = chain_of(text), interpret(text)[0]
+        for role, line in zip(("root", "depth_2", "depth_3"), [*chain, None, None], strict=False):
+            expected = [] if line is None else [span * line + span // 2]
+            assert np.flatnonzero(roles[role][row]).tolist() == expected
+        off_chain = np.flatnonzero(roles["off_chain"][row]) // span
+        assert set(off_chain) == set(range(6)) - set(chain)
+        for letter, value in zip("abcde", concepts["state"][row], strict=True):
+            asked = f"{text.partition('#')[0]}#{letter}:"
+            assert value == (interpret(asked)[0] if f"{letter}=" in text else jaxattn.ABSTAIN)
+
+        for kind, copies in changed.items():
+            if copies.mask[row]:
+                new = task.describe(copies[row])
+                (place,) = (n for n in range(text.index(":")) if text[n] != new[n])
+                assert (place // 4 == chain[0]) == (kind == "root")
+                led_to = int(new[place]) if kind == "distractor" else interpret(new)[0]
+                assert copies.answer[row] == led_to != answer
+                assert (interpret(new)[0] == answer) == (kind == "distractor")
+
+
+def test_character_tokens_spell_the_program_as_it_is_typed():
+    task = Binding(tokens="char")
+    example = task.parse("A = 3, b=a;\r\nc=7 #b")
+    assert "".join(task.vocabulary[token] for token in example.tokens) == "a=3;b=a;c=7;#b:"
+    assert example.answer == 3
+    for text, message in [("a=3", "then a query"), ("a=b #a:", "reads b"), ("z=1 #z:", "a to l")]:
+        with pytest.raises(jaxattn.InputError, match=message):
+            task.parse(text)
+
+
+def test_withheld_pairs_are_only_ever_the_answer_of_the_unseen_test():
+    for pairs in ("seen", "unseen"):
+        batch = draw(Binding(pairs=pairs), 2000, held_out=pairs == "unseen")
+        left, right = batch.tokens[:, :-1].transpose(2, 0, 1)
+        is_answer = np.arange(1, 9) == batch.strata["answer_line"][:, None]
+        np.testing.assert_array_equal(right == (left - 22) % 10, is_answer & (pairs == "unseen"))

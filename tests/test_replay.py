@@ -72,8 +72,9 @@ def test_each_boundary_is_a_step_where_the_rule_flips(run):
     assert run.aligned([0]).hard_accuracy.sel(member=2, offset=0) == pytest.approx(0.9, abs=0.1)
 
 
-def test_a_member_still_on_its_shortcut_has_no_heuristic_end(run):
-    stuck = run.phases(systematic=1, heuristic=1e-9, locate=False)[0]
+def test_a_member_still_on_its_shortcut_has_no_heuristic_end(tmp_path):
+    early = train(tmp_path, {"train.steps": 40})
+    stuck = early.phases(systematic=1, heuristic=1e-9, locate=False)[0]
     assert (stuck.outcome, stuck.heuristic_end) == ("heuristic", None)
 
 

@@ -156,3 +156,18 @@ def test_entropy_and_swappable_attention_over_several_batches():
 def test_nothing_to_swap_is_an_error(settings):
     with pytest.raises(InputError, match="two slots"):
         Scores(**settings)(random_model(), Largest(), examples_of(random_tokens()))
+
+
+def test_swaps_stay_inside_a_window_and_see_capped_and_scaled_logits():
+    model = random_model(windows=(None, 5), logit_cap=0.7, length_scaling=True)
+    tokens, probe = random_tokens(1), Scores(temperature=0.1, block_size=(1, 2, 1, 2))
+    got, planes = (measured(p, model, tokens) for p in (probe, PlaneScores(temperature=0.1)))
+    for layer, edges in enumerate([[0, 1, 3, 4, 6], [3, 4, 6]]):
+        literal = literal_scores(model, tokens[0], layer, probe, edges)
+        closed = [got[name][layer] for name in ("positional", "symbolic")]
+        np.testing.assert_allclose(np.transpose(closed), literal, atol=1e-4)
+    only = Edit("layer_1.query", 0.0, np.arange(8) % 4 != 1)
+    literal = literal_scores(model, tokens[0], 1, probe, range(2, 7), [only])
+    np.testing.assert_allclose(planes["plane_symbolic"][1, :, 1], literal[:, 1], atol=1e-4)
+    with pytest.raises(InputError, match="window of 5 tokens"):
+        measured(Scores(block_size=3), model, tokens)

@@ -116,3 +116,15 @@ def test_zeroing_a_head_equals_zeroing_its_output_weights():
 def test_bad_calls_are_refused(call, message):
     with pytest.raises(InputError, match=message):
         call(random_model())
+
+
+def test_the_convolution_adds_weighted_earlier_embeddings():
+    model = random_model(convolution=2)
+    activations, weights = (
+        model(random_tokens()[0]).activations,
+        np.asarray(model.params["convolution"]),
+    )
+    expected = embedded = np.asarray(activations["embedding"])
+    for back, row in enumerate(weights, 1):
+        expected = expected + row * (np.eye(7, k=-back) @ embedded)
+    np.testing.assert_allclose(activations["layer_0.input"], expected, atol=1e-5)

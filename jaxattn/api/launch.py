@@ -23,6 +23,7 @@ from jaxattn.store.blocks import State
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
 from jaxattn.store.manifest import Manifest, Origin, describe_environment
+from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import budget
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.loop import GroupTrainer
@@ -154,6 +155,7 @@ class Launch:
 
     def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
         drawn = self.examples[index] = cohort.program.family.evaluation_set(device)
+        check_heuristics(cohort.config.task, as_examples(drawn))
         if index in self.stored_sets:
             stored = self.examples[index] = EvaluationSet.read(self.folder.examples_path(index))
             old, new = stored.arrays(), drawn.arrays()

@@ -4,7 +4,10 @@ import sys
 import warnings
 
 from jaxattn.cli.commands import app
+from jaxattn.cli.scoring import score
 from jaxattn.errors import InputError, JaxattnError
+
+app.command()(score)
 
 
 def main() -> None:

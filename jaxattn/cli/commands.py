@@ -156,6 +156,25 @@ def replay(
 
 
 @app.command()
+def ask(
+    path: arg.RunPath,
+    text: Annotated[str, typer.Argument(help="An input, such as 'a=3 b=a #b:'.")],
+    steps: arg.Steps = None,
+    members: arg.Members = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Print each checkpoint's answer to an input that you type."""
+    from jaxattn.cli import printing
+
+    run = jaxattn.open_run(path, trust_code=trust_code)
+    chosen = _steps(run, steps), arg.read_members(members)
+    with _working():
+        answers = run.replay({"name": "answer", "text": text}, *chosen, exact=not inexact)
+    printing.print_answers(answers, run.members)
+
+
+@app.command()
 def fork(
     path: arg.RunPath,
     step: Annotated[int, typer.Option(help="The step to restart from.")],

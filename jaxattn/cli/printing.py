@@ -103,6 +103,20 @@ def print_transitions(table: "xr.Dataset") -> None:
     )
 
 
+def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
+    outputs, members = answers.output.values, answers.member.values
+
+    def cell(probability: Any) -> str:
+        known = [pair for pair in zip(probability, outputs, strict=True) if not math.isnan(pair[0])]
+        return "{1} ({0:.0%})".format(*max(known)) if known else ""
+
+    by_step = answers.probability.transpose("step", "member", "output").values
+    rows = [[step, *map(cell, row)] for step, row in zip(answers.step.values, by_step, strict=True)]
+    print_table(["step", *(f"{m}: {describe_settings(swept[m])}" for m in members)], rows)
+    for expected in outputs[(answers.is_expected == 1).any(["member", "step"]).values]:
+        print(f"The right answer is {expected}.")
+
+
 def print_claims(claims: Sequence["Claim"]) -> None:
     verdicts = {True: "holds", False: "FAILS", None: "reported"}
     rows = [

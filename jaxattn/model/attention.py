@@ -1,5 +1,6 @@
 """Causal multi-head attention under any position encoding."""
 
+import math
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -10,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxattn.errors import InputError
 from jaxattn.model.activations import Tap
 from jaxattn.positions import Encoding, Geometry, Pairs
+
+ALL_FEATURES = slice(None)
 
 
 def attention_logits(
@@ -30,6 +33,10 @@ def mix_values(
     pattern: Float[Array, "batch head query key"], values: Float[Array, "batch key head feature"]
 ) -> Float[Array, "batch query head feature"]:
     return jnp.einsum("bhqk,bkhf->bqhf", pattern, values)
+
+
+def capped(logits: Float[Array, "*axes"], cap: float | None) -> Float[Array, "*axes"]:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def dense(features: int, use_bias: bool, gain: float = 1.0) -> nn.Dense:
@@ -63,6 +70,12 @@ class Attention(nn.Module):
         value_width: Per head. By default `width / heads`.
         key_heads: Fewer than `heads` shares each key and value among adjacent query heads.
         attend_to_self: Whether a query sees its own position.
+        window: A query sees this many positions, counting its own.
+        length_scaling: Multiply query i's logits by log(i + 1) / log(training length), so that
+            attention does not thin out on longer inputs.
+        logit_cap: Squash the logits to `cap * tanh(logit / cap)`.
+        head_mask: Multiplies each head's output.
+        key_gain: Scales the initial key projection.
         output_gain: Scales the initial output projection.
         dropout: Of the attention pattern. It acts only if the module is given a `dropout` key.
     """
@@ -73,6 +86,11 @@ class Attention(nn.Module):
     key_heads: int | None = None
     use_bias: bool = False
     attend_to_self: bool = True
+    window: int | None = None
+    length_scaling: bool = False
+    logit_cap: float | None = None
+    head_mask: Bool[Array, " head"] | None = None
+    key_gain: float = 1.0
     output_gain: float = 1.0
     dropout: float = 0.0
 
@@ -82,7 +100,7 @@ class Attention(nn.Module):
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
         self.query = dense(heads * self.geometry.query_key_width, self.use_bias)
-        self.key = dense(key_heads * self.geometry.query_key_width, self.use_bias)
+        self.key = dense(key_heads * self.geometry.query_key_width, self.use_bias, self.key_gain)
         self.value = dense(key_heads * (self.value_width or width // heads), self.use_bias)
         self.output = dense(width, self.use_bias, self.output_gain)
 
@@ -106,10 +124,13 @@ class Attention(nn.Module):
         queries = tap("rotated_query", self.encoding.rotate(queries, at_queries, self.geometry))
         keys = tap("rotated_key", self.encoding.rotate(keys, at_keys, self.geometry))
 
-        logits = tap("logits", attention_logits(queries, keys) + self._bias(queries, pairs))
-        visible = pairs.key <= pairs.query if self.attend_to_self else pairs.key < pairs.query
-        pattern = tap("pattern", attention_pattern(logits, visible))
-        heads = tap("head_output", mix_values(dropped(self, pattern, self.dropout), values))
+        logits = attention_logits(queries, keys) + self._bias(queries, pairs)
+        logits = tap("logits", self._adjusted(logits, pairs))
+        pattern = tap("pattern", attention_pattern(logits, self._visible(pairs)))
+        heads = mix_values(dropped(self, pattern, self.dropout), values)
+        if self.head_mask is not None:
+            heads = heads * self.head_mask[None, None, :, None]
+        heads = tap("head_output", heads)
         return self.output(jax.lax.collapse(heads, 2))
 
     def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:
@@ -121,16 +142,49 @@ class Attention(nn.Module):
         rotated_query: Float[Array, "batch head feature"],
         keys: Float[Array, "batch token #slot head feature"],
         scale: Int[Array, " batch"] | None,
+        features: Int[Array, " kept"] | slice = ALL_FEATURES,
     ) -> Float[Array, "batch head token token"]:
-        """The logit that the query after these tokens would give to each token in each slot."""
-        batch, count, _, heads, features = keys.shape
+        """The logit that the query after these tokens would give to each token in each slot.
+
+        `features` leaves the other features of the keys out of the product.
+        """
+        batch, count, _, heads, width = keys.shape
         slots = jnp.arange(count)
         # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors in place of n * n.
-        repeated = jnp.broadcast_to(rotated_query[:, None], (batch, count, heads, features))
+        repeated = jnp.broadcast_to(rotated_query[:, None], (batch, count, heads, width))
         _, transposed = jax.vjp(lambda k: self.encoding.rotate(k, slots, self.geometry), repeated)
-        (by_slot,) = transposed(repeated)
-        content = jnp.einsum("bshf,btshf->bhts", by_slot, keys) * features**-0.5
-        return content + self._bias(rotated_query[:, None], _pairs(slots[-1:] + 1, slots, scale))
+        by_slot = transposed(repeated)[0][..., features] * width**-0.5
+        content = jnp.einsum("bshf,btshf->bhts", by_slot, keys[..., features])
+        pairs = _pairs(slots[-1:] + 1, slots, scale)
+        return self._adjusted(content + self._bias(rotated_query[:, None], pairs), pairs)
+
+    def last_row(
+        self,
+        rotated_query: Float[Array, "batch head feature"],
+        rotated_keys: Float[Array, "batch key head feature"],
+        scale: Int[Array, " batch"] | None,
+        features: Int[Array, " kept"] | slice,
+    ) -> tuple[Float[Array, "batch head key"], Bool[Array, "1 1 key"]]:
+        """The logits of the query at the last key, from some features, and what it sees."""
+        at_keys = jnp.arange(rotated_keys.shape[1])
+        pairs, query = _pairs(at_keys[-1:], at_keys, scale), rotated_query[:, None]
+        content = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], rotated_keys[..., features])
+        logits = content * query.shape[-1] ** -0.5 + self._bias(query, pairs)
+        return self._adjusted(logits, pairs)[:, :, 0], self._visible(pairs)
+
+    def _visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
+        distance = pairs.query - pairs.key
+        earlier = distance >= (0 if self.attend_to_self else 1)
+        return earlier if self.window is None else earlier & (distance < self.window)
+
+    def _adjusted(
+        self, logits: Float[Array, "batch head query key"], pairs: Pairs
+    ) -> Float[Array, "batch head query key"]:
+        if self.length_scaling:
+            logits = (
+                logits * jnp.log(pairs.query[None] + 1) / math.log(max(self.geometry.length, 2))
+            )
+        return capped(logits, self.logit_cap)
 
     def _bias(
         self, queries: Float[Array, "batch query head feature"], pairs: Pairs

@@ -39,6 +39,10 @@ class Architecture(Component):
     def module(self, signature: Signature) -> nn.Module:
         """A Linen module that maps `(tokens, scale, tap, last)` to (batch, position, output)."""
 
+    def without_frozen(self, changes: Params) -> Params:
+        """Gradients or updates, with zeros for the parameters that must stay as they are."""
+        return changes
+
 
 class Output(NamedTuple):
     logits: Float[Array, "*batch position output"]
@@ -52,6 +56,7 @@ class Model:
     architecture: Architecture
     signature: Signature
     params: Params
+    edits: tuple[Edit, ...] = ()  # Applied in every call, before that call's own.
     dropout_key: PRNGKeyArray | None = None  # Training sets it.
 
     @classmethod
@@ -62,6 +67,10 @@ class Model:
 
     def with_params(self, params: Params) -> "Model":
         return replace(self, params=params)
+
+    def with_edits(self, *edits: Edit) -> "Model":
+        """A model that always makes these edits, so that any probe can measure it under them."""
+        return replace(self, edits=(*self.edits, *edits))
 
     @property
     def module(self) -> nn.Module:
@@ -94,7 +103,7 @@ class Model:
         if last is not None and not 1 <= last <= tokens.shape[1]:
             raise InputError(f"last must be from 1 to the length, {tokens.shape[1]}, not {last}.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), len(tokens))
-        tap = Tap(edits)
+        tap = Tap([*self.edits, *edits])
         output = Output(self.module(tokens, scale, tap, last), tap.seen)
         tap.require_edits_applied()
         return jax.tree.map(lambda array: array[0], output) if single else output

@@ -9,11 +9,11 @@ model:
   residual: false
   attend_to_self: false
   position: {name: rope}
-train: {steps: 4000, batch: 64, learning_rate: 3e-2, weight_decay: 0}
+train: {steps: 1500, batch: 64, learning_rate: 3e-2, weight_decay: 0}
 evaluate: {every: 20, growth: 0.2}
 checkpoint: {every: 20}
 seed: 0
 sweep:
-  - model.position.base_angle: [0, 0.1, 0.25, 0.5, 1, 2]
+  - model.position.base_angle: [0, 0.025, 0.05, 0.1, 0.25, 1]
   - model.query_key_width: [4]
     model.position.angles: [[0.0098, 0]]  # The base angles 0.1 and 0.

@@ -1,22 +1,31 @@
 """Pure measurements of (model, task, examples)."""
 
 from jaxattn.probes.attention import Induction, Patterns, PreviousToken
-from jaxattn.probes.behaviour import Accuracy
+from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
+from jaxattn.probes.interventions import Ablate, Patch
+from jaxattn.probes.linear import LinearProbe, Subspace
+from jaxattn.probes.pairs import PairSolution
 from jaxattn.probes.scores import PlaneScores, Scores
 from jaxattn.probes.weights import WeightNorms
 
 __all__ = [
+    "Ablate",
     "Accuracy",
+    "Answer",
     "Discrepancy",
     "Induction",
     "Labelled",
+    "LinearProbe",
+    "PairSolution",
+    "Patch",
     "Patterns",
     "PlaneScores",
     "PreviousToken",
     "Probe",
     "QueriesAndKeys",
     "Scores",
+    "Subspace",
     "WeightNorms",
 ]

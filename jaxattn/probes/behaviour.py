@@ -1,8 +1,10 @@
 """What the model answers: loss, accuracy, and agreement with each heuristic."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Measurements, Probe
@@ -25,6 +27,16 @@ def example_losses(
 
 def _everywhere(holds: Shaped[Array, "batch answer"], examples: Example) -> Bool[Array, " batch"]:
     return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
+
+
+def gives(
+    task: Task,
+    logits: Float[Array, "batch answer output"],
+    answer: Shaped[Array, "batch answer"],
+    examples: Example,
+) -> Bool[Array, " batch"]:
+    """Whether the model gives `answer` at every position that counts in `examples`."""
+    return _everywhere(per_answer(task.matches, logits, answer), examples)
 
 
 def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
@@ -54,12 +66,9 @@ class Accuracy(Probe):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         def judge(batch: Example) -> tuple[Array, Array, dict[str, Array]]:
             logits = answer_logits(model, batch)
-
-            def gives(answer: Array) -> Array:
-                return _everywhere(per_answer(task.matches, logits, answer), batch)
-
-            agrees = {name: gives(guess) for name, guess in batch.heuristics.items()}
-            return example_losses(task, logits, batch), gives(batch.answer), agrees
+            agrees = {k: gives(task, logits, guess, batch) for k, guess in batch.heuristics.items()}
+            correct = gives(task, logits, batch.answer, batch)
+            return example_losses(task, logits, batch), correct, agrees
 
         losses, correct, agrees = examples.in_batches(judge)
         hard, conflicts = conflict_sets(examples)
@@ -81,3 +90,21 @@ class Accuracy(Probe):
                 stacked = jnp.stack([agrees[name] for name in names])
                 results["agrees"] = Labelled(stacked, ["heuristic", "example"], labels)
         return results
+
+
+class Answer(Probe):
+    """The `probability` of each output after one typed input, and whether each `is_expected`."""
+
+    name = "answer"
+    text: str
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        if examples.answer.dtype.kind == "f":
+            raise InputError(f"The probe answer needs classes, and {task.name} has real numbers.")
+        example, labels = task.parse(self.text), {"output": task.outputs}
+        probability = jax.nn.softmax(model(example, last=1).logits[0])
+        is_expected = jnp.arange(len(task.outputs)) == jnp.ravel(example.answer)[-1]
+        return {
+            "probability": Labelled(probability, ["output"], labels),
+            "is_expected": Labelled(is_expected, ["output"], labels),
+        }

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import Model
+from jaxattn.model import Model, Transformer
 from jaxattn.settings import Component
 from jaxattn.tasks import Task
 
@@ -66,10 +66,13 @@ class Probe(Component):
 
     def __call__(self, model: Model, task: Task, examples: Example) -> dict[str, Labelled]:
         """`measure`, on this probe's share of the examples, with every result labelled."""
-        results = self.measure(model, task, examples[: self.examples])
+        results = self.measure(model, task, self.choose(examples))
         if not isinstance(results, Mapping):
             raise InputError(f"Probe {self.name} must return a dict, as in {{'name': value}}.")
         return {name: self._labelled(name, result) for name, result in results.items()}
+
+    def choose(self, examples: Example) -> Example:
+        return examples[: self.examples]
 
     def _labelled(self, name: str, result: Any) -> Labelled:
         if not isinstance(result, Labelled):
@@ -90,3 +93,12 @@ def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch
     if not layers:
         raise InputError(f"This model has no '{site}' activations, which the probe needs.")
     return jnp.stack([activations[f"layer_{layer}.{site}"] for layer in range(layers)], axis=1)
+
+
+def transformer_of(model: Model, probe: Probe) -> Transformer:
+    if not isinstance(model.architecture, Transformer):
+        raise InputError(
+            f"The probe {probe.name} needs the model `transformer`, not "
+            f"{model.architecture.name}. Choose other probes, as in evaluate.probes=[]."
+        )
+    return model.architecture

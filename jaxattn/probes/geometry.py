@@ -8,7 +8,7 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.positions import RoPE
-from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer
+from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
 from jaxattn.tasks import Task
 
 
@@ -29,7 +29,7 @@ class Discrepancy(Probe):
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        visible = None if model.module.settings.attend_to_self else -1
+        visible = None if transformer_of(model, self).attend_to_self else -1
 
         def gaps(batch: Example) -> Array:
             activations = model(batch, last=1).activations
@@ -50,7 +50,7 @@ class QueriesAndKeys(Probe):
     examples: PositiveInt | None = 4
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        encoding = model.module.settings.position
+        encoding = transformer_of(model, self).position
         if not isinstance(encoding, RoPE):
             raise InputError(f"queries_and_keys needs RoPE, and this member has {encoding.name}.")
         activations, planes = (

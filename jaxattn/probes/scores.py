@@ -1,21 +1,22 @@
 """Positional and symbolic scores of whole heads, and of each RoPE plane."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.positions import RoPE
-from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer
+from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
 from jaxattn.probes.swaps import Blocks, swap_scores
 from jaxattn.tasks import Task
 
@@ -41,7 +42,11 @@ class _SwapProbe(Probe):
         """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        blocks = self._blocks(examples.tokens.shape[1])
+        return self.of(model, examples)
+
+    def of(self, model: Model, examples: Example) -> dict[str, Labelled]:
+        """Scores need no task."""
+        blocks = self.blocks(examples.tokens.shape[1])
         results = examples.in_batches(
             lambda batch: self._per_example(model, batch, blocks), size=32
         )
@@ -50,7 +55,7 @@ class _SwapProbe(Probe):
             for name, values in results.items()
         }
 
-    def _blocks(self, length: int) -> Blocks:
+    def blocks(self, length: int) -> Blocks:
         query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
         if isinstance(self.block_size, int):
             edges = [*range(start, query, self.block_size), query]
@@ -65,13 +70,23 @@ class _SwapProbe(Probe):
             raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
         return Blocks(tuple(edges))
 
+    def _swappable(self, model: Model, blocks: Blocks) -> Bool[np.ndarray, "1 layer 1 block"]:
+        """The blocks that lie wholly inside each layer's window."""
+        settings, query = transformer_of(model, self), blocks.edges[-1]
+        reach = np.array([settings.window(layer) or np.inf for layer in range(settings.layers)])
+        inside = query - np.array(blocks.edges[:-1]) < reach[:, None]
+        if inside.sum(axis=1).min() < 2:
+            raise InputError(
+                f"A window of {reach.min():.0f} tokens holds fewer than two blocks to swap. "
+                "Use smaller blocks."
+            )
+        return inside[None, :, None]
 
-def _slot_logits(
-    model: Model, activations: dict[str, Array], batch: Example, query: int
-) -> Float[Array, "batch layer head token slot"]:
-    module, layers = model.module, by_layer(activations, "pattern").shape[1]
-    each = [module.slot_logits(activations, layer, query, batch.scale) for layer in range(layers)]
-    return jnp.stack(each, axis=1)
+
+def _of_each_layer(model: Model, method: Callable, activations: dict, *arguments: Any) -> Any:
+    layers = range(model.module.settings.layers)
+    each = [method(activations, layer, *arguments) for layer in layers]
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=1), *each)
 
 
 class Scores(_SwapProbe):
@@ -79,6 +94,7 @@ class Scores(_SwapProbe):
 
     A head that looks only at itself gets arbitrary scores, so it also gives the `entropy` of the
     query's attention in nats, and its `swappable_attention`: the share on the slots that move.
+    With a `fixed_prefix`, `prefix_attention` is the share on that.
 
     Attributes:
         level: `layer` swaps the hidden vectors that enter each layer, in closed form. `input` swaps
@@ -89,19 +105,25 @@ class Scores(_SwapProbe):
     level: Literal["layer", "input"] = "layer"
 
     def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
-        activations, query = model(batch).activations, blocks.edges[-1]
+        swappable, query = self._swappable(model, blocks), blocks.edges[-1]
+        activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
-            moved = blocks.moved(_slot_logits(model, activations, batch, query))
+            method = model.module.slot_logits
+            moved = blocks.moved(_of_each_layer(model, method, activations, query, batch.scale))
         else:
             moved = _moved_at_input(model, batch, blocks)
-        scores = swap_scores(blocks.pooled(moved), blocks.mean(attention), self.temperature)
-        return {
-            "positional": scores[0],
-            "symbolic": scores[1],
+        means = blocks.mean(attention)
+        positional, symbolic = swap_scores(blocks.pooled(moved), means, self.temperature, swappable)
+        results = {
+            "positional": positional,
+            "symbolic": symbolic,
             "entropy": entr(attention).sum(axis=-1),
-            "swappable_attention": attention[..., self.fixed_prefix : query].sum(axis=-1),
+            "swappable_attention": jnp.sum(means * (swappable * np.diff(blocks.edges)), axis=-1),
         }
+        if self.fixed_prefix:
+            results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
+        return results
 
 
 def _moved_at_input(
@@ -134,47 +156,37 @@ class PlaneScores(_SwapProbe):
 
     name = "plane_scores"
 
-    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        results, encoding = (
-            dict(super().measure(model, task, examples)),
-            model.module.settings.position,
-        )
+    def of(self, model: Model, examples: Example) -> dict[str, Labelled]:
+        results, encoding = super().of(model, examples), transformer_of(model, self).position
         if isinstance(encoding, RoPE):
-            results["plane_angle"] = Labelled(
-                encoding.plane_angles(model.module.geometry), ["plane"]
-            )
+            angles = encoding.plane_angles(model.module.geometry)
+            results["plane_angle"] = Labelled(angles, ["plane"])
         return results
 
     def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
-        activations, query = model(batch).activations, blocks.edges[-1]
-        settings, geometry = model.module.settings, model.module.geometry
-        is_rope = isinstance(settings.position, RoPE)
-        pairs = settings.position.plane_features(geometry) if is_rope else np.zeros((0, 2), int)
-        planes = (pairs[..., None] == np.arange(geometry.query_key_width)).any(axis=1)
-        parts = planes if planes.any(axis=0).all() else np.vstack([planes, ~planes.any(axis=0)])
+        swappable, module = self._swappable(model, blocks), model.module
+        shared = model(batch).activations, blocks.edges[-1], batch.scale
 
-        def score(features: Bool[Array, " feature"]) -> dict[str, Array]:
-            kept = {
-                site: value * features[None, None, None]
-                if site.endswith("rotated_query")
-                else value
-                for site, value in activations.items()
-            }
-            slot_logits = _slot_logits(model, kept, batch, query)
-            logits = jnp.diagonal(slot_logits, axis1=-2, axis2=-1)
-            if settings.attend_to_self:
-                own = by_layer(activations, "logits")[..., query, query]
-                if is_rope:
-                    products = by_layer(kept, "rotated_query") * by_layer(kept, "rotated_key")
-                    own = products[:, :, query].sum(axis=-1) * geometry.query_key_width**-0.5
-                logits = jnp.concatenate([logits, own[..., None]], axis=-1)
-            pooled, attention = blocks.pooled(blocks.moved(slot_logits)), jax.nn.softmax(logits)
-            positional, symbolic = swap_scores(pooled, blocks.mean(attention), self.temperature)
-            return {"positional": positional, "symbolic": symbolic, "share": logits.std(axis=-1)}
+        def score(features: Int[Array, " kept"]) -> dict[str, Array]:
+            moved = blocks.moved(_of_each_layer(model, module.slot_logits, *shared, features))
+            attention, spread = _of_each_layer(model, module.attention_row, *shared, features)
+            positional, symbolic = swap_scores(
+                blocks.pooled(moved), blocks.mean(attention), self.temperature, swappable
+            )
+            return {"positional": positional, "symbolic": symbolic, "share": spread}
 
-        scored = {k: jnp.moveaxis(v, 0, -1) for k, v in jax.lax.map(score, parts).items()}
-        scored["share"] /= jnp.maximum(scored["share"].sum(axis=-1, keepdims=True), 1e-30)
-        results = {f"plane_{k}": v[..., : len(planes)] for k, v in scored.items() if is_rope}
-        if len(parts) > len(planes):
-            results |= {f"unrotated_{name}": values[..., -1] for name, values in scored.items()}
+        encoding, results = module.settings.position, {}
+        unrotated, total = np.arange(module.geometry.query_key_width), jnp.float32(1e-30)
+        if isinstance(encoding, RoPE):
+            planes = encoding.plane_features(module.geometry)
+            unrotated = np.setdiff1d(unrotated, planes)
+            for name, values in jax.lax.map(score, planes).items():
+                results[f"plane_{name}"] = jnp.moveaxis(values, 0, -1)
+            total += results["plane_share"].sum(axis=-1)
+        if len(unrotated):
+            results |= {f"unrotated_{k}": v for k, v in score(jnp.asarray(unrotated)).items()}
+            total += results["unrotated_share"]
+            results["unrotated_share"] /= total
+        if isinstance(encoding, RoPE):
+            results["plane_share"] /= total[..., None]
         return results

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 def swap_scores(
     slot_logits: Float[Array, "*axes slot slot"],
     attention: Float[Array, "*axes slot"],
     temperature: float,
+    swappable: Bool[np.ndarray, "*#axes slot"] | None = None,
 ) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
     """The positional and symbolic score, from M[token, slot] and the query's attention D.
 
@@ -20,14 +21,23 @@ def swap_scores(
     ignores the softmax's denominator, so only the direction of each vector is needed:
 
         v is parallel to (exp M[i,i], exp M[j,j]), and v' to (exp M[j,i], exp M[i,j]).
+
+    Only pairs of `swappable` slots count.
     """
     i, j = np.triu_indices(attention.shape[-1], k=1)
-    before = jnp.arctan(jnp.exp(slot_logits[..., j, j] - slot_logits[..., i, i]))
-    after = jnp.arctan(jnp.exp(slot_logits[..., i, j] - slot_logits[..., j, i]))
-    weights = jax.nn.softmax(jnp.abs(attention[..., i] - attention[..., j]) / temperature)
-    positional = jnp.sum(weights * jnp.cos(after - before), axis=-1)
-    symbolic = jnp.sum(weights * jnp.sin(after + before), axis=-1)
+    before = _unit_vector(slot_logits[..., j, j] - slot_logits[..., i, i])
+    after = _unit_vector(slot_logits[..., i, j] - slot_logits[..., j, i])
+    counted = None if swappable is None else swappable[..., i] & swappable[..., j]
+    gaps = jnp.abs(attention[..., i] - attention[..., j])
+    weights = jax.nn.softmax(gaps / temperature, where=counted)
+    positional = jnp.sum(weights * (after[0] * before[0] + after[1] * before[1]), axis=-1)
+    symbolic = jnp.sum(weights * (after[0] * before[1] + after[1] * before[0]), axis=-1)
     return positional, symbolic
+
+
+def _unit_vector(lead: Float[Array, "*axes"]) -> tuple[Array, Array]:
+    """The direction of (1, exp lead), without overflow."""
+    return jnp.sqrt(jax.nn.sigmoid(-2 * lead)), jnp.sqrt(jax.nn.sigmoid(2 * lead))
 
 
 @dataclass(frozen=True)
@@ -71,9 +81,12 @@ class Blocks:
         """M for whole blocks. Mean attention needs the log-mean-exp of logits, not their mean."""
         if len(self) == moved.shape[-2]:
             return moved
-        pieces = jnp.split(moved, np.array(self.edges[1:-1]) - self.edges[0], axis=-2)
-        means = [jax.nn.logsumexp(piece, axis=-2) - np.log(piece.shape[-2]) for piece in pieces]
-        return jnp.stack(means, axis=-2)
+        starts, sizes = np.array(self.edges[:-1]) - self.edges[0], np.diff(self.edges)
+        places = np.arange(sizes.max())[:, None]
+        # Blocks are padded to one size, since a slice for each of hundreds compiles slowly.
+        padded = moved[..., starts + np.minimum(places, sizes - 1), :]
+        shares = np.where(places < sizes, -np.log(sizes), -np.inf).astype(np.float32)
+        return jax.nn.logsumexp(padded + jnp.broadcast_to(shares[..., None], padded.shape), axis=-3)
 
     def owners(self) -> Int[np.ndarray, " token"]:
         return np.repeat(np.arange(len(self)), np.diff(self.edges))

@@ -2,6 +2,8 @@
 
 from jaxattn.report.curves import plot_curves, plot_strata
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
+from jaxattn.report.heads import plot_frequencies, plot_head_plane, plot_scores
+from jaxattn.report.maps import plot_map, plot_subspace
 from jaxattn.report.overview import plot_overview
 from jaxattn.report.planes import plot_plane_scores, plot_queries_and_keys
 from jaxattn.report.style import panels, save_figure
@@ -11,12 +13,17 @@ __all__ = [
     "panels",
     "plot_behaviour",
     "plot_curves",
+    "plot_frequencies",
     "plot_head_paths",
+    "plot_head_plane",
     "plot_head_scores",
+    "plot_map",
     "plot_overview",
     "plot_plane_scores",
     "plot_queries_and_keys",
+    "plot_scores",
     "plot_strata",
+    "plot_subspace",
     "plot_transitions",
     "save_figure",
 ]

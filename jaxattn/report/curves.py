@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.report.style import colour, figure_of, legend, literal, prepared, step_axis
@@ -26,6 +27,8 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
         )
         ax.fill_between(median.index, values.min(), values.max(), alpha=0.15, lw=0, color=shade)
         ax.set_ylabel(literal(curve.name or "").replace("_", " "))
+        if median.index.dtype.kind == "i" and ax.get_xscale() == "linear":
+            ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.set_xlabel(literal(short_key(along)).replace("_", " "))
     legend(ax)
     return figure_of(ax)

@@ -4,6 +4,7 @@ YAML's own guesses are unsafe here: it reads `1e-3` as text, `010` as 8 and `no`
 """
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,24 @@ MAX_VALUES = 50_000  # Counted after aliases are expanded.
 MAX_DEPTH = 20
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """The nested settings in a YAML or JSON file, in UTF-8 or UTF-16, with or without a BOM."""
+def read_text(path: Path, most_bytes: int) -> str:
+    """A file in UTF-8 or UTF-16, with or without a BOM."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Is it a settings file?")
-        text = content.decode(json.detect_encoding(content))
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise InputError(f"{path} is over {most_bytes:,} bytes. Is it the right file?")
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The nested settings in a YAML or JSON file."""
+    text = read_text(path, MAX_FILE_BYTES)
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs between values; YAML does not.
     settings = _parse(text, str(path))
@@ -47,7 +53,8 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"'{assignment}' is not KEY=VALUE, as in train.steps=200.")
         if key in settings:
             raise InputError(f"{key} is given twice. Keep one.")
-        settings[key] = _parse(value, key)
+        has_hash = re.match(r"[^\"'\[{].*\s#", value)  # YAML would drop the rest as a comment.
+        settings[key] = value if has_hash else _parse(value, key)
     return settings
 
 

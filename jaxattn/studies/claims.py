@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 import pydantic
 
 import jaxattn
+from jaxattn.analysis.timeline import describe_settings
 from jaxattn.api.progress import Reporter
 from jaxattn.store.files import atomically
 
 if TYPE_CHECKING:
+    import xarray as xr
     from matplotlib.figure import Figure
 
 Comparison = Literal[">=", ">", "<="]
@@ -62,7 +64,14 @@ class Study:
         holds = _COMPARE[comparison](float(measured), threshold)
         self._add(claim, float(measured), comparison=comparison, threshold=threshold, holds=holds)
 
-    def report(self, claim: str, measured: Mapping[str, SupportsFloat]) -> None:
+    def report(self, claim: str, measured: Mapping[str, SupportsFloat] | xr.DataArray) -> None:
+        """Named figures, or an array, whose figures are named by their labels."""
+        if not isinstance(measured, Mapping):
+            cells = measured.stack(cell=measured.dims).to_series().items()
+            measured = {
+                describe_settings(dict(zip(map(str, measured.dims), at, strict=True))): value
+                for at, value in cells
+            }
         self._add(claim, {name: float(value) for name, value in measured.items()})
 
     def draw(self, name: str, figure: Figure) -> None:

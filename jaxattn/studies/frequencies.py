@@ -107,6 +107,12 @@ def two_planes(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     single, double = accuracy[accuracy[ANGLE].notnull()], accuracy[accuracy[ANGLE].isnull()]
     gain = double.median(skipna=False) - by_angle(single).max()
     study.check("5. Partial induction: two planes - the best single plane", gain, ">=", 0.1)
+    # One slow enough plane can solve the task too, so the gap depends on how long training is.
+    longer = {"train.steps": 4500, "sweep": [{ANGLE: [0.05, 0.1]}]}
+    later = final(study.train("partial-induction", longer, seeds=SEEDS, label="one-plane-longer"))
+    study.report(
+        "5. Partial induction: one plane, trained 3 times as long", by_angle(later.accuracy)
+    )
 
     figure, ax = report.panels(1, 1)
     ax.axhline(double.median(), color="black", linestyle=":", label="partial induction, 2 planes")

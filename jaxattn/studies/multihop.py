@@ -80,9 +80,11 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     lead = (accuracy["letter"] - accuracy["number"]).sel(length=TRAINED_LENGTH + 100)
     study.check("4. With 100 extra tokens: letter - number accuracy", lead, ">=", 0.2)
 
+    long = tasks.Letter(extra_tokens=100).batch(jax.random.key(study.seed), 1024)
     examples = runs["letter"].examples
     shortcut = examples.heuristics["unique_letter"] == examples.answer
     baseline = {f"{h} hops": shortcut[examples.strata["hops"] == h].mean() for h in range(1, 5)}
+    baseline["100 extra tokens"] = np.mean(long.heuristics["unique_letter"] == long.answer)
     study.report("6. Letter: accuracy of picking a target with a unique letter", baseline)
 
     figure, axes = report.panels(1, 3)

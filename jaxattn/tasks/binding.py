@@ -2,30 +2,21 @@
 
 import string
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.tasks.contract import Task
-from jaxattn.tasks.sampling import below
+from jaxattn.tasks.programs import DIGITS, Program, Sampler, first_digit, read_program
+from jaxattn.tasks.sampling import below, weighted
 
-DIGITS = 10
-_MAX_ATTEMPTS = 1000
-
-
-class Program(NamedTuple):
-    """A program whose constants are not chosen yet. Lines count from 0."""
-
-    left: Int[Array, " line"]
-    right: Int[Array, " line"]  # The variable read, or -1 for a constant.
-    depth: Int[Array, " variable"]  # Of each variable at the end; 0 if it is undefined.
-    root: Int[Array, " variable"]  # The line whose constant it holds.
+_MARKS = "=;#:"
 
 
 class Binding(Task):
@@ -37,7 +28,10 @@ class Binding(Task):
         depth: The longest chain. Depth 1 holds a constant directly. All depths are equally likely.
         constant_probability: Of each line after the first.
         reassign: Whether a variable may be assigned more than once.
-        tokens: `line` gives a line one position, the sum of a left and a right embedding.
+        tokens: `line` gives a line one position, the sum of a left and a right embedding. `char`
+            gives it four, as in `a=3;`, and the query three.
+        pairs: `seen` never gives variable number v the digit v mod 10. `unseen` does so on the
+            answer's line, always, and nowhere else.
     """
 
     name = "binding"
@@ -46,7 +40,8 @@ class Binding(Task):
     depth: int = Field(default=3, ge=1)
     constant_probability: float = Field(default=0.3, ge=0, le=1)
     reassign: bool = True
-    tokens: Literal["line"] = "line"
+    tokens: Literal["line", "char"] = "line"
+    pairs: Literal["all", "seen", "unseen"] = "all"
 
     @pydantic.model_validator(mode="after")
     def _programs_exist(self) -> "Binding":
@@ -60,9 +55,10 @@ class Binding(Task):
 
     @property
     def vocabulary(self) -> Sequence[str]:
-        """Right sides (digits, then variables), left sides, and the query's mark."""
+        """Digits and variables, then the marks or, for whole lines, left sides and the query's."""
         letters = string.ascii_lowercase[: self.variables]
-        return [*string.digits, *letters, *(f"{letter}=" for letter in letters), "#"]
+        rest = _MARKS if self.tokens == "char" else [*(f"{letter}=" for letter in letters), "#"]
+        return [*string.digits, *letters, *rest]
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -70,11 +66,11 @@ class Binding(Task):
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
-        return {"depth": range(1, self.depth + 1)}
+        return {"depth": range(1, self.depth + 1), "answer_line": range(1, self.lines + 1)}
 
     @property
     def relation(self) -> Relation:
-        """Self, previous line, other. Binding depends on content, so no relation is ideal."""
+        """Self, previous position, other. Binding depends on content, so no relation is ideal."""
         return Relation(lambda query, key, scale: jnp.minimum(query - key, 2), count=3)
 
     def sample(self, key: PRNGKeyArray) -> Example:
@@ -84,101 +80,92 @@ class Binding(Task):
         return self._sample(key, held_out=True)
 
     def describe(self, example: Example) -> str:
-        vocabulary = self.vocabulary
-        text = " ".join(vocabulary[left] + vocabulary[right] for left, right in example.tokens)
-        return f"{text}: -> {example.answer[0]}"
+        return f"{self._program(example)} -> {example.answer[0]}"
+
+    def parse(self, text: str) -> Example:
+        program = read_program(text, self.variables)
+        return Example(self._tokens(program), program.value())
+
+    def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
+        """Another constant at the chain's `root`, or on a `distractor` line, or another `query`."""
+        program, noise = self._program(example), jax.random.uniform(key, (2,))
+        chain, answer = program.chain(), program.value()
+
+        def with_new_digit(lines: Bool[Array, " line"]) -> Example:
+            line, digits = weighted(lines, noise[0]), jnp.arange(DIGITS)
+            digit = weighted((digits != answer) & (digits != program.right[line]), noise[1])
+            changed = program._replace(right=program.right.at[line].set(digit))
+            return Example(self._tokens(changed), digit, lines.any())
+
+        values = jax.vmap(program.value)(jnp.arange(self.variables))
+        others = (values >= 0) & (values != answer)
+        asked = program._replace(queried=weighted(others, noise[0]) % self.variables)
+        return {
+            "root": with_new_digit(chain == 1),
+            "distractor": with_new_digit((chain == 0) & (program.right < DIGITS)),
+            "query": Example(self._tokens(asked), values[asked.queried], others.any()),
+        }
+
+    def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
+        """The chain's right sides by depth, the query, and all lines that are off the chain."""
+        chain, positions = self._program(example).chain(), jnp.arange(len(example.tokens))
+        span = 4 if self.tokens == "char" else 1
+        depths = jnp.append(chain, -1)[positions // span]
+        is_right_side = positions % span == span // 2
+        names = ["root", *(f"depth_{depth}" for depth in range(2, self.depth + 1))]
+        roles = {name: (depths == depth) & is_right_side for depth, name in enumerate(names, 1)}
+        last = len(positions) - 1
+        ends = {"query": last - 1, "colon": last} if self.tokens == "char" else {"query": last}
+        return (
+            roles
+            | {name: positions == at for name, at in ends.items()}
+            | {"off_chain": depths == 0}
+        )
+
+    def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
+        """The `answer`, the queried variable's `name`, and the `state`: every variable's value."""
+        program = self._program(example)
+        state = jax.vmap(program.value)(jnp.arange(self.variables))
+        return {"answer": program.value(), "name": DIGITS + program.queried, "state": state}
 
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
-        depth, program, noise = self._program_of_any_depth(key)
-        queried = _choose(program.depth == depth, noise[-1])
-        digits = below(DIGITS, noise[:-1])
-        right = jnp.where(program.right < 0, digits, DIGITS + program.right)
-        first_digit = _first_digit(program.left, right, noise[0], held_out)
-        right = right.at[0].set(first_digit)
+        shape = self.lines, self.variables, self.depth, self.constant_probability, self.reassign
+        depth, skeleton, noise = Sampler(*shape).draw(key)
+        queried = weighted(skeleton.depth == depth, noise[-1])
+        left, root = skeleton.left, skeleton.root[queried]
 
-        left = DIGITS + self.variables + jnp.append(program.left, self.variables)
+        choices = DIGITS if self.pairs == "all" else DIGITS - 1
+        right = jnp.where(skeleton.right < 0, below(choices, noise[:-1]), DIGITS + skeleton.right)
+        right = right.at[0].set(first_digit(left, right, choices, noise[0], held_out))
+        if self.pairs != "all":
+            right = jnp.where(right < DIGITS, (left + 1 + right) % DIGITS, right)
+        if self.pairs == "unseen":
+            right = right.at[root].set(left[root] % DIGITS)
+
         return Example(
-            tokens=jnp.stack([left, jnp.append(right, DIGITS + queried)], axis=1),
-            answer=right[program.root[queried]],
-            mask=program.depth[queried] == depth,
-            strata={"depth": depth},
+            tokens=self._tokens(Program(left, right, queried)),
+            answer=right[root],
+            mask=skeleton.depth[queried] == depth,
+            strata={"depth": depth, "answer_line": root + 1},
             heuristics={
                 "line_1": right[0],
                 "line_2": jnp.where(right[1] < DIGITS, right[1], ABSTAIN),
             },
         )
 
-    def _program_of_any_depth(
-        self, key: PRNGKeyArray
-    ) -> tuple[Int[Array, ""], Program, Float[Array, " spare"]]:
-        """A depth, a program that ends with a chain that deep, and noise that is still unused.
+    def _tokens(self, program: Program) -> Int[Array, "length *part"]:
+        left, right, queried = program
+        rest = DIGITS + self.variables
+        if self.tokens == "line":
+            lefts = rest + jnp.append(left, self.variables)
+            return jnp.stack([lefts, jnp.append(right, DIGITS + queried)], axis=1)
+        equals, end, mark, colon = rest + jnp.arange(len(_MARKS))
+        lines = jnp.stack(jnp.broadcast_arrays(DIGITS + left, equals, right, end), axis=1)
+        return jnp.append(lines, jnp.array([mark, DIGITS + queried, colon]))
 
-        The depth is drawn once and programs are redrawn until one fits, so depths stay balanced.
-        Each attempt takes all its noise in one call, since calls are what cost time.
-        """
-
-        def unfit(state: tuple) -> Array:
-            attempt, depth, program, _ = state
-            return (attempt < _MAX_ATTEMPTS) & ~jnp.any(program.depth == depth)
-
-        def retry(state: tuple) -> tuple:
-            attempt, depth, _, _ = state
-            noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
-            depth = jnp.where(attempt == 0, 1 + below(self.depth, noise[-1, 0]), depth)
-            return attempt + 1, depth, self._program(noise[:-1, :3]), noise[:, 3]
-
-        by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
-        empty = Program(by_line, by_line, by_variable, by_variable)
-        start = jnp.array(0), jnp.array(1), empty, jnp.zeros(self.lines + 1)
-        return jax.lax.while_loop(unfit, retry, start)[1:]
-
-    def _program(self, noise: Float[Array, "line 3"]) -> Program:
-        variables = jnp.arange(self.variables)
-
-        def write_line(
-            state: tuple[Array, Array], inputs: tuple
-        ) -> tuple[tuple, tuple[Array, Array]]:
-            (depth, root), (line, noise) = state, inputs
-            is_constant = (line == 0) | (noise[0] < self.constant_probability)
-            weights = jnp.where(depth >= self.depth, 1, depth**3)
-            right = jnp.where(is_constant, -1, _choose(weights, noise[1]))
-            read = variables == right
-            left = _choose(~read if self.reassign else depth == 0, noise[2])
-            written = variables == left
-            root = jnp.where(written, jnp.where(is_constant, line, jnp.sum(root * read)), root)
-            depth = jnp.where(written, 1 + jnp.sum(depth * read), depth)
-            return (depth, root), (left, right)
-
-        undefined = jnp.zeros_like(variables)
-        inputs = jnp.arange(self.lines), noise
-        variables_at_end, lines = jax.lax.scan(write_line, (undefined, undefined), inputs)
-        return Program(*lines, *variables_at_end)
-
-
-def _choose(
-    weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
-) -> Int[Array, ""]:
-    """An index with probability in proportion to its weight."""
-    # Several times faster than jnp.cumsum and argmax on so few options.
-    cumulative = jnp.sum(jnp.tri(len(weights), dtype=int) * weights[None], axis=1)
-    return jnp.sum(cumulative <= below(cumulative[-1], noise))
-
-
-def _first_digit(
-    left: Int[Array, " line"], right: Int[Array, " line"], noise: Float[Array, ""], held_out: bool
-) -> Int[Array, ""]:
-    """Line 1's constant, which keeps training and held-out programs apart.
-
-    A hash of the rest of the program reserves one digit for evaluation. Training takes the other
-    nine. The digit is uniform in both sets, and no program can be in both.
-    """
-    lines = jnp.arange(len(left))
-    words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
-    reserved = (_scramble(_scramble(words).sum()) % DIGITS).astype(int)
-    return reserved if held_out else (reserved + 1 + below(DIGITS - 1, noise)) % DIGITS
-
-
-def _scramble(words: Array) -> Array:
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        words = (words ^ (words >> 15)) * jnp.uint32(multiplier)
-    return words ^ (words >> 16)
+    def _program(self, example: Example) -> Program:
+        tokens = example.tokens
+        if self.tokens == "char":
+            return Program(tokens[:-3:4] - DIGITS, tokens[2:-3:4], tokens[-2] - DIGITS)
+        left, right = tokens.T
+        return Program(left[:-1] - DIGITS - self.variables, right[:-1], right[-1] - DIGITS)

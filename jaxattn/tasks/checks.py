@@ -25,6 +25,7 @@ def check_task(task: Task, examples: int = 512) -> None:
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
     check_examples(task, training)
     check_examples(task, held_out)
+    check_heuristics(task, held_out)
     task.describe(held_out[0])
     logits = jnp.zeros((*training.answer.shape, len(task.outputs)))
     for method in (task.loss, task.matches):
@@ -48,6 +49,19 @@ def check_examples(task: Task, examples: Example) -> None:
         raise InputError(f"Task {task.name}: {problem}.")
 
 
+def check_heuristics(task: Task, examples: Example) -> None:
+    """Phases need examples that no heuristic gets right."""
+    ignored = ~np.asarray(examples.mask)
+    solved = [
+        ((one == examples.answer) | ignored).all(axis=1) for one in examples.heuristics.values()
+    ]
+    if np.any(solved, axis=0).all():
+        raise InputError(
+            f"Task {task.name}: its heuristics get every example right, so no model can be told "
+            "from them. Make the task harder, or drop a heuristic."
+        )
+
+
 def _problems(task: Task, examples: Example) -> Iterator[str]:
     tokens, answer, mask = examples.tokens, examples.answer, np.asarray(examples.mask)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (2, 3):
@@ -65,9 +79,6 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
         for name, guess in examples.heuristics.items():
             given = guess[mask & (guess != ABSTAIN)]
             yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
-    solved = [((guess == answer) | ~mask).all(axis=1) for guess in examples.heuristics.values()]
-    if np.any(solved, axis=0).all():
-        yield "its heuristics get every example right, so no model can be told from them"
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
     if set(examples.strata) != set(task.strata):

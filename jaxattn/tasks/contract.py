@@ -1,5 +1,6 @@
 """The contract that every task keeps."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from jaxattn.errors import InputError
-from jaxattn.examples import Example
+from jaxattn.errors import InputError, suggest
+from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.settings import Component
 
@@ -75,11 +76,42 @@ class Task(Component):
         shown = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]
         return f"{' '.join(words)} -> {' '.join(shown)}"
 
+    def parse(self, text: str) -> Example:
+        """One typed input, as `describe` writes it. Its answer is `ABSTAIN` if that is unknown."""
+        numbers = {word: number for number, word in enumerate(self.vocabulary)}
+        words = text.partition("->")[0].split()
+        parts = [[word] if word in numbers else word.split(",") for word in words]
+        for part in itertools.chain(*parts):
+            if part not in numbers:
+                raise InputError(
+                    f"Task {self.name} has no token '{part}'. {suggest(part, numbers)}"
+                )
+        if len(set(map(len, parts))) != 1:
+            raise InputError("Type tokens with spaces between them, as in the run's examples.")
+        tokens = jnp.array([[numbers[part] for part in word] for word in parts])
+        return Example(tokens[:, 0] if tokens.shape[1] == 1 else tokens, jnp.array([ABSTAIN]))
+
+    def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
+        """Changed copies of one example, for patching to draw on. The first is the default.
+
+        A copy's `answer` is where the change should lead, and its `mask` is false if the change
+        cannot be made. Every task also has `other_example`.
+        """
+        return {}
+
+    def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
+        """Named sets of one example's positions, which line up patches across examples."""
+        return {"query": jnp.arange(len(example.tokens)) == len(example.tokens) - 1}
+
+    def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
+        """Labels of one example for linear probes: tokens, outputs, or `ABSTAIN`."""
+        return {"answer": example.answer[-1]}
+
     def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
         """`size` independent examples, each with an answer axis and a mask."""
         sample = self.sample_held_out if held_out else self.sample
         try:
-            return jax.vmap(lambda key: _complete(sample(key)))(jax.random.split(key, size))
+            return jax.vmap(lambda key: completed(sample(key)))(jax.random.split(key, size))
         except jax.errors.JAXTypeError as error:
             raise InputError(
                 f"Task {self.name}: sample must work under jax.jit and jax.vmap. Use jnp.where in "
@@ -87,7 +119,8 @@ class Task(Component):
             ) from error
 
 
-def _complete(example: object) -> Example:
+def completed(example: object) -> Example:
+    """One example with an answer axis and a mask."""
     if not isinstance(example, Example):
         raise InputError(f"A task must sample a jaxattn.Example, not {type(example).__name__}.")
     answer = jnp.atleast_1d(example.answer)

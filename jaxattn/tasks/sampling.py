@@ -5,7 +5,7 @@ sampler. So the samplers draw all their noise at once.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 def below(
@@ -20,3 +20,12 @@ def ranks(noise: Float[Array, " item"]) -> Int[Array, " item"]:
     order = jnp.arange(len(noise))
     earlier_tie = (noise[None] == noise[:, None]) & (order[None] < order[:, None])
     return jnp.sum((noise[None] < noise[:, None]) | earlier_tie, axis=1)
+
+
+def weighted(
+    weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
+) -> Int[Array, ""]:
+    """An index with probability in proportion to its weight."""
+    # Several times faster than jnp.cumsum and argmax on so few options.
+    cumulative = jnp.sum(jnp.tri(len(weights), dtype=int) * weights[None], axis=1)
+    return jnp.sum(cumulative <= below(cumulative[-1], noise))

@@ -1,16 +1,21 @@
-"""Theory that runs: hand-built heads, the multi-hop mechanisms, and bounds. After Urrutia et al."""
+"""Theory that runs: hand-built weights and mechanisms, bounds, and stationary points."""
 
 from jaxattn.theory.bounds import exclusion_sides, index_discrepancy, retrieval_discrepancy
 from jaxattn.theory.heads import index_head, partial_induction_head, retrieval_head
 from jaxattn.theory.mechanisms import solve_letter, solve_number
+from jaxattn.theory.pair_solutions import pair_solution
+from jaxattn.theory.stationary import reduced_loss, stationary_points
 
 __all__ = [
     "exclusion_sides",
     "index_discrepancy",
     "index_head",
+    "pair_solution",
     "partial_induction_head",
+    "reduced_loss",
     "retrieval_discrepancy",
     "retrieval_head",
     "solve_letter",
     "solve_number",
+    "stationary_points",
 ]

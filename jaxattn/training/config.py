@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
@@ -16,7 +16,7 @@ from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.settings.tracing import traced_numbers
 from jaxattn.tasks import Task
-from jaxattn.training.optimizers import AdamW, Optimizer
+from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 
 MAX_STEPS = 10_000_000
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -26,6 +26,7 @@ Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 class Training(Settings):
     steps: Steps = 1000
     batch: PositiveInt = 64
+    fixed_batch: bool = False
     learning_rate: Traced[NonNegativeFloat] = 1e-3
     optimizer: Optimizer = AdamW()
     weight_decay: Traced[NonNegativeFloat] = 0.01
@@ -35,6 +36,16 @@ class Training(Settings):
     decay_steps: Traced[Steps | None] = None
     final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
     group_size: int | None = Field(default=None, ge=1, le=1024)
+
+    @model_validator(mode="after")
+    def _line_search_sees_the_true_loss(self) -> Self:
+        is_plain = self.fixed_batch and self.clip_norm is None and not self.weight_decay
+        if isinstance(self.optimizer, LBFGS) and not is_plain:
+            raise ValueError(
+                "lbfgs searches along the exact gradient of one batch. Set "
+                "train.fixed_batch=true, train.clip_norm=null and train.weight_decay=0."
+            )
+        return self
 
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """The learning rate of the update that leads to `step`."""

@@ -47,6 +47,18 @@ class SGD(Optimizer):
         )
 
 
+class LBFGS(Optimizer):
+    """L-BFGS on a fixed batch. The rate is the first step that its line search tries."""
+
+    name = "lbfgs"
+    memory: int = Field(default=10, ge=1, le=1000)
+
+    def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
+        # Without a tolerance, every step after convergence would search 20 times through rounding.
+        search = optax.scale_by_zoom_linesearch(20, tol=1e-10, initial_guess_strategy="one")
+        return optax.lbfgs(rate, self.memory, linesearch=search)
+
+
 class Muon(Optimizer):
     """Muon on the layers' matrices, and AdamW at `adam_rate_ratio` times the rate on the rest."""
 

@@ -34,7 +34,9 @@ def signature_of(task: Task) -> Signature:
 
 def training_batch(config: Config, step: Int[Array, ""]) -> Example:
     """The batch of the update that leads to `step`: a pure function of the data seed and step."""
-    key = jax.random.fold_in(_key(_TRAIN, config.data_seed), step)
+    key = jax.random.fold_in(
+        _key(_TRAIN, config.data_seed), 1 if config.train.fixed_batch else step
+    )
     return config.task.batch(key, config.train.batch)
 
 
@@ -82,15 +84,18 @@ def update(
         return example_losses(config.task, logits, batch).mean()
 
     loss, gradients = jax.value_and_grad(loss_of)(model.params)
+    gradients = config.model.without_frozen(gradients)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
         gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / norm), gradients)
 
     rate = train.rate(step)
-    optimizer = train.optimizer.build(rate, train.weight_decay)
+    optimizer = optax.with_extra_args_support(train.optimizer.build(rate, train.weight_decay))
     layout = jax.eval_shape(optimizer.init, model.params)
     memory = jax.tree.map_with_path(lambda path, _: state.optimizer[_name(path)], layout)
-    changes, memory = optimizer.update(gradients, memory, model.params)
+    line_search = {"value": loss, "grad": gradients, "value_fn": loss_of}
+    changes, memory = optimizer.update(gradients, memory, model.params, **line_search)
+    changes = config.model.without_frozen(changes)  # Momentum and weight decay would move them.
     params = flatten_dict(optax.apply_updates(model.params, changes), sep=".")
 
     # A diverged member becomes all NaN, so that it can never pass for a working one.

@@ -1,0 +1,236 @@
+"""`score`: the positional and symbolic scores of pretrained models, alone or as a trajectory."""
+
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxattn.analysis.datasets import save
+from jaxattn.api.progress import Reporter
+from jaxattn.errors import InputError
+from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
+from jaxattn.pretrained.layerwise import run_by_layer
+from jaxattn.pretrained.prompts import MAX_PROMPTS, Tokenised, tokenise
+from jaxattn.probes import PlaneScores, Scores
+from jaxattn.settings.base import Settings, validate
+from jaxattn.store.files import reading
+
+ModelSource = str | os.PathLike | LanguageModel
+
+
+class _Options(Settings):
+    blocks: Literal["sentence"] | PositiveInt
+    temperature: PositiveFloat
+    fixed_prefix: NonNegativeInt
+    bos: bool | None
+    planes: bool
+    masked_planes: tuple[NonNegativeInt, ...]
+
+
+def score(
+    model: ModelSource | Sequence[ModelSource],
+    prompts: str | Prompt | Sequence[str | Prompt] | None = None,
+    *,
+    revisions: Sequence[str] | None = None,
+    blocks: int | Literal["sentence"] | None = None,
+    temperature: float = 1e-4,
+    fixed_prefix: int = 1,
+    bos: bool | None = False,
+    planes: bool = True,
+    masked_planes: Iterable[int] = (),
+    tokenizer: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Each head's scores at the last token, as the mean and spread over prompts.
+
+    Args:
+        model: A Hugging Face name, a folder or a `LanguageModel`. A list is a trajectory, whose
+            results have `member` and `step` axes like those of a run.
+        prompts: By default, `name_colour_prompts()`.
+        revisions: Of one named model, which makes a trajectory too.
+        blocks: Swap sentences, or this many tokens at a time. By default, sentences of the default
+            prompts, and single tokens of yours.
+        fixed_prefix: Leading tokens that are never swapped.
+        bos: Whether to put the BOS token first. None does what the model's tokenizer would.
+        planes: Whether to score each RoPE plane too.
+        masked_planes: Also give the answer's probability with these planes masked in every head.
+        tokenizer: A name or folder, for checkpoints that were saved without theirs.
+        out: A folder that keeps each model's results as they finish, so that a repeat resumes.
+    """
+    blocks = ("sentence" if prompts is None else 1) if blocks is None else blocks
+    written: dict[str, Any] = {
+        "blocks": blocks,
+        "temperature": temperature,
+        "fixed_prefix": fixed_prefix,
+    }
+    written |= {"bos": bos, "planes": planes, "masked_planes": list(masked_planes)}
+    options, texts = validate(_Options, written), _listed(prompts)
+    sources = _sources(model, revisions)
+    results: list[xr.Dataset] = []
+    names_by_digest: dict[str, str] = {}
+    for source, revision in sources:
+        loaded = (
+            source
+            if isinstance(source, LanguageModel)
+            else load(source, revision, tokenizer=tokenizer)
+        )
+        digest = loaded.digest()
+        if digest in names_by_digest:
+            earlier = names_by_digest[digest]
+            warnings.warn(f"{loaded.name} has the same weights as {earlier}.", stacklevel=2)
+        names_by_digest.setdefault(digest, loaded.name)
+        found = _kept_or_measured(loaded, digest, texts, options, out, Reporter(progress))
+        results.append(found.assign_coords(checkpoint=loaded.name, digest=digest))
+        del loaded  # Before the next one is loaded.
+    is_single = revisions is None and isinstance(model, str | os.PathLike | LanguageModel)
+    return results[0] if is_single else _trajectory(results)
+
+
+def _listed(prompts: str | Prompt | Sequence[str | Prompt] | None) -> list[Prompt]:
+    if prompts is None:
+        return name_colour_prompts()
+    given = [prompts] if isinstance(prompts, str | Prompt) else prompts
+    is_list = isinstance(given, Sequence) and 1 <= len(given) <= MAX_PROMPTS
+    if not is_list or not all(isinstance(one, str | Prompt) for one in given):
+        raise InputError(
+            f"prompts must be text or a list of 1 to {MAX_PROMPTS:,} texts. For a file, use "
+            "jaxattn.pretrained.read_prompts."
+        )
+    return [Prompt(one) if isinstance(one, str) else one for one in given]
+
+
+def _sources(model: Any, revisions: Sequence[str] | None) -> list[tuple[ModelSource, str | None]]:
+    models = [model] if isinstance(model, str | os.PathLike | LanguageModel) else list(model)
+    listed = [revisions] if isinstance(revisions, str) else revisions
+    if not models or (listed is not None and not listed):
+        raise InputError("There is nothing to score. Give at least one model or revision.")
+    if listed and (len(models) > 1 or isinstance(models[0], LanguageModel)):
+        raise InputError("Revisions go with one model's name. Give either those or several models.")
+    return [(models[0], one) for one in listed] if listed else [(one, None) for one in models]
+
+
+def _kept_or_measured(
+    model: LanguageModel,
+    digest: str,
+    prompts: list[Prompt],
+    options: _Options,
+    out: str | os.PathLike | None,
+    reporter: Reporter,
+) -> xr.Dataset:
+    is_usual = model.tokenizer.encode("").ids[:1] == [model.bos_token]
+    bos = is_usual if options.bos is None else options.bos
+    tokenised = [tokenise(model, one, options.blocks, options.fixed_prefix, bos) for one in prompts]
+    request = repr((digest, [tuple(vars(one).values()) for one in tokenised], prompts, options))
+    name = f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.nc"
+    path = Path(out, "finished", name).expanduser() if out else None
+    if path and path.is_file():
+        with reading(path, "Delete it: it is recomputed when it is missing."):
+            return xr.load_dataset(path, engine="h5netcdf")
+
+    masked = model.without_planes(options.masked_planes) if options.masked_planes else None
+    layers = len(prompts) * model.architecture.layers * (2 if masked else 1)
+    with reporter.bar("Scoring layers", layers) as advance:
+        each = [_one_prompt(model, masked, one, options, advance) for one in tokenised]
+    results = _over_prompts(each).assign_coords(text=("prompt", [one.text for one in prompts]))
+    results.attrs = {
+        "blocks": str(options.blocks),
+        "temperature": options.temperature,
+        "fixed_prefix": options.fixed_prefix,
+        "bos": int(bos),
+    }
+    if path:
+        save(results, path)
+    return results
+
+
+def _one_prompt(
+    model: LanguageModel,
+    masked: LanguageModel | None,
+    prompt: Tokenised,
+    options: _Options,
+    advance: Any,
+) -> xr.Dataset:
+    probes = tuple(
+        kind(
+            temperature=options.temperature,
+            fixed_prefix=prompt.fixed_prefix,
+            block_size=prompt.block_sizes,
+        )
+        for kind in ((Scores, PlaneScores) if options.planes else (Scores,))
+    )
+    log_probabilities, found = run_by_layer(model.model, prompt.ids, probes, advance)
+    results = xr.Dataset(
+        {
+            name: xr.DataArray(got.values, [(dim, list(labels)) for dim, labels in got.axes])
+            for name, got in found.items()
+        }
+    )
+    if "prefix_attention" not in results:
+        results["prefix_attention"] = xr.zeros_like(results.entropy)
+    top = np.argsort(-log_probabilities)[:5]
+    answer = int(top[0]) if prompt.answer is None else prompt.answer
+    results = results.assign(
+        token_id=("position", list(prompt.ids)),
+        token=("position", [_text(model, token) for token in prompt.ids]),
+        block=("position", prompt.block_of_each_token()),
+        top_token_id=("rank", top),
+        top_log_probability=("rank", log_probabilities[top]),
+        answer=_text(model, answer),
+        answer_probability=np.exp(log_probabilities[answer]),
+    )
+    if masked:
+        without, _ = run_by_layer(masked.model, prompt.ids, on_layer=advance)
+        results["masked_answer_probability"] = np.exp(without[answer])
+    return results
+
+
+def _text(model: LanguageModel, token: int) -> str:
+    # netCDF cannot hold a null character.
+    return model.tokenizer.decode([token], skip_special_tokens=False).replace("\0", "\\0")
+
+
+def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Means and standard deviations for the heads. The rest stays by prompt, padded with -1."""
+    longest = max(one.sizes["position"] for one in each)
+    padded = [
+        one.assign_coords(position=range(one.sizes["position"])).reindex(
+            position=range(longest), fill_value={"token_id": -1, "block": -1, "token": ""}
+        )
+        for one in each
+    ]
+    joined = xr.concat(padded, "prompt", data_vars="all").assign_coords(prompt=range(len(each)))
+    for name, values in list(joined.items()):
+        if "layer" in values.dims:
+            joined[name] = values.mean("prompt", skipna=False)
+            joined[f"{name}_std"] = values.std("prompt", skipna=False)
+    if "plane_angle" in joined:
+        joined["plane_angle"] = each[0].plane_angle
+    return joined
+
+
+def _trajectory(results: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Steps are the numbers that end the names, if those differ, and otherwise 0, 1, ..."""
+    names = [str(one.checkpoint.item()) for one in results]
+    endings = [re.search(r"(?:step|checkpoint|iter)\D{0,2}(\d+)[^/@]*/?$", name) for name in names]
+    steps = [int(ending[1]) for ending in endings if ending]
+    if len(set(steps)) < len(results):
+        steps = list(range(len(results)))
+    for name, one in zip(names, results, strict=True):
+        if one.sizes != results[0].sizes or not np.array_equal(one.token_id, results[0].token_id):
+            raise InputError(
+                f"{name} has other shapes or tokens than {names[0]}, so they are not one "
+                "trajectory. Score them apart."
+            )
+    by_step = xr.concat(results, "step", data_vars="all", coords="different", compat="equals")
+    by_step = by_step.assign_coords(
+        step=steps, checkpoint=("step", names), digest=("step", [r.digest.item() for r in results])
+    )
+    return by_step.sortby("step").expand_dims(member=[0])

@@ -1,0 +1,125 @@
+"""A model's files, from a local folder or the Hugging Face Hub. None is code or a pickle."""
+
+import importlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.settings.files import read_text
+
+_MAX_JSON_BYTES = 10_000_000
+_WEIGHTS = "model.safetensors"
+
+
+def extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(
+            f"Pretrained models need {name}, from the `pretrained` extra. In a clone of jaxattn, "
+            "run: pip install '.[pretrained]'"
+        ) from None
+
+
+class ModelFiles:
+    def __init__(self, source: str | os.PathLike, revision: str | None = None) -> None:
+        self.source, self.revision, path = str(source), revision, Path(source).expanduser()
+        self.folder = path if os.path.isdir(path) else None  # noqa: PTH112 (names may be too long)
+        looks_local = not isinstance(source, str) or source.startswith((".", "/", "~"))
+        if not self.folder and (looks_local or os.path.lexists(path)):
+            raise InputError(f"{source} is not a folder. Give the one that holds config.json.")
+        if self.folder and revision:
+            raise InputError(f"{source} is a local folder, so it has no revisions. Leave them out.")
+
+    def find(self, name: str) -> Path | None:
+        if self.folder:
+            return self.folder / name if (self.folder / name).is_file() else None
+        path = self._download(name)
+        if path:  # The branch may move, so take every later file from the same commit.
+            self.revision = path.parent.name
+        return path
+
+    def require(self, name: str, mend: str = "Is it a whole Hugging Face model?") -> Path:
+        if path := self.find(name):
+            return path
+        raise InputError(f"{self.source} has no {name}. {mend}")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(read_text(path, _MAX_JSON_BYTES))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON ({error}). Save or fetch it again.") from None
+        if not isinstance(content, dict):
+            raise InputError(f"{path} holds no JSON object. Save or fetch it again.")
+        return content
+
+    def shards(self) -> list[Path]:
+        if single := self.find(_WEIGHTS):
+            return [single]
+        index = self.find(f"{_WEIGHTS}.index.json")
+        if index is None:
+            raise InputError(
+                f"{self.source} has no {_WEIGHTS}. Pickled weights (.bin, .pt) are never loaded, "
+                "since they can run code. If you trust them, convert them with transformers' "
+                "save_pretrained, and give that folder."
+            )
+        names = sorted(set(map(str, self.read_json(index).get("weight_map", {}).values())))
+        if not names or any(Path(name).name != name for name in names):
+            raise InputError(f"{index} must list files of its own folder under weight_map.")
+        return [self.require(name) for name in names]
+
+    def _download(self, name: str) -> Path | None:
+        hub, errors = extra("huggingface_hub"), extra("huggingface_hub.errors")
+        try:
+            return Path(hub.hf_hub_download(self.source, name, revision=self.revision))
+        except errors.GatedRepoError:
+            problem = (
+                "is gated. Accept its terms on its Hugging Face page, then run `hf auth login`"
+            )
+        except errors.RevisionNotFoundError:
+            problem = (
+                f"has no revision '{self.revision}'. See the branches on its Hugging Face page"
+            )
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = (
+                "is neither a folder nor a model on the Hugging Face Hub. Check its name, or run "
+                "`hf auth login` if it is private"
+            )
+        except errors.LocalEntryNotFoundError as error:
+            known = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            if known is not None:  # The cache remembers that there is no such file.
+                return None
+            reason = str(error.__cause__ or "offline").strip().partition("\n")[0][:120]
+            problem = (
+                f"cannot be fetched, and its {name} is not in the cache ({reason}). Check the "
+                "name and the network, or give a local folder"
+            )
+        except errors.EntryNotFoundError:
+            return None
+        except OSError as error:
+            reason = str(error).strip().partition("\n")[0][:120]
+            problem = f"cannot be fetched ({reason}). Check the name, or give a local folder"
+        raise InputError(f"{self.source} {problem}.")
+
+
+def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """One at a time, as float32. Importing JAX has taught NumPy bfloat16."""
+    safetensors = extra("safetensors")
+    try:
+        with safetensors.safe_open(shard, framework="numpy") as file:
+            names = list(file.keys())
+        for name in names:
+            # Opened anew each time: pages of a mapped file count as memory until it is closed.
+            with safetensors.safe_open(shard, framework="numpy") as file:
+                kind = file.get_slice(name).get_dtype()
+                if name.endswith(".weight") and kind not in ("F64", "F32", "F16", "BF16"):
+                    raise InputError(f"{name} is {kind}. Use weights that are not quantised.")
+                yield name, file.get_tensor(name).astype(np.float32)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"Cannot read {shard} ({error}). Save or fetch it again.") from None

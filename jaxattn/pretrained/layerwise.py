@@ -1,0 +1,67 @@
+"""Running a large model one layer at a time, so that one layer's attention is in memory at once.
+
+Each layer becomes a model of its own, whose input is edited to be the output of the one before.
+The usual probes measure it, and all layers share a compilation.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxattn.examples import Example
+from jaxattn.model import Edit, Model, Signature, Transformer
+from jaxattn.probes import Labelled, PlaneScores, Scores
+from jaxattn.training.compiling import pinned_numerics
+
+
+def run_by_layer(
+    model: Model,
+    tokens: Sequence[int],
+    probes: tuple[Scores | PlaneScores, ...] = (),
+    on_layer: Callable[[int], None] = lambda _: None,
+) -> tuple[Float[np.ndarray, " vocabulary"], dict[str, Labelled]]:
+    """The next token's log-probabilities, and the probes' results for every layer."""
+    whole = model.architecture
+    assert isinstance(whole, Transformer)
+    shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}
+    with pinned_numerics():
+        ids, results = jnp.array([tokens]), []
+        hidden = jnp.asarray(shared["tokens"]["embedding"])[ids] * whole.embedding_scale
+        for layer in range(whole.layers):
+            single = whole.model_copy(update={"layers": 1, "windows": (whole.window(layer),)})
+            params = shared | {"layer_0": model.params[f"layer_{layer}"]}
+            hidden, logits, found = _one_layer(single, model.signature, probes, params, ids, hidden)
+            results.append(jax.device_get(found))
+            on_layer(1)
+        log_probabilities = np.asarray(jax.nn.log_softmax(logits))
+    return log_probabilities, {name: _joined([one[name] for one in results]) for name in results[0]}
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _one_layer(
+    architecture: Transformer,
+    signature: Signature,
+    probes: tuple[Scores | PlaneScores, ...],
+    params: dict[str, Any],
+    tokens: Int[Array, "1 length"],
+    hidden: Float[Array, "1 length width"],
+) -> tuple[Float[Array, "1 length width"], Float[Array, " vocabulary"], dict[str, Labelled]]:
+    """The layer's output, the last logits if it were the final layer, and the probes' results."""
+    plain = Model(architecture, signature, params)
+    model, examples = plain.with_edits(Edit("layer_0.input", hidden)), Example(tokens, tokens)
+    output = model(tokens).activations["layer_0.output"]
+    logits = plain(tokens[:, -1:], edits=[Edit("layer_0.output", output[:, -1:])]).logits
+    found = {name: got for probe in probes for name, got in probe.of(model, examples).items()}
+    return output, logits[0, 0], found
+
+
+def _joined(layers: Sequence[Labelled]) -> Labelled:
+    dims = [dim for dim, _ in layers[0].axes]
+    if "layer" not in dims:
+        return layers[0]
+    return Labelled(np.concatenate([layer.values for layer in layers]), dims)

@@ -1,0 +1,150 @@
+"""Prompts: the built-in ones, those in a file, and their tokens and blocks."""
+
+import json
+import os
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.pretrained.language_model import LanguageModel
+from jaxattn.settings.files import read_text
+
+MAX_FACTS = 256
+MAX_PROMPTS = 1000
+MAX_TOKENS = 4096
+MAX_BLOCKS = 1024
+_MAX_FILE_BYTES = 4_000_000
+_COLOURS = ("red", "green", "blue", "yellow", "black", "white", "pink", "purple", "brown", "orange")
+_SENTENCE_END = re.compile(r"[.!?][\"'”)]*(?=\s)|\n+")
+
+BlockRule = Literal["sentence"] | int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`answer` is the text that should follow. Only its first token is looked at."""
+
+    text: str
+    answer: str | None = None
+
+
+def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
+    """Prompts such as `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`."""
+    if not 2 <= facts <= MAX_FACTS or not 1 <= count <= MAX_PROMPTS:
+        raise InputError(
+            f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
+            f"not {facts} and {count}."
+        )
+    everyone = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
+    draws, prompts = random.Random(seed), []
+    for _ in range(count):
+        liked = {name: draws.choice(_COLOURS) for name in draws.sample(everyone, facts)}
+        asked = draws.choice(list(liked)[1:])  # The first name may be in the fixed prefix.
+        listed = " ".join(f"{name} likes {colour}." for name, colour in liked.items())
+        prompts.append(Prompt(f"{listed} {asked} likes", f" {liked[asked]}"))
+    return prompts
+
+
+def read_prompts(path: str | os.PathLike) -> list[Prompt]:
+    """A text file with a prompt on each line, or a .json list or .jsonl lines of prompts.
+
+    In JSON, a prompt is a string, or an object with `text` and perhaps `answer`.
+    """
+    path = Path(path).expanduser()
+    text, kind = read_text(path, _MAX_FILE_BYTES), path.suffix.lower()
+    if kind in (".csv", ".tsv", ".xlsx") or "\0" in text:
+        raise InputError(f"{path} is not a list of prompts. Save it as text, one on each line.")
+    lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
+    try:
+        entries = json.loads(text) if kind == ".json" else lines
+        entries = list(map(json.loads, lines)) if kind == ".jsonl" else entries
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}). Mend it, or name it .txt.") from None
+    if not isinstance(entries, list) or not 1 <= len(entries) <= MAX_PROMPTS:
+        raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.")
+    return [_prompt(entry, f"{path}, prompt {n}") for n, entry in enumerate(entries, 1)]
+
+
+def _prompt(entry: object, where: str) -> Prompt:
+    match {"text": entry} if isinstance(entry, str) else entry:
+        case {"text": str(text), **rest} if rest.keys() <= {"answer"}:
+            if isinstance(answer := rest.get("answer"), str | None):
+                return Prompt(text, answer)
+    raise InputError(f'{where}: must be a string, or {{"text": "...", "answer": "..."}}.')
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    """A prompt's tokens: a fixed prefix, blocks that can swap, and last the query."""
+
+    ids: tuple[int, ...]
+    fixed_prefix: int
+    block_sizes: tuple[int, ...]
+    answer: int | None
+
+    def block_of_each_token(self) -> list[int]:
+        """-1 for a token that never moves."""
+        blocks = np.repeat(np.arange(len(self.block_sizes)), self.block_sizes).tolist()
+        return [*[-1] * self.fixed_prefix, *blocks, -1]
+
+
+def tokenise(
+    model: LanguageModel, prompt: Prompt, blocks: BlockRule, fixed_prefix: int, bos: bool
+) -> Tokenised:
+    quoted = f"The prompt {prompt.text[:40]!r}"
+    if bos and model.bos_token is None:
+        raise InputError(f"{model.name} has no bos_token_id. Score it without BOS (--no-bos).")
+    most = min(MAX_TOKENS, model.model.signature.token_shape[0])
+    encoded = _encode(model, prompt.text[: 100 * most])
+    ids: list[Any] = [model.bos_token, *encoded.ids] if bos else encoded.ids
+    if len(ids) > most or len(prompt.text) > 100 * most:
+        raise InputError(f"{quoted} is over the limit of {most:,} tokens. Shorten it.")
+
+    query = len(ids) - 1
+    if blocks == "sentence":
+        ends = [match.end() for match in _SENTENCE_END.finditer(prompt.text)]
+        sentences = np.searchsorted(ends, [end - 1 for _, end in encoded.offsets], side="right")
+        starts = (np.flatnonzero(np.diff(sentences)) + 1 + bos).tolist()
+    else:
+        starts = list(range(fixed_prefix, query, blocks))
+    edges = [fixed_prefix, *(start for start in starts if fixed_prefix < start < query), query]
+    if len(edges) < 3:
+        raise InputError(
+            f"{quoted} is too short: its {len(ids)} tokens leave fewer than two blocks to swap "
+            f"between the fixed prefix ({fixed_prefix}) and the last. Lengthen it, or use "
+            "smaller blocks."
+        )
+    if len(edges) - 1 > MAX_BLOCKS:
+        raise InputError(
+            f"{quoted} has {len(edges) - 1:,} slots to swap, and the limit is {MAX_BLOCKS:,}. "
+            "Use larger blocks, as with --blocks sentence."
+        )
+    answer = _first_token_of_answer(model, prompt, encoded.ids)
+    return Tokenised(tuple(ids), fixed_prefix, tuple(np.diff(edges).tolist()), answer)
+
+
+def _encode(model: LanguageModel, text: str) -> Any:
+    try:
+        encoded = model.tokenizer.encode(text, add_special_tokens=False)
+    except TypeError:
+        raise InputError(f"The prompt {text[:40]!r} is not valid Unicode. Use UTF-8.") from None
+    if max(encoded.ids, default=0) >= model.model.signature.vocabulary_size:
+        raise InputError(f"The tokenizer gives tokens that {model.name} lacks. Use its own.")
+    return encoded
+
+
+def _first_token_of_answer(model: LanguageModel, prompt: Prompt, ids: list[int]) -> int | None:
+    if prompt.answer is None:
+        return None
+    whole = _encode(model, prompt.text + prompt.answer).ids
+    if whole[: len(ids)] != ids or len(whole) == len(ids):
+        raise InputError(
+            f"The answer {prompt.answer!r} does not begin a new token after its prompt. "
+            "Start it with a space."
+        )
+    return whole[len(ids)]

@@ -1,0 +1,100 @@
+"""Choosing the examples to intervene on, and asking a task for their counterfactuals and roles."""
+
+import operator
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+from pydantic import PositiveInt
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.examples import Example
+from jaxattn.probes.contract import Probe
+from jaxattn.tasks.contract import Task, completed
+
+OTHER_EXAMPLE = "other_example"
+
+_COMPARE = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    "==": operator.eq,
+    "=": operator.eq,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+
+
+class SelectiveProbe(Probe):
+    """
+    Attributes:
+        where: Conditions on strata, such as `depth>=2`. The first examples that meet all are used.
+    """
+
+    examples: PositiveInt | None = 256
+    where: str | tuple[str, ...] = ()
+
+    def choose(self, examples: Example) -> Example:
+        """Shapes are static, so if too few qualify, the rest stay with their masks false."""
+        examples = jax.tree.map(jnp.asarray, examples)
+        meets = jnp.ones(len(examples), bool)
+        for condition in [self.where] if isinstance(self.where, str) else self.where:
+            meets &= _holds(condition, examples)
+        masked = replace(examples, mask=jnp.asarray(examples.mask) & meets[:, None])
+        return masked[jnp.argsort(~meets, stable=True)[: self.examples]]
+
+
+def _holds(condition: str, examples: Example) -> Bool[Array, " batch"]:
+    match = re.fullmatch(rf"\s*(\w+)\s*({'|'.join(_COMPARE)})\s*(-?\d{{1,9}})\s*", condition)
+    if not match:
+        raise InputError(f"where needs conditions such as depth>=2, not '{condition}'.")
+    if match[1] not in examples.strata:
+        raise InputError(
+            f"The task has no stratum '{match[1]}'. {suggest(match[1], examples.strata)}"
+        )
+    return _COMPARE[match[2]](examples.strata[match[1]], int(match[3]))
+
+
+def counts(examples: Example) -> Bool[Array, " batch"]:
+    return jnp.asarray(examples.mask).any(axis=1)
+
+
+def of_each(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
+    """A task's method over a batch. JAX would sort the keys of a plain dict."""
+    return jax.vmap(lambda *one: OrderedDict(method(*one)))(*batched)
+
+
+def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Example:
+    """One for each example. Its mask is false unless both count and their answers differ."""
+
+    def made(example: Example, key: Array) -> dict[str, Example]:
+        return {name: completed(one) for name, one in task.counterfactuals(example, key).items()}
+
+    # Always the same keys, so that every member and step sees the same counterfactuals.
+    kinds = of_each(made, examples, jax.random.split(jax.random.key(0), len(examples)))
+    kinds[OTHER_EXAMPLE] = others(examples)
+    kind = kind or next(iter(kinds))
+    if kind not in kinds:
+        raise InputError(f"Task {task.name} has no counterfactual '{kind}'. {suggest(kind, kinds)}")
+    changed = kinds[kind]
+    for part in ("tokens", "answer"):
+        shapes = [getattr(one, part).shape[1:] for one in (changed, examples)]
+        if shapes[0] != shapes[1]:
+            raise InputError(
+                f"The counterfactual '{kind}' has {part} of shape {shapes[0]}, and its example "
+                f"{shapes[1]}. Patching lines up positions, so give both the same length."
+            )
+    mask = jnp.asarray(changed.mask) & jnp.asarray(examples.mask)
+    differs = jnp.any(mask & (changed.answer != examples.answer), axis=1, keepdims=True)
+    scale = examples.scale if changed.scale is None else changed.scale
+    return replace(changed, mask=mask & differs, scale=scale)
+
+
+def others(examples: Example) -> Example:
+    """For each example, the next of those that count. `choose` has put them first."""
+    return examples[(jnp.arange(len(examples)) + 1) % jnp.maximum(counts(examples).sum(), 1)]

@@ -1,0 +1,192 @@
+"""What can be read linearly from an activation, and the subspace that holds it.
+
+Both probes fit on the even-numbered examples and test on the odd ones, afresh for each model.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+from pydantic import NonNegativeFloat, PositiveInt
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.model import Edit, Model
+from jaxattn.probes.behaviour import gives
+from jaxattn.probes.contract import Labelled, Measurements
+from jaxattn.probes.counterfactuals import SelectiveProbe, counterfactuals_of, counts, of_each
+from jaxattn.probes.sites import role_positions, sites_named
+from jaxattn.tasks import Task
+
+_FIT_STEPS = 300
+
+
+class Classifier(NamedTuple):
+    mean: Float[Array, " feature"]
+    weights: Float[Array, "feature slot label"]
+    bias: Float[Array, "slot label"]
+
+    def accuracy(
+        self, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
+    ) -> Float[Array, ""]:
+        logits = jnp.tensordot(vectors - self.mean[None], self.weights, 1) + self.bias[None]
+        return (logits.argmax(axis=-1) == labels).mean(where=labels != ABSTAIN)
+
+
+def fit(
+    vectors: Float[Array, "batch feature"],
+    labels: Int[Array, "batch slot"],
+    classes: int,
+    components: int | None,
+    penalty: float,
+) -> Classifier:
+    """Softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
+    wanted = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
+    known = wanted.sum(axis=-1, keepdims=True)
+    mean = vectors.mean(axis=0)
+    variances, axes = jnp.linalg.eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
+    # Scaled to a largest variance of 1, at which a step of 1 is stable.
+    basis = axes[:, -(components or 0) :] * jax.lax.rsqrt(jnp.maximum(variances[-1], 1e-12))
+    inputs = (vectors - mean[None]) @ basis
+    absent = jnp.where(wanted.any(axis=0), 0, -1e9)
+
+    def step(index: Array, state: tuple) -> tuple:
+        ahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
+        shares = jax.nn.softmax(jnp.tensordot(inputs, ahead[0], 1) + ahead[1][None])
+        errors = (shares * known - wanted) / jnp.maximum(known.sum(axis=0, keepdims=True), 1)
+        weights = ahead[0] - jnp.tensordot(inputs.T, errors, 1)
+        sparse = jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - penalty, 0)
+        return (sparse, ahead[1] - errors.sum(axis=0)), state[0]
+
+    start = jnp.zeros((basis.shape[1], *absent.shape)), absent
+    (weights, bias), _ = jax.lax.fori_loop(0, _FIT_STEPS, step, (start, start))
+    return Classifier(mean, jnp.tensordot(basis, weights, 1), bias)
+
+
+class _Reader(SelectiveProbe):
+    """
+    Attributes:
+        concept: One of the task's `concepts`.
+        site: A site without heads, in each layer in turn.
+        at: The role whose last position is read. By default, the last position of all.
+        components: Principal components that the classifier may use. By default, all.
+        penalty: On the L1 norm of its weights.
+    """
+
+    examples: PositiveInt | None = 2048
+    concept: str = "answer"
+    site: str = "output"
+    at: str | None = None
+    components: PositiveInt | None = None
+    penalty: NonNegativeFloat = 1e-4
+
+    def _positions(self, task: Task, examples: Example) -> Int[Array, " batch"]:
+        """-1 where an example lacks the role."""
+        length = examples.tokens.shape[1]
+        if self.at is None:
+            return jnp.full(len(examples), length - 1)
+        held = role_positions(of_each(task.roles, examples), self.at)
+        return jnp.max(jnp.where(held, jnp.arange(length)[None], -1), axis=1)
+
+    def _labels(self, task: Task, examples: Example) -> Int[Array, "batch slot"]:
+        concepts = of_each(task.concepts, examples)
+        if self.concept not in concepts:
+            raise InputError(
+                f"The task has no concept '{self.concept}'. {suggest(self.concept, concepts)}"
+            )
+        labels = concepts[self.concept].reshape(len(examples), -1)
+        if labels.dtype.kind not in "iu" or len(examples) < 4:
+            raise InputError(f"Probe {self.name} needs integer labels, and 4 examples or more.")
+        usable = counts(examples) & (self._positions(task, examples) >= 0)
+        return jnp.where(usable[:, None], labels, ABSTAIN)
+
+    def _vectors(
+        self, model: Model, examples: Example, positions: Int[Array, " batch"]
+    ) -> Iterator[tuple[int, str, Float[Array, "batch feature"]]]:
+        activations = model(examples).activations
+        for layer, site in sites_named(self.site, activations).items():
+            if activations[site].ndim != 3:
+                raise InputError(f"Probe {self.name} needs a site without heads, such as output.")
+            yield layer, site, activations[site][jnp.arange(len(examples)), positions]
+
+    def _fitted(
+        self, task: Task, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
+    ) -> tuple[Classifier, Float[Array, ""]]:
+        classes = max(len(task.vocabulary), len(task.outputs))
+        classifier = fit(vectors[::2], labels[::2], classes, self.components, self.penalty)
+        accuracy = classifier.accuracy(vectors[1::2], labels[1::2])
+        return classifier, jnp.where(labels.max() < classes, accuracy, jnp.nan)
+
+
+class LinearProbe(_Reader):
+    """`probe_accuracy`: how well each layer's activation gives a concept, over all its slots."""
+
+    name = "linear_probe"
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        labels, positions = self._labels(task, examples), self._positions(task, examples)
+        layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
+        accuracy = jax.lax.map(lambda one: self._fitted(task, one, labels)[1], jnp.stack(vectors))
+        return {"probe_accuracy": Labelled(accuracy, ["layer"], {"layer": layers})}
+
+
+class Subspace(_Reader):
+    """Find the subspace that holds a concept, and swap within it alone: `h + U U^T (h' - h)`.
+
+    `subspace_basis` spans the classifier's leading directions, and `subspace_accuracy` is the
+    classifier's. `subspace_moved`, `random_moved` and `whole_moved` are the shares of answers that
+    become the counterfactual's after a swap within it, within a random one, and of everything.
+    `subspace_point` places each tested example along the basis, and `subspace_label` labels it.
+    """
+
+    name = "subspace"
+    rank: PositiveInt = 9
+    counterfactual: str | None = None
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        labels, positions = self._labels(task, examples), self._positions(task, examples)
+        tested, at = examples[1::2], positions[1::2]
+        changed = counterfactuals_of(task, examples, self.counterfactual)[1::2]
+        mask = jax.nn.one_hot(at, tested.tokens.shape[1], dtype=bool)[..., None]
+
+        def moved(site: str, old: Array, new: Array, basis: Array) -> Float[Array, ""]:
+            edit = Edit(site, (old + (new - old) @ basis @ basis.T)[:, None], mask)
+            logits = model(tested, edits=[edit]).logits[:, -tested.answer.shape[1] :]
+            hits = gives(task, logits, changed.answer, changed)
+            return hits.mean(where=counts(changed) & (at >= 0))
+
+        rows = {}
+        runs = self._vectors(model, examples, positions), self._vectors(model, changed, at)
+        for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
+            classifier, accuracy = self._fitted(task, vectors, labels)
+            basis = self._leading_directions(classifier)
+            key = jax.random.key(layer)
+            random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0]
+            rows[layer] = {
+                "subspace_basis": basis.T,
+                "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
+                "subspace_accuracy": accuracy,
+                "subspace_moved": moved(site, vectors[1::2], new, basis),
+                "random_moved": moved(site, vectors[1::2], new, random),
+                "whole_moved": moved(site, vectors[1::2], new, jnp.eye(len(basis))),
+            }
+        stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
+        axes = {
+            "subspace_basis": ["direction", "feature"],
+            "subspace_point": ["example", "direction"],
+        }
+        return {
+            name: Labelled(values, ["layer", *axes.get(name, [])], {"layer": list(rows)})
+            for name, values in stacked.items()
+        } | {"subspace_label": Labelled(labels[1::2, 0], ["example"])}
+
+    def _leading_directions(self, classifier: Classifier) -> Float[Array, "feature rank"]:
+        # Adding one vector to every class changes no prediction, so it is no part of the concept.
+        present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
+        weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=present)
+        weights = jnp.where(present, weights, 0).reshape(len(weights), -1)
+        if self.rank > min(weights.shape):
+            raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
+        return jnp.linalg.svd(weights, full_matrices=False)[0][:, : self.rank]

@@ -1,0 +1,81 @@
+"""Which of the three hand-built solutions of the pair task a model resembles."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import PositiveInt
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import Model, PairBlock
+from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.probes.contract import Labelled, Measurements, Probe
+from jaxattn.tasks import CategoryPairs, Task
+
+Solution = Literal["mlp", "query_key", "value"]
+SOLUTIONS: tuple[Solution, ...] = ("mlp", "query_key", "value")
+_MATRICES = ("query_key", "value")
+_KINDS = ("categories", "positions")
+
+
+class PairSolution(Probe):
+    """`resemblance` to each solution, from 0 to 1, and the measurements behind it.
+
+    Those are the `block_norm` of each block of W and v, the `block_ablation_loss` with that block
+    zeroed, and `table_in_value`. docs/pairs.md defines them.
+    """
+
+    name = "pair_solution"
+    examples: PositiveInt | None = 256
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        if not (isinstance(model.architecture, PairBlock) and isinstance(task, CategoryPairs)):
+            raise InputError("pair_solution needs the task `pairs` and the model `pair_block`.")
+        params = model.params
+        query_key = params["query_key"] * model.architecture.allowed(model.signature)
+        matrices = jnp.stack([query_key, params["value"]])
+
+        def loss_without(zeroed: Array) -> Float[Array, ""]:
+            kept = dict(zip(_MATRICES, matrices * ~zeroed, strict=True))
+            logits = answer_logits(model.with_params(params | kept), examples)
+            return example_losses(task, logits, examples).mean()
+
+        is_position = np.arange(len(query_key)) >= task.categories
+        kinds = np.stack([~is_position, is_position])
+        # blocks[matrix, rows, columns] marks one block within the stacked matrices.
+        blocks = np.einsum("mn,ri,cj->mrcnij", np.eye(2, dtype=bool), kinds, kinds)
+        value_reads = blocks[1].any(axis=0)
+        cuts = [*blocks.reshape(8, *matrices.shape), *value_reads, np.zeros(matrices.shape, bool)]
+        losses = jax.lax.map(loss_without, np.stack(cuts))
+
+        # Beyond the loss of answering with the mean, which is 1, a model is no more broken.
+        harm = jnp.maximum(jnp.minimum(losses, 1) - losses[-1], 0)
+        by_block, by_read = harm[:8].reshape(2, 2, 2), harm[8:10]
+        finds_position = jnp.minimum(by_block[0, 1, 1], by_read[0])
+        compares_categories = jnp.minimum(by_block[0, 0, 0], by_read[1])
+        in_value = _share_explained(matrices[1, : task.categories, : task.categories], task.table.T)
+        routes = [finds_position * (1 - in_value), compares_categories, finds_position * in_value]
+        resemblance = jnp.stack(routes) / jnp.maximum(finds_position + compares_categories, 1)
+
+        axes = ["matrix", "rows", "columns"]
+        labels = {"matrix": _MATRICES, "rows": _KINDS, "columns": _KINDS}
+        norms = jnp.sqrt(jnp.einsum("mrcnij,nij->mrc", blocks.astype(np.float32), matrices**2))
+        return {
+            "resemblance": Labelled(resemblance, ["solution"], {"solution": SOLUTIONS}),
+            "block_norm": Labelled(norms, axes, labels),
+            "block_ablation_loss": Labelled(losses[:8].reshape(2, 2, 2), axes, labels),
+            "table_in_value": in_value,
+        }
+
+
+def _share_explained(
+    block: Float[Array, "category category"], table: Float[np.ndarray, "category category"]
+) -> Float[Array, ""]:
+    """The table's share of what is left of the block without a constant and the identity."""
+    design = np.stack([np.ones(table.size), np.eye(len(table)).ravel(), table.ravel()], axis=1)
+    basis = np.linalg.qr(design, mode="complete")[0].astype(np.float32)
+    powers = (block.ravel() @ basis) ** 2
+    return powers[2] / (powers[2:].sum() + 1e-6 * powers.sum() + 1e-30)

@@ -1,0 +1,94 @@
+"""Addressing activations: a site in every layer, and the cells into which a map cuts it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Shaped
+
+from jaxattn.errors import InputError, suggest
+
+Axis = Literal["head", "position", "role"]
+
+_BY_QUERY_AND_KEY = ("logits", "pattern")
+
+
+def sites_named(name: str, activations: Mapping[str, Array]) -> dict[int, str]:
+    """`output` is that site in each layer, and `layer_1.output` in one. Others count as layer 0."""
+    found = [site for site in activations if name in (site, site.partition(".")[2])]
+    if not found:
+        known = {*activations, *(site.rpartition(".")[2] for site in activations)}
+        raise InputError(f"Unknown site '{name}'. {suggest(name, known)}")
+    layers = [site.partition(".")[0].removeprefix("layer_") for site in found]
+    return {
+        int(layer) if layer.isdigit() else 0: site
+        for layer, site in zip(layers, found, strict=True)
+    }
+
+
+def by_position(site: str, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+    """To or from (batch, position, head, ...). Logits and patterns have the head first."""
+    return array.swapaxes(1, 2) if site.endswith(_BY_QUERY_AND_KEY) else array
+
+
+def role_positions(roles: Mapping[str, Array], name: str) -> Bool[Array, "batch length"]:
+    if name not in roles:
+        raise InputError(f"The task has no role '{name}'. {suggest(name, roles)}")
+    return roles[name]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The cells of a map: each is a layer, some of each example's positions, and some heads."""
+
+    labels: dict[str, Sequence]
+    layers: Bool[Array, "cell layer"]
+    positions: Bool[Array, "cell batch length"]
+    heads: Bool[Array, "cell head"]
+
+    @classmethod
+    def cut(
+        cls,
+        by: Sequence[Axis],
+        layers: Sequence[int],
+        heads: int,
+        roles: Mapping[str, Array],
+        within: Bool[Array, "batch length"],
+    ) -> "Cells":
+        length = within.shape[1]
+        every: dict[str, Sequence] = {
+            "head": range(heads),
+            "position": range(length),
+            "role": list(roles),
+        }
+        labels = {"layer": layers} | {axis: every[axis] for axis in by}
+        counts = [range(len(values)) for values in labels.values()]
+        index = dict(zip(labels, jnp.array(list(itertools.product(*counts))).T, strict=True))
+
+        def chosen(axis: str, size: int) -> Bool[Array, "cell size"]:
+            whole = jnp.ones((len(index["layer"]), size), bool)
+            return jax.nn.one_hot(index[axis], size, dtype=bool) if axis in index else whole
+
+        positions = within[None] & chosen("position", length)[:, None]
+        if "role" in by:
+            positions &= jnp.stack(list(roles.values()))[index["role"]]
+        return cls(labels, chosen("layer", len(layers)), positions, chosen("head", heads))
+
+    def shaped(self, values: Float[Array, " cell"]) -> Float[Array, "..."]:
+        return values.reshape([len(labels) for labels in self.labels.values()])
+
+
+def mask_of(
+    site: str,
+    activation: Float[Array, "..."],
+    positions: Bool[Array, "batch length"],
+    heads: Bool[Array, " head"],
+) -> Bool[Array, "..."]:
+    """An `Edit`'s mask. The final layer is computed for the last few positions only."""
+    mask = positions[:, -by_position(site, activation).shape[1] :, None]
+    return (
+        by_position(site, (mask & heads[None, None])[..., None]) if activation.ndim == 4 else mask
+    )

@@ -1,0 +1,68 @@
+"""Every head of one model at one moment: a pretrained model, or one member and step of a run."""
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
+from jaxattn.report.maps import plot_map
+from jaxattn.report.style import colour, figure_of, legend, panels, prepared
+
+_SCORES = ("positional", "symbolic")
+
+
+def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
+    """A dot for each head in the positional-symbolic plane, coloured by layer."""
+    ax, heads = prepared(ax, (4.2, 3.4)), scores[list(_SCORES)].to_dataframe().reset_index()
+    dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
+    bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
+    bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    limits = (-0.03, 1.04)
+    ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
+    return figure_of(ax)
+
+
+def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
+    """Each plane's scores against its angle: of one head, or the mean of those not selected out."""
+    ax, names = prepared(ax), [*_SCORES, "share"]
+    for index, name in enumerate(names):
+        values = scores[f"plane_{name}"]
+        values = values.mean([dim for dim in values.dims if dim != "plane"])
+        label = "share of the logit" if name == "share" else name
+        ax.plot(scores.plane_angle, values, "o-", markersize=3, color=colour(index), label=label)
+    ax.set_xscale("log" if (scores.plane_angle > 0).all() else "linear")
+    ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
+    legend(ax)
+    return figure_of(ax)
+
+
+def plot_scores(scores: xr.Dataset) -> Figure:
+    """The results of `jaxattn.score`. For a trajectory, its last step above its course."""
+    is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
+    figure, axes = panels(1 + has_planes + is_trajectory, 3)
+    rows = iter(axes.reshape(-1, 3))
+    last = scores.isel(member=0, step=-1) if is_trajectory else scores
+
+    first, *others = next(rows)
+    plot_head_plane(last, first)
+    for name, ax in zip(_SCORES, others, strict=True):
+        plot_map(last[name], (0, 1), ax)
+    if has_planes:
+        first, *others = next(rows)
+        plot_frequencies(last, first)
+        first.set_title("mean of all heads", fontsize="medium")
+        lead = ((last.positional - last.symbolic) * last.swappable_attention).to_series()
+        for name, (layer, head), ax in zip(
+            _SCORES, (lead.idxmax(), lead.idxmin()), others, strict=True
+        ):
+            plot_frequencies(last.sel(layer=layer, head=head), ax)
+            ax.get_legend().remove()
+            ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
+    if is_trajectory:
+        course, (first, *others) = scores[list(_SCORES)], next(rows)
+        plot_head_paths(course, 0, first)
+        for name, ax in zip(_SCORES, others, strict=True):
+            plot_head_scores(course, Timeline(member=0, settings={}, outcome="pending"), name, ax)
+            ax.set_xlabel("step")
+    return figure

@@ -1,0 +1,57 @@
+"""Results in two dimensions: maps of colours, and labelled points in a subspace."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxattn.analysis.timeline import describe_value
+from jaxattn.errors import InputError
+from jaxattn.report.style import colour, figure_of, literal, prepared
+
+_MOST_TICKS = 16
+
+
+def plot_map(
+    values: xr.DataArray, limits: tuple[float, float] | None = None, ax: Axes | None = None
+) -> Figure:
+    """Rows and columns are the array's two axes, such as layer and head. NaN is grey.
+
+    Colours run between `limits`: by default from 0, or evenly about 0 if a value is negative.
+    """
+    if values.ndim != 2:
+        raise InputError(f"plot_map needs two axes, not {values.dims}. Select with .sel first.")
+    ax, cells = prepared(ax), values.values.astype(float)
+    reach = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
+    low, high = limits or (-reach if (cells < 0).any() else 0, reach)
+    palette = "RdBu_r" if low < 0 else "viridis"
+    ax.set_facecolor("#DDDDDD")
+    image = ax.imshow(cells, palette, aspect="auto", interpolation="none", vmin=low, vmax=high)
+    figure_of(ax).colorbar(image, ax=ax, label=literal(values.name or "").replace("_", " "))
+    for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
+        labels = [literal(describe_value(label)) for label in values[dim].values.tolist()]
+        shown = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
+        axis.set_ticks(shown, [labels[index].replace("_", " ") for index in shown])
+        axis.set_label_text(literal(dim).replace("_", " "))
+    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 36:
+        for label in ax.get_xticklabels():
+            label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
+    return figure_of(ax)
+
+
+def plot_subspace(found: xr.Dataset, names: Sequence[str], ax: Axes | None = None) -> Figure:
+    """One layer's examples along the first two directions that the `subspace` probe found.
+
+    `names` has the text of each label, such as the task's vocabulary.
+    """
+    ax, found = prepared(ax), found[["subspace_point", "subspace_label"]].squeeze()
+    for index, (label, group) in enumerate(found.groupby("subspace_label")):
+        if label >= 0:
+            points = group.subspace_point.transpose("example", "direction").values[:, :2]
+            ax.scatter(points[:, 0], points[:, 1], s=6, color=colour(index), alpha=0.45, lw=0)
+            x, y = np.median(points, axis=0)
+            ax.text(x, y, literal(names[int(label)]), ha="center", va="center", weight="bold")
+    ax.set(xlabel="direction 0", ylabel="direction 1")
+    return figure_of(ax)

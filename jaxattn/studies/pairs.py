@@ -1,0 +1,146 @@
+"""Does a lookup table live in attention or in the MLP? After Shin and Matzinger (2501.11765)."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import xarray as xr
+
+import jaxattn
+from jaxattn import report, tasks, theory
+from jaxattn.probes.pairs import SOLUTIONS
+from jaxattn.studies.claims import Study
+
+SEEDS = 3
+USES = "model.attends_to"
+VARIANTS = ["anything", "positions", "categories"]
+WIDTHS = [8, 32]  # Below and above the 16 pairs.
+ADAMW = {"train.optimizer": "adamw", "train.learning_rate": 2e-2, "train.schedule": "cosine"}
+
+
+def conduct(study: Study) -> None:
+    exact_solutions(study)
+    stalled_descent(study)
+    shared = {"task.table_seed": study.seed, "train.group_size": SEEDS}
+    run = study.train("pairs", shared, seeds=SEEDS)
+    loss = medians(run.metrics.loss)
+    for variant in VARIANTS:
+        final = loss.sel({USES: variant}).isel(step=-1)
+        study.check(f"3. Attention may use {variant}: loss", final, "<=", 0.01)
+    study.report("4. Loss after 50 iterations, as in the paper", ranked(loss.sel(step=50)))
+    learned_solutions(study, run, tasks.CategoryPairs(table_seed=study.seed))
+    other_recipes(study, shared | {"evaluate.probes": []}, run)
+
+
+def medians(values: xr.DataArray) -> xr.DataArray:
+    """Over seeds. A member that diverged counts as the worst."""
+    return values.fillna(np.inf).groupby(USES).median("member")
+
+
+def ranked(loss: xr.DataArray) -> dict[str, float]:
+    return loss.to_series().sort_values().to_dict()
+
+
+def exact_solutions(study: Study) -> None:
+    draws, errors = np.random.default_rng(study.seed), {name: [0.0] for name in SOLUTIONS}
+    for categories, length, seed in draws.integers(2, [9, 13, 10**6], (6, 3)):
+        task = tasks.CategoryPairs(categories=categories, length=length, table_seed=seed)
+
+        def error(key: jax.Array, task: tasks.CategoryPairs = task) -> dict[str, jax.Array]:
+            examples = task.batch(key, 1024)
+            outputs = {name: theory.pair_solution(task, name)(examples) for name in SOLUTIONS}
+            return {k: abs(v.logits[:, 1:, 0] - examples.answer).max() for k, v in outputs.items()}
+
+        for name, worst in jax.jit(error)(jax.random.key(seed)).items():
+            errors[name].append(worst)
+    for name, found in errors.items():
+        study.check(f"1. Table in {name}: worst error over 6 tables", np.max(found), "<=", 1e-4)
+
+
+def descended(loss: Callable, start: Any, rate: float, steps: int) -> jax.Array:
+    def step(_: int, point: Any) -> Any:
+        return optax.tree.add_scale(point, -rate, jax.grad(loss)(point))
+
+    return loss(jax.lax.fori_loop(0, steps, step, start))
+
+
+def at_stationary_points(key: jax.Array) -> dict[str, dict[str, jax.Array]]:
+    target, noise = jax.random.normal(key, (2, 3, 3))
+    loss, results = partial(theory.reduced_loss, target=target), {}
+    spread = 3 * target.var(axis=1).mean()  # |Ac|^2 / N
+
+    def with_softmax(point: tuple) -> jax.Array:
+        return loss((jax.nn.softmax(point[0]), point[1]))
+
+    for name, point in theory.stationary_points(target, positions=4).items():
+        nudged = point[0], point[1] + 1e-3 * noise
+        results[name] = {
+            "gradient": optax.tree.norm(jax.grad(loss)(point)),
+            "loss": loss(point),
+            "change": abs(descended(loss, point, 0.01, 500) / loss(point) - 1),
+            "softmax": descended(with_softmax, nudged, 0.1, 5000) / spread,
+        }
+    return results
+
+
+def stalled_descent(study: Study) -> None:
+    keys = jax.random.split(jax.random.key(study.seed), 20)
+    for name, found in jax.jit(jax.vmap(at_stationary_points))(keys).items():
+        point = f"2. Point {name}, worst of 20 tables"
+        study.check(f"{point}: gradient", found["gradient"].max(), "<=", 1e-5)
+        study.check(f"{point}: loss", found["loss"].min(), ">", 0)
+        study.check(f"{point}: relative change in 500 steps", found["change"].max(), "<=", 0.01)
+        study.check(f"{point}: share of loss left with softmax", found["softmax"].max(), "<=", 0.01)
+
+
+def learned_solutions(study: Study, run: jaxattn.Run, task: tasks.CategoryPairs) -> None:
+    models = {f"table in {name}": theory.pair_solution(task, name) for name in SOLUTIONS}
+    figure, axes = report.panels(1, 3)
+    for variant, ax in zip(VARIANTS, axes, strict=True):
+        own = run.metrics.isel(member=run.metrics[USES] == variant)
+        final = own.isel(step=-1).median("member")
+        claim = f"4. Attention may use {variant}"
+        study.report(f"{claim}: resemblance", final.resemblance)
+        for name in ("block_norm", "block_ablation_loss"):
+            study.report(f"{claim}: {name.replace('_', ' ')}", final[name])
+        report.plot_curves({s: own.resemblance.sel(solution=s) for s in SOLUTIONS}, "step", ax)
+        ax.set(title=f"attention may use {variant}", xscale="log", ylim=(0, 1.02))
+        models[f"trained: {variant}"] = run.model(run.steps[-1], int(own.member[0]))
+    study.draw("resemblance", figure)
+
+    figure, axes = report.panels(4, 3)
+    for index, (title, model) in enumerate(models.items()):
+        assert isinstance(model.architecture, jaxattn.PairBlock)
+        query_key = model.params["query_key"] * model.architecture.allowed(model.signature)
+        drawn = [("W", query_key, ("key", "query")), ("v", model.params["value"], ("out", "in"))]
+        for row, (name, matrix, dims) in enumerate(drawn):
+            ax, reach = axes[2 * row + index // 3, index % 3], float(jnp.abs(matrix).max())
+            labelled = xr.DataArray(matrix, dict.fromkeys(dims, task.vocabulary), name=name)
+            report.plot_map(labelled, (-reach, reach), ax)
+            ax.set_title(f"{name}, {title}")
+    study.draw("weights", figure)
+
+
+def other_recipes(study: Study, shared: dict[str, Any], main: jaxattn.Run) -> None:
+    figure, axes = report.panels(2, 5)
+    recipes = [*itertools.product(WIDTHS[1:], (False, True), ("layer", "none"))]
+    recipes.append((WIDTHS[0], False, "layer"))
+    for (optimizer, changes), row in zip({"L-BFGS": {}, "AdamW": ADAMW}.items(), axes, strict=True):
+        for (width, softmax, norm), ax in zip(recipes, row, strict=True):
+            model = {"model.mlp_width": width, "model.softmax": softmax, "model.norm": norm}
+            title = f"{optimizer}, width {width}, {'' if softmax else 'no '}softmax, norm {norm}"
+            label = title.lower().replace(", ", "_").replace(" ", "-")
+            run = main
+            if ax is not axes[0, 0]:
+                run = study.train("pairs", shared | changes | model, seeds=SEEDS, label=label)
+            loss = run.metrics.loss
+            study.report(f"4. Final loss: {title}", ranked(medians(loss.isel(step=-1))))
+            report.plot_curves({v: loss[loss[USES] == v] for v in VARIANTS}, "step", ax)
+            ax.set(xscale="log", yscale="log", ylim=(1e-13, 3))
+            ax.set_title(title, fontsize="medium")
+    study.draw("loss-by-variant", figure)

@@ -1,0 +1,150 @@
+"""Programs of assignments: drawing their skeletons, following their chains, and reading them."""
+
+import re
+import string
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxattn.errors import InputError
+from jaxattn.tasks.sampling import below, weighted
+
+DIGITS = 10
+_MAX_ATTEMPTS = 1000
+
+
+class Program(NamedTuple):
+    """Lines count from 0. A right side is a digit, or `DIGITS` plus a variable."""
+
+    left: Int[Array, " line"]
+    right: Int[Array, " line"]
+    queried: Int[Array, ""]
+
+    def chain(self, variable: Int[Array, ""] | None = None) -> Int[Array, " line"]:
+        """Each line's depth on a variable's chain, by default the queried one's, or 0 if off it."""
+
+        def step_back(sought: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_found = line[0] == sought
+            return jnp.where(is_found, line[1] - DIGITS, sought), is_found
+
+        start = self.queried if variable is None else variable
+        _, on_chain = jax.lax.scan(step_back, start, (self.left, self.right), reverse=True)
+        return jnp.cumsum(on_chain) * on_chain
+
+    def value(self, variable: Int[Array, ""] | None = None) -> Int[Array, ""]:
+        """The digit that a variable ends with, or -1 if it is undefined."""
+        return jnp.sum((self.right + 1) * (self.chain(variable) == 1)) - 1
+
+    def __str__(self) -> str:
+        letters, rights = string.ascii_lowercase, string.digits + string.ascii_lowercase
+        lines = (f"{letters[a]}={rights[b]}" for a, b in zip(self.left, self.right, strict=True))
+        return f"{' '.join(lines)} #{letters[self.queried]}:"
+
+
+def read_program(text: str, variables: int) -> Program:
+    """Lines may be parted by spaces, commas, semicolons or line breaks."""
+    bare = re.sub(r"[\s,;]", "", text.partition("->")[0].lower())
+    if not (match := re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", bare)):
+        raise InputError(
+            f"Cannot read the program {text[:60]!r}. Type up to 1,024 assignments of one letter or "
+            "digit and then a query, as in 'a=3 b=a #b:'."
+        )
+    left, right, queried = match[1][::3], match[1][2::3], match[2]
+    letters = string.ascii_lowercase[:variables]
+    if unknown := set(left + right + queried) - set(letters + string.digits):
+        raise InputError(f"This task's variables are a to {letters[-1]}, not {min(unknown)}.")
+    for line, read in enumerate(right + queried):
+        if read.isalpha() and read not in left[:line]:
+            raise InputError(f"The program reads {read} before it is given a value.")
+    return Program(
+        jnp.array([letters.index(letter) for letter in left]),
+        jnp.array([(string.digits + letters).index(read) for read in right]),
+        jnp.array(letters.index(queried)),
+    )
+
+
+class Skeleton(NamedTuple):
+    """A program whose constants and query are not chosen yet."""
+
+    left: Int[Array, " line"]
+    right: Int[Array, " line"]  # The variable read, or -1 for a constant.
+    depth: Int[Array, " variable"]  # Of each variable at the end; 0 if it is undefined.
+    root: Int[Array, " variable"]  # The line whose constant it holds.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    lines: int
+    variables: int
+    depth: int
+    constant_probability: float
+    reassign: bool
+
+    def draw(self, key: PRNGKeyArray) -> tuple[Int[Array, ""], Skeleton, Float[Array, " spare"]]:
+        """A depth, a skeleton that ends with a chain that deep, and noise that is still unused.
+
+        The depth is drawn once and skeletons are redrawn until one fits, so depths stay balanced.
+        Each attempt takes all its noise in one call, since calls are what cost time.
+        """
+
+        def unfit(state: tuple) -> Array:
+            attempt, depth, skeleton, _ = state
+            return (attempt < _MAX_ATTEMPTS) & ~jnp.any(skeleton.depth == depth)
+
+        def retry(state: tuple) -> tuple:
+            attempt, depth, _, _ = state
+            noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
+            depth = jnp.where(attempt == 0, 1 + below(self.depth, noise[-1, 0]), depth)
+            return attempt + 1, depth, self._skeleton(noise[:-1, :3]), noise[:, 3]
+
+        by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
+        empty = Skeleton(by_line, by_line, by_variable, by_variable)
+        start = jnp.array(0), jnp.array(1), empty, jnp.zeros(self.lines + 1)
+        return jax.lax.while_loop(unfit, retry, start)[1:]
+
+    def _skeleton(self, noise: Float[Array, "line 3"]) -> Skeleton:
+        variables = jnp.arange(self.variables)
+
+        def write_line(state: tuple, inputs: tuple) -> tuple[tuple, tuple[Array, Array]]:
+            (depth, root), (line, noise) = state, inputs
+            is_constant = (line == 0) | (noise[0] < self.constant_probability)
+            weights = jnp.where(depth >= self.depth, 1, depth**3)
+            right = jnp.where(is_constant, -1, weighted(weights, noise[1]))
+            read = variables == right
+            left = weighted(~read if self.reassign else depth == 0, noise[2])
+            written = variables == left
+            root = jnp.where(written, jnp.where(is_constant, line, jnp.sum(root * read)), root)
+            depth = jnp.where(written, 1 + jnp.sum(depth * read), depth)
+            return (depth, root), (left, right)
+
+        undefined = jnp.zeros_like(variables)
+        inputs = jnp.arange(self.lines), noise
+        variables_at_end, lines = jax.lax.scan(write_line, (undefined, undefined), inputs)
+        return Skeleton(*lines, *variables_at_end)
+
+
+def first_digit(
+    left: Int[Array, " line"],
+    right: Int[Array, " line"],
+    digits: int,
+    noise: Float[Array, ""],
+    held_out: bool,
+) -> Int[Array, ""]:
+    """Line 1's constant, which keeps training and held-out programs apart.
+
+    A hash of the rest of the program reserves one digit for evaluation. Training takes the others.
+    The digit is uniform in both sets, and no program can be in both.
+    """
+    lines = jnp.arange(len(left))
+    words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
+    reserved = (_scramble(_scramble(words).sum()) % digits).astype(int)
+    return reserved if held_out else (reserved + 1 + below(digits - 1, noise)) % digits
+
+
+def _scramble(words: Array) -> Array:
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        words = (words ^ (words >> 15)) * jnp.uint32(multiplier)
+    return words ^ (words >> 16)

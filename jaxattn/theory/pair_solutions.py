@@ -1,0 +1,64 @@
+"""Three exact solutions of the pair task, which hold its table in three different places."""
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from scipy.linalg import block_diag
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.model import Model, PairBlock, Signature
+from jaxattn.probes.pairs import SOLUTIONS, Solution
+from jaxattn.tasks import CategoryPairs
+
+
+def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:
+    """Weights of a `PairBlock` without softmax or norm. docs/pairs.md gives the formulas."""
+    if held_in not in SOLUTIONS:
+        raise InputError(f"Unknown solution '{held_in}'. {suggest(held_in, SOLUTIONS)}")
+    table, count, size = task.table.astype(float), task.categories, len(task.vocabulary)
+    previous, gain = np.eye(task.length, k=1), 4 * np.abs(table).max()
+    no_categories, no_positions = np.zeros_like(table), np.zeros_like(previous)
+
+    if held_in == "query_key":
+        query_key = block_diag(table, no_positions)
+        value = block_diag(no_categories, previous.T / gain)
+        mlp = _read_the_active_feature(np.eye(size)[count:], gain)
+    elif held_in == "value":
+        query_key = block_diag(no_categories, previous)
+        value = block_diag(table.T / gain, no_positions)
+        mlp = _read_the_active_feature(np.eye(size)[:count], gain)
+    else:
+        query_key = block_diag(no_categories, previous)
+        value = block_diag(2 * np.eye(count), no_positions)
+        mlp = _a_unit_for_each_pair(table, np.eye(size)[:count])
+
+    rows, thresholds, weights, offset = mlp
+    params = {
+        "query_key": query_key,
+        "value": value,
+        "mlp_in": {"kernel": rows.T, "bias": -thresholds},
+        "readout": {"kernel": weights[:, None], "bias": np.array([offset])},
+    }
+    architecture = PairBlock(mlp_width=len(rows), norm="none")
+    signature = Signature(size, 1, (task.length, 2))
+    return Model(architecture, signature, jax.tree.map(np.float32, params))
+
+
+_Mlp = tuple[np.ndarray, np.ndarray, np.ndarray, float]
+
+
+def _read_the_active_feature(rows: Float[np.ndarray, "unit feature"], gain: float) -> _Mlp:
+    """Attention has added target / gain to the one feature that was 1, and little to the rest."""
+    return rows, np.full(len(rows), 0.5), np.full(len(rows), gain), -gain / 2
+
+
+def _a_unit_for_each_pair(
+    table: Float[np.ndarray, "category category"], categories: Float[np.ndarray, "category feature"]
+) -> _Mlp:
+    """The features hold 2 for the previous category, plus 1 for the current one."""
+    same = np.eye(len(table), dtype=bool)
+    previous, current = categories[:, None], categories[None]
+    rows = np.where(same[..., None], previous, 2 * previous + current)
+    # When a category repeats, every other unit of its row fires at 2, which its own takes back.
+    weights = table - same * 2 * np.sum(table * ~same, axis=1, keepdims=True)
+    return rows.reshape(table.size, -1), np.where(same, 2.0, 4.0).ravel(), weights.ravel(), 0.0

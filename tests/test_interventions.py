@@ -1,0 +1,190 @@
+"""Interventions, on hand-built heads whose answer is known and against a loop of plain edits."""
+
+import itertools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from my_lab import Largest
+from support import assert_same_bits, train
+
+import jaxattn
+from jaxattn import Edit, InputError, Transformer, report, theory
+from jaxattn.probes import Ablate, LinearProbe, Patch, Subspace
+from jaxattn.probes.counterfactuals import counterfactuals_of, of_each
+from jaxattn.tasks import Binding, Index
+from jaxattn.training.step import signature_of
+
+
+class Marked(Index):
+    """Index, with its answer's slot as a role and a counterfactual that changes only that."""
+
+    def roles(self, example):
+        at = jnp.arange(self.length + 1) == example.strata["answer_position"]
+        return {"answer": at, "others": ~at}
+
+    def counterfactuals(self, example, key):
+        new = (example.answer[0] + 1) % self.symbols
+        tokens = example.tokens.at[example.strata["answer_position"]].set(new)
+        return {"symbol": replace(example, tokens=tokens, answer=new)}
+
+
+INDEX, BINDING = Marked(length=6, symbols=4), Binding(lines=4, variables=5, depth=2)
+HEAD = theory.index_head(INDEX)
+
+
+def draw(task, count=128):
+    return jax.jit(lambda key: task.batch(key, count))(jax.random.key(0))
+
+
+SYMBOLS, PROGRAMS = draw(INDEX), draw(BINDING, 32)
+RANDOM = jaxattn.Model.init(
+    Transformer(layers=2, width=8), signature_of(BINDING), jax.random.key(0)
+)
+
+
+def measured(probe, model=HEAD, task=INDEX, examples=SYMBOLS):
+    found = jax.jit(lambda examples: probe(model, task, examples))(examples)
+    return xr.Dataset(
+        {
+            name: xr.DataArray(got.values, [(dim, list(labels)) for dim, labels in got.axes])
+            for name, got in found.items()
+        }
+    )
+
+
+def test_the_hand_built_head_carries_the_answer_in_its_value_at_the_answers_slot():
+    found = measured(Patch(site="value", by="role")).squeeze()
+    assert found.role.values.tolist() == ["answer", "others"]
+    np.testing.assert_allclose(found.patch_effect, [2, 0], atol=1e-5)  # One-hot logits swap.
+    np.testing.assert_allclose(found.patch_normalised, [1, 0], atol=1e-5)
+    assert found.patch_moved.values.tolist() == [1, 0] and found.unpatched_moved == 0
+
+    # Its keys are all alike, and so is its pattern whatever the symbols.
+    assert abs(measured(Patch(site="key", by="position")).patch_effect).max() < 1e-5
+    only = Patch(site="embedding", where="answer_position==2")
+    assert measured(only).patch_moved.values.ravel().tolist() == [0, 0, 1, 0, 0, 0, 0]
+
+
+def test_a_swap_within_a_subspace_moves_only_what_lies_in_it():
+    spanning = [[1, 1, 0, 0], [2, 0, 0, 0]]  # Symbols 0 and 1, by vectors that are not orthonormal.
+    effect = measured(Patch(subspace=spanning)).patch_effect.item()
+    # The old symbol's logit falls by 1 if it is 0 or 1, and the new one's rises if that is.
+    old = np.asarray(SYMBOLS.answer)
+    assert effect == pytest.approx(np.mean(old < 2) + np.mean((old + 1) % 4 < 2), abs=1e-5)
+
+
+def test_ablating_the_hand_built_head_leaves_what_each_source_implies():
+    answers = np.asarray(SYMBOLS.answer[:, 0])
+    expected = {
+        "zero": np.mean(answers == 0),
+        "mean": np.bincount(answers).max() / 128,
+        "resample": np.mean(answers == np.roll(answers, -1)),
+    }
+    for source, accuracy in expected.items():
+        found = measured(Ablate(source=source, metric="accuracy")).squeeze()
+        assert (found.unablated_accuracy, found.ablation_accuracy) == (1, accuracy)
+        assert (found.ablation_effect, found.ablation_normalised) == (accuracy - 1, 1)
+
+
+@pytest.mark.parametrize("site", ["pattern", "rotated_key", "head_output", "input"])
+def test_a_map_equals_a_loop_of_edits(site):
+    by = ("role",) if site == "input" else ("head", "role")
+    found = measured(Patch(site=site, by=by), RANDOM, BINDING, PROGRAMS).patch_effect
+    changed, roles = counterfactuals_of(BINDING, PROGRAMS, None), of_each(BINDING.roles, PROGRAMS)
+    source, rows = RANDOM(changed).activations, np.arange(32)
+
+    def difference(edits):
+        logits = RANDOM(PROGRAMS, edits=edits).logits[:, -1]
+        return logits[rows, changed.answer[:, 0]] - logits[rows, PROGRAMS.answer[:, 0]]
+
+    for layer, (role, at) in itertools.product(range(2), roles.items()):
+        name = f"layer_{layer}.{site}"
+        mask = np.zeros(source[name].shape, bool)
+        (mask[:, 1] if site == "pattern" else mask if site == "input" else mask[:, :, 1])[at] = True
+        effects = difference([Edit(name, source[name], mask)]) - difference([])
+        got = found.sel(layer=layer, role=role).isel(head=1, missing_dims="ignore")
+        np.testing.assert_allclose(got, effects[at.any(axis=1)].mean(), atol=1e-5)
+
+
+def test_a_metric_of_ones_own():
+    class NewLogit(Patch):
+        def per_example(self, task, logits, examples, targets):
+            return jnp.take_along_axis(logits[:, 0], targets.answer, axis=1)[:, 0]
+
+    assert measured(NewLogit()).patch_effect.item() == pytest.approx(1, abs=1e-5)
+
+
+def test_the_subspace_of_a_planted_concept_is_found_and_carries_the_answer():
+    found = measured(Subspace(rank=3, site="attention_output")).squeeze()
+    planted = np.zeros((8, 8))
+    planted[:4, :4] = np.eye(4) - 1 / 4  # The head writes one-hot symbols to the first features.
+    basis = found.subspace_basis.values
+    np.testing.assert_allclose(basis.T @ basis, planted, atol=0.05)
+    assert (found.subspace_accuracy, found.subspace_moved, found.whole_moved) == (1, 1, 1)
+    assert found.random_moved < 0.8
+    assert len(report.plot_subspace(found, INDEX.vocabulary).axes[0].texts) == 4
+
+    before_attention = measured(LinearProbe(site="input")).probe_accuracy.item()
+    assert before_attention < 0.45 and measured(LinearProbe()).probe_accuracy.item() == 1
+
+
+class Shorter(Marked):
+    def counterfactuals(self, example, key):
+        return {"cut": replace(example, tokens=example.tokens[1:])}
+
+
+@pytest.mark.parametrize(
+    ("probe", "task", "message"),
+    [
+        (Patch(site="head_outptu"), INDEX, "Did you mean 'head_output'"),
+        (Patch(site="layer_1.output"), INDEX, "Unknown site"),
+        (Patch(), Shorter(length=6, symbols=4), "give both the same length"),
+        (Patch(counterfactual="root"), INDEX, "no counterfactual 'root'"),
+        (Patch(site="input", by="head"), INDEX, "has no heads"),
+        (Patch(at="answr"), INDEX, "Did you mean 'answer'"),
+        (Ablate(where="depth>1"), INDEX, "no stratum 'depth'"),
+        (Ablate(where="answer_position"), INDEX, "conditions such as"),
+        (Ablate(subspace=[[1, 0]]), INDEX, "vectors of 4 numbers"),
+        (LinearProbe(concept="state"), INDEX, "no concept 'state'"),
+        (Subspace(rank=9), INDEX, "at most 8"),
+    ],
+)
+def test_bad_interventions_are_refused(probe, task, message):
+    with pytest.raises(InputError, match=message):
+        jax.eval_shape(lambda examples: probe(HEAD, task, examples), SYMBOLS)
+
+
+def test_replay_patches_any_task_from_other_examples(run):
+    found = run.replay({"name": "patch", "site": "embedding", "by": []}, [0, 300], [1, 2])
+    assert found.patch_effect.dims == ("member", "step", "layer")
+    np.testing.assert_allclose(found.patch_normalised, 1, atol=1e-4)
+    assert (found.patch_gap.sel(step=300) > 5 * abs(found.patch_gap.sel(step=0))).all()
+    assert report.plot_map(found.patch_effect.sel(layer=0)).axes[0].get_xlabel() == "step"
+
+
+def test_a_typed_input_gets_each_checkpoints_answer(run):
+    found = run.replay({"name": "answer", "text": "1 7 3 0 2 ?"}, [300], [2]).squeeze()
+    expected = jax.nn.softmax(run.model(300, 2)([1, 7, 3, 0, 2, 10]).logits[-1])
+    np.testing.assert_allclose(found.probability, expected, atol=1e-5)
+    with pytest.raises(InputError, match="no token '17'"):
+        Largest().parse("17 ?")
+
+
+def test_a_fork_with_a_head_ablated_or_frozen(run, tmp_path):
+    both = {"model.ablated_heads": [[0, 0]], "model.frozen_heads": [[0, 1]], "train.steps": 60}
+    fork = run.fork(40, both, members=[1], out=tmp_path, progress=False)
+    before, after = (fork.params(step)["layer_0"]["attention"] for step in (40, 60))
+    for name in ("query", "key", "value", "output"):
+        old, new = (
+            np.split(one[name]["kernel"], 2, axis=int(name != "output")) for one in (before, after)
+        )
+        assert_same_bits(old[1], new[1])
+        assert (old[0] != new[0]).all()
+    heads = fork.model(60)(fork.examples.tokens[:4]).activations["layer_0.head_output"]
+    assert not heads[:, :, 0].any() and heads[:, :, 1].all()
+    with pytest.raises(InputError, match=r"no head \[1, 0\]"):
+        train(tmp_path / "other", {"model.frozen_heads": [[1, 0]]})

@@ -1,0 +1,106 @@
+"""Against `transformers` on tiny random models, and against stored scores of real ones."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from test_pretrained import save_tokenizer
+
+import jaxattn
+from jaxattn import pretrained
+from jaxattn.pretrained.layerwise import run_by_layer
+
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+SIZES = {"vocab_size": 40, "initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2}
+SIZES |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+GATED = {"intermediate_size": 24, "num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 30.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def rope(theta, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta} | more}
+
+
+MODELS = {
+    "llama 3": ("llama", GATED | {"head_dim": 16, "rope_parameters": LLAMA_3}),
+    "tied llama with biases": (
+        "llama",
+        GATED
+        | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+        | rope(70.0, rope_type="linear", factor=3.0),
+    ),
+    "qwen2": (
+        "qwen2",
+        GATED
+        | rope(50.0)
+        | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    ),
+    "gemma2": (
+        "gemma2",
+        GATED
+        | rope(20.0)
+        | {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 5}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gpt_neox": ("gpt_neox", {"intermediate_size": 24} | rope(40.0, partial_rotary_factor=0.5)),
+    "sequential gpt_neox": (
+        "gpt_neox",
+        {"intermediate_size": 24, "use_parallel_residual": False, "attention_bias": False}
+        | rope(9.0, partial_rotary_factor=0.75),
+    ),
+    "gptj": ("gptj", {"rotary_dim": 4, "n_inner": 24}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_attention_match_transformers(name, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(MODELS[name][0], **SIZES, **MODELS[name][1])
+    theirs = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    tokens = np.random.default_rng(0).integers(0, 40, 11)
+    with torch.no_grad():
+        for weight in theirs.parameters():  # Norms and biases start at values that hide slips.
+            weight.copy_((weight + 0.1 * torch.randn_like(weight)).bfloat16())
+        expected = theirs.eval()(torch.tensor(tokens)[None], output_attentions=True)
+    theirs.bfloat16().save_pretrained(tmp_path, max_shard_size="10KB")
+    save_tokenizer(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+
+    model = pretrained.load(tmp_path).model
+    logits, activations = jax.jit(lambda tokens: model(tokens))(tokens)
+    np.testing.assert_allclose(logits, expected.logits[0], atol=2e-4)
+    for layer, pattern in enumerate(expected.attentions):
+        np.testing.assert_allclose(activations[f"layer_{layer}.pattern"], pattern[0], atol=2e-5)
+    by_layer, _ = run_by_layer(model, tokens.tolist())
+    np.testing.assert_allclose(by_layer, expected.logits[0, -1].log_softmax(0), atol=2e-4)
+
+
+REFERENCE = json.loads((Path(__file__).parent / "data" / "pretrained_scores.json").read_text())
+
+
+@pytest.mark.parametrize("known", REFERENCE, ids=lambda known: known["model"])
+def test_scores_of_real_models_match_literal_swaps_through_transformers(known):
+    try:
+        model = pretrained.load(known["model"])
+    except jaxattn.InputError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))
+    options = {key: known[key] for key in ("temperature", "fixed_prefix")}
+    found = jaxattn.score(model, known["text"], planes=False, progress=False, **options).squeeze()
+    assert found.token_id.values.tolist() == known["token_ids"]
+    assert found.top_token_id.values.tolist() == known["top_token_ids"]
+    np.testing.assert_allclose(found.top_log_probability, known["top_log_probs"], atol=0.02)
+    for name in ("positional", "symbolic"):
+        np.testing.assert_allclose(found[name], known[name], atol=2e-3)

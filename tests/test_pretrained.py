@@ -1,0 +1,247 @@
+"""Loading and scoring tiny made-up models, without torch or a network."""
+
+import http.server
+import json
+import shutil
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import load_file, save_file
+
+import jaxattn
+from jaxattn import InputError, pretrained
+from jaxattn.api import scoring
+from jaxattn.cli import main
+from jaxattn.pretrained.configs import describe
+from jaxattn.pretrained.prompts import Prompt, tokenise
+from jaxattn.probes import PlaneScores, Scores
+
+TEXT = "Ana likes red. Bob likes green. Bob likes"
+WORDS = ["?", "<s>", "Ana", "Bob", "likes", "red", "green", "."]
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 8,
+    "hidden_size": 8,
+    "intermediate_size": 6,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 40,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "rope_theta": 9,
+}
+
+
+def save_tokenizer(folder):
+    words = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="?")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    tokenizer.enable_truncation(4)  # Saved tokenizers often carry this.
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def save_model(folder, seed=0):
+    layer = {f"self_attn.{name}_proj": (8, 8) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (6, 8), "mlp.up_proj": (6, 8), "mlp.down_proj": (8, 6)}
+    layer |= {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
+    shapes = {f"layers.{n}.{name}": shape for n in range(2) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (8, 8), "norm": (8,)}
+    draws = np.random.default_rng(seed)
+    folder.mkdir()
+    tensors = {f"model.{k}.weight": np.float16(draws.normal(0, 0.6, v)) for k, v in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_model(tmp_path / "step10")
+
+
+def test_scores_by_layer_equal_the_usual_probes_on_the_whole_model(folder):
+    model, texts = pretrained.load(folder), [Prompt(TEXT, " green"), TEXT.replace("red", "Bob")]
+    found = jaxattn.score(
+        model, texts, blocks="sentence", temperature=0.1, masked_planes=[1], progress=False
+    )
+    assert found.token[0].values.tolist() == TEXT.replace(".", " .").split()
+    assert found.block[0].values.tolist() == [-1, 0, 0, 0, 1, 1, 1, 1, 2, -1]
+
+    def whole(tokens):
+        options = {"temperature": 0.1, "fixed_prefix": 1, "block_size": (3, 4, 1)}
+        examples = jaxattn.Example(tokens[None], tokens[None])
+        return Scores(**options).of(model.model, examples) | PlaneScores(**options).of(
+            model.model, examples
+        )
+
+    for name, each in jax.jit(jax.vmap(whole))(found.token_id.values).items():
+        np.testing.assert_allclose(found[name], np.mean(each.values, axis=0), atol=1e-4)
+        if name != "plane_angle":
+            np.testing.assert_allclose(found[f"{name}_std"], np.std(each.values, axis=0), atol=1e-4)
+    tokens, kept = found.token_id[0].values, np.array([True, False, True, False])
+    edits = [jaxattn.Edit(f"layer_{layer}.query", 0.0, ~kept) for layer in range(2)]
+    for name, made in [("answer_probability", []), ("masked_answer_probability", edits)]:
+        expected = jax.nn.softmax(model.model(tokens, edits=made).logits[-1])[WORDS.index("green")]
+        np.testing.assert_allclose(found[name][0], expected, atol=1e-5)
+
+
+def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
+    folder, monkeypatch, capsys
+):
+    early, copy = save_model(folder.with_name("step2"), seed=1), folder.with_name("step30")
+    shutil.copytree(folder, copy)
+    save_file(load_file(folder / "model.safetensors"), copy / "model.safetensors", {"other": "1"})
+    out = folder.with_name("out")
+    arguments = ["score", folder, copy, early, "--text", TEXT, "--out", out, "--json"]
+    monkeypatch.setattr(sys, "argv", ["jaxattn", *map(str, arguments)])
+    with pytest.warns(UserWarning, match="step30 has the same weights"), pytest.raises(SystemExit):
+        main()
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["step"] == [2, 10, 30] and 1 not in printed["token_ids"][0]
+    assert (out / "scores.png").is_file()
+
+    monkeypatch.setattr(scoring, "run_by_layer", None)
+    again = jaxattn.score([folder, early], TEXT, out=out, progress=False)
+    assert again.positional.dims == ("member", "step", "layer", "head")
+    assert again.positional[0].values.tolist() == printed["positional"][:2]
+
+
+def test_bos_is_added_only_on_request(folder):
+    plain, asked = (
+        tokenise(pretrained.load(folder), Prompt(TEXT), "sentence", 1, bos) for bos in (False, True)
+    )
+    assert asked.ids == (1, *plain.ids) and asked.block_sizes == (4, 4, 1)
+
+
+def test_built_in_prompts_ask_for_a_fact_that_they_state_once():
+    for prompt in pretrained.name_colour_prompts(256, count=3):
+        *facts, question = prompt.text.split(". ")
+        assert len({fact.split()[0] for fact in facts}) == 256
+        assert question + prompt.answer in facts[1:]
+
+
+def test_both_spellings_of_rope_settings_mean_the_same():
+    older = CONFIG | {"rope_scaling": {"type": "linear", "factor": 4}}
+    newer = CONFIG | {
+        "rope_theta": None,
+        "rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 9},
+    }
+    for config in (older, newer):
+        assert describe(config, "it").architecture.position.angles == pytest.approx((1 / 4, 1 / 12))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_scaling of the type 'yarn'"),
+        ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"hidden_size": "wide"}, "Cannot use the config"),
+        ({"tie_word_embeddings": False}, "readout.kernel is absent"),
+        ({"num_hidden_layers": 1}, "layer_1.* should be absent"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused_by_name(change, message, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG | change))
+    with pytest.raises(InputError, match=message):
+        pretrained.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never loaded"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "fetch it again"),
+        (lambda f: (f / "tokenizer.json").unlink(), "--tokenizer"),
+        (lambda f: (f / "config.json").write_text("{"), "not JSON"),
+        (shutil.rmtree, "not a folder"),
+    ],
+)
+def test_broken_folders_say_what_to_do(spoil, message, folder):
+    spoil(folder)
+    with pytest.raises(InputError, match=message):
+        pretrained.load(folder)
+
+
+def test_a_missing_extra_is_named(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(InputError, match="`pretrained` extra"):
+        pretrained.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (403, "GatedRepo", "is gated"),
+        (404, "RepoNotFound", "neither a folder nor a model"),
+        (404, "RevisionNotFound", "no revision 'step1'"),
+        (None, "", "Check the name and the network"),
+    ],
+)
+def test_refusals_of_the_hub_say_what_to_do(status, code, message, tmp_path, monkeypatch):
+    import huggingface_hub
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        download = huggingface_hub.hf_hub_download
+        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path}
+        options |= {"local_files_only": status is None, "token": False}
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", lambda *a, **k: download(*a, **k, **options)
+        )
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        try:
+            with pytest.raises(InputError, match=message):
+                pretrained.load("someone/model", "step1")
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("Ana likes red", {}, "too short"),
+        ("", {}, "too short"),
+        ("Ana likes red Bob", {"blocks": "sentence"}, "too short"),
+        ("Ana " * 41, {}, "limit of 40 tokens"),
+        (TEXT, {"masked_planes": [2]}, "planes 0 to 1"),
+        (TEXT, {"temperature": 0}, "temperature"),
+        (Prompt(TEXT, "green"), {}, "Start it with a space"),
+    ],
+)
+def test_prompts_that_cannot_be_scored_are_refused(text, options, message, folder):
+    with pytest.raises(InputError, match=message):
+        jaxattn.score(folder, text, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "één two\r\n\r\n=three \r\n".encode("utf-16")),
+        ("a.txt", "één two\n=three".encode("utf-8-sig")),
+        ("a.JSON", json.dumps(["één two", {"text": "=three"}]).encode()),
+        ("a.jsonl", '"één two"\n{"text": "=three"}\n'.encode()),
+    ],
+)
+def test_prompt_files_as_people_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert pretrained.read_prompts(tmp_path / name) == [Prompt("één two"), Prompt("=three")]
