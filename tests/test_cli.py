@@ -22,6 +22,7 @@ def command(capsys, monkeypatch, tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_the_binding_preset_goes_from_chance_through_the_shortcut_to_the_rule(command, tmp_path):
     arguments = "run", "binding", "model.position.base=100"
     optimised = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}

@@ -92,6 +92,7 @@ def test_a_run_is_not_resumed_with_a_task_whose_code_changed(tmp_path, monkeypat
         train(tmp_path, {"train.steps": 6})
 
 
+@pytest.mark.slow
 def test_everything_works_in_a_jupyter_kernel(tmp_path):
     cells = [
         f"import sys; sys.path.insert(0, {str(OWN_CODE)!r}); import jaxattn",

@@ -39,6 +39,7 @@ def resolve_text(tmp_path, content):
 AS_SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
+    "no-break spaces": CLEAN.replace(": ", ":\xa0").encode(),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-be"),
     "exponents": CLEAN.replace("0.001", "1e-3").replace("10000", "1e4"),
@@ -85,7 +86,7 @@ BAD_FILES = {
     "Check its aliases": BOMB,
     "expands past": "a: &a [*a]",
     "nests deeper": "a: " + "[" * 5000,
-    "bytes. Is it a settings file": "#" * (MAX_FILE_BYTES + 1),
+    "bytes. Is it the right file": "#" * (MAX_FILE_BYTES + 1),
     "task is missing": "seed: 1",
 }
 

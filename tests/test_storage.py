@@ -166,6 +166,7 @@ def test_killed_runs_resume_to_the_same_bits(uninterrupted, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_says_how_to_resume(uninterrupted, tmp_path, number):
     with start_until_it_saves(tmp_path) as process:
         process.send_signal(number)

@@ -128,3 +128,13 @@ def test_the_convolution_adds_weighted_earlier_embeddings():
     for back, row in enumerate(weights, 1):
         expected = expected + row * (np.eye(7, k=-back) @ embedded)
     np.testing.assert_allclose(activations["layer_0.input"], expected, atol=1e-5)
+
+
+def test_length_scaling_follows_the_training_length_on_longer_inputs():
+    tokens = random_tokens(length=12)[0]
+    plain, scaled = (
+        random_model(length_scaling=flag)(tokens).activations for flag in (False, True)
+    )
+    factors = np.log(np.arange(1, 13))[:, None] / np.log(7)
+    expected = np.asarray(plain["layer_0.logits"]) * factors
+    np.testing.assert_allclose(scaled["layer_0.logits"], expected, atol=1e-5)

@@ -4,9 +4,10 @@ model:
   layers: 3
   width: 64
   heads: 4
+  key_gain: 0
   convolution: 3
   position: {name: rope, base: 100}
-train: {steps: 2500, batch: 64, optimizer: muon, learning_rate: 5e-3}
+train: {steps: 1500, batch: 64, optimizer: muon, learning_rate: 1e-2}
 evaluate: {every: 50, growth: 0.2}
 checkpoint: {every: 5}
 seed: 0

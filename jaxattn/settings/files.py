@@ -35,7 +35,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 def read_file(path: Path) -> dict[str, Any]:
     """The nested settings in a YAML or JSON file."""
-    text = read_text(path, MAX_FILE_BYTES)
+    text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")  # As pasted from a web page.
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs between values; YAML does not.
     settings = _parse(text, str(path))

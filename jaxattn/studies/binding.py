@@ -13,19 +13,20 @@ PHASES = ["chance", "heuristic", "systematic"]
 # Programs that no shortcut solves, and whose value has somewhere to travel.
 LONG_WAY = ("depth>=2", "answer_line>2")
 SPARSE = {"checkpoint.every": 10}
+LARGER = SPARSE | {"train.group_size": 1}  # At width 64, a wider vmap outgrows a core's cache.
 
 
 def conduct(study: Study) -> None:
     run = study.train("binding", SPARSE | {f"sweep.{BASE}": [100, 1]}, seeds=SEEDS)
     members = [member for member, swept in enumerate(run.members) if swept[BASE] == 100]
     phases(study, run, members)
-    larger_programs(study)
-    characters(study)
     along_the_chain(study, run, members)
     subspaces(study, run, members)
     through_training(study, run, members[0])
     state(study, run, members)
     generalisation(study, run, members)
+    characters(study)
+    larger_programs(study)
 
 
 def at_the_end(
@@ -51,7 +52,7 @@ def phases(study: Study, run: jaxattn.Run, members: list[int]) -> None:
 
 
 def larger_programs(study: Study) -> None:
-    run = study.train("binding-deep", {"checkpoint.every": 25}, seeds=SEEDS)
+    run = study.train("binding-deep", LARGER, seeds=SEEDS)
     final = median(run.metrics.isel(step=-1))
     worst = final.accuracy_by_depth.min(skipna=False)
     study.check("3. 16 lines, 26 variables: accuracy at the worst depth", worst, ">=", 0.99)
@@ -65,9 +66,9 @@ def larger_programs(study: Study) -> None:
 
 def characters(study: Study) -> None:
     runs = {
-        "with": study.train("binding-char", SPARSE, seeds=SEEDS),
+        "with": study.train("binding-char", LARGER, seeds=SEEDS),
         "without": study.train(
-            "binding-char", SPARSE | {"model.convolution": 0}, seeds=2, label="binding-char-plain"
+            "binding-char", LARGER | {"model.convolution": 0}, seeds=2, label="binding-char-plain"
         ),
     }
     reached = np.mean([timeline.outcome == "systematic" for timeline in runs["with"].phases()])

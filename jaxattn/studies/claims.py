@@ -78,6 +78,7 @@ class Study:
         jaxattn.report.save_figure(figure, self.folder / "figures" / name)
 
     def conclude(self) -> list[Claim]:
+        self.claims.sort(key=lambda claim: claim.claim.partition(".")[0])
         with atomically(self.folder / "claims.json") as scratch:
             scratch.write_text(json.dumps([claim.to_json() for claim in self.claims], indent=1))
         Reporter(self.progress).say(f"Figures: {(self.folder / 'figures').resolve()}")

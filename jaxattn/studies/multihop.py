@@ -1,6 +1,7 @@
 """Positional against symbolic heads on multi-hop tasks. After Urrutia et al. (2605.31558)."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -80,7 +81,9 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     lead = (accuracy["letter"] - accuracy["number"]).sel(length=TRAINED_LENGTH + 100)
     study.check("4. With 100 extra tokens: letter - number accuracy", lead, ">=", 0.2)
 
-    long = tasks.Letter(extra_tokens=100).batch(jax.random.key(study.seed), 1024)
+    long = jax.jit(partial(tasks.Letter(extra_tokens=100).batch, size=1024))(
+        jax.random.key(study.seed)
+    )
     examples = runs["letter"].examples
     shortcut = examples.heuristics["unique_letter"] == examples.answer
     baseline = {f"{h} hops": shortcut[examples.strata["hops"] == h].mean() for h in range(1, 5)}
