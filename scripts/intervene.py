@@ -10,6 +10,8 @@ import jaxattn
 run = jaxattn.open_run(sys.argv[1] if len(sys.argv) > 1 else "checkpoints/binding")
 member = run.members.index({"model.position.base": 100})
 step = run.phases()[member].heuristic_end
+if step is None:
+    sys.exit("The base-100 member has no heuristic phase that ends. Train it for longer.")
 
 # The head whose patching moves the answer most, once the model is systematic.
 effect = run.replay("patch", [run.steps[-1]], [member]).patch_effect.squeeze()

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import xarray as xr
 from my_lab import Largest
-from support import assert_same_bits, train
+from support import assert_same_bits, random_model, random_tokens, train
 
 import jaxattn
 from jaxattn import Edit, InputError, Transformer, report, theory
 from jaxattn.probes import Ablate, LinearProbe, Patch, Subspace
 from jaxattn.probes.counterfactuals import counterfactuals_of, of_each
+from jaxattn.probes.linear import fit
 from jaxattn.tasks import Binding, Index
 from jaxattn.training.step import signature_of
 
@@ -130,6 +131,27 @@ def test_the_subspace_of_a_planted_concept_is_found_and_carries_the_answer():
 
     before_attention = measured(LinearProbe(site="input")).probe_accuracy.item()
     assert before_attention < 0.45 and measured(LinearProbe()).probe_accuracy.item() == 1
+
+
+def test_a_subspace_has_no_more_directions_than_its_concept():
+    found = measured(Subspace(rank=6, site="attention_output")).squeeze()
+    assert found.subspace_rank == 3 and not found.subspace_basis[3:].any()
+
+
+def test_a_loud_direction_does_not_hide_a_concept():
+    draws = np.random.default_rng(0)
+    labels, vectors = draws.integers(0, 4, 512), draws.normal(0, 0.1, (512, 16))
+    vectors[np.arange(512), labels] += 1
+    vectors[:, -1] *= 1000
+    inputs = jnp.float32(vectors), jnp.asarray(labels[:, None])
+    assert fit(*inputs, 4, None, 1e-4).accuracy(*inputs) == 1
+
+
+def test_an_edit_within_a_subspace_keeps_what_earlier_edits_did():
+    model, tokens, first = random_model(), random_tokens(), np.eye(16)[:, :1]
+    edits = [Edit(f"layer_{layer}.output", 0.0, basis=first) for layer in range(2)]
+    once, twice = (model(tokens, edits=edits[:n]).activations["layer_1.output"] for n in (1, 2))
+    np.testing.assert_allclose(twice, once.at[..., 0].set(0), atol=1e-5)
 
 
 class Shorter(Marked):

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -16,8 +17,10 @@ import jaxattn
 from jaxattn import InputError, pretrained
 from jaxattn.api import scoring
 from jaxattn.cli import main
+from jaxattn.model import Signature
 from jaxattn.pretrained.configs import describe
 from jaxattn.pretrained.prompts import Prompt, tokenise
+from jaxattn.pretrained.trajectories import steps_of
 from jaxattn.probes import PlaneScores, Scores
 
 TEXT = "Ana likes red. Bob likes green. Bob likes"
@@ -70,7 +73,13 @@ def folder(tmp_path):
 def test_scores_by_layer_equal_the_usual_probes_on_the_whole_model(folder):
     model, texts = pretrained.load(folder), [Prompt(TEXT, " green"), TEXT.replace("red", "Bob")]
     found = jaxattn.score(
-        model, texts, blocks="sentence", temperature=0.1, masked_planes=[1], progress=False
+        model,
+        texts,
+        blocks="sentence",
+        bos=False,
+        temperature=0.1,
+        masked_planes=[1],
+        progress=False,
     )
     assert found.token[0].values.tolist() == TEXT.replace(".", " .").split()
     assert found.block[0].values.tolist() == [-1, 0, 0, 0, 1, 1, 1, 1, 2, -1]
@@ -100,7 +109,7 @@ def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     shutil.copytree(folder, copy)
     save_file(load_file(folder / "model.safetensors"), copy / "model.safetensors", {"other": "1"})
     out = folder.with_name("out")
-    arguments = ["score", folder, copy, early, "--text", TEXT, "--out", out, "--json"]
+    arguments = ["score", folder, copy, early, "--text", TEXT, "--no-bos", "--out", out, "--json"]
     monkeypatch.setattr(sys, "argv", ["jaxattn", *map(str, arguments)])
     with pytest.warns(UserWarning, match="step30 has the same weights"), pytest.raises(SystemExit):
         main()
@@ -109,16 +118,44 @@ def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     assert (out / "scores.png").is_file()
 
     monkeypatch.setattr(scoring, "run_by_layer", None)
-    again = jaxattn.score([folder, early], TEXT, out=out, progress=False)
+    again = jaxattn.score([folder, early], TEXT, bos=False, out=out, progress=False)
     assert again.positional.dims == ("member", "step", "layer", "head")
     assert again.positional[0].values.tolist() == printed["positional"][:2]
 
 
-def test_bos_is_added_only_on_request(folder):
-    plain, asked = (
-        tokenise(pretrained.load(folder), Prompt(TEXT), "sentence", 1, bos) for bos in (False, True)
-    )
-    assert asked.ids == (1, *plain.ids) and asked.block_sizes == (4, 4, 1)
+def test_only_built_in_prompts_get_bos_and_sentences_unasked(folder):
+    options = {"planes": False, "progress": False}
+    with pytest.warns(UserWarning, match="expects a BOS"):
+        own = jaxattn.score(folder, TEXT, **options)
+    assert own.token_id[0, 0] == WORDS.index("Ana") and own.attrs["blocks"] == "1"
+    built_in = jaxattn.score(folder, pretrained.name_colour_prompts(2, 1), **options)
+    assert built_in.token_id[0, 0] == 1
+    assert built_in.block[0].values.tolist() == [-1, 0, 0, 0, 0, 1, 1, 1, 1, 2, -1]
+
+
+def test_a_line_break_belongs_to_the_sentence_that_it_ends(folder):
+    model = pretrained.load(folder)
+    model.tokenizer.add_tokens(["\n"])
+    model = replace(model, model=replace(model.model, signature=Signature(9, 9, (40,))))
+    prompt = Prompt(TEXT.replace(". ", ".\n"))
+    assert tokenise(model, prompt, "sentence", 0, False).block_sizes == (5, 5, 1)
+
+
+def test_steps_are_read_from_names_or_given():
+    names = ["checkpoints/step-500k-1T", "a/step-1.5M", "step20-tokens4B", "iter_0000007/"]
+    assert steps_of(names, None) == [500_000, 1_500_000, 20, 7]
+    with pytest.warns(UserWarning, match="steps="):
+        assert steps_of(["step1000", "main"], None) == [0, 1]
+    assert steps_of(["step1000", "main"], [1000, 9000]) == [1000, 9000]
+    with pytest.raises(InputError, match="2 different whole numbers"):
+        steps_of(["step1000", "main"], [5, 5])
+
+
+def test_edits_are_never_dropped_unnoticed(folder):
+    model = pretrained.load(folder)
+    edited = replace(model, model=model.model.with_edits(jaxattn.Edit("layer_1.key", 0.0)))
+    with pytest.raises(InputError, match="with edits"):
+        jaxattn.score(edited, TEXT, bos=False, progress=False)
 
 
 def test_built_in_prompts_ask_for_a_fact_that_they_state_once():
@@ -230,7 +267,7 @@ def test_refusals_of_the_hub_say_what_to_do(status, code, message, tmp_path, mon
 )
 def test_prompts_that_cannot_be_scored_are_refused(text, options, message, folder):
     with pytest.raises(InputError, match=message):
-        jaxattn.score(folder, text, **options)
+        jaxattn.score(folder, text, bos=False, **options)
 
 
 @pytest.mark.parametrize(

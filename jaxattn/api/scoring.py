@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,7 +16,8 @@ from jaxattn.api.progress import Reporter
 from jaxattn.errors import InputError
 from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
 from jaxattn.pretrained.layerwise import run_by_layer
-from jaxattn.pretrained.prompts import MAX_PROMPTS, Tokenised, tokenise
+from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, tokenise
+from jaxattn.pretrained.trajectories import steps_of, trajectory
 from jaxattn.probes import PlaneScores, Scores
 from jaxattn.settings.base import Settings, validate
 from jaxattn.store.files import reading
@@ -39,10 +39,11 @@ def score(
     prompts: str | Prompt | Sequence[str | Prompt] | None = None,
     *,
     revisions: Sequence[str] | None = None,
+    steps: Sequence[int] | None = None,
     blocks: int | Literal["sentence"] | None = None,
     temperature: float = 1e-4,
     fixed_prefix: int = 1,
-    bos: bool | None = False,
+    bos: bool | None = None,
     planes: bool = True,
     masked_planes: Iterable[int] = (),
     tokenizer: str | os.PathLike | None = None,
@@ -56,24 +57,28 @@ def score(
             results have `member` and `step` axes like those of a run.
         prompts: By default, `name_colour_prompts()`.
         revisions: Of one named model, which makes a trajectory too.
-        blocks: Swap sentences, or this many tokens at a time. By default, sentences of the default
+        steps: Of a trajectory's models. By default they are read from the names.
+        blocks: Swap sentences, or this many tokens at a time. By default, sentences of built-in
             prompts, and single tokens of yours.
         fixed_prefix: Leading tokens that are never swapped.
-        bos: Whether to put the BOS token first. None does what the model's tokenizer would.
+        bos: Whether to put the BOS token first. By default, as the model's tokenizer would for
+            built-in prompts, and never for yours.
         planes: Whether to score each RoPE plane too.
         masked_planes: Also give the answer's probability with these planes masked in every head.
         tokenizer: A name or folder, for checkpoints that were saved without theirs.
         out: A folder that keeps each model's results as they finish, so that a repeat resumes.
     """
-    blocks = ("sentence" if prompts is None else 1) if blocks is None else blocks
-    written: dict[str, Any] = {
-        "blocks": blocks,
+    texts, sources = _listed(prompts), _sources(model, revisions)
+    written = {
+        "blocks": ("sentence" if _are_built_in(texts) else 1) if blocks is None else blocks,
         "temperature": temperature,
         "fixed_prefix": fixed_prefix,
+        "bos": bos,
+        "planes": planes,
+        "masked_planes": list(masked_planes),
     }
-    written |= {"bos": bos, "planes": planes, "masked_planes": list(masked_planes)}
-    options, texts = validate(_Options, written), _listed(prompts)
-    sources = _sources(model, revisions)
+    options = validate(_Options, written)
+    steps = steps_of([revision or _name(source) for source, revision in sources], steps)
     results: list[xr.Dataset] = []
     names_by_digest: dict[str, str] = {}
     for source, revision in sources:
@@ -91,7 +96,15 @@ def score(
         results.append(found.assign_coords(checkpoint=loaded.name, digest=digest))
         del loaded  # Before the next one is loaded.
     is_single = revisions is None and isinstance(model, str | os.PathLike | LanguageModel)
-    return results[0] if is_single else _trajectory(results)
+    return results[0] if is_single else trajectory(results, steps)
+
+
+def _name(source: ModelSource) -> str:
+    return source.name if isinstance(source, LanguageModel) else str(source)
+
+
+def _are_built_in(prompts: Sequence[Prompt]) -> bool:
+    return all(isinstance(prompt, BuiltInPrompt) for prompt in prompts)
 
 
 def _listed(prompts: str | Prompt | Sequence[str | Prompt] | None) -> list[Prompt]:
@@ -125,8 +138,7 @@ def _kept_or_measured(
     out: str | os.PathLike | None,
     reporter: Reporter,
 ) -> xr.Dataset:
-    is_usual = model.tokenizer.encode("").ids[:1] == [model.bos_token]
-    bos = is_usual if options.bos is None else options.bos
+    bos = _usual_bos(model, prompts) if options.bos is None else options.bos
     tokenised = [tokenise(model, one, options.blocks, options.fixed_prefix, bos) for one in prompts]
     request = repr((digest, [tuple(vars(one).values()) for one in tokenised], prompts, options))
     name = f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.nc"
@@ -145,10 +157,22 @@ def _kept_or_measured(
         "temperature": options.temperature,
         "fixed_prefix": options.fixed_prefix,
         "bos": int(bos),
+        "masked_planes": ",".join(map(str, options.masked_planes)),
     }
     if path:
         save(results, path)
     return results
+
+
+def _usual_bos(model: LanguageModel, prompts: Sequence[Prompt]) -> bool:
+    is_expected = model.tokenizer.encode("").ids[:1] == [model.bos_token]
+    if is_expected and not _are_built_in(prompts):
+        warnings.warn(
+            "This model expects a BOS token, and your prompts get none. Choose with bos= "
+            "(--bos or --no-bos).",
+            stacklevel=4,
+        )
+    return is_expected and _are_built_in(prompts)
 
 
 def _one_prompt(
@@ -184,6 +208,7 @@ def _one_prompt(
         top_token_id=("rank", top),
         top_log_probability=("rank", log_probabilities[top]),
         answer=_text(model, answer),
+        answer_is_given=int(prompt.answer is not None),
         answer_probability=np.exp(log_probabilities[answer]),
     )
     if masked:
@@ -214,23 +239,3 @@ def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
     if "plane_angle" in joined:
         joined["plane_angle"] = each[0].plane_angle
     return joined
-
-
-def _trajectory(results: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Steps are the numbers that end the names, if those differ, and otherwise 0, 1, ..."""
-    names = [str(one.checkpoint.item()) for one in results]
-    endings = [re.search(r"(?:step|checkpoint|iter)\D{0,2}(\d+)[^/@]*/?$", name) for name in names]
-    steps = [int(ending[1]) for ending in endings if ending]
-    if len(set(steps)) < len(results):
-        steps = list(range(len(results)))
-    for name, one in zip(names, results, strict=True):
-        if one.sizes != results[0].sizes or not np.array_equal(one.token_id, results[0].token_id):
-            raise InputError(
-                f"{name} has other shapes or tokens than {names[0]}, so they are not one "
-                "trajectory. Score them apart."
-            )
-    by_step = xr.concat(results, "step", data_vars="all", coords="different", compat="equals")
-    by_step = by_step.assign_coords(
-        step=steps, checkpoint=("step", names), digest=("step", [r.digest.item() for r in results])
-    )
-    return by_step.sortby("step").expand_dims(member=[0])

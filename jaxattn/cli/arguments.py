@@ -42,7 +42,11 @@ def read_steps(text: str | None, first: int, last: int) -> range | None:
 
 
 def read_members(text: str | None) -> list[int] | None:
+    return read_numbers("--members", text)
+
+
+def read_numbers(option: str, text: str | None) -> list[int] | None:
     try:
         return None if text is None else [int(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(f"--members needs ids, as in 0,2, not '{text}'.") from None
+        raise InputError(f"{option} needs whole numbers, as in 0,2, not '{text}'.") from None

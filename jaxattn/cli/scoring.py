@@ -34,6 +34,7 @@ def score(
     planes: Annotated[bool, typer.Option(help="Score each RoPE plane too.")] = True,
     mask_planes: Annotated[str | None, typer.Option(metavar="A:B", help="From A up to B.")] = None,
     revisions: Annotated[str | None, typer.Option(metavar="A,B", help="Of one model.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="0,500", help="If names lack them.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="If the model has none.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/scores/NAME.")] = None,
     as_json: arg.Json = False,
@@ -41,18 +42,18 @@ def score(
     """Score the heads of a Hugging Face model. Several models or revisions are a trajectory."""
     from jaxattn.report import plot_scores, save_figure
 
-    is_built_in = text is None and prompts is None
     listed = [name.strip() for name in revisions.split(",")] if revisions else None
     out = out or Path("checkpoints", "scores", Path(models[-1]).resolve().name)
-    rule: Any = blocks or ("sentence" if is_built_in else 1)
+    rule: Any = blocks
     results = jaxattn.score(
         models if len(models) > 1 else models[0],
         _prompts(text, prompts, facts, count),
         revisions=listed,
+        steps=arg.read_numbers("--steps", steps),
         blocks=rule,
         temperature=temperature,
         fixed_prefix=fixed_prefix,
-        bos=bos if is_built_in else bool(bos),
+        bos=bos,
         planes=planes,
         masked_planes=_planes(mask_planes),
         tokenizer=tokenizer,
@@ -126,7 +127,8 @@ def _print(results: "xr.Dataset") -> None:
         f"Prompts: {last.sizes['prompt']}, of up to {int(lengths.max())} tokens in "
         f"{int(last.block.max()) + 1} blocks."
     )
-    answers = f"Mean probability of the answer: {float(last.answer_probability.mean()):.3g}"
+    what = "answer" if last.answer_is_given.all() else "answer, or else the likeliest token"
+    answers = f"Mean probability of the {what}: {float(last.answer_probability.mean()):.3g}"
     if "masked_answer_probability" in last:
         answers += (
             f", and {float(last.masked_answer_probability.mean()):.3g} with the planes masked"

@@ -16,12 +16,14 @@ from jaxattn.errors import InputError, suggest
 class Edit:
     """Replace the activation at `site` by `value` wherever `mask` is true.
 
-    Both broadcast to the activation's shape, and both may be traced or vmapped.
+    Both broadcast to the activation's shape, and both may be traced or vmapped. With a `basis` of
+    orthonormal columns, only those directions of the last axis are replaced.
     """
 
     site: str = field(metadata={"static": True})
     value: Any
     mask: Any = True
+    basis: Any = None
 
     def apply(self, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         try:
@@ -31,6 +33,11 @@ class Edit:
                 f"The activation at {self.site} has shape {activation.shape}, but the edit's value "
                 f"has {jnp.shape(self.value)} and its mask {jnp.shape(self.mask)}."
             ) from None
+        if self.basis is not None:
+            basis, width = jnp.asarray(self.basis), activation.shape[-1]
+            if basis.ndim != 2 or len(basis) != width:
+                raise InputError(f"A subspace at {self.site} needs vectors of {width} numbers.")
+            value = activation + (value - activation) @ basis @ basis.T
         return jnp.where(mask, value.astype(activation.dtype), activation)
 
 

@@ -13,6 +13,7 @@ from jaxattn.settings.base import validate
 
 _ACTIVATIONS = {
     "gelu": "gelu_exact",
+    "gelu_fast": "gelu",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
     "relu": "relu",
@@ -25,18 +26,24 @@ _INERT_SUFFIXES = ("_token_id", "dropout", "_dropout_prob", "_pdrop", "dtype")
 _INERT = {
     "architectures",
     "cache_implementation",
+    "do_sample",
     "gradient_checkpointing",
     "id2label",
     "initializer_range",
     "is_decoder",
     "is_llama_config",
     "label2id",
+    "max_length",
+    "max_sequence_length",
     "n_ctx",
     "pretraining_tp",
     "return_dict",
     "sliding_window_size",
     "task_specific_params",
+    "temperature",
     "tokenizer_class",
+    "top_k",
+    "top_p",
     "use_cache",
 }
 _ONLY_AS = {

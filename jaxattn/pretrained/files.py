@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -108,18 +110,29 @@ class ModelFiles:
         raise InputError(f"{self.source} {problem}.")
 
 
+def count_weights(shard: Path) -> int:
+    with _opened(shard) as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
+
+
 def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
     """One at a time, as float32. Importing JAX has taught NumPy bfloat16."""
+    with _opened(shard) as file:
+        names = list(file.keys())
+    for name in names:
+        # Opened anew each time: pages of a mapped file count as memory until it is closed.
+        with _opened(shard) as file:
+            kind = file.get_slice(name).get_dtype()
+            if name.endswith(".weight") and kind not in ("F64", "F32", "F16", "BF16"):
+                raise InputError(f"{name} is {kind}. Use weights that are not quantised.")
+            yield name, file.get_tensor(name).astype(np.float32)
+
+
+@contextmanager
+def _opened(shard: Path) -> Iterator[Any]:
     safetensors = extra("safetensors")
     try:
         with safetensors.safe_open(shard, framework="numpy") as file:
-            names = list(file.keys())
-        for name in names:
-            # Opened anew each time: pages of a mapped file count as memory until it is closed.
-            with safetensors.safe_open(shard, framework="numpy") as file:
-                kind = file.get_slice(name).get_dtype()
-                if name.endswith(".weight") and kind not in ("F64", "F32", "F16", "BF16"):
-                    raise InputError(f"{name} is {kind}. Use weights that are not quantised.")
-                yield name, file.get_tensor(name).astype(np.float32)
+            yield file
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"Cannot read {shard} ({error}). Save or fetch it again.") from None

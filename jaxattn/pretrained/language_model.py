@@ -15,7 +15,7 @@ from jaxattn.errors import InputError
 from jaxattn.model import Model, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
-from jaxattn.pretrained.files import ModelFiles, extra, read_tensors
+from jaxattn.pretrained.files import ModelFiles, count_weights, extra, read_tensors
 from jaxattn.pretrained.weights import convert
 from jaxattn.training.budget import available_memory
 
@@ -79,8 +79,7 @@ def load(
     described = describe(files.read_json(files.require("config.json")), name)
     loaded_tokenizer = _tokenizer(ModelFiles(tokenizer) if tokenizer else files)
     shards = files.shards()
-    # Weights take at least their size on disk, and twice that if they are stored in 16 bits.
-    if (least := sum(shard.stat().st_size for shard in shards)) > available_memory():
+    if (least := 4 * sum(map(count_weights, shards))) > available_memory():
         raise InputError(
             f"{name} needs at least {decimal(least)} of memory and {decimal(available_memory())} "
             "is free. Use a smaller model or a larger machine."

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model, Signature, Transformer
 from jaxattn.probes import Labelled, PlaneScores, Scores
@@ -28,6 +29,11 @@ def run_by_layer(
     """The next token's log-probabilities, and the probes' results for every layer."""
     whole = model.architecture
     assert isinstance(whole, Transformer)
+    if model.edits or whole.ablated_heads:
+        raise InputError(
+            "A model with edits or ablated heads cannot be scored a layer at a time. Apply the "
+            "probe to it whole, as in jaxattn.probes.Scores().of(model, examples)."
+        )
     shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}
     with pinned_numerics():
         ids, results = jnp.array([tokens]), []

@@ -20,7 +20,7 @@ MAX_TOKENS = 4096
 MAX_BLOCKS = 1024
 _MAX_FILE_BYTES = 4_000_000
 _COLOURS = ("red", "green", "blue", "yellow", "black", "white", "pink", "purple", "brown", "orange")
-_SENTENCE_END = re.compile(r"[.!?][\"'”)]*(?=\s)|\n+")
+_SENTENCE_END = re.compile(r"[.!?][\"'”)]*(?:[ \t\r]*\n+|(?=\s))|\n+")
 
 BlockRule = Literal["sentence"] | int
 
@@ -33,6 +33,10 @@ class Prompt:
     answer: str | None = None
 
 
+class BuiltInPrompt(Prompt):
+    """By default it is swapped by sentence, and gets the BOS that its model expects."""
+
+
 def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
     """Prompts such as `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`."""
     if not 2 <= facts <= MAX_FACTS or not 1 <= count <= MAX_PROMPTS:
@@ -41,12 +45,12 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
             f"not {facts} and {count}."
         )
     everyone = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
-    draws, prompts = random.Random(seed), []
+    draws, prompts = random.Random(seed), list[Prompt]()
     for _ in range(count):
         liked = {name: draws.choice(_COLOURS) for name in draws.sample(everyone, facts)}
         asked = draws.choice(list(liked)[1:])  # The first name may be in the fixed prefix.
         listed = " ".join(f"{name} likes {colour}." for name, colour in liked.items())
-        prompts.append(Prompt(f"{listed} {asked} likes", f" {liked[asked]}"))
+        prompts.append(BuiltInPrompt(f"{listed} {asked} likes", f" {liked[asked]}"))
     return prompts
 
 

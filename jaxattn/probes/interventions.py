@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
+from scipy.linalg import orth
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -77,10 +78,9 @@ class _Intervention(SelectiveProbe):
         last = examples.answer.shape[1]
         clean = model(examples, last=last)
         sites = sites_named(self.site, clean.activations)
+        seen, basis = clean.activations, self._basis()
         values = {
-            site: self._within_subspace(
-                clean.activations[site], replacement(site, clean.activations[site])
-            )
+            site: jnp.broadcast_to(replacement(site, seen[site]), seen[site].shape)
             for site in sites.values()
         }
         cells = self._cells(task, examples, sites, next(iter(values.items())))
@@ -88,7 +88,7 @@ class _Intervention(SelectiveProbe):
         def edited(cell: tuple[Array, Array, Array]) -> Logits:
             layers, positions, heads = cell
             edits = [
-                Edit(site, value, chosen & mask_of(site, value, positions, heads))
+                Edit(site, value, chosen & mask_of(site, value, positions, heads), basis)
                 for chosen, (site, value) in zip(layers, values.items(), strict=True)
             ]
             return model(examples, edits=edits, last=last).logits
@@ -140,13 +140,12 @@ class _Intervention(SelectiveProbe):
         heads = by_position(*first).shape[2] if has_heads else 1
         return Cells.cut(by, list(sites), heads, roles, within)
 
-    def _within_subspace(self, clean: Array, new: Array) -> Array:
+    def _basis(self) -> Float[np.ndarray, "feature rank"] | None:
         if self.subspace is None:
-            return jnp.broadcast_to(new, clean.shape)
-        if {len(vector) for vector in self.subspace} != {clean.shape[-1]}:
-            raise InputError(f"subspace needs vectors of {clean.shape[-1]} numbers at {self.site}.")
-        vectors = np.array(self.subspace)
-        return clean + (new - clean) @ (np.linalg.pinv(vectors) @ vectors).astype(np.float32)
+            return None
+        if len({len(vector) for vector in self.subspace}) != 1:
+            raise InputError("subspace needs one vector or more, all of the same length.")
+        return orth(np.transpose(self.subspace), rcond=1e-6).astype(np.float32)
 
 
 class Patch(_Intervention):

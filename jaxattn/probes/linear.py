@@ -47,8 +47,10 @@ def fit(
     known = wanted.sum(axis=-1, keepdims=True)
     mean = vectors.mean(axis=0)
     variances, axes = jnp.linalg.eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
-    # Scaled to a largest variance of 1, at which a step of 1 is stable.
-    basis = axes[:, -(components or 0) :] * jax.lax.rsqrt(jnp.maximum(variances[-1], 1e-12))
+    # Loud components are scaled down to the median one, or they would drown the rest. No variance
+    # is then above 1, so a step of 1 is stable.
+    floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
+    basis = (axes * jax.lax.rsqrt(jnp.maximum(variances, floor))[None])[:, -(components or 0) :]
     inputs = (vectors - mean[None]) @ basis
     absent = jnp.where(wanted.any(axis=0), 0, -1e9)
 
@@ -139,6 +141,7 @@ class Subspace(_Reader):
     classifier's. `subspace_moved`, `random_moved` and `whole_moved` are the shares of answers that
     become the counterfactual's after a swap within it, within a random one, and of everything.
     `subspace_point` places each tested example along the basis, and `subspace_label` labels it.
+    If the classifier has fewer than `rank` directions, the rest are zero: see `subspace_rank`.
     """
 
     name = "subspace"
@@ -151,8 +154,8 @@ class Subspace(_Reader):
         changed = counterfactuals_of(task, examples, self.counterfactual)[1::2]
         mask = jax.nn.one_hot(at, tested.tokens.shape[1], dtype=bool)[..., None]
 
-        def moved(site: str, old: Array, new: Array, basis: Array) -> Float[Array, ""]:
-            edit = Edit(site, (old + (new - old) @ basis @ basis.T)[:, None], mask)
+        def moved(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
+            edit = Edit(site, new[:, None], mask, basis)
             logits = model(tested, edits=[edit]).logits[:, -tested.answer.shape[1] :]
             hits = gives(task, logits, changed.answer, changed)
             return hits.mean(where=counts(changed) & (at >= 0))
@@ -162,15 +165,16 @@ class Subspace(_Reader):
         for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
             classifier, accuracy = self._fitted(task, vectors, labels)
             basis = self._leading_directions(classifier)
-            key = jax.random.key(layer)
-            random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0]
+            key, is_found = jax.random.key(layer), basis.any(axis=0, keepdims=True)
+            random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0] * is_found
             rows[layer] = {
                 "subspace_basis": basis.T,
                 "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
+                "subspace_rank": is_found.sum(),
                 "subspace_accuracy": accuracy,
-                "subspace_moved": moved(site, vectors[1::2], new, basis),
-                "random_moved": moved(site, vectors[1::2], new, random),
-                "whole_moved": moved(site, vectors[1::2], new, jnp.eye(len(basis))),
+                "subspace_moved": moved(site, new, basis),
+                "random_moved": moved(site, new, random),
+                "whole_moved": moved(site, new, None),
             }
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
         axes = {
@@ -189,4 +193,5 @@ class Subspace(_Reader):
         weights = jnp.where(present, weights, 0).reshape(len(weights), -1)
         if self.rank > min(weights.shape):
             raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
-        return jnp.linalg.svd(weights, full_matrices=False)[0][:, : self.rank]
+        directions, strengths, _ = jnp.linalg.svd(weights, full_matrices=False)
+        return (directions * (strengths > 1e-4 * strengths[0])[None])[:, : self.rank]

@@ -59,7 +59,7 @@ def larger_programs(study: Study) -> None:
     figure, axes = report.panels(1, 3)
     report.plot_behaviour(run.metrics, run.phases()[0], axes[0])
     for stratum, ax in zip(("depth", "answer_line"), axes[1:], strict=True):
-        accuracy = run.metrics[f"accuracy_by_{stratum}"].median("member").transpose(stratum, ...)
+        accuracy = median(run.metrics)[f"accuracy_by_{stratum}"].transpose(stratum, ...)
         report.plot_map(accuracy, (0, 1), ax)
     study.draw("deep", figure)
 
@@ -74,7 +74,7 @@ def characters(study: Study) -> None:
     reached = np.mean([timeline.outcome == "systematic" for timeline in runs["with"].phases()])
     study.check("4. Character tokens: share of seeds that end systematic", reached, ">", 0.5)
     curves = {f"{name} the convolution": run.metrics.hard_accuracy for name, run in runs.items()}
-    finals = {name: curve.isel(step=-1).median() for name, curve in curves.items()}
+    finals = {name: curve.isel(step=-1).median(skipna=False) for name, curve in curves.items()}
     study.report("4. Character tokens: accuracy where no shortcut works", finals)
     study.draw("characters", report.plot_curves(curves, "step"))
 
@@ -126,7 +126,7 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     cosines = xr.dot(
         constants.subspace_basis, names.subspace_basis.rename(direction="other"), dim="feature"
     )
-    shared = (cosines**2).sum("other").mean("direction").median("member")
+    shared = (cosines**2).sum("other").mean("direction").median("member", skipna=False)
     study.report("6. Share of the constants' subspace inside the names' (random: 11/32)", shared)
 
 

@@ -131,9 +131,9 @@ def masked_planes(study: Study) -> None:
         whole = [m for m, swept in enumerate(run.members) if all(swept[MASK])]
         for label, mask in MASKS.items():
             members = [m for m, swept in enumerate(run.members) if swept[MASK] == mask]
-            withheld[label] = final(run).accuracy.sel(member=members).median()
+            withheld[label] = final(run).accuracy.sel(member=members).median(skipna=False)
             after = run.replay("accuracy", [run.steps[-1]], whole, overrides={MASK: mask})
-            masked[label] = after.accuracy.median()
+            masked[label] = after.accuracy.median(skipna=False)
         study.report(f"6. {name.capitalize()}: accuracy with planes masked after training", masked)
         study.report(f"6. {name.capitalize()}: accuracy with planes withheld in training", withheld)
 

@@ -23,14 +23,14 @@ def conduct(study: Study) -> None:
     }
     score = partial(jaxattn.score, out=study.folder, progress=study.progress)
 
-    by_blocks = {facts: score(model, prompts[facts], blocks="sentence") for facts in prompts}
+    by_blocks = {facts: score(model, prompts[facts]) for facts in prompts}
     for facts, scores in by_blocks.items():
         claim = f"1. Correlation of the two scores over heads, {facts} facts"
         study.check(claim, xr.corr(scores.positional, scores.symbolic), "<=", -0.7)
     study.draw("scores", report.plot_scores(by_blocks[32]))
 
-    trained = score(model, prompts[16])
-    control = score(with_random_queries_and_keys(model, study.seed), prompts[16])
+    trained = score(model, prompts[16], blocks=1)
+    control = score(with_random_queries_and_keys(model, study.seed), prompts[16], blocks=1)
     gaps = slow_against_fast(trained)
     study.check("2. Slowest - fastest quarter of planes: symbolic", gaps["symbolic"], ">=", 0.1)
     study.check(
