@@ -59,11 +59,15 @@ def digests(folder):
 
 
 def random_model(length=7, seed=0, **settings):
-    relation = Relation(lambda query, key, scale: (query + 2 * key) % 3, count=3)
+    relation = Relation(lambda query, key: (query + 2 * key) % 3, count=3)
     architecture = Transformer(**{"layers": 2, "width": 16, "heads": 2} | settings)
-    return jaxattn.Model.init(
-        architecture, Signature(11, 5, (length,), relation), jax.random.key(seed)
-    )
+    signature, key = Signature(11, 5, (length,), relation), jax.random.key(seed)
+    model = jaxattn.Model.init(architecture, signature, key)
+    if architecture.position.name == "t5":  # Its tables start at zero, which would test nothing.
+        for layer in range(architecture.layers):
+            position = model.params[f"layer_{layer}"]["attention"]["position"]
+            position["table"] = jax.random.normal(key, position["table"].shape)
+    return model
 
 
 def random_tokens(batch=3, length=7, seed=1):

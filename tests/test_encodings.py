@@ -10,7 +10,20 @@ from support import random_model, random_tokens
 
 import jaxattn
 from jaxattn.model import Signature, Transformer
-from jaxattn.positions import APE, IPE, RPE, Geometry, NoEncoding, Relation, RoPE
+from jaxattn.positions import (
+    APE,
+    IPE,
+    LBPE,
+    RPE,
+    T5,
+    ALiBi,
+    Geometry,
+    NoEncoding,
+    Pairs,
+    Relation,
+    RoPE,
+    Sinusoidal,
+)
 from jaxattn.settings.tracing import traced_numbers, with_numbers
 
 ENCODINGS = [
@@ -20,6 +33,10 @@ ENCODINGS = [
     APE(),
     RPE(),
     IPE(),
+    Sinusoidal(base=30),
+    LBPE(),
+    ALiBi(),
+    T5(buckets=4, max_distance=6),
     NoEncoding(),
     Recency(slope=0.7),
 ]
@@ -109,6 +126,52 @@ def test_labelled_encodings_add_a_row_to_the_key(encoding, label):
     table = np.asarray(model.params["layer_0"]["attention"]["position"]["table"])
     for i, j in zip(*np.tril_indices(7), strict=True):
         products = seen["layer_0.query"][i] * (seen["layer_0.key"][j] + table[label(i, j)])
+        np.testing.assert_allclose(
+            seen["layer_0.logits"][:, i, j], products.sum(-1) / 8**0.5, atol=1e-5
+        )
+
+
+def test_the_scale_hint_counts_distances_in_scales():
+    at = jnp.arange(9)
+    pairs = Pairs(at[None, -1:, None], at[None, None, ::-1], jnp.array([4, 1])[:, None, None])
+    labels = RPE(scale_hint=3).relation(Geometry(8, 1, 8, 9))(pairs)[:, 0]
+    assert labels.tolist() == [[0, 1, 2, 2, 3, 4, 5, 5, 6], list(range(0, 27, 3))]
+    with pytest.raises(jaxattn.InputError, match="needs a scale hint"):
+        random_model(position=RPE(scale_hint=3))(random_tokens())
+
+
+@pytest.mark.parametrize(
+    ("plain", "on_arrays"),
+    [
+        (lambda i, j: 2 if j == 0 else min(i - j, 1), lambda i, j: jnp.where(j == 0, 2, i > j)),
+        (lambda i, j, n: {0: 1, n: 2}.get(i - j, 0), lambda i, j, n: (i == j) + 2 * (i - j == n)),
+    ],
+)
+def test_a_relation_may_be_plain_python(plain, on_arrays):
+    at = jnp.arange(6)
+    pairs = Pairs(at[None, :, None], at[None, None], jnp.array([2, 5])[:, None, None])
+    for label in (Relation(plain, 3), jax.jit(Relation(plain, 3).__call__)):
+        np.testing.assert_array_equal(label(pairs), Relation(on_arrays, 3)(pairs))
+
+
+def test_sinusoids_are_the_literal_formula():
+    got = Sinusoidal().embed({}, jnp.arange(9), Geometry(6, 1, 6, 4))
+    turns = np.arange(9)[:, None] / 10_000 ** (np.array([0, 2, 4]) / 6)
+    np.testing.assert_allclose(got[:, 0::2], np.sin(turns), atol=1e-6)
+    np.testing.assert_allclose(got[:, 1::2], np.cos(turns), atol=1e-6)
+
+
+def test_lbpe_mixes_rows_by_a_network_that_never_sees_the_length():
+    model = random_model(layers=1, position=LBPE())
+    seen = jax.device_get(model(random_tokens(length=12)[0]).activations)
+    params = jax.device_get(model.params["layer_0"]["attention"]["position"])
+    for i, j in [(0, 0), (5, 2), (11, 11), (11, 0)]:
+        hidden = np.maximum(
+            np.array([1 / (1 + i), 1 / (1 + j), 1 / (1 + i - j), 1]) @ params["hidden"], 0
+        )
+        shares = np.exp(hidden @ params["output"])
+        row = np.tensordot(shares / shares.sum(), params["table"], 1)
+        products = seen["layer_0.query"][i] * (seen["layer_0.key"][j] + row)
         np.testing.assert_allclose(
             seen["layer_0.logits"][:, i, j], products.sum(-1) / 8**0.5, atol=1e-5
         )

@@ -9,7 +9,7 @@ import pytest
 from test_pretrained import save_tokenizer
 
 import jaxattn
-from jaxattn import pretrained
+from jaxattn import positions, pretrained
 from jaxattn.pretrained.layerwise import run_by_layer
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -104,3 +104,22 @@ def test_scores_of_real_models_match_literal_swaps_through_transformers(known):
     np.testing.assert_allclose(found.top_log_probability, known["top_log_probs"], atol=0.02)
     for name in ("positional", "symbolic"):
         np.testing.assert_allclose(found[name], known[name], atol=2e-3)
+
+
+@pytest.mark.parametrize("heads", [8, 6])
+def test_alibi_and_t5_match_transformers(heads):
+    import torch
+    from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    at, geometry = jax.numpy.arange(200), jaxattn.Geometry(heads, heads, 1, 200)
+    pairs = positions.Pairs(at[None, -1:, None], at[None, None])
+    queries = jax.numpy.zeros((1, 1, heads, 1))
+    theirs = build_alibi_tensor(torch.ones(1, 200), heads, torch.float32)[:, 0].numpy()
+    ours = positions.ALiBi().bias({}, queries, pairs, geometry)[0, :, 0]
+    np.testing.assert_allclose(ours, theirs - theirs[:, -1:], atol=1e-4)
+
+    buckets = T5Attention._relative_position_bucket(torch.arange(-199, 1), False, 4 * heads, 128)
+    table = jax.random.normal(jax.random.key(0), (4 * heads, heads))
+    ours = positions.T5(buckets=4 * heads).bias({"table": table}, queries, pairs, geometry)
+    np.testing.assert_array_equal(ours[0, :, 0].T, table[buckets.numpy()])

@@ -30,8 +30,9 @@ def literal_scores(model, tokens, layer, probe, edges, edits=()):
         [[*range(edges[0]), *itertools.chain(*layout), *range(query, 7)] for layout in layouts]
     )
     if getattr(probe, "level", "layer") == "layer":
-        is_ape = isinstance(model.architecture.position, APE)
-        fixed = np.asarray(model.params["position"]["table"] if is_ape else 0)
+        encoding, own = model.architecture.position, model.params.get("position", {})
+        added = encoding.embed(own, jax.numpy.arange(7), model.module.geometry)
+        fixed = np.asarray(0 if added is None else added)
         moving = np.asarray(model(tokens).activations[f"layer_{layer}.input"]) - fixed
         edits = [Edit(f"layer_{layer}.input", moving[orders] + fixed), *edits]
     reruns = model(tokens[orders], edits=edits).activations[f"layer_{layer}.pattern"]

@@ -11,7 +11,7 @@ import xarray as xr
 from scipy.stats import binom
 
 from jaxattn.analysis.datasets import setting_coordinates
-from jaxattn.analysis.timeline import Timeline
+from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 
 SEED_KEYS = re.compile(r"(parent\.)*(seed|data_seed|parent)")
@@ -24,6 +24,22 @@ def by_condition(timelines: Sequence[Timeline]) -> list[tuple[dict[str, Any], li
         shared = {k: v for k, v in timeline.settings.items() if not SEED_KEYS.fullmatch(k)}
         conditions[json.dumps(shared)].append(timeline)
     return [(json.loads(key), members) for key, members in conditions.items()]
+
+
+def final_by_condition(
+    accuracy: xr.DataArray, timelines: Sequence[Timeline]
+) -> dict[str, xr.DataArray]:
+    """Each condition's members at their last steps. One that diverged gets nothing right."""
+
+    def final(timeline: Timeline) -> xr.DataArray:
+        own = accuracy.sel(member=timeline.member, step=timeline.last_step, drop=True)
+        return own.fillna(0) if timeline.outcome == "diverged" else own
+
+    begun = [timeline for timeline in timelines if timeline.last_step is not None]
+    return {
+        describe_settings(settings): xr.concat(list(map(final, members)), "member")
+        for settings, members in by_condition(begun)
+    }
 
 
 def transition_statistics(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:

@@ -267,17 +267,23 @@ def _working() -> Iterator[None]:
 
 def _conclude(run: "Run", summary: dict[str, Any], as_json: bool) -> None:
     from jaxattn.cli import printing
-    from jaxattn.report import plot_overview, save_figure
+    from jaxattn.report import plot_overview, plot_scales, save_figure
 
-    timelines = run.phases()
-    paths = save_figure(plot_overview(run.metrics, timelines), run.path / "overview")
+    metrics, timelines = run.metrics, run.phases()
+    figures = {"overview": plot_overview(metrics, timelines)}
+    if "accuracy_by_scale" in metrics:
+        figures["scales"] = plot_scales(metrics, timelines)
+    paths = [path for name in figures for path in save_figure(figures[name], run.path / name)]
     if as_json:
         print(json.dumps(summary | {"figures": list(map(str, paths))}))
     else:
         printing.print_timelines(timelines)
         if (table := run.transitions()).members.max() > 1:
             printing.print_transitions(table)
-        print(f"Figure: {paths[0]} (and .pdf)")
+        if "scales" in figures:
+            printing.print_scales(metrics.accuracy_by_scale, timelines)
+        for path in paths[::2]:
+            print(f"Figure: {path} (and .pdf)")
 
 
 def _deliver(results: "xr.Dataset", out: Path | None) -> None:

@@ -103,6 +103,16 @@ def print_transitions(table: "xr.Dataset") -> None:
     )
 
 
+def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> None:
+    from jaxattn.analysis.seeds import final_by_condition
+
+    rows = [
+        [name, *(f"{share:.2f}" for share in seeds.median("member", skipna=False).values)]
+        for name, seeds in final_by_condition(accuracy, timelines).items()
+    ]
+    print_table(["median exact match", *(f"scale {n}" for n in accuracy.scale.values)], rows)
+
+
 def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
     outputs, members = answers.output.values, answers.member.values
 

@@ -28,6 +28,7 @@ class Signature:
     output_size: int
     token_shape: tuple[int, ...]
     relation: Relation | None = None
+    held_out_length: int = 0
 
 
 class Architecture(Component):

@@ -108,8 +108,8 @@ class Transformer(Architecture):
 
     def geometry(self, signature: Signature) -> Geometry:
         query_key_width = self.query_key_width or self.width // self.heads
-        length = signature.token_shape[0]
-        return Geometry(self.width, self.heads, query_key_width, length, signature.relation)
+        sizes = self.width, self.heads, query_key_width, signature.token_shape[0]
+        return Geometry(*sizes, signature.relation, signature.held_out_length)
 
     def module(self, signature: Signature) -> nn.Module:
         if self.tied_readout and signature.output_size != signature.vocabulary_size:

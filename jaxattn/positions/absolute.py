@@ -1,25 +1,27 @@
 """Absolute position embeddings."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.positions.contract import Encoding, Geometry
+from jaxattn.settings import Traced
 
 
 class APE(Encoding):
     """A learned vector for each position, added to the input.
 
     Attributes:
-        max_length: Rows in the table. By default, the training length.
+        max_length: Rows in the table. By default, the length of the task's longest example.
     """
 
     name = "ape"
     max_length: PositiveInt | None = None
 
     def init_embedding(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        rows = self.max_length or geometry.length
+        rows = self.max_length or geometry.longest
         return {"table": jax.random.normal(key, (rows, geometry.width))}
 
     def embed(
@@ -27,6 +29,23 @@ class APE(Encoding):
     ) -> Float[Array, "length width"]:
         require_rows(len(params["table"]), len(positions))
         return params["table"][positions]
+
+
+class Sinusoidal(Encoding):
+    """Fixed vectors added to the input (Vaswani et al., 1706.03762).
+
+    Features 2k and 2k + 1 are the sine and cosine of `position * base ** (-2k / width)`.
+    """
+
+    name = "sinusoidal"
+    base: Traced[PositiveFloat] = 10_000.0
+
+    def embed(
+        self, params: dict[str, Array], positions: Int[Array, " length"], geometry: Geometry
+    ) -> Float[Array, "length width"]:
+        features = jnp.arange(geometry.width)
+        turns = jnp.outer(positions, self.base ** (-2 * (features // 2) / geometry.width))
+        return jnp.where(features[None] % 2, jnp.cos(turns), jnp.sin(turns))
 
 
 def require_rows(rows: int, length: int) -> None:

@@ -1,31 +1,11 @@
 """The contract that every position encoding keeps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxattn.positions.relations import Pairs, Relation
 from jaxattn.settings import Component
-
-
-class Pairs(NamedTuple):
-    """The positions of every query and key, shaped to broadcast to (batch, query, key)."""
-
-    query: Int[Array, "1 query 1"]
-    key: Int[Array, "1 1 key"]
-    scale: Int[Array, "batch 1 1"] | None = None
-
-
-@dataclass(frozen=True)
-class Relation:
-    """A positional relation function (PRF): a label in `range(count)` for each query-key pair.
-
-    `label` takes the arrays `(query, key, scale)` of `Pairs`.
-    """
-
-    label: Callable[..., Array]
-    count: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +13,7 @@ class Geometry:
     """The static sizes that an encoding may depend on.
 
     `length` is that of the training examples, whatever the length of the present input.
+    `held_out_length` is that of the evaluation examples, which learned tables must cover too.
     """
 
     width: int
@@ -40,6 +21,11 @@ class Geometry:
     query_key_width: int
     length: int
     relation: Relation | None = None
+    held_out_length: int = 0
+
+    @property
+    def longest(self) -> int:
+        return max(self.length, self.held_out_length)
 
 
 class Encoding(Component):

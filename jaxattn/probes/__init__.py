@@ -5,6 +5,7 @@ from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
 from jaxattn.probes.interventions import Ablate, Patch
+from jaxattn.probes.labels import Labels
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
 from jaxattn.probes.scores import PlaneScores, Scores
@@ -17,6 +18,7 @@ __all__ = [
     "Discrepancy",
     "Induction",
     "Labelled",
+    "Labels",
     "LinearProbe",
     "PairSolution",
     "Patch",

@@ -1,6 +1,6 @@
 """Figures. Each takes labelled results and optional axes, and returns the Matplotlib figure."""
 
-from jaxattn.report.curves import plot_curves, plot_strata
+from jaxattn.report.curves import plot_curves, plot_scales, plot_strata
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
 from jaxattn.report.heads import plot_frequencies, plot_head_plane, plot_scores
 from jaxattn.report.maps import plot_map, plot_subspace
@@ -21,6 +21,7 @@ __all__ = [
     "plot_overview",
     "plot_plane_scores",
     "plot_queries_and_keys",
+    "plot_scales",
     "plot_scores",
     "plot_strata",
     "plot_subspace",

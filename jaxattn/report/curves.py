@@ -1,6 +1,6 @@
 """Results against a setting, a stratum or a length: the median over members, and their range."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -8,8 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxattn.analysis.seeds import final_by_condition
 from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.report.style import colour, figure_of, legend, literal, prepared, step_axis
+
+_MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
 
 
 def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None = None) -> Figure:
@@ -21,7 +24,7 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
     for index, (label, curve) in enumerate(curves.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
         median, shade = values.median(), colour(index)
-        marker = "o" if len(median) <= 20 else None
+        marker = _MARKERS[index % len(_MARKERS)] if len(median) <= 20 else None
         ax.plot(
             median.index, median, marker=marker, markersize=3.5, label=literal(label), color=shade
         )
@@ -32,6 +35,19 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
     ax.set_xlabel(literal(short_key(along)).replace("_", " "))
     legend(ax)
     return figure_of(ax)
+
+
+def plot_scales(
+    metrics: xr.Dataset, timelines: Sequence[Timeline], ax: Axes | None = None
+) -> Figure:
+    """Each condition's last exact match by scale: the median over its seeds, and their range."""
+    curves = {
+        name: seeds.rename("exact match")
+        for name, seeds in final_by_condition(metrics.accuracy_by_scale, timelines).items()
+    }
+    ax = prepared(ax)
+    ax.set_ylim(-0.02, 1.02)
+    return plot_curves(curves, "scale", ax)
 
 
 def plot_strata(

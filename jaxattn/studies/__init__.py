@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxattn.errors import InputError, suggest
 from jaxattn.studies.claims import Claim, Study
 
-STUDIES = ("binding", "frequencies", "multihop", "pairs", "pretrained")
+STUDIES = ("binding", "frequencies", "multihop", "lengths", "pairs", "pretrained")
 
 
 def reproduce(

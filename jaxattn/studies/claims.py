@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
-Comparison = Literal[">=", ">", "<="]
-_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le}
+Comparison = Literal[">=", ">", "<=", "<"]
+_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
 class Claim(pydantic.BaseModel):

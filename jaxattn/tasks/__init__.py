@@ -1,20 +1,33 @@
 """Tasks: samplers that run on the device, with their answers and heuristics."""
 
+from jaxattn.tasks.arithmetic import Addition, Division, Multiplication, Parity, ParityControl
 from jaxattn.tasks.binding import Binding
 from jaxattn.tasks.checks import check_task
 from jaxattn.tasks.contract import Task
 from jaxattn.tasks.lookup import Index, PartialInduction, Retrieval
 from jaxattn.tasks.multihop import Letter, Number
 from jaxattn.tasks.pairs import CategoryPairs
+from jaxattn.tasks.strings import Copy, Reverse, SelectFirst, SelectLast, SelectMiddle, Shift
 
 __all__ = [
+    "Addition",
     "Binding",
     "CategoryPairs",
+    "Copy",
+    "Division",
     "Index",
     "Letter",
+    "Multiplication",
     "Number",
+    "Parity",
+    "ParityControl",
     "PartialInduction",
     "Retrieval",
+    "Reverse",
+    "SelectFirst",
+    "SelectLast",
+    "SelectMiddle",
+    "Shift",
     "Task",
     "check_task",
 ]

@@ -71,7 +71,7 @@ class Binding(Task):
     @property
     def relation(self) -> Relation:
         """Self, previous position, other. Binding depends on content, so no relation is ideal."""
-        return Relation(lambda query, key, scale: jnp.minimum(query - key, 2), count=3)
+        return Relation(lambda query, key: jnp.minimum(query - key, 2), count=3)
 
     def sample(self, key: PRNGKeyArray) -> Example:
         return self._sample(key, held_out=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
+from jaxattn.positions import Pairs
 from jaxattn.tasks.contract import Task
 
 
@@ -23,7 +25,7 @@ def check_task(task: Task, examples: int = 512) -> None:
     training, again, held_out = draw(False), draw(False), draw(True)
     if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
-    check_examples(task, training)
+    check_examples(task, training, held_out=False)
     check_examples(task, held_out)
     check_heuristics(task, held_out)
     task.describe(held_out[0])
@@ -43,9 +45,11 @@ def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Ar
     return result
 
 
-def check_examples(task: Task, examples: Example) -> None:
+def check_examples(task: Task, examples: Example, held_out: bool = True) -> None:
     """The checks that need only a batch. Every run applies them to its evaluation set."""
-    for problem in _problems(task, examples):
+    for problem in chain(
+        _problems(task, examples), _bad_strata(task, examples) if held_out else ()
+    ):
         raise InputError(f"Task {task.name}: {problem}.")
 
 
@@ -81,16 +85,19 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
             yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
+    if relation := task.relation:
+        at = jnp.arange(tokens.shape[1])
+        scale = None if examples.scale is None else jnp.unique(examples.scale)[:, None, None]
+        if relation(Pairs(at[None, :, None], at[None, None], scale)).max() >= relation.count:
+            yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
+
+
+def _bad_strata(task: Task, examples: Example) -> Iterator[str]:
     if set(examples.strata) != set(task.strata):
         yield f"examples have strata {list(examples.strata)} but `strata` has {list(task.strata)}"
     for name, values in examples.strata.items():
         if values.ndim != 1 or not np.isin(values, task.strata[name]).all():
             yield f"stratum {name} must be a scalar from {list(task.strata[name])}"
-    if relation := task.relation:
-        query, key = np.ogrid[: tokens.shape[1], : tokens.shape[1]]
-        scale = None if examples.scale is None else np.unique(examples.scale)[:, None, None]
-        labels = np.where(key <= query, relation.label(query[None], key[None], scale), 0)
-        yield from _outside("relation label", labels, relation.count, "relation's count")
 
 
 def _outside(what: str, values: np.ndarray | jax.Array, size: int, of: str) -> Iterator[str]:

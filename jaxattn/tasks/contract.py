@@ -56,6 +56,13 @@ class Task(Component):
         """The positional relation function that IPE uses."""
         return None
 
+    def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
+        """For each query that answers at this scale, the positions that play each role.
+
+        `check_relation` compares a relation function with them.
+        """
+        raise InputError(f"Task {self.name} has no `operands` to check a relation against.")
+
     def loss(
         self, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
     ) -> Float[Array, "batch answer"]:

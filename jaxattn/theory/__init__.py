@@ -4,12 +4,17 @@ from jaxattn.theory.bounds import exclusion_sides, index_discrepancy, retrieval_
 from jaxattn.theory.heads import index_head, partial_induction_head, retrieval_head
 from jaxattn.theory.mechanisms import solve_letter, solve_number
 from jaxattn.theory.pair_solutions import pair_solution
+from jaxattn.theory.pola import fit_pola, linear_complexity
+from jaxattn.theory.relations import check_relation
 from jaxattn.theory.stationary import reduced_loss, stationary_points
 
 __all__ = [
+    "check_relation",
     "exclusion_sides",
+    "fit_pola",
     "index_discrepancy",
     "index_head",
+    "linear_complexity",
     "pair_solution",
     "partial_induction_head",
     "reduced_loss",

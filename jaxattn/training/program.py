@@ -49,12 +49,12 @@ class Family:
     """What follows from a member's static settings without compiling anything."""
 
     def __init__(self, config: Config, trained_as: "Family | None" = None) -> None:
-        """Weights that were `trained_as` another family keep its training length."""
+        """Weights that were `trained_as` another family keep its lengths."""
         self.config = config.filled()
         with pinned_numerics():
             self.signature = step.signature_of(config.task)
         if trained_as:
-            self.signature = replace(self.signature, token_shape=trained_as.signature.token_shape)
+            self.signature = replace(trained_as.signature, relation=self.signature.relation)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
         self._evaluation_set: EvaluationSet | None = None
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """One member's mathematics: initialisation, one update, and a stretch of updates."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,10 +27,12 @@ def _key(stream: int, seed: Any) -> Array:
 
 
 def signature_of(task: Task) -> Signature:
-    example = jax.eval_shape(lambda key: task.batch(key, 1), jax.random.key(0))
-    return Signature(
-        len(task.vocabulary), len(task.outputs), example.tokens.shape[1:], task.relation
+    trained, held_out = (
+        jax.eval_shape(partial(task.batch, size=1, held_out=held_out), jax.random.key(0)).tokens
+        for held_out in (False, True)
     )
+    sizes = len(task.vocabulary), len(task.outputs)
+    return Signature(*sizes, trained.shape[1:], task.relation, held_out.shape[1])
 
 
 def training_batch(config: Config, step: Int[Array, ""]) -> Example:

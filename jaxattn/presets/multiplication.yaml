@@ -1,0 +1,14 @@
+# Multiplication by one digit in base 3, as in ^2*122=2121: trained to scale 5, tested to 20.
+task: {name: multiplication, scale: 5, test_scales: [5, 10, 15, 20], form: hinted, base: 3}
+model:
+  layers: 1
+  width: 64
+  heads: 8
+  mlp_width: 128
+  key_gain: 0
+  length_scaling: true
+  position: {name: ipe, init_std: 3}
+train: {steps: 2500, batch: 40, learning_rate: 3e-3}
+evaluate: {every: 25, growth: 0.25, examples: 512, probes: []}
+checkpoint: {every: 5}
+seed: 0

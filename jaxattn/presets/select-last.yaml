@@ -1,0 +1,14 @@
+# Select the last digit, as in ^672=2: trained to scale 5, tested to 20.
+task: {name: select_last, scale: 5, test_scales: [5, 10, 15, 20], form: hinted}
+model:
+  layers: 1
+  width: 64
+  heads: 8
+  mlp_width: 128
+  key_gain: 0
+  length_scaling: true
+  position: {name: ipe, init_std: 3}
+train: {steps: 1000, batch: 40, learning_rate: 3e-3}
+evaluate: {every: 25, growth: 0.25, examples: 512, probes: []}
+checkpoint: {every: 5}
+seed: 0

@@ -1,0 +1,41 @@
+"""Label maps: which row of its table RPE, IPE or LBPE gives to each query-key pair."""
+
+import jax.numpy as jnp
+from pydantic import PositiveInt
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import Model
+from jaxattn.positions import Pairs
+from jaxattn.positions.relative import LabelledEncoding
+from jaxattn.probes.contract import Labelled, Measurements, Probe, transformer_of
+from jaxattn.tasks import Task
+
+
+class Labels(Probe):
+    """Each pair's heaviest `label` on the first example, and its `label_weight`.
+
+    The weight is below 1 only under LBPE. Both are NaN where the key follows the query.
+    """
+
+    name = "labels"
+    examples: PositiveInt | None = 1
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        settings = transformer_of(model, self)
+        if not isinstance(encoding := settings.position, LabelledEncoding):
+            raise InputError(f"labels needs rpe, ipe or lbpe, and this member has {encoding.name}.")
+        at, geometry = jnp.arange(examples.tokens.shape[1]), settings.geometry(model.signature)
+        scale = None if examples.scale is None else jnp.asarray(examples.scale)[:1, None, None]
+        pairs = Pairs(at[None, :, None], at[None, None], scale)
+        layers = (model.params[f"layer_{layer}"]["attention"] for layer in range(settings.layers))
+        weights = jnp.concatenate(
+            [encoding.label_weights(one["position"], pairs, geometry) for one in layers]
+        )
+        found = {"label": weights.argmax(axis=-1), "label_weight": weights.max(axis=-1)}
+        return {
+            name: Labelled(
+                jnp.where(pairs.key <= pairs.query, values, jnp.nan), ["layer", "query", "key"]
+            )
+            for name, values in found.items()
+        }

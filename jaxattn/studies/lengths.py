@@ -1,0 +1,187 @@
+"""Which position encodings generalise past their training scale. After Chen et al. (2510.04130)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import jaxattn
+from jaxattn import report, tasks, theory
+from jaxattn.studies.claims import Study
+
+ENCODING = "model.position.name"
+SEEDS = 3
+SEVEN = ("copy", "reverse", "shift", "parity", "addition", "multiplication", "division")
+ALIGNED = {
+    "copy": ["ape", "ipe"],
+    "reverse": ["rpe", "ipe"],
+    "shift": ["ape", "rpe", "ipe"],
+    "parity": ["ape", "ipe"],
+}
+SELECTS = ("select-first", "select-middle", "select-last")
+# Each target's weights, its LRC up to row 20, and the largest error under APE, RPE and the ideal.
+POLA: dict[str, tuple[Callable[[int, int], float], list[int]]] = {
+    "x_i + 2 x_(i-1)": (lambda i, j: {0: 1, 1: 2}.get(i - j, 0), [2, 2, 0, 0]),
+    "x_1 + x_i": (lambda i, j: j in (1, i), [1, 1, 1, 0]),
+    "sum of j x_j": (lambda i, j: j, [20, 20, 17, 20]),
+}
+
+
+def conduct(study: Study) -> None:
+    without_training(study)
+    hinted = {name: study.train(name, {}, seeds=SEEDS) for name in SEVEN}
+    ideal(study, hinted)
+    aligned = {
+        name: study.train(
+            name,
+            {"task.form": "aligned", f"sweep.{ENCODING}": encodings},
+            seeds=SEEDS,
+            label=f"{name}-aligned",
+        )
+        for name, encodings in ALIGNED.items()
+    }
+    baselines(study, aligned)
+    convergence(study, hinted, aligned)
+    learned(study)
+    control(study)
+
+
+def by_scale(run: jaxattn.Run, encoding: str | None = None) -> xr.DataArray:
+    """Exact match over member, step and scale."""
+    accuracy = run.metrics.accuracy_by_scale.rename("exact match")
+    return accuracy[accuracy[ENCODING] == encoding] if encoding else accuracy
+
+
+def final(accuracy: xr.DataArray) -> xr.DataArray:
+    return accuracy.isel(step=-1).median("member", skipna=False)
+
+
+def without_training(study: Study) -> None:
+    for name, (target, expected) in POLA.items():
+        labels: dict[str, Callable] = {
+            "APE": lambda i, j: (i, j),
+            "RPE": lambda i, j: i - j,
+            "ideal": target,
+        }
+        found: dict[str, Any] = {"LRC": theory.linear_complexity(target, 20)}
+        found |= {k: theory.fit_pola(target, label).error.max() for k, label in labels.items()}
+        study.report(f"5. POLA, {name}: LRC and largest errors", found)
+        distance = np.abs(np.array(list(found.values())) - expected).max()
+        study.check(f"5. POLA, {name}: distance from {expected}", distance, "<=", 1e-9)
+
+    kinds = [getattr(tasks, name.title().replace("-", "")) for name in (*SEVEN, *SELECTS)]
+    every = [kind() for kind in kinds] + [kind(form="aligned") for kind in kinds[: len(SEVEN)]]
+    accepted = [bool(theory.check_relation(task)) for task in every]
+    rejected = [not theory.check_relation(task, shifted(task)) for task in every]
+    study.check("5. Ideal relations that the checker accepts", np.mean(accepted), ">=", 1)
+    study.check("5. The same, shifted by a place, that it rejects", np.mean(rejected), ">=", 1)
+    counted = [*every[: len(kinds)], tasks.ParityControl()]
+    operators = {task.name: theory.check_relation(task).operators[20] for task in counted}
+    study.report("5. Operators needed up to scale 20", operators)
+
+
+def shifted(task: Any) -> Callable:
+    label = task.relation.label
+    return lambda i, j, n: label(i, j + 1, n) if task.form == "hinted" else label(i, j + 1)
+
+
+def ideal(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+    curves = {}
+    for name, run in runs.items():
+        larger = [
+            run.replay("accuracy", [run.steps[-1]], overrides={"task.test_scales": [scale]})
+            for scale in (20, 100)
+        ]
+        parts = [
+            by_scale(run).drop_sel(scale=20).isel(step=[-1]),
+            *(one.accuracy_by_scale for one in larger),
+        ]
+        accuracy = curves[name] = xr.concat(parts, "scale")
+        for claim, scale in [(1, 20), (7, 100)]:
+            measured = final(accuracy).sel(scale=scale)
+            study.check(f"{claim}. IPE with a hint, {name}: scale {scale}", measured, ">=", 0.95)
+    worst = {name: curve.sel(scale=100).min(skipna=False) for name, curve in curves.items()}
+    study.report("7. IPE with a hint at scale 100: the worst seed", worst)
+
+    decimal = study.train("addition", {"task.base": 10}, seeds=SEEDS, label="addition-base-10")
+    study.report("8. IPE with a hint, addition in base 10", final(by_scale(decimal)))
+    curves["addition, base 10"] = by_scale(decimal).isel(step=-1)
+    figure, ax = report.panels(1, 1)
+    ax.set(xscale="log", ylim=(-0.02, 1.02), title="IPE with a hint, trained to scale 5")
+    ax.xaxis.set_major_formatter("{x:g}")
+    study.draw("ideal", report.plot_curves(curves, "scale", ax))
+
+    figure, axes = report.panels(2, 4)
+    example = {"task.test_scales": [5], "evaluate.examples": 1}
+    for (name, run), ax in zip(runs.items(), axes.flat, strict=False):
+        report.plot_map(run.replay("labels", [0], [0], overrides=example).label.squeeze(), ax=ax)
+        ax.set_title(f"{name}, scale 5")
+    axes[-1, -1].remove()
+    study.draw("ideal-labels", figure)
+
+
+def baselines(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+    for name in ("copy", "shift", "parity"):
+        ape = final(by_scale(runs[name], "ape"))
+        study.check(f"2. APE, aligned {name}: scale 5", ape.sel(scale=5), ">=", 0.95)
+        study.check(f"2. APE, aligned {name}: scale 20", ape.sel(scale=20), "<=", 0.1)
+    for name in ("reverse", "shift"):
+        lead = final(by_scale(runs[name], "ipe")) - final(by_scale(runs[name], "rpe"))
+        study.check(f"3. IPE - RPE, aligned {name}: scale 20", lead.sel(scale=20), ">=", 0.5)
+
+    figure, axes = report.panels(1, len(runs))
+    for (name, run), ax in zip(runs.items(), axes, strict=True):
+        report.plot_scales(run.metrics, run.phases(), ax)
+        ax.set_title(f"{name}, aligned")
+        medians = by_scale(run).isel(step=-1).groupby(ENCODING).median(skipna=False)
+        study.report(f"8. Aligned {name}", medians)
+    study.draw("aligned", figure)
+
+
+def convergence(
+    study: Study, hinted: dict[str, jaxattn.Run], aligned: dict[str, jaxattn.Run]
+) -> None:
+    figure, axes = report.panels(2, len(aligned))
+    for name, column in zip(aligned, axes.T, strict=True):
+        forms = {"hinted": (hinted[name], None), "aligned": (aligned[name], "ipe")}
+        steps = {}
+        for scale, ax in zip((5, 20), column, strict=True):
+            curves = {form: by_scale(*source).sel(scale=scale) for form, source in forms.items()}
+            for form, curve in curves.items():
+                timelines = [forms[form][0].phases()[member] for member in curve.member.values]
+                each = [timeline.learnt["scale"][scale] or np.inf for timeline in timelines]
+                steps[f"{form}, scale {scale}"] = np.median(each)
+            report.plot_curves(curves, "step", ax)
+            ax.set(title=f"IPE, {name}, scale {scale}", ylim=(-0.02, 1.02))
+        study.report(f"8. IPE, {name}: the step from which 90% are right", steps)
+    study.draw("convergence", figure)
+
+
+def learned(study: Study) -> None:
+    figure, axes = report.panels(3, 3)
+    example = {"task.test_scales": [12], "evaluate.examples": 1}
+    for name, row in zip(SELECTS, axes, strict=True):
+        run = study.train(name, {ENCODING: "lbpe"}, seeds=SEEDS)
+        if name == "select-middle":
+            study.report(f"4. LBPE, {name}", final(by_scale(run)))
+        else:
+            study.check(f"4. LBPE, {name}: scale 20", final(by_scale(run)).sel(scale=20), ">=", 0.9)
+        found = run.replay("labels", [run.steps[-1]], [0], overrides=example).squeeze()
+        report.plot_scales(run.metrics, run.phases(), row[0])
+        report.plot_map(found.label, (0, 3), row[1])
+        report.plot_map(found.label_weight, (0, 1), row[2])
+        for ax, title in zip(row, ("LBPE", "first seed", "first seed"), strict=True):
+            ax.set_title(f"{name}, {title}")
+    study.draw("learned-labels", figure)
+
+
+def control(study: Study) -> None:
+    encodings = ["ape", "rpe", "ipe"]
+    run = study.train("parity-control", {f"sweep.{ENCODING}": encodings}, seeds=SEEDS)
+    for encoding in encodings:
+        best = by_scale(run, encoding).isel(step=-1).max("member", skipna=False)
+        claim = f"6. Parity without steps, {encoding.upper()}, best seed"
+        study.check(f"{claim}: scale 5", best.sel(scale=5), ">=", 0.95)
+        study.check(f"{claim}: scale 20", best.sel(scale=20), "<", 0.65)
+    study.draw("control", report.plot_scales(run.metrics, run.phases()))

@@ -1,0 +1,111 @@
+"""Parity, Addition, Multiplication and Division, one column at a time.
+
+The column before gives the carry, so each answer digit has a few operands at any scale.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+from pydantic import Field
+
+from jaxattn.tasks.digits import DigitTask, Fields, Size
+
+
+class Parity(DigitTask):
+    """`^111=101`: the running sum, modulo the base."""
+
+    name = "parity"
+    base: int = Field(default=2, ge=2, le=36)
+
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        return jnp.cumsum(fields["a"]) % self.base
+
+    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        return {"digit": ("a", [k]), "sum so far": ("c", [k - 1])}
+
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        return [i - j == w, i == j]
+
+
+class ParityControl(Parity):
+    """`^111=1`: parity without the steps, which needs a new operator at each scale."""
+
+    name = "parity_control"
+
+    def _answer_length(self, n: Size, w: Size) -> Size:
+        return 1
+
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        return super()._solve(fields, n, w)[-1:]
+
+    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        return {"digit": ("a", range(w))}
+
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        return [(j >= 1) & (j <= w)]
+
+
+class _LowDigitFirst(DigitTask):
+    def _answer_length(self, n: Size, w: Size) -> Size:
+        return n + 1 if self.form == "hinted" else w
+
+    def _carried(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
+        return jax.lax.scan(lambda carry, column: divmod(carry + column, self.base), 0, columns)[1]
+
+
+class Addition(_LowDigitFirst):
+    """`^677+979=5571`, with the low digit first."""
+
+    name = "addition"
+    prompt = "^a+b="
+
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        return self._carried(fields["a"] + fields["b"])
+
+    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        before = {f"{field} before": (field, [k - 1]) for field in "abc"}
+        return {field: (field, [k]) for field in "ab"} | before
+
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        return [i - j == distance for distance in (2 * w + 1, w, 2 * w + 2, w + 1, 0)]
+
+
+class _ByOneDigit(DigitTask):
+    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        before = {f"{field} before": (field, [k - 1]) for field in "ac"}
+        return {"m": ("m", [0]), "a": ("a", [k])} | before
+
+
+class Multiplication(_LowDigitFirst, _ByOneDigit):
+    """`^8*677=8026`, by one digit other than 0, with the low digit first."""
+
+    name = "multiplication"
+    prompt = "^m*a="
+
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        return self._carried(fields["m"] * fields["a"])
+
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        return [j == 1, i - j == w, i - j == w + 1, i == j]
+
+
+class Division(_ByOneDigit):
+    """`^677/9=075`, by one digit other than 0, with the high digit first and padding in front."""
+
+    name = "division"
+    prompt = "^a/m="
+
+    def _is_digit(self, places: Array, n: Size, w: Size) -> Array:
+        return places >= w - n
+
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        def column(remainder: Any, digit: Array) -> tuple[Array, Array]:
+            return divmod(remainder * self.base + digit, fields["m"][0])[::-1]
+
+        return jax.lax.scan(column, 0, fields["a"])[1]
+
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        return [j == w + 2, i - j == w + 2, i - j == w + 3, i == j]

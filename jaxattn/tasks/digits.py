@@ -1,0 +1,177 @@
+"""What the tasks on strings of digits share. After Chen et al. (2510.04130), with our formats.
+
+A prompt such as `^a+b=` has marks, fields `a` and `b`, and perhaps a lone digit `m`. The field `c`
+of the answer follows it, and the query at each position predicts the next token.
+"""
+
+import string
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from jaxtyping import Array, Int, PRNGKeyArray
+from pydantic import Field, PositiveInt
+
+from jaxattn.errors import InputError
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.positions import Relation
+from jaxattn.tasks.contract import Task
+from jaxattn.tasks.sampling import below
+
+MAX_SCALE = 1000
+_MARKS = "_^=+*/"
+
+Size = Any  # An integer, or a traced one.
+Fields = dict[str, Int[Array, " _"]]
+
+
+class DigitTask(Task):
+    """
+    Attributes:
+        scale: Training examples have from 1 to this many digits, all equally likely.
+        test_scales: Those of the evaluation examples.
+        form: `hinted` fields are as wide as the scale, which encodings may read. `aligned` ones are
+            padded to `width`, and there is no hint.
+    """
+
+    prompt: ClassVar[str] = "^a="
+    padding: ClassVar[str] = "0"
+    scale: int = Field(default=5, ge=1, le=MAX_SCALE)
+    test_scales: tuple[PositiveInt, ...] = Field(default=(5, 10, 15, 20), min_length=1)
+    base: int = Field(default=10, ge=2, le=36)
+    form: Literal["hinted", "aligned"] = "hinted"
+    width: int = Field(default=21, ge=2, le=MAX_SCALE + 1)
+
+    @pydantic.model_validator(mode="after")
+    def _scales_fit(self) -> "DigitTask":
+        largest = max(self.scale, *self.test_scales)
+        if largest > MAX_SCALE or len(set(self.test_scales)) < len(self.test_scales):
+            raise ValueError(f"test_scales must differ, and be at most {MAX_SCALE:,}.")
+        if self.form == "aligned" and largest >= self.width:
+            raise ValueError(
+                f"scale {largest} needs training with task.width={largest + 1} or more."
+            )
+        return self
+
+    @abstractmethod
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        """The answer at scale n and field width w. Arrays have spare places at the end."""
+
+    @abstractmethod
+    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        """The operands of answer digit k: by role, a field and places in it."""
+
+    @abstractmethod
+    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        """The ideal relation: the first condition that holds gives the label 1, 2, ..."""
+
+    def _answer_length(self, n: Size, w: Size) -> Size:
+        return w
+
+    def _is_digit(self, places: Array, n: Size, w: Size) -> Array:
+        return places < n
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        return [*(string.digits + string.ascii_lowercase)[: self.base], *_MARKS]
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self.vocabulary[: self.base + (self.form == "aligned" and self.padding == "_")]
+
+    @property
+    def strata(self) -> dict[str, Sequence[int]]:
+        return {"scale": sorted(self.test_scales)}
+
+    @property
+    def relation(self) -> Relation:
+        def label(i: Any, j: Any, w: Size) -> Any:
+            labels = 0
+            for number, holds in reversed(list(enumerate(self._conditions(i, j, w), 1))):
+                labels = labels * (1 - holds) + number * holds
+            return labels * (i >= self._starts(w)["="])
+
+        count = 1 + len(self._conditions(0, 0, 1))
+        return Relation(
+            label if self.form == "hinted" else lambda i, j: label(i, j, self.width), count
+        )
+
+    def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
+        if self.form == "aligned" and scale >= self.width:
+            raise InputError(f"Scale {scale} needs task.width={scale + 1} or more.")
+        starts, w = self._starts(self._width(scale)), self._width(scale)
+        return {
+            starts["="] + k: {
+                role: [starts[field] + place for place in places]
+                for role, (field, places) in self._reads(k, scale, w).items()
+            }
+            for k in range(self._answer_length(scale, w))
+        }
+
+    def sample(self, key: PRNGKeyArray) -> Example:
+        return self._sample(key, range(1, self.scale + 1), stratified=False)
+
+    def sample_held_out(self, key: PRNGKeyArray) -> Example:
+        return self._sample(key, sorted(self.test_scales), stratified=True)
+
+    def describe(self, example: Example) -> str:
+        vocabulary = np.array(self.vocabulary)
+        prompt = "".join(vocabulary[example.tokens]).partition("=")[0]
+        return f"{prompt}= -> {''.join(vocabulary[example.answer[example.mask]])}"
+
+    def parse(self, text: str) -> Example:
+        """A prompt and any first digits of its answer, as in `^672=6`."""
+        typed = "".join(text.partition("->")[0].split())
+        tokens, equals = super().parse(" ".join(typed)).tokens, typed.find("=")
+        widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
+        for w in widths:
+            starts = self._starts(w)
+            marks = {at: mark for mark, at in starts.items() if mark in _MARKS}
+            if starts["="] == equals and all(typed[at] == mark for at, mark in marks.items()):
+                return Example(tokens, jnp.array([ABSTAIN]), scale=self._hint(jnp.array(w)))
+        raise InputError(f"Type a prompt of the form {self.prompt}, as in the run's examples.")
+
+    def _width(self, n: Size) -> Size:
+        return n if self.form == "hinted" else self.width
+
+    def _hint(self, n: Array) -> Array | None:
+        return n if self.form == "hinted" else None
+
+    def _starts(self, w: Size) -> dict[str, Size]:
+        starts, at = {}, 0
+        for part in self.prompt + "c":
+            starts[part], at = at, at + (w if part in "ab" else 1)
+        return starts
+
+    def _sample(self, key: PRNGKeyArray, scales: Sequence[int], stratified: bool) -> Example:
+        """Shorter examples are followed by blanks, which causal attention never sees."""
+        widest, token = self._width(scales[-1]), self.vocabulary.index
+        noise, places = jax.random.uniform(key, (3, widest + 1)), jnp.arange(widest + 1)
+        n = jnp.asarray(scales)[below(len(scales), noise[2, 0])]
+        w = self._width(n)
+        a, b = (
+            jnp.where(self._is_digit(places, n, w), below(self.base, row), token(self.padding))
+            for row in noise[:2]
+        )
+        fields = {"a": a, "b": b, "m": 1 + below(self.base - 1, noise[2, 1:2])}
+        fields["c"] = self._solve(fields, n, w)
+
+        length = self._starts(widest)["c"] + self._answer_length(scales[-1], widest)
+        at, starts = jnp.arange(length), self._starts(w)
+        text = jnp.zeros_like(at)
+        for part, start in starts.items():
+            content = fields[part].take(at - start, mode="clip") if part in fields else token(part)
+            text = jnp.where(at >= start, content, text)
+        ended = at >= starts["c"] + self._answer_length(n, w)
+        is_answer, first = (at >= starts["c"]) & ~ended, self._starts(self._width(scales[0]))["c"]
+        return Example(
+            tokens=jnp.where(ended, token("_"), text)[:-1],
+            answer=(text * is_answer)[first:],
+            mask=is_answer[first:],
+            scale=self._hint(n),
+            strata={"scale": n} if stratified else {},
+        )
