@@ -6,7 +6,7 @@ model:
   heads: 4
   key_gain: 0
   position: {name: rope, base: 100}
-train: {steps: 5000, batch: 64, optimizer: muon, learning_rate: 1e-2, weight_decay: 0.03}
+train: {steps: 10000, batch: 64, optimizer: muon, learning_rate: 5e-3, weight_decay: 0.03}
 evaluate: {every: 50, growth: 0.25}
-checkpoint: {every: 10}
+checkpoint: {every: 20}
 seed: 0

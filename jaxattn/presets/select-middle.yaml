@@ -8,7 +8,7 @@ model:
   key_gain: 0
   length_scaling: true
   position: {name: ipe, init_std: 3}
-train: {steps: 1000, batch: 40, learning_rate: 3e-3}
+train: {steps: 800, batch: 40, optimizer: muon, learning_rate: 1e-2}
 evaluate: {every: 25, growth: 0.25, examples: 512, probes: []}
 checkpoint: {every: 5}
 seed: 0

@@ -13,7 +13,10 @@ PHASES = ["chance", "heuristic", "systematic"]
 # Programs that no shortcut solves, and whose value has somewhere to travel.
 LONG_WAY = ("depth>=2", "answer_line>2")
 SPARSE = {"checkpoint.every": 10}
-LARGER = SPARSE | {"train.group_size": 1}  # At width 64, a wider vmap outgrows a core's cache.
+LARGER = {"train.group_size": 1}  # At width 64, a wider vmap outgrows a core's cache.
+# Under the demo's AdamW, many programs of depth 2 are solved from the query's end of the chain.
+MUON = {BASE: 100, "train.optimizer": "muon", "train.learning_rate": 2.5e-2, "model.key_gain": 0}
+MUON |= {"evaluate.probes": [], "evaluate.growth": 0.25}
 
 
 def conduct(study: Study) -> None:
@@ -58,6 +61,7 @@ def larger_programs(study: Study) -> None:
     study.check("3. 16 lines, 26 variables: accuracy at the worst depth", worst, ">=", 0.99)
     figure, axes = report.panels(1, 3)
     report.plot_behaviour(run.metrics, run.phases()[0], axes[0])
+    axes[0].legend(loc="upper left", fontsize="xx-small", frameon=False)
     for stratum, ax in zip(("depth", "answer_line"), axes[1:], strict=True):
         accuracy = median(run.metrics)[f"accuracy_by_{stratum}"].transpose(stratum, ...)
         report.plot_map(accuracy, (0, 1), ax)
@@ -79,8 +83,8 @@ def characters(study: Study) -> None:
     study.draw("characters", report.plot_curves(curves, "step"))
 
 
-def along_the_chain(study: Study, run: jaxattn.Run, members: list[int]) -> None:
-    def moved(counterfactual: str) -> xr.DataArray:
+def along_the_chain(study: Study, demo: jaxattn.Run, members: list[int]) -> None:
+    def moved(run: jaxattn.Run, chosen: list[int] | None, counterfactual: str) -> xr.DataArray:
         probe = probes.Patch(
             site="layer_0.output",
             by="role",
@@ -88,13 +92,15 @@ def along_the_chain(study: Study, run: jaxattn.Run, members: list[int]) -> None:
             counterfactual=counterfactual,
             examples=512,
         )
-        return median(at_the_end(run, probe, members)).patch_moved.sel(layer=0)
+        return median(at_the_end(run, probe, chosen)).patch_moved.sel(layer=0)
 
-    shares, claim = moved("root"), "5. Answers moved by a patch after the first layer"
+    run = study.train("binding", SPARSE | MUON, seeds=6, label="binding-muon")
+    shares, claim = moved(run, None, "root"), "5. Answers moved by a patch after the first layer"
     study.check(f"{claim}, at the chain's second line", shares.sel(role="depth_2"), ">=", 0.7)
     for role in ("root", "query", "off_chain"):
         study.check(f"{claim}, at {role}", shares.sel(role=role), "<=", 0.1)
-    study.report(f"{claim}, when a distractor's constant changes", moved("distractor"))
+    study.report(f"{claim}, when a distractor's constant changes", moved(run, None, "distractor"))
+    study.report(f"{claim}, under the demo's recipe", moved(demo, members, "root"))
 
 
 def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
