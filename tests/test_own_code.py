@@ -90,6 +90,11 @@ def test_a_run_is_not_resumed_with_a_task_whose_code_changed(tmp_path, monkeypat
     monkeypatch.setattr(Largest, "sample", lambda self, key: replace(sample(self, key), answer=3))
     with pytest.raises(InputError, match="code has changed"):
         train(tmp_path, {"train.steps": 6})
+    monkeypatch.setattr(
+        Largest, "sample", lambda self, key: replace(sample(self, key), heuristics={})
+    )
+    with pytest.raises(InputError, match="Restore it to replay"):
+        jaxattn.open_run(tmp_path).replay("accuracy", [3])
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ class Replayer:
             *(self.changed(cohort.members[lane], overrides) for lane in lanes), strict=True
         )
         if configs[0].evaluation_key() == cohort.config.evaluation_key():
-            examples = self.records.examples(cohort.members[0])
+            examples = families[0].usable(self.records.examples(cohort.members[0]), device)
         else:
             examples = families[0].evaluation_set(device)
         program = self.programs.program(families[0], cohort.program.size)

@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any
 
 import jax
-import numpy as np
 from rich.filesize import decimal
 
 from jaxattn.analysis.records import Records
@@ -158,8 +157,7 @@ class Launch:
         check_heuristics(cohort.config.task, as_examples(drawn))
         if index in self.stored_sets:
             stored = self.examples[index] = EvaluationSet.read(self.folder.examples_path(index))
-            old, new = stored.arrays(), drawn.arrays()
-            if old.keys() != new.keys() or not all(_same(old[key], new[key]) for key in old):
+            if not (stored.is_within(drawn) and drawn.is_within(stored)):
                 raise InputError(
                     f"Task {cohort.config.task.name} no longer draws this run's examples, so its "
                     "code has changed. Restore it, or choose another folder."
@@ -227,10 +225,6 @@ class Launch:
                     advance(1)
 
             in_parallel(locate, members)
-
-
-def _same(old: np.ndarray, new: np.ndarray) -> bool:
-    return old.shape == new.shape and np.allclose(old, new, atol=1e-5)
 
 
 def _warn_of_idle_steps(cohorts: Sequence[Cohort]) -> None:

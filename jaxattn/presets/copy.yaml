@@ -10,5 +10,5 @@ model:
   position: {name: ipe, init_std: 3}
 train: {steps: 800, batch: 40, optimizer: muon, learning_rate: 1e-2}
 evaluate: {every: 25, growth: 0.25, examples: 512, probes: []}
-checkpoint: {every: 5}
+checkpoint: {every: 10}
 seed: 0

@@ -40,6 +40,17 @@ class EvaluationSet(Sequence[str]):
             **{f"heuristics.{name}": array for name, array in self.heuristics.items()},
         }
 
+    def is_within(self, other: "EvaluationSet") -> bool:
+        """Whether `other` has the same examples, perhaps with further strata."""
+        mine, theirs = self.arrays(), other.arrays()
+        added = theirs.keys() - mine.keys()
+        return all(name.startswith("strata.") for name in added) and all(
+            name in theirs
+            and array.shape == theirs[name].shape
+            and np.allclose(array, theirs[name], atol=1e-5)
+            for name, array in mine.items()
+        )
+
     def write(self, path: Path) -> None:
         with atomically(path) as scratch:
             write_arrays(scratch, {"text": self.text, "chance": self.chance}, self.arrays())

@@ -24,8 +24,7 @@ def disk_bytes(cohorts: Sequence[Cohort], every: int | None = None, todo: bool =
     """The size of the whole run or of what is still `todo`, under its own `every` or another."""
     total = sum(_group_bytes(cohort, every, todo) for cohort in cohorts)
     sets = {
-        cohort.config.evaluation_key(): cohort.config.evaluate.examples
-        * math.prod(cohort.program.family.signature.token_shape)
+        cohort.config.evaluation_key(): math.prod(cohort.program.family.example_shapes.tokens.shape)
         for cohort in cohorts
     }
     return total + (0 if todo else _EXAMPLE_BYTES * sum(sets.values()))

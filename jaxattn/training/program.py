@@ -1,6 +1,7 @@
 """The compiled, vmapped functions that the groups of one family share."""
 
 import math
+import operator
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -79,6 +80,22 @@ class Family:
         with self._lock:
             self._evaluation_set = self._evaluation_set or self._draw(device)
             return self._evaluation_set
+
+    @cached_property
+    def example_shapes(self) -> Example:
+        return shapes_of(lambda: step.evaluation_batch(self.config))
+
+    def usable(self, stored: EvaluationSet, device: Any) -> EvaluationSet:
+        """A run's examples, with any strata that its task has gained since."""
+        shapes = (jax.tree.map(np.shape, one) for one in (as_examples(stored), self.example_shapes))
+        if operator.eq(*shapes):
+            return stored
+        if not stored.is_within(drawn := self.evaluation_set(device)):
+            raise InputError(
+                f"Task {self.config.task.name} no longer draws this run's examples, so its code "
+                "has changed. Restore it to replay the run."
+            )
+        return drawn
 
     def _draw(self, device: Any) -> EvaluationSet:
         task = self.config.task
@@ -176,7 +193,7 @@ class Program:
         with self._lock:
             if probes not in self._measures:
                 params = self._widened(self.family.state.params)
-                examples = shapes_of(lambda: step.evaluation_batch(self.family.config))
+                examples = self.family.example_shapes
                 self._measures[probes] = self._compile(measure, params, shared=(examples,))
             return self._measures[probes]
 
