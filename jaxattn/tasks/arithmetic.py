@@ -53,7 +53,10 @@ class _LowDigitFirst(DigitTask):
         return n + 1 if self.form == "hinted" else w
 
     def _carried(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
-        return jax.lax.scan(lambda carry, column: divmod(carry + column, self.base), 0, columns)[1]
+        def column(carry: Array, total: Array) -> tuple[Array, Array]:
+            return divmod(carry + total, self.base)
+
+        return jax.lax.scan(column, jnp.array(0), columns)[1]
 
 
 class Addition(_LowDigitFirst):
@@ -67,7 +70,7 @@ class Addition(_LowDigitFirst):
 
     def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         before = {f"{field} before": (field, [k - 1]) for field in "abc"}
-        return {field: (field, [k]) for field in "ab"} | before
+        return {"a": ("a", [k]), "b": ("b", [k]), **before}
 
     def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == distance for distance in (2 * w + 1, w, 2 * w + 2, w + 1, 0)]
@@ -76,7 +79,7 @@ class Addition(_LowDigitFirst):
 class _ByOneDigit(DigitTask):
     def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         before = {f"{field} before": (field, [k - 1]) for field in "ac"}
-        return {"m": ("m", [0]), "a": ("a", [k])} | before
+        return {"m": ("m", [0]), "a": ("a", [k]), **before}
 
 
 class Multiplication(_LowDigitFirst, _ByOneDigit):
@@ -102,10 +105,10 @@ class Division(_ByOneDigit):
         return places >= w - n
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        def column(remainder: Any, digit: Array) -> tuple[Array, Array]:
+        def column(remainder: Array, digit: Array) -> tuple[Array, Array]:
             return divmod(remainder * self.base + digit, fields["m"][0])[::-1]
 
-        return jax.lax.scan(column, 0, fields["a"])[1]
+        return jax.lax.scan(column, jnp.array(0), fields["a"])[1]
 
     def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == w + 2, i - j == w + 2, i - j == w + 3, i == j]
