@@ -13,9 +13,9 @@ from jaxattn.tasks import Task
 
 
 class Labels(Probe):
-    """Each pair's heaviest `label` on the first example, and its `label_weight`.
+    """Each pair's heaviest `label` on the first example, and the `label_weight` of each `row`.
 
-    The weight is below 1 only under LBPE. Both are NaN where the key follows the query.
+    Only LBPE has weights between 0 and 1. Both are NaN where the key follows the query.
     """
 
     name = "labels"
@@ -32,10 +32,10 @@ class Labels(Probe):
         weights = jnp.concatenate(
             [encoding.label_weights(one["position"], pairs, geometry) for one in layers]
         )
-        found = {"label": weights.argmax(axis=-1), "label_weight": weights.max(axis=-1)}
+        is_seen, axes = pairs.key <= pairs.query, ["layer", "query", "key"]
         return {
-            name: Labelled(
-                jnp.where(pairs.key <= pairs.query, values, jnp.nan), ["layer", "query", "key"]
-            )
-            for name, values in found.items()
+            "label": Labelled(jnp.where(is_seen, weights.argmax(axis=-1), jnp.nan), axes),
+            "label_weight": Labelled(
+                jnp.where(is_seen[..., None], weights, jnp.nan), [*axes, "row"]
+            ),
         }

@@ -14,10 +14,10 @@ ENCODING = "model.position.name"
 SEEDS = 3
 SEVEN = ("copy", "reverse", "shift", "parity", "addition", "multiplication", "division")
 ALIGNED = {
-    "copy": ["ape", "ipe"],
-    "reverse": ["rpe", "ipe"],
-    "shift": ["ape", "rpe", "ipe"],
-    "parity": ["ape", "ipe"],
+    "copy": ["ipe", "ape"],
+    "reverse": ["ipe", "ape", "rpe"],
+    "shift": ["ipe", "ape", "rpe"],
+    "parity": ["ipe", "ape"],
 }
 SELECTS = ("select-first", "select-middle", "select-last")
 # Each target's weights, its LRC up to row 20, and the largest error under APE, RPE and the ideal.
@@ -30,21 +30,21 @@ POLA: dict[str, tuple[Callable[[int, int], float], list[int]]] = {
 
 def conduct(study: Study) -> None:
     without_training(study)
-    hinted = {name: study.train(name, {}, seeds=SEEDS) for name in SEVEN}
+    hinted = {name: trained(study, name, {}) for name in SEVEN}
     ideal(study, hinted)
     aligned = {
-        name: study.train(
-            name,
-            {"task.form": "aligned", f"sweep.{ENCODING}": encodings},
-            seeds=SEEDS,
-            label=f"{name}-aligned",
-        )
-        for name, encodings in ALIGNED.items()
+        name: trained(study, name, {"task.form": "aligned", f"sweep.{ENCODING}": names}, "-aligned")
+        for name, names in ALIGNED.items()
     }
     baselines(study, aligned)
     convergence(study, hinted, aligned)
     learned(study)
     control(study)
+
+
+def trained(study: Study, preset: str, changes: dict[str, Any], suffix: str = "") -> jaxattn.Run:
+    """Opened afresh, so that the compiled code of some 30 models does not stay in memory."""
+    return jaxattn.open_run(study.train(preset, changes, seeds=SEEDS, label=preset + suffix).path)
 
 
 def by_scale(run: jaxattn.Run, encoding: str | None = None) -> xr.DataArray:
@@ -104,12 +104,12 @@ def ideal(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     worst = {name: curve.sel(scale=100).min(skipna=False) for name, curve in curves.items()}
     study.report("7. IPE with a hint at scale 100: the worst seed", worst)
 
-    decimal = study.train("addition", {"task.base": 10}, seeds=SEEDS, label="addition-base-10")
+    decimal = trained(study, "addition", {"task.base": 10}, "-base-10")
     study.report("8. IPE with a hint, addition in base 10", final(by_scale(decimal)))
     curves["addition, base 10"] = by_scale(decimal).isel(step=-1)
     figure, ax = report.panels(1, 1)
     ax.set(xscale="log", ylim=(-0.02, 1.02), title="IPE with a hint, trained to scale 5")
-    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_xticks([5, 10, 20, 100], ["5", "10", "20", "100"])
     study.draw("ideal", report.plot_curves(curves, "scale", ax))
 
     figure, axes = report.panels(2, 4)
@@ -159,26 +159,26 @@ def convergence(
 
 
 def learned(study: Study) -> None:
-    figure, axes = report.panels(3, 3)
+    figure, axes = report.panels(3, 5)
     example = {"task.test_scales": [12], "evaluate.examples": 1}
     for name, row in zip(SELECTS, axes, strict=True):
-        run = study.train(name, {ENCODING: "lbpe"}, seeds=SEEDS)
+        run = trained(study, name, {ENCODING: "lbpe"})
         if name == "select-middle":
             study.report(f"4. LBPE, {name}", final(by_scale(run)))
         else:
             study.check(f"4. LBPE, {name}: scale 20", final(by_scale(run)).sel(scale=20), ">=", 0.9)
         found = run.replay("labels", [run.steps[-1]], [0], overrides=example).squeeze()
         report.plot_scales(run.metrics, run.phases(), row[0])
-        report.plot_map(found.label, (0, 3), row[1])
-        report.plot_map(found.label_weight, (0, 1), row[2])
-        for ax, title in zip(row, ("LBPE", "first seed", "first seed"), strict=True):
-            ax.set_title(f"{name}, {title}")
+        row[0].set_title(f"LBPE, {name}")
+        for label, ax in enumerate(row[1:]):
+            report.plot_map(found.label_weight.sel(row=label), ax=ax)
+            ax.set_title(f"first seed, label {label}")
     study.draw("learned-labels", figure)
 
 
 def control(study: Study) -> None:
     encodings = ["ape", "rpe", "ipe"]
-    run = study.train("parity-control", {f"sweep.{ENCODING}": encodings}, seeds=SEEDS)
+    run = trained(study, "parity-control", {f"sweep.{ENCODING}": encodings})
     for encoding in encodings:
         best = by_scale(run, encoding).isel(step=-1).max("member", skipna=False)
         claim = f"6. Parity without steps, {encoding.upper()}, best seed"
