@@ -20,4 +20,4 @@ curriculum = start.fork(600, longer, out="checkpoints/plateau-curriculum")
 for trained in (run, curriculum):
     final = trained.metrics.hard_accuracy.isel(step=-1).values
     for timeline, accuracy in zip(trained.phases(), final, strict=True):
-        print(f"{timeline.settings or 'curriculum'}: {timeline.outcome}, {accuracy:.2f}")
+        print(f"{timeline.settings if trained is run else 'curriculum'}: {timeline.outcome}, {accuracy:.2f}")
