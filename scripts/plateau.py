@@ -20,4 +20,5 @@ curriculum = start.fork(600, longer, out="checkpoints/plateau-curriculum")
 for trained in (run, curriculum):
     final = trained.metrics.hard_accuracy.isel(step=-1).values
     for timeline, accuracy in zip(trained.phases(), final, strict=True):
-        print(f"{timeline.settings if trained is run else 'curriculum'}: {timeline.outcome}, {accuracy:.2f}")
+        attempt = timeline.settings if trained is run else "curriculum"
+        print(f"{attempt}: {timeline.outcome}, {accuracy:.2f}")

@@ -1,6 +1,7 @@
 """Interventions, on hand-built heads whose answer is known and against a loop of plain edits."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import jax
@@ -152,6 +153,16 @@ def test_an_edit_within_a_subspace_keeps_what_earlier_edits_did():
     edits = [Edit(f"layer_{layer}.output", 0.0, basis=first) for layer in range(2)]
     once, twice = (model(tokens, edits=edits[:n]).activations["layer_1.output"] for n in (1, 2))
     np.testing.assert_allclose(twice, once.at[..., 0].set(0), atol=1e-5)
+
+
+def test_no_decomposition_is_batched_under_vmap():
+    def measure(params):
+        return Subspace(rank=3)(HEAD.with_params(params), INDEX, SYMBOLS)
+
+    lowered = jax.jit(jax.vmap(measure)).lower(
+        jax.tree.map(lambda x: np.stack([x, x]), HEAD.params)
+    )
+    assert set(re.findall(r'lapack.*num_batch_dims = "(\d)"', lowered.as_text())) == {"0"}
 
 
 class Shorter(Marked):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -21,6 +22,9 @@ from jaxattn.probes.sites import role_positions, sites_named
 from jaxattn.tasks import Task
 
 _FIT_STEPS = 300
+# On a CPU, JAX 0.10 can deadlock in a batched decomposition, which waits on its own thread pool.
+_eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
+_svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False))
 
 
 class Classifier(NamedTuple):
@@ -46,7 +50,7 @@ def fit(
     wanted = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
     known = wanted.sum(axis=-1, keepdims=True)
     mean = vectors.mean(axis=0)
-    variances, axes = jnp.linalg.eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
+    variances, axes = _eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
     # Loud components are scaled down to the median one, or they would drown the rest. No variance
     # is then above 1, so a step of 1 is stable.
     floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
@@ -193,5 +197,5 @@ class Subspace(_Reader):
         weights = jnp.where(present, weights, 0).reshape(len(weights), -1)
         if self.rank > min(weights.shape):
             raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
-        directions, strengths, _ = jnp.linalg.svd(weights, full_matrices=False)
+        directions, strengths, _ = _svd(weights)
         return (directions * (strengths > 1e-4 * strengths[0])[None])[:, : self.rank]

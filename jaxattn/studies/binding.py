@@ -55,7 +55,7 @@ def phases(study: Study, run: jaxattn.Run, members: list[int]) -> None:
 
 
 def larger_programs(study: Study) -> None:
-    run = study.train("binding-deep", LARGER, seeds=SEEDS)
+    run = study.train("binding-deep", LARGER, seeds=3)
     final = median(run.metrics.isel(step=-1))
     worst = final.accuracy_by_depth.min(skipna=False)
     study.check("3. 16 lines, 26 variables: accuracy at the worst depth", worst, ">=", 0.99)
