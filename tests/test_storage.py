@@ -175,3 +175,16 @@ def test_a_signal_saves_and_says_how_to_resume(uninterrupted, tmp_path, number):
     assert "Repeat the command to resume" in message and "Traceback" not in message
     assert 0 < jaxattn.open_run(tmp_path).steps[-1] < 2500
     assert_same_run(train(tmp_path, LONG), uninterrupted, range(0, 2501, 250))
+
+
+@pytest.mark.slow
+def test_checksums_match_under_full_optimisation(tmp_path):
+    script = f"""
+import jaxattn
+changes = {{"model.position.base": 100, "model.frozen_heads": [[0, 0]], "train.steps": 8}}
+changes |= {{"train.warmup_steps": 0, "evaluate.examples": 64, "evaluate.probes": []}}
+run = jaxattn.train("binding", changes, {str(tmp_path)!r}, progress=False)
+print(len([run.params(step) for step in run.steps]))
+"""
+    done = python("-c", script, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "False"})
+    assert done.stdout == "9\n", done.stderr

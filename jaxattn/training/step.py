@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Float, Int
@@ -20,6 +21,7 @@ from jaxattn.training.config import Config
 
 # Separate streams, so that equal seeds do not give equal random numbers.
 _INIT, _TRAIN, _EVALUATE, _DROPOUT = range(4)
+_NO_UPDATE = dict.fromkeys(("train_loss", "gradient_norm", "learning_rate"), np.float32(np.nan))
 
 
 def _key(stream: int, seed: Any) -> Array:
@@ -122,20 +124,26 @@ def advance(
     That is why resumed and recomputed steps have the same bits.
     """
 
-    def body(index: Int[Array, ""], carry: tuple) -> tuple:
-        state, log = update(config, signature, carry[0], start + index + 1)
-        row = state.params, log | fingerprint(state.params)
-        return state, jax.tree.map(lambda rows, new: rows.at[index].set(new), carry[1], row)
+    def with_row(rows: Any, index: Int[Array, ""], row: Any) -> Any:
+        return jax.tree.map(lambda array, new: array.at[index].set(new), rows, row)
 
-    blank = state.params, blank_log(state.params)
+    def body(index: Int[Array, ""], carry: tuple) -> tuple:
+        before, params, logs = carry
+        after, log = update(config, signature, before, start + index + 1)
+        # Parameters are kept one turn late, once the loop has carried them. Otherwise XLA may
+        # compute the update anew for each of its uses, and round each one differently.
+        return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
+
+    blank = state.params, _NO_UPDATE
     rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
-    return jax.lax.fori_loop(0, count, body, (state, rows))
+    state, params, logs = jax.lax.fori_loop(0, count, body, (state, *rows))
+    params = with_row(params, count - 1, state.params)
+    return state, (params, logs | jax.vmap(fingerprint)(params))
 
 
 def blank_log(params: dict[str, Any]) -> dict[str, Any]:
     """The log of a step that no update led to."""
-    names = ("train_loss", "gradient_norm", "learning_rate")
-    return dict.fromkeys(names, jnp.float32(jnp.nan)) | fingerprint(params)
+    return _NO_UPDATE | fingerprint(params)
 
 
 def fingerprint(params: dict[str, Any]) -> dict[str, Any]:
