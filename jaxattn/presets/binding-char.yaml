@@ -9,5 +9,5 @@ model:
   position: {name: rope, base: 100}
 train: {steps: 1500, batch: 64, optimizer: muon, learning_rate: 1e-2}
 evaluate: {every: 50, growth: 0.2}
-checkpoint: {every: 5}
+checkpoint: {every: 10}
 seed: 0
