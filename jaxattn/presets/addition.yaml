@@ -1,4 +1,4 @@
-# Addition in base 3, as in ^122+201=0101: trained to scale 5, tested to 20.
+# Addition in base 3, as in ^122+201=0011: trained to scale 5, tested to 20.
 task: {name: addition, scale: 5, test_scales: [5, 10, 15, 20], form: hinted, base: 3}
 model:
   layers: 1
