@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxattn.analysis.datasets import save as save
+    from jaxattn.api.cluster import submit as submit
     from jaxattn.api.run import Run as Run
     from jaxattn.api.run import open_run as open_run
     from jaxattn.api.scoring import score as score
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "analysis.datasets": ["save"],
+    "api.cluster": ["submit"],
     "api.run": ["Run", "open_run"],
     "api.scoring": ["score"],
     "api.training": ["estimate", "train"],
@@ -60,6 +62,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name in ("positions", "pretrained", "probes", "report", "tasks", "theory"):
         return importlib.import_module(f"jaxattn.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxattn")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxattn' has no attribute '{name}'")
     return getattr(importlib.import_module(f"jaxattn.{_HOMES[name]}"), name)

@@ -11,7 +11,6 @@ from hypothesis import settings
 OWN_CODE = Path(__file__).parent.parent / "scripts" / "own_code"
 sys.path.insert(0, str(OWN_CODE))
 
-jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

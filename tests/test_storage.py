@@ -16,7 +16,7 @@ import jaxattn
 from jaxattn import InputError, StorageError
 from jaxattn.store import blocks
 from jaxattn.store.checksum import checksum
-from jaxattn.store.folder import RunFolder
+from jaxattn.store.locks import writing
 
 STORED = Path(__file__).parent / "data" / "format_1"
 LONG = {"train.steps": 2500}
@@ -137,7 +137,7 @@ def test_a_full_disk_loses_nothing(run, tmp_path, monkeypatch):
 
 
 def test_a_second_writer_is_refused(copy):
-    with RunFolder(copy).writing(), pytest.raises(StorageError, match="Another process"):
+    with writing(copy), pytest.raises(StorageError, match="Another process"):
         train(copy)
 
 

@@ -10,8 +10,8 @@ import jaxattn
 from jaxattn import InputError
 from jaxattn.training import budget, step
 from jaxattn.training.config import Training
+from jaxattn.training.family import Family
 from jaxattn.training.loop import GroupTrainer
-from jaxattn.training.program import Family
 
 
 def test_a_member_follows_a_plain_optax_loop(run):
@@ -225,12 +225,6 @@ def test_the_users_jax_options_change_no_bits(run, tmp_path):
         jax.config.update("jax_enable_x64", previous[0])
         jax.config.update("jax_default_prng_impl", previous[1])
     assert_same_run(other, run, [300])
-
-
-def test_groups_on_separate_devices_have_the_same_bits(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxattn.api.launch.seats", jax.devices)
-    assert len(jax.devices()) == 2
-    assert_same_run(train(tmp_path), run, [300])
 
 
 def test_tensorboard_has_one_whole_series_per_member(tmp_path):

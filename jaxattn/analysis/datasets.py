@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.errors import InputError
-from jaxattn.store.files import atomically
+from jaxattn.store.files import atomically, reading
 from jaxattn.store.tables import Table
 
 MAX_CSV_ROWS = 20_000_000
@@ -70,6 +70,11 @@ def save(results: xr.Dataset | xr.DataArray, path: str | os.PathLike) -> None:
             results.to_netcdf(scratch, engine="h5netcdf")
         else:
             _long_form(results).to_csv(scratch, index=False)
+
+
+def load(path: Path, mend: str) -> xr.Dataset:
+    with reading(path, mend):
+        return xr.load_dataset(path, engine="h5netcdf")
 
 
 def _long_form(results: xr.Dataset) -> Any:

@@ -19,8 +19,10 @@ from jaxattn.store.blocks import Arrays, Contents, State
 from jaxattn.store.tables import Table
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.config import Config
-from jaxattn.training.program import Family, Program, Programs, as_examples, stack
-from jaxattn.training.workers import in_parallel, seats
+from jaxattn.training.devices import seats
+from jaxattn.training.family import Family, as_examples
+from jaxattn.training.program import Program, Programs, stack
+from jaxattn.training.workers import in_parallel
 
 _STEPS_PER_JOB = 256
 _CHANGEABLE = ("task.", "model.", "evaluate.examples.", "evaluate.seed.")
@@ -162,10 +164,12 @@ class Replayer:
         on_steps: Callable[[int], None],
     ) -> dict[int, Table]:
         """The probes at each group's steps and lanes, with the work shared among the devices."""
+        fair_share = -(-sum(len(steps[group]) for group in lanes) // len(seats()))
+        size = max(1, min(_STEPS_PER_JOB, fair_share))
         jobs = [
-            (group, steps[group][start : start + _STEPS_PER_JOB])
+            (group, steps[group][start : start + size])
             for group in lanes
-            for start in range(0, len(steps[group]), _STEPS_PER_JOB)
+            for start in range(0, len(steps[group]), size)
         ]
 
         def work(job: tuple[int, list[int]], device: Any) -> Table:

@@ -14,7 +14,7 @@ from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store.tables import Table
-from jaxattn.training.program import as_examples
+from jaxattn.training.family import as_examples
 
 _MIXED, _POSITIONAL, _SYMBOLIC = range(3)
 

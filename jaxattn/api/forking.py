@@ -12,8 +12,8 @@ from jaxattn.settings.sweep import MAX_MEMBERS, expand
 from jaxattn.store.blocks import State
 from jaxattn.store.manifest import Origin
 from jaxattn.training.config import Config
+from jaxattn.training.devices import seats
 from jaxattn.training.planning import Wanted
-from jaxattn.training.workers import seats
 
 
 def fork_request(

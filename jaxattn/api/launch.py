@@ -21,15 +21,19 @@ from jaxattn.settings.components import CodePolicy
 from jaxattn.store.blocks import State
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
+from jaxattn.store.locks import busy, writing
 from jaxattn.store.manifest import Manifest, Origin, describe_environment
+from jaxattn.store.shards import WHOLE, Shard
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import budget
 from jaxattn.training.cohort import Cohort
+from jaxattn.training.devices import seats
+from jaxattn.training.family import as_examples
 from jaxattn.training.loop import GroupTrainer
 from jaxattn.training.planning import Wanted, extend, without_untrained
-from jaxattn.training.program import Programs, as_examples, stack
+from jaxattn.training.program import Programs, stack
 from jaxattn.training.tensorboard import TensorBoardLog
-from jaxattn.training.workers import in_parallel, seats, stop_on_signals
+from jaxattn.training.workers import in_parallel, stop_on_signals
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,14 @@ class Request:
 
 class Launch:
     def __init__(
-        self, request: Request, folder: RunFolder, programs: Programs, progress: bool
+        self,
+        request: Request,
+        folder: RunFolder,
+        programs: Programs,
+        progress: bool,
+        shard: Shard = WHOLE,
     ) -> None:
-        self.request, self.folder, self.programs = request, folder, programs
+        self.request, self.folder, self.programs, self.shard = request, folder, programs, shard
         self.reporter = Reporter(progress)
         self.stored = folder.existing_manifest()
         if self.stored and self.stored.origin != request.origin:
@@ -85,7 +94,8 @@ class Launch:
             update={"settings": request.settings, "swept_keys": swept_keys}
         )
         self.cohorts = [self._cohort(index) for index in range(len(manifest.groups))]
-        self.unfinished = [cohort for cohort in self.cohorts if cohort.gaps()]
+        self.own = [cohort for index, cohort in enumerate(self.cohorts) if shard.owns(index)]
+        self.unfinished = [cohort for cohort in self.own if cohort.gaps()]
         self.examples: dict[int, EvaluationSet] = {}
         self.at_once = 1
 
@@ -108,11 +118,10 @@ class Launch:
     def run(self, tensorboard: bool = False) -> Estimate:
         board = TensorBoardLog(self.folder.path / "tensorboard") if tensorboard else None
         if self.stored:
-            with self.folder.writing():
+            with writing(self.folder.path, self.shard):
                 pass  # Refuses a second writer before it spends time compiling.
         estimate = self.prepare()
-        with self.folder.writing(), stop_on_signals() as stop:
-            self._write_description()
+        with writing(self.folder.path, self.shard, self._describe), stop_on_signals() as stop:
             self._train(stop, board)
             self._find_phases(stop)
         if stop.is_set():
@@ -153,18 +162,23 @@ class Launch:
             in_parallel(lambda job, _: (job(seats()[0]), advance(1)), jobs)
 
     def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
-        drawn = self.examples[index] = cohort.program.family.evaluation_set(device)
-        check_heuristics(cohort.config.task, as_examples(drawn))
+        family = cohort.program.family
         if index in self.stored_sets:
-            stored = self.examples[index] = EvaluationSet.read(self.folder.examples_path(index))
-            if not (stored.is_within(drawn) and drawn.is_within(stored)):
-                raise InputError(
-                    f"Task {cohort.config.task.name} no longer draws this run's examples, so its "
-                    "code has changed. Restore it, or choose another folder."
-                )
+            family.checked(
+                EvaluationSet.read(self.folder.examples_path(index)), device, grown=False
+            )
+        self.examples[index] = family.evaluation_set(device)
+        check_heuristics(cohort.config.task, as_examples(self.examples[index]))
 
-    def _write_description(self) -> None:
-        if self.folder.existing_manifest() != self.stored:
+    def _describe(self, is_alone: bool) -> None:
+        """Write the manifest and the examples, unless another shard has just done so."""
+        found = self.folder.existing_manifest()
+        if found and _layout(found) == _layout(self.manifest):
+            shared = {"id": found.id, "environments": found.environments}
+            self.manifest = self.manifest.model_copy(update=shared)
+        elif not is_alone:
+            raise busy(self.folder.path)
+        elif found != self.stored:
             raise StorageError(
                 f"Another process has just written to {self.folder.path}. Try again."
             )
@@ -172,7 +186,7 @@ class Launch:
         if self.unfinished and environment not in self.manifest.environments:
             environments = [*self.manifest.environments, environment]
             self.manifest = self.manifest.model_copy(update={"environments": environments})
-        if self.manifest != self.stored:
+        if self.manifest != found:
             self.folder.write_manifest(self.manifest)
         for index, examples in self.examples.items():
             if index not in self.stored_sets:
@@ -191,7 +205,7 @@ class Launch:
 
     def _train(self, stop: threading.Event, board: TensorBoardLog | None) -> None:
         if board:
-            for cohort in self.cohorts:
+            for cohort in self.own:
                 board.rewrite(cohort)
         total = sum(
             len(cohort.members) * (last - max(first - 1, cohort.first_step))
@@ -215,7 +229,8 @@ class Launch:
         records = Records(self.folder, self.manifest)
         configs = {member: wanted.config for member, wanted in enumerate(self.members)}
         replayer = Replayer(records, CodePolicy(), self.programs, configs)
-        members = [member for member in configs if not records.stored_timeline(member)]
+        own = [member for cohort in self.own for member in cohort.members]
+        members = [member for member in own if not records.stored_timeline(member)]
         with self.reporter.bar("Locating phases", 0 if stop.is_set() else len(members)) as advance:
 
             def locate(member: int, device: Any) -> None:
@@ -225,6 +240,10 @@ class Launch:
                     advance(1)
 
             in_parallel(locate, members)
+
+
+def _layout(manifest: Manifest) -> dict[str, Any]:
+    return manifest.model_dump(mode="json", include={"members", "groups", "origin"})
 
 
 def _warn_of_idle_steps(cohorts: Sequence[Cohort]) -> None:

@@ -22,6 +22,7 @@ from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.files import atomically
 from jaxattn.store.folder import RunFolder
+from jaxattn.store.locks import writing
 from jaxattn.store.tables import Table
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from jaxattn.api.launch import Launch
     from jaxattn.model import Model
     from jaxattn.probes import Probe
+    from jaxattn.tasks import Task
     from jaxattn.training.config import Config
     from jaxattn.training.program import Programs
 
@@ -98,6 +100,15 @@ class Run:
         return deepcopy(self._records.manifest.members[self._records.member(member)].settings)
 
     @property
+    def environments(self) -> list[dict[str, str]]:
+        """The library versions and the device of each setup that has trained the run."""
+        return deepcopy(self._records.manifest.environments)
+
+    def task(self, member: int | None = None) -> Task:
+        """The member's task, with its `vocabulary` and `outputs`."""
+        return self._replayer().config(self._records.member(member)).task
+
+    @property
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
         return self._recorded("metrics", lambda g: self._records.evaluations(g, PER_EXAMPLE))
@@ -163,7 +174,7 @@ class Run:
         from jaxattn.training.workers import in_parallel
 
         chosen, replayer = self._steps_by_group(steps, members), self._replayer()
-        with self._records.folder.writing():
+        with writing(self.path):
             in_parallel(lambda g, device: replayer.keep(device, g, chosen[g]), list(chosen))
 
     def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxattn.analysis.datasets import save
+from jaxattn.analysis import datasets
 from jaxattn.api.progress import Reporter
 from jaxattn.errors import InputError
 from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
@@ -20,7 +20,6 @@ from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, to
 from jaxattn.pretrained.trajectories import steps_of, trajectory
 from jaxattn.probes import PlaneScores, Scores
 from jaxattn.settings.base import Settings, validate
-from jaxattn.store.files import reading
 
 ModelSource = str | os.PathLike | LanguageModel
 
@@ -144,8 +143,7 @@ def _kept_or_measured(
     name = f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.nc"
     path = Path(out, "finished", name).expanduser() if out else None
     if path and path.is_file():
-        with reading(path, "Delete it: it is recomputed when it is missing."):
-            return xr.load_dataset(path, engine="h5netcdf")
+        return datasets.load(path, "Delete it: it is recomputed when it is missing.")
 
     masked = model.without_planes(options.masked_planes) if options.masked_planes else None
     layers = len(prompts) * model.architecture.layers * (2 if masked else 1)
@@ -160,7 +158,7 @@ def _kept_or_measured(
         "masked_planes": ",".join(map(str, options.masked_planes)),
     }
     if path:
-        save(results, path)
+        datasets.save(results, path)
     return results
 
 
@@ -206,6 +204,7 @@ def _one_prompt(
         token=("position", [_text(model, token) for token in prompt.ids]),
         block=("position", prompt.block_of_each_token()),
         top_token_id=("rank", top),
+        top_token=("rank", [_text(model, int(token)) for token in top]),
         top_log_probability=("rank", log_probabilities[top]),
         answer=_text(model, answer),
         answer_is_given=int(prompt.answer is not None),
@@ -233,7 +232,7 @@ def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
     ]
     joined = xr.concat(padded, "prompt", data_vars="all").assign_coords(prompt=range(len(each)))
     for name, values in list(joined.items()):
-        if "layer" in values.dims:
+        if "layer" in values.dims and "position" not in values.dims:
             joined[name] = values.mean("prompt", skipna=False)
             joined[f"{name}_std"] = values.std("prompt", skipna=False)
     if "plane_angle" in joined:

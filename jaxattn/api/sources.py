@@ -33,7 +33,9 @@ class Source:
     folder: Path | None = None  # Where the user's own code is looked for first.
 
 
-def read_source(source: SettingsSource) -> Source:
+def read_source(source: SettingsSource | Source) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, Settings):
         return Source(source.written())
     if isinstance(source, Mapping):

@@ -7,10 +7,11 @@ from typing import Any
 
 from jaxattn.api.launch import Estimate, Launch, Request
 from jaxattn.api.run import Run, trained_by
-from jaxattn.api.sources import SettingsSource, read_source
+from jaxattn.api.sources import SettingsSource, Source, read_source
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
 from jaxattn.store.folder import RunFolder
+from jaxattn.store.shards import WHOLE, Shard
 from jaxattn.training.config import Config
 from jaxattn.training.planning import Wanted
 from jaxattn.training.program import Programs
@@ -23,6 +24,7 @@ def train(
     *,
     progress: bool = True,
     tensorboard: bool = False,
+    shard: str | None = None,
 ) -> Run:
     """Train a sweep and store every step. On a folder that holds it already, resume or extend it.
 
@@ -32,8 +34,9 @@ def train(
         out: The run folder. By default `checkpoints/<name of the preset or file>`.
         progress: Whether to report on standard error.
         tensorboard: Whether to log each member under `<out>/tensorboard`.
+        shard: As in `"0/4"`: train only a share of the groups, beside processes with the others.
     """
-    launch = plan(settings, overrides, out, progress)
+    launch = plan(settings, overrides, out, progress, Shard.read(shard))
     launch.run(tensorboard)
     return trained_by(launch)
 
@@ -48,13 +51,14 @@ def estimate(
 
 
 def plan(
-    settings: SettingsSource,
+    settings: SettingsSource | Source,
     overrides: Mapping[str, Any] | None,
     out: str | os.PathLike | None,
     progress: bool,
+    shard: Shard = WHOLE,
 ) -> Launch:
     source = read_source(settings)
     sweep = expand(Config, source.written, overrides or {}, CodePolicy(folder=source.folder))
     request = Request(list(map(Wanted, sweep.members)), sweep.settings, sweep.swept_keys)
     folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
-    return Launch(request, folder, Programs(), progress)
+    return Launch(request, folder, Programs(), progress, shard)

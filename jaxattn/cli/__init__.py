@@ -1,18 +1,52 @@
-"""The `jaxattn` command: parse arguments, call the library, print."""
+"""The `jaxattn` command: parse arguments, call the library, print.
+
+Each command imports what it needs, so that the quick ones never load JAX.
+"""
 
 import sys
 import warnings
+from typing import Annotated
 
-from jaxattn.cli.commands import app
+import typer
+
+import jaxattn
+from jaxattn.cli.caching import keep_compilations
+from jaxattn.cli.reading import ask, metrics, phases, replay, report, store, transitions
 from jaxattn.cli.scoring import score
+from jaxattn.cli.training import fork, presets, reproduce, run
 from jaxattn.errors import InputError, JaxattnError
 
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run, presets, report, phases, transitions, metrics, replay, ask, fork, store):
+    app.command()(command)
 app.command()(score)
+app.command()(reproduce)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"jaxattn {jaxattn.__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Train a sweep of small transformers, keep every step, and replay it."""
 
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure and 2 on bad input."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    keep_compilations()
     try:
         app(prog_name="jaxattn")
     except JaxattnError as error:

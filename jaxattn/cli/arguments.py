@@ -1,11 +1,14 @@
 """The arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxattn.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxattn.api.run import Run
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Assignments = Annotated[
@@ -23,13 +26,21 @@ TrustCode = Annotated[
 Inexact = Annotated[
     bool, typer.Option("--inexact", help="Accept recomputed steps whose bits differ.")
 ]
+Report = Annotated[bool, typer.Option(help="Write OUT/report.html at the end.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard.")]
 
 
-def read_steps(text: str | None, first: int, last: int) -> range | None:
+def read_settings(assignments: list[str] | None) -> dict[str, Any]:
+    from jaxattn.settings.files import read_assignments
+
+    return read_assignments(assignments or [])
+
+
+def steps_in(run: "Run", text: str | None) -> range | None:
     """Like a Python slice, except that a step outside the run is an error later, not clipped."""
     if text is None:
         return None
+    first, last = run.steps.start, run.steps.stop - 1
     try:
         parts = [int(part) if part.strip() else None for part in text.split(":")]
         start, stop, stride = parts + [None] * (3 - len(parts))

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from pydantic_core import to_json
@@ -44,13 +44,12 @@ def score(
 
     listed = [name.strip() for name in revisions.split(",")] if revisions else None
     out = out or Path("checkpoints", "scores", Path(models[-1]).resolve().name)
-    rule: Any = blocks
     results = jaxattn.score(
         models if len(models) > 1 else models[0],
         _prompts(text, prompts, facts, count),
         revisions=listed,
         steps=arg.read_numbers("--steps", steps),
-        blocks=rule,
+        blocks=cast(Any, blocks),  # The library converts it.
         temperature=temperature,
         fixed_prefix=fixed_prefix,
         bos=bos,
@@ -62,14 +61,14 @@ def score(
     if results.sizes.get("step") == 1:
         results = results.isel(member=0, step=0, drop=True)
     jaxattn.save(results, out / "scores.nc")
-    figure, _ = save_figure(plot_scores(results), out / "scores")
+    figure, *_ = save_figure(plot_scores(results), out / "scores")
     if as_json:
         print(
             to_json(_as_json(results, single_prompt=text is not None), inf_nan_mode="null").decode()
         )
     else:
         _print(results)
-        print(f"Results: {out / 'scores.nc'}\nFigure: {figure} (and .pdf)")
+        print(f"Results: {out / 'scores.nc'}\nFigure: {figure} (and .svg, .pdf)")
 
 
 def _prompts(
@@ -100,7 +99,9 @@ def _as_json(results: "xr.Dataset", single_prompt: bool) -> dict[str, Any]:
     results = results.isel(member=0, drop=True, missing_dims="ignore")
     if single_prompt:
         results = results.isel(prompt=0, drop=True)
-    plural = {name: f"{name}s" for name in ("token_id", "token", "block", "top_token_id")}
+    plural = {
+        name: f"{name}s" for name in ("token_id", "token", "block", "top_token_id", "top_token")
+    }
     arrays = {
         plural.get(str(name), str(name)): array.values
         for name, array in results.variables.items()

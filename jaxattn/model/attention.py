@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -10,48 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.model.activations import Tap
+from jaxattn.model.kernels import Kernels
+from jaxattn.model.layers import Dense, capped, dropped
 from jaxattn.positions import Encoding, Geometry, Pairs
 
 ALL_FEATURES = slice(None)
-
-
-def attention_logits(
-    queries: Float[Array, "batch query head feature"], keys: Float[Array, "batch key head feature"]
-) -> Float[Array, "batch head query key"]:
-    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys) * queries.shape[-1] ** -0.5
-
-
-def attention_pattern(
-    logits: Float[Array, "batch head query key"], visible: Bool[Array, "#batch query key"]
-) -> Float[Array, "batch head query key"]:
-    """Softmax over the visible keys. A query that sees none attends to nothing."""
-    visible = visible[:, None]
-    return jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
-
-
-def mix_values(
-    pattern: Float[Array, "batch head query key"], values: Float[Array, "batch key head feature"]
-) -> Float[Array, "batch query head feature"]:
-    return jnp.einsum("bhqk,bkhf->bqhf", pattern, values)
-
-
-def capped(logits: Float[Array, "*axes"], cap: float | None) -> Float[Array, "*axes"]:
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
-
-
-def dense(features: int, use_bias: bool, gain: float = 1.0) -> nn.Dense:
-    """A projection whose weights start with standard deviation `gain / sqrt(fan in)`."""
-    init = nn.initializers.variance_scaling(gain**2, "fan_in", "normal")
-    return nn.Dense(features, use_bias=use_bias, kernel_init=init)
-
-
-def dropped(module: nn.Module, array: Float[Array, "*axes"], rate: float) -> Float[Array, "*axes"]:
-    """Dropout, in training only: that is, if the module has a `dropout` key."""
-    if not rate or not module.has_rng("dropout"):
-        return array
-    return (
-        array * jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape) / (1 - rate)
-    )
 
 
 def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
@@ -93,16 +57,18 @@ class Attention(nn.Module):
     key_gain: float = 1.0
     output_gain: float = 1.0
     dropout: float = 0.0
+    kernels: Kernels = Kernels()
 
     def setup(self) -> None:
         heads, width = self.geometry.heads, self.geometry.width
         key_heads = self.key_heads or heads
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
-        self.query = dense(heads * self.geometry.query_key_width, self.use_bias)
-        self.key = dense(key_heads * self.geometry.query_key_width, self.use_bias, self.key_gain)
-        self.value = dense(key_heads * (self.value_width or width // heads), self.use_bias)
-        self.output = dense(width, self.use_bias, self.output_gain)
+        dense = partial(Dense, use_bias=self.use_bias, kernels=self.kernels)
+        self.query = dense(heads * self.geometry.query_key_width)
+        self.key = dense(key_heads * self.geometry.query_key_width, gain=self.key_gain)
+        self.value = dense(key_heads * (self.value_width or width // heads))
+        self.output = dense(width, gain=self.output_gain)
 
     def __call__(
         self,
@@ -116,7 +82,7 @@ class Attention(nn.Module):
         first = length - (last or length)
         at_keys = jnp.arange(length)
         at_queries = at_keys[first:]
-        pairs = _pairs(at_queries, at_keys, scale)
+        pairs = Pairs.of(at_queries, at_keys, scale)
 
         queries = tap("query", _split_heads(self.query(hidden[:, first:]), self.geometry.heads))
         keys = tap("key", self.keys(hidden))
@@ -124,16 +90,18 @@ class Attention(nn.Module):
         queries = tap("rotated_query", self.encoding.rotate(queries, at_queries, self.geometry))
         keys = tap("rotated_key", self.encoding.rotate(keys, at_keys, self.geometry))
 
-        logits = attention_logits(queries, keys) + self._bias(queries, pairs)
-        logits = tap("logits", self._adjusted(logits, pairs))
-        pattern = tap("pattern", attention_pattern(logits, self._visible(pairs)))
-        heads = mix_values(dropped(self, pattern, self.dropout), values)
+        content = self.kernels.product("bqhf,bkhf->bhqk", queries, keys) * keys.shape[-1] ** -0.5
+        logits = tap("logits", self._adjusted(content + self._bias(queries, pairs), pairs))
+        pattern = dropped(self, tap("pattern", self._pattern(logits, pairs)), self.dropout)
+        heads = self.kernels.product("bhqk,bkhf->bqhf", pattern, values)
         if self.head_mask is not None:
             heads = heads * self.head_mask[None, None, :, None]
         heads = tap("head_output", heads)
         return self.output(jax.lax.collapse(heads, 2))
 
-    def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:
+    def keys(
+        self, hidden: Float[Array, "batch length width"]
+    ) -> Float[Array, "batch length head feature"]:
         """The key that each query head sees, before it is rotated."""
         return self._per_query_head(self.key(hidden))
 
@@ -155,7 +123,7 @@ class Attention(nn.Module):
         _, transposed = jax.vjp(lambda k: self.encoding.rotate(k, slots, self.geometry), repeated)
         by_slot = transposed(repeated)[0][..., features] * width**-0.5
         content = jnp.einsum("bshf,btshf->bhts", by_slot, keys[..., features])
-        pairs = _pairs(slots[-1:] + 1, slots, scale)
+        pairs = Pairs.of(slots[-1:] + 1, slots, scale)
         return self._adjusted(content + self._bias(rotated_query[:, None], pairs), pairs)
 
     def last_row(
@@ -167,10 +135,19 @@ class Attention(nn.Module):
     ) -> tuple[Float[Array, "batch head key"], Bool[Array, "1 1 key"]]:
         """The logits of the query at the last key, from some features, and what it sees."""
         at_keys = jnp.arange(rotated_keys.shape[1])
-        pairs, query = _pairs(at_keys[-1:], at_keys, scale), rotated_query[:, None]
+        pairs, query = Pairs.of(at_keys[-1:], at_keys, scale), rotated_query[:, None]
         content = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], rotated_keys[..., features])
         logits = content * query.shape[-1] ** -0.5 + self._bias(query, pairs)
         return self._adjusted(logits, pairs)[:, :, 0], self._visible(pairs)
+
+    def _pattern(
+        self, logits: Float[Array, "batch head query key"], pairs: Pairs
+    ) -> Float[Array, "batch head query key"]:
+        """Softmax over the visible keys. A query that sees none attends to nothing."""
+        visible = self._visible(pairs)[:, None]
+        return (
+            self.kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
+        )
 
     def _visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
         distance = pairs.query - pairs.key
@@ -204,12 +181,3 @@ def _split_heads(
     projected: Float[Array, "*axes joined"], heads: int
 ) -> Float[Array, "*axes head feature"]:
     return projected.reshape(*projected.shape[:-1], heads, -1)
-
-
-def _pairs(
-    at_queries: Int[Array, " query"],
-    at_keys: Int[Array, " key"],
-    scale: Int[Array, " batch"] | None,
-) -> Pairs:
-    hint = None if scale is None else scale[:, None, None]
-    return Pairs(at_queries[None, :, None], at_keys[None, None, :], hint)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model.activations import Edit, Tap
+from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Relation
 from jaxattn.settings import Component
 
@@ -37,7 +38,7 @@ class Architecture(Component):
     default_name = "transformer"
 
     @abstractmethod
-    def module(self, signature: Signature) -> nn.Module:
+    def module(self, signature: Signature, kernels: Kernels) -> nn.Module:
         """A Linen module that maps `(tokens, scale, tap, last)` to (batch, position, output)."""
 
     def without_frozen(self, changes: Params) -> Params:
@@ -59,11 +60,12 @@ class Model:
     params: Params
     edits: tuple[Edit, ...] = ()  # Applied in every call, before that call's own.
     dropout_key: PRNGKeyArray | None = None  # Training sets it.
+    kernels: Kernels = field(default_factory=Kernels)
 
     @classmethod
     def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
         tokens, scale = jnp.zeros((1, *signature.token_shape), jnp.int32), jnp.ones(1, jnp.int32)
-        variables = architecture.module(signature).init(key, tokens, scale, Tap(), None)
+        variables = architecture.module(signature, Kernels()).init(key, tokens, scale, Tap(), None)
         return cls(architecture, signature, dict(variables["params"]))
 
     def with_params(self, params: Params) -> "Model":
@@ -76,9 +78,12 @@ class Model:
     @property
     def module(self) -> nn.Module:
         """The Linen module, bound to the weights."""
+        return self._bound(Kernels(self.kernels.precision))
+
+    def _bound(self, kernels: Kernels) -> nn.Module:
         params = jax.tree.map(jnp.asarray, self.params)
         keys = {} if self.dropout_key is None else {"dropout": self.dropout_key}
-        return self.architecture.module(self.signature).bind({"params": params}, rngs=keys)
+        return self.architecture.module(self.signature, kernels).bind({"params": params}, rngs=keys)
 
     def __call__(
         self,
@@ -105,7 +110,8 @@ class Model:
             raise InputError(f"last must be from 1 to the length, {tokens.shape[1]}, not {last}.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), len(tokens))
         tap = Tap([*self.edits, *edits])
-        output = Output(self.module(tokens, scale, tap, last), tap.seen)
+        module = self._bound(self.kernels.suited_to(*tokens.shape[:2]))
+        output = Output(module(tokens, scale, tap, last), tap.seen)
         tap.require_edits_applied()
         return jax.tree.map(lambda array: array[0], output) if single else output
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxattn.model.activations import Tap
-from jaxattn.model.attention import ALL_FEATURES, Attention, capped, dense, dropped, position_params
+from jaxattn.model.attention import ALL_FEATURES, Attention, position_params
 from jaxattn.model.contract import Signature
+from jaxattn.model.kernels import Kernels
+from jaxattn.model.layers import Dense, Norm, capped, dropped
 from jaxattn.positions import Geometry
 
 if TYPE_CHECKING:
@@ -23,16 +25,6 @@ _ACTIVATIONS: dict[str, Callable] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
-
-
-def _norm(kind: str, epsilon: float) -> nn.Module | None:
-    if kind == "none":
-        return None
-    return (nn.RMSNorm if kind == "rms" else nn.LayerNorm)(epsilon, use_fast_variance=False)
-
-
-def _normed(norm: nn.Module | None, hidden: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
-    return hidden if norm is None else norm(hidden)
 
 
 def _earlier_tokens(
@@ -53,12 +45,15 @@ class Block(nn.Module):
     settings: "Transformer"
     geometry: Geometry
     index: int
+    kernels: Kernels
 
     def setup(self) -> None:
         settings = self.settings
         gain = (2 * settings.layers) ** -0.5
         ablated = settings.ablated_heads
-        self.attention_norm = _norm(settings.norm, settings.norm_epsilon)
+        norm = partial(Norm, epsilon=settings.norm_epsilon, kernels=self.kernels)
+        output_norm = settings.norm if settings.output_norms else "none"
+        self.attention_norm, self.attention_output_norm = norm(settings.norm), norm(output_norm)
         self.attention = Attention(
             settings.position,
             self.geometry,
@@ -73,18 +68,13 @@ class Block(nn.Module):
             key_gain=settings.key_gain,
             output_gain=gain,
             dropout=settings.dropout,
-        )
-        self.attention_output_norm = (
-            _norm(settings.norm, settings.norm_epsilon) if settings.output_norms else None
+            kernels=self.kernels,
         )
         if settings.mlp_width:
-            self.mlp_norm = _norm(settings.norm, settings.norm_epsilon)
-            self.mlp_in = dense(settings.mlp_width, settings.mlp_bias)
-            self.mlp_gate = dense(settings.mlp_width, settings.mlp_bias)
-            self.mlp_out = dense(settings.width, settings.mlp_bias, gain)
-            self.mlp_output_norm = (
-                _norm(settings.norm, settings.norm_epsilon) if settings.output_norms else None
-            )
+            dense = partial(Dense, use_bias=settings.mlp_bias, kernels=self.kernels)
+            self.mlp_norm, self.mlp_output_norm = norm(settings.norm), norm(output_norm)
+            self.mlp_in, self.mlp_gate = dense(settings.mlp_width), dense(settings.mlp_width)
+            self.mlp_out = dense(settings.width, gain=gain)
 
     def __call__(
         self,
@@ -93,16 +83,16 @@ class Block(nn.Module):
         tap: Tap,
         last: int | None,
     ) -> Float[Array, "batch query width"]:
-        settings, entering = self.settings, tap("input", hidden)
-        normed = _normed(self.attention_norm, entering)
-        attended = _normed(self.attention_output_norm, self.attention(normed, scale, tap, last))
+        settings, entering = self.settings, self.kernels.kept(tap("input", hidden))
+        normed = self.attention_norm(entering)
+        attended = self.attention_output_norm(self.attention(normed, scale, tap, last))
         attended = dropped(self, tap("attention_output", attended), settings.dropout)
         entering, normed = entering[:, -attended.shape[1] :], normed[:, -attended.shape[1] :]
         hidden = entering + attended if settings.residual else attended
         if settings.mlp_width:
             if settings.block != "parallel":
                 read = hidden if settings.block == "sequential" else entering
-                normed = _normed(self.mlp_norm, read)
+                normed = self.mlp_norm(read)
             hidden = hidden + dropped(self, self._mlp(normed, tap), settings.dropout)
         return tap("output", hidden)
 
@@ -114,15 +104,19 @@ class Block(nn.Module):
             else activation(inner)
         )
         outer = self.mlp_out(tap("mlp_hidden", inner))
-        return tap("mlp_output", _normed(self.mlp_output_norm, outer))
+        return tap("mlp_output", self.mlp_output_norm(outer))
 
-    def keys(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes head feature"]:
-        return self.attention.keys(_normed(self.attention_norm, hidden))
+    def keys(
+        self, hidden: Float[Array, "batch token slot width"]
+    ) -> Float[Array, "batch token slot head feature"]:
+        keys = self.attention.keys(self.attention_norm(jax.lax.collapse(hidden, 1, 3)))
+        return keys.reshape(*hidden.shape[:3], *keys.shape[2:])
 
 
 class Decoder(nn.Module):
     settings: "Transformer"
     signature: Signature
+    kernels: Kernels
 
     def setup(self) -> None:
         settings = self.settings
@@ -134,9 +128,11 @@ class Decoder(nn.Module):
         if settings.convolution:
             shape = settings.convolution, settings.width
             self.convolution = self.param("convolution", nn.initializers.normal(0.5), shape)
-        self.layer = [Block(settings, self.geometry, index) for index in range(settings.layers)]
-        self.final_norm = _norm(settings.norm, settings.norm_epsilon)
-        self.readout = dense(self.signature.output_size, settings.readout_bias)
+        self.layer = [
+            Block(settings, self.geometry, index, self.kernels) for index in range(settings.layers)
+        ]
+        self.final_norm = Norm(settings.norm, settings.norm_epsilon, self.kernels)
+        self.readout = Dense(self.signature.output_size, settings.readout_bias, self.kernels)
 
     def __call__(
         self,
@@ -146,7 +142,8 @@ class Decoder(nn.Module):
         last: int | None,
     ) -> Float[Array, "batch query output"]:
         parts = tokens.reshape(*tokens.shape[:2], -1)
-        hidden = tap("embedding", self.tokens(parts).sum(axis=2) * self.settings.embedding_scale)
+        embedded = self.kernels.embedded(self.tokens.embedding, parts)
+        hidden = tap("embedding", embedded * self.settings.embedding_scale)
         if self.settings.convolution:
             hidden = hidden + _earlier_tokens(hidden, self.convolution)
         if (added := self._position_embedding(tokens.shape[1])) is not None:
@@ -156,7 +153,7 @@ class Decoder(nn.Module):
             is_final = index == len(self.layer) - 1
             hidden = block(hidden, scale, tap.within(f"layer_{index}"), last if is_final else None)
         readout = self.tokens.attend if self.settings.tied_readout else self.readout
-        logits = readout(tap("final", _normed(self.final_norm, hidden)))
+        logits = readout(tap("final", self.final_norm(hidden)))
         return capped(logits, self.settings.readout_cap)
 
     def slot_logits(

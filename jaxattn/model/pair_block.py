@@ -11,8 +11,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.model.activations import Tap
-from jaxattn.model.attention import dense
 from jaxattn.model.contract import Architecture, Signature
+from jaxattn.model.kernels import Kernels
+from jaxattn.model.layers import Dense
 from jaxattn.settings import Traced
 
 
@@ -35,13 +36,15 @@ class PairBlock(Architecture):
     norm: Literal["layer", "none"] = "layer"
     init_std: Traced[NonNegativeFloat] = 0.1
 
-    def module(self, signature: Signature) -> nn.Module:
+    def module(self, signature: Signature, kernels: Kernels) -> nn.Module:
         length, *parts = signature.token_shape
         if parts != [2] or signature.vocabulary_size <= length:
             raise InputError(
                 "model: pair_block reads tokens of a category and a position. Use the task "
                 "`pairs`, or the model `transformer`."
             )
+        if kernels.precision != "float32":
+            raise InputError("model: pair_block computes in float32 only. Drop train.precision.")
         return _Layer(self, signature)
 
     def allowed(self, signature: Signature) -> Bool[np.ndarray, "feature feature"]:
@@ -63,8 +66,8 @@ class _Layer(nn.Module):
         self.query_key = self.param("query_key", init, shape)
         self.value = self.param("value", init, shape)
         self.norm = nn.LayerNorm(use_fast_variance=False)
-        self.mlp_in = dense(self.settings.mlp_width, use_bias=True)
-        self.readout = dense(self.signature.output_size, use_bias=True)
+        self.mlp_in = Dense(self.settings.mlp_width, use_bias=True)
+        self.readout = Dense(self.signature.output_size, use_bias=True)
 
     def __call__(
         self,

@@ -12,6 +12,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxattn.errors import InputError
 from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.decoder import Decoder
+from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Encoding, Geometry, RoPE
 from jaxattn.settings import Traced
 
@@ -111,7 +112,7 @@ class Transformer(Architecture):
         sizes = self.width, self.heads, query_key_width, signature.token_shape[0]
         return Geometry(*sizes, signature.relation, signature.held_out_length)
 
-    def module(self, signature: Signature) -> nn.Module:
+    def module(self, signature: Signature, kernels: Kernels) -> nn.Module:
         if self.tied_readout and signature.output_size != signature.vocabulary_size:
             raise InputError("model.tied_readout needs a task whose outputs are its vocabulary.")
-        return Decoder(self, signature)
+        return Decoder(self, signature, kernels)

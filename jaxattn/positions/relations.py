@@ -21,10 +21,29 @@ class Pairs(NamedTuple):
     key: Int[Array, "1 1 key"]
     scale: Int[Array, "batch 1 1"] | None = None
 
+    @classmethod
+    def of(
+        cls,
+        at_queries: Int[Array, " query"],
+        at_keys: Int[Array, " key"],
+        scale: Any = None,
+    ) -> "Pairs":
+        """`scale` has a value for each example, if they have any."""
+        hint = None if scale is None else jnp.asarray(scale)[:, None, None]
+        return cls(at_queries[None, :, None], at_keys[None, None, :], hint)
+
 
 def takes_scale(label: Callable) -> bool:
+    """A default would leave it unclear whether the third parameter is meant for the scale."""
     parameters = inspect.signature(label).parameters.values()
-    return sum(parameter.default is parameter.empty for parameter in parameters) > 2
+    positional = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    if len(positional) > 2 and positional[2].default is not inspect.Parameter.empty:
+        name = positional[2].name
+        raise InputError(
+            f"The relation function's third parameter, {name}, has a default. Drop the default if "
+            f"it is the scale. Otherwise make it keyword-only, as in `lambda i, j, *, {name}=...`."
+        )
+    return len(positional) > 2
 
 
 @dataclass(frozen=True)

@@ -91,9 +91,8 @@ class RoPE(Encoding):
 
     def _partners(self, vectors: Float[Array, "*axes feature"]) -> Float[Array, "*axes feature"]:
         """In each feature's place, the other feature of its plane."""
-        if self.pairing == "half":
-            return jnp.roll(vectors, vectors.shape[-1] // 2, axis=-1)
-        return jnp.flip(vectors.reshape(*vectors.shape[:-1], -1, 2), -1).reshape(vectors.shape)
+        shape, axis = ((2, -1), -2) if self.pairing == "half" else ((-1, 2), -1)
+        return jnp.flip(vectors.reshape(*vectors.shape[:-1], *shape), axis).reshape(vectors.shape)
 
     def _kept_planes(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
         if self.plane_mask is None:

@@ -26,7 +26,7 @@ def run_by_layer(
     probes: tuple[Scores | PlaneScores, ...] = (),
     on_layer: Callable[[int], None] = lambda _: None,
 ) -> tuple[Float[np.ndarray, " vocabulary"], dict[str, Labelled]]:
-    """The next token's log-probabilities, and the probes' results for every layer."""
+    """The next token's log-probabilities, and every layer's probe results and last `attention`."""
     whole = model.architecture
     assert isinstance(whole, Transformer)
     if model.edits or whole.ablated_heads:
@@ -60,9 +60,13 @@ def _one_layer(
     """The layer's output, the last logits if it were the final layer, and the probes' results."""
     plain = Model(architecture, signature, params)
     model, examples = plain.with_edits(Edit("layer_0.input", hidden)), Example(tokens, tokens)
-    output = model(tokens).activations["layer_0.output"]
+    activations = model(tokens).activations
+    output = activations["layer_0.output"]
     logits = plain(tokens[:, -1:], edits=[Edit("layer_0.output", output[:, -1:])]).logits
     found = {name: got for probe in probes for name, got in probe.of(model, examples).items()}
+    found["attention"] = Labelled(
+        activations["layer_0.pattern"][:, :, -1], ["layer", "head", "position"]
+    )
     return output, logits[0, 0], found
 
 

@@ -26,8 +26,7 @@ class Labels(Probe):
         if not isinstance(encoding := settings.position, LabelledEncoding):
             raise InputError(f"labels needs rpe, ipe or lbpe, and this member has {encoding.name}.")
         at, geometry = jnp.arange(examples.tokens.shape[1]), settings.geometry(model.signature)
-        scale = None if examples.scale is None else jnp.asarray(examples.scale)[:1, None, None]
-        pairs = Pairs(at[None, :, None], at[None, None], scale)
+        pairs = Pairs.of(at, at, examples[:1].scale)
         layers = (model.params[f"layer_{layer}"]["attention"] for layer in range(settings.layers))
         weights = jnp.concatenate(
             [encoding.label_weights(one["position"], pairs, geometry) for one in layers]

@@ -1,10 +1,11 @@
-"""Figures. Each takes labelled results and optional axes, and returns the Matplotlib figure."""
+"""The HTML report, and figures: each takes results and optional axes, and returns the figure."""
 
 from jaxattn.report.curves import plot_curves, plot_scales, plot_strata
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
 from jaxattn.report.heads import plot_frequencies, plot_head_plane, plot_scores
 from jaxattn.report.maps import plot_map, plot_subspace
 from jaxattn.report.overview import plot_overview
+from jaxattn.report.page import write_report
 from jaxattn.report.planes import plot_plane_scores, plot_queries_and_keys
 from jaxattn.report.style import panels, save_figure
 from jaxattn.report.transitions import plot_transitions
@@ -27,4 +28,5 @@ __all__ = [
     "plot_subspace",
     "plot_transitions",
     "save_figure",
+    "write_report",
 ]

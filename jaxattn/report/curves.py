@@ -19,11 +19,14 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
     """Each named array against `along`, which is one of its axes or a swept setting.
 
     The line is the median over the remaining axes, such as seeds, and the band is their range.
+    The legend says if some of them have no value, as after a member diverges.
     """
     ax = prepared(ax)
     for index, (label, curve) in enumerate(curves.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
         median, shade = values.median(), colour(index)
+        if missing := (values.size() - values.count()).to_numpy().max(initial=0):
+            label = f"{label} (without up to {missing} of {values.size().max()})"
         marker = _MARKERS[index % len(_MARKERS)] if len(median) <= 20 else None
         ax.plot(
             median.index, median, marker=marker, markersize=3.5, label=literal(label), color=shade

@@ -1,5 +1,7 @@
 """Every head of one model at one moment: a pretrained model, or one member and step of a run."""
 
+from typing import Any
+
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -7,7 +9,7 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
-from jaxattn.report.style import colour, figure_of, legend, panels, prepared
+from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepared
 
 _SCORES = ("positional", "symbolic")
 
@@ -37,11 +39,11 @@ def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 
-def plot_scores(scores: xr.Dataset) -> Figure:
-    """The results of `jaxattn.score`. For a trajectory, its last step above its course."""
+def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
+    """The results of `jaxattn.score`, in rows of three: heads, any planes, and any trajectory."""
     is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
-    figure, axes = panels(1 + has_planes + is_trajectory, 3)
-    rows = iter(axes.reshape(-1, 3))
+    shape = 1 + has_planes + is_trajectory, 3
+    rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape))
     last = scores.isel(member=0, step=-1) if is_trajectory else scores
 
     first, *others = next(rows)
@@ -65,4 +67,4 @@ def plot_scores(scores: xr.Dataset) -> Figure:
         for name, ax in zip(_SCORES, others, strict=True):
             plot_head_scores(course, Timeline(member=0, settings={}, outcome="pending"), name, ax)
             ax.set_xlabel("step")
-    return figure
+    return figure_of(first)

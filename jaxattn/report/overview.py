@@ -10,24 +10,23 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
-from jaxattn.report.style import NotebookFigure, literal
+from jaxattn.report.style import NotebookFigure, grid, literal
 from jaxattn.report.transitions import plot_transitions
 
 _MOST_COLUMNS = 6
 
 
-def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline]) -> Figure:
-    """A column for each of up to six members, above the transition steps of all of them."""
+def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any = None) -> Figure:
+    """A column for each of up to six members, above the transition steps of all of them.
+
+    `axes` are those of the columns, row by row, and then one more. There are four rows, or one if
+    the run has no scores.
+    """
     shown = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
-    rows = 4 if has_scores else 1
-    figure = NotebookFigure(
-        figsize=(2.7 * len(shown) + 2.6, 2.1 * rows + 2.6), layout="constrained"
-    )
-    grid = figure.add_gridspec(rows + 1, len(shown), height_ratios=[*(1, 1, 1, 1.25)[:rows], 1.1])
-    axes = np.array(
-        [[figure.add_subplot(grid[r, c]) for c in range(len(shown))] for r in range(rows)]
-    )
+    shape = 4 if has_scores else 1, len(shown)
+    *cells, bottom = _new_axes(*shape) if axes is None else np.ravel(axes)
+    axes = grid(cells, *shape)
 
     for column, timeline in zip(axes.T, shown, strict=True):
         title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
@@ -39,8 +38,14 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline]) -> Figure:
             plot_head_paths(metrics, timeline.member, column[3])
     for index, row in enumerate(axes):
         _share_labels(row, with_legend=index < 2)
-    plot_transitions(timelines, figure.add_subplot(grid[rows, :]))
-    return figure
+    return plot_transitions(timelines, bottom)
+
+
+def _new_axes(rows: int, columns: int) -> list[Any]:
+    figure = NotebookFigure(figsize=(2.7 * columns + 2.6, 2.1 * rows + 2.6), layout="constrained")
+    places = figure.add_gridspec(rows + 1, columns, height_ratios=[*(1, 1, 1, 1.25)[:rows], 1.1])
+    cells = [places[cell] for cell in np.ndindex(rows, columns)]
+    return [figure.add_subplot(place) for place in (*cells, places[rows, :])]
 
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:

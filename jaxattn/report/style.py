@@ -1,14 +1,18 @@
 """What the figures have in common. Colours are Okabe and Ito's, safe for colour-blind readers."""
 
 import io
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxattn.errors import InputError
 from jaxattn.store.files import atomically
 
+_FORMATS = (".png", ".svg", ".pdf")
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 PHASE_COLOURS = {
     "chance": "#E4E4E4",
@@ -68,10 +72,19 @@ def panels(rows: int, columns: int) -> tuple[Figure, Any]:
     return figure, figure.subplots(rows, columns)
 
 
-def save_figure(figure: Figure, stem: Path) -> list[Path]:
-    """Write `stem.png` and `stem.pdf`."""
-    paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("png", "pdf")]
-    for path in paths:
-        with atomically(path) as scratch:
+def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
+    """Write a PNG, an SVG and a PDF, or only the one whose suffix `path` has."""
+    path = Path(path).expanduser()
+    each = [path.with_name(path.name + suffix) for suffix in _FORMATS]
+    paths = [path] if path.suffix.lower() in _FORMATS else each
+    for target in paths:
+        with atomically(target) as scratch:
             figure.savefig(scratch, dpi=150)
     return paths
+
+
+def grid(axes: Any, rows: int, columns: int) -> np.ndarray:
+    """The user's axes, as the grid that a figure of several panels needs."""
+    if np.size(axes) != rows * columns:
+        raise InputError(f"This figure needs {rows} rows of {columns} axes, not {np.size(axes)}.")
+    return np.reshape(axes, (rows, columns))

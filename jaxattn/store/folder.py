@@ -2,18 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
-from jaxattn.errors import InputError, StorageError, suggest
+from jaxattn.errors import InputError, suggest
 from jaxattn.store.blocks import GroupFolder
-from jaxattn.store.files import PARTIAL, atomically, reading, remove
+from jaxattn.store.files import atomically, reading
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
-
-_LOCK = "writer.lock"
 
 
 class RunFolder:
@@ -54,13 +48,13 @@ class RunFolder:
 
     def existing_manifest(self) -> Manifest | None:
         """The manifest, or None if a new run can be made here."""
-        if self._manifest.is_file():
-            return self.read_manifest()
         nearest = self.nearest_existing()
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file. Choose another folder for the run.")
         names = [entry.name for entry in self.path.iterdir()] if nearest == self.path else []
-        if any(name != _LOCK and not name.startswith(".") for name in names):
+        if self._manifest.is_file():  # Asked after the listing: another shard may be writing it.
+            return self.read_manifest()
+        if any(not name.startswith(".") for name in names):
             raise InputError(f"{self.path} holds other files. Choose an empty or new folder.")
         return None
 
@@ -70,27 +64,6 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         with atomically(self._manifest) as scratch:
             scratch.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Be the only writer. The system frees the lock when its process dies, however it dies."""
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise StorageError(
-                f"Another process is writing to {self.path}. Wait for it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise StorageError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
-            for depth in ("", "*/", "groups/*/"):
-                for leftover in self.path.glob(f"{depth}{PARTIAL}*"):
-                    remove(leftover)
-            yield
-        finally:
-            lock.release()
 
     def _near_runs(self) -> str:
         runs = [*self.path.parent.glob("*/run.json"), *self.path.glob("*/run.json")]

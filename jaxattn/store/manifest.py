@@ -76,8 +76,11 @@ class Manifest(_Record):
         return {"parent": record.parent} | replaced | own
 
 
+def library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in _LIBRARIES}
+
+
 def describe_environment(device: str) -> dict[str, str]:
     """What a member's exact bits may depend on."""
-    versions = {name: metadata.version(name) for name in _LIBRARIES}
     system = {"python": platform.python_version(), "machine": platform.machine(), "device": device}
-    return versions | system
+    return library_versions() | system

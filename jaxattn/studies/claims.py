@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
+import numpy as np
 import pydantic
 
 import jaxattn
-from jaxattn.analysis.timeline import describe_settings
+from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.api.progress import Reporter
 from jaxattn.store.files import atomically
 
@@ -86,3 +87,9 @@ class Study:
 
     def _add(self, claim: str, measured: Any, **verdict: Any) -> None:
         self.claims.append(Claim(study=self.name, claim=claim, measured=measured, **verdict))
+
+
+def learnt_at(timelines: Sequence[Timeline], stratum: str, value: int) -> np.ndarray:
+    """Each member's step. One that never learns this value counts as later than any that does."""
+    steps = [timeline.learnt[stratum][value] for timeline in timelines]
+    return np.array([np.inf if step is None else step for step in steps])

@@ -8,7 +8,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import report, tasks, theory
-from jaxattn.studies.claims import Study
+from jaxattn.studies.claims import Study, learnt_at
 
 ENCODING = "model.position.name"
 SEEDS = 3
@@ -149,8 +149,7 @@ def convergence(
         for scale, ax in zip((5, 20), column, strict=True):
             curves = {form: by_scale(*source).sel(scale=scale) for form, source in forms.items()}
             for form, curve in curves.items():
-                timelines = [forms[form][0].phases()[member] for member in curve.member.values]
-                each = [timeline.learnt["scale"][scale] or np.inf for timeline in timelines]
+                each = learnt_at(forms[form][0].phases(), "scale", scale)[curve.member.values]
                 steps[f"{form}, scale {scale}"] = np.median(each)
             report.plot_curves(curves, "step", ax)
             ax.set(title=f"IPE, {name}, scale {scale}", ylim=(-0.02, 1.02))

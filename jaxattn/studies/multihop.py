@@ -9,7 +9,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import report, tasks, theory
-from jaxattn.studies.claims import Study
+from jaxattn.studies.claims import Study, learnt_at
 
 SEEDS = 4
 TRAINED_LENGTH = 17
@@ -31,12 +31,6 @@ def pure_at_the_end(run: jaxattn.Run, kind: str) -> float:
     return float(np.median(counts))
 
 
-def learnt_at(run: jaxattn.Run, hops: int) -> np.ndarray:
-    """Each member's step. One that never learns these hops counts as later than any that does."""
-    steps = [timeline.learnt["hops"][hops] for timeline in run.phases()]
-    return np.array([np.inf if step is None else step for step in steps])
-
-
 def learning(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for name, run in runs.items():
         worst = run.metrics.accuracy_by_hops.isel(step=-1).median("member", skipna=False).min()
@@ -45,12 +39,16 @@ def learning(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     study.check("2. Number: pure positional heads", pure_at_the_end(number, "positional"), ">=", 1)
     study.check("2. Letter: pure symbolic heads", pure_at_the_end(letter, "symbolic"), ">=", 1)
     study.check("2. Letter: pure positional heads", pure_at_the_end(letter, "positional"), "<=", 0)
-    lag = np.median(learnt_at(number, 4)) - np.median(learnt_at(number, 1))
+    lag = np.median(learnt_at(number.phases(), "hops", 4)) - np.median(
+        learnt_at(number.phases(), "hops", 1)
+    )
     study.check("3. Number: steps from learning 1 hop to learning 4", lag, ">", 0)
 
     figure, axes = report.panels(2, 3)
     for (name, run), row in zip(runs.items(), axes, strict=True):
-        steps = {f"{hops} hops": np.median(learnt_at(run, hops)) for hops in range(1, 5)}
+        steps = {
+            f"{hops} hops": np.median(learnt_at(run.phases(), "hops", hops)) for hops in range(1, 5)
+        }
         study.report(f"6. {name.capitalize()}: the step at which each hop count is learnt", steps)
         metrics, timeline = run.metrics, run.phases()[0]
         report.plot_strata(metrics, timeline, "hops", row[0])

@@ -37,7 +37,7 @@ class Binding(Task):
     name = "binding"
     lines: int = Field(default=8, ge=2, le=1024)
     variables: int = Field(default=12, ge=2, le=26)
-    depth: int = Field(default=3, ge=1)
+    depth: int = Field(default=3, ge=1, le=80)
     constant_probability: float = Field(default=0.3, ge=0, le=1)
     reassign: bool = True
     tokens: Literal["line", "char"] = "line"

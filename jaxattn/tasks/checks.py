@@ -87,8 +87,8 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
         yield "every example is the same. Draw it from `key`"
     if relation := task.relation:
         at = jnp.arange(tokens.shape[1])
-        scale = None if examples.scale is None else jnp.unique(examples.scale)[:, None, None]
-        if relation(Pairs(at[None, :, None], at[None, None], scale)).max() >= relation.count:
+        scale = None if examples.scale is None else jnp.unique(examples.scale)
+        if relation(Pairs.of(at, at, scale)).max() >= relation.count:
             yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
 
 

@@ -25,7 +25,7 @@ def ranks(noise: Float[Array, " item"]) -> Int[Array, " item"]:
 def weighted(
     weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
 ) -> Int[Array, ""]:
-    """An index with probability in proportion to its weight."""
+    """An index with probability in proportion to its weight. They must add up to below 2 ** 24."""
     # Several times faster than jnp.cumsum and argmax on so few options.
-    cumulative = jnp.sum(jnp.tri(len(weights), dtype=int) * weights[None], axis=1)
-    return jnp.sum(cumulative <= below(cumulative[-1], noise))
+    cumulative = jnp.dot(weights.astype(jnp.float32), jnp.tri(len(weights)).T, precision="highest")
+    return jnp.sum(cumulative <= below(cumulative[-1].astype(int), noise))

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxattn.errors import InputError
-from jaxattn.model.attention import attention_logits, attention_pattern, mix_values
 from jaxattn.positions import Geometry, RoPE
 from jaxattn.tasks import Letter, Number
 
@@ -32,14 +31,14 @@ def plane_logits(
         )
         for p in (query_phases, key_phases)
     )
-    return attention_logits(queries, keys) * 2**0.5
+    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys)
 
 
 def _attended(
     logits: Float[Array, "batch 1 length length"], values: Float[Array, "batch length kind"]
 ) -> Float[Array, "batch length kind"]:
     causal = jnp.tri(values.shape[1], dtype=bool)[None]
-    return mix_values(attention_pattern(_SHARPNESS * logits, causal), values[:, :, None])[:, :, 0]
+    return jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal) @ values
 
 
 def solve_number(

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from jaxattn.errors import InputError
 from jaxattn.training.cohort import Cohort
-from jaxattn.training.program import size_in_bytes
+from jaxattn.training.family import size_in_bytes
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
 _BLOCK_OVERHEAD, _ARRAY_OVERHEAD = 8_000, 800

@@ -56,10 +56,10 @@ class Cohort:
             if exact and differs.any():
                 row, lane = np.argwhere(differs)[0]
                 raise MismatchError(
-                    f"Step {log.steps[row]} of member {self.members[lanes[lane]]} was not stored, "
-                    "and recomputing it here gives other bits than training did: the device, a "
-                    "library version or your own code differs. Use a stored step, or accept a "
-                    "close copy with exact=False (--inexact)."
+                    f"Step {log.steps[row]} of member {self.members[lanes[lane]]} has to be "
+                    "recomputed, and here that gives other bits than training did: the device, a "
+                    "library version or your own code differs. Accept a close copy with "
+                    f"exact=False (--inexact), or use a step that is stored whole: {block.last}."
                 )
             if wanted.any():
                 yield stretch.params.select(wanted, lanes), stretch.padded_state

@@ -1,12 +1,16 @@
 """Compiling a function once for all threads, under settings that keep its bits reproducible."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxattn.training.devices import BATCH_AXIS, reserved, sharding_at
 
 Effort = Literal["once", "small", "large"]
 
@@ -14,7 +18,13 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     "once": {"xla_backend_optimization_level": 0},
     # One thread for each small model, with groups on separate cores, is about twice as fast as
     # XLA's own threading, which costs more than it saves on matrices this small.
-    "small": {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""},
+    "small": {
+        "xla_cpu_multi_thread_eigen": False,
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_prefer_vector_width": 512,
+        # The first drops optimisation barriers before fusion, and the second slows short sums.
+        "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+    },
     "large": {},
 }
 _GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
@@ -38,33 +48,60 @@ def shapes_of(function: Callable, *arguments: Any) -> Any:
 
 
 class Compiled:
-    """`function`, for arguments shaped like `arguments`, compiled on first use for each device."""
+    """`function`, for arguments shaped like `arguments`, compiled on first use for each device.
 
-    def __init__(self, function: Callable, *arguments: Any, effort: Effort = "once") -> None:
-        self._function, self._effort = jax.jit(function), effort
-        self._arguments = shapes_of(lambda *same: same, *arguments)
+    With a `span`, it runs on that many devices at once, which each hold all of its arrays.
+    """
+
+    def __init__(
+        self, function: Callable, *arguments: Any, effort: Effort = "once", span: int = 1
+    ) -> None:
+        self._effort, self._span = effort, span
+        if span > 1:
+            mesh, whole = AbstractMesh((span,), (BATCH_AXIS,)), PartitionSpec()
+            function = jax.shard_map(
+                function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+            )
+        self.function, self.arguments = jax.jit(function), shapes_of(lambda *x: x, *arguments)
         self._executables: dict[Any, jax.stages.Compiled] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
     def __call__(self, device: Any, *arguments: Any) -> Any:
+        executable, sharding = self.executable(device), sharding_at(device, self._span)
         with pinned_numerics():
-            return self.executable(device)(*jax.device_put(arguments, device))
+            placed = jax.device_put(arguments, sharding)
+            if self._span == 1:
+                return executable(*placed)
+            with reserved(sharding):
+                return jax.block_until_ready(executable(*placed))
 
     def result_shapes(self) -> Any:
-        with pinned_numerics():
-            return self._function.eval_shape(*self._arguments)
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype),
+            self.traced(jax.local_devices()[0]).out_info,
+        )
 
     def working_bytes(self, device: Any) -> int:
         use = self.executable(device).memory_analysis()
         sizes = ("argument_size_in_bytes", "output_size_in_bytes", "temp_size_in_bytes")
         return sum(getattr(use, size, 0) for size in sizes)
 
+    def traced(self, device: Any) -> jax.stages.Traced:
+        sharding = sharding_at(device, self._span)
+        placed = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            self.arguments,
+        )
+        with pinned_numerics(), jax.default_device(sharding.mesh.devices.flat[0]):
+            return self.function.trace(*placed)
+
     def executable(self, device: Any) -> jax.stages.Compiled:
-        with self._lock, pinned_numerics(), jax.default_device(device):
-            if device not in self._executables:
-                lowered = self._function.lower(*self._arguments)
-                self._executables[device] = lowered.compile(self._options(device))
-            return self._executables[device]
+        place = sharding_at(device, self._span).mesh
+        with self._locks[place], pinned_numerics(), jax.default_device(place.devices.flat[0]):
+            if place not in self._executables:
+                lowered = self.traced(device).lower()
+                self._executables[place] = lowered.compile(self._options(device))
+            return self._executables[place]
 
     def _options(self, device: Any) -> dict[str, Any]:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})

@@ -36,6 +36,16 @@ class Training(Settings):
     decay_steps: Traced[Steps | None] = None
     final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
     group_size: int | None = Field(default=None, ge=1, le=1024)
+    batch_shards: int = Field(default=1, ge=1, le=1024)
+    precision: Literal["float32", "bfloat16"] = "float32"
+
+    @model_validator(mode="after")
+    def _shards_are_equal(self) -> Self:
+        if self.batch % self.batch_shards:
+            raise ValueError(
+                f"batch_shards ({self.batch_shards}) must divide batch ({self.batch})."
+            )
+        return self
 
     @model_validator(mode="after")
     def _line_search_sees_the_true_loss(self) -> Self:
@@ -45,6 +55,8 @@ class Training(Settings):
                 "lbfgs searches along the exact gradient of one batch. Set "
                 "train.fixed_batch=true, train.clip_norm=null and train.weight_decay=0."
             )
+        if isinstance(self.optimizer, LBFGS) and self.batch_shards > 1:
+            raise ValueError("lbfgs searches along the whole batch. Set train.batch_shards=1.")
         return self
 
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:

@@ -14,7 +14,8 @@ from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.keys import Flat, differences, flatten
 from jaxattn.store.manifest import Group, Manifest, Member
 from jaxattn.training.config import Config
-from jaxattn.training.program import Family, Programs
+from jaxattn.training.family import Family
+from jaxattn.training.program import Programs
 
 _GROUP_BYTES = {"cpu": 8 * 2**20, "accelerator": 512 * 2**20}
 

@@ -1,11 +1,8 @@
 """The compiled, vmapped functions that the groups of one family share."""
 
-import math
-import operator
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,23 +12,17 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Labelled, Probe
-from jaxattn.settings.keys import differences
 from jaxattn.settings.tracing import with_numbers
 from jaxattn.store.blocks import Arrays, State
-from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.tables import Table
-from jaxattn.tasks.checks import check_examples
 from jaxattn.training import step
-from jaxattn.training.compiling import Compiled, Effort, pinned_numerics, shapes_of
+from jaxattn.training.compiling import Compiled, Effort
 from jaxattn.training.config import Config
+from jaxattn.training.devices import span_of
+from jaxattn.training.family import Family
 
-_SMALL_MODEL_BYTES = 4 * 2**20
 _STRETCH_BYTES = 8 * 2**20
 _STRETCH_STEPS = 32
-
-
-def size_in_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def stack(trees: Sequence[Any]) -> Any:
@@ -46,72 +37,6 @@ class Stretch(NamedTuple):
     padded_state: State
 
 
-class Family:
-    """What follows from a member's static settings without compiling anything."""
-
-    def __init__(self, config: Config, trained_as: "Family | None" = None) -> None:
-        """Weights that were `trained_as` another family keep its lengths."""
-        self.config = config.filled()
-        with pinned_numerics():
-            self.signature = step.signature_of(config.task)
-        if trained_as:
-            self.signature = replace(trained_as.signature, relation=self.signature.relation)
-        self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
-        self._evaluation_set: EvaluationSet | None = None
-        self._lock = threading.Lock()
-        self.param_bytes = size_in_bytes(self.state.params)
-        self.effort: Effort = "small" if self.param_bytes <= _SMALL_MODEL_BYTES else "large"
-
-    def require_weights_of(self, trained: "Family") -> None:
-        old, new = ({k: v.shape for k, v in one.state.params.items()} for one in (trained, self))
-        for name, shapes in differences(old, new).items():
-            before, after = (shape or "absent" for shape in shapes)
-            raise InputError(
-                f"The trained weights do not fit these settings, which change {name} from {before} "
-                f"to {after}. Start a new run for them."
-            )
-        tasks = trained.config.task, self.config.task
-        if len({(tuple(task.vocabulary), tuple(task.outputs)) for task in tasks}) > 1:
-            raise InputError(
-                "These settings change what the tokens mean. Start a new run for them."
-            )
-
-    def evaluation_set(self, device: Any) -> EvaluationSet:
-        with self._lock:
-            self._evaluation_set = self._evaluation_set or self._draw(device)
-            return self._evaluation_set
-
-    @cached_property
-    def example_shapes(self) -> Example:
-        return shapes_of(lambda: step.evaluation_batch(self.config))
-
-    def usable(self, stored: EvaluationSet, device: Any) -> EvaluationSet:
-        """A run's examples, with any strata that its task has gained since."""
-        shapes = (jax.tree.map(np.shape, one) for one in (as_examples(stored), self.example_shapes))
-        if operator.eq(*shapes):
-            return stored
-        if not stored.is_within(drawn := self.evaluation_set(device)):
-            raise InputError(
-                f"Task {self.config.task.name} no longer draws this run's examples, so its code "
-                "has changed. Restore it to replay the run."
-            )
-        return drawn
-
-    def _draw(self, device: Any) -> EvaluationSet:
-        task = self.config.task
-        batch = jax.device_get(Compiled(lambda: step.evaluation_batch(self.config))(device))
-        check_examples(task, batch)
-        text = [task.describe(batch[index]) for index in range(len(batch))]
-        guessing = np.mean(float(len(task.outputs)) ** -batch.mask.sum(axis=1))
-        chance = guessing if task.chance is None else task.chance
-        return EvaluationSet(text, float(chance), **vars(batch))
-
-
-def as_examples(stored: EvaluationSet) -> Example:
-    fields = {name: getattr(stored, name) for name in Example.__dataclass_fields__}
-    return Example(**fields)
-
-
 class Program:
     """A family's functions, vmapped over `size` lanes. Fewer members are padded to that width."""
 
@@ -121,15 +46,17 @@ class Program:
         self._lock = threading.Lock()
         capacity = max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (size * family.param_bytes)))
         self._capacity, signature = capacity, family.signature
+        span = span_of(family.config.train.batch_shards)
 
         def advance(config: Config, state: State, start: Any, count: Any) -> Any:
-            return step.advance(config, signature, capacity, state, start, count)
+            take_step = partial(step.update, config, signature, family.kernels(training=True), span)
+            return step.advance(take_step, capacity, state, start, count)
 
         state, scalar = self._widened(family.state), np.int32(0)
         self.initialise = self._compile(
             lambda config: step.initial_state(config, signature), once=True
         )
-        self.advance = self._compile(advance, state, shared=(scalar, scalar))
+        self.advance = self._compile(advance, state, shared=(scalar, scalar), span=span)
         self._blank_log = Compiled(jax.vmap(step.blank_log), state.params)
 
     @cached_property
@@ -186,7 +113,7 @@ class Program:
 
     def measurer(self, probes: tuple[Probe, ...]) -> Compiled:
         def measure(config: Config, params: Arrays, examples: Example) -> dict[str, Labelled]:
-            model = step.model_of(config, self.family.signature, params)
+            model = step.model_of(config, self.family.signature, self.family.kernels(), params)
             results = _merged([probe(model, config.task, examples) for probe in probes])
             return jax.tree.map(lambda value: _blanked(value, step.is_finite(params)), results)
 
@@ -201,7 +128,7 @@ class Program:
         return jax.tree.map(lambda array: np.asarray(array)[: len(numbers["seed"])], tree)
 
     def _compile(
-        self, function: Any, *per_member: Any, shared: tuple = (), once: bool = False
+        self, function: Any, *per_member: Any, shared: tuple = (), once: bool = False, span: int = 1
     ) -> Compiled:
         template = self.family.config
 
@@ -211,7 +138,7 @@ class Program:
         vmapped = jax.vmap(for_member, (0,) * (1 + len(per_member)) + (None,) * len(shared))
         numbers = self._widened(template.numbers())
         effort: Effort = "once" if once and self.family.effort == "small" else self.family.effort
-        return Compiled(vmapped, numbers, *per_member, *shared, effort=effort)
+        return Compiled(vmapped, numbers, *per_member, *shared, effort=effort, span=span)
 
     def _widened(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.size, *x.shape), x.dtype), tree)

@@ -1,5 +1,6 @@
 """One member's mathematics: initialisation, one update, and a stretch of updates."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxattn.examples import Example
 from jaxattn.model import Model, Signature
-from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.model.kernels import Kernels
 from jaxattn.store.blocks import State
 from jaxattn.store.checksum import checksum
 from jaxattn.tasks import Task
 from jaxattn.training.config import Config
+from jaxattn.training.gradients import loss_and_gradients, mean_loss
 
 # Separate streams, so that equal seeds do not give equal random numbers.
 _INIT, _TRAIN, _EVALUATE, _DROPOUT = range(4)
@@ -50,8 +52,10 @@ def evaluation_batch(config: Config) -> Example:
     return config.task.batch(key, config.evaluate.examples, held_out=True)
 
 
-def model_of(config: Config, signature: Signature, params: dict[str, Any]) -> Model:
-    return Model(config.model, signature, unflatten_dict(params, sep="."))
+def model_of(
+    config: Config, signature: Signature, kernels: Kernels, params: dict[str, Any]
+) -> Model:
+    return Model(config.model, signature, unflatten_dict(params, sep="."), kernels=kernels)
 
 
 def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
@@ -74,7 +78,12 @@ def _name(path: tuple) -> str:
 
 
 def update(
-    config: Config, signature: Signature, state: State, step: Int[Array, ""]
+    config: Config,
+    signature: Signature,
+    kernels: Kernels,
+    span: int,
+    state: State,
+    step: Int[Array, ""],
 ) -> tuple[State, dict[str, Array]]:
     """The state at `step` from the one before, and that update's log.
 
@@ -82,13 +91,9 @@ def update(
     """
     train, batch = config.train, training_batch(config, step)
     dropout_key = jax.random.fold_in(_key(_DROPOUT, config.seed), step)
-    model = replace(model_of(config, signature, state.params), dropout_key=dropout_key)
+    model = replace(model_of(config, signature, kernels, state.params), dropout_key=dropout_key)
 
-    def loss_of(params: dict[str, Any]) -> Float[Array, ""]:
-        logits = answer_logits(model.with_params(params), batch)
-        return example_losses(config.task, logits, batch).mean()
-
-    loss, gradients = jax.value_and_grad(loss_of)(model.params)
+    loss, gradients = loss_and_gradients(model, config.task, batch, train.batch_shards, span)
     gradients = config.model.without_frozen(gradients)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
@@ -98,6 +103,7 @@ def update(
     optimizer = optax.with_extra_args_support(train.optimizer.build(rate, train.weight_decay))
     layout = jax.eval_shape(optimizer.init, model.params)
     memory = jax.tree.map_with_path(lambda path, _: state.optimizer[_name(path)], layout)
+    loss_of = partial(mean_loss, model=model, task=config.task, batch=batch)
     line_search = {"value": loss, "grad": gradients, "value_fn": loss_of}
     changes, memory = optimizer.update(gradients, memory, model.params, **line_search)
     changes = config.model.without_frozen(changes)  # Momentum and weight decay would move them.
@@ -111,8 +117,7 @@ def update(
 
 
 def advance(
-    config: Config,
-    signature: Signature,
+    take_step: Callable[[State, Array], tuple[State, dict[str, Array]]],
     capacity: int,
     state: State,
     start: Int[Array, ""],
@@ -125,11 +130,13 @@ def advance(
     """
 
     def with_row(rows: Any, index: Int[Array, ""], row: Any) -> Any:
-        return jax.tree.map(lambda array, new: array.at[index].set(new), rows, row)
+        return jax.tree.map(
+            lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, index, 0), rows, row
+        )
 
     def body(index: Int[Array, ""], carry: tuple) -> tuple:
         before, params, logs = carry
-        after, log = update(config, signature, before, start + index + 1)
+        after, log = take_step(before, start + index + 1)
         # Parameters are kept one turn late, once the loop has carried them. Otherwise XLA may
         # compute the update anew for each of its uses, and round each one differently.
         return after, with_row(params, index - 1, before.params), with_row(logs, index, log)

@@ -1,6 +1,5 @@
 """Sharing jobs among the cores or accelerators present, without reconfiguring JAX."""
 
-import os
 import queue
 import signal
 import threading
@@ -9,23 +8,10 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import jax
+from jaxattn.training.devices import seats
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
-def seats() -> list[Any]:
-    """A device for each job that can run at once: one per accelerator, or one per CPU core.
-
-    XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
-    the cores share a single compilation.
-    """
-    devices = jax.local_devices()
-    if devices[0].platform != "cpu":
-        return devices
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return devices[:1] * (cores or 1)
 
 
 def in_parallel(

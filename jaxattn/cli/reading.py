@@ -1,0 +1,170 @@
+"""The commands that look into a run."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import jaxattn
+from jaxattn.cli import arguments as arg
+from jaxattn.cli.working import working
+from jaxattn.errors import InputError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxattn.api.run import Run
+
+
+def report(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a folder from `score`.")],
+    out: Annotated[Path | None, typer.Option(help="By default, RUN/report.html.")] = None,
+    members: arg.Members = None,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Write one HTML file that scrubs through training, and works offline."""
+    path = path.expanduser()
+    scores = path if path.suffix == ".nc" and not path.is_dir() else path / "scores.nc"
+    results: Run | xr.Dataset
+    if scores.is_file() and not (path / "run.json").exists():
+        from jaxattn.analysis.datasets import load
+
+        results, folder = load(scores, "Run `jaxattn score` again."), scores.parent
+    else:
+        results, folder = jaxattn.open_run(path, trust_code=trust_code), path
+    with working():
+        page = jaxattn.report.write_report(
+            results, out or folder / "report.html", members=arg.read_members(members), progress=True
+        )
+    print(f"Report: {page.resolve()}")
+
+
+def phases(
+    path: arg.RunPath,
+    assignments: arg.Assignments = None,
+    out: arg.Results = None,
+    locate: Annotated[bool, typer.Option(help="Run the model to locate new boundaries.")] = True,
+    trust_code: arg.TrustCode = False,
+    as_json: arg.Json = False,
+) -> None:
+    """Print each member's phases. KEY=VALUE changes a threshold, as in systematic=0.95."""
+    from jaxattn.cli import printing
+
+    with working():
+        run = jaxattn.open_run(path, trust_code=trust_code)
+        timelines = run.phases(locate=locate, **_thresholds(assignments))
+    if out:
+        from jaxattn.analysis.seeds import timeline_dataset
+
+        jaxattn.save(timeline_dataset(timelines), out)
+    if as_json:
+        print(json.dumps([timeline.model_dump(mode="json") for timeline in timelines]))
+    else:
+        printing.print_timelines(timelines)
+
+
+def transitions(
+    path: arg.RunPath,
+    assignments: arg.Assignments = None,
+    out: arg.Results = None,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Across seeds, the median transition step of each condition, with its interval."""
+    from jaxattn.cli import printing
+
+    with working():
+        table = jaxattn.open_run(path, trust_code=trust_code).transitions(
+            **_thresholds(assignments)
+        )
+    if out:
+        jaxattn.save(table, out)
+    printing.print_transitions(table)
+
+
+def metrics(path: arg.RunPath, out: arg.Results = None) -> None:
+    """Show or export what was recorded in training."""
+    _deliver(jaxattn.open_run(path).metrics, out)
+
+
+def replay(
+    path: arg.RunPath,
+    probe: Annotated[str, typer.Option(metavar="NAME", help="Such as scores, or my_file:MyProbe.")],
+    assignments: arg.Assignments = None,
+    steps: arg.Steps = None,
+    members: arg.Members = None,
+    out: arg.Results = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Apply a probe to a run's steps.
+
+    KEY=VALUE sets the probe's settings. A dotted key, such as task.extra_tokens=100, changes what
+    the weights are run under.
+    """
+    from jaxattn.analysis.datasets import check_output_path
+
+    if out:
+        check_output_path(out)
+    run = jaxattn.open_run(path, trust_code=trust_code)
+    written = arg.read_settings(assignments)
+    overrides = {key: written.pop(key) for key in list(written) if "." in key}
+    with working():
+        results = run.replay(
+            written | {"name": probe},
+            arg.steps_in(run, steps),
+            arg.read_members(members),
+            overrides=overrides,
+            exact=not inexact,
+            progress=True,
+        )
+    _deliver(results, out)
+
+
+def ask(
+    path: arg.RunPath,
+    text: Annotated[str, typer.Argument(help="An input, such as 'a=3 b=a #b:'.")],
+    steps: arg.Steps = None,
+    members: arg.Members = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Print each checkpoint's answer to an input that you type."""
+    from jaxattn.cli import printing
+
+    run = jaxattn.open_run(path, trust_code=trust_code)
+    chosen = arg.steps_in(run, steps), arg.read_members(members)
+    with working():
+        answers = run.replay({"name": "answer", "text": text}, *chosen, exact=not inexact)
+    printing.print_answers(answers, run.members)
+
+
+def store(
+    path: arg.RunPath,
+    steps: arg.Steps = None,
+    members: arg.Members = None,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Recompute steps that checkpoint.every left out, and store them for good."""
+    run = jaxattn.open_run(path, trust_code=trust_code)
+    if (chosen := arg.steps_in(run, steps)) is None:
+        raise InputError("Say which steps to store, as in --steps 100:300.")
+    with working():
+        run.store(chosen, arg.read_members(members))
+    print(f"{len(chosen)} steps are stored in {run.path}.")
+
+
+def _thresholds(assignments: list[str] | None) -> dict[str, Any]:
+    from jaxattn.settings.base import validate
+    from jaxattn.settings.phases import PhaseRules
+
+    written = {
+        key.removeprefix("phases."): value for key, value in arg.read_settings(assignments).items()
+    }
+    return validate(PhaseRules, written).model_dump(exclude_unset=True)
+
+
+def _deliver(results: "xr.Dataset", out: Path | None) -> None:
+    if out:
+        jaxattn.save(results, out)
+    print(f"Wrote {out}." if out else results)

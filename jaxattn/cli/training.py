@@ -1,0 +1,179 @@
+"""The commands that train."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import jaxattn
+from jaxattn.cli import arguments as arg
+from jaxattn.cli.working import working
+from jaxattn.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxattn.api.run import Run
+
+
+def run(
+    settings: Annotated[str, typer.Argument(metavar="PRESET|FILE")],
+    assignments: arg.Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="By default, checkpoints/NAME.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it needs.")] = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Train one of N shares of the groups.")
+    ] = None,
+    slurm: Annotated[
+        str | None,
+        typer.Option(
+            metavar="'KEY=VALUE ...'", help="Submit an array job, as in 'jobs=8 time=60'."
+        ),
+    ] = None,
+    report: arg.Report = True,
+    tensorboard: arg.TensorBoard = False,
+    as_json: arg.Json = False,
+) -> None:
+    """Train a sweep. On the same folder again, resume or extend it."""
+    from jaxattn.api.sources import read_source
+    from jaxattn.cli import printing
+    from jaxattn.store.shards import Shard
+
+    # Slips are refused before JAX loads.
+    overrides, source, share = (
+        arg.read_settings(assignments),
+        read_source(settings),
+        Shard.read(shard),
+    )
+    if slurm is not None and shard is not None:
+        raise InputError("--slurm gives each job its shard. Drop --shard.")
+    if slurm is not None and not dry_run:
+        _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, as_json)
+        return
+    from jaxattn.api.run import trained_by
+    from jaxattn.api.training import plan
+
+    with working():
+        launch = plan(source, overrides, out, True, share)
+        estimate = launch.prepare() if dry_run else launch.run(tensorboard)
+    summary = asdict(estimate) | {"out": str(launch.folder.path)}
+    if not dry_run and shard is None:
+        _conclude(trained_by(launch), summary, report, as_json)
+    elif as_json:
+        print(json.dumps(summary))
+    elif dry_run:
+        printing.print_estimate(estimate)
+    else:
+        print(f"Shard {share} is done. When all are: {_report_command(launch.folder.path)}")
+
+
+def _slurm_options(text: str) -> dict[str, Any]:
+    """A word without a value is a flag, such as `exclusive`."""
+    try:
+        pairs = [word.partition("=") for word in shlex.split(text)]
+    except ValueError as error:
+        raise InputError(f"--slurm: {error}. Write it as in 'partition=gpu time=60'.") from None
+    return {key: value if equals else True for key, equals, value in pairs}
+
+
+def _submit(
+    settings: str,
+    overrides: dict[str, Any],
+    out: Path | None,
+    slurm: dict[str, Any],
+    tensorboard: bool,
+    as_json: bool,
+) -> None:
+    with working():
+        queued = jaxattn.submit(settings, overrides, out, slurm=slurm, tensorboard=tensorboard)
+    if as_json:
+        print(json.dumps(asdict(queued), default=str))
+    else:
+        print(f"Submitted Slurm job {queued.job}: members {queued.members}, jobs {queued.jobs}.")
+        print(f"Logs: {queued.logs}\nOnce it has begun: {_report_command(queued.out)}")
+
+
+def _report_command(path: Path) -> str:
+    return shlex.join(["jaxattn", "report", str(path)])
+
+
+def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the presets, or print one as editable YAML."""
+    from jaxattn.api import sources
+
+    if name:
+        print(sources.preset_path(name).read_text(encoding="utf-8"), end="")
+        return
+    for preset, text in sources.presets().items():
+        print(f"{preset:<20}{text.splitlines()[0].lstrip('# ')}")
+
+
+def fork(
+    path: arg.RunPath,
+    step: Annotated[int, typer.Option(help="The step to restart from.")],
+    out: Annotated[Path, typer.Option(help="The new run's folder.")],
+    assignments: arg.Assignments = None,
+    members: arg.Members = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+    report: arg.Report = True,
+    tensorboard: arg.TensorBoard = False,
+    as_json: arg.Json = False,
+) -> None:
+    """Restart from any step, with the optimiser state, under changed settings."""
+    with working():
+        child = jaxattn.open_run(path, trust_code=trust_code).fork(
+            step,
+            arg.read_settings(assignments),
+            out=out,
+            members=arg.read_members(members),
+            exact=not inexact,
+            tensorboard=tensorboard,
+        )
+    summary = {"settings": child.settings, "members": len(child.members), "out": str(child.path)}
+    _conclude(child, summary, report, as_json)
+
+
+def reproduce(
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses another set of seeds.")] = 0,
+    out: Annotated[Path, typer.Option(help="For runs and figures.")] = Path("checkpoints"),
+    as_json: arg.Json = False,
+) -> None:
+    """Train a study, or all of them, and measure each claim. Exits with 1 if one fails."""
+    from jaxattn.cli import printing
+
+    with working():
+        claims = jaxattn.reproduce(study, seed=seed, out=out)
+    if as_json:
+        print(json.dumps([claim.to_json() for claim in claims]))
+    else:
+        printing.print_claims(claims)
+    if any(claim.holds is False for claim in claims):
+        raise typer.Exit(1)
+
+
+def _conclude(run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
+    from jaxattn.cli import printing
+    from jaxattn.report import plot_overview, plot_scales, save_figure, write_report
+
+    metrics, timelines = run.metrics, run.phases()
+    figures = {"overview": plot_overview(metrics, timelines)}
+    if "accuracy_by_scale" in metrics:
+        figures["scales"] = plot_scales(metrics, timelines)
+    paths = [path for name in figures for path in save_figure(figures[name], run.path / name)]
+    with working():
+        page = str(write_report(run, run.path / "report.html", progress=True)) if report else None
+    if as_json:
+        print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
+        return
+    printing.print_timelines(timelines)
+    if (table := run.transitions()).members.max() > 1:
+        printing.print_transitions(table)
+    if "scales" in figures:
+        printing.print_scales(metrics.accuracy_by_scale, timelines)
+    for name in figures:
+        print(f"Figure: {run.path / name}.png (and .svg, .pdf)")
+    if page:
+        print(f"Report: {page}")

@@ -1,0 +1,54 @@
+"""The report: one HTML file, which works offline and scrubs through training."""
+
+import os
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import xarray as xr
+from plotly.offline import get_plotlyjs
+
+from jaxattn.api.run import Run
+from jaxattn.errors import InputError
+from jaxattn.report.page.of_scores import page_of_scores
+from jaxattn.report.style import COLOURS, PHASE_COLOURS
+from jaxattn.store.files import atomically
+
+
+def write_report(
+    results: Run | xr.Dataset,
+    path: str | os.PathLike,
+    *,
+    members: Iterable[int] | None = None,
+    progress: bool = False,
+) -> Path:
+    """Write the page of a run, finished or not, or of the results of `jaxattn.score`.
+
+    Args:
+        members: Those whose curves and heads are shown. By default, up to 256 that are spread
+            evenly. Every member has its timeline.
+    """
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"Cannot write the report to {path}. Name a file that ends in .html.")
+    if isinstance(results, Run):
+        from jaxattn.report.page.of_run import page_of_run  # Only this needs JAX.
+
+        page = page_of_run(results, members, progress)
+    else:
+        page = page_of_scores(results)
+
+    files = resources.files(__name__)
+    template, style, script = (
+        files.joinpath(f"page.{suffix}").read_text("utf-8") for suffix in ("html", "css", "js")
+    )
+    palette = {"lines": COLOURS, "phases": PHASE_COLOURS}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    text = environment.from_string(template).render(
+        page=page, data=page.drawn() | palette, style=style, script=script, plotly=get_plotlyjs()
+    )
+    with atomically(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+    return path

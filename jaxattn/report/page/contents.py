@@ -1,0 +1,95 @@
+"""What a page holds, as plain data, and the limits that keep it small."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import xarray as xr
+
+# At up to seven bytes for a number, and with plotly's 5 MB, a page stays below 15 MB.
+CURVE_VALUES, DETAIL_VALUES = 400_000, 800_000
+MOST_KEYS = 128
+_MOST_STEPS = 400
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Page:
+    """page.js reads `members` and `conditions`, and names each of their keys where it draws it."""
+
+    title: str
+    summary: str
+    members: list[dict[str, Any]]
+    settings: str
+    versions: list[dict[str, str]]
+    conditions: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def drawn(self) -> dict[str, Any]:
+        return {"members": self.members, "conditions": self.conditions}
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """Evenly chosen. The last is always among them, and so is the first if there are two."""
+    places = np.linspace(len(items) - 1, 0, max(0, min(most, len(items)))).round().astype(int)
+    return [items[place] for place in places[::-1]]
+
+
+def shortened(text: Any, most: int = 160) -> str:
+    text = str(text)
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def numbers(array: Any) -> Any:
+    """Nested lists, to three decimals. What is not finite is None."""
+    values = np.asarray(array, float)
+    rounded = values.clip(-999, 999).round(3).astype(object)
+    rounded[~np.isfinite(values)] = None
+    return rounded.tolist()
+
+
+def by_head(array: xr.DataArray) -> Any:
+    """Over step, then every head of every layer, then any other axes."""
+    values = array.transpose("step", "layer", "head", ...).values
+    return numbers(values.reshape(len(values), -1, *values.shape[3:]))
+
+
+def course(curves: dict[str, xr.DataArray], own: xr.Dataset, budget: int) -> dict[str, Any]:
+    """One member's curves and head scores, at as many of its steps as the budget allows."""
+    scores = [name for name in ("positional", "symbolic") if name in own]
+    is_by_head = len(scores) == 2 and {"layer", "head"} <= set(own.positional.dims)
+    heads = own[scores].dropna("layer", how="all").dropna("head", how="all") if is_by_head else None
+    count = heads.sizes["layer"] * heads.sizes["head"] if heads is not None else 0
+    if 2 * (2 * count + len(curves) + 1) > budget:
+        count = 0
+    most = min(_MOST_STEPS, budget // (2 * count + len(curves) + 1))
+    steps = spread(own.step.values.tolist(), most)
+    found = {
+        "steps": steps,
+        "curves": [[shortened(name), numbers(one.sel(step=steps))] for name, one in curves.items()],
+    }
+    if heads is not None and count:
+        found["shape"] = [heads.sizes["layer"], heads.sizes["head"]]
+        found |= {name: by_head(heads[name].sel(step=steps)) for name in scores}
+    return found
+
+
+def planes(results: xr.Dataset) -> dict[str, Any]:
+    """Each head's scores by frequency, from the probe `plane_scores`. Unrotated is angle 0."""
+    rotated = "plane_angle" in results and bool(results.plane_angle.notnull().any())
+    unrotated = "unrotated_share" in results and bool(results.unrotated_share.notnull().any())
+    angles, parts = [], []
+    if rotated:
+        first = results.plane_angle.isel(step=0, missing_dims="ignore").values
+        angles, parts = [f"{angle:.2g}" for angle in first], ["plane"]
+    if unrotated:
+        angles, parts = [*angles, "none"], [*parts, "unrotated"]
+
+    def joined(score: str) -> Any:
+        each = (results[f"{part}_{score}"].drop_vars("plane", errors="ignore") for part in parts)
+        return by_head(xr.concat(each, "plane", coords="minimal", compat="override"))
+
+    scores = ("positional", "symbolic", "share")
+    return {"angles": angles} | {score: joined(score) for score in scores} if parts else {}

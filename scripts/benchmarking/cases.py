@@ -1,0 +1,166 @@
+"""Each case times jaxattn and its peers, and gives its ratios."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+import jaxattn
+from benchmarking import jobs, peer_probes
+from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
+from benchmarking.timing import medians
+from jaxattn.api.launch import Launch
+from jaxattn.api.training import plan
+from jaxattn.probes import Scores
+from jaxattn.store.folder import RunFolder
+from jaxattn.training.config import Config
+from jaxattn.training.devices import seats
+from jaxattn.training.workers import in_parallel
+
+Ratios = dict[str, float]
+CORES = len(seats())
+
+
+@contextmanager
+def planned(preset: str, overrides: Mapping[str, Any]) -> Iterator[Launch]:
+    with tempfile.TemporaryDirectory() as out:
+        yield plan(preset, overrides, out, progress=False)
+
+
+def stepping(launch: Launch, steps: int) -> Callable[[], Any]:
+    """Our training, which also draws its batches, and hands back and checksums every step."""
+    states = [c.program.initial_state(seats()[0], c.numbers) for c in launch.cohorts]
+
+    def train(job: tuple, device: Any) -> None:
+        cohort, state = job
+        list(cohort.program.unroll(device, cohort.numbers, state, 0, steps))
+
+    return partial(in_parallel, train, list(zip(launch.cohorts, states, strict=True)))
+
+
+def training(preset: str, repeats: int, steps: int = 96) -> Ratios:
+    with planned(preset, {}) as launch, ExitStack() as processes:
+        job = jobs.job_of(launch.cohorts, steps)
+
+        def per_core(way: Callable, compiled: bool) -> Callable:
+            return processes.enter_context(on_each_core(way, job, compiled, CORES))
+
+        tuned = {
+            "torch.compile": in_turn(job, compiled=True),
+            "torch.func.vmap": as_ensemble(job, compiled=False),
+            "a process per core": per_core(in_turn, False),
+            "a process per core, compiled": per_core(in_turn, True),
+            "a process per core, vmapped and compiled": per_core(as_ensemble, True),
+        }
+        ways = {"jaxattn": stepping(launch, steps), "eager": in_turn(job, compiled=False)} | tuned
+        taken = medians(f"{preset}: ms per member-step", ways, repeats, steps * len(job.members))
+    return {
+        f"{preset}_vs_eager": taken["eager"] / taken["jaxattn"],
+        f"{preset}_vs_tuned": min(taken[name] for name in tuned) / taken["jaxattn"],
+    }
+
+
+def useful_flops(config: Config, length: int) -> tuple[int, int]:
+    """In the products of one step of a model without MLPs: the model's own, and Muon's."""
+    width, layers = config.model.width, config.model.layers
+    queries = (layers - 1) * length + 1  # The last layer needs one.
+    projections = 2 * (queries + layers * length) * width**2
+    attention = 2 * ((layers - 1) * length * (length + 1) // 2 + length) * width  # Causal.
+    forward = 2 * config.train.batch * (projections + attention + width * len(config.task.outputs))
+    iterations, products, matrices = 5, 3, 4 * layers
+    return 3 * forward, matrices * iterations * products * 2 * width**3
+
+
+def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
+    square = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
+    ours, theirs = jax.numpy.asarray(square), torch.tensor(square)
+    with planned("binding-deep", {"sweep.seed": range(CORES), "train.group_size": 1}) as launch:
+        cohort = launch.cohorts[0]
+        model, muon = useful_flops(cohort.config, cohort.program.family.signature.token_shape[0])
+        products = {
+            f"{size} x {size} in JAX": lambda: jax.block_until_ready(
+                [ours @ ours for _ in range(4)]
+            ),
+            f"{size} x {size} in PyTorch": lambda: [theirs @ theirs for _ in range(4)],
+        }
+        ways = {"binding-deep, a member per core": stepping(launch, steps)} | products
+        training, *others = medians("matmul: ms per call", ways, repeats, 1).values()
+    rate, peak = CORES * steps * (model + muon) / training, 4 * 2 * size**3 / min(others)
+    print(f"  {rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {muon / (model + muon):.0%} is Muon's")
+    return {"matmul_share": rate / peak}
+
+
+class _WithoutPhases(Launch):
+    """Locating phases recomputes steps if none are saved, which would flatter saving them."""
+
+    def _find_phases(self, stop: Any) -> None:
+        pass
+
+
+def checkpoint_overhead(repeats: int) -> Ratios:
+    with planned("binding", {}) as every:
+        steps = every.cohorts[0].config.train.steps
+        with planned("binding", {"checkpoint.every": steps}) as none:
+
+            def train(launch: Launch) -> None:
+                with tempfile.TemporaryDirectory() as out:
+                    _WithoutPhases(launch.request, RunFolder(out), every.programs, False).run()
+
+            ways = {"every step": partial(train, every), "only the ends": partial(train, none)}
+            saved, unsaved = medians("binding: ms per run", ways, repeats, 1).values()
+    return {"checkpoint_overhead": saved / unsaved - 1}
+
+
+@contextmanager
+def short_run(preset: str, steps: int) -> Iterator[jaxattn.Run]:
+    changes = {"sweep": None, "train.steps": steps, "checkpoint.every": 1, "evaluate.probes": []}
+    with tempfile.TemporaryDirectory() as out:
+        yield jaxattn.train(preset, changes, Path(out), progress=False)
+
+
+def score_vs_literal(repeats: int, checkpoints: int = 4) -> Ratios:
+    with short_run("binding-deep", 40) as run:
+        probe, steps = Scores(), run.steps[-checkpoints:]
+        peers = [jobs.peer_of(run, step, 0) for step in steps]
+        tokens = jobs.as_tensor(run.examples.tokens[: probe.examples])
+        ways = {
+            "jaxattn": lambda: run.replay(probe, steps).positional.values[0],
+            "layer reruns": lambda: [
+                peer_probes.scores(p, tokens, probe.temperature)[0] for p in peers
+            ],
+        }
+        ours, literal = medians("scores: ms per checkpoint", ways, repeats, checkpoints).values()
+        np.testing.assert_allclose(*(np.asarray(way()) for way in ways.values()), atol=2e-3)
+    return {"score_vs_literal": literal / ours}
+
+
+def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
+    with short_run("binding", 200) as run:
+        steps, inputs = run.steps[-checkpoints:], jobs.patching_inputs(run, 0)
+        peers = [jobs.peer_of(run, step, 0) for step in steps]
+        ways = {
+            "jaxattn": lambda: run.replay("patch", steps).patch_effect.values[0],
+            "a loop with hooks": lambda: [peer_probes.patch_map(peer, *inputs) for peer in peers],
+        }
+        ours, loop = medians("patching: ms per checkpoint", ways, repeats, checkpoints).values()
+        np.testing.assert_allclose(*(np.asarray(way()) for way in ways.values()), atol=1e-4)
+    return {"patch_vs_loop": loop / ours}
+
+
+_binding, _index = partial(training, "binding"), partial(training, "index")
+CASES: dict[str, Callable[[int], Ratios]] = {
+    "binding_vs_eager": _binding,
+    "binding_vs_tuned": _binding,
+    "index_vs_eager": _index,
+    "index_vs_tuned": _index,
+    "matmul_share": matmul_share,
+    "checkpoint_overhead": checkpoint_overhead,
+    "score_vs_literal": score_vs_literal,
+    "patch_vs_loop": patch_vs_loop,
+}

@@ -1,0 +1,62 @@
+"""Handing our settings, weights and batches to the peers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from flax.traverse_util import flatten_dict
+from torch import Tensor
+
+from benchmarking.peer_model import Peer
+from benchmarking.peer_training import Job
+from jaxattn import Run
+from jaxattn.probes import Patch
+from jaxattn.probes.counterfactuals import counterfactuals_of
+from jaxattn.training import step
+from jaxattn.training.cohort import Cohort
+from jaxattn.training.config import Config
+from jaxattn.training.family import as_examples
+
+
+def angles_of(config: Config) -> np.ndarray:
+    geometry = config.model.geometry(step.signature_of(config.task))
+    return np.asarray(config.model.position.plane_angles(geometry))
+
+
+def job_of(cohorts: Sequence[Cohort], steps: int) -> Job:
+    """The first steps of a sweep whose members share their data."""
+    members: list[Any] = []
+    for cohort in cohorts:
+        params = cohort.program.initial_state(jax.devices()[0], cohort.numbers).params
+        members += [
+            ({name: array[lane] for name, array in params.items()}, angles_of(config))
+            for lane, config in enumerate(cohort.configs)
+        ]
+    config, at = cohorts[0].config.filled(), np.arange(1, steps + 1)
+    batches = jax.device_get(jax.jit(jax.vmap(lambda one: step.training_batch(config, one)))(at))
+    rates = config.train.rate(at).tolist()
+    rows = zip(batches.tokens, batches.answer[..., 0], rates, strict=True)
+    return Job(config.to_dict(), members, list(rows))
+
+
+def peer_of(run: Run, step: int, member: int) -> Peer:
+    settings = run.member_settings(member)
+    params = flatten_dict(run.params(step, member), sep=".")
+    return Peer(settings["model"], params, angles_of(Config(**settings)))
+
+
+def patching_inputs(run: Run, member: int) -> list[tuple[Tensor, Tensor]]:
+    """The tokens and answers that the probe `patch` uses, and those of their counterfactuals."""
+    examples = Patch().choose(as_examples(run.member_examples(member)))
+    changed = counterfactuals_of(run.task(member), examples, None)
+    counted = np.asarray(changed.mask[:, 0])
+    return [
+        (as_tensor(one.tokens[counted]), as_tensor(one.answer[counted]))
+        for one in (examples, changed)
+    ]
+
+
+def as_tensor(integers: Any) -> Tensor:
+    return torch.tensor(np.asarray(integers)).long()
