@@ -22,22 +22,43 @@ def swap_scores(
 
         v is parallel to (exp M[i,i], exp M[j,j]), and v' to (exp M[j,i], exp M[i,j]).
 
-    Only pairs of `swappable` slots count.
+    Only pairs of `swappable` slots count. Entry (i, j) of a matrix below is a unit vector's second
+    component, and entry (j, i) its first, so a sum over ordered pairs adds up whole cosines.
     """
-    i, j = np.triu_indices(attention.shape[-1], k=1)
-    before = _unit_vector(slot_logits[..., j, j] - slot_logits[..., i, i])
-    after = _unit_vector(slot_logits[..., i, j] - slot_logits[..., j, i])
-    counted = None if swappable is None else swappable[..., i] & swappable[..., j]
-    gaps = jnp.abs(attention[..., i] - attention[..., j])
-    weights = jax.nn.softmax(gaps / temperature, where=counted)
-    positional = jnp.sum(weights * (after[0] * before[0] + after[1] * before[1]), axis=-1)
-    symbolic = jnp.sum(weights * (after[0] * before[1] + after[1] * before[0]), axis=-1)
-    return positional, symbolic
+    in_place = jnp.diagonal(slot_logits, axis1=-2, axis2=-1)
+    before = _second_component(in_place[..., None, :] - in_place[..., :, None])
+    after = _second_component(slot_logits - slot_logits.mT)
+    weights = _pair_weights(attention, temperature, swappable)
+    total = _sum_of_pairs(weights) / 2
+    return (
+        _sum_of_pairs(weights * before * after) / total,
+        _sum_of_pairs(weights * before * after.mT) / total,
+    )
 
 
-def _unit_vector(lead: Float[Array, "*axes"]) -> tuple[Array, Array]:
-    """The direction of (1, exp lead), without overflow."""
-    return jnp.sqrt(jax.nn.sigmoid(-2 * lead)), jnp.sqrt(jax.nn.sigmoid(2 * lead))
+def _second_component(lead: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
+    """Of the unit vector along (1, exp lead), without overflow."""
+    return jnp.sqrt(jax.nn.sigmoid(2 * lead))
+
+
+def _pair_weights(
+    attention: Float[Array, "*axes slot"],
+    temperature: float,
+    swappable: Bool[np.ndarray, "*#axes slot"] | None,
+) -> Float[Array, "*axes slot slot"]:
+    """The softmax's numerators. The widest gap is that between the most and least attended slot."""
+    counted = np.ones((1,) * attention.ndim, bool) if swappable is None else swappable
+    most = attention.max(axis=-1, where=counted, initial=-jnp.inf)
+    widest = most - attention.min(axis=-1, where=counted, initial=jnp.inf)
+    gaps = jnp.abs(attention[..., None, :] - attention[..., :, None])
+    is_pair = counted[..., None, :] & counted[..., :, None] & ~np.eye(gaps.shape[-1], dtype=bool)
+    return jnp.where(is_pair, jnp.exp((gaps - widest[..., None, None]) / temperature), 0)
+
+
+def _sum_of_pairs(terms: Float[Array, "*axes slot slot"]) -> Float[Array, "*axes"]:
+    """As a product, which a CPU vectorises."""
+    flat = jax.lax.collapse(terms, -2)
+    return jnp.dot(flat, jnp.ones(flat.shape[-1], flat.dtype), precision="highest")
 
 
 @dataclass(frozen=True)
@@ -74,7 +95,10 @@ class Blocks:
         self, slot_logits: Float[Array, "*axes slot slot"]
     ) -> Float[Array, "*axes token block"]:
         """Each swappable token's logit when its block swaps with each block."""
-        tokens = np.arange(self.edges[0], self.edges[-1])[:, None]
+        start, end = self.edges[0], self.edges[-1]
+        if len(self) == end - start:
+            return slot_logits[..., start:end, start:end]
+        tokens = np.arange(start, end)[:, None]
         return slot_logits[..., tokens, self.destinations()]
 
     def pooled(self, moved: Float[Array, "*axes token block"]) -> Float[Array, "*axes block block"]:

@@ -36,9 +36,9 @@ def span_of(batch_shards: int) -> int:
 
 
 def sharding_at(device: Any, span: int) -> NamedSharding:
-    """A copy on each of the `span` devices that work together with `device`."""
+    """A copy on each device of a team of `span`. Neighbouring seats get different teams."""
     devices = jax.local_devices()
-    start = devices.index(device) // span % (len(devices) // span) * span
+    start = devices.index(device) % (len(devices) // span) * span
     return NamedSharding(Mesh(devices[start : start + span], (BATCH_AXIS,)), PartitionSpec())
 
 

@@ -1,9 +1,12 @@
 """The loss and gradients of a batch, whole or in shards."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier as apart
 from jaxtyping import Array, Float
 
 from jaxattn.examples import Example
@@ -22,15 +25,17 @@ def loss_and_gradients(
 ) -> tuple[Float[Array, ""], dict[str, Any]]:
     """Each of `span` devices takes its share of the shards, one after another.
 
-    The shards are averaged in one order however many devices there are.
+    The shards are averaged in one order however many devices there are. Barriers keep XLA from
+    fusing a shard with its surroundings, which differ with that number.
     """
     if shards == 1:
         return jax.value_and_grad(mean_loss)(model.params, model, task, batch)
     assert model.dropout_key is not None
 
     def of_shard(shard: tuple[Example, Array]) -> Any:
-        own = replace(model, dropout_key=shard[1])
-        return jax.value_and_grad(mean_loss)(model.params, own, task, shard[0])
+        params, (examples, key) = apart((model.params, shard))
+        own = replace(model, dropout_key=key)
+        return apart(jax.value_and_grad(mean_loss)(params, own, task, examples))
 
     parts = jax.tree.map(lambda array: array.reshape(shards, -1, *array.shape[1:]), batch)
     work = parts, jax.random.split(model.dropout_key, shards)
@@ -40,4 +45,4 @@ def loss_and_gradients(
     results = jax.lax.map(of_shard, work)
     if span > 1:
         results = jax.lax.all_gather(results, BATCH_AXIS, tiled=True)
-    return jax.tree.map(lambda array: array.mean(axis=0), results)
+    return apart(jax.tree.map(lambda array: reduce(jnp.add, array) / shards, apart(results)))

@@ -87,7 +87,8 @@ class GroupTrainer:
         evaluations = program.measure(
             self.device, program.recorded_probes, cohort.numbers, evaluated, self.examples
         )
-        self._parts.append((stretch.params.select(stored), stretch.log, evaluations))
+        params = stretch.params if stored.all() else stretch.params.select(stored)  # Spares a copy.
+        self._parts.append((params, stretch.log, evaluations))
         if ends:
             params, log, evaluations = map(Table.join, zip(*self._parts, strict=True))
             self._parts.clear()

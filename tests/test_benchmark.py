@@ -1,0 +1,58 @@
+"""The benchmark's peers compute what we do."""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+from support import ROOT
+
+import jaxattn
+from jaxattn.api.training import plan
+from jaxattn.training import step
+from jaxattn.training.gradients import loss_and_gradients
+
+pytestmark = pytest.mark.peers
+sys.path.insert(0, str(ROOT / "scripts"))
+
+
+@pytest.mark.parametrize("preset", ["binding", "index"])
+def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
+    from benchmarking import jobs, peer_model, peer_training
+
+    cohort = plan(preset, {"train.warmup_steps": 2}, tmp_path, progress=False).cohorts[1]
+    job, device, family = jobs.job_of([cohort], steps=3), jax.devices()[0], cohort.program.family
+    config, (params, _), peer = cohort.configs[1].filled(), job.members[1], job.models()[1]
+
+    @jax.jit
+    def ours(params):
+        model = step.model_of(config, family.signature, family.kernels(training=True), params)
+        return loss_and_gradients(model, config.task, step.training_batch(config, 1), 1, 1)
+
+    loss, gradients = jax.device_get(ours(params))
+    their_loss = peer_model.loss_of(peer, *map(jobs.as_tensor, job.batches[0][:2]))
+    their_loss.backward()
+    np.testing.assert_allclose(their_loss.item(), loss, rtol=1e-5)
+    for name, gradient in peer_model.converted(flatten_dict(gradients, sep=".")).items():
+        np.testing.assert_allclose(peer.get_parameter(name).grad, gradient, atol=1e-6, rtol=1e-3)
+
+    start = cohort.program.initial_state(device, cohort.numbers)
+    (stretch,) = cohort.program.unroll(device, cohort.numbers, start, 0, 3)
+    trained = {name: array[-1, 1] for name, array in stretch.params.values.items()}
+    for way in (peer_training.in_turn, peer_training.as_ensemble):
+        theirs = way(job, compiled=False)()[1]
+        for name, weights in peer_model.converted(trained).items():
+            np.testing.assert_allclose(theirs[name], weights, atol=config.train.learning_rate / 50)
+
+
+def test_literal_scores_and_patching_with_hooks_agree_with_ours(tmp_path):
+    from benchmarking import jobs, peer_probes
+
+    changes = {"sweep": None, "model.layers": 2, "train.steps": 30, "evaluate.examples": 64}
+    run = jaxattn.train("binding", changes, tmp_path, progress=False)
+    peer, final = jobs.peer_of(run, 30, 0), run.metrics.isel(member=0, step=-1)
+    literal = peer_probes.scores(peer, jobs.as_tensor(run.examples.tokens), 1e-4)
+    np.testing.assert_allclose(literal, [final.positional, final.symbolic], atol=1e-4)
+    effects = peer_probes.patch_map(peer, *jobs.patching_inputs(run, 0))
+    np.testing.assert_allclose(effects, run.replay("patch", [30]).patch_effect[0, 0], atol=1e-5)

@@ -1,0 +1,109 @@
+"""The fast path against the plain formulas, and bfloat16."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import random_model, random_tokens
+
+from jaxattn import Edit, Example
+from jaxattn.model.batch_last import BatchLast
+from jaxattn.model.kernels import Kernels
+from jaxattn.probes import Scores
+from jaxattn.training.compiling import Compiled
+
+FAST = BatchLast(own_gradients=True)
+TOKENS = random_tokens(batch=16, length=5)
+
+
+def as_trained(function, *arguments):
+    """Under the compiler options of a small model."""
+    return Compiled(function, *arguments, effort="small")(jax.devices()[0], *arguments)
+
+
+def assert_close(found, expected):
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(one, other, rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("sizes", [(4, 2, 3, 5, 6, 7), (3, 3, 3, 3, 3, 3), (2, 1, 1, 4, 1, 2)])
+def test_products_and_their_gradients_are_einsums(sizes):
+    size = dict(zip("bhqkwo", sizes, strict=True))
+    specs = ["bqhw,bkhw->bhqk", "bhqk,bkhw->bqhw", "bkw,wo->bko", "wkb,wo->bko"]
+    specs += ["bkw,bkw->bk", "bkw,bk->bkw", "bkw,w->bkw"]
+    draw = np.random.default_rng(0).normal
+    arrays = {
+        spec: [
+            draw(size=(2, *(size[axis] for axis in axes))).astype(np.float32)
+            for axes in spec.replace("->", ",").split(",")
+        ]
+        for spec in specs
+    }
+
+    def fast(arrays):
+        def with_gradients(spec, left, right, cotangent):
+            result, backward = jax.vjp(lambda *both: FAST.product(spec, *both), left, right)
+            return result, *backward(cotangent)
+
+        return {spec: with_gradients(spec, *arrays[spec]) for spec in specs}
+
+    for spec, found in as_trained(jax.vmap(fast), arrays).items():
+        (a, b, c), (x, y, z) = (f"m{s}" for s in spec.replace("->", ",").split(",")), arrays[spec]
+        expected = [f"{a},{b}->{c}", x, y], [f"{c},{b}->{a}", z, y], [f"{a},{c}->{b}", x, z]
+        assert_close(found, [np.einsum(*one) for one in expected])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"norm": "layer", "mlp_width": 24, "mlp_gate": True, "mlp_bias": True, "key_heads": 1},
+        {"position": "rpe", "attend_to_self": False, "windows": (3, None), "convolution": 2},
+    ],
+)
+def test_a_model_gives_the_same_activations_and_gradients(settings):
+    model = random_model(5, **settings)
+    edit = Edit("layer_0.head_output", 0.5, jnp.array([True, False])[:, None])
+
+    def both_ways(params):
+        def loss(params, kernels):
+            output = replace(model, params=params, kernels=kernels)(TOKENS, edits=[edit], last=2)
+            return jnp.sin(output.logits).mean(), output
+
+        return [jax.grad(loss, has_aux=True)(params, kernels) for kernels in (FAST, Kernels())]
+
+    assert FAST.suited_to(*TOKENS.shape) is FAST
+    assert_close(*as_trained(both_ways, model.params))
+
+
+def test_probes_get_the_same_scores_and_can_differentiate_forwards():
+    model = random_model(5, layers=1)
+
+    def both_ways(params):
+        def scores(params, kernels):
+            fast = replace(model, params=params, kernels=kernels)
+            return Scores(temperature=0.1).of(fast, Example(TOKENS, TOKENS))["symbolic"].values
+
+        kinds = BatchLast(), Kernels()
+        return [jax.jvp(lambda p, k=k: scores(p, k), (params,), (params,)) for k in kinds]
+
+    assert_close(*as_trained(both_ways, model.params))
+
+
+def test_bfloat16_rounds_the_operands_of_products_and_nothing_else():
+    model = random_model(5, layers=1)
+    rounded = replace(model, kernels=BatchLast("bfloat16"))(TOKENS)
+    assert {array.dtype for array in jax.tree.leaves(rounded)} == {np.dtype("float32")}
+    assert 1e-4 < np.abs(rounded.logits - model(TOKENS).logits).max() < 0.1
+
+    def short(array):
+        return np.asarray(array.astype(jnp.bfloat16), float)
+
+    seen = {site.removeprefix("layer_0."): array for site, array in rounded.activations.items()}
+    queries, keys = short(seen["rotated_query"]), short(seen["rotated_key"])
+    assert_close(seen["logits"], np.einsum("bqhf,bkhf->bhqk", queries, keys) / 8**0.5)
+    np.testing.assert_allclose(seen["pattern"].sum(axis=-1), 1, atol=1e-6)
+    turned = model.architecture.position.rotate(seen["key"], jnp.arange(5), model.module.geometry)
+    np.testing.assert_allclose(seen["rotated_key"], turned, atol=1e-6)
