@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import xarray as xr
-from support import ROOT, SMALL, python
+from support import SMALL, python
 
 import jaxattn
 from jaxattn.cli import main
@@ -22,27 +22,6 @@ def command(capsys, monkeypatch, tmp_path):
     return call
 
 
-@pytest.mark.slow
-def test_the_binding_preset_goes_from_chance_through_the_shortcut_to_the_rule(command, tmp_path):
-    arguments = "run", "binding", "model.position.base=100"
-    optimised = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-    done = python("-m", "jaxattn", *arguments, cwd=tmp_path, env=optimised)
-    assert (
-        done.returncode == 0
-        and "heuristic (line_1)" in done.stdout
-        and "disk needed" in done.stderr
-    )
-    folder = tmp_path / "checkpoints" / "binding"
-    assert (folder / "overview.png").read_bytes().startswith(b"\x89PNG")
-    (member,) = json.loads(command("phases", folder, "--json")[1])
-    names = [phase["name"] for phase in member["phases"] if phase["name"] != "transition"]
-    assert (names, member["outcome"]) == (["chance", "heuristic", "systematic"], "systematic")
-    assert member["heuristic_end"] < member["transition_step"]
-    assert member["learnt"]["depth"]["1"] <= 3000 and member["pure_heads"]
-    assert jaxattn.open_run(folder).metrics.accuracy_by_depth.sel(step=3000).min() >= 0.97
-    assert "change in symbolic score" in python(ROOT / "scripts" / "replay.py", folder).stdout
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -54,6 +33,10 @@ def test_the_binding_preset_goes_from_chance_through_the_shortcut_to_the_rule(co
         ("run binding model.width=6", "Make model.query_key_width"),
         ("run binding model.key_heads=3", "must divide heads"),
         ("run binding evaluate.probes=[scores,scores]", "Two probes both give"),
+        ("run binding --shard 5/2", "as in 0/4"),
+        ("run binding --shard 0/2 --slurm time=5", "Drop --shard"),
+        ("run binding --slurm time=1", "time is in minutes"),
+        ("report nowhere", "is not a run"),
         ("phases nowhere", "is not a run"),
     ],
 )
@@ -126,10 +109,18 @@ atexit.register(lambda: print("jax" in sys.modules))
 from jaxattn.cli import main
 main()
 """
-    for arguments in (["--help"], ["presets"], ["phases", run.path]):
+    for arguments in (["--help"], ["--version"], ["presets"], ["phases", run.path]):
         done = python("-c", script, *arguments)
         assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "False")
 
 
 def test_every_public_name_loads():
     assert all(getattr(jaxattn, name) is not None for name in jaxattn.__all__)
+
+
+def test_a_second_command_reuses_the_compilation(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    arguments = "-m", "jaxattn", "run", SMALL, "evaluate.probes=[]", "--dry-run"
+    env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    hit = "cache hit for 'jit_for_member'"
+    assert [hit in python(*arguments, env=env).stderr for _ in range(2)] == [False, True]

@@ -213,3 +213,13 @@ def test_attention_agrees_with_jax_inside_another_model():
     with jax.numpy_rank_promotion("allow"):
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
     np.testing.assert_allclose(got, mixed.reshape(2, 6, 16) @ weights["output"], atol=1e-5)
+
+
+def test_a_default_cannot_hide_a_relations_scale():
+    from jaxattn.positions import Pairs, Relation
+
+    pairs = Pairs.of(jnp.arange(3), jnp.arange(3), [2])
+    with pytest.raises(jaxattn.InputError, match="third parameter, n, has a default"):
+        Relation(lambda i, j, n=1: i - j == n, count=2)(pairs)
+    assert Relation(lambda i, j, *, n=1: i - j == n, count=2)(pairs)[0, 2].tolist() == [0, 1, 0]
+    assert Relation(lambda i, j, n: i - j == n, count=2)(pairs)[0, 2].tolist() == [1, 0, 0]

@@ -93,7 +93,7 @@ def test_a_run_is_not_resumed_with_a_task_whose_code_changed(tmp_path, monkeypat
     monkeypatch.setattr(
         Largest, "sample", lambda self, key: replace(sample(self, key), heuristics={})
     )
-    with pytest.raises(InputError, match="Restore it to replay"):
+    with pytest.raises(InputError, match="code has changed"):
         jaxattn.open_run(tmp_path).replay("accuracy", [3])
 
 

@@ -76,3 +76,5 @@ def test_curves_are_medians_over_members():
     values = xr.DataArray([1.0, 2, 9, 4], {"angle": ("member", [0, 0, 0, 1])}, ["member"])
     (line,) = report.plot_curves({"$a": values}, "angle").axes[0].lines
     assert line.get_xydata().tolist() == [[0, 2], [1, 4]]
+    (line,) = report.plot_curves({"a": values.where(values != 9)}, "angle").axes[0].lines
+    assert line.get_label() == "a (without up to 1 of 3)"

@@ -104,7 +104,7 @@ class Run:
         """The library versions and the device of each setup that has trained the run."""
         return deepcopy(self._records.manifest.environments)
 
-    def task(self, member: int | None = None) -> Task:
+    def member_task(self, member: int | None = None) -> Task:
         """The member's task, with its `vocabulary` and `outputs`."""
         return self._replayer().config(self._records.member(member)).task
 

@@ -50,7 +50,7 @@ def peer_of(run: Run, step: int, member: int) -> Peer:
 def patching_inputs(run: Run, member: int) -> list[tuple[Tensor, Tensor]]:
     """The tokens and answers that the probe `patch` uses, and those of their counterfactuals."""
     examples = Patch().choose(as_examples(run.member_examples(member)))
-    changed = counterfactuals_of(run.task(member), examples, None)
+    changed = counterfactuals_of(run.member_task(member), examples, None)
     counted = np.asarray(changed.mask[:, 0])
     return [
         (as_tensor(one.tokens[counted]), as_tensor(one.answer[counted]))

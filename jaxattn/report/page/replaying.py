@@ -82,7 +82,7 @@ def _shapes(settings: Mapping[str, Any], steps: Sequence[int]) -> str:
 def _details(
     run: Run, members: list[int], steps: Sequence[int], sharing: int, progress: bool
 ) -> dict[int, dict[str, Any]]:
-    task, examples = run.task(members[0]), run.member_examples(members[0])
+    task, examples = run.member_task(members[0]), run.member_examples(members[0])
     settings, index = run.member_settings(members[0]), _telling_example(examples)
     answers = np.flatnonzero(examples.mask[index])
     query = int(examples.tokens.shape[1] - examples.mask.shape[1] + answers[-1])
