@@ -1,5 +1,7 @@
 """Time, peak memory, disk and read speed of a run, beside its dry run's estimates.
 
+The dry run leaves the compilation in the cache, and the report is left out.
+
 python scripts/footprint.py binding train.steps=300
 """
 
@@ -34,7 +36,7 @@ with tempfile.TemporaryDirectory() as out:
         f"estimate: {dry['memory_bytes'] / 1e6:.0f} MB of memory, "
         f"{dry['disk_bytes'] / 1e6:.1f} MB of disk"
     )
-    _, cost = measure("run", *sys.argv[1:], "--out", out)
+    _, cost = measure("run", *sys.argv[1:], "--out", out, "--no-report")
     disk = sum(path.stat().st_size for path in Path(out).rglob("*") if path.is_file())
     print(f"training: {cost}, {disk / 1e6:.1f} MB of disk")
     _, cost = measure("replay", out, "--probe", "weight_norms", "--steps", ":", "--trust-code")

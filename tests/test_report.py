@@ -50,8 +50,8 @@ def troubled(tmp_path_factory):
 
 def trajectory(steps=3, layers=8, heads=2, planes=4, length=5):
     """Shaped like the results of `jaxattn.score`."""
-    sizes = dict(member=1, step=steps, prompt=1, layer=layers, head=heads, plane=planes)
-    sizes |= dict(position=length, rank=5)
+    sizes = {"member": 1, "step": steps, "prompt": 1, "layer": layers, "head": heads}
+    sizes |= {"plane": planes, "position": length, "rank": 5}
     axes = dict.fromkeys(["positional", "symbolic"], "layer head")
     axes |= {f"plane_{name}": "layer head plane" for name in ("positional", "symbolic", "share")}
     axes |= {"attention": "prompt layer head position", "answer_probability": "prompt"}
@@ -88,8 +88,7 @@ def test_the_page_holds_the_runs_own_figures(run, page):
 
 def test_troubled_members_are_shown_as_they_are(troubled):
     sound, diverged, half, waiting = data_of(troubled)["members"]
-    assert diverged["outcome"].startswith("diverged") and diverged["curves"][0][1][-1] is None
-    assert "diverged" in diverged["detail"]["answers"][-1]
+    assert diverged["outcome"].startswith("diverged") and diverged["steps"] == [0]
     assert half["outcome"].endswith("still training") and half["steps"][-1] <= 250
     assert (waiting["outcome"], waiting["phases"]) == ("not begun", [])
     assert all(step % 25 == 0 for step in sound["detail"]["steps"])

@@ -100,12 +100,12 @@ def _summary(timelines: Sequence[Timeline]) -> str:
     if len(timelines) == 1:
         return f"One member: {_outcome(timelines[0])}."
     steps = sorted(t.transition_step for t in timelines if t.transition_step is not None)
-    when = " to ".join(map(str, dict.fromkeys(steps[:1] + steps[-1:])))
+    when = " and ".join(map(str, dict.fromkeys(steps[:1] + steps[-1:])))
     diverged = sum(timeline.outcome == "diverged" for timeline in timelines)
     training = sum(not t.finished and t.outcome != "diverged" for t in timelines)
     return (
         f"{len(steps)} of {len(timelines)} members turned systematic"
-        + (f", at step {when}." if steps else ".")
+        + (f", {'between steps' if 'and' in when else 'at step'} {when}." if steps else ".")
         + f" Diverged: {diverged}." * (diverged > 0)
         + f" Still to finish training: {training}." * (training > 0)
     )

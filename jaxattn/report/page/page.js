@@ -12,7 +12,8 @@ const withCurves = data.members.filter((one) => one.steps?.length);
 const opening = withCurves.find((one) => one.transition != null) ?? withCurves[0] ?? data.members[0];
 const lastStep = Math.max(1, ...data.members.map((one) => one.last ?? one.steps?.at(-1) ?? 0));
 const firstStep = Math.min(lastStep - 1, ...withCurves.map((one) => one.steps[0]));
-const state = { member: opening, step: lastStep, head: 0 };
+// `step` is the member's last at or before `wanted`, which outlasts a visit to a shorter member.
+const state = { member: opening, wanted: lastStep, step: lastStep, head: 0 };
 
 // ---- What the figures share
 
@@ -89,10 +90,8 @@ function drawTimeline() {
     x: members.map((one) => placed(one[key])), y: range(members.length),
     marker: { symbol, color: "black", size: members.length > 60 ? 3 : 8 },
   });
-  const middles = members.flatMap((one, row) => one.phases.map(([name, start, end]) => ({
-    row, x: byId("log").checked ? Math.sqrt(placed(start) * end) : (start + end) / 2,
-    text: `${literal(one.label)}<br>${name}: steps ${start} to ${end - 1}`,
-  })));
+  const described = (one) => [literal(one.label),
+    ...one.phases.map(([name, start, end]) => `${name}: steps ${start} to ${end - 1}`)].join("<br>");
   draw("timeline", [
     ...phaseBands(members.map((one, row) => [one, row - half, row + half])),
     ...[marks("turns systematic", "transition", "circle"), marks("diverged", "diverged", "x")]
@@ -104,10 +103,11 @@ function drawTimeline() {
     cursor([-0.5, members.length - 0.5]),
     {
       mode: "markers", opacity: 0, showlegend: false, hoverinfo: "text",
-      x: middles.map((one) => one.x), y: middles.map((one) => one.row), text: middles.map((one) => one.text),
+      x: members.map(() => placed(firstStep)), y: range(members.length), text: members.map(described),
     },
   ], {
     height: Math.min(520, Math.max(240, 100 + 26 * members.length)),
+    hovermode: "y",
     hoverdistance: -1,
     xaxis: stepAxis(),
     yaxis: {
@@ -159,7 +159,7 @@ function drawBehaviour(member, row) {
   const behind = phaseBands([[member, 0, 1.02]]).map((trace) => ({ ...trace, ...quiet }));
   draw("behaviour", [...behind, ...curves, cursor([0, 1.02])], {
     height: 360, showlegend: true, xaxis: stepAxis(), yaxis: { range: [0, 1.02] },
-  }, (point) => choose({ step: member.steps[point.pointIndex] }));
+  }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
 }
 
 function drawPlane(member, row) {
@@ -169,12 +169,14 @@ function drawPlane(member, row) {
   const isFew = names.length <= 12;
   const shade = (layer) => (layers <= 6 ? colour(layer) : layer);
   const path = (score) => member[score].slice(0, row + 1).map((all) => all[state.head]);
+  const sides = ["top center", "bottom center", "middle left", "top right", "middle right", "bottom left"];
   const unit = { range: [-0.04, 1.08] };
   draw("plane", [
     { ...quiet, x: path("positional"), y: path("symbolic"), mode: "lines", line: { color: "#999", width: 1 } },
     {
       x: member.positional[row], y: member.symbolic[row], text: names, showlegend: false,
-      mode: isFew ? "markers+text" : "markers", textposition: "top center", hoverinfo: "x+y+text",
+      mode: isFew ? "markers+text" : "markers", textposition: names.map((_, at) => sides[at % 6]),
+      cliponaxis: false, hoverinfo: "x+y+text",
       marker: {
         size: range(names.length).map((at) => (at === state.head ? 16 : isFew ? 11 : 7)),
         color: range(names.length).map((at) => shade(Math.floor(at / heads))),
@@ -249,9 +251,9 @@ function choose(change) {
   Object.assign(state, change);
   const member = state.member;
   const steps = member.steps ?? [];
-  const row = lastAtMost(steps, state.step);
+  const row = lastAtMost(steps, state.wanted);
   const names = headNames(member);
-  state.step = steps[row] ?? state.step;
+  state.step = steps[row] ?? state.wanted;
   state.head = state.head < names.length ? state.head : 0;
 
   if (change.member) fill("head", names);
@@ -276,7 +278,7 @@ function choose(change) {
 fill("member", data.members.map((one) => one.label));
 byId("log").checked = firstStep === 0 && lastStep > 100;
 byId("member").oninput = (event) => choose({ member: data.members[event.target.selectedIndex] });
-byId("step").oninput = (event) => choose({ step: state.member.steps[event.target.value] });
+byId("step").oninput = (event) => choose({ wanted: state.member.steps[event.target.value] });
 byId("head").oninput = (event) => choose({ head: event.target.selectedIndex });
 byId("log").oninput = () => choose({});
 if (data.conditions) drawTransitions();

@@ -146,8 +146,8 @@ def _telling_example(examples: EvaluationSet) -> int:
 
 def _own(results: xr.Dataset, answers: np.ndarray, outputs: Sequence[str] | None) -> dict[str, Any]:
     def answer(said: np.ndarray, sureness: float, is_right: float) -> str:
-        if np.isnan(said).any():
-            return "none, as it has diverged"
+        if np.isnan(sureness):
+            return "none, as its outputs overflow"
         words = [outputs[int(one)] if outputs else f"{one:.3g}" for one in said[answers]]
         verdict = ("right" if is_right else "wrong") + f", {sureness:.0%} sure" * bool(outputs)
         return f"{contents.shortened(' '.join(words), _MOST_ANSWERS * 4)} ({verdict})"
