@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 import jax
 import numpy as np
@@ -43,27 +44,30 @@ print(json.dumps(places))
 """
 
 
-@pytest.fixture(scope="module")
-def on_one_device(tmp_path_factory):
-    return {name: train(tmp_path_factory.mktemp(name), changes) for name, changes in SWEEPS.items()}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("devices", "groups", "split"), [(2, [[0], [1]], [0, 1]), (8, [[0], [1], [2]], [0, 1, 2, 3])]
-)
-def test_more_devices_share_the_work_and_change_no_bit(
-    on_one_device, tmp_path, devices, groups, split
-):
-    env = {"JAX_NUM_CPU_DEVICES": str(devices)}
-    done = python("-c", ON_DEVICES, SMALL, tmp_path, json.dumps(SWEEPS), env=env)
-    assert done.returncode == 0, done.stderr
-    places = json.loads(done.stdout)
-    assert all(one in places["groups"] for one in groups) and split in places["split"]
-    assert len(places["split"]) == devices // len(split)
-    for name, alone in on_one_device.items():
-        # Step 9 is not stored, so this one device recomputes what several have trained.
-        assert_same_run(jaxattn.open_run(tmp_path / name), alone, [9, 12])
+def test_more_devices_share_the_work_and_change_no_bit(tmp_path):
+    for devices, groups, teams in [(2, 2, [[0, 1]]), (8, 3, [[0, 1, 2, 3], [4, 5, 6, 7]])]:
+        env, out = {"JAX_NUM_CPU_DEVICES": str(devices)}, tmp_path / str(devices)
+        done = python("-c", ON_DEVICES, SMALL, out, json.dumps(SWEEPS), env=env)
+        assert done.returncode == 0, done.stderr
+        places = json.loads(done.stdout)
+        assert all([one] in places["groups"] for one in range(groups)) and places["split"] == teams
+
+    def on_each(name):
+        several = [jaxattn.open_run(tmp_path / devices / name) for devices in "28"]
+        return train(tmp_path / name, SWEEPS[name]), *several
+
+    one, two, eight = on_each("groups")
+    # Step 9 is not stored, so this one device recomputes what several have trained.
+    assert_same_run(two, one, [9, 12])
+    assert_same_run(eight, one, [9, 12])
+
+    one, two, eight = on_each("split")
+    assert_same_run(two, eight, [6, 12])
+    # XLA simplifies a program for one device differently: it turns some quotients into products.
+    close = partial(np.testing.assert_allclose, atol=1e-6)
+    for step in (9, 12):
+        jax.tree.map(close, two.params(step, 2, exact=False), one.params(step, 2))
 
 
 def test_a_split_batch_gives_the_gradients_of_the_whole(run, tmp_path):

@@ -12,7 +12,10 @@ from jaxattn import Edit, Example
 from jaxattn.model.batch_last import BatchLast
 from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Scores
+from jaxattn.settings.tracing import with_numbers
 from jaxattn.training.compiling import Compiled
+from jaxattn.training.config import Config
+from jaxattn.training.step import training_batch
 
 FAST = BatchLast(own_gradients=True)
 TOKENS = random_tokens(batch=16, length=5)
@@ -32,7 +35,7 @@ def assert_close(found, expected):
 def test_products_and_their_gradients_are_einsums(sizes):
     size = dict(zip("bhqkwo", sizes, strict=True))
     specs = ["bqhw,bkhw->bhqk", "bhqk,bkhw->bqhw", "bkw,wo->bko", "wkb,wo->bko"]
-    specs += ["bkw,bkw->bk", "bkw,bk->bkw", "bkw,w->bkw"]
+    specs += ["bkw,bkw->bk", "bkw,bk->bkw", "bkw,w->bkw", "bhqk,bkw->bqhw"]
     draw = np.random.default_rng(0).normal
     arrays = {
         spec: [
@@ -61,18 +64,24 @@ def test_products_and_their_gradients_are_einsums(sizes):
         {},
         {"norm": "layer", "mlp_width": 24, "mlp_gate": True, "mlp_bias": True, "key_heads": 1},
         {"position": "rpe", "attend_to_self": False, "windows": (3, None), "convolution": 2},
+        {"layers": 1, "norm": "none", "embedding_scale": 2, "position": "rpe", "edits": ()},
+        {"layers": 1, "norm": "none", "attention_bias": True, "key_heads": 1, "edits": ()},
+        {"layers": 1, "norm": "none"},
     ],
 )
 def test_a_model_gives_the_same_activations_and_gradients(settings):
-    model = random_model(5, **settings)
-    edit = Edit("layer_0.head_output", 0.5, jnp.array([True, False])[:, None])
+    edits = settings.get("edits", [Edit("layer_0.value", 0.5, jnp.array([True, False])[:, None])])
+    model = random_model(5, **{key: settings[key] for key in settings.keys() - {"edits"}})
+    last = 1 if settings.get("layers") else 2  # One query of one layer has a further shortcut.
 
     def both_ways(params):
-        def loss(params, kernels):
-            output = replace(model, params=params, kernels=kernels)(TOKENS, edits=[edit], last=2)
+        def loss(params, kernels, edits):
+            output = replace(model, params=params, kernels=kernels)(TOKENS, edits=edits, last=last)
             return jnp.sin(output.logits).mean(), output
 
-        return [jax.grad(loss, has_aux=True)(params, kernels) for kernels in (FAST, Kernels())]
+        # Any edit, even one that changes nothing, rules out the shortcut for bare tokens.
+        ways = (FAST, edits), (Kernels(), [*edits, Edit("embedding", 0.0, False)])
+        return [jax.grad(loss, has_aux=True)(params, *way) for way in ways]
 
     assert FAST.suited_to(*TOKENS.shape) is FAST
     assert_close(*as_trained(both_ways, model.params))
@@ -107,3 +116,26 @@ def test_bfloat16_rounds_the_operands_of_products_and_nothing_else():
     np.testing.assert_allclose(seen["pattern"].sum(axis=-1), 1, atol=1e-6)
     turned = model.architecture.position.rotate(seen["key"], jnp.arange(5), model.module.geometry)
     np.testing.assert_allclose(seen["rotated_key"], turned, atol=1e-6)
+
+
+@pytest.mark.parametrize("settings", [{}, {"norm": "none"}])
+def test_a_traced_token_outside_the_vocabulary_gives_nan(settings):
+    model = replace(random_model(5, layers=1, **settings), kernels=FAST)
+    tokens = TOKENS.at[3, 1].set(11).at[5, 0].set(-1)
+    logits = as_trained(lambda tokens: model(tokens, last=1).logits, tokens)
+    assert np.flatnonzero(np.isnan(logits).any(axis=(1, 2))).tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("seeds", [[3, 3, 3], [3, 3, 4]])
+def test_lanes_share_a_batch_only_if_they_share_its_seed(seeds):
+    config = Config(task={"name": "binding"}, train={"batch": 4}).filled()
+
+    def tokens(seed):
+        return training_batch(
+            with_numbers(config, config.numbers() | {"data_seed": seed}), 7
+        ).tokens
+
+    found = jax.jit(jax.vmap(tokens))(jnp.array(seeds))
+    each = [jax.jit(tokens)(seed) for seed in seeds]
+    np.testing.assert_array_equal(found, each)
+    assert np.array_equal(found[0], found[2]) == (seeds[0] == seeds[2])

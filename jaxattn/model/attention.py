@@ -13,6 +13,7 @@ from jaxattn.errors import InputError
 from jaxattn.model.activations import Tap
 from jaxattn.model.kernels import Kernels
 from jaxattn.model.layers import Dense, capped, dropped
+from jaxattn.model.vocabulary import BareTokens
 from jaxattn.positions import Encoding, Geometry, Pairs
 
 ALL_FEATURES = slice(None)
@@ -76,16 +77,19 @@ class Attention(nn.Module):
         scale: Int[Array, " batch"] | None = None,
         tap: Tap | None = None,
         last: int | None = None,
+        tokens: BareTokens | None = None,
     ) -> Float[Array, "batch query width"]:
-        """Attend from every position, or from the `last` few only."""
+        """Attend from every position, or the `last` few. `tokens` is `hidden` in a quicker form."""
         tap, length = tap or Tap(), hidden.shape[1]
         first = length - (last or length)
         at_keys = jnp.arange(length)
         at_queries = at_keys[first:]
         pairs = Pairs.of(at_queries, at_keys, scale)
 
-        queries = tap("query", _split_heads(self.query(hidden[:, first:]), self.geometry.heads))
-        keys = tap("key", self.keys(hidden))
+        queries = tokens.projected(self.query, first) if tokens else self.query(hidden[:, first:])
+        keys = tokens.projected(self.key) if tokens else self.key(hidden)
+        queries = tap("query", _split_heads(queries, self.geometry.heads))
+        keys = tap("key", self._per_query_head(keys))
         values = tap("value", self._per_query_head(self.value(hidden)))
         queries = tap("rotated_query", self.encoding.rotate(queries, at_queries, self.geometry))
         keys = tap("rotated_key", self.encoding.rotate(keys, at_keys, self.geometry))
@@ -93,7 +97,10 @@ class Attention(nn.Module):
         content = self.kernels.product("bqhf,bkhf->bhqk", queries, keys) * keys.shape[-1] ** -0.5
         logits = tap("logits", self._adjusted(content + self._bias(queries, pairs), pairs))
         pattern = dropped(self, tap("pattern", self._pattern(logits, pairs)), self.dropout)
-        heads = self.kernels.product("bhqk,bkhf->bqhf", pattern, values)
+        if tokens:
+            heads = tokens.mixed(self.value, pattern)
+        else:
+            heads = self.kernels.product("bhqk,bkhf->bqhf", pattern, values)
         if self.head_mask is not None:
             heads = heads * self.head_mask[None, None, :, None]
         heads = tap("head_output", heads)

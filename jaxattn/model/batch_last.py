@@ -99,14 +99,15 @@ def _contract(axes: tuple[str, ...], left: Array, right: Array) -> Array:
         terms = in_memory(operands[0][0] * operands[1][0]).reshape(len(left), -1)
         return in_memory(terms @ jnp.ones(terms.shape[1], terms.dtype))
     # XLA does not vectorise a sum over a leading axis, but does so when its terms are spelt out.
-    factors = [
-        [
-            _moved(row, own.replace(summed, ""), result)
-            for row in jnp.unstack(x, axis=own.index(summed))
-        ]
-        for x, own in operands
-    ]
+    factors = (_slices(array, own, summed, result) for array, own in operands)
     return in_memory(reduce(jnp.add, map(jnp.multiply, *factors)))
+
+
+def _slices(array: Array, axes: str, along: str, order: str) -> list[Array]:
+    if not along:
+        return [_moved(array, axes, order)]
+    rows, rest = jnp.unstack(array, axis=axes.index(along[0])), axes.replace(along[0], "")
+    return [one for row in rows for one in _slices(row, rest, along[1:], order)]
 
 
 def _contract_backward(axes: tuple[str, ...], operands: tuple, cotangent: Array) -> tuple:

@@ -14,6 +14,7 @@ from jaxattn.model.attention import ALL_FEATURES, Attention, position_params
 from jaxattn.model.contract import Signature
 from jaxattn.model.kernels import Kernels
 from jaxattn.model.layers import Dense, Norm, capped, dropped
+from jaxattn.model.vocabulary import BareTokens
 from jaxattn.positions import Geometry
 
 if TYPE_CHECKING:
@@ -82,10 +83,11 @@ class Block(nn.Module):
         scale: Int[Array, " batch"] | None,
         tap: Tap,
         last: int | None,
+        tokens: BareTokens | None = None,
     ) -> Float[Array, "batch query width"]:
         settings, entering = self.settings, self.kernels.kept(tap("input", hidden))
         normed = self.attention_norm(entering)
-        attended = self.attention_output_norm(self.attention(normed, scale, tap, last))
+        attended = self.attention_output_norm(self.attention(normed, scale, tap, last, tokens))
         attended = dropped(self, tap("attention_output", attended), settings.dropout)
         entering, normed = entering[:, -attended.shape[1] :], normed[:, -attended.shape[1] :]
         hidden = entering + attended if settings.residual else attended
@@ -149,12 +151,17 @@ class Decoder(nn.Module):
         if (added := self._position_embedding(tokens.shape[1])) is not None:
             hidden = hidden + added[None]
         hidden = dropped(self, hidden, self.settings.dropout)
+        bare = self._bare(parts) if last == 1 and added is None and not tap.edits else None
         for index, block in enumerate(self.layer):
-            is_final = index == len(self.layer) - 1
-            hidden = block(hidden, scale, tap.within(f"layer_{index}"), last if is_final else None)
+            queries = last if index == len(self.layer) - 1 else None
+            hidden = block(hidden, scale, tap.within(f"layer_{index}"), queries, bare)
         readout = self.tokens.attend if self.settings.tied_readout else self.readout
         logits = readout(tap("final", self.final_norm(hidden)))
-        return capped(logits, self.settings.readout_cap)
+        # A traced token cannot raise an error, and must not pass for another or for none.
+        is_known = jnp.all((parts >= 0) & (parts < self.signature.vocabulary_size), axis=(1, 2))
+        return jnp.where(
+            is_known[:, None, None], capped(logits, self.settings.readout_cap), jnp.nan
+        )
 
     def slot_logits(
         self,
@@ -189,6 +196,14 @@ class Decoder(nn.Module):
         keys = activations[f"layer_{layer}.rotated_key"][:, : query + 1]
         logits, visible = self.layer[layer].attention.last_row(rotated_query, keys, scale, features)
         return jax.nn.softmax(logits, where=visible), logits.std(axis=-1, where=visible)
+
+    def _bare(self, parts: Int[Array, "batch length part"]) -> BareTokens | None:
+        """For one layer that reads the bare embeddings, as those of the frequency study do."""
+        settings, table = self.settings, self.tokens.embedding
+        extras = settings.convolution, settings.dropout, settings.attention_bias, settings.key_heads
+        if settings.layers > 1 or settings.norm != "none" or any(extras):
+            return None
+        return BareTokens(parts, table * settings.embedding_scale)
 
     def _position_embedding(self, length: int) -> Float[Array, "length width"] | None:
         encoding = self.settings.position

@@ -9,7 +9,7 @@ model:
   residual: false
   attend_to_self: false
   position: {name: rope}
-train: {steps: 3000, batch: 64, learning_rate: 3e-2, weight_decay: 0}
+train: {steps: 3000, batch: 64, learning_rate: 3e-2, weight_decay: 0, group_size: 4}
 evaluate: {every: 20, growth: 0.2}
 checkpoint: {every: 20}
 seed: 0

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.lax import optimization_barrier as apart
 from jaxtyping import Array, Float
 
@@ -25,17 +26,17 @@ def loss_and_gradients(
 ) -> tuple[Float[Array, ""], dict[str, Any]]:
     """Each of `span` devices takes its share of the shards, one after another.
 
-    The shards are averaged in one order however many devices there are. Barriers keep XLA from
-    fusing a shard with its surroundings, which differ with that number.
+    The shards are averaged in one order however many devices there are. Barriers and one flat
+    vector keep XLA from fusing a shard with its surroundings, which differ with that number.
     """
     if shards == 1:
         return jax.value_and_grad(mean_loss)(model.params, model, task, batch)
     assert model.dropout_key is not None
 
-    def of_shard(shard: tuple[Example, Array]) -> Any:
+    def of_shard(shard: tuple[Example, Array]) -> Float[Array, " flat"]:
         params, (examples, key) = apart((model.params, shard))
         own = replace(model, dropout_key=key)
-        return apart(jax.value_and_grad(mean_loss)(params, own, task, examples))
+        return apart(ravel_pytree(jax.value_and_grad(mean_loss)(params, own, task, examples))[0])
 
     parts = jax.tree.map(lambda array: array.reshape(shards, -1, *array.shape[1:]), batch)
     work = parts, jax.random.split(model.dropout_key, shards)
@@ -45,4 +46,5 @@ def loss_and_gradients(
     results = jax.lax.map(of_shard, work)
     if span > 1:
         results = jax.lax.all_gather(results, BATCH_AXIS, tiled=True)
-    return apart(jax.tree.map(lambda array: reduce(jnp.add, array) / shards, apart(results)))
+    _, unravel = ravel_pytree((jnp.zeros(()), model.params))
+    return apart(unravel(reduce(jnp.add, apart(results)) / shards))

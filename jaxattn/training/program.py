@@ -22,7 +22,7 @@ from jaxattn.training.devices import span_of
 from jaxattn.training.family import Family
 
 _STRETCH_BYTES = 8 * 2**20
-_STRETCH_STEPS = 32
+_STRETCH_STEPS = 128
 
 
 def stack(trees: Sequence[Any]) -> Any:

@@ -41,10 +41,32 @@ def signature_of(task: Task) -> Signature:
 
 def training_batch(config: Config, step: Int[Array, ""]) -> Example:
     """The batch of the update that leads to `step`: a pure function of the data seed and step."""
-    key = jax.random.fold_in(
-        _key(_TRAIN, config.data_seed), 1 if config.train.fixed_batch else step
-    )
-    return config.task.batch(key, config.train.batch)
+    task, size = config.task, config.train.batch
+
+    def draw(seed: Array, step: Array) -> Example:
+        return task.batch(jax.random.fold_in(_key(_TRAIN, seed), step), size)
+
+    return _once_for_equal_seeds(draw)(config.data_seed, 1 if config.train.fixed_batch else step)
+
+
+def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
+    """Under vmap, lanes that all have one seed, as in a sweep over bases, share a single draw."""
+    shared = jax.custom_batching.custom_vmap(draw)
+
+    @shared.def_vmap
+    def by_lane(lanes: int, is_mapped: list[bool], seeds: Array, steps: Array) -> tuple:
+        each = jax.vmap(draw, [0 if mapped else None for mapped in is_mapped])
+
+        def once(seeds: Array, step: Array) -> Example:
+            return jax.tree.map(lambda one: jax.lax.broadcast(one, [lanes]), draw(seeds[0], step))
+
+        if lanes > 1 and not is_mapped[1]:
+            batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
+        else:
+            batches = each(seeds, steps)
+        return batches, jax.tree.map(lambda _: True, batches)
+
+    return shared
 
 
 def evaluation_batch(config: Config) -> Example:

@@ -44,7 +44,7 @@ def stepping(launch: Launch, steps: int) -> Callable[[], Any]:
     return partial(in_parallel, train, list(zip(launch.cohorts, states, strict=True)))
 
 
-def training(preset: str, repeats: int, steps: int = 96) -> Ratios:
+def training(preset: str, repeats: int, steps: int) -> Ratios:
     with planned(preset, {}) as launch, ExitStack() as processes:
         job = jobs.job_of(launch.cohorts, steps)
 
@@ -124,7 +124,7 @@ def short_run(preset: str, steps: int) -> Iterator[jaxattn.Run]:
         yield jaxattn.train(preset, changes, Path(out), progress=False)
 
 
-def score_vs_literal(repeats: int, checkpoints: int = 4) -> Ratios:
+def score_vs_literal(repeats: int, checkpoints: int = 10) -> Ratios:
     with short_run("binding-deep", 40) as run:
         probe, steps = Scores(), run.steps[-checkpoints:]
         peers = [jobs.peer_of(run, step, 0) for step in steps]
@@ -153,7 +153,7 @@ def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     return {"patch_vs_loop": loop / ours}
 
 
-_binding, _index = partial(training, "binding"), partial(training, "index")
+_binding, _index = partial(training, "binding", steps=128), partial(training, "index", steps=512)
 CASES: dict[str, Callable[[int], Ratios]] = {
     "binding_vs_eager": _binding,
     "binding_vs_tuned": _binding,

@@ -1,4 +1,4 @@
-"""The presets' transformer in PyTorch, with the same weights and the same shortcut as ours."""
+"""The presets' transformer in PyTorch, with the same weights and the same shortcuts as ours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,8 +39,14 @@ class Layer(nn.Module):
         first: int,
     ) -> Float[Tensor, "batch head query key"]:
         """The attention of the queries from `first` on."""
-        queries = rotated(self._split(self.query(normed[:, first:])), turns[first:])
-        keys, at = rotated(self._split(self.key(normed)), turns), torch.arange(len(turns))
+        return self._pattern(self.query(normed[:, first:]), self.key(normed), turns)
+
+    def _pattern(self, queries: Tensor, keys: Tensor, turns: Tensor) -> Tensor:
+        first, at = len(turns) - queries.shape[1], torch.arange(len(turns))
+        queries, keys = (
+            rotated(self._split(queries), turns[first:]),
+            rotated(self._split(keys), turns),
+        )
         logits = queries @ keys.mT * queries.shape[-1] ** -0.5
         return logits.masked_fill(at[first:, None] - at < self.nearest, -torch.inf).softmax(dim=-1)
 
@@ -57,6 +63,18 @@ class Layer(nn.Module):
         attended = self.output(heads.transpose(1, 2).flatten(2))
         return hidden[:, first:] + attended if self.residual else attended
 
+    def of_tokens(
+        self,
+        table: Float[Tensor, "token width"],
+        tokens: Int[Tensor, "batch length"],
+        turns: Float[Tensor, "length plane"],
+    ) -> Float[Tensor, "batch width"]:
+        """One head without norm or residual, at the last query. Each token is projected once."""
+        queries = functional.embedding(tokens[:, -1:], self.query(table))
+        pattern = self._pattern(queries, functional.embedding(tokens, self.key(table)), turns)
+        totals = pattern.new_zeros(len(tokens), len(table)).scatter_add(1, tokens, pattern[:, 0, 0])
+        return self.output(totals @ self.value(table))
+
     def _split(self, joined: Float[Tensor, "batch length joined"]) -> Float[Tensor, "..."]:
         return joined.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
@@ -70,6 +88,7 @@ class Peer(nn.Module):
         self.layers = nn.ModuleList(Layer(settings) for _ in range(settings["layers"]))
         self.final_norm = norm(settings)
         self.readout = nn.Linear(*params["readout.kernel"].shape, bias=False)
+        self.is_bare = settings["norm"] == "none"  # As the preset `index` is.
         self.load_state_dict(converted(params))
         self.register_buffer("angles", torch.tensor(angles), persistent=False)
 
@@ -81,6 +100,9 @@ class Peer(nn.Module):
 
     def forward(self, tokens: Int[Tensor, "batch length *part"]) -> Float[Tensor, "batch output"]:
         """The last position's logits. The last layer computes no other query."""
+        if self.is_bare:
+            (layer,), turns = self.layers, self.turns(tokens.shape[1])
+            return self.readout(layer.of_tokens(self.tokens.weight, tokens, turns))
         hidden, length = self.embedded(tokens), tokens.shape[1]
         turns = self.turns(length)
         for layer in self.layers:

@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -93,9 +93,10 @@ def as_ensemble(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]
 def _serve(pipe: Any, way: Callable, job: Job, compiled: bool) -> None:
     torch.set_num_threads(1)
     run = way(job, compiled)
-    while pipe.recv():
-        run()
-        pipe.send("done")
+    with suppress(EOFError, BrokenPipeError):  # The benchmark is over.
+        while pipe.recv():
+            run()
+            pipe.send("done")
 
 
 @contextmanager
@@ -119,6 +120,6 @@ def on_each_core(way: Callable, job: Job, compiled: bool, cores: int) -> Iterato
     try:
         yield run
     finally:
-        for process in processes:
-            process.terminate()
+        for pipe, process in zip(pipes, processes, strict=True):
+            pipe.close()
             process.join()
