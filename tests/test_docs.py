@@ -50,7 +50,7 @@ def test_links_lead_somewhere_and_commands_have_their_options(page):
         titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]
     for line in re.findall(r"^jaxattn .*", "".join(b[2] for b in BLOCK.findall(text)), re.M):
-        _, name, *arguments = shlex.split(line, comments=True)
+        _, name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
         assert typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
