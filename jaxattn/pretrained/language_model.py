@@ -17,7 +17,7 @@ from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
 from jaxattn.pretrained.files import ModelFiles, count_weights, extra, read_tensors
 from jaxattn.pretrained.weights import convert
-from jaxattn.training.budget import available_memory
+from jaxattn.training.memory import available_memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from jaxattn.errors import InputError
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.family import size_in_bytes
+from jaxattn.training.memory import available_memory
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
 _BLOCK_OVERHEAD, _ARRAY_OVERHEAD = 8_000, 800
@@ -73,16 +74,6 @@ def require_disk(cohorts: Sequence[Cohort], near: Path) -> None:
         f"This run needs {decimal(needed)} of disk and {near} has {decimal(free)} free. "
         + (mend if fitting else "No checkpoint.every is enough: free space or sweep fewer members.")
     )
-
-
-def available_memory() -> int:
-    """What this process could still take, within its container's limit if it has one."""
-    available = psutil.virtual_memory().available
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return available
-    return min(available, limit - psutil.Process().memory_info().rss)
 
 
 def require_room_for_weights(cohorts: Sequence[Cohort]) -> None:
