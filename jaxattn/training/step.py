@@ -134,7 +134,7 @@ def update(
     # A diverged member becomes all NaN, so that it can never pass for a working one.
     sound = jnp.isfinite(loss) & jnp.isfinite(norm) & is_finite(params)
     params = {name: jnp.where(sound, array, jnp.nan) for name, array in params.items()}
-    log = {"train_loss": loss, "gradient_norm": norm, "learning_rate": rate}
+    log = {"train_loss": loss, "gradient_norm": norm, "learning_rate": rate, "finite": sound}
     return State(params, _named_leaves(memory)), log
 
 
@@ -163,17 +163,13 @@ def advance(
         # compute the update anew for each of its uses, and round each one differently.
         return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
 
-    blank = state.params, _NO_UPDATE
+    blank = state.params, _NO_UPDATE | {"finite": np.False_}
     rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
     state, params, logs = jax.lax.fori_loop(0, count, body, (state, *rows))
     params = with_row(params, count - 1, state.params)
-    return state, (params, logs | jax.vmap(fingerprint)(params))
+    return state, (params, logs | {"checksum": jax.vmap(checksum)(params)})
 
 
 def blank_log(params: dict[str, Any]) -> dict[str, Any]:
     """The log of a step that no update led to."""
-    return _NO_UPDATE | fingerprint(params)
-
-
-def fingerprint(params: dict[str, Any]) -> dict[str, Any]:
-    return {"checksum": checksum(params), "finite": is_finite(params)}
+    return _NO_UPDATE | {"checksum": checksum(params), "finite": is_finite(params)}
