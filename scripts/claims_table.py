@@ -1,4 +1,4 @@
-"""The tables of docs/claims.md, from what `jaxattn reproduce` left in a folder.
+"""The table of docs/claims.md, from what `jaxattn reproduce` left in a folder at seeds 0 and 1.
 
 python scripts/claims_table.py [OUT]
 """
@@ -10,28 +10,26 @@ from pathlib import Path
 from jaxattn.studies import STUDIES
 
 
-def shown(figure: float | dict | None) -> str:
-    if isinstance(figure, dict):
-        return "; ".join(f"{name}: {shown(value)}" for name, value in figure.items())
-    return "not finite" if figure is None else f"{figure:.{4 if abs(figure) >= 1000 else 3}g}"
+def checked_claims(folder: Path) -> dict[str, dict]:
+    path = folder / "claims.json"
+    claims = json.loads(path.read_text()) if path.exists() else []
+    return {claim["claim"]: claim for claim in claims if claim["holds"] is not None}
 
 
-def row(*cells: str) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+def cell(claim: dict | None) -> str:
+    if claim is None:
+        return ""
+    if claim["measured"] is None:  # JSON has neither infinity nor NaN, and NaN never holds.
+        return "inf" if claim["holds"] else "**fails**"
+    return f"{claim['measured']:.3g}" + ("" if claim["holds"] else " **fails**")
 
 
 out = Path(sys.argv[1] if len(sys.argv) > 1 else "checkpoints")
+print("| Study | Claim | Threshold | Seed 0 | Seed 1 |\n|---|---|---|---|---|")
 for study in STUDIES:
-    paths = {seed: out / f"{study}-{seed}" / "claims.json" for seed in (0, 1)}
-    seeds = {f"Seed {n}": json.loads(path.read_text()) for n, path in paths.items() if path.exists()}
-    if not seeds:
-        continue
-    print(f"\n## {study}\n", row("Claim", "Threshold", *seeds), sep="\n")
-    print("|---" * (2 + len(seeds)) + "|")
-    for claims in zip(*seeds.values(), strict=True):
-        first = claims[0]
-        if first["holds"] is None:  # These are long, so only the first seed's are given.
-            print(row(first["claim"], "", shown(first["measured"]), *[""] * (len(seeds) - 1)))
-        else:
-            cells = (shown(one["measured"]) + ("" if one["holds"] else " **fails**") for one in claims)
-            print(row(first["claim"], f"{first['comparison']} {first['threshold']:g}", *cells))
+    first, second = (checked_claims(out / f"{study}-{seed}") for seed in (0, 1))
+    for name, claim in (first | second).items():
+        threshold = f"{claim['comparison']} {claim['threshold']:g}"
+        figures = cell(first.get(name)), cell(second.get(name))
+        cells = f"[{study}]({study}.md)", name.replace("|", r"\|"), threshold, *figures
+        print("|", " | ".join(cells), "|")
