@@ -30,7 +30,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     first = scores.isel(prompt=0)
     length = int((first.token_id.isel(step=0) >= 0).sum())
     keys = range(max(0, length - contents.MOST_KEYS), length)
-    heads = scores.sizes["layer"] * scores.sizes["head"]
+    heads, prompts = scores.sizes["layer"] * scores.sizes["head"], scores.sizes["prompt"]
     frame_values = heads * (3 * (scores.sizes.get("plane", 0) + 2) + len(keys) + 1)
     frames = contents.spread(scores.step.values.tolist(), contents.DETAIL_VALUES // frame_values)
     if frames:
@@ -44,7 +44,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
             "text": contents.shortened(first.text.values.flat[0], 600),
             "tokens": [contents.shortened(one, 16) for one in shown.token.isel(step=0).values],
             "firstKey": keys[0],
-            "basis": f"{scores.sizes['prompt']} prompts",
+            "basis": "one prompt" if prompts == 1 else f"{prompts} prompts",
             "attention": contents.by_head(shown.attention.expand_dims("query", axis=-2)),
             "answers": [f"{str(top[0])!r} ({np.exp(odds[0]):.0%} sure)" for top, odds in answers],
             "planes": contents.planes(shown),
@@ -53,7 +53,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     checkpoints = dict(zip(scores.step.values.tolist(), names, strict=True))
     return contents.Page(
         title=contents.shortened(names[-1]),
-        summary=f"Checkpoints: {len(names)}. Heads: {heads}. Prompts: {scores.sizes['prompt']}.",
+        summary=f"Checkpoints: {len(names)}. Heads: {heads}. Prompts: {prompts}.",
         members=[member],
         settings=contents.shortened(yaml.safe_dump(options | {"checkpoints": checkpoints}), 50_000),
         versions=[library_versions()],

@@ -229,8 +229,8 @@ function drawDetail(member) {
   }
   const frame = lastAtMost(detail.steps, state.step);
   const isNearby = detail.steps[frame] !== state.step;
-  document.querySelector(".frame").textContent =
-    `This and the figures below are of step ${detail.steps[frame]}${isNearby ? ", the last replayed" : ""}.` +
+  const when = `This and the figures below are of step ${detail.steps[frame]}${isNearby ? ", the last replayed" : ""}.`;
+  document.querySelector(".frame").textContent = (member.steps?.length === 1 ? "" : when) +
     (detail.firstKey ? ` The first ${detail.firstKey} tokens are not drawn.` : "");
   byId("text").textContent = detail.text;
   byId("answer").textContent = detail.answers[frame];
