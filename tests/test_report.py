@@ -110,6 +110,33 @@ def test_a_long_trajectory_of_a_large_model_stays_small(tmp_path):
     assert path.stat().st_size < 15e6 and (steps[0], steps[-1]) == (0, 149_000)
 
 
+def test_selected_scores_keep_their_labels(tmp_path):
+    scores = trajectory().assign_coords(layer=range(8), head=range(2)).assign_attrs(prompt_count=7)
+    chosen = scores.sel(layer=[1, 3], head=[1], step=2000)
+    (member,) = data_of(report.write_report(chosen, tmp_path / "a.html"))["members"]
+    assert member["headAxes"] == member["detail"]["headAxes"] == [[1, 3], [1]]
+    assert (member["steps"], member["detail"]["basis"]) == ([2000], "7 prompts")
+    np.testing.assert_allclose(member["symbolic"], scores.symbolic[0, 2:, [1, 3], 1], atol=6e-4)
+
+    planes = scores.plane_share[0, :, 0, 0].assign_coords(plane=range(4)).sel(plane=[0, 3])
+    cells = report.plot_plane_scores(planes).axes[0].collections[0].get_array()
+    assert cells.mask.all(axis=1).tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("select", "message"),
+    [
+        (lambda scores: scores.isel(layer=1), "no layer axis"),
+        (lambda scores: scores.isel(prompt=0), "no prompt axis"),
+        (lambda scores: scores.drop_vars("token_id"), "lack token_id"),
+        (lambda scores: scores.assign_coords(position=range(2, 7)), "first position"),
+    ],
+)
+def test_scores_that_cannot_fill_a_page_are_refused(select, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        report.write_report(select(trajectory()), tmp_path / "a.html")
+
+
 def test_bad_input_is_refused(run, tmp_path):
     with pytest.raises(InputError, match=r"ends in \.html"):
         report.write_report(run, tmp_path / "run.json")
@@ -187,7 +214,9 @@ def test_every_troubled_member_draws_and_text_stays_text(troubled, opened):
 
 @pytest.mark.browser
 def test_a_trajectory_scrubs_too(tmp_path, opened):
-    tab = opened(report.write_report(trajectory(), tmp_path / "scores.html"))
+    scores = trajectory().assign_coords(layer=range(8)).sel(layer=[2, 7])
+    tab = opened(report.write_report(scores, tmp_path / "scores.html"))
+    assert tab.inner_text("#head").split() == ["L2H0", "L2H1", "L7H0", "L7H1"]
     before = pictures(tab, ["plane", "attention", "frequencies"])
     tab.fill("#step", "1")
     assert all(map(bytes.__ne__, before, pictures(tab, ["plane", "attention", "frequencies"])))

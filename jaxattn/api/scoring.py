@@ -151,6 +151,7 @@ def _kept_or_measured(
         each = [_one_prompt(model, masked, one, options, advance) for one in tokenised]
     results = _over_prompts(each).assign_coords(text=("prompt", [one.text for one in prompts]))
     results.attrs = {
+        "prompt_count": len(prompts),
         "blocks": str(options.blocks),
         "temperature": options.temperature,
         "fixed_prefix": options.fixed_prefix,

@@ -77,10 +77,8 @@ def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
     """Colour tells layers apart, and dashes tell heads apart. Many heads are named by layer."""
     name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MOST_NAMED_HEADS
     for layer in scores.layer.values:
-        for head in scores["head"].values:
-            label = (
-                f"layer {layer}, head {head}" if name_each else f"layer {layer}" * int(head == 0)
-            )
+        for place, head in enumerate(scores["head"].values):
+            label = f"layer {layer}, head {head}" if name_each else f"layer {layer}" * (place == 0)
             dashes = ("-", "--", ":", "-.")[head % 4]
             yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}
 

@@ -14,6 +14,8 @@ def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
         prepared(ax),
         _one_head(scores).transpose("plane", "step").dropna("step", how="all"),
     )
+    # A plane that was selected out stays blank, or its neighbours would spread over its row.
+    scores = scores.reindex(plane=range(int(scores.plane.min()), int(scores.plane.max()) + 1))
     mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
     figure_of(ax).colorbar(mesh, ax=ax, label=literal(scores.name).replace("_", " "))
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -31,10 +33,11 @@ def plot_queries_and_keys(
     ax, vectors = prepared(ax, (4.2, 3.4)), vectors.squeeze()
     keys, query = vectors.rotated_key.transpose("key", "axis").values, vectors.rotated_query.values
     reach = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
-    dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=np.arange(len(keys) - 1), s=22, label="keys")
+    dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=vectors.key[:-1], s=22, label="keys")
     figure_of(ax).colorbar(dots, ax=ax, label="key position")
     if answer_key is not None:
-        ax.plot(*keys[answer_key], "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
+        answer = vectors.rotated_key.sel(key=answer_key).values
+        ax.plot(*answer, "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
     tip = query * reach / (np.linalg.norm(query) or 1)
     ax.plot([0, tip[0]], [0, tip[1]], color="black", label="query")
     ax.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")

@@ -56,6 +56,11 @@ def by_head(array: xr.DataArray) -> Any:
     return numbers(values.reshape(len(values), -1, *values.shape[3:]))
 
 
+def head_axes(results: xr.Dataset) -> list[list[int]]:
+    """The layers and the heads that `by_head` runs over, which may be a selection."""
+    return [results[dim].values.tolist() for dim in ("layer", "head")]
+
+
 def course(curves: dict[str, xr.DataArray], own: xr.Dataset, budget: int) -> dict[str, Any]:
     """One member's curves and head scores, at as many of its steps as the budget allows."""
     scores = [name for name in ("positional", "symbolic") if name in own]
@@ -71,7 +76,7 @@ def course(curves: dict[str, xr.DataArray], own: xr.Dataset, budget: int) -> dic
         "curves": [[shortened(name), numbers(one.sel(step=steps))] for name, one in curves.items()],
     }
     if heads is not None and count:
-        found["shape"] = [heads.sizes["layer"], heads.sizes["head"]]
+        found["headAxes"] = head_axes(heads)
         found |= {name: by_head(heads[name].sel(step=steps)) for name in scores}
     return found
 

@@ -8,7 +8,10 @@ from jaxattn.errors import InputError
 from jaxattn.report.page import contents
 from jaxattn.store.manifest import library_versions
 
-_NEEDED = ("positional", "symbolic", "attention", "answer_probability", "checkpoint")
+_NEEDED = (
+    *("positional", "symbolic", "attention", "answer_probability", "checkpoint"),
+    *("text", "token", "token_id", "top_token", "top_log_probability"),
+)
 _CURVES = {
     "answer_probability": "probability of the answer",
     "masked_answer_probability": "with the planes masked",
@@ -16,10 +19,7 @@ _CURVES = {
 
 
 def page_of_scores(scores: xr.Dataset) -> contents.Page:
-    if not isinstance(scores, xr.Dataset) or not all(name in scores.variables for name in _NEEDED):
-        raise InputError("A report needs a run, or the results of `jaxattn score`.")
-    scores = scores.isel(member=0, drop=True, missing_dims="ignore")
-    scores = scores if "step" in scores.dims else scores.expand_dims(step=[0])
+    scores = _checked(scores)
     names = np.broadcast_to(scores.checkpoint.values, scores.sizes["step"]).tolist()
     curves = {
         label: scores[name].mean("prompt") for name, label in _CURVES.items() if name in scores
@@ -30,7 +30,9 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     first = scores.isel(prompt=0)
     length = int((first.token_id.isel(step=0) >= 0).sum())
     keys = range(max(0, length - contents.MOST_KEYS), length)
-    heads, prompts = scores.sizes["layer"] * scores.sizes["head"], scores.sizes["prompt"]
+    heads = scores.sizes["layer"] * scores.sizes["head"]
+    # The heads' scores stay means over every prompt that was scored, whichever are selected.
+    prompts = int(scores.attrs.get("prompt_count", scores.sizes["prompt"]))
     frame_values = heads * (3 * (scores.sizes.get("plane", 0) + 2) + len(keys) + 1)
     frames = contents.spread(scores.step.values.tolist(), contents.DETAIL_VALUES // frame_values)
     if frames:
@@ -40,7 +42,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
         )
         member["detail"] = {  # type: ignore[assignment]
             "steps": frames,
-            "shape": [scores.sizes["layer"], scores.sizes["head"]],
+            "headAxes": contents.head_axes(scores),
             "text": contents.shortened(first.text.values.flat[0], 600),
             "tokens": [contents.shortened(one, 16) for one in shown.token.isel(step=0).values],
             "firstKey": keys[0],
@@ -59,3 +61,22 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
         versions=[library_versions()],
         notes=[] if frames else ["This model's attention does not fit in the page."],
     )
+
+
+def _checked(scores: xr.Dataset) -> xr.Dataset:
+    """With a step axis and no member axis. Any of the steps, prompts, heads and planes will do."""
+    if not isinstance(scores, xr.Dataset) or "checkpoint" not in scores.variables:
+        raise InputError("A report needs a run, or the results of `jaxattn score`.")
+    if missing := [name for name in _NEEDED if name not in scores.variables]:
+        raise InputError(f"These scores lack {', '.join(missing)}. Keep them for the report.")
+    scores = scores.isel(member=0, drop=True, missing_dims="ignore")
+    scores = scores if "step" in scores.coords else scores.assign_coords(step=0)
+    scores = scores if "step" in scores.dims else scores.expand_dims("step")
+    for dim in ("prompt", "layer", "head", "plane", "position", "rank"):
+        if dim not in scores.dims and (dim != "plane" or "plane_angle" in scores):
+            raise InputError(
+                f"These scores have no {dim} axis. To keep it, select with a list: {dim}=[0]."
+            )
+    if scores.position.values.tolist() != list(range(scores.sizes["position"])):
+        raise InputError("A report needs each prompt from its first position. Keep them all.")
+    return scores

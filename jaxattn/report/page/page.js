@@ -75,8 +75,8 @@ const phaseBands = (rows) => Object.keys(data.phases)
   .filter((trace) => trace.x.length);
 
 function headNames(member) {
-  const [layers, heads] = member.detail?.shape ?? member.shape ?? [0, 0];
-  return range(layers * heads).map((at) => `L${Math.floor(at / heads)}H${at % heads}`);
+  const [layers, heads] = member.detail?.headAxes ?? member.headAxes ?? [[], []];
+  return layers.flatMap((layer) => heads.map((head) => `L${layer}H${head}`));
 }
 
 // ---- All members
@@ -163,11 +163,11 @@ function drawBehaviour(member, row) {
 }
 
 function drawPlane(member, row) {
-  if (!member.shape) return explain("plane", "This member has no recorded head scores.");
-  const [layers, heads] = member.shape;
+  if (!member.headAxes) return explain("plane", "This member has no recorded head scores.");
+  const [layers, heads] = member.headAxes;
   const names = headNames(member);
   const isFew = names.length <= 12;
-  const shade = (layer) => (layers <= 6 ? colour(layer) : layer);
+  const isDeep = Math.max(...layers) >= 6;
   const path = (score) => member[score].slice(0, row + 1).map((all) => all[state.head]);
   const sides = ["top center", "bottom center", "middle left", "top right", "middle right", "bottom left"];
   const unit = { range: [-0.04, 1.08] };
@@ -179,9 +179,9 @@ function drawPlane(member, row) {
       cliponaxis: false, hoverinfo: "x+y+text",
       marker: {
         size: range(names.length).map((at) => (at === state.head ? 16 : isFew ? 11 : 7)),
-        color: range(names.length).map((at) => shade(Math.floor(at / heads))),
+        color: layers.flatMap((layer) => heads.map(() => (isDeep ? layer : colour(layer)))),
         line: { color: "black", width: range(names.length).map((at) => (at === state.head ? 2 : 0)) },
-        ...(layers > 6 && { colorscale: "Viridis", colorbar: { title: { text: "layer" }, thickness: 10 } }),
+        ...(isDeep && { colorscale: "Viridis", colorbar: { title: { text: "layer" }, thickness: 10 } }),
       },
     },
   ], {

@@ -116,7 +116,7 @@ def _details(
     words = [" ".join(task.vocabulary[p] for p in np.atleast_1d(t)) for t in examples.tokens[index]]
     shared = {
         "steps": frames,
-        "shape": [results.sizes["layer"], results.sizes["head"]],
+        "headAxes": contents.head_axes(results),
         "text": contents.shortened(examples[index], 600),
         "tokens": [contents.shortened(word, 16) for word in words[query + 1 - keys : query + 1]],
         "firstKey": query + 1 - keys,
