@@ -143,6 +143,7 @@ def test_pola_ends_where_gradient_descent_does():
     assert [theory.linear_complexity(target, rows) for rows in (1, 3, 9)] == [1, 4, 9]
 
 
+@pytest.mark.slow
 def test_a_run_generalises_by_scale_and_refuses_lengths_past_its_table(tmp_path):
     changes = {"model.width": 32, "model.heads": 2, "model.mlp_width": 0, "train.steps": 200}
     changes |= {"train.learning_rate": 1e-2, "task.test_scales": [5, 12], "evaluate.examples": 64}

@@ -13,6 +13,7 @@ from jaxattn import InputError
 from jaxattn.tasks import Binding
 
 
+@pytest.mark.slow
 def test_the_worked_examples_run_from_yaml_and_replay_only_on_trust(tmp_path):
     out = tmp_path / "run"
     done = python("-m", "jaxattn", "run", OWN_CODE / "my_sweep.yaml", "--out", out, own_code=False)
