@@ -123,6 +123,13 @@ def test_selected_scores_keep_their_labels(tmp_path):
     assert cells.mask.all(axis=1).tolist() == [False, True, True, False]
 
 
+@pytest.mark.parametrize("is_lone", [False, True])
+def test_a_lone_model_does_not_pass_for_an_untrained_one(is_lone, tmp_path):
+    scores = trajectory().isel(step=0).drop_vars(["step"] if is_lone else [])
+    page = report.write_report(scores, tmp_path / "a.html").read_text()
+    assert ("training step is not known" in page) == is_lone
+
+
 @pytest.mark.parametrize(
     ("select", "message"),
     [

@@ -19,7 +19,7 @@ _CURVES = {
 
 
 def page_of_scores(scores: xr.Dataset) -> contents.Page:
-    scores = _checked(scores)
+    given, scores = scores, _checked(scores)
     names = np.broadcast_to(scores.checkpoint.values, scores.sizes["step"]).tolist()
     curves = {
         label: scores[name].mean("prompt") for name, label in _CURVES.items() if name in scores
@@ -51,6 +51,9 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
             "answers": [f"{str(top[0])!r} ({np.exp(odds[0]):.0%} sure)" for top, odds in answers],
             "planes": contents.planes(shown),
         }
+    notes = [] if frames else ["This model's attention does not fit in the page."]
+    if "step" not in given.coords:
+        notes.append("This model's training step is not known. It is drawn at 0.")
     options = {name: np.asarray(value).item() for name, value in scores.attrs.items()}
     checkpoints = dict(zip(scores.step.values.tolist(), names, strict=True))
     return contents.Page(
@@ -59,7 +62,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
         members=[member],
         settings=contents.shortened(yaml.safe_dump(options | {"checkpoints": checkpoints}), 50_000),
         versions=[library_versions()],
-        notes=[] if frames else ["This model's attention does not fit in the page."],
+        notes=notes,
     )
 
 
