@@ -55,6 +55,7 @@ def test_a_printed_preset_is_a_settings_file(command, tmp_path):
     assert jaxattn.api.sources.read_source("mine.yaml").written["sweep"]
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_standard_output(command, tmp_path):
     dry = json.loads(command("run", SMALL, "train.steps=1e1", "--dry-run", "--json")[1])
     assert not list(tmp_path.iterdir())
@@ -118,6 +119,7 @@ def test_every_public_name_loads():
     assert all(getattr(jaxattn, name) is not None for name in jaxattn.__all__)
 
 
+@pytest.mark.slow
 def test_a_second_command_reuses_the_compilation(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     arguments = "-m", "jaxattn", "run", SMALL, "evaluate.probes=[]", "--dry-run"

@@ -114,6 +114,7 @@ def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp
         assert not any(word in text for word in ("lapack", "callback", "LayoutConstraint"))
 
 
+@pytest.mark.slow
 def test_shards_that_start_together_make_one_run(run, tmp_path):
     commands = [
         ("-m", "jaxattn", "run", SMALL, "--out", tmp_path, "--shard", f"{n}/2") for n in (1, 2)
@@ -125,6 +126,7 @@ def test_shards_that_start_together_make_one_run(run, tmp_path):
     assert_same_run(jaxattn.open_run(tmp_path), run, [0, 137, 300])
 
 
+@pytest.mark.slow
 def test_a_shard_trains_its_own_groups_beside_others_and_cannot_change_the_run(run, tmp_path):
     with writing(tmp_path, Shard(0, 2)), pytest.raises(StorageError, match="Another process"):
         train(tmp_path, shard="0/2")

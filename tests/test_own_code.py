@@ -85,6 +85,7 @@ def test_check_task_accepts_sound_tasks(task):
     assert jaxattn.check_task(task) is None
 
 
+@pytest.mark.slow
 def test_a_run_is_not_resumed_with_a_task_whose_code_changed(tmp_path, monkeypatch):
     train(tmp_path, {"train.steps": 3})
     sample = Largest.sample

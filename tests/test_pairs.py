@@ -71,6 +71,7 @@ def test_the_stationary_points_have_no_gradient():
         assert loss > 0.1 and max(abs(part).max() for part in gradient) < 1e-5
 
 
+@pytest.mark.slow
 def test_lbfgs_descends_on_its_batch_and_resumes_bit_for_bit(tmp_path):
     def train(name, steps):
         changes = QUICK | {"train.steps": steps, "sweep": [{"seed": [0, 1]}], "train.group_size": 2}

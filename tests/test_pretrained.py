@@ -70,6 +70,7 @@ def folder(tmp_path):
     return save_model(tmp_path / "step10")
 
 
+@pytest.mark.slow
 def test_scores_by_layer_equal_the_usual_probes_on_the_whole_model(folder):
     model, texts = pretrained.load(folder), [Prompt(TEXT, " green"), TEXT.replace("red", "Bob")]
     found = jaxattn.score(
@@ -102,6 +103,7 @@ def test_scores_by_layer_equal_the_usual_probes_on_the_whole_model(folder):
         np.testing.assert_allclose(found[name][0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     folder, monkeypatch, capsys
 ):

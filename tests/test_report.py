@@ -95,6 +95,7 @@ def test_troubled_members_are_shown_as_they_are(troubled):
     assert "<img src=x" not in troubled.read_text() and "<i>run" not in troubled.read_text()
 
 
+@pytest.mark.slow
 def test_without_trust_the_page_says_what_is_missing(run, tmp_path):
     command = "-m", "jaxattn", "report", run.path, "--out", tmp_path / "a.html", "--members", "1"
     done = python(*command)

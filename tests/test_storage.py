@@ -119,6 +119,7 @@ def test_any_flipped_bit_changes_the_checksum(index, bit):
     assert checksum({"a": jax.numpy.asarray(flipped)}) == checksum({"a": flipped})
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(run, tmp_path, monkeypatch):
     write = blocks.write_arrays
 
@@ -149,6 +150,7 @@ def start_until_it_saves(out):
     return process
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_bits(uninterrupted, tmp_path):
     for delay in np.random.default_rng(0).uniform(0, 0.2, 2):
         with start_until_it_saves(tmp_path) as process:

@@ -36,12 +36,14 @@ def test_an_unknown_study_gets_the_nearest_name(tmp_path):
         jaxattn.reproduce("multi-hop", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_hand_built_heads_are_pure(tmp_path):
     study = Study("frequencies", 0, tmp_path, progress=False)
     frequencies.hand_built_heads(study)
     assert [claim.holds for claim in study.claims] == [True] * 7
 
 
+@pytest.mark.slow
 def test_a_study_trains_its_own_seeds_and_draws_their_planes(tmp_path):
     changes = {"train.steps": 40, "evaluate.examples": 64, frequencies.ANGLE: 0}
     changes["evaluate.probes"] = ["plane_scores", "queries_and_keys"]
@@ -58,6 +60,7 @@ def test_a_study_trains_its_own_seeds_and_draws_their_planes(tmp_path):
     np.testing.assert_allclose(dots, keys[:-1, 0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_papers_gpt_j_takes_steps_with_dropout(tmp_path):
     # Two layers of the twelve: each costs seconds to compile.
     changes = {"model.layers": 2, "train.steps": 3, "train.batch": 4, "train.warmup_steps": 0}

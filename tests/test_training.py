@@ -67,6 +67,7 @@ def test_schedules(schedule, decay):
     np.testing.assert_allclose(rates[10:], [decay(count) for count in range(50)], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_optimisers_and_shapes_are_swept_together(tmp_path):
     products = [{"train.optimizer": ["sgd", "muon"]}, {"model.layers": [2]}]
     run = train(tmp_path, {"sweep": products, "train.steps": 60, "evaluate.every": 30})
@@ -131,6 +132,7 @@ def test_more_values_and_steps_extend_a_run_and_change_nothing_stored(run, tmp_p
     assert [timeline.settings for timeline in reseeded.phases()] == reseeded.members
 
 
+@pytest.mark.slow
 def test_an_extension_can_be_taken_back_until_it_is_trained(run, tmp_path, monkeypatch):
     train(tmp_path, {"train.steps": 77})
     with monkeypatch.context() as patch:
@@ -153,6 +155,7 @@ def test_chance_is_that_of_guessing_the_whole_answer():
     assert family.evaluation_set(jax.devices()[0]).chance == pytest.approx(1 / 11**2)
 
 
+@pytest.mark.slow
 def test_a_decaying_schedule_is_extended_only_if_it_stays_the_same(tmp_path):
     cosine = {"model.position.base": 1, "train.schedule": "cosine", "train.steps": 20}
     train(tmp_path / "tied", cosine)
@@ -191,6 +194,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("change", [{}, {"checkpoint.every": 50}])
+@pytest.mark.slow
 def test_the_estimate_of_disk_is_within_a_quarter(tmp_path, change):
     estimate = jaxattn.estimate(SMALL, change, tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -227,6 +231,7 @@ def test_the_users_jax_options_change_no_bits(run, tmp_path):
     assert_same_run(other, run, [300])
 
 
+@pytest.mark.slow
 def test_tensorboard_has_one_whole_series_per_member(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
