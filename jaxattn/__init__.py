@@ -63,7 +63,7 @@ def __getattr__(name: str) -> Any:
     if name in ("positions", "pretrained", "probes", "report", "tasks", "theory"):
         return importlib.import_module(f"jaxattn.{name}")
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("jaxattn")
+        return importlib.import_module("jaxattn.version").VERSION
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxattn' has no attribute '{name}'")
     return getattr(importlib.import_module(f"jaxattn.{_HOMES[name]}"), name)

@@ -44,6 +44,16 @@ class Example:
         """Index or slice a batch."""
         return jax.tree.map(lambda array: array[index], self)
 
+    def query_positions(self) -> Int[Array, " batch"]:
+        """For each example of a batch, the position of its last answer that counts.
+
+        Whatever follows that position is padding.
+        """
+        last = self.tokens.shape[1] - 1
+        if self.mask is None:
+            return jnp.full(len(self), last)
+        return last - jnp.argmax(jnp.reshape(self.mask, (len(self), -1))[:, ::-1], axis=1)
+
     def in_batches(self, function: Callable[[Self], _Result], size: int = 128) -> _Result:
         """`function(self)` with bounded memory. Its results need one leading row per example."""
         count = len(self)

@@ -16,6 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="Compile as for a user: slower.")
+
+
 def pytest_configure(config):
     # Most of the time goes into compiling the same few tiny programs, here and in subprocesses.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -24,11 +28,27 @@ def pytest_configure(config):
     options = {
         "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
         "jax_persistent_cache_min_compile_time_secs": 0.1,
-        "jax_disable_most_optimizations": True,
+        "jax_disable_most_optimizations": not config.getoption("--optimised"),
     }
     for name, value in options.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs a `jaxattn` command in an empty folder, and gives its status, output and errors."""
+    from jaxattn.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxattn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_status:
+            main()
+        return exit_status.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -14,10 +14,16 @@ from jaxattn.positions import Relation
 ROOT = Path(__file__).parent.parent
 OWN_CODE = ROOT / "scripts" / "own_code"
 SMALL = Path(__file__).parent / "data" / "small.yaml"
+INDEX = Path(__file__).parent / "data" / "index.yaml"
 
 
 def train(out, overrides=None, **options):
     return jaxattn.train(SMALL, overrides, out, progress=False, **options)
+
+
+def train_index(out, overrides=None):
+    """One member on a built-in task, which it solves within 100 steps."""
+    return jaxattn.train(INDEX, overrides, out, progress=False)
 
 
 def start(*arguments, own_code=True, cwd=None, env=None):

@@ -1,25 +1,10 @@
 import json
-import sys
 
 import pytest
 import xarray as xr
 from support import SMALL, python
 
 import jaxattn
-from jaxattn.cli import main
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["jaxattn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_status:
-            main()
-        return exit_status.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import resource
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ TERABYTE = 10**12
 
 @pytest.fixture(autouse=True)
 def roomy_machine(monkeypatch):
-    free, used = SimpleNamespace(available=TERABYTE), SimpleNamespace(rss=100)
+    free, used = SimpleNamespace(available=TERABYTE), SimpleNamespace(rss=100, vms=400)
     monkeypatch.setattr("psutil.virtual_memory", lambda: free)
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: used)
 
@@ -31,3 +32,9 @@ def test_the_tightest_limit_above_this_process_counts(tmp_path, membership, limi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_memory(tmp_path) == expected
+
+
+def test_ulimit_counts_the_address_space_that_is_taken(tmp_path, monkeypatch):
+    limits = {resource.RLIMIT_AS: (9000, -1)}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (-1, -1)))
+    assert available_memory(tmp_path) == 8600

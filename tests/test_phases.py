@@ -81,9 +81,7 @@ def test_the_interval_has_the_width_of_the_sampling_error():
 
 
 def test_blips_make_no_phase():
-    behaviour = piecewise(
-        (0, GUESSING), (90, SHORTCUT), (400, SOLVED), (440, SHORTCUT), (970, SOLVED)
-    )
+    behaviour = piecewise((0, GUESSING), (90, SHORTCUT), (400, SOLVED), (440, SHORTCUT))
     assert outline(track(behaviour)) == [("chance", 0), ("heuristic", 90)]
 
 
@@ -92,7 +90,44 @@ def test_a_member_that_never_learns():
 
 
 def test_a_lucky_first_evaluation_does_not_erase_chance():
-    assert outline(track(piecewise((0, MIXED), (1, GUESSING)))) == [("chance", 0)]
+    phases = track(piecewise((0, MIXED), (1, GUESSING)))
+    assert outline(phases) == [("transition", 0), ("chance", 1)]
+
+
+def test_a_last_phase_with_too_few_evaluations_is_confirmed_from_the_steps_between():
+    behaviour = piecewise((0, GUESSING), (90, SHORTCUT), (970, SOLVED))
+    assert outline(track(behaviour))[-1] == ("systematic", 970)
+    assert outline(track(behaviour, locate=False))[-1] == ("transition", 980)
+    assert outline(track(piecewise((0, SHORTCUT), (999, SOLVED))))[-1] == ("transition", 999)
+
+
+def test_a_collapse_at_the_end_is_not_hidden():
+    phases = track(piecewise((0, SOLVED), (995, GUESSING)))
+    assert outline(phases) == [("systematic", 0), ("transition", 995)]
+
+
+def test_a_short_transition_is_not_given_to_the_phase_before_and_narrows_no_interval():
+    def rise(gap):
+        def behaviour(step):
+            agreement = 0.9 if step < 500 - gap else 0
+            return (1, 0.9 + (step - 500) / 2000, agreement)
+
+        return track(behaviour)
+
+    sudden, (_, between, solved) = rise(0), rise(5)
+    assert (between.name, between.start) == ("transition", 495)
+    assert solved.start_interval == sudden[-1].start_interval
+
+
+LEVELS = {"chance": GUESSING, "heuristic": SHORTCUT, "systematic": SOLVED, "transition": MIXED}
+
+
+@given(st.dictionaries(st.integers(1, 300), st.sampled_from(list(LEVELS)), max_size=5))
+def test_no_phase_begins_or_ends_where_its_rule_is_false(changes):
+    name_at = piecewise((0, "chance"), *sorted(changes.items()))
+    for phase in track(lambda step: LEVELS[name_at(step)], end=301):
+        if phase.name != "transition":
+            assert name_at(phase.start) == name_at(phase.end - 1) == phase.name
 
 
 def test_a_relapse_is_shown_and_is_never_chance():
@@ -130,8 +165,9 @@ def test_a_task_without_heuristics_has_the_other_three_phases():
 def test_every_later_stretch_has_held(labels, hold):
     stretches = held_stretches(labels, hold, between=1, opening=0)
     for (old, _), (new, index) in itertools.pairwise(stretches):
-        assert new not in (old, 0) and old not in labels[index : index + hold]
-        assert new == 1 or labels[index : index + hold] == [new] * hold
+        assert new != old and (old == 1 or labels[index - 1] == old != labels[index])
+        assert new in (0, 1) or labels[index : index + hold] == [new] * hold
+    assert all(label != 0 for label, _ in stretches[2:])
 
 
 def test_a_head_is_pure_only_while_it_attends_to_what_is_swapped():

@@ -6,6 +6,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import xarray as xr
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import load_file
 from support import assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
@@ -78,6 +80,7 @@ def test_a_member_still_on_its_shortcut_has_no_heuristic_end(tmp_path):
     assert (stuck.outcome, stuck.heuristic_end) == ("heuristic", None)
 
 
+@pytest.mark.bits
 def test_missing_steps_are_recomputed_bit_for_bit(run, sparse):
     assert_same_run(sparse, run, steps=[1, 50, 137, 251, 299])
     assert sparse.replay("scores", range(45, 56)).identical(run.replay("scores", range(45, 56)))
@@ -106,6 +109,7 @@ def test_other_bits_raise_unless_that_is_allowed_or_the_step_was_stored(run, spa
         train(sparse.path, {"checkpoint.every": 50})
 
 
+@pytest.mark.bits
 def test_a_fork_with_no_change_reproduces_its_parent(run, sparse, tmp_path):
     fork = sparse.fork(137, out=tmp_path / "fork", progress=False)
     for member in range(3):
@@ -119,6 +123,7 @@ def test_a_fork_with_no_change_reproduces_its_parent(run, sparse, tmp_path):
         train(fork.path)
 
 
+@pytest.mark.bits
 def test_a_fork_can_sweep_and_can_be_extended(run, tmp_path):
     changes = {"sweep.train.learning_rate": [0, 1e-2], "train.steps": 110}
     run.fork(100, changes, out=tmp_path, members=[1], progress=False)
@@ -169,6 +174,15 @@ def test_an_export_is_an_ordinary_orbax_checkpoint(run, tmp_path, monkeypatch):
     assert_same_bits(ocp.PyTreeCheckpointer().restore(path), run.params(137, 2))
     with pytest.raises(InputError, match="exists"):
         run.export(138, 2, path="exported")
+
+
+def test_an_export_has_the_format_that_its_name_says(run, tmp_path):
+    expected = flatten_dict(run.params(137, 2), sep=".")
+    assert_same_bits(load_file(run.export(137, 2, path=tmp_path / "m.safetensors")), expected)
+    with np.load(run.export(137, 2, path=tmp_path / "m.NPZ")) as arrays:
+        assert_same_bits(dict(arrays), expected)
+    with pytest.raises(InputError, match=r"does not write \.pt"):
+        run.export(137, 2, path=tmp_path / "m.pt")
 
 
 def test_results_survive_netcdf_and_csv(run, tmp_path):

@@ -172,3 +172,31 @@ def test_swaps_stay_inside_a_window_and_see_capped_and_scaled_logits():
     np.testing.assert_allclose(planes["plane_symbolic"][1, :, 1], literal[:, 1], atol=1e-4)
     with pytest.raises(InputError, match="window of 5 tokens"):
         measured(Scores(block_size=3), model, tokens)
+
+
+@pytest.mark.parametrize("site", ["key", "rotated_key"])
+def test_edited_keys_are_scored_as_literal_swaps_under_the_edit(site):
+    model, tokens, probe = random_model(), random_tokens(1), Scores(temperature=0.1)
+    blank = measured(probe, model.with_edits(Edit(f"layer_0.{site}", 0.0)), tokens)
+    np.testing.assert_allclose([blank["positional"][0], blank["symbolic"][0]], 1, atol=1e-5)
+
+    draws = np.random.default_rng(0)
+    edit = Edit(f"layer_1.{site}", draws.normal(size=(7, 2, 8)), draws.random((7, 2, 8)) < 0.4)
+    got = measured(probe, model.with_edits(edit), tokens)
+    literal = literal_scores(model, tokens[0], 1, probe, range(7), [edit])
+    np.testing.assert_allclose(got["positional"][1], literal[:, 0], atol=1e-4)
+    np.testing.assert_allclose(got["symbolic"][1], literal[:, 1], atol=1e-4)
+
+    planes = measured(PlaneScores(temperature=0.1), model.with_edits(edit), tokens)
+    only = Edit("layer_1.query", 0.0, np.arange(8) % 4 != 1)
+    literal = literal_scores(model, tokens[0], 1, probe, range(7), [edit, only])
+    np.testing.assert_allclose(planes["plane_symbolic"][1, :, 1], literal[:, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("probe", "site"),
+    [(Scores(), "logits"), (PlaneScores(), "pattern"), (Scores(level="input"), "pattern")],
+)
+def test_an_edit_that_scores_cannot_see_is_refused(probe, site):
+    with pytest.raises(InputError, match=f"cannot see an edit of layer_1.{site}"):
+        measured(probe, random_model().with_edits(Edit(f"layer_1.{site}", 0.0)), random_tokens())

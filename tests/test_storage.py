@@ -3,10 +3,12 @@ import json
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +16,8 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, python, s
 
 import jaxattn
 from jaxattn import InputError, StorageError
-from jaxattn.store import blocks
+from jaxattn.store import blocks, files
+from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.checksum import checksum
 from jaxattn.store.locks import writing
 
@@ -150,6 +153,7 @@ def start_until_it_saves(out):
     return process
 
 
+@pytest.mark.bits
 @pytest.mark.slow
 def test_killed_runs_resume_to_the_same_bits(uninterrupted, tmp_path):
     for delay in np.random.default_rng(0).uniform(0, 0.2, 2):
@@ -179,14 +183,38 @@ def test_a_signal_saves_and_says_how_to_resume(uninterrupted, tmp_path, number):
     assert_same_run(train(tmp_path, LONG), uninterrupted, range(0, 2501, 250))
 
 
-@pytest.mark.slow
-def test_checksums_match_under_full_optimisation(tmp_path):
-    script = f"""
-import jaxattn
-changes = {{"model.position.base": 100, "model.frozen_heads": [[0, 0]], "train.steps": 8}}
-changes |= {{"train.warmup_steps": 0, "evaluate.examples": 64, "evaluate.probes": []}}
-run = jaxattn.train("binding", changes, {str(tmp_path)!r}, progress=False)
-print(len([run.params(step) for step in run.steps]))
-"""
-    done = python("-c", script, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "False"})
-    assert done.stdout == "9\n", done.stderr
+@pytest.mark.bits
+@pytest.mark.skipif("not config.getoption('--optimised')", reason="It is about XLA's fusions.")
+def test_a_deep_model_resumes_recomputes_and_forks_to_the_same_bits(tmp_path):
+    changes = {"sweep.model.position.base": [10, 100], "model.frozen_heads": [[0, 0]]}
+    changes |= {"train.optimizer": "muon", "model.dropout": 0.1, "train.schedule": "constant"}
+    changes |= {"train.warmup_steps": 0, "train.group_size": 2, "evaluate.examples": 64}
+    changes |= {"evaluate.probes": [], "checkpoint.every": 20}
+    for name, steps in [("whole", 40), ("resumed", 13), ("resumed", 40)]:
+        run = jaxattn.train("binding", changes | {"train.steps": steps}, tmp_path / name)
+    assert_same_run(run, jaxattn.open_run(tmp_path / "whole"), [7, 13, 14, 33, 40])
+    assert_same_bits(run.fork(27, out=tmp_path / "fork").params(40, 1), run.params(40, 1))
+
+
+def test_a_rename_is_flushed_after_what_it_renames(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(files, "_flush", lambda path: flushed.append((path.name, target.exists())))
+    with files.atomically(target := tmp_path / "block") as scratch:
+        scratch.mkdir()
+        (scratch / "weights").write_text("")
+    assert flushed == [("weights", False), (scratch.name, False), (tmp_path.name, True)]
+
+
+def test_saves_from_several_threads_do_not_overlap(tmp_path, monkeypatch):
+    save, spans = ocp.Checkpointer.save, []
+
+    def timed(*arguments, **options):
+        spans.append("begin")
+        time.sleep(0.05)
+        save(*arguments, **options)
+        spans.append("end")
+
+    monkeypatch.setattr(ocp.Checkpointer, "save", timed)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda name: write_checkpoint(tmp_path / name, {"a": np.ones(2)}), "abc"))
+    assert spans == ["begin", "end"] * 3

@@ -89,6 +89,7 @@ def test_optimisers_and_shapes_are_swept_together(tmp_path):
     assert 0.6 < change(1)[3] <= change(1)[0] < 1.3  # Muon: orthogonalised.
 
 
+@pytest.mark.bits
 def test_a_member_has_the_same_bits_in_any_company(run, tmp_path):
     other = train(tmp_path, {"sweep.model.position.base": [100, 5], "train.steps": 40})
     assert_same_bits(other.params(40, member=0), run.params(40, member=1))
@@ -114,11 +115,14 @@ def test_a_diverged_member_is_marked_and_spoils_no_other(run, tmp_path):
     assert np.isfinite(both.params(at - 1, 0)["readout"]["kernel"]).all()
     assert np.isnan(both.params(at, 0)["readout"]["kernel"]).all()
     assert both.metrics.accuracy.sel(member=0, step=slice(at, None)).isnull().all()
+    verdicts = both.replay({"name": "accuracy", "per_example": True}, [at], [0])
+    assert not verdicts.correct.any() and not verdicts.agrees.any()
     assert fine.phases == run.phases()[1].phases
     assert_same_bits(both.params(300, 1), run.params(300, 1))
     assert jaxattn.report.plot_overview(both.metrics, both.phases()).axes
 
 
+@pytest.mark.bits
 def test_more_values_and_steps_extend_a_run_and_change_nothing_stored(run, tmp_path):
     opened = train(tmp_path, {"sweep.model.position.base": [1], "train.steps": 77})
     assert opened.metrics.step[-1] == 77
@@ -220,14 +224,16 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_made(tmp_path):
 
 
 def test_the_users_jax_options_change_no_bits(run, tmp_path):
-    previous = jax.config.jax_enable_x64, jax.config.jax_default_prng_impl
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_default_prng_impl", "rbg")
+    options = {"jax_enable_x64": True, "jax_default_prng_impl": "rbg", "jax_debug_nans": True}
+    options |= {"jax_random_seed_offset": 1, "jax_numpy_dtype_promotion": "strict"}
+    previous = {name: jax.config.values[name] for name in options}
     try:
+        for name, value in options.items():
+            jax.config.update(name, value)
         other = train(tmp_path)
     finally:
-        jax.config.update("jax_enable_x64", previous[0])
-        jax.config.update("jax_default_prng_impl", previous[1])
+        for name, value in previous.items():
+            jax.config.update(name, value)
     assert_same_run(other, run, [300])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 from jaxattn.store.files import atomically, reading
 from jaxattn.store.tables import Table
 
@@ -20,11 +21,26 @@ def to_dataset(
     tables: Sequence[tuple[Sequence[int], Table]], swept: Mapping[int, Mapping[str, Any]]
 ) -> xr.Dataset:
     """Join each group's members and table. What a member lacks, such as a fourth layer, is NaN."""
+    _require_distinct_names([table for _, table in tables], swept)
     parts = [_one_group(members, table) for members, table in tables if len(table.steps)]
     joined = xr.concat(parts, "member", join="outer") if parts else xr.Dataset(coords={"step": []})
     members = sorted(swept)
     joined = joined.reindex(member=members) if parts else joined.assign_coords(member=members)
     return joined.assign_coords(setting_coordinates("member", [swept[m] for m in members]))
+
+
+def _require_distinct_names(
+    tables: Sequence[Table], swept: Mapping[int, Mapping[str, Any]]
+) -> None:
+    """Results, axes and swept settings share one namespace, in which one would hide another."""
+    results = {name for table in tables for name in table.values}
+    axes = {dim for table in tables for of_one in table.axes.values() for dim, _ in of_one}
+    settings = {key for own in swept.values() for key in own}
+    if shared := (results & axes) | ((results | axes) & settings):
+        raise InputError(
+            f"'{min(shared)}' names two of a probe's result, an axis and a swept setting. Rename "
+            "it in your probe or task."
+        )
 
 
 def _one_group(members: Sequence[int], table: Table) -> xr.Dataset:
@@ -54,7 +70,7 @@ def _as_text(value: Any) -> Any:
 
 
 def check_output_path(path: str | os.PathLike) -> Path:
-    path = Path(path).expanduser()
+    path = local_path(path)
     if path.suffix.lower() not in (".csv", ".nc") or path.is_dir():
         raise InputError(f"Cannot write results to {path}. Name a file that ends in .csv or .nc.")
     return path
@@ -63,13 +79,21 @@ def check_output_path(path: str | os.PathLike) -> Path:
 def save(results: xr.Dataset | xr.DataArray, path: str | os.PathLike) -> None:
     """Write netCDF (`.nc`), or CSV (`.csv`) in long form: one row for each value."""
     path = check_output_path(path)
+    if not isinstance(results, xr.Dataset | xr.DataArray):
+        raise InputError(f"save needs a dataset, such as run.metrics, not {results!r:.80}.")
     if isinstance(results, xr.DataArray):
         results = results.to_dataset(name=results.name or "result")
     with atomically(path) as scratch:
         if path.suffix.lower() == ".nc":
-            results.to_netcdf(scratch, engine="h5netcdf")
+            as_netcdf(results).to_netcdf(scratch, engine="h5netcdf")
         else:
             _long_form(results).to_csv(scratch, index=False)
+
+
+def as_netcdf(results: xr.Dataset) -> xr.Dataset:
+    """HDF5 reads a slash as a folder, so `attn/mean` becomes `attn.mean`."""
+    names = [name for name in (*results.variables, *results.dims) if "/" in str(name)]
+    return results.rename({name: str(name).replace("/", ".") for name in names})
 
 
 def load(path: Path, mend: str) -> xr.Dataset:
@@ -84,6 +108,8 @@ def _long_form(results: xr.Dataset) -> Any:
         raise InputError(
             f"{rows:,} rows is past the CSV limit of {MAX_CSV_ROWS:,}. Use a .nc file."
         )
+    taken = {"variable", "value"} & {*results.coords, *results.dims}
+    results = results.rename({name: f"{name}_label" for name in taken})
     frames = [
         array.expand_dims(variable=[name]).to_dataframe("value").reset_index().convert_dtypes()
         for name, array in results.items()

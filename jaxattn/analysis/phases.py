@@ -69,28 +69,42 @@ def find_phases(
         return []
     labels = judge.label([recorded[step] for step in steps]).tolist()
     stretches = held_stretches(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
-    seen, starts, tests = dict(recorded), [steps[0]], []
-    for (old, _), (new, index) in pairwise(stretches):
-        tests.append(_has_changed(old, new))
-        before, after = steps[index - 1], steps[index]
-        starts.append(_locate(judge, tests[-1], before, after, seen, evaluate))
+    seen = dict(recorded)
 
-    ends, names = [*starts[1:], end], list(judge.conflicts)
-    intervals = [
-        _interval(judge, test, {s: v for s, v in seen.items() if low <= s < high}, start, high)
-        for test, low, start, high in zip(tests, starts, starts[1:], ends[1:], strict=False)
-    ]
+    def look(at: list[int]) -> Int[np.ndarray, " step"]:
+        if evaluate and (unseen := [step for step in at if step not in seen]):
+            seen.update(evaluate(unseen))
+        return judge.label([seen[step] for step in at])
+
+    def boundary(old: int, new: int, index: int) -> int:
+        """Between the evaluation at `index` and the one before."""
+        test, before, after = _has_changed(old, new), steps[index - 1], steps[index]
+        return _locate(test, before, after, look) if evaluate else after
+
+    if evaluate and stretches[-1][0] == TRANSITION and labels[-1] not in (TRANSITION, CHANCE):
+        # Too few evaluations are left for the last rule to hold, so look at the steps between.
+        index = max(at for at, label in enumerate(labels) if label != labels[-1]) + 1
+        tail = _spaced(boundary(TRANSITION, labels[-1], index), steps[-1], judge.rules.hold)
+        if look(tail).tolist() == [labels[-1]] * judge.rules.hold:
+            stretches = [*(one for one in stretches if one[1] < index), (labels[-1], index)]
+
+    starts = [(stretches[0][0], steps[0])]
+    for (old, _), (new, index) in pairwise(stretches):
+        start = boundary(old, new, index)
+        if TRANSITION not in (old, new) and (left := boundary(old, TRANSITION, index)) < start:
+            starts.append((TRANSITION, left))
+        starts.append((new, start))
+
+    names, ends = list(judge.conflicts), [*(start for _, start in starts[1:]), end]
     return [
         Phase(
             name=_NAMES[min(label, FIRST_HEURISTIC)],
             heuristic=names[label - FIRST_HEURISTIC] if label >= FIRST_HEURISTIC else None,
             start=start,
-            end=stop,
-            start_interval=interval,
+            end=ends[index],
+            start_interval=_interval(judge, seen, starts, ends, index) if index else None,
         )
-        for (label, _), start, stop, interval in zip(
-            stretches, starts, ends, [None, *intervals], strict=True
-        )
+        for index, (label, start) in enumerate(starts)
     ]
 
 
@@ -102,36 +116,45 @@ def _has_changed(old: int, new: int) -> Test:
     return (lambda labels: labels != old) if new == TRANSITION else (lambda labels: labels == new)
 
 
+def _spaced(first: int, last: int, count: int) -> list[int]:
+    return np.unique(np.linspace(first, last, count).round().astype(int)).tolist()
+
+
 def _best_split(changed: Bool[np.ndarray, "*sample step"]) -> Int[np.ndarray, "*sample"]:
     """The index that leaves fewest steps on its wrong side, from 0 to their number."""
     gain = np.cumsum(np.where(changed, -1, 1), axis=-1)
     return np.argmax(np.concatenate([np.zeros_like(gain[..., :1]), gain], axis=-1), axis=-1)
 
 
-def _locate(
-    judge: Judge,
-    test: Test,
-    before: int,
-    after: int,
-    seen: dict[int, Verdict],
-    evaluate: Evaluate | None,
-) -> int:
-    """Narrow the gap between two evaluations until it is one step. Adds what it sees to `seen`.
+def _locate(test: Test, before: int, after: int, look: Callable[[list[int]], np.ndarray]) -> int:
+    """Narrow the gap between two evaluations until it is one step.
 
     Looking at many steps at once and splitting them is steadier under noise than bisection.
     """
-    while evaluate and after - before > 1:
-        steps = np.unique(np.linspace(before, after, _STEPS_PER_LOOK).round().astype(int)).tolist()
-        seen |= evaluate(steps[1:-1])
-        split = _best_split(test(judge.label([seen[step] for step in steps[1:-1]])))
+    while after - before > 1:
+        steps = _spaced(before, after, _STEPS_PER_LOOK)
+        split = _best_split(test(look(steps[1:-1])))
         before, after = steps[split], steps[split + 1]
     return after
 
 
 def _interval(
-    judge: Judge, test: Test, seen: dict[int, Verdict], start: int, end: int
+    judge: Judge,
+    seen: dict[int, Verdict],
+    starts: list[tuple[int, int]],
+    ends: list[int],
+    index: int,
 ) -> tuple[int, int]:
-    """Where the split falls when the examples are resampled, widened over steps never looked at."""
+    """Where a phase starts if the examples are resampled, widened over steps never looked at."""
+    labels, start = [label for label, _ in starts], starts[index][1]
+    test, first, last = _has_changed(labels[index - 1], labels[index]), index - 1, index
+    # A short transition must not hem the interval in, so the phase beyond it counts too.
+    if labels[first] == TRANSITION and first and labels[first - 1] != labels[last]:
+        first -= 1
+    elif labels[last] == TRANSITION and labels[last + 1 : last + 2] not in ([], [labels[first]]):
+        last += 1
+    end = ends[last]
+    seen = {step: verdict for step, verdict in seen.items() if starts[first][1] <= step < end}
     steps, count = sorted(seen), len(judge.hard)
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     splits = _best_split(test(judge.labels([seen[step] for step in steps], draws.astype(float))))

@@ -1,6 +1,7 @@
 """What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
+from jaxattn.settings.keys import agree
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.store.blocks import Block, GroupFolder
@@ -99,26 +101,55 @@ class Records:
         return PhaseRules(**self.manifest.members[member].settings["phases"])
 
     def stored_timeline(self, member: int) -> Timeline | None:
-        """The timeline that training found, unless the run has grown since."""
-        path = self.folder.phases_path(member)
+        """The timeline that training found, if it was derived from the member as it now is."""
+        path, record = self.folder.phases_path(member), self.manifest.members[member]
         if not path.is_file():
             return None
         with reading(path, "Delete it: it is recomputed when it is missing."):
-            timeline = Timeline.model_validate_json(path.read_bytes())
-        if timeline.last_step != self.manifest.members[member].last_step:
+            content = json.loads(path.read_bytes())
+            timeline = Timeline.model_validate(content)
+        if (checksum := self._last_checksum(member)) is None:
             return None
-        return timeline.model_copy(update={"settings": self.manifest.swept(member)})
+        # Format 1 kept only the swept settings, among which a fork has its parent's.
+        swept = {k: v for k, v in timeline.settings.items() if not k.startswith("parent")}
+        source = content.get("source", {"settings": swept, "checksum": checksum})
+        is_current = (
+            source["checksum"] == checksum
+            and agree(source["settings"], record.settings)
+            and (timeline.last_step, timeline.rules) == (record.last_step, self.rules(member))
+        )
+        current = timeline.model_copy(update={"settings": self.manifest.swept(member)})
+        return current if is_current else None
 
     def store_timeline(self, timeline: Timeline) -> None:
-        with atomically(self.folder.phases_path(timeline.member)) as scratch:
-            scratch.write_text(timeline.model_dump_json(), encoding="utf-8")
+        member = timeline.member
+        settings, checksum = self.manifest.members[member].settings, self._last_checksum(member)
+        source = {"source": {"settings": settings, "checksum": checksum}}
+        with atomically(self.folder.phases_path(member)) as scratch:
+            scratch.write_text(json.dumps(timeline.model_dump(mode="json") | source))
 
     def examples(self, member: int) -> EvaluationSet:
-        return EvaluationSet.read(self.folder.examples_path(self.manifest.members[member].examples))
+        record = self.manifest.members[member]
+        return EvaluationSet.read(
+            self.folder.examples_path(record.examples), record.examples_source
+        )
+
+    def _last_checksum(self, member: int) -> int | None:
+        """Of the member's final weights, or None if training has not got there."""
+        group, lane = self.manifest.place(member)
+        last_step = self.manifest.members[member].last_step
+        for block in self.folder.group(group).blocks()[-1:]:
+            if block.last == last_step:
+                return int(block.checksums([last_step])[0, lane])
+        return None
 
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _match(kept: Block, block: Block, steps: Sequence[int]) -> bool:
+    return np.array_equal(kept.checksums(steps), block.checksums(steps))
 
 
 def sources(folder: GroupFolder, steps: Sequence[int]) -> Iterator[tuple[Block, list[int], bool]]:
@@ -129,7 +160,9 @@ def sources(folder: GroupFolder, steps: Sequence[int]) -> Iterator[tuple[Block, 
         inside = list(itertools.takewhile(block.last.__ge__, remaining))
         del remaining[: len(inside)]
         for holder in [block, *(k for k in kept if k.first <= inside[-1] and inside[0] <= k.last)]:
-            if stored := sorted(set(inside) & set(holder.stored_steps())):
+            stored = sorted(set(inside) & set(holder.stored_steps()))
+            # Kept steps outlive a block that is deleted, and its successor may have other weights.
+            if stored and (holder is block or _match(holder, block, stored)):
                 yield holder, stored, True
                 inside = sorted(set(inside) - set(stored))
         if inside:

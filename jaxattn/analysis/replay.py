@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,27 @@ from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.settings import Settings
 from jaxattn.settings.base import validate
-from jaxattn.settings.components import CodePolicy
-from jaxattn.settings.keys import flatten
+from jaxattn.settings.components import CodePolicy, users_classes
 from jaxattn.settings.sweep import expand
 from jaxattn.store.blocks import Arrays, Contents, State
 from jaxattn.store.tables import Table
+from jaxattn.training import audit
+from jaxattn.training.budget import plan_replay
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.config import Config
 from jaxattn.training.devices import seats
 from jaxattn.training.family import Family, as_examples
+from jaxattn.training.overrides import (
+    inherited_lengths,
+    keys_in,
+    replay_uses,
+    require_replayable,
+    warn_of_no_effect,
+)
 from jaxattn.training.program import Program, Programs, stack
 from jaxattn.training.workers import in_parallel
 
 _STEPS_PER_JOB = 256
-_CHANGEABLE = ("task.", "model.", "evaluate.examples.", "evaluate.seed.")
 
 
 class _Replay(Settings):
@@ -79,7 +87,20 @@ class Replayer:
         configs = [self.config(member) for member in group.members]
         program = self.programs.program(self.programs.family(configs[0]), group.size)
         folder = self.records.folder.group(index)
-        return Cohort(group.members, configs, program, folder, manifest.first_step)
+        history = manifest.first_step, manifest.earlier_releases
+        return Cohort(group.members, configs, program, folder, *history)
+
+    def audited(self, index: int, device: Any = None) -> Cohort:
+        """The group, once any code of the user's is known to compute what it did in training."""
+        cohort = self.cohort(index)
+        family, config = cohort.program.family, cohort.config
+        is_own = users_classes(config.task) or users_classes(config.model)
+        if is_own and family not in self.programs.audited and cohort.folder.blocks():
+            device = device or seats()[0]
+            examples = family.checked(self.records.examples(cohort.members[0]), device)
+            audit.check_network(cohort, as_examples(examples), device)
+            self.programs.audited.add(family)
+        return cohort
 
     def params(
         self, device: Any, cohort: Cohort, steps: Sequence[int], lanes: list[int], exact: bool
@@ -94,12 +115,13 @@ class Replayer:
                 )
 
     def recomputed(self, group: int, step: int, lane: int, exact: bool) -> Table:
-        return next(self.params(seats()[0], self.cohort(group), [step], [lane], exact))
+        device = seats()[0]
+        return next(self.params(device, self.audited(group, device), [step], [lane], exact))
 
     def state(self, device: Any, member: int, step: int, exact: bool) -> State:
         """One member's parameters and optimiser state."""
         group, lane = self.records.manifest.place(member)
-        cohort = self.cohort(group)
+        cohort = self.audited(group, device)
         block = cohort.folder.block_at(step)
         if step == block.last:
             state = block.state()
@@ -112,25 +134,31 @@ class Replayer:
         trained = self.config(member)
         if not overrides:
             return trained, self.programs.family(trained)
-        for key in flatten(overrides):
-            if not f"{key}.".startswith(_CHANGEABLE):
-                allowed = ", ".join(prefix.rstrip(".") for prefix in _CHANGEABLE)
-                raise InputError(
-                    f"'{key}' cannot change after training. Only these can: {allowed}."
-                )
+        require_replayable(overrides)
         (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
-        family = self.programs.family(config, trained_as=trained)
+        config = config.model_copy(update=inherited_lengths(trained, config, keys_in(overrides)))
+        family = self.programs.family(config)
         family.require_weights_of(self.programs.family(trained))
         return config, family
+
+    def warn_of_idle_overrides(
+        self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence[Probe]
+    ) -> None:
+        """Tried on one member of each family."""
+        keys = keys_in(overrides)
+        for member in {self.config(one).family(): one for one in members if keys}.values():
+            changed, _ = self.changed(member, overrides)
+            uses, known = replay_uses(probes), self.programs.outcomes
+            warn_of_no_effect(self.config(member), changed, keys, uses, known)
 
     def setup(
         self, device: Any, group: int, lanes: list[int], overrides: Mapping[str, Any]
     ) -> Setup:
-        cohort = self.cohort(group)
+        cohort = self.audited(group, device)
         configs, families = zip(
             *(self.changed(cohort.members[lane], overrides) for lane in lanes), strict=True
         )
-        if configs[0].evaluation_key() == cohort.config.evaluation_key():
+        if all(getattr(configs[0], k) == getattr(cohort.config, k) for k in ("task", "evaluate")):
             examples = families[0].usable(self.records.examples(cohort.members[0]), device)
         else:
             examples = families[0].evaluation_set(device)
@@ -171,22 +199,27 @@ class Replayer:
             for group in lanes
             for start in range(0, len(steps[group]), size)
         ]
+        prepared = in_parallel(lambda g, at: self.setup(at, g, lanes[g], overrides), list(lanes))
+        setups = dict(zip(lanes, prepared, strict=True))
+        measurers = [setup.program.measurer(probes) for setup in prepared]
+        counts = [len(steps[group]) * len(lanes[group]) for group in lanes]
+        devices = plan_replay(measurers, counts, seats())
 
         def work(job: tuple[int, list[int]], device: Any) -> Table:
             group, chosen = job
-            setup = self.setup(device, group, lanes[group], overrides)
-            table = self.measure(device, probes, setup, chosen, exact)
+            table = self.measure(device, probes, setups[group], chosen, exact)
             on_steps(len(chosen) * len(lanes[group]))
             return table
 
         tables: dict[int, list[Table]] = {group: [] for group in lanes}
-        for (group, _), table in zip(jobs, in_parallel(work, jobs), strict=True):
+        for (group, _), table in zip(jobs, in_parallel(work, jobs, devices), strict=True):
             tables[group].append(table)
         return {group: Table.join(parts) for group, parts in tables.items()}
 
     def keep(self, device: Any, group: int, steps: Sequence[int]) -> None:
         """Recompute the steps that are not stored, and store them."""
-        cohort = self.cohort(group)
+        # A close copy is no step of the run, so it is never stored.
+        cohort = replace(self.audited(group, device), earlier_releases=())
         lanes = list(range(len(cohort.members)))
         for block, chosen, is_stored in sources(cohort.folder, steps):
             if not is_stored:

@@ -3,7 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def transition_statistics(timelines: Sequence[Timeline], confidence: float = 0.9
     infinite where they lie beyond the end of training. The interval runs between two order
     statistics; `coverage` is its true level, which is under 0.95 with fewer than six seeds.
     """
-    if not 0 < confidence < 1:
+    if not isinstance(confidence, Real) or not 0 < confidence < 1:
         raise InputError(f"confidence must be between 0 and 1, not {confidence}.")
     conditions = by_condition(timelines)
     rows = [summarise(members, confidence) for _, members in conditions]
@@ -93,14 +94,17 @@ def align(results: xr.Dataset, origins: Sequence[int | None], offsets: Sequence[
     Values between a member's steps are interpolated linearly. A member without an origin stays in
     the result as NaN, with `censored` true.
     """
+    offsets = list(offsets) if isinstance(offsets, Iterable) else []
+    if not offsets or not all(isinstance(offset, Real) for offset in offsets):
+        raise InputError("offsets needs one number of steps or more, as in range(-500, 501, 10).")
     curves = results[[name for name, array in results.items() if "step" in array.dims]]
     parts = []
     for member, origin in zip(results.member.values, origins, strict=True):
         own = curves.sel(member=[member]).dropna("step", how="all").astype(float)
         if origin is None or own.sizes["step"] < 2:
-            part = own.reindex(step=list(offsets)) * np.nan
+            part = own.reindex(step=offsets) * np.nan
         else:
-            part = own.assign_coords(step=own.step - origin).interp(step=list(offsets))
+            part = own.assign_coords(step=own.step - origin).interp(step=offsets)
         parts.append(part.rename(step="offset"))
     censored = [origin is None for origin in origins]
     joined = xr.concat(parts, "member", coords="minimal", join="outer")

@@ -10,7 +10,8 @@ def held_stretches(
 
     A label starts a stretch when it holds `hold` times running. A stretch ends when it fails that
     many times running, and if nothing else holds by then, what follows is `between`. The `opening`
-    label needs no holding, but counts only at the start.
+    label needs no holding, but counts only at the start. Any stretch but `between` has its own
+    label at both of its ends.
     """
     if not len(labels):
         return []
@@ -35,4 +36,16 @@ def held_stretches(
         label = between if label in (None, opening) else label
         if label != stretches[-1][0]:
             stretches.append((label, index))
-    return stretches
+    return _trimmed(stretches, labels, between)
+
+
+def _trimmed(
+    stretches: list[tuple[int, int]], labels: Sequence[int], between: int
+) -> list[tuple[int, int]]:
+    """Give to `between` whatever lies before a stretch's first own label, or after its last."""
+    assigned = [between] * len(labels)
+    ends = [*(start for _, start in stretches[1:]), len(labels)]
+    for (label, start), end in zip(stretches, ends, strict=True):
+        if own := [index for index in range(start, end) if labels[index] == label]:
+            assigned[own[0] : own[-1] + 1] = [label] * (own[-1] + 1 - own[0])
+    return [(label, at) for at, label in enumerate(assigned) if not at or label != assigned[at - 1]]

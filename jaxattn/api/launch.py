@@ -1,7 +1,6 @@
 """Starting, resuming and extending a run. Nothing is written until every check has passed."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,12 +11,14 @@ from typing import Any
 import jax
 from rich.filesize import decimal
 
+from jaxattn.analysis.caveats import has_false_outcome, warn_of_twins
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.replay import Replayer
 from jaxattn.analysis.tracker import track
+from jaxattn.api.preflight import check_settings, rehearse_results
 from jaxattn.api.progress import Reporter
 from jaxattn.errors import InputError, Interrupted, StorageError
-from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.components import CodePolicy, users_classes
 from jaxattn.store.blocks import State
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
@@ -25,7 +26,7 @@ from jaxattn.store.locks import busy, writing
 from jaxattn.store.manifest import Manifest, Origin, describe_environment
 from jaxattn.store.shards import WHOLE, Shard
 from jaxattn.tasks.checks import check_heuristics
-from jaxattn.training import budget
+from jaxattn.training import audit, budget
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.devices import seats
 from jaxattn.training.family import as_examples
@@ -71,6 +72,8 @@ class Launch:
         self.request, self.folder, self.programs, self.shard = request, folder, programs, shard
         self.reporter = Reporter(progress)
         self.stored = folder.existing_manifest()
+        # Groups whose blocks no manifest describes. They must prove to be of this request.
+        self.unclaimed = [] if self.stored else folder.groups_with_blocks()
         if self.stored and self.stored.origin != request.origin:
             kind = "a fork" if self.stored.origin else "a run"
             raise InputError(
@@ -81,19 +84,27 @@ class Launch:
         try:
             manifest, self.members = extend(before, request.wanted, programs)
         except InputError as refusal:
-            blocks = (folder.group(index).blocks() for index in range(len(before.groups)))
-            before = without_untrained(before, [b[-1].last if b else None for b in blocks])
+            before = without_untrained(before, list(map(folder.group, range(len(before.groups)))))
             try:
                 manifest, self.members = extend(before, request.wanted, programs)
             except InputError:
                 raise refusal from None
-        indices = {member.examples for member in before.members}
+        check_settings([member.config for member in request.wanted], bool(request.origin))
+        groups = [
+            before.groups[at] for at in folder.groups_with_blocks() if at < len(before.groups)
+        ]
+        indices = {before.members[group.members[0]].examples for group in groups}
         self.stored_sets = {index for index in indices if folder.examples_path(index).exists()}
         swept_keys = list(dict.fromkeys([*before.swept_keys, *request.swept_keys]))
         self.manifest = manifest.model_copy(
             update={"settings": request.settings, "swept_keys": swept_keys}
         )
         self.cohorts = [self._cohort(index) for index in range(len(manifest.groups))]
+        if self.unclaimed and self.unclaimed[-1] >= len(self.cohorts):
+            raise InputError(
+                f"{folder.path} has no run.json, and more members than this command asks for. "
+                "Repeat the command that made it."
+            )
         self.own = [cohort for index, cohort in enumerate(self.cohorts) if shard.owns(index)]
         self.unfinished = [cohort for cohort in self.own if cohort.gaps()]
         self.examples: dict[int, EvaluationSet] = {}
@@ -109,15 +120,16 @@ class Launch:
             f"{self.folder.path}: members {len(self.members)}, compilations {compilations}, "
             f"disk needed {decimal(disk)}."
         )
-        _warn_of_idle_steps(self.unfinished)
+        rehearse_results(self.manifest, self.cohorts)
         self._compile()
         memory, self.at_once = budget.plan_memory(self.unfinished, seats())
+        self._audit()
         sizes = len(self.members), len(self.cohorts), compilations
         return Estimate(self.manifest.settings, *sizes, disk, memory)
 
     def run(self, tensorboard: bool = False) -> Estimate:
         board = TensorBoardLog(self.folder.path / "tensorboard") if tensorboard else None
-        if self.stored:
+        if self.stored or self.unclaimed:
             with writing(self.folder.path, self.shard):
                 pass  # Refuses a second writer before it spends time compiling.
         estimate = self.prepare()
@@ -128,14 +140,15 @@ class Launch:
             raise Interrupted(
                 f"Stopped and saved in {self.folder.path}. Repeat the command to resume."
             )
+        warn_of_twins(Records(self.folder, self.manifest))
         return estimate
 
     def _cohort(self, index: int) -> Cohort:
         group = self.manifest.groups[index]
         configs = [self.members[member].config for member in group.members]
         program = self.programs.program(self.programs.family(configs[0]), group.size)
-        first_step = self.manifest.first_step
-        return Cohort(group.members, configs, program, self.folder.group(index), first_step)
+        history = self.manifest.first_step, self.manifest.earlier_releases
+        return Cohort(group.members, configs, program, self.folder.group(index), *history)
 
     def _examples_of(self, cohort: Cohort) -> int:
         return self.manifest.members[cohort.members[0]].examples
@@ -147,6 +160,7 @@ class Launch:
             for cohort in self.cohorts
             if (index := self._examples_of(cohort)) not in self.stored_sets
             or cohort.program in programs
+            or users_classes(cohort.config)
         }
         jobs: list[Callable[[Any], Any]] = [
             function.executable
@@ -164,11 +178,32 @@ class Launch:
     def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
         family = cohort.program.family
         if index in self.stored_sets:
-            family.checked(
-                EvaluationSet.read(self.folder.examples_path(index)), device, grown=False
-            )
+            stored = Records(self.folder, self.manifest).examples(cohort.members[0])
+            is_done = all(self._examples_of(one) != index for one in self.unfinished)
+            family.checked(stored, device, grown=is_done)
         self.examples[index] = family.evaluation_set(device)
         check_heuristics(cohort.config.task, as_examples(self.examples[index]))
+
+    def _audit(self) -> None:
+        """Whatever is stored must be what these settings and the user's code give today."""
+
+        def check(cohort: Cohort, device: Any) -> None:
+            examples = as_examples(self.examples[self._examples_of(cohort)])
+            if self.unclaimed:
+                state = self._first_state(cohort, device)
+                first = cohort.program.first_stretch(
+                    device, cohort.numbers, state, cohort.first_step
+                )
+                audit.check_origin(cohort, first.log, examples, device)
+            else:
+                audit.check_recorded(cohort, examples, device)
+                audit.check_update(cohort, device)
+
+        by_progress = sorted(self.cohorts, key=lambda cohort: len(cohort.folder.blocks()))
+        begun = [cohort for cohort in by_progress if cohort.folder.blocks()]
+        furthest = {cohort.program: cohort for cohort in begun if users_classes(cohort.config)}
+        in_parallel(check, begun if self.unclaimed else list(furthest.values()))
+        self.programs.audited.update(cohort.program.family for cohort in self.cohorts)
 
     def _describe(self, is_alone: bool) -> None:
         """Write the manifest and the examples, unless another shard has just done so."""
@@ -183,14 +218,17 @@ class Launch:
                 f"Another process has just written to {self.folder.path}. Try again."
             )
         environment = describe_environment(seats()[0].device_kind)
-        if self.unfinished and environment not in self.manifest.environments:
+        if (self.unfinished or self.unclaimed) and environment not in self.manifest.environments:
             environments = [*self.manifest.environments, environment]
             self.manifest = self.manifest.model_copy(update={"environments": environments})
-        if self.manifest != found:
-            self.folder.write_manifest(self.manifest)
-        for index, examples in self.examples.items():
-            if index not in self.stored_sets:
-                examples.write(self.folder.examples_path(index))
+        if is_alone:
+            begun = {m for cohort in self.cohorts if cohort.folder.blocks() for m in cohort.members}
+            everyone = range(max(len(self.members), len(found.members) if found else 0))
+            self.folder.remove_derived(member for member in everyone if member not in begun)
+        self.folder.write_manifest(self.manifest)
+        sources = {member.examples: member.examples_source for member in self.manifest.members}
+        for index in self.examples.keys() - self.stored_sets:
+            self.examples[index].write(self.folder.examples_path(index), sources[index])
 
     def _first_state(self, cohort: Cohort, device: Any) -> State:
         state = cohort.program.initial_state(device, cohort.numbers)
@@ -230,7 +268,8 @@ class Launch:
         configs = {member: wanted.config for member, wanted in enumerate(self.members)}
         replayer = Replayer(records, CodePolicy(), self.programs, configs)
         own = [member for cohort in self.own for member in cohort.members]
-        members = [member for member in own if not records.stored_timeline(member)]
+        stored = {member: records.stored_timeline(member) for member in own}
+        members = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
         with self.reporter.bar("Locating phases", 0 if stop.is_set() else len(members)) as advance:
 
             def locate(member: int, device: Any) -> None:
@@ -244,15 +283,3 @@ class Launch:
 
 def _layout(manifest: Manifest) -> dict[str, Any]:
     return manifest.model_dump(mode="json", include={"members", "groups", "origin"})
-
-
-def _warn_of_idle_steps(cohorts: Sequence[Cohort]) -> None:
-    for train in (config.filled().train for cohort in cohorts for config in cohort.configs):
-        decayed = train.schedule != "constant" and train.final_rate_ratio == 0
-        if decayed and train.steps > max(train.decay_steps or 0, train.warmup_steps):
-            warnings.warn(
-                f"The learning rate is zero after step {train.decay_steps} of {train.steps}, so "
-                "later steps change nothing. See train.decay_steps and train.final_rate_ratio.",
-                stacklevel=2,
-            )
-            return

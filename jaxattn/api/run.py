@@ -6,21 +6,23 @@ JAX and xarray take seconds to import, so each method imports them only if it ne
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxattn.analysis.caveats import has_false_outcome, warn_of_corrections, warn_of_twins
 from jaxattn.analysis.records import PER_EXAMPLE, Records, sources
 from jaxattn.analysis.timeline import Timeline
+from jaxattn.api.exporting import export_path, write_params
 from jaxattn.errors import InputError
 from jaxattn.settings.base import validate
-from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.components import CodePolicy, source_files
 from jaxattn.settings.keys import nest
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.evaluation_sets import EvaluationSet
-from jaxattn.store.files import atomically
 from jaxattn.store.folder import RunFolder
 from jaxattn.store.locks import writing
 from jaxattn.store.tables import Table
@@ -56,7 +58,10 @@ def trained_by(launch: Launch) -> Run:
 
 
 class Run:
-    """A sweep's settings, metrics and steps. `member` may be left out if there is only one."""
+    """A sweep's settings, metrics and steps. `member` may be left out if there is only one.
+
+    It can be pickled, and so sent to a worker process that was started with `spawn`.
+    """
 
     def __init__(self, folder: RunFolder, policy: CodePolicy) -> None:
         self._folder, self._policy = folder, policy
@@ -72,6 +77,11 @@ class Run:
             self._loaded, self._stamp = Records(self._folder, self._folder.read_manifest()), stamp
             self._configs, self._datasets = {}, {}
         return self._loaded
+
+    def __reduce__(self) -> tuple:
+        """A worker opens the folder itself, and may import the code that is in use here."""
+        files = {file for config in self._configs.values() for file in source_files(config)}
+        return Run, (self._folder, replace(self._policy, trusted=(*self._policy.trusted, *files)))
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, members={len(self.members)})"
@@ -106,11 +116,14 @@ class Run:
 
     def member_task(self, member: int | None = None) -> Task:
         """The member's task, with its `vocabulary` and `outputs`."""
-        return self._replayer().config(self._records.member(member)).task
+        member, replayer = self._records.member(member), self._replayer()
+        replayer.audited(self._records.manifest.place(member)[0])
+        return replayer.config(member).task
 
     @property
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
+        warn_of_corrections(self._records)
         return self._recorded("metrics", lambda g: self._records.evaluations(g, PER_EXAMPLE))
 
     @property
@@ -134,14 +147,7 @@ class Run:
         A step that was not stored is recomputed. If that gives other bits than training did, as on
         another device, it raises a `MismatchError` unless `exact` is false.
         """
-        group, lane = self._records.manifest.place(self._records.member(member))
-        steps = self._records.steps([step], [group])
-        ((block, _, is_stored),) = sources(self._records.folder.group(group), steps)
-        if is_stored:
-            table = block.params(steps, [lane])
-        else:
-            table = self._replayer().recomputed(group, steps[0], lane, exact)
-        return nest({name: array[0, 0] for name, array in table.values.items()})
+        return nest(self._flat_params(step, member, exact))
 
     def model(
         self,
@@ -154,19 +160,23 @@ class Run:
         """The member's network at `step`. Call it on tokens for logits and named activations."""
         from jaxattn.model import Model
 
-        config, family = self._replayer().changed(self._records.member(member), overrides or {})
-        return Model(config.model, family.signature, self.params(step, member, exact=exact))
+        member, replayer = self._records.member(member), self._replayer()
+        params = self.params(step, member, exact=exact)
+        replayer.audited(self._records.manifest.place(member)[0])
+        config, family = replayer.changed(member, overrides or {})
+        replayer.warn_of_idle_overrides([member], overrides or {}, ())
+        return Model(config.model, family.signature, params)
 
     def export(
         self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True
     ) -> Path:
-        """Write one member's parameters at one step as an ordinary Orbax checkpoint."""
-        target = Path(path).expanduser().resolve()
-        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-            raise InputError(f"{target} exists. Export to a new folder.")
-        params = self.params(step, member, exact=exact)
-        with atomically(target) as scratch:
-            write_checkpoint(scratch, params)
+        """Write one member's parameters at one step.
+
+        A `path` that ends in `.safetensors` or `.npz` gets that format, with dotted names. Any
+        other becomes the folder of an ordinary Orbax checkpoint.
+        """
+        target = export_path(path)
+        write_params(target, self._flat_params(step, member, exact))
         return target
 
     def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
@@ -191,6 +201,13 @@ class Run:
         ]
         stored = {member: records.stored_timeline(member) for member in records.members(None)}
         found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
+        warn_of_corrections(records)
+        if false := [member for member, got in found.items() if has_false_outcome(records, got)]:
+            warnings.warn(
+                f"The stored timelines of members {false} end in a phase whose rule fails at their "
+                "last step. Repeat the command that made the run to judge them again.",
+                stacklevel=2,
+            )
         if missing := [member for member in stored if member not in found]:
             from jaxattn.analysis.tracker import track
             from jaxattn.training.workers import in_parallel
@@ -208,6 +225,7 @@ class Run:
         """Across seeds: each condition's median transition step, interval and censored count."""
         from jaxattn.analysis.seeds import transition_statistics
 
+        warn_of_twins(self._records)
         return transition_statistics(self.phases(**thresholds), confidence)
 
     def aligned(
@@ -217,10 +235,15 @@ class Run:
         **thresholds: Any,
     ) -> xr.Dataset:
         """`metrics`, or other `results`, against the steps since each member's transition."""
+        import xarray as xr
+
         from jaxattn.analysis.seeds import align
 
         results, timelines = self.metrics if results is None else results, self.phases(**thresholds)
-        origins = [timelines[member].transition_step for member in results.member.values]
+        if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
+            raise InputError("results must be a dataset over member and step, as `replay` gives.")
+        members = map(self._records.member, results.member.values)
+        origins = [timelines[member].transition_step for member in members]
         return align(results, origins, offsets)
 
     def replay(
@@ -239,15 +262,19 @@ class Run:
         `overrides` runs the same weights under other settings, such as longer examples or a mask.
         """
         from jaxattn.analysis.replay import read_probes
+        from jaxattn.api.preflight import warn_of_few_examples, warn_of_idle_settings
         from jaxattn.api.progress import Reporter
 
         probes, chosen = read_probes(probe), self._records.members(members)
         by_group, lanes = self._steps_by_group(steps, chosen), self._records.by_group(chosen)
         total = sum(len(by_group[group]) * len(lanes[group]) for group in lanes)
+        replayer, overrides = self._replayer(), overrides or {}
+        configs = [replayer.changed(member, overrides)[0] for member in chosen]
+        warn_of_idle_settings(probes)
+        warn_of_few_examples(probes, min(config.evaluate.examples for config in configs))
         with Reporter(progress).bar("Replaying", total) as advance:
-            tables = self._replayer().replay(
-                probes, by_group, lanes, overrides or {}, exact, advance
-            )
+            tables = replayer.replay(probes, by_group, lanes, overrides, exact, advance)
+        replayer.warn_of_idle_overrides(chosen, overrides, probes)
         return self._dataset(tables, chosen)
 
     def fork(
@@ -272,10 +299,22 @@ class Run:
         parents, replayer = self._records.members(members), self._replayer()
         for group in self._records.by_group(parents):
             (step,) = self._records.steps([step], [group])
-        request = fork_request(replayer, step, overrides or {}, parents, exact)
-        launch = Launch(request, RunFolder(out), replayer.programs, progress)
+        folder = RunFolder(out)
+        begun = stored.members if (stored := folder.existing_manifest()) else []
+        request = fork_request(replayer, step, overrides or {}, parents, exact, begun)
+        launch = Launch(request, folder, replayer.programs, progress)
         launch.run(tensorboard)
         return trained_by(launch)
+
+    def _flat_params(self, step: int, member: int | None, exact: bool) -> dict[str, Any]:
+        group, lane = self._records.manifest.place(self._records.member(member))
+        steps = self._records.steps([step], [group])
+        ((block, _, is_stored),) = sources(self._records.folder.group(group), steps)
+        if is_stored:
+            table = block.params(steps, [lane])
+        else:
+            table = self._replayer().recomputed(group, steps[0], lane, exact)
+        return {name: array[0, 0, ...].copy() for name, array in table.values.items()}
 
     def _replayer(self) -> Replayer:
         from jaxattn.analysis.replay import Replayer
@@ -298,7 +337,8 @@ class Run:
 
     def _recorded(self, name: str, read: Any) -> xr.Dataset:
         groups = range(len(self._records.manifest.groups))
-        blocks = [self._records.folder.group(group).blocks() for group in groups]
+        folders = map(self._records.folder.group, groups)
+        blocks = [block.stamp() for folder in folders for block in folder.blocks()]
         if name not in self._datasets or self._datasets[name][0] != blocks:
             tables = {group: read(group) for group in groups}
             self._datasets[name] = blocks, self._dataset(tables, self._records.members(None))

@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from jaxattn.analysis import datasets
 from jaxattn.api.progress import Reporter
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
 from jaxattn.pretrained.layerwise import run_by_layer
 from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, tokenise
@@ -67,6 +68,7 @@ def score(
         tokenizer: A name or folder, for checkpoints that were saved without theirs.
         out: A folder that keeps each model's results as they finish, so that a repeat resumes.
     """
+    out = local_path(out) if out else None  # Refused now, and not after a download.
     texts, sources = _listed(prompts), _sources(model, revisions)
     written = {
         "blocks": ("sentence" if _are_built_in(texts) else 1) if blocks is None else blocks,
@@ -74,7 +76,7 @@ def score(
         "fixed_prefix": fixed_prefix,
         "bos": bos,
         "planes": planes,
-        "masked_planes": list(masked_planes),
+        "masked_planes": masked_planes,
     }
     options = validate(_Options, written)
     steps = steps_of([revision or _name(source) for source, revision in sources], steps)
@@ -120,7 +122,7 @@ def _listed(prompts: str | Prompt | Sequence[str | Prompt] | None) -> list[Promp
 
 
 def _sources(model: Any, revisions: Sequence[str] | None) -> list[tuple[ModelSource, str | None]]:
-    models = [model] if isinstance(model, str | os.PathLike | LanguageModel) else list(model)
+    models = list(model) if isinstance(model, Iterable) and not isinstance(model, str) else [model]
     listed = [revisions] if isinstance(revisions, str) else revisions
     if not models or (listed is not None and not listed):
         raise InputError("There is nothing to score. Give at least one model or revision.")
@@ -134,14 +136,14 @@ def _kept_or_measured(
     digest: str,
     prompts: list[Prompt],
     options: _Options,
-    out: str | os.PathLike | None,
+    out: Path | None,
     reporter: Reporter,
 ) -> xr.Dataset:
     bos = _usual_bos(model, prompts) if options.bos is None else options.bos
     tokenised = [tokenise(model, one, options.blocks, options.fixed_prefix, bos) for one in prompts]
     request = repr((digest, [tuple(vars(one).values()) for one in tokenised], prompts, options))
     name = f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.nc"
-    path = Path(out, "finished", name).expanduser() if out else None
+    path = out / "finished" / name if out else None
     if path and path.is_file():
         return datasets.load(path, "Delete it: it is recomputed when it is missing.")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.errors import InputError, suggest
+from jaxattn.paths import local_path
 from jaxattn.settings import Settings
 from jaxattn.settings.files import read_file
 
@@ -42,7 +43,7 @@ def read_source(source: SettingsSource | Source) -> Source:
         return Source(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Settings must be a preset's name, a file or a Config, not {source!r}.")
-    path = Path(source).expanduser()
+    path = local_path(source)
     is_name = isinstance(source, str) and path.name == source and not path.suffix
     if is_name and (path.name.lower() in presets() or not path.is_file()):
         path = preset_path(path.name)

@@ -14,6 +14,7 @@ from jaxattn.cli.caching import keep_compilations
 from jaxattn.cli.reading import ask, metrics, phases, replay, report, store, transitions
 from jaxattn.cli.scoring import score
 from jaxattn.cli.training import fork, presets, reproduce, run
+from jaxattn.cli.working import interruptible
 from jaxattn.errors import InputError, JaxattnError
 
 app = typer.Typer(
@@ -22,10 +23,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, presets, report, phases, transitions, metrics, replay, ask, fork, store):
-    app.command()(command)
-app.command()(score)
-app.command()(reproduce)
+_OF_RUNS = run, presets, report, phases, transitions, metrics, replay, ask, fork, store
+for command in (*_OF_RUNS, score, reproduce):
+    app.command()(interruptible(command))
 
 
 def _print_version(is_asked: bool) -> None:

@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -57,6 +58,10 @@ def read_members(text: str | None) -> list[int] | None:
 
 
 def read_numbers(option: str, text: str | None) -> list[int] | None:
+    if text and re.search(r",0\d", text):
+        raise InputError(
+            f"{option}: each comma in '{text}' starts a new number. Write 1,000 as 1000."
+        )
     try:
         return None if text is None else [int(part) for part in text.split(",")]
     except ValueError:

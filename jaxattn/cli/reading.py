@@ -10,6 +10,7 @@ import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,7 +25,7 @@ def report(
     trust_code: arg.TrustCode = False,
 ) -> None:
     """Write one HTML file that scrubs through training, and works offline."""
-    path = path.expanduser()
+    path = local_path(path)
     scores = path if path.suffix == ".nc" and not path.is_dir() else path / "scores.nc"
     results: Run | xr.Dataset
     if scores.is_file() and not (path / "run.json").exists():

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -43,7 +44,7 @@ def score(
     from jaxattn.report import plot_scores, save_figure
 
     listed = [name.strip() for name in revisions.split(",")] if revisions else None
-    out = out or Path("checkpoints", "scores", Path(models[-1]).resolve().name)
+    out = local_path(out or Path("checkpoints", "scores", local_path(models[-1]).resolve().name))
     results = jaxattn.score(
         models if len(models) > 1 else models[0],
         _prompts(text, prompts, facts, count),

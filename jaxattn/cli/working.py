@@ -1,20 +1,38 @@
 """What surrounds a command while the library works."""
 
+import os
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
+from functools import wraps
+from typing import Any
 
 import typer
 
 from jaxattn.errors import Interrupted
 
 
-@contextmanager
-def working() -> Iterator[None]:
-    """Keep the user's own prints out of standard output, and end an interrupted run calmly."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except Interrupted as interruption:
-        print(interruption, file=sys.stderr)
-        raise typer.Exit(1) from None
+def working() -> AbstractContextManager:
+    """Keep the user's own prints out of standard output."""
+    return redirect_stdout(sys.stderr)
+
+
+def interruptible(command: Callable[..., None]) -> Callable[..., None]:
+    """End calmly, at once and with status 1 on Ctrl-C or SIGTERM, whatever is under way."""
+
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            command(**arguments)
+        except Interrupted as interruption:
+            print(interruption, file=sys.stderr)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            print("Interrupted. What was saved is intact.", file=sys.stderr, flush=True)
+            os._exit(1)  # Python would wait for the threads that are still compiling.
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    return guarded

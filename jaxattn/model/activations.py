@@ -1,7 +1,7 @@
 """Named activation sites: reading them, and editing them as data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError, suggest
+
+BY_QUERY_AND_KEY = ("logits", "pattern")  # At the other sites, the position follows the batch.
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +33,8 @@ class Edit:
         except ValueError:
             raise InputError(
                 f"The activation at {self.site} has shape {activation.shape}, but the edit's value "
-                f"has {jnp.shape(self.value)} and its mask {jnp.shape(self.mask)}."
+                f"has {jnp.shape(self.value)} and its mask {jnp.shape(self.mask)}. A probe runs a "
+                "few examples at a time, so a model's edits must be alike for all examples."
             ) from None
         if self.basis is not None:
             basis, width = jnp.asarray(self.basis), activation.shape[-1]
@@ -45,21 +48,38 @@ class Tap:
     """Passed through one forward pass, it applies the edits and collects the activations."""
 
     def __init__(
-        self, edits: Sequence[Edit] = (), prefix: str = "", seen: dict[str, Array] | None = None
+        self,
+        edits: Sequence[Edit] = (),
+        length: int = 0,
+        prefix: str = "",
+        seen: dict[str, Array] | None = None,
     ) -> None:
-        self.edits, self.prefix = edits, prefix
+        self.edits, self.length, self.prefix = edits, length, prefix
         self.seen = {} if seen is None else seen
 
     def __call__(self, name: str, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         site = self.prefix + name
-        for edit in self.edits:
-            if edit.site == site:
-                activation = edit.apply(activation)
+        for edit in self.edits_at(name):
+            activation = self._cropped(edit, activation.shape).apply(activation)
         self.seen[site] = activation
         return activation
 
+    def edits_at(self, *names: str) -> list[Edit]:
+        return [edit for edit in self.edits if edit.site in [self.prefix + name for name in names]]
+
     def within(self, name: str) -> "Tap":
-        return Tap(self.edits, f"{self.prefix}{name}.", self.seen)
+        return Tap(self.edits, self.length, f"{self.prefix}{name}.", self.seen)
+
+    def _cropped(self, edit: Edit, shape: tuple[int, ...]) -> Edit:
+        """An edit of every position, for a site that was computed for the last few only."""
+        axis = (2 if edit.site.endswith(BY_QUERY_AND_KEY) else 1) - len(shape)
+
+        def crop(array: Any) -> Any:
+            if jnp.ndim(array) < -axis or not shape[axis] < jnp.shape(array)[axis] == self.length:
+                return array
+            return jnp.take(array, jnp.arange(self.length - shape[axis], self.length), axis)
+
+        return replace(edit, value=crop(edit.value), mask=crop(edit.mask))
 
     def require_edits_applied(self) -> None:
         for edit in self.edits:

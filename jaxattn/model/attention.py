@@ -91,8 +91,8 @@ class Attention(nn.Module):
         queries = tap("query", _split_heads(queries, self.geometry.heads))
         keys = tap("key", self._per_query_head(keys))
         values = tap("value", self._per_query_head(self.value(hidden)))
-        queries = tap("rotated_query", self.encoding.rotate(queries, at_queries, self.geometry))
-        keys = tap("rotated_key", self.encoding.rotate(keys, at_keys, self.geometry))
+        queries = tap("rotated_query", self._rotated(queries, at_queries))
+        keys = tap("rotated_key", self._rotated(keys, at_keys))
 
         content = self.kernels.product("bqhf,bkhf->bhqk", queries, keys) * keys.shape[-1] ** -0.5
         logits = tap("logits", self._adjusted(content + self._bias(queries, pairs), pairs))
@@ -116,50 +116,71 @@ class Attention(nn.Module):
         self,
         rotated_query: Float[Array, "batch head feature"],
         keys: Float[Array, "batch token #slot head feature"],
-        scale: Int[Array, " batch"] | None,
+        pairs: Pairs,
+        tap: Tap,
         features: Int[Array, " kept"] | slice = ALL_FEATURES,
     ) -> Float[Array, "batch head token token"]:
-        """The logit that the query after these tokens would give to each token in each slot.
+        """The logit that one query would give to each token in each slot.
 
-        `features` leaves the other features of the keys out of the product.
+        `features` leaves the other features of the keys out of the product. The edits of keys in
+        `tap` stay in their slots.
         """
         batch, count, _, heads, width = keys.shape
-        slots = jnp.arange(count)
-        # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors in place of n * n.
         repeated = jnp.broadcast_to(rotated_query[:, None], (batch, count, heads, width))
-        _, transposed = jax.vjp(lambda k: self.encoding.rotate(k, slots, self.geometry), repeated)
-        by_slot = transposed(repeated)[0][..., features] * width**-0.5
+        if tap.edits_at("key", "rotated_key"):
+            by_slot, keys = repeated, self._edited_in_each_slot(keys, tap)
+        else:
+            # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors and not n * n.
+            rotate = partial(self._rotated, positions=jnp.arange(count))
+            (by_slot,) = jax.vjp(rotate, repeated)[1](repeated)
+        by_slot = by_slot[..., features] * width**-0.5
         content = jnp.einsum("bshf,btshf->bhts", by_slot, keys[..., features])
-        pairs = Pairs.of(slots[-1:] + 1, slots, scale)
         return self._adjusted(content + self._bias(rotated_query[:, None], pairs), pairs)
 
-    def last_row(
+    def row_logits(
         self,
         rotated_query: Float[Array, "batch head feature"],
         rotated_keys: Float[Array, "batch key head feature"],
-        scale: Int[Array, " batch"] | None,
+        pairs: Pairs,
         features: Int[Array, " kept"] | slice,
     ) -> tuple[Float[Array, "batch head key"], Bool[Array, "1 1 key"]]:
-        """The logits of the query at the last key, from some features, and what it sees."""
-        at_keys = jnp.arange(rotated_keys.shape[1])
-        pairs, query = Pairs.of(at_keys[-1:], at_keys, scale), rotated_query[:, None]
+        """The logits of one query, from some features, and the keys that it sees."""
+        query = rotated_query[:, None]
         content = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], rotated_keys[..., features])
         logits = content * query.shape[-1] ** -0.5 + self._bias(query, pairs)
-        return self._adjusted(logits, pairs)[:, :, 0], self._visible(pairs)
+        return self._adjusted(logits, pairs)[:, :, 0], self.visible(pairs)
+
+    def visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
+        """Which keys each query sees."""
+        distance = pairs.query - pairs.key
+        earlier = distance >= (0 if self.attend_to_self else 1)
+        return earlier if self.window is None else earlier & (distance < self.window)
+
+    def _rotated(
+        self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]
+    ) -> Float[Array, "batch length head feature"]:
+        return self.encoding.rotate(vectors, positions, self.geometry)
+
+    def _edited_in_each_slot(
+        self, keys: Float[Array, "batch token #slot head feature"], tap: Tap
+    ) -> Float[Array, "batch token token head feature"]:
+        """Each token's rotated key in each slot. Edits are shaped for the whole input."""
+        slots = jnp.minimum(jnp.arange(tap.length), keys.shape[2] - 1)
+
+        def of_token(own: Array) -> Array:
+            rotated = self._rotated(tap("key", own[:, slots]), jnp.arange(tap.length))
+            return tap("rotated_key", rotated)[:, : keys.shape[1]]
+
+        return jax.vmap(of_token, 1, 1)(keys)
 
     def _pattern(
         self, logits: Float[Array, "batch head query key"], pairs: Pairs
     ) -> Float[Array, "batch head query key"]:
         """Softmax over the visible keys. A query that sees none attends to nothing."""
-        visible = self._visible(pairs)[:, None]
+        visible = self.visible(pairs)[:, None]
         return (
             self.kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
         )
-
-    def _visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
-        distance = pairs.query - pairs.key
-        earlier = distance >= (0 if self.attend_to_self else 1)
-        return earlier if self.window is None else earlier & (distance < self.window)
 
     def _adjusted(
         self, logits: Float[Array, "batch head query key"], pairs: Pairs

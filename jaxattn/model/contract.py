@@ -1,7 +1,7 @@
 """What the trainer and the probes need of a network, and a network joined to its weights."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,11 @@ class Signature:
     token_shape: tuple[int, ...]
     relation: Relation | None = None
     held_out_length: int = 0
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Those of the training examples and of the evaluation examples."""
+        return self.token_shape[0], self.held_out_length
 
 
 class Architecture(Component):
@@ -73,7 +78,7 @@ class Model:
 
     def with_edits(self, *edits: Edit) -> "Model":
         """A model that always makes these edits, so that any probe can measure it under them."""
-        return replace(self, edits=(*self.edits, *edits))
+        return replace(self, edits=(*self.edits, *_checked_edits(edits)))
 
     @property
     def module(self) -> nn.Module:
@@ -106,19 +111,26 @@ class Model:
         tokens = self._checked(inputs)
         single = tokens.ndim == len(self.signature.token_shape)
         tokens = tokens[None] if single else tokens
-        if last is not None and not 1 <= last <= tokens.shape[1]:
+        if last is not None and last not in range(1, tokens.shape[1] + 1):
             raise InputError(f"last must be from 1 to the length, {tokens.shape[1]}, not {last}.")
+        if np.shape(scale) not in ((), (1,), (len(tokens),)):
+            raise InputError(f"scale needs one number, or one for each of {len(tokens)} examples.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), len(tokens))
-        tap = Tap([*self.edits, *edits])
+        tap = Tap([*self.edits, *_checked_edits(edits)], tokens.shape[1])
         module = self._bound(self.kernels.suited_to(*tokens.shape[:2]))
         output = Output(module(tokens, scale, tap, last), tap.seen)
         tap.require_edits_applied()
         return jax.tree.map(lambda array: array[0], output) if single else output
 
     def _checked(self, inputs: Any) -> Array:
-        tokens = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+        try:
+            tokens = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+        except ValueError:
+            raise InputError(
+                "The sequences of a batch must be equally long. Call the model on each in turn."
+            ) from None
         _, *parts = self.signature.token_shape
-        rank_fits = tokens.ndim - len(parts) in (1, 2)
+        rank_fits = tokens.ndim - len(parts) in (1, 2) and tokens.size > 0
         parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
         if not (rank_fits and parts_fit and jnp.issubdtype(tokens.dtype, jnp.integer)):
             expected = ", ".join(["length", *map(str, parts)])
@@ -132,3 +144,10 @@ class Model:
             if (outside := values[(values < 0) | (values >= size)]).size:
                 raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
         return jnp.asarray(tokens)
+
+
+def _checked_edits(edits: Any) -> list[Edit]:
+    listed: list[Any] = list(edits) if isinstance(edits, Iterable) else [None]
+    if not all(isinstance(edit, Edit) for edit in listed):
+        raise InputError("Give edits as in model(x, edits=[Edit(...)]) or with_edits(Edit(...)).")
+    return listed

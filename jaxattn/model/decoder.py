@@ -1,6 +1,6 @@
 """The Linen modules of the transformer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxattn.model.activations import Tap
+from jaxattn.model.activations import Edit, Tap
 from jaxattn.model.attention import ALL_FEATURES, Attention, position_params
 from jaxattn.model.contract import Signature
 from jaxattn.model.kernels import Kernels
 from jaxattn.model.layers import Dense, Norm, capped, dropped
 from jaxattn.model.vocabulary import BareTokens
-from jaxattn.positions import Geometry
+from jaxattn.positions import Geometry, Pairs
 
 if TYPE_CHECKING:
     from jaxattn.model.transformer import Transformer
@@ -167,34 +167,40 @@ class Decoder(nn.Module):
         self,
         activations: dict[str, Array],
         layer: int,
-        query: int,
+        slots: int,
+        query: int | Int[Array, ""],
         scale: Int[Array, " batch"] | None,
+        edits: Sequence[Edit],
         features: Int[Array, " kept"] | slice = ALL_FEATURES,
     ) -> Float[Array, "batch head token slot"]:
-        """The logit that position `query` would give to each earlier token in each earlier slot.
+        """The logit that position `query` would give to each of the first tokens in each slot.
 
         An added position embedding stays in its slot, and the rest of the hidden vector moves.
         """
-        block = self.layer[layer]
-        moved = activations[f"layer_{layer}.input"][:, :query, None]
-        added = self._position_embedding(query)
+        block, entering = self.layer[layer], activations[f"layer_{layer}.input"]
+        moved, added = entering[:, :slots, None], self._position_embedding(slots)
         if added is not None and (self.settings.residual or layer == 0):
             moved = moved + (added[None, :] - added[:, None])[None]
         rotated_query = activations[f"layer_{layer}.rotated_query"][:, query]
-        return block.attention.slot_logits(rotated_query, block.keys(moved), scale, features)
+        pairs = Pairs.of(jnp.array([query]), jnp.arange(slots), scale)
+        tap = Tap(edits, entering.shape[1]).within(f"layer_{layer}")
+        return block.attention.slot_logits(rotated_query, block.keys(moved), pairs, tap, features)
 
     def attention_row(
         self,
         activations: dict[str, Array],
         layer: int,
-        query: int,
+        slots: int,
+        query: int | Int[Array, ""],
         scale: Int[Array, " batch"] | None,
         features: Int[Array, " kept"] | slice,
     ) -> tuple[Float[Array, "batch head key"], Float[Array, "batch head"]]:
         """Position `query`'s attention if heads had only these features, and its logits' spread."""
         rotated_query = activations[f"layer_{layer}.rotated_query"][:, query]
-        keys = activations[f"layer_{layer}.rotated_key"][:, : query + 1]
-        logits, visible = self.layer[layer].attention.last_row(rotated_query, keys, scale, features)
+        keys = activations[f"layer_{layer}.rotated_key"][:, : slots + 1]
+        pairs = Pairs.of(jnp.array([query]), jnp.arange(slots + 1), scale)
+        attention = self.layer[layer].attention
+        logits, visible = attention.row_logits(rotated_query, keys, pairs, features)
         return jax.nn.softmax(logits, where=visible), logits.std(axis=-1, where=visible)
 
     def _bare(self, parts: Int[Array, "batch length part"]) -> BareTokens | None:

@@ -77,6 +77,11 @@ class Transformer(Architecture):
             raise ValueError("a tied readout has no bias. Make one of the two false.")
         return self
 
+    def idle(self) -> dict[str, str]:
+        of_mlp = () if self.mlp_width else ("mlp_gate", "mlp_bias", "activation", "block")
+        of_norm = ("norm_epsilon", "output_norms") if self.norm == "none" else ()
+        return dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
+
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
 

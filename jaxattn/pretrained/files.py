@@ -1,38 +1,27 @@
 """A model's files, from a local folder or the Hugging Face Hub. None is code or a pickle."""
 
-import importlib
 import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, extra
+from jaxattn.paths import local_path
 from jaxattn.settings.files import read_text
 
 _MAX_JSON_BYTES = 10_000_000
 _WEIGHTS = "model.safetensors"
 
 
-def extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(
-            f"Pretrained models need {name}, from the `pretrained` extra. In a clone of jaxattn, "
-            "run: pip install '.[pretrained]'"
-        ) from None
-
-
 class ModelFiles:
     def __init__(self, source: str | os.PathLike, revision: str | None = None) -> None:
-        self.source, self.revision, path = str(source), revision, Path(source).expanduser()
-        self.folder = path if os.path.isdir(path) else None  # noqa: PTH112 (names may be too long)
+        self.source, self.revision, path = str(source), revision, local_path(source)
+        self.folder = path if path.is_dir() else None
         looks_local = not isinstance(source, str) or source.startswith((".", "/", "~"))
         if not self.folder and (looks_local or os.path.lexists(path)):
             raise InputError(f"{source} is not a folder. Give the one that holds config.json.")

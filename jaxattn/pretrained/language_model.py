@@ -9,15 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from rich.filesize import decimal
 
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, extra
 from jaxattn.model import Model, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
-from jaxattn.pretrained.files import ModelFiles, count_weights, extra, read_tensors
+from jaxattn.pretrained.files import ModelFiles, count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
-from jaxattn.training.memory import available_memory
+from jaxattn.training.memory import available_memory, require_memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,11 +78,8 @@ def load(
     described = describe(files.read_json(files.require("config.json")), name)
     loaded_tokenizer = _tokenizer(ModelFiles(tokenizer) if tokenizer else files)
     shards = files.shards()
-    if (least := 4 * sum(map(count_weights, shards))) > available_memory():
-        raise InputError(
-            f"{name} needs at least {decimal(least)} of memory and {decimal(available_memory())} "
-            "is free. Use a smaller model or a larger machine."
-        )
+    least, mend = 4 * sum(map(count_weights, shards)), "Use a smaller model or a larger machine."
+    require_memory(name, least, available_memory(), mend)
     tensors = (tensor for shard in shards for tensor in read_tensors(shard))
     model = convert(described, tensors, name)
     return LanguageModel(name, model, loaded_tokenizer, described.bos_token)

@@ -5,7 +5,7 @@ The usual probes measure it, and all layers share a compilation.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model, Signature, Transformer
 from jaxattn.probes import Labelled, PlaneScores, Scores
-from jaxattn.training.compiling import pinned_numerics
+from jaxattn.training.compiling import Compiled, pinned_numerics
+from jaxattn.training.devices import seats
 
 
 def run_by_layer(
@@ -36,19 +37,36 @@ def run_by_layer(
         )
     shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}
     with pinned_numerics():
-        ids, results = jnp.array([tokens]), []
+        ids, results, device = jnp.array([tokens]), [], seats()[0]
         hidden = jnp.asarray(shared["tokens"]["embedding"])[ids] * whole.embedding_scale
         for layer in range(whole.layers):
             single = whole.model_copy(update={"layers": 1, "windows": (whole.window(layer),)})
             params = shared | {"layer_0": model.params[f"layer_{layer}"]}
-            hidden, logits, found = _one_layer(single, model.signature, probes, params, ids, hidden)
+            shapes = jax.tree.structure(params), tuple(map(np.shape, jax.tree.leaves(params)))
+            compiled = _compiled(single, model.signature, probes, len(tokens), *shapes)
+            hidden, logits, found = compiled(device, params, ids, hidden)
             results.append(jax.device_get(found))
             on_layer(1)
         log_probabilities = np.asarray(jax.nn.log_softmax(logits))
     return log_probabilities, {name: _joined([one[name] for one in results]) for name in results[0]}
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@lru_cache(maxsize=64)  # As `jax.jit` would, for the prompts and checkpoints that follow.
+def _compiled(
+    architecture: Transformer,
+    signature: Signature,
+    probes: tuple[Scores | PlaneScores, ...],
+    length: int,
+    structure: Any,
+    shapes: tuple[tuple[int, ...], ...],
+) -> Compiled:
+    floats = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    params = structure.unflatten(map(floats, shapes))
+    inputs = jax.ShapeDtypeStruct((1, length), jnp.int32), floats((1, length, architecture.width))
+    function = partial(_one_layer, architecture, signature, probes)
+    return Compiled(function, params, *inputs, effort="large")
+
+
 def _one_layer(
     architecture: Transformer,
     signature: Signature,

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 from jaxattn.pretrained.language_model import LanguageModel
 from jaxattn.settings.files import read_text
 
@@ -39,7 +40,7 @@ class BuiltInPrompt(Prompt):
 
 def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
     """Prompts such as `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`."""
-    if not 2 <= facts <= MAX_FACTS or not 1 <= count <= MAX_PROMPTS:
+    if facts not in range(2, MAX_FACTS + 1) or count not in range(1, MAX_PROMPTS + 1):
         raise InputError(
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
             f"not {facts} and {count}."
@@ -59,7 +60,7 @@ def read_prompts(path: str | os.PathLike) -> list[Prompt]:
 
     In JSON, a prompt is a string, or an object with `text` and perhaps `answer`.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     text, kind = read_text(path, _MAX_FILE_BYTES), path.suffix.lower()
     if kind in (".csv", ".tsv", ".xlsx") or "\0" in text:
         raise InputError(f"{path} is not a list of prompts. Save it as text, one on each line.")

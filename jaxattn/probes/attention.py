@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer
+from jaxattn.probes.sites import unpadded
 from jaxattn.tasks import Task
 
 
@@ -60,7 +61,8 @@ def _attention_on(targets: Callable[[Example], Array], model: Model, examples: E
     """Total attention on the target keys, averaged over the queries that have any."""
 
     def totals(batch: Example) -> tuple[Array, Array]:
-        patterns, chosen = by_layer(model(batch).activations, "pattern"), targets(batch)
+        patterns = by_layer(model(batch).activations, "pattern")
+        chosen = targets(batch) & unpadded(batch)[:, :, None]
         attention = jnp.sum(patterns * chosen[:, None, None], axis=(-2, -1))
         return attention, chosen.any(axis=-1).sum(axis=-1)
 

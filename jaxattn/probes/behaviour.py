@@ -36,7 +36,8 @@ def gives(
     examples: Example,
 ) -> Bool[Array, " batch"]:
     """Whether the model gives `answer` at every position that counts in `examples`."""
-    return _everywhere(per_answer(task.matches, logits, answer), examples)
+    is_answer = ~jnp.isnan(logits).any(axis=-1)  # The argmax of NaN is the first class.
+    return _everywhere(per_answer(task.matches, logits, answer) & is_answer, examples)
 
 
 def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
@@ -97,6 +98,9 @@ class Answer(Probe):
 
     name = "answer"
     text: str
+
+    def idle(self) -> dict[str, str]:
+        return {"examples": "the probe answer"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         if examples.answer.dtype.kind == "f":

@@ -14,7 +14,9 @@ from pydantic import PositiveInt
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.examples import Example
-from jaxattn.probes.contract import Probe
+from jaxattn.model import Model
+from jaxattn.probes.contract import Labelled, Probe
+from jaxattn.randomness import seeded_key
 from jaxattn.tasks.contract import Task, completed
 
 OTHER_EXAMPLE = "other_example"
@@ -38,6 +40,12 @@ class SelectiveProbe(Probe):
 
     examples: PositiveInt | None = 256
     where: str | tuple[str, ...] = ()
+
+    def __call__(self, model: Model, task: Task, examples: Example) -> dict[str, Labelled]:
+        if self.where and model.edits:
+            # `where` reorders the examples. An edit with a row for each fails on a single one.
+            jax.eval_shape(model, examples[:1])
+        return super().__call__(model, task, examples)
 
     def choose(self, examples: Example) -> Example:
         """Shapes are static, so if too few qualify, the rest stay with their masks false."""
@@ -76,7 +84,7 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
         return {name: completed(one) for name, one in task.counterfactuals(example, key).items()}
 
     # Always the same keys, so that every member and step sees the same counterfactuals.
-    kinds = of_each(made, examples, jax.random.split(jax.random.key(0), len(examples)))
+    kinds = of_each(made, examples, jax.random.split(seeded_key(0), len(examples)))
     kinds[OTHER_EXAMPLE] = others(examples)
     kind = kind or next(iter(kinds))
     if kind not in kinds:
@@ -96,5 +104,13 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
 
 
 def others(examples: Example) -> Example:
-    """For each example, the next of those that count. `choose` has put them first."""
-    return examples[(jnp.arange(len(examples)) + 1) % jnp.maximum(counts(examples).sum(), 1)]
+    """For each example, the next that counts and has its query at the same position.
+
+    Its mask is false where there is none. Another length would put padding under the query.
+    """
+    kinds = jnp.where(counts(examples), examples.query_positions(), -1)
+    order = jnp.argsort(kinds, stable=True)
+    first, end = (jnp.searchsorted(kinds[order], kinds, side) for side in ("left", "right"))
+    following = jnp.argsort(order) + 1
+    chosen = examples[order[jnp.where(following < end, following, first)]]
+    return replace(chosen, mask=jnp.asarray(chosen.mask) & (end - first > 1)[:, None])

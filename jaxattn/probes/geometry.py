@@ -7,8 +7,9 @@ from pydantic import PositiveInt
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
-from jaxattn.positions import RoPE
+from jaxattn.positions import Pairs, RoPE
 from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
+from jaxattn.probes.sites import at_queries, may_be_padded, unpadded
 from jaxattn.tasks import Task
 
 
@@ -23,18 +24,25 @@ def discrepancy(logits: Float[Array, "*axes key"]) -> Float[Array, "*axes"]:
 
 
 class Discrepancy(Probe):
-    """Each head's mean `discrepancy` at the last query, and `worst_discrepancy`, its least."""
+    """Each head's mean `discrepancy` over the keys that the query sees.
+
+    `worst_discrepancy` is the least over the examples.
+    """
 
     name = "discrepancy"
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        visible = None if transformer_of(model, self).attend_to_self else -1
+        transformer_of(model, self)
 
         def gaps(batch: Example) -> Array:
-            activations = model(batch, last=1).activations
-            rows = {site: value[..., -1, :visible] for site, value in activations.items()}
-            return discrepancy(by_layer(rows, "logits"))
+            activations = model(batch, last=None if may_be_padded(batch) else 1).activations
+            logits = by_layer(at_queries(activations, batch), "logits")
+            pairs = Pairs.of(batch.query_positions(), jnp.arange(logits.shape[-1]))
+            by_key = [block.attention.visible(pairs)[0] for block in model.module.layer]
+            visible = jnp.stack(by_key, axis=1)[:, :, None]
+            top = logits.max(axis=-1, keepdims=True, where=visible, initial=-jnp.inf)
+            return discrepancy(jnp.where(visible, logits, top))
 
         found, axes = examples.in_batches(gaps), ["layer", "head"]
         return {
@@ -44,7 +52,7 @@ class Discrepancy(Probe):
 
 
 class QueriesAndKeys(Probe):
-    """The last `rotated_query` and every `rotated_key`, as points in each RoPE plane."""
+    """The `rotated_query` and each `rotated_key` up to it, as points in each RoPE plane."""
 
     name = "queries_and_keys"
     examples: PositiveInt | None = 4
@@ -57,8 +65,9 @@ class QueriesAndKeys(Probe):
             model(examples).activations,
             encoding.plane_features(model.module.geometry),
         )
-        queries = by_layer(activations, "rotated_query")[:, :, -1][..., planes]
+        queries = by_layer(at_queries(activations, examples), "rotated_query")[..., planes]
         keys = by_layer(activations, "rotated_key")[..., planes]
+        keys = jnp.where(unpadded(examples)[:, None, :, None, None, None], keys, jnp.nan)
         inner, labels = ["head", "plane", "axis"], {"axis": ["x", "y"]}
         return {
             "rotated_query": Labelled(queries, ["example", "layer", *inner], labels),

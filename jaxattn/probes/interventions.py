@@ -1,6 +1,7 @@
 """Causal maps: replace one cell of an activation at a time, and see what the answer does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import jax
@@ -21,7 +22,15 @@ from jaxattn.probes.counterfactuals import (
     of_each,
     others,
 )
-from jaxattn.probes.sites import Axis, Cells, by_position, mask_of, role_positions, sites_named
+from jaxattn.probes.sites import (
+    Axis,
+    Cells,
+    by_position,
+    mask_of,
+    role_positions,
+    sites_named,
+    unpadded,
+)
 from jaxattn.tasks import Task
 
 Logits = Float[Array, "batch answer output"]
@@ -135,8 +144,8 @@ class _Intervention(SelectiveProbe):
         by = ["head" if has_heads else "position"] if by is None else list(dict.fromkeys(by))
         if "head" in by and not has_heads:
             raise InputError(f"The site {self.site} has no heads. Set by=position or by=role.")
-        roles, everywhere = of_each(task.roles, examples), jnp.ones(examples.tokens.shape[:2], bool)
-        within = role_positions(roles, self.at) if self.at else everywhere
+        roles = of_each(task.roles, examples)
+        within = role_positions(roles, self.at) if self.at else unpadded(examples)
         heads = by_position(*first).shape[2] if has_heads else 1
         return Cells.cut(by, list(sites), heads, roles, within)
 
@@ -191,11 +200,18 @@ class Ablate(_Intervention):
     metric: Literal["loss", "accuracy"] = "loss"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        if self.source == "resample":
+            donors = others(examples)
+            examples = replace(examples, mask=counts(donors)[:, None] & jnp.asarray(examples.mask))
+
         def replacement(site: str, clean: Array) -> Array:
             if self.source == "resample":
-                return model(others(examples), last=examples.answer.shape[1]).activations[site]
-            shares = counts(examples) / counts(examples).sum()
-            return jnp.tensordot(shares, clean, 1)[None] * (self.source == "mean")
+                return model(donors, last=examples.answer.shape[1]).activations[site]
+            rows = by_position(site, clean)
+            present = (unpadded(examples) & counts(examples)[:, None])[:, -rows.shape[1] :]
+            shares = present / jnp.maximum(present.sum(axis=0, keepdims=True), 1)
+            mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
+            return by_position(site, mean) * (self.source == "mean")
 
         found = self._map(model, task, examples, examples, replacement)
         return {

@@ -21,6 +21,9 @@ class Labels(Probe):
     name = "labels"
     examples: PositiveInt | None = 1
 
+    def idle(self) -> dict[str, str]:
+        return {"examples": "the probe labels, which reads the first"}
+
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         settings = transformer_of(model, self)
         if not isinstance(encoding := settings.position, LabelledEncoding):

@@ -19,6 +19,7 @@ from jaxattn.probes.behaviour import gives
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import SelectiveProbe, counterfactuals_of, counts, of_each
 from jaxattn.probes.sites import role_positions, sites_named
+from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
 
 _FIT_STEPS = 300
@@ -76,7 +77,7 @@ class _Reader(SelectiveProbe):
     Attributes:
         concept: One of the task's `concepts`.
         site: A site without heads, in each layer in turn.
-        at: The role whose last position is read. By default, the last position of all.
+        at: The role whose last position is read. By default, each example's query.
         components: Principal components that the classifier may use. By default, all.
         penalty: On the L1 norm of its weights.
     """
@@ -92,7 +93,7 @@ class _Reader(SelectiveProbe):
         """-1 where an example lacks the role."""
         length = examples.tokens.shape[1]
         if self.at is None:
-            return jnp.full(len(examples), length - 1)
+            return examples.query_positions()
         held = role_positions(of_each(task.roles, examples), self.at)
         return jnp.max(jnp.where(held, jnp.arange(length)[None], -1), axis=1)
 
@@ -169,7 +170,7 @@ class Subspace(_Reader):
         for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
             classifier, accuracy = self._fitted(task, vectors, labels)
             basis = self._leading_directions(classifier)
-            key, is_found = jax.random.key(layer), basis.any(axis=0, keepdims=True)
+            key, is_found = seeded_key(layer), basis.any(axis=0, keepdims=True)
             random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0] * is_found
             rows[layer] = {
                 "subspace_basis": basis.T,

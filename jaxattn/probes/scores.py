@@ -1,7 +1,7 @@
 """Positional and symbolic scores of whole heads, and of each RoPE plane."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,9 +14,11 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import Model
+from jaxattn.model import Edit, Model
+from jaxattn.model.activations import BY_QUERY_AND_KEY
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
+from jaxattn.probes.sites import may_be_padded
 from jaxattn.probes.swaps import Blocks, swap_scores
 from jaxattn.tasks import Task
 
@@ -25,7 +27,8 @@ class _SwapProbe(Probe):
     """
     Attributes:
         temperature: Small values put all the weight on the most unequal pair of slots.
-        query: The position whose attention is scored. Negative values count from the end.
+        query: The position whose attention is scored. Negative values count back from
+            each example's last answer, which is -1.
         fixed_prefix: Leading tokens that are never swapped.
         block_size: Swap blocks of this many tokens, the last of which may be shorter, or blocks of
             these sizes.
@@ -46,14 +49,46 @@ class _SwapProbe(Probe):
 
     def of(self, model: Model, examples: Example) -> dict[str, Labelled]:
         """Scores need no task."""
-        blocks = self.blocks(examples.tokens.shape[1])
-        results = examples.in_batches(
-            lambda batch: self._per_example(model, batch, blocks), size=32
-        )
+        self._require_visible(model.edits)
+        longest = self.blocks(examples.tokens.shape[1])
+
+        def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
+            (last,) = example[None].query_positions()
+            blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
+            results = self._per_example(model, example[None], blocks)
+            has_pair = self._swappable(model, blocks).sum(axis=-1).min() >= 2
+            return {name: one[0] for name, one in results.items()}, has_pair & (self.query <= last)
+
+        def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
+            if may_be_padded(batch):
+                return jax.vmap(of_one)(batch)
+            return self._per_example(model, batch, longest), jnp.ones(len(batch), bool)
+
+        if self._swappable(model, longest).sum(axis=-1).min() < 2:
+            narrowest = min(filter(None, transformer_of(model, self).windows or ()))
+            raise InputError(
+                f"A window of {narrowest} tokens holds fewer than two blocks to swap. Use smaller "
+                "blocks."
+            )
+        results, scored = examples.in_batches(of_batch, size=32)
         return {
-            name: Labelled(values.mean(axis=0), ["layer", "head", "plane"][: values.ndim - 1])
+            name: Labelled(
+                jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
+                ["layer", "head", "plane"][: values.ndim - 1],
+            )
             for name, values in results.items()
         }
+
+    def _require_visible(self, edits: Sequence[Edit]) -> None:
+        for edit in edits:
+            if edit.site.endswith(self._sites_past_the_formula()):
+                raise InputError(
+                    f"Scores follow from queries and keys, so they cannot see an edit of "
+                    f"{edit.site}. Edit that layer's queries or keys instead."
+                )
+
+    def _sites_past_the_formula(self) -> tuple[str, ...]:
+        return BY_QUERY_AND_KEY
 
     def blocks(self, length: int) -> Blocks:
         query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
@@ -68,19 +103,16 @@ class _SwapProbe(Probe):
             )
         if edges[-1] != query:
             raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
-        return Blocks(tuple(edges))
+        return Blocks(tuple(edges), query)
 
-    def _swappable(self, model: Model, blocks: Blocks) -> Bool[np.ndarray, "1 layer 1 block"]:
-        """The blocks that lie wholly inside each layer's window."""
-        settings, query = transformer_of(model, self), blocks.edges[-1]
+    def _swappable(
+        self, model: Model, blocks: Blocks
+    ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
+        """The blocks that lie before the query, and wholly inside each layer's window."""
+        settings = transformer_of(model, self)
         reach = np.array([settings.window(layer) or np.inf for layer in range(settings.layers)])
-        inside = query - np.array(blocks.edges[:-1]) < reach[:, None]
-        if inside.sum(axis=1).min() < 2:
-            raise InputError(
-                f"A window of {reach.min():.0f} tokens holds fewer than two blocks to swap. "
-                "Use smaller blocks."
-            )
-        return inside[None, :, None]
+        distances = blocks.query - np.array([blocks.edges[:-1]])
+        return ((distances > 0) & (distances < reach[:, None]))[None, :, None]
 
 
 def _of_each_layer(model: Model, method: Callable, activations: dict, *arguments: Any) -> Any:
@@ -104,13 +136,16 @@ class Scores(_SwapProbe):
     name = "scores"
     level: Literal["layer", "input"] = "layer"
 
+    def _sites_past_the_formula(self) -> tuple[str, ...]:
+        return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
+
     def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
-        swappable, query = self._swappable(model, blocks), blocks.edges[-1]
+        swappable, query = self._swappable(model, blocks), blocks.query
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
-            method = model.module.slot_logits
-            moved = blocks.moved(_of_each_layer(model, method, activations, query, batch.scale))
+            arguments = activations, blocks.edges[-1], query, batch.scale, model.edits
+            moved = blocks.moved(_of_each_layer(model, model.module.slot_logits, *arguments))
         else:
             moved = _moved_at_input(model, batch, blocks)
         means = blocks.mean(attention)
@@ -119,7 +154,9 @@ class Scores(_SwapProbe):
             "positional": positional,
             "symbolic": symbolic,
             "entropy": entr(attention).sum(axis=-1),
-            "swappable_attention": jnp.sum(means * (swappable * np.diff(blocks.edges)), axis=-1),
+            "swappable_attention": jnp.sum(
+                means * (swappable * blocks.sizes[None, None, None]), axis=-1
+            ),
         }
         if self.fixed_prefix:
             results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
@@ -130,17 +167,16 @@ def _moved_at_input(
     model: Model, batch: Example, blocks: Blocks
 ) -> Float[Array, "batch layer head token block"]:
     """`Blocks.moved`, from reruns. Scores only compare logits that come from the same rerun."""
-    length, query = batch.tokens.shape[1], blocks.edges[-1]
+    length, query = batch.tokens.shape[1], blocks.query
     pairs = np.transpose(np.triu_indices(len(blocks), k=1))
-    orders = np.stack(
-        [np.arange(length), *(blocks.swapped_order(i, j, length) for i, j in pairs.tolist())]
-    )
+    swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(jnp.asarray(pairs))
+    orders = jnp.concatenate([jnp.arange(length)[None], swapped])
     rerun_of = np.zeros((len(blocks), len(blocks)), int)
     rerun_of[tuple(pairs.T)] = rerun_of[tuple(pairs.T[::-1])] = 1 + np.arange(len(pairs))
 
     def logits(order: Array) -> Float[Array, "batch layer head slot"]:
-        swapped = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
-        return by_layer(model(swapped).activations, "logits")[..., query, :]
+        reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
+        return by_layer(model(reordered).activations, "logits")[..., query, :]
 
     reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
     return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]
@@ -165,13 +201,16 @@ class PlaneScores(_SwapProbe):
 
     def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
         swappable, module = self._swappable(model, blocks), model.module
-        shared = model(batch).activations, blocks.edges[-1], batch.scale
+        shared = model(batch).activations, blocks.edges[-1], blocks.query, batch.scale
 
         def score(features: Int[Array, " kept"]) -> dict[str, Array]:
-            moved = blocks.moved(_of_each_layer(model, module.slot_logits, *shared, features))
+            logits = _of_each_layer(model, module.slot_logits, *shared, model.edits, features)
             attention, spread = _of_each_layer(model, module.attention_row, *shared, features)
             positional, symbolic = swap_scores(
-                blocks.pooled(moved), blocks.mean(attention), self.temperature, swappable
+                blocks.pooled(blocks.moved(logits)),
+                blocks.mean(attention),
+                self.temperature,
+                swappable,
             )
             return {"positional": positional, "symbolic": symbolic, "share": spread}
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxattn.errors import InputError, suggest
+from jaxattn.examples import Example
+from jaxattn.model.activations import BY_QUERY_AND_KEY
 
 Axis = Literal["head", "position", "role"]
-
-_BY_QUERY_AND_KEY = ("logits", "pattern")
 
 
 def sites_named(name: str, activations: Mapping[str, Array]) -> dict[int, str]:
@@ -31,7 +31,25 @@ def sites_named(name: str, activations: Mapping[str, Array]) -> dict[int, str]:
 
 def by_position(site: str, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
     """To or from (batch, position, head, ...). Logits and patterns have the head first."""
-    return array.swapaxes(1, 2) if site.endswith(_BY_QUERY_AND_KEY) else array
+    return array.swapaxes(1, 2) if site.endswith(BY_QUERY_AND_KEY) else array
+
+
+def may_be_padded(examples: Example) -> bool:
+    """Whether the examples' queries can differ in position, which their shapes alone decide."""
+    return examples.mask is not None and examples.mask.size > len(examples)
+
+
+def unpadded(examples: Example) -> Bool[Array, "batch length"]:
+    """Each example's positions up to and including its query."""
+    return jnp.arange(examples.tokens.shape[1])[None] <= examples.query_positions()[:, None]
+
+
+def at_queries(
+    activations: Mapping[str, Array], examples: Example
+) -> dict[str, Float[Array, "batch ..."]]:
+    """Each site at each example's own query. The final layer may hold the last positions only."""
+    rows = jnp.arange(len(examples)), examples.query_positions() - examples.tokens.shape[1]
+    return {site: by_position(site, array)[rows] for site, array in activations.items()}
 
 
 def role_positions(roles: Mapping[str, Array], name: str) -> Bool[Array, "batch length"]:

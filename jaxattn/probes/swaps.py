@@ -1,6 +1,7 @@
 """The arithmetic of swapping slots, or blocks of slots (Urrutia et al., 2511.11579)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ def swap_scores(
     slot_logits: Float[Array, "*axes slot slot"],
     attention: Float[Array, "*axes slot"],
     temperature: float,
-    swappable: Bool[np.ndarray, "*#axes slot"] | None = None,
+    swappable: Bool[np.ndarray | Array, "*#axes slot"] | None = None,
 ) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
     """The positional and symbolic score, from M[token, slot] and the query's attention D.
 
@@ -44,7 +45,7 @@ def _second_component(lead: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
 def _pair_weights(
     attention: Float[Array, "*axes slot"],
     temperature: float,
-    swappable: Bool[np.ndarray, "*#axes slot"] | None,
+    swappable: Bool[np.ndarray | Array, "*#axes slot"] | None,
 ) -> Float[Array, "*axes slot slot"]:
     """The softmax's numerators. The widest gap is that between the most and least attended slot."""
     counted = np.ones((1,) * attention.ndim, bool) if swappable is None else swappable
@@ -67,29 +68,46 @@ class Blocks:
 
     When two blocks of unequal size swap, what lies between them shifts. So a block that moves
     forward takes its partner's end, and one that moves back takes its partner's start.
+
+    The blocks are cut off at `query`. It is traced where each example has a query of its own.
     """
 
     edges: tuple[int, ...]
+    query: int | Int[Array, ""]
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def destinations(self) -> Int[np.ndarray, "token block"]:
-        """The slot of each swappable token when its block swaps with each block."""
-        edges = np.array(self.edges)
-        tokens = np.arange(edges[0], edges[-1])[:, None]
-        own, partner = self.owners()[:, None], np.arange(len(self))
-        back, forward = edges[partner] - edges[own], edges[partner + 1] - edges[own + 1]
-        return tokens + np.where(partner <= own, back, forward)
+    @property
+    def _xp(self) -> Any:
+        """NumPy while the query is static, so that all that follows from it is a constant."""
+        return np if isinstance(self.query, int) else jnp
 
-    def swapped_order(self, first: int, second: int, length: int) -> Int[np.ndarray, " slot"]:
-        """Which token stands in each slot after two blocks swap."""
-        pieces = np.split(np.arange(length), self.edges)
-        pieces[1 + first], pieces[1 + second] = pieces[1 + second], pieces[1 + first]
-        return np.concatenate(pieces)
+    @property
+    def bounds(self) -> Int[np.ndarray | Array, " edge"]:
+        return self._xp.minimum(np.array(self.edges), self.query)
+
+    @property
+    def sizes(self) -> Int[np.ndarray | Array, " block"]:
+        return self._xp.diff(self.bounds)
+
+    def destinations(self) -> Int[np.ndarray | Array, "token block"]:
+        """The slot of each swappable token when its block swaps with each block."""
+        bounds, own, partner = self.bounds, self.owners()[:, None], np.arange(len(self))[None]
+        back, forward = bounds[partner] - bounds[own], bounds[partner + 1] - bounds[own + 1]
+        return self._tokens()[:, None] + self._xp.where(partner <= own, back, forward)
+
+    def swapped_order(self, pair: Int[Array, " 2"], length: int) -> Int[Array, " slot"]:
+        """Which token stands in each slot after an earlier block and a later one swap."""
+        slots, bounds = jnp.arange(length), jnp.asarray(self.bounds)
+        (start, later), (earlier_size, later_size) = bounds[pair], jnp.diff(bounds)[pair]
+        end = later + later_size
+        regions = [start, start + later_size, end - earlier_size, end]
+        shifts = [0, later - start, earlier_size - later_size, start - (end - earlier_size)]
+        return slots + jnp.select([slots < limit for limit in regions], shifts)
 
     def mean(self, attention: Float[Array, "*axes slot"]) -> Float[Array, "*axes block"]:
-        return attention[..., self.edges[0] : self.edges[-1]] @ jnp.asarray(self._shares().T)
+        return attention[..., self.edges[0] : self.edges[-1]] @ jnp.asarray(self._shares())
 
     def moved(
         self, slot_logits: Float[Array, "*axes slot slot"]
@@ -98,23 +116,30 @@ class Blocks:
         start, end = self.edges[0], self.edges[-1]
         if len(self) == end - start:
             return slot_logits[..., start:end, start:end]
-        tokens = np.arange(start, end)[:, None]
-        return slot_logits[..., tokens, self.destinations()]
+        return slot_logits[..., self._tokens()[:, None], self.destinations()]
 
     def pooled(self, moved: Float[Array, "*axes token block"]) -> Float[Array, "*axes block block"]:
         """M for whole blocks. Mean attention needs the log-mean-exp of logits, not their mean."""
+        xp = self._xp
+        if xp is jnp:  # An encoding may give anything, even NaN, for a key after the query.
+            is_before = (self._tokens() < self.query)[:, None] & (self.sizes > 0)[None]
+            moved = jnp.where(jnp.broadcast_to(is_before, moved.shape), moved, 0)
         if len(self) == moved.shape[-2]:
             return moved
-        starts, sizes = np.array(self.edges[:-1]) - self.edges[0], np.diff(self.edges)
-        places = np.arange(sizes.max())[:, None]
+        starts, sizes = np.array([self.edges[:-1]]) - self.edges[0], xp.maximum(self.sizes, 1)[None]
+        places = np.arange(np.diff(self.edges).max())[:, None]
         # Blocks are padded to one size, since a slice for each of hundreds compiles slowly.
-        padded = moved[..., starts + np.minimum(places, sizes - 1), :]
-        shares = np.where(places < sizes, -np.log(sizes), -np.inf).astype(np.float32)
+        padded = moved[..., starts + xp.minimum(places, sizes - 1), :]
+        shares = xp.where(places < sizes, -xp.log(sizes), -np.inf).astype(np.float32)
         return jax.nn.logsumexp(padded + jnp.broadcast_to(shares[..., None], padded.shape), axis=-3)
 
     def owners(self) -> Int[np.ndarray, " token"]:
         return np.repeat(np.arange(len(self)), np.diff(self.edges))
 
-    def _shares(self) -> Float[np.ndarray, "block token"]:
-        belongs = self.owners() == np.arange(len(self))[:, None]
-        return (belongs / belongs.sum(axis=1, keepdims=True)).astype(np.float32)
+    def _tokens(self) -> Int[np.ndarray, " token"]:
+        return np.arange(self.edges[0], self.edges[-1])
+
+    def _shares(self) -> Float[np.ndarray | Array, "token block"]:
+        belongs = self.owners()[:, None] == np.arange(len(self))
+        counted = (self._tokens() < self.query)[:, None] & belongs
+        return (counted / self._xp.maximum(self.sizes, 1)[None]).astype(np.float32)

@@ -14,6 +14,9 @@ class WeightNorms(Probe):
 
     name = "weight_norms"
 
+    def idle(self) -> dict[str, str]:
+        return {"examples": "the probe weight_norms"}
+
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         params = flatten_dict(model.params, sep=".")
         names = sorted(params)

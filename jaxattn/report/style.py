@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 from jaxattn.store.files import atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -73,10 +74,12 @@ def panels(rows: int, columns: int) -> tuple[Figure, Any]:
 
 
 def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
-    """Write a PNG, an SVG and a PDF, or only the one whose suffix `path` has."""
-    path = Path(path).expanduser()
+    """Write a PNG, an SVG and a PDF, or only the format that the suffix of `path` names."""
+    path = local_path(path)
+    if not isinstance(figure, Figure) or not path.name:
+        raise InputError("save_figure needs a Matplotlib figure, and then the name of a file.")
     each = [path.with_name(path.name + suffix) for suffix in _FORMATS]
-    paths = [path] if path.suffix.lower() in _FORMATS else each
+    paths = [path] if path.suffix[1:].lower() in figure.canvas.get_supported_filetypes() else each
     for target in paths:
         with atomically(target) as scratch:
             figure.savefig(scratch, dpi=150)

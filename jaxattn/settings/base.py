@@ -3,15 +3,33 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from jaxattn.errors import InputError, suggest
 
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(pydantic.BaseModel)
 
-class Settings(pydantic.BaseModel):
+
+class _RaisesInputError(ModelMetaclass):
+    """Gives `Patch(to=1)` the error that a file would get.
+
+    Pydantic would call an `__init__` for nested sections too, and their dotted keys would be lost.
+    """
+
+    def __call__(cls, *values: Any, **settings: Any) -> Any:
+        if values:
+            raise InputError(f"{cls.__name__} takes its settings by name, as in key=value.")
+        with _explained():
+            return super().__call__(**settings)
+
+
+class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
     """Frozen, typed settings. Unknown keys are refused, and names may be in any letter case."""
 
     model_config = pydantic.ConfigDict(
@@ -65,7 +83,17 @@ class Settings(pydantic.BaseModel):
         """Only what differs from the defaults, so that the rest may follow later changes."""
         fields = type(self).model_fields
         defaults = {name: fields[name].get_default(call_default_factory=True) for name in fields}
-        return {name: value for name, value in self if value != defaults[name]}
+        return {name: _written(value) for name, value in self if value != defaults[name]}
+
+    def idle(self) -> dict[str, str]:
+        """The settings that others leave without any effect, each with the setting that does so."""
+        return {}
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, tuple) and value and all(isinstance(item, Settings) for item in value):
+        return [item.written() for item in value]
+    return value
 
 
 def _plain(value: Any) -> Any:
@@ -135,14 +163,33 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 def validate(kind: type[SettingsT], written: Any, context: Any = None) -> SettingsT:
     """Build settings from nested data, with a one-line error in place of pydantic's report."""
-    try:
+    with _explained():
         return kind.model_validate(written, context=context)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        raise InputError(f"A setting holds {character!a}, which is not text. Retype it.") from None
     except pydantic.ValidationError as failure:
         problems = failure.errors()
-    unknown = [problem for problem in problems if problem["type"] == "unknown_keys"]
-    if unknown:
-        raise UnknownKeysError(dict(pair for found in unknown for pair in _unknown_keys(found)))
-    raise InputError(_explain(problems[0]))
+        unknown = [problem for problem in problems if problem["type"] == "unknown_keys"]
+        if messages := dict(pair for found in unknown for pair in _unknown_keys(found)):
+            raise UnknownKeysError(messages) from None
+        raise InputError(_explain(problems[0])) from None
+
+
+def sections(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Settings]]:
+    """`settings` and all the sections inside it, each with the prefix of its dotted keys."""
+    yield prefix, settings
+    for name, value in settings:
+        listed = enumerate(value) if isinstance(value, tuple) else ()
+        for key, inner in [(name, value), *((f"{name}.{at}", item) for at, item in listed)]:
+            if isinstance(inner, Settings):
+                yield from sections(inner, f"{prefix}{key}.")
 
 
 def _dotted(location: tuple[int | str, ...]) -> str:

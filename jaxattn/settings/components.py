@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -13,18 +13,28 @@ from typing import Any, ClassVar
 import pydantic
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.settings.base import Settings
+from jaxattn.settings.base import Settings, sections
 
 
 @dataclass(frozen=True)
 class CodePolicy:
-    """Whether the file in `my_file:MyClass` may be imported, and where to look for it first."""
+    """How to find the class in `my_file:MyClass`.
+
+    Attributes:
+        may_import: Whether its file may be imported.
+        folder: Where to look for the file first.
+        trusted: Files that may be imported in any case, since the user has done so before.
+        namesakes: The classes that one sweep has met so far under each name.
+    """
 
     may_import: bool = True
     folder: Path | None = None
+    trusted: tuple[Path, ...] = ()
+    namesakes: dict[str, dict[type, type]] | None = field(default=None, compare=False)
 
 
 _definition_order = itertools.count()
+_MAIN = ("__main__", "__mp_main__")  # A script, and the same in a spawned worker.
 
 
 class Component(Settings):
@@ -39,17 +49,22 @@ class Component(Settings):
         super().__pydantic_init_subclass__(**kwargs)
         cls._defined_at = next(_definition_order)
         if not cls.__module__.startswith("jaxattn."):
-            cls.name = f"{_importable_name(cls.__module__)}:{cls.__name__}"
+            cls.name = _declared_name(cls)
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _choose_by_name(cls, written: Any, handler: Any, info: pydantic.ValidationInfo) -> Any:
-        if Component not in cls.__bases__ or isinstance(written, cls):
+        if Component not in cls.__bases__:
             return handler(written)
+        policy = info.context or CodePolicy()
+        if isinstance(written, cls):
+            named = _uniquely_named(type(written), policy)
+            is_same = named is type(written)
+            return handler(written) if is_same else named.model_construct(**dict(written))
         pairs = written.items() if isinstance(written, Mapping) else [("name", written)]
         fields = {str(key).lower(): value for key, value in pairs}
         name = fields.pop("name", cls.default_name)
-        chosen = _find(cls, name, info.context or CodePolicy())
+        chosen = _uniquely_named(_find(cls, name, policy), policy)
         if missing := sorted(chosen.__abstractmethods__):
             raise InputError(f"{chosen.name} must define {' and '.join(missing)}.")
         return chosen.model_validate(fields, context=info.context)
@@ -65,9 +80,49 @@ class Component(Settings):
         return {"name": type(self), **super().written()}
 
 
-def _importable_name(module: str) -> str:
+def is_users(kind: type[Component]) -> bool:
+    """Whether the class is the user's own, and not built in."""
+    return ":" in kind.name
+
+
+def users_classes(settings: Settings) -> tuple[type[Component], ...]:
+    """The user's own classes that these settings name, at any depth."""
+    components = (one for _, one in sections(settings) if isinstance(one, Component))
+    return tuple(kind for kind in map(type, components) if is_users(kind))
+
+
+def source_files(settings: Settings) -> set[Path]:
+    """The files that define `users_classes(settings)`."""
+    modules = (sys.modules.get(kind.__module__) for kind in users_classes(settings))
+    return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+
+
+def _declared_name(kind: type) -> str:
+    module = kind.__module__
     script = getattr(sys.modules.get(module), "__file__", None)
-    return Path(script).stem if module == "__main__" and script else module
+    return f"{Path(script).stem if module in _MAIN and script else module}:{kind.__name__}"
+
+
+def _uniquely_named(kind: type[Component], policy: CodePolicy) -> type[Component]:
+    """Tell apart the classes that one function has made, which all have the same name.
+
+    Each is named after the variable that holds it in its file, or else numbered within its sweep.
+    """
+    if not is_users(kind):
+        return kind
+    if "<locals>" in kind.__qualname__ and kind.__module__ not in _MAIN:
+        variables = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        if holders := [name for name, value in variables.items() if value is kind]:
+            kind.name = f"{kind.__module__}:{holders[0]}"
+    if policy.namesakes is None:
+        return kind
+    namesakes = policy.namesakes.setdefault(kind.name, {})
+    if kind not in namesakes:
+        name = f"{kind.name.rpartition(':')[2]}#{len(namesakes) + 1}"
+        namespace = {"__module__": kind.__module__}
+        namesakes[kind] = type(name, (kind,), namespace) if namesakes else kind
+        kind._defined_at = next(_definition_order)  # So that the stored name leads back to it.
+    return namesakes[kind]
 
 
 def _descendants(kind: type[Component]) -> Iterator[type[Component]]:
@@ -80,7 +135,8 @@ def _find(contract: type[Component], name: Any, policy: CodePolicy) -> type[Comp
     noun = contract.__name__.lower()
     # A notebook cell that runs twice defines its class twice: the later one wins.
     defined = sorted(_descendants(contract), key=lambda kind: kind._defined_at)
-    known = {kind.name: kind for kind in defined if kind.name}
+    known = {_declared_name(kind): kind for kind in defined if is_users(kind)}
+    known |= {kind.name: kind for kind in defined if kind.name}
     built_in = [key for key in known if ":" not in key]
     found = name
     if name is None:
@@ -99,6 +155,10 @@ def _find(contract: type[Component], name: Any, policy: CodePolicy) -> type[Comp
 def _users_class(name: str, defined: type[Component] | None, policy: CodePolicy) -> Any:
     location, _, attribute = name.rpartition(":")
     if not policy.may_import:
+        trusted = {path.stem: path for path in policy.trusted}.get(location.rpartition(".")[2])
+        if defined is None and (trusted or location in sys.modules):
+            module = sys.modules.get(location) or _import(location, trusted)
+            defined = vars(module).get(attribute)
         if defined is None:
             raise InputError(
                 f"the run names your own code, '{name}', which is not run unasked. Import it "

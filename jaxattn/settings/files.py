@@ -3,9 +3,11 @@
 YAML's own guesses are unsafe here: it reads `1e-3` as text, `010` as 8 and `no` as false.
 """
 
+import itertools
 import json
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,18 +91,44 @@ class _Expander:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise self._refusal(node, f"the tag {node.tag} is not supported. Write plain values")
         if isinstance(node, yaml.SequenceNode):
+            self._check_commas(node.value)
             return [self.expand(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, depth + 1)
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag.endswith(":null") else self._text(node)
+
+    def _text(self, node: yaml.Node) -> str:
+        """JSON escapes an emoji as two halves, which YAML leaves apart."""
+        try:
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise self._refusal(node, f"{node.value!a:.80} holds half of a character") from None
+
+    def _check_commas(self, items: Sequence[yaml.Node]) -> None:
+        """A comma inside a number, as in 1,000 or 0,5, cuts it into two items of a list."""
+        pairs = list(itertools.pairwise(items))
+        unspaced = [pair for pair in pairs if pair[1].start_mark.index - pair[0].end_mark.index < 2]
+        for first, second in unspaced:
+            number = f"{first.value},{second.value}"
+            reason = (
+                f"the comma in {number} makes two values of it. Write numbers as in 1000 or 0.5, "
+                "and put a space after each comma between values"
+            )
+            if re.fullmatch(r"-?\d{1,3},0\d+", number):
+                raise self._refusal(first, reason)
+            if len(unspaced) < len(pairs) and re.fullmatch(r"-?(\d{1,3},\d{3}|0,\d+)", number):
+                warnings.warn(str(self._refusal(first, reason)), stacklevel=2)
+                return
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
+        for (_, value_node), (key_node, _) in itertools.pairwise(node.value):
+            self._check_commas([value_node, key_node])
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._refusal(key_node, "a key must be a plain name")
-            key, value = key_node.value.lower(), self.expand(value_node, depth)
+            key, value = self._text(key_node).lower(), self.expand(value_node, depth)
             if key in own:
                 raise self._refusal(key_node, f"'{key}' is given twice. Keep one")
             if key != "<<":

@@ -11,6 +11,11 @@ Flat = dict[str, Any]
 
 def flatten(nested: Mapping[str, Any]) -> Flat:
     """`{"a": {"b": 1}}` and `{"A.b": 1}` both become `{"a.b": 1}`."""
+    if not isinstance(nested, Mapping):
+        raise InputError(
+            f"Overrides must be a dict, as in {{'train.steps': 200}}, not {nested!r:.80}. "
+            "A folder is given as out=."
+        )
     flat: Flat = {}
     for key, value in _leaves(nested, ""):
         if key in flat:
@@ -56,6 +61,12 @@ def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
             return default
         found = {str(k).lower(): v for k, v in found.items()}.get(name, default)
     return found
+
+
+def agree(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether all that was `stored` still holds. A later release may have added settings."""
+    now = flatten(current)
+    return all(key in now and now[key] == value for key, value in flatten(stored).items())
 
 
 def differences(old: Flat, new: Flat) -> dict[str, tuple[Any, Any]]:

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Self
 
 from jaxattn.errors import InputError
@@ -170,7 +170,7 @@ class _Resolver(Generic[SettingsT]):
     """Validates members, and remembers which keys applied to some and were dropped for others."""
 
     def __init__(self, kind: type[SettingsT], policy: CodePolicy) -> None:
-        self.kind, self.policy = kind, policy
+        self.kind, self.policy = kind, replace(policy, namesakes={})
         self.applied: set[str] = set()
         self.dropped: dict[str, str] = {}
 

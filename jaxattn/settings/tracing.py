@@ -1,11 +1,14 @@
 """Numbers are traced, shapes are static: members that differ in numbers share a compilation."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from jaxattn.settings.base import Settings, SettingsT
+from jaxattn.errors import InputError
+from jaxattn.settings.base import Settings, SettingsT, validate
 
 _TRACED = "jaxattn.traced"
 _T = TypeVar("_T")
@@ -31,6 +34,36 @@ def _traced(settings: Settings, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _traced(value, f"{prefix}{name}.")
         elif _TRACED in field.metadata and value is not None:
             yield prefix + name, value
+
+
+def check_rounding(members: Sequence[Settings]) -> None:
+    """Refuse a number that is out of its range as a float32, and warn of two that become one."""
+    seen: dict[tuple[str, bytes], Any] = {}
+    for member in members:
+        for key, rounded in traced_numbers(member).items():
+            *path, name = key.split(".")
+            section = reduce(getattr, path, member)
+            value = getattr(section, name)
+            if (key, rounded.tobytes()) not in seen:
+                _require_valid(section, key, value, rounded.tolist())
+            first = seen.setdefault((key, rounded.tobytes()), value)
+            if first != value and np.shape(first) == rounded.shape:
+                warnings.warn(
+                    f"{key}: {first} and {value} are the same number in float32, in which members "
+                    "train. Sweep values that differ within their first 7 digits.",
+                    stacklevel=2,
+                )
+
+
+def _require_valid(section: Settings, key: str, value: Any, rounded: Any) -> None:
+    if isinstance(value, float) and rounded != value:
+        try:
+            validate(type(section), dict(section) | {key.rpartition(".")[2]: rounded})
+        except InputError:
+            raise InputError(
+                f"{key}: {value} is {rounded} in float32, in which members train, and that is out "
+                "of its range. Use at most 7 digits."
+            ) from None
 
 
 def with_numbers(settings: SettingsT, numbers: Mapping[str, Any]) -> SettingsT:

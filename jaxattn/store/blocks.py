@@ -12,7 +12,7 @@ from jaxattn.errors import StorageError
 from jaxattn.settings.keys import nest
 from jaxattn.store.checkpoints import read_slices, write_checkpoint
 from jaxattn.store.checksum import checksum
-from jaxattn.store.files import atomically, open_arrays, reading, write_arrays
+from jaxattn.store.files import atomically, open_arrays, reading, remove, write_arrays
 from jaxattn.store.tables import Table
 
 Arrays = dict[str, np.ndarray]
@@ -52,13 +52,23 @@ class Block:
     def stored_steps(self) -> list[int]:
         return self._index()["stored_steps"]
 
+    def checksums(self, steps: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Of each member's parameters at these steps."""
+        log = self.table("log")
+        return log.values["checksum"][np.searchsorted(log.steps, steps)]
+
+    def stamp(self) -> tuple[Path, int, int]:
+        """It changes if the block is deleted and trained again."""
+        with reading(self.path, _MEND):
+            status = self.path.stat()
+        return self.path, status.st_ino, status.st_mtime_ns
+
     def params(self, steps: Sequence[int], lanes: Sequence[int]) -> Table:
         """The parameters of some members at some stored steps, checked against their checksums."""
-        index, log = self._index(), self.table("log")
+        index = self._index()
         rows = np.searchsorted(index["stored_steps"], steps).tolist()
         params = self._read("params", index["params"], (rows, list(lanes)))
-        expected = log.select(np.searchsorted(log.steps, steps), list(lanes)).values["checksum"]
-        for place, value in np.ndenumerate(expected):
+        for place, value in np.ndenumerate(self.checksums(steps)[:, list(lanes)]):
             self._verify({name: array[place] for name, array in params.items()}, value)
         return Table(np.array(steps), params)
 
@@ -126,13 +136,17 @@ class GroupFolder:
                 raise self._missing(first)
             tables.append(block.table(name, without))
             first = block.last + 1
-        return Table.join(tables)
+        with reading(
+            self.path, "Delete the later of the blocks that differ, and train them again."
+        ):
+            return Table.join(tables)
 
     def write(self, contents: Contents, kept: bool = False) -> None:
         params, log, evaluations, optimizer = contents
         name = f"{log.steps[0]:07d}-{log.steps[-1]:07d}"
         if kept:
             name += f"-kept-{checksum({'steps': params.steps.astype(np.int32)}):08x}"
+            remove(self.path / name)  # Left by a block that has since been trained anew.
         log_index, log_arrays = log.pack("log")
         evaluations_index, evaluations_arrays = evaluations.pack("evaluations")
         index = {

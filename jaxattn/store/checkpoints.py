@@ -1,7 +1,9 @@
 """Orbax checkpoints of plain arrays: written whole, read a slice at a time."""
 
 import glob
+import logging
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxattn.threads import require_own_threads
+
 _CHUNK_BYTES = 2**20  # The least that Orbax accepts without a warning.
+_SAVING = threading.Lock()  # Orbax numbers saves with a counter that the whole process shares.
 
 
 def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
@@ -26,13 +31,29 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
             checkpointer.save(alias, args=ocp.args.PyTreeSave(tree, save_args=chunks))
 
     # Orbax starts an event loop, which it cannot do on a notebook's thread.
-    with ThreadPoolExecutor(1) as thread:
+    require_own_threads("TensorStore")
+    with _SAVING, _without_logged_errors(), ThreadPoolExecutor(1) as thread:
         thread.submit(save).result()
     # Orbax reports some failures with only a warning, so read something back.
     first_path, _ = jax.tree.leaves_with_path(tree)[0]
     read_slices(path, [jax.tree_util.keystr(first_path, simple=True, separator=".")])
     for marker in path.glob("commit_success.txt"):
         marker.write_text("")  # It names the folder's absolute path, and a run stores no path.
+
+
+@contextmanager
+def _without_logged_errors() -> Iterator[None]:
+    """Orbax logs a failure with its traceback at each level, and then raises it anyway."""
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
 
 
 @contextmanager
@@ -54,6 +75,7 @@ def read_slices(path: Path, names: Iterable[str], index: Any = ...) -> dict[str,
     """
     import tensorstore as ts
 
+    require_own_threads("TensorStore")
     context, folder = ts.Context(), {"driver": "file", "path": f"{path.resolve()}/"}
     opening = {
         name: ts.open(

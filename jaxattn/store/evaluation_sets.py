@@ -1,12 +1,14 @@
 """The stored evaluation examples, which can be read without the task that made them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from jaxattn.errors import StorageError
+from jaxattn.settings.keys import agree
 from jaxattn.store.files import atomically, open_arrays, reading, write_arrays
 
 
@@ -44,21 +46,26 @@ class EvaluationSet(Sequence[str]):
         """Whether `other` has the same examples, perhaps with further strata."""
         mine, theirs = self.arrays(), other.arrays()
         added = theirs.keys() - mine.keys()
-        return all(name.startswith("strata.") for name in added) and all(
+        is_alike = np.isclose(self.chance, other.chance)
+        return all([is_alike, *(name.startswith("strata.") for name in added)]) and all(
             name in theirs
             and array.shape == theirs[name].shape
             and np.allclose(array, theirs[name], atol=1e-5)
             for name, array in mine.items()
         )
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, source: Mapping[str, Any]) -> None:
+        """`source` holds the settings that the examples were drawn under."""
+        index = {"text": self.text, "chance": self.chance, "source": source}
         with atomically(path) as scratch:
-            write_arrays(scratch, {"text": self.text, "chance": self.chance}, self.arrays())
+            write_arrays(scratch, index, self.arrays())
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, source: Mapping[str, Any]) -> Self:
         mend = "Delete it and run the command that made the run again."
         with reading(path, mend), open_arrays(path) as (fields, arrays):
+            if not agree(fields.pop("source", {}), source):
+                raise StorageError(f"{path} was drawn under other settings. {mend}")
             for key in sorted(set(arrays) - {"index"}):
                 section, nested, name = key.partition(".")
                 if nested:

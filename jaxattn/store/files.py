@@ -1,5 +1,6 @@
 """Writes that either happen whole or leave nothing, and reads that say what is damaged."""
 
+import errno
 import json
 import os
 import shutil
@@ -24,9 +25,10 @@ def atomically(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        if scratch.is_file():
-            _flush(scratch)
+        for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
+            _flush(written)
         scratch.replace(target)
+        _flush(target.parent)  # Or a power cut could undo the rename and keep a later one.
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError.
@@ -42,8 +44,14 @@ def atomically(target: Path) -> Iterator[Path]:
 
 
 def _flush(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network disks cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _brief(error: Exception) -> str:
@@ -73,7 +81,6 @@ def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any]) -> None:
     described = np.frombuffer(json.dumps(index).encode(), np.uint8)
     with path.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, index=described, **arrays)
-    _flush(path)
 
 
 @contextmanager

@@ -2,22 +2,28 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from jaxattn.errors import InputError, suggest
+from jaxattn.errors import InputError, StorageError, suggest
+from jaxattn.paths import local_path
 from jaxattn.store.blocks import GroupFolder
-from jaxattn.store.files import atomically, reading
+from jaxattn.store.files import atomically, reading, remove
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
+from jaxattn.store.migrations import upgraded
+
+_MEND = "Repeat the command that made the run, which mends it."
+_FIGURES = [
+    "report.html",
+    *(f"{name}.{suffix}" for name in ("overview", "scales") for suffix in ("png", "svg", "pdf")),
+]
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self._manifest = self.path / "run.json"
-        try:
-            self._manifest.exists()
-        except OSError as error:
-            raise InputError(f"Cannot use {self.path}: {error.strerror}.") from None
+        self.path = local_path(path).resolve()
+        self._manifest, self._spare = self.path / "run.json", self.path / ".run.json"
+        local_path(self._manifest)  # The folder itself may be closed to this user.
 
     def manifest_stamp(self) -> tuple[int, int]:
         """It changes whenever the manifest is written."""
@@ -34,24 +40,25 @@ class RunFolder:
     def phases_path(self, member: int) -> Path:
         return self.path / "phases" / f"{member}.json"
 
+    def groups_with_blocks(self) -> list[int]:
+        names = (path.name for path in self.path.glob("groups/*"))
+        return sorted(int(n) for n in names if n.isdecimal() and self.group(int(n)).blocks())
+
     def read_manifest(self) -> Manifest:
-        if not self._manifest.is_file():
-            raise InputError(f"{self.path} is not a run: it has no run.json. {self._near_runs()}")
-        with reading(self._manifest, "Restore it from a copy of the run."):
-            content = json.loads(self._manifest.read_bytes())
-            if (version := content["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path} has format version {version}, and this jaxattn reads up to "
-                    f"{FORMAT_VERSION}. Upgrade jaxattn."
-                )
-            return Manifest.model_validate(content)
+        if self._manifest.is_file():
+            return _read(self._manifest)
+        if self.groups_with_blocks():
+            raise InputError(f"{self.path} has lost its run.json. {_MEND}")
+        raise InputError(f"{self.path} is not a run: it has no run.json. {self._near_runs()}")
 
     def existing_manifest(self) -> Manifest | None:
-        """The manifest, or None if a new run can be made here."""
+        """The manifest or its spare copy. None if the folder is new, or has blocks and neither."""
         nearest = self.nearest_existing()
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file. Choose another folder for the run.")
         names = [entry.name for entry in self.path.iterdir()] if nearest == self.path else []
+        if self.groups_with_blocks():
+            return _read_if_sound(self._manifest) or _read_if_sound(self._spare)
         if self._manifest.is_file():  # Asked after the listing: another shard may be writing it.
             return self.read_manifest()
         if any(not name.startswith(".") for name in names):
@@ -62,11 +69,41 @@ class RunFolder:
         return next(path for path in (self.path, *self.path.parents) if path.exists())
 
     def write_manifest(self, manifest: Manifest) -> None:
-        with atomically(self._manifest) as scratch:
-            scratch.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        """Write it and its spare copy, each only if it differs."""
+        text = manifest.model_dump_json(indent=1).encode()
+        for path in (self._spare, self._manifest):
+            if not path.is_file() or path.read_bytes() != text:
+                with atomically(path) as scratch:
+                    scratch.write_bytes(text)
+
+    def remove_derived(self, members: Iterable[int]) -> None:
+        """Delete what was made from these members' blocks, before other blocks take their place."""
+        for member in members:
+            remove(self.phases_path(member))
+            remove(self.path / "tensorboard" / f"member_{member}")
+            for name in _FIGURES:
+                remove(self.path / name)
 
     def _near_runs(self) -> str:
         runs = [*self.path.parent.glob("*/run.json"), *self.path.glob("*/run.json")]
         names = [os.path.relpath(run.parent) for run in runs[:200]]
         fallback = "Give the folder that `jaxattn run` wrote."
         return suggest(os.path.relpath(self.path), names) if names else fallback
+
+
+def _read(path: Path) -> Manifest:
+    with reading(path, _MEND):
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path.parent} has format version {version}, and this jaxattn reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxattn."
+            )
+        return Manifest.model_validate(upgraded(content))
+
+
+def _read_if_sound(path: Path) -> Manifest | None:
+    try:
+        return _read(path)
+    except StorageError:
+        return None

@@ -8,9 +8,10 @@ from typing import Any
 import pydantic
 
 from jaxattn.settings.keys import look_up
+from jaxattn.version import VERSION
 
-FORMAT_VERSION = 1
-_LIBRARIES = ("jaxattn", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+FORMAT_VERSION = 2
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 class _Record(pydantic.BaseModel):
@@ -27,6 +28,12 @@ class Member(_Record):
     @property
     def last_step(self) -> int:
         return self.settings["train"]["steps"]
+
+    @property
+    def examples_source(self) -> dict[str, Any]:
+        """The settings that decide its evaluation set."""
+        evaluate = {key: self.settings["evaluate"][key] for key in ("examples", "seed")}
+        return {"task": self.settings["task"], "evaluate": evaluate}
 
 
 class Group(_Record):
@@ -57,6 +64,12 @@ class Manifest(_Record):
     def first_step(self) -> int:
         return self.origin.step if self.origin else 0
 
+    @property
+    def earlier_releases(self) -> list[str]:
+        """The other versions of jaxattn that have trained this run."""
+        versions = {environment["jaxattn"] for environment in self.environments}
+        return sorted(versions - {VERSION})
+
     def place(self, member: int) -> tuple[int, int]:
         """A member's group, and its lane there."""
         return next(
@@ -77,7 +90,7 @@ class Manifest(_Record):
 
 
 def library_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in _LIBRARIES}
+    return {"jaxattn": VERSION} | {name: metadata.version(name) for name in _LIBRARIES}
 
 
 def describe_environment(device: str) -> dict[str, str]:

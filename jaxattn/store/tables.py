@@ -19,15 +19,19 @@ class Table:
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
-        """One after another along the step axis."""
+        """One after another along the step axis. What a table lacks is NaN."""
         filled = [table for table in tables if len(table.steps)]
         if not filled:
             return cls(np.zeros(0, int), {})
-        values = {
-            name: np.concatenate([table.values[name] for table in filled])
-            for name in filled[0].values
-        }
-        return cls(np.concatenate([table.steps for table in filled]), values, filled[0].axes)
+        holders = {name: table for table in filled for name in table.values}
+
+        def rows(table: Self, name: str) -> np.ndarray:
+            shape = len(table.steps), *holders[name].values[name].shape[1:]
+            return table.values[name] if name in table.values else np.full(shape, np.nan, "f")
+
+        values = {name: np.concatenate([rows(table, name) for table in filled]) for name in holders}
+        axes = {name: table.axes[name] for name, table in holders.items() if name in table.axes}
+        return cls(np.concatenate([table.steps for table in filled]), values, axes)
 
     def select(self, rows: Any = slice(None), members: Any = slice(None)) -> Self:
         values = {name: array[rows][:, members] for name, array in self.values.items()}

@@ -11,16 +11,21 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Pairs
+from jaxattn.randomness import seeded_key
 from jaxattn.tasks.contract import Task
 
 
 def check_task(task: Task, examples: int = 512) -> None:
     """Raise an `InputError` that says how `task` breaks the contract, if it does."""
+    if not isinstance(task, Task):
+        raise InputError(f"check_task needs a task, as in MyTask(), not {task!r:.80}.")
+    if not isinstance(examples, int) or examples < 1:
+        raise InputError(f"examples must be a whole number from 1 up, not {examples!r:.80}.")
 
     def draw(held_out: bool) -> Example:
         # A new function each time: tracing twice is what exposes Python's own randomness.
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
-        return jax.device_get(sample(jax.random.key(0)))
+        return jax.device_get(sample(seeded_key(0)))
 
     training, again, held_out = draw(False), draw(False), draw(True)
     if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):

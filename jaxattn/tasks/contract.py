@@ -108,11 +108,12 @@ class Task(Component):
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
         """Named sets of one example's positions, which line up patches across examples."""
-        return {"query": jnp.arange(len(example.tokens)) == len(example.tokens) - 1}
+        return {"query": jnp.arange(len(example.tokens)) == example[None].query_positions()[0]}
 
     def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
         """Labels of one example for linear probes: tokens, outputs, or `ABSTAIN`."""
-        return {"answer": example.answer[-1]}
+        from_end = example[None].query_positions()[0] - len(example.tokens)
+        return {"answer": jnp.asarray(example.answer)[from_end]}
 
     def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
         """`size` independent examples, each with an answer axis and a mask."""

@@ -57,6 +57,9 @@ class DigitTask(Task):
             )
         return self
 
+    def idle(self) -> dict[str, str]:
+        return {"width": "form=hinted"} if self.form == "hinted" else {}
+
     @abstractmethod
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         """The answer at scale n and field width w. Arrays have spare places at the end."""

@@ -11,8 +11,10 @@ from rich.filesize import decimal
 
 from jaxattn.errors import InputError
 from jaxattn.training.cohort import Cohort
+from jaxattn.training.compiling import Compiled
 from jaxattn.training.family import size_in_bytes
-from jaxattn.training.memory import available_memory
+from jaxattn.training.memory import available_memory, require_memory
+from jaxattn.training.workers import in_parallel
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
 _BLOCK_OVERHEAD, _ARRAY_OVERHEAD = 8_000, 800
@@ -114,8 +116,22 @@ def _buffer_bytes(cohort: Cohort) -> int:
 
 
 def _require_memory(needed: int, available: int) -> None:
-    if needed > available:
-        raise InputError(
-            f"One group needs {decimal(needed)} of memory and {decimal(max(available, 0))} is "
-            "free. Lower train.group_size, train.batch or the size of the model."
-        )
+    mend = "Lower train.group_size, train.batch or the size of the model."
+    require_memory("One group", needed, available, mend)
+
+
+def plan_replay(
+    measurers: Sequence[Compiled], counts: Sequence[int], devices: Sequence[Any]
+) -> Sequence[Any]:
+    """The devices that can replay at once. Each measurer is applied to so many members' steps."""
+    lanes = ({name: got.values for name, got in one.result_shapes().items()} for one in measurers)
+    sizes = (sum(size_in_bytes(v) // len(v) for v in results.values()) for results in lanes)
+    # The results are copied as they are joined into one dataset.
+    results = 3 * sum(size * count for size, count in zip(sizes, counts, strict=True))
+    mend = "Choose fewer steps or members, or fewer or shorter examples."
+    require_memory("This replay", results, available_memory(), mend)
+    # Compiled side by side, since a sweep may have many shapes.
+    needs = in_parallel(lambda one, _: one.working_bytes(devices[0]), list(set(measurers)))
+    if devices[0].platform != "cpu":
+        return devices
+    return devices[: max(1, (available_memory() - results) // max(1, *needs))]

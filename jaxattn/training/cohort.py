@@ -1,5 +1,6 @@
 """A group of members, with all that is needed to train it or to recompute its steps."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,7 @@ class Cohort:
     program: Program
     folder: GroupFolder
     first_step: int
+    earlier_releases: Sequence[str] = ()
 
     @property
     def config(self) -> Config:
@@ -48,12 +50,13 @@ class Cohort:
     ) -> Iterator[tuple[Table, Any]]:
         """The parameters at some steps of a block, a stretch at a time, and the state after it."""
         state = self.folder.block_at(block.first - 1).state()
-        recorded = block.table("log").values["checksum"][:, lanes]
+        opening = None
         for stretch in self.program.unroll(device, self.numbers, state, block.first - 1, steps[-1]):
+            opening = opening or stretch.log
             wanted = np.isin(stretch.log.steps, steps)
             log = stretch.log.select(wanted, lanes)
-            differs = log.values["checksum"] != recorded[log.steps - block.first]
-            if exact and differs.any():
+            differs = log.values["checksum"] != block.checksums(log.steps)[:, lanes]
+            if exact and differs.any() and not self.accepts_close_copy(opening, block):
                 row, lane = np.argwhere(differs)[0]
                 raise MismatchError(
                     f"Step {log.steps[row]} of member {self.members[lanes[lane]]} has to be "
@@ -63,3 +66,23 @@ class Cohort:
                 )
             if wanted.any():
                 yield stretch.params.select(wanted, lanes), stretch.padded_state
+
+    def accepts_close_copy(self, log: Table, block: Block) -> bool:
+        """Another release may round otherwise, so its runs get close copies, with a warning."""
+        if not (self.earlier_releases and first_update_agrees(log, block)):
+            return False
+        warnings.warn(
+            f"jaxattn {' and '.join(self.earlier_releases)} trained this run, and its last bits "
+            "cannot be repeated here. Recomputed steps are close copies of the original ones.",
+            stacklevel=1,
+        )
+        return True
+
+
+def first_update_agrees(log: Table, block: Block) -> bool:
+    """Whether a repeat of a block's first update differs by rounding alone. Later ones drift."""
+    recorded = block.table("log").values
+    return all(
+        np.allclose(log.values[name][0], recorded[name][0], 1e-3, 1e-5, equal_nan=True)
+        for name in ("train_loss", "gradient_norm")
+    )

@@ -1,6 +1,7 @@
 """Compiling a function once for all threads, under settings that keep its bits reproducible."""
 
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxattn.training.devices import BATCH_AXIS, reserved, sharding_at
+from jaxattn.training.memory import memory_of, require_memory
+from jaxattn.training.workers import in_parallel
 
 Effort = Literal["once", "small", "large"]
 
@@ -38,6 +41,10 @@ def pinned_numerics() -> Iterator[None]:
         jax.default_prng_impl("threefry2x32"),
         jax.threefry_partitionable(True),
         jax.default_matmul_precision("float32"),
+        jax.softmax_custom_jvp(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),  # NaN marks a diverged member, and a log's first row.
     ):
         yield
 
@@ -64,10 +71,15 @@ class Compiled:
             )
         self.function, self.arguments = jax.jit(function), shapes_of(lambda *x: x, *arguments)
         self._executables: dict[Any, jax.stages.Compiled] = {}
+        self._fitting: set[Any] = set()
         self._locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
     def __call__(self, device: Any, *arguments: Any) -> Any:
         executable, sharding = self.executable(device), sharding_at(device, self._span)
+        if executable not in self._fitting:  # XLA may abort the process if it runs out.
+            mend = "Use fewer or shorter examples, or a smaller model."
+            require_memory("One computation", self.working_bytes(device), memory_of(device), mend)
+            self._fitting.add(executable)
         with pinned_numerics():
             placed = jax.device_put(arguments, sharding)
             if self._span == 1:
@@ -97,15 +109,28 @@ class Compiled:
 
     def executable(self, device: Any) -> jax.stages.Compiled:
         place = sharding_at(device, self._span).mesh
-        with self._locks[place], pinned_numerics(), jax.default_device(place.devices.flat[0]):
+
+        def compiled(*_: Any) -> jax.stages.Compiled:
+            with pinned_numerics(), jax.default_device(place.devices.flat[0]):
+                return self.traced(device).lower().compile(self._options(device))
+
+        with self._locks[place]:
             if place not in self._executables:
-                lowered = self.traced(device).lower()
-                self._executables[place] = lowered.compile(self._options(device))
+                # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
+                (self._executables[place],) = in_parallel(compiled, [None], [device])
             return self._executables[place]
 
     def _options(self, device: Any) -> dict[str, Any]:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})
-        return {name: value for name, value in options.items() if _is_known(name, value)}
+        known = {name: value for name, value in options.items() if _is_known(name, value)}
+        if device.platform == "gpu" and known != options:
+            warnings.warn(
+                f"This version of XLA does not know {', '.join(options.keys() - known)}, so the "
+                "GPU may not repeat its bits. Keep checkpoint.every=1, or use the JAX of "
+                "constraints.txt.",
+                stacklevel=1,
+            )
+        return known
 
 
 def _is_known(option: str, value: Any) -> bool:

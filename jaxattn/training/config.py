@@ -19,6 +19,7 @@ from jaxattn.tasks import Task
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 
 MAX_STEPS = 10_000_000
+HOST_ONLY = ("train.steps", "checkpoint.", "evaluate.every", "evaluate.growth", "phases.")
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 
@@ -59,6 +60,10 @@ class Training(Settings):
             raise ValueError("lbfgs searches along the whole batch. Set train.batch_shards=1.")
         return self
 
+    def idle(self) -> dict[str, str]:
+        of_decay = ("decay_steps", "final_rate_ratio") if self.schedule == "constant" else ()
+        return dict.fromkeys(of_decay, "schedule=constant")
+
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """The learning rate of the update that leads to `step`."""
         warm = jnp.minimum(step / jnp.maximum(self.warmup_steps, 1), 1)
@@ -93,6 +98,7 @@ class Config(Settings):
     phases: PhaseRules = PhaseRules()
     seed: Traced[Seed] = 0
     data_seed: Traced[Seed | None] = None
+    trained_lengths: tuple[PositiveInt, PositiveInt] | None = None
     sweep: Any = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -115,9 +121,8 @@ class Config(Settings):
     def family(self) -> str:
         """Equal for members that can share a compilation."""
         shapes = {key: value.shape for key, value in self.numbers().items()}
-        host_only = ("train.steps", "checkpoint.", "evaluate.every", "evaluate.growth", "phases.")
         static = flatten(self.filled().to_dict()) | shapes
-        return json.dumps({key: static[key] for key in static if not key.startswith(host_only)})
+        return json.dumps({key: static[key] for key in static if not key.startswith(HOST_ONLY)})
 
     def evaluation_key(self) -> str:
         """Equal for members that share an evaluation set."""

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxattn.threads import require_own_threads
+
 BATCH_AXIS = "batch"
 
 _IN_USE: dict[Any, threading.Lock] = defaultdict(threading.Lock)  # Devices belong to the process.
@@ -22,6 +24,7 @@ def seats() -> list[Any]:
     XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
     the cores share a single compilation.
     """
+    require_own_threads("JAX")
     devices = jax.local_devices()
     if devices[0].platform != "cpu":
         return devices

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.errors import InputError
+from jaxattn.errors import ChangedCodeError, InputError
 from jaxattn.examples import Example
 from jaxattn.model.batch_last import BatchLast
 from jaxattn.model.kernels import Kernels
@@ -31,13 +31,14 @@ def size_in_bytes(tree: Any) -> int:
 class Family:
     """What follows from a member's static settings without compiling anything."""
 
-    def __init__(self, config: Config, trained_as: "Family | None" = None) -> None:
-        """Weights that were `trained_as` another family keep its lengths."""
+    def __init__(self, config: Config) -> None:
         self.config = config.filled()
         with pinned_numerics():
             self.signature = step.signature_of(config.task)
-        if trained_as:
-            self.signature = replace(trained_as.signature, relation=self.signature.relation)
+        if config.trained_lengths:
+            length, held_out = config.trained_lengths
+            shape = length, *self.signature.token_shape[1:]
+            self.signature = replace(self.signature, token_shape=shape, held_out_length=held_out)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
         self._evaluation_set: EvaluationSet | None = None
         self._lock = threading.Lock()
@@ -88,7 +89,7 @@ class Family:
         """
         drawn = self.evaluation_set(device)
         if not stored.is_within(drawn) or not (grown or drawn.is_within(stored)):
-            raise InputError(
+            raise ChangedCodeError(
                 f"Task {self.config.task.name} no longer draws this run's examples, so its code "
                 "has changed. Restore it, or train in another folder."
             )

@@ -70,9 +70,8 @@ class GroupTrainer:
         for block in cohort.folder.blocks():
             if block.first == at + 1:
                 (after,) = cohort.program.unroll(self.device, cohort.numbers, state, at, at + 1)
-                if (
-                    after.log.values["checksum"] != block.table("log").values["checksum"][:1]
-                ).any():
+                differs = (after.log.values["checksum"] != block.checksums([at + 1])).any()
+                if differs and not cohort.accepts_close_copy(after.log, block):
                     raise MismatchError(
                         f"The rebuilt steps do not lead to {block.path}: the device, a library "
                         "version or your own code differs. Rebuild them where the run was "

@@ -1,16 +1,40 @@
 """How much memory this process may still take."""
 
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
+from rich.filesize import decimal
+
+from jaxattn.errors import InputError
+
+_ULIMITS = {resource.RLIMIT_AS: "vms", resource.RLIMIT_DATA: "data"}  # `ulimit -v` and `-d`.
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """What is free, within any limit that a container or a cluster job sets."""
-    used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - used for limit in _limits(root))])
+    """What is free, within any limit that a container, a cluster job or `ulimit` sets."""
+    used = psutil.Process().memory_info()
+    left = [limit - used.rss for limit in _limits(root)]
+    for kind, field in _ULIMITS.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(limit - getattr(used, field, used.rss))
+    return min([psutil.virtual_memory().available, *left])
+
+
+def memory_of(device: Any) -> int:
+    """What a computation may take: an accelerator's own memory, or the host's."""
+    return (device.memory_stats() or {}).get("bytes_limit") or available_memory()
+
+
+def require_memory(what: str, needed: int, available: int, mend: str) -> None:
+    if needed > available:
+        raise InputError(
+            f"{what} needs {decimal(needed)} of memory and {decimal(max(available, 0))} is free. "
+            f"{mend}"
+        )
 
 
 def _limits(root: Path) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Optimisers, as settings that build an optax transformation."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Annotated, Any
 
 import jax
@@ -60,13 +61,19 @@ class LBFGS(Optimizer):
 
 
 class Muon(Optimizer):
-    """Muon on the layers' matrices, and AdamW at `adam_rate_ratio` times the rate on the rest."""
+    """Muon on the hidden matrices, and on the rest AdamW with Nesterov momentum.
+
+    Attributes:
+        adam_rate_ratio: AdamW's rate, as a share of the learning rate.
+        orthogonalise: If false, the hidden matrices are left to that AdamW too.
+    """
 
     name = "muon"
     momentum: Traced[Decay] = 0.95
     adam_rate_ratio: Traced[PositiveFloat] = 0.6
     beta1: Traced[Decay] = 0.9
     beta2: Traced[Decay] = 0.98
+    orthogonalise: bool = True
 
     def build(self, rate: ArrayLike, weight_decay: ArrayLike) -> optax.GradientTransformation:
         return optax.contrib.muon(
@@ -77,13 +84,13 @@ class Muon(Optimizer):
             adam_b2=self.beta2,
             adam_weight_decay=weight_decay,
             adam_learning_rate=rate * self.adam_rate_ratio,
-            muon_weight_dimension_numbers=_layer_matrices,
+            muon_weight_dimension_numbers=partial(jax.tree.map_with_path, self._dimensions),
         )
 
-
-def _layer_matrices(params: Any) -> Any:
-    def choose(path: tuple, _: Any) -> optax.contrib.MuonDimensionNumbers | None:
-        is_matrix = path[0].key.startswith("layer") and path[-1].key == "kernel"
-        return optax.contrib.MuonDimensionNumbers() if is_matrix else None
-
-    return jax.tree.map_with_path(choose, params)
+    def _dimensions(self, path: tuple, _: Any) -> optax.contrib.MuonDimensionNumbers | None:
+        """Embeddings, position tables and the readout are not hidden matrices."""
+        first, last = path[0].key, path[-1].key
+        in_transformer = first.startswith("layer") and last == "kernel"
+        in_pair_block = first in ("query_key", "value") or (first, last) == ("mlp_in", "kernel")
+        is_hidden = self.orthogonalise and (in_transformer or in_pair_block)
+        return optax.contrib.MuonDimensionNumbers() if is_hidden else None

@@ -12,6 +12,7 @@ from jaxattn.errors import InputError
 from jaxattn.settings.base import validate
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.keys import Flat, differences, flatten
+from jaxattn.store.blocks import GroupFolder
 from jaxattn.store.manifest import Group, Manifest, Member
 from jaxattn.training.config import Config
 from jaxattn.training.family import Family
@@ -69,23 +70,30 @@ def extend(
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
-def without_untrained(stored: Manifest, saved: Sequence[int | None]) -> Manifest:
-    """What must be kept, given each group's last saved step, if an extension is taken back."""
+def without_untrained(stored: Manifest, folders: Sequence[GroupFolder]) -> Manifest:
+    """What must be kept of a run, given its groups' folders, if an extension is taken back."""
     groups = list(stored.groups)
-    for count in range(len(groups) - 1, 0, -1):
-        if saved[count] is not None:
+    for count in reversed(range(len(groups))):
+        if folders[count].blocks():
             break
         kept = [member for group in stored.groups[:count] for member in group.members]
-        if max(kept) + 1 == len(kept):  # Ids must stay consecutive.
+        if sorted(kept) == list(range(len(kept))):  # Ids must stay consecutive.
             groups = stored.groups[:count]
     members = [member.model_copy(deep=True) for member in stored.members]
-    for group, last in zip(groups, saved, strict=False):
+    for group, folder in zip(groups, folders, strict=False):
+        earliest = _earliest_end(folder)
         for train in (members[number].settings["train"] for number in group.members):
-            # One step more than is saved, since a run's last step has to be evaluated.
-            steps = min(train["steps"], (last or 0) + 1)
-            train |= {"decay_steps": train["decay_steps"] or train["steps"], "steps": steps}
+            decay_steps = train["steps"] if train["decay_steps"] is None else train["decay_steps"]
+            train |= {"decay_steps": decay_steps, "steps": min(train["steps"], earliest)}
     members = members[: sum(len(group.members) for group in groups)]
     return stored.model_copy(update={"members": members, "groups": groups})
+
+
+def _earliest_end(folder: GroupFolder) -> int:
+    """A run's last step must be evaluated, so it can end at its last saved step only if that is."""
+    for block in folder.blocks()[-1:]:
+        return block.last + (block.last not in block.table("evaluations").steps)
+    return 0
 
 
 def _new_groups(stored: Manifest, everyone: Sequence[Wanted], programs: Programs) -> list[Group]:

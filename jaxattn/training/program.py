@@ -12,6 +12,7 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Labelled, Probe
+from jaxattn.settings.components import users_classes
 from jaxattn.settings.tracing import with_numbers
 from jaxattn.store.blocks import Arrays, State
 from jaxattn.store.tables import Table
@@ -168,24 +169,35 @@ def _merged(results: Sequence[dict[str, Labelled]]) -> dict[str, Labelled]:
 
 
 def _blanked(value: Any, finite: Any) -> Any:
-    """NaN for a diverged member, whose argmax would otherwise still give an accuracy."""
+    """NaN or false for a diverged member, whose argmax would otherwise still give an answer."""
     value = jnp.asarray(value)
-    return value if value.dtype == bool else jnp.where(finite, value.astype(jnp.float32), jnp.nan)
+    if value.dtype == bool:
+        return value & finite
+    if jnp.iscomplexobj(value):
+        raise InputError("A probe's results must be real. Give the two parts of a complex number.")
+    return jnp.where(finite, value.astype(jnp.float32), jnp.nan)
 
 
 class Programs:
-    """Makes each family and program once."""
+    """Makes each family and program once, and keeps what has been found out about them.
+
+    Attributes:
+        audited: The families that are known to agree with what is stored.
+        outcomes: What `warn_of_no_effect` has lowered so far.
+    """
 
     def __init__(self) -> None:
+        self.audited: set[Family] = set()
+        self.outcomes: dict[tuple, Any] = {}
         self._families: dict[tuple, Family] = {}
         self._programs: dict[tuple[Family, int], Program] = {}
         self._lock = threading.RLock()
 
-    def family(self, config: Config, trained_as: Config | None = None) -> Family:
+    def family(self, config: Config) -> Family:
         with self._lock:
-            trained = self.family(trained_as) if trained_as else None
-            if (key := (config.family(), trained)) not in self._families:
-                self._families[key] = Family(config, trained)
+            # A class that is defined again, as in a notebook, keeps its name.
+            if (key := (config.family(), users_classes(config))) not in self._families:
+                self._families[key] = Family(config)
             return self._families[key]
 
     def program(self, family: Family, size: int) -> Program:

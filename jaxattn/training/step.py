@@ -1,5 +1,6 @@
 """One member's mathematics: initialisation, one update, and a stretch of updates."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,11 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Int
 
+from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model, Signature
 from jaxattn.model.kernels import Kernels
+from jaxattn.randomness import seeded_key
 from jaxattn.store.blocks import State
 from jaxattn.store.checksum import checksum
 from jaxattn.tasks import Task
@@ -27,7 +30,7 @@ _NO_UPDATE = dict.fromkeys(("train_loss", "gradient_norm", "learning_rate"), np.
 
 
 def _key(stream: int, seed: Any) -> Array:
-    return jax.random.fold_in(jax.random.key(seed), stream)
+    return jax.random.fold_in(seeded_key(seed), stream)
 
 
 def signature_of(task: Task) -> Signature:
@@ -86,8 +89,25 @@ def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
 
 def initial_state(config: Config, signature: Signature) -> State:
     params = Model.init(config.model, signature, _key(_INIT, config.seed)).params
+    _require_storable(params)
     optimizer = config.train.optimizer.build(0.0, config.train.weight_decay).init(params)
     return State(flatten_dict(params, sep="."), _named_leaves(optimizer))
+
+
+def _require_storable(params: dict[str, Any]) -> None:
+    """Arrays are stored by their dotted paths, and checksummed as 32-bit words."""
+    for path, array in flatten_dict(params).items():
+        if not all(isinstance(name, str) and re.fullmatch(r"[^./]+", name) for name in path):
+            problem = "needs a name without dots or slashes. Use underscores"
+        elif getattr(array, "dtype", None) != jnp.float32:
+            problem = "must be a float32 array"
+        elif not array.size:
+            problem = f"has the shape {array.shape}, and Orbax stores no empty array. Leave it out"
+        else:
+            continue
+        raise InputError(
+            f"The parameter {path[-1]!r} of {'.'.join(map(str, path[:-1]))} {problem}."
+        )
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:

@@ -8,6 +8,9 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import jax
+
+from jaxattn.errors import JaxattnError
 from jaxattn.training.devices import seats
 
 Job = TypeVar("Job")
@@ -29,22 +32,31 @@ def in_parallel(
         device = free.get()
         try:
             return work(job, device)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise JaxattnError(
+                "Memory ran out. What was saved is intact. Free some, or use a smaller batch, "
+                "group or model, or fewer examples."
+            ) from error
         finally:
             free.put(device)
 
-    with ThreadPoolExecutor(free.qsize()) as pool:
+    pool = ThreadPoolExecutor(free.qsize())
+    try:
         futures = [pool.submit(seated, job) for job in jobs]
-        try:
-            pending = set(futures)
-            while pending:  # A timeout lets this thread handle signals that others received.
-                done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-        except BaseException:
-            if stop:
-                stop.set()
-            pool.shutdown(cancel_futures=True)
-            raise
+        pending = set(futures)
+        while pending:  # A timeout lets this thread handle signals that others received.
+            done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+    except BaseException as error:
+        if stop:
+            stop.set()
+        # Jobs that can be stopped are saving. Others may compile for long, so Ctrl-C leaves them.
+        pool.shutdown(bool(stop) or isinstance(error, Exception), cancel_futures=True)
+        raise
+    pool.shutdown()
     return [future.result() for future in futures]
 
 

@@ -1,6 +1,7 @@
 """The report: one HTML file, which works offline and scrubs through training."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from jaxattn.api.run import Run
 from jaxattn.errors import InputError
+from jaxattn.paths import local_path
 from jaxattn.report.page.of_scores import page_of_scores
 from jaxattn.report.style import COLOURS, PHASE_COLOURS
 from jaxattn.store.files import atomically
@@ -29,7 +31,7 @@ def write_report(
         members: Those whose curves and heads are shown. By default, up to 256 that are spread
             evenly. Every member has its timeline.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"Cannot write the report to {path}. Name a file that ends in .html.")
     if isinstance(results, Run):
@@ -37,6 +39,8 @@ def write_report(
 
         page = page_of_run(results, members, progress)
     else:
+        if members is not None:
+            warnings.warn("members has no effect on the report of scores.", stacklevel=2)
         page = page_of_scores(results)
 
     files = resources.files(__name__)

@@ -58,10 +58,12 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
 def _chosen(members: Iterable[int] | None, count: int) -> list[int]:
     if members is None:
         return spread(range(count), _MOST_MEMBERS)
-    chosen = sorted(set(members))
-    if not 0 < len(chosen) <= _MOST_MEMBERS or not set(chosen) <= set(range(count)):
-        raise InputError(f"members needs 1 to {_MOST_MEMBERS} ids, from 0 to {count - 1}.")
-    return chosen
+    given = list(members) if isinstance(members, Iterable) else []
+    if not all(one in range(count) for one in given) or not 0 < len(set(given)) <= _MOST_MEMBERS:
+        raise InputError(
+            f"members needs a list of 1 to {_MOST_MEMBERS} ids, from 0 to {count - 1}."
+        )
+    return sorted(set(map(int, given)))
 
 
 def _outcome(timeline: Timeline) -> str:

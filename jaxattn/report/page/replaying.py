@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.api.run import Run
-from jaxattn.errors import JaxattnError
+from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.probes import Labelled, PlaneScores, Probe
@@ -64,6 +64,8 @@ def replayed(
     for members in alike.values():
         try:
             details |= _details(run, members, steps[members[0]], len(steps), progress)
+        except ChangedCodeError:
+            raise
         except JaxattnError as error:
             reasons.append(
                 f"Attention is missing for some members: {contents.shortened(error, 400)}"
@@ -105,13 +107,14 @@ def _details(
     if not (frames := contents.spread(stored, min(affordable, budget // frame_values))):
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
+    scored = min(SCORED_EXAMPLES, len(examples))
     probes: list[Probe] = [_OneExample(index=index, query=query, queries=queries)]
     if (
         model["name"] == "transformer"
         and query >= 2
         and min(filter(None, model["windows"] or [3]), default=3) > 2
     ):
-        probes.append(PlaneScores(examples=SCORED_EXAMPLES, **_as_recorded(settings)))
+        probes.append(PlaneScores(examples=scored, **_as_recorded(settings)))
     results = run.replay(probes, frames, members, progress=progress)
     words = [" ".join(task.vocabulary[p] for p in np.atleast_1d(t)) for t in examples.tokens[index]]
     shared = {
@@ -120,7 +123,7 @@ def _details(
         "text": contents.shortened(examples[index], 600),
         "tokens": [contents.shortened(word, 16) for word in words[query + 1 - keys : query + 1]],
         "firstKey": query + 1 - keys,
-        "basis": f"the first {min(SCORED_EXAMPLES, len(examples))} examples",
+        "basis": f"the first {scored} examples",
     }
     outputs = None if examples.answer.dtype.kind == "f" else task.outputs
     return {

@@ -1,0 +1,154 @@
+"""What changed settings mean for trained weights. Forks and replays both go through here.
+
+No list says which settings matter. A setting has an effect if the programs that would run, as JAX
+lowers them, differ without it. That holds for the settings of a user's own classes too.
+"""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model.kernels import Kernels
+from jaxattn.probes import Accuracy, Probe
+from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.keys import differences, flatten
+from jaxattn.settings.sweep import Layer, expand
+from jaxattn.store.blocks import Arrays
+from jaxattn.training import step
+from jaxattn.training.compiling import pinned_numerics
+from jaxattn.training.config import HOST_ONLY, Config, Training
+from jaxattn.training.family import Family
+
+_NETWORK = ("task.", "model.", "trained_lengths")
+_EXAMPLES = ("task.", "evaluate.examples", "evaluate.seed")
+_SCHEDULE = {"learning_rate", "schedule", "warmup_steps", "decay_steps", "final_rate_ratio"}
+_MOST_RATES = 4096
+
+
+class Use(NamedTuple):
+    """One use of settings. `outcome(config, *arguments)` sums up what it does under them."""
+
+    keys: tuple[str, ...]  # The prefixes of those that it may read.
+    outcome: Callable[..., Any]
+    arguments: tuple = ()
+
+
+def keys_in(overrides: Mapping[str, Any]) -> set[str]:
+    """The dotted keys that are set or swept."""
+    layer = Layer.read(Config, overrides)
+    return {*layer.values, *layer.swept_keys, *layer.inner_swept_keys}
+
+
+def require_replayable(overrides: Mapping[str, Any]) -> None:
+    allowed = dict.fromkeys((*_NETWORK, *_EXAMPLES))
+    for key in flatten(overrides):
+        if not f"{key}.".startswith(tuple(allowed)):
+            listed = ", ".join(prefix.rstrip(".") for prefix in allowed)
+            raise InputError(f"'{key}' cannot change after training. Only these can: {listed}.")
+
+
+def inherited_lengths(trained: Config, changed: Config, given: set[str]) -> dict[str, Any]:
+    """The setting that keeps a network's angles and tables as they were under another task."""
+    if "trained_lengths" in given or changed.trained_lengths or changed.task == trained.task:
+        return {}
+    with pinned_numerics():
+        old, new = (step.signature_of(config.task).lengths for config in (trained, changed))
+    return {} if old == new else {"trained_lengths": old}
+
+
+def replay_uses(probes: Sequence[Probe]) -> list[Use]:
+    """What a replay of these probes does with its settings, the quickest to compare first."""
+    each = dict.fromkeys([Accuracy(), *probes])
+    return [Use(_EXAMPLES, _examples), *(Use(_NETWORK, _measurement, (one,)) for one in each)]
+
+
+def fork_uses(first_step: int, probes: Sequence[Probe]) -> list[Use]:
+    """What training from `first_step` does with its settings."""
+    examples, accuracy, *recorded = replay_uses(probes)
+    of_update = [f"train.{name}" for name in Training.model_fields.keys() - _SCHEDULE]
+    return [
+        Use((*HOST_ONLY, "evaluate.", "train.group_size"), Config.to_dict),
+        Use(tuple(f"train.{name}" for name in _SCHEDULE), _rates, (first_step,)),
+        examples,
+        accuracy,
+        Use((*_NETWORK, *of_update, "seed", "data_seed"), _update),
+        *recorded,
+    ]
+
+
+def warn_of_no_effect(
+    trained: Config,
+    changed: Config,
+    keys: Iterable[str],
+    uses: Sequence[Use],
+    known: dict[tuple, Any],
+) -> None:
+    """Name each key that could go back to its trained value without changing any of the `uses`.
+
+    `known` keeps outcomes from one call to the next.
+    """
+
+    def outcome(use: Use, config: Config) -> Any:
+        if (call := (use.outcome, config, *use.arguments)) not in known:
+            known[call] = use.outcome(config, *use.arguments)
+        return known[call]
+
+    old, new = flatten(trained.to_dict()), flatten(changed.to_dict())
+    for key in sorted(set(keys) & differences(old, new).keys() & old.keys() & new.keys()):
+        if key.endswith(".name"):
+            continue
+        reading = [use for use in uses if key.startswith(use.keys)]
+        try:
+            (without,) = expand(Config, changed.written(), {key: old[key]}, CodePolicy()).members
+            if any(outcome(use, changed) != outcome(use, without) for use in reading):
+                continue
+        except InputError:  # The other changes depend on this one.
+            continue
+        hint = " The weights are drawn already. For other batches, change data_seed."
+        warnings.warn(
+            f"{key}={new[key]} has no effect here: the results are those of {key}={old[key]}."
+            + hint * (key == "seed"),
+            stacklevel=2,
+        )
+
+
+def _lowered(function: Callable, *arguments: Any) -> bytes:
+    """A digest of the program. Lowering drops whatever the results do not depend on."""
+    with pinned_numerics():
+        traced = jax.jit(function).trace(*arguments)
+        constants = [np.asarray(one).tobytes() for one in traced.jaxpr.consts]
+        return hashlib.sha256(b"".join([traced.lower().as_text().encode(), *constants])).digest()
+
+
+def _examples(config: Config) -> Any:
+    return config.task.chance, _lowered(partial(step.evaluation_batch, config))
+
+
+def _measurement(config: Config, probe: Probe) -> Any:
+    family = Family(config)
+
+    def measure(params: Arrays, examples: Example) -> Any:
+        model = step.model_of(config, family.signature, Kernels(), params)
+        return probe(model, config.task, examples)
+
+    return _lowered(measure, family.state.params, family.example_shapes)
+
+
+def _rates(config: Config, first_step: int) -> bytes:
+    early = np.arange(first_step + 1, min(first_step + _MOST_RATES, config.train.steps))
+    steps = np.append(early, np.linspace(first_step + 1, config.train.steps, _MOST_RATES))
+    with pinned_numerics():
+        return np.asarray(jax.jit(config.train.rate)(steps.astype(np.int32))).tobytes()
+
+
+def _update(config: Config) -> Any:
+    family = Family(config)
+    update = partial(step.update, family.config, family.signature, Kernels(config.train.precision))
+    return _lowered(partial(update, 1), family.state, np.int32(1))
