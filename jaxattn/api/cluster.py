@@ -1,5 +1,6 @@
 """`submit`: a sweep as a Slurm array job, in which each job trains one shard."""
 
+import math
 import os
 import re
 import shutil
@@ -32,11 +33,30 @@ _RESERVED = (
     "ntasks",
     "ntasks-per-node",
 )
+# With these, sbatch does not queue the script, or does not print the job's number as usual.
+_UNUSABLE = ("help", "parsable", "quiet", "test-only", "usage", "version", "wrap")
+# Left bare, such an option takes the script's next line for its value. These are the usual ones.
+_NEED_A_VALUE = (
+    *("account", "chdir", "comment", "constraint", "cpus-per-task", "dependency", "exclude"),
+    *("export", "gpus", "gpus-per-node", "gres", "job-name", "mail-type", "mail-user", "mem"),
+    *("mem-per-cpu", "mem-per-gpu", "nodelist", "partition", "qos", "reservation", "wckey"),
+)
+_CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})")
 
 
 class _Options(Settings):
     jobs: int | None = Field(default=None, ge=1, le=MAX_SHARDS)
     time: int = Field(default=60, ge=3)  # A job is asked to stop 90 seconds before its limit.
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    """The array's size if one was asked for, each job's minutes and name, and the other options."""
+
+    jobs: int | None
+    minutes: int
+    name: str
+    flags: Mapping[str, str | bool]
 
 
 @dataclass(frozen=True)
@@ -86,17 +106,12 @@ def submit(
     """Queue what `train` would run, and return at once. `out` must be on a shared disk.
 
     Args:
-        slurm: `jobs`, the size of the array; `time`, each job's minutes before it requeues itself;
-            and any other long option of `sbatch`, as in `{"partition": "gpu", "gres": "gpu:1"}`.
+        slurm: `jobs`, the size of the array; `time`, how long each job runs before it requeues
+            itself, in minutes or any form that `sbatch` takes; and any other long option of
+            `sbatch`, as in `{"partition": "gpu", "exclusive": True}`. An option that is False or
+            None is left out.
     """
-    flags = {str(key).lstrip("-").replace("_", "-"): value for key, value in (slurm or {}).items()}
-    try:
-        options = validate(_Options, {k: flags.pop(k) for k in ("jobs", "time") if k in flags})
-    except InputError as error:
-        raise InputError(
-            f"Slurm option {error}. Jobs are counted, and time is in minutes."
-        ) from None
-    _require_usable(flags)
+    options = read_slurm_options(slurm)
     submitit = _submitit()
 
     source = read_source(settings)
@@ -110,11 +125,12 @@ def submit(
     logs = run.with_name(f"{run.name}-slurm")
     executor = submitit.SlurmExecutor(logs, max_num_timeout=_MOST_TIMEOUTS)
     executor.update_parameters(
-        time=options.time,
+        job_name=options.name,
+        time=options.minutes,
         wckey=None,
         stderr_to_stdout=True,
         array_parallelism=count,
-        additional_parameters={"job-name": "jaxattn", "requeue": True} | flags,
+        additional_parameters=options.flags,
     )
     jobs = [_Job(source, overrides, run, Shard(n, count), tensorboard) for n in range(count)]
     try:
@@ -126,14 +142,77 @@ def submit(
     return Submission(first.job_id.partition("_")[0], count, len(launch.members), run, logs)
 
 
-def _require_usable(flags: Mapping[str, Any]) -> None:
-    for name, value in flags.items():
-        if not re.fullmatch(r"[a-z][a-z-]+", name) or not str(value).isprintable():
-            raise InputError(
-                f"{name!r} needs to be a long option of sbatch, with a one-line value."
-            )
-        if name in _RESERVED:
-            raise InputError(f"jaxattn sets Slurm's {name} itself. For more machines, raise jobs.")
+def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:
+    """Check the `slurm` argument of `submit`, and fill in its defaults. This needs no sbatch."""
+    if slurm is not None and not isinstance(slurm, Mapping):
+        raise InputError(
+            "slurm must be a mapping of options, as in {'partition': 'gpu', 'time': 60}, "
+            f"not {slurm!r:.80}."
+        )
+    given = {str(key).lstrip("-").replace("_", "-"): value for key, value in (slurm or {}).items()}
+    own = {key: value for key in ("jobs", "time") if (value := given.pop(key, None)) is not None}
+    if "time" in own:
+        own["time"] = _minutes(own["time"])
+    try:
+        options = validate(_Options, own)
+    except InputError as error:
+        raise InputError(
+            f"Slurm option {error}. Jobs are counted, and time is in minutes, or M:S, H:M:S, D-H, "
+            "D-H:M or D-H:M:S."
+        ) from None
+
+    flags = {name: _flag(name, value) for name, value in given.items()}
+    if flags.get("requeue") and flags.get("no-requeue"):
+        raise InputError("Slurm's requeue and no-requeue contradict each other. Drop one.")
+    # Most clusters requeue by default, so leaving `requeue` out would not turn it off.
+    requeues = flags.pop("requeue", True)
+    is_refused = flags.pop("no-requeue", False) or not requeues
+    flags["no-requeue" if is_refused else "requeue"] = True
+    # Among the flags, the name would be written beside submitit's own, and lose to it.
+    job_name = str(flags.pop("job-name", None) or "jaxattn")
+    kept = {name: value for name, value in flags.items() if value is not False}
+    return SlurmOptions(options.jobs, options.time, job_name, kept)
+
+
+def _minutes(limit: Any) -> Any:
+    """sbatch's forms of time in minutes, rounded up as Slurm does. submitit computes with them."""
+    if not (isinstance(limit, str) and (clock := _CLOCK.fullmatch(limit.strip()))):
+        return limit
+    days, parts = clock[1], [int(part) for part in clock[2].split(":")]
+    if days is None and len(parts) < 3:
+        parts.insert(0, 0)  # These forms begin with the minutes, and the rest with the hours.
+    hours, minutes, seconds, *_ = *parts, 0, 0
+    return (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+
+
+def _flag(name: str, value: Any) -> str | bool:
+    """An option's text, or whether to write it as a bare flag."""
+    text = str(value)
+    is_one_line = text.isprintable() and not isinstance(value, list | tuple | set | Mapping)
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or not is_one_line:
+        raise InputError(
+            f"{name!r} needs to be a long option of sbatch, with a one-line value, as in "
+            "partition=gpu,spare."
+        )
+    if name in _RESERVED:
+        raise InputError(f"jaxattn sets Slurm's {name} itself. For more machines, raise jobs.")
+    # sbatch takes the start of a name for the whole, which would then be in the script twice.
+    for whole in ("job-name", "time", "requeue", "no-requeue", *_RESERVED):
+        if whole != name and whole.startswith(name):
+            raise InputError(f"Slurm would read {name} as {whole}. Write the option's full name.")
+
+    if value is None or value is False:
+        return False
+    if name in _NEED_A_VALUE:
+        if value is True:
+            raise InputError(f"Slurm's {name} needs a value. Write it as {name}=VALUE.")
+        return text
+    flag = {"true": True, "false": False}.get(text.lower(), text)
+    if flag and name in _UNUSABLE:
+        raise InputError(f"With {name}, sbatch would not report a queued job to jaxattn. Drop it.")
+    if name in ("requeue", "no-requeue") and not isinstance(flag, bool):
+        raise InputError(f"Slurm's {name} is true or false, not {text!r}.")
+    return flag
 
 
 def _submitit() -> Any:
