@@ -10,6 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxattn.analysis.seeds import final_by_condition
 from jaxattn.analysis.timeline import Timeline, short_key
+from jaxattn.errors import InputError
+from jaxattn.report import checks
 from jaxattn.report.style import colour, figure_of, legend, literal, prepared, step_axis
 
 _MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
@@ -21,6 +23,14 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
     The line is the median over the remaining axes, such as seeds, and the band is their range.
     The legend says if some of them have no value, as after a member diverges.
     """
+    checks.require(curves, Mapping, "curves", "named arrays, as in {'loss': run.metrics.loss}")
+    for label, curve in curves.items():
+        checks.require_numbers(curve, f"The curve '{label}'")
+        if not curve.ndim:
+            raise InputError(
+                f"The curve '{label}' is a single number. Keep the axis to draw along."
+            )
+        checks.require_choice(along, {*curve.dims, *curve.coords}, "axis or swept setting")
     ax = prepared(ax)
     for index, (label, curve) in enumerate(curves.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
@@ -44,9 +54,15 @@ def plot_scales(
     metrics: xr.Dataset, timelines: Sequence[Timeline], ax: Axes | None = None
 ) -> Figure:
     """Each condition's last exact match by scale: the median over its seeds, and their range."""
+    accuracy = checks.with_axes(_by_stratum(metrics, "scale"), "member", "step", "scale")
+    timelines = checks.listed_timelines(timelines)
+    for timeline in timelines:
+        if timeline.last_step is not None:
+            checks.require_label(accuracy, "member", timeline.member)
+            checks.require_label(accuracy, "step", timeline.last_step)
     curves = {
         name: seeds.rename("exact match")
-        for name, seeds in final_by_condition(metrics.accuracy_by_scale, timelines).items()
+        for name, seeds in final_by_condition(accuracy, timelines).items()
     }
     ax = prepared(ax)
     ax.set_ylim(-0.02, 1.02)
@@ -57,10 +73,11 @@ def plot_strata(
     metrics: xr.Dataset, timeline: Timeline, stratum: str, ax: Axes | None = None
 ) -> Figure:
     """One member's accuracy at each value of a stratum, under bars where each head is pure."""
+    checks.require(timeline, Timeline, "timeline")
+    own = checks.one_member(_by_stratum(metrics, stratum).to_dataset(), timeline.member)
+    accuracy = checks.only_axes(own[f"accuracy_by_{stratum}"], "step", stratum)
+    checks.require_values(accuracy)
     ax = prepared(ax)
-    accuracy = (
-        metrics[f"accuracy_by_{stratum}"].sel(member=timeline.member).dropna("step", how="all")
-    )
     for index, value in enumerate(accuracy[stratum].values):
         label = literal(f"{stratum} {value}")
         ax.plot(accuracy.step, accuracy.sel({stratum: value}), color=colour(index), label=label)
@@ -83,3 +100,10 @@ def plot_strata(
     step_axis(ax, int(accuracy.step[0]), int(accuracy.step[-1]))
     legend(ax, loc="lower left")
     return figure_of(ax)
+
+
+def _by_stratum(metrics: xr.Dataset, stratum: str) -> xr.DataArray:
+    checks.require(metrics, xr.Dataset, "metrics")
+    parts = (str(name).partition("accuracy_by_") for name in metrics)
+    checks.require_choice(stratum, [name for before, _, name in parts if not before], "stratum")
+    return metrics[f"accuracy_by_{stratum}"]

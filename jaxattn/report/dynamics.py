@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
+from jaxattn.report import checks
 from jaxattn.report.style import (
     PHASE_COLOURS,
     colour,
@@ -19,14 +20,19 @@ from jaxattn.report.style import (
 )
 
 _MOST_NAMED_HEADS = 8
+_SCORES = ("positional", "symbolic")
 
 
 def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = None) -> Figure:
     """Accuracy and the use of each shortcut, over bands that show the phases."""
-    ax, own = prepared(ax), _own(metrics, timeline.member)
+    checks.require(timeline, Timeline, "timeline")
+    own = checks.one_member(metrics, timeline.member)
+    shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in own else []
+    own = checks.variables(own, ["accuracy", *shortcuts], "accuracy")
+    ax, own = prepared(ax), checks.only_axes(own, "step", *(["heuristic"] if shortcuts else []))
     _draw_phases(ax, timeline)
     ax.plot(own.step, own.accuracy, color="black", label="accuracy")
-    if "heuristic_agreement" in own:
+    if shortcuts:
         ax.plot(own.step, own.hard_accuracy, color=colour(0), label="where no shortcut works")
         for index, name in enumerate(own.heuristic.values):
             agreement, label = own.heuristic_agreement[:, index], f"follows {literal(name)}"
@@ -40,13 +46,18 @@ def plot_head_scores(
     metrics: xr.Dataset, timeline: Timeline, score: str = "positional", ax: Axes | None = None
 ) -> Figure:
     """One score of every head through training. A dot marks where a head turns pure in it."""
-    ax, own = prepared(ax), _own(metrics, timeline.member)
+    checks.require(timeline, Timeline, "timeline")
+    own = checks.one_member(metrics, timeline.member)
+    if isinstance(score, str) and score in _SCORES:
+        checks.variables(own, [score], "scores")
+    checks.require_choice(score, own, "score")
+    ax, scores = prepared(ax), checks.only_axes(own[score], "step", "layer", "head")
     _draw_phases(ax, timeline, named=False)
-    for layer, head, style in _heads(own[score]):
-        values = own[score].sel(layer=layer, head=head)
+    for layer, head, style in _heads(scores):
+        values = scores.sel(layer=layer, head=head)
         ax.plot(own.step, values, linewidth=1.1, **style)
         for pure in timeline.pure_heads:
-            if (pure.layer, pure.head, pure.kind) == (layer, head, score):
+            if (pure.layer, pure.head, pure.kind) == (layer, head, score) and values.size:
                 height = np.interp(pure.start, own.step, values)
                 ax.plot(pure.start, height, "o", color=style["color"], mec="black", zorder=3)
     ax.set(ylim=(0, 1.04), ylabel=f"{literal(score)} score")
@@ -56,9 +67,10 @@ def plot_head_scores(
 
 def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) -> Figure:
     """Each head's path in the positional-symbolic plane, from a ring to a dot."""
-    ax, own = prepared(ax, (3.6, 3.4)), _own(metrics, member)
+    own = checks.variables(checks.one_member(metrics, member), _SCORES, "scores")
+    ax, own = prepared(ax, (3.6, 3.4)), checks.only_axes(own, "step", "layer", "head")
     for layer, head, style in _heads(own.positional):
-        path = own[["positional", "symbolic"]].sel(layer=layer, head=head).dropna("step")
+        path = own.sel(layer=layer, head=head).dropna("step")
         x, y = path.positional.values, path.symbolic.values
         ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
         ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
@@ -67,10 +79,6 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     legend(ax)
     return figure_of(ax)
-
-
-def _own(metrics: xr.Dataset, member: int) -> xr.Dataset:
-    return metrics.sel(member=member).dropna("step", how="all")
 
 
 def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:

@@ -1,5 +1,6 @@
 """Every head of one model at one moment: a pretrained model, or one member and step of a run."""
 
+import warnings
 from typing import Any
 
 import xarray as xr
@@ -7,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
+from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
 from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepared
@@ -16,7 +18,8 @@ _SCORES = ("positional", "symbolic")
 
 def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     """A dot for each head in the positional-symbolic plane, coloured by layer."""
-    ax, heads = prepared(ax, (4.2, 3.4)), scores[list(_SCORES)].to_dataframe().reset_index()
+    scores = checks.with_axes(checks.variables(scores, _SCORES, "scores"), "layer")
+    ax, heads = prepared(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -27,13 +30,15 @@ def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
 
 def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     """Each plane's scores against its angle: of one head, or the mean of those not selected out."""
-    ax, names = prepared(ax), [*_SCORES, "share"]
+    names = [*_SCORES, "share"]
+    scores = checks.variables(scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores")
+    ax, angles = prepared(ax), checks.only_axes(scores.plane_angle, "plane")
     for index, name in enumerate(names):
         values = scores[f"plane_{name}"]
         values = values.mean([dim for dim in values.dims if dim != "plane"])
         label = "share of the logit" if name == "share" else name
-        ax.plot(scores.plane_angle, values, "o-", markersize=3, color=colour(index), label=label)
-    ax.set_xscale("log" if (scores.plane_angle > 0).all() else "linear")
+        ax.plot(angles, values, "o-", markersize=3, color=colour(index), label=label)
+    ax.set_xscale("log" if (angles > 0).all() else "linear")
     ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
     legend(ax)
     return figure_of(ax)
@@ -41,20 +46,34 @@ def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
 
 def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
     """The results of `jaxattn.score`, in rows of three: heads, any planes, and any trajectory."""
+    checks.variables(scores, _SCORES, "scores")
     is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
+    last = scores = checks.with_axes(scores, "layer", "head")
+    if is_trajectory:
+        scores = checks.with_axes(scores, "member")
+        if not scores.positional.size:
+            checks.require_values(scores.positional)
+        last, member = scores.isel(member=0, step=-1), int(scores.member[0])
+        if scores.sizes["member"] > 1:
+            message = f"plot_scores shows only member {member}. Choose one with .sel(member=...)."
+            warnings.warn(message, stacklevel=2)
+    maps = checks.only_axes(last[list(_SCORES)], "layer", "head")
     shape = 1 + has_planes + is_trajectory, 3
-    rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape))
-    last = scores.isel(member=0, step=-1) if is_trajectory else scores
+    rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape)[0])
 
     first, *others = next(rows)
     plot_head_plane(last, first)
     for name, ax in zip(_SCORES, others, strict=True):
-        plot_map(last[name], (0, 1), ax)
+        plot_map(maps[name], (0, 1), ax)
     if has_planes:
         first, *others = next(rows)
         plot_frequencies(last, first)
         first.set_title("mean of all heads", fontsize="medium")
-        lead = ((last.positional - last.symbolic) * last.swappable_attention).to_series()
+        weight = checks.variables(last, ["swappable_attention"], "scores").swappable_attention
+        checks.require_values(maps.positional)
+        lead = checks.only_axes(
+            (maps.positional - maps.symbolic) * weight, "layer", "head"
+        ).to_series()
         for name, (layer, head), ax in zip(
             _SCORES, (lead.idxmax(), lead.idxmin()), others, strict=True
         ):
@@ -63,8 +82,9 @@ def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
             ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
     if is_trajectory:
         course, (first, *others) = scores[list(_SCORES)], next(rows)
-        plot_head_paths(course, 0, first)
+        plot_head_paths(course, member, first)
+        timeline = Timeline(member=member, settings={}, outcome="pending")
         for name, ax in zip(_SCORES, others, strict=True):
-            plot_head_scores(course, Timeline(member=0, settings={}, outcome="pending"), name, ax)
+            plot_head_scores(course, timeline, name, ax)
             ax.set_xlabel("step")
     return figure_of(first)

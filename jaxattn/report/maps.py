@@ -1,6 +1,7 @@
 """Results in two dimensions: maps of colours, and labelled points in a subspace."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import describe_value
 from jaxattn.errors import InputError
+from jaxattn.report import checks
 from jaxattn.report.style import colour, figure_of, literal, prepared
 
 _MOST_TICKS = 16
@@ -21,11 +23,14 @@ def plot_map(
 
     Colours run between `limits`: by default from 0, or evenly about 0 if a value is negative.
     """
+    checks.require_numbers(values, "values")
     if values.ndim != 2:
         raise InputError(f"plot_map needs two axes, not {values.dims}. Select with .sel first.")
+    if not values.size:
+        checks.require_values(values)
     ax, cells = prepared(ax), values.values.astype(float)
     reach = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
-    low, high = limits or (-reach if (cells < 0).any() else 0, reach)
+    low, high = (-reach if (cells < 0).any() else 0, reach) if limits is None else _limits(limits)
     palette = "RdBu_r" if low < 0 else "viridis"
     ax.set_facecolor("#DDDDDD")
     image = ax.imshow(cells, palette, aspect="auto", interpolation="none", vmin=low, vmax=high)
@@ -41,12 +46,38 @@ def plot_map(
     return figure_of(ax)
 
 
+def _limits(limits: Any) -> tuple[float, float | None]:
+    try:
+        low, high = limits
+        low, high = float(low), None if high is None else float(high)
+    except (TypeError, ValueError):
+        raise InputError(f"limits must be two numbers, as in (0, 1), not {limits!r:.80}.") from None
+    if high is not None and low > high:
+        raise InputError(f"limits must have the lower one first, as in ({high:g}, {low:g}).")
+    return low, high
+
+
 def plot_subspace(found: xr.Dataset, names: Sequence[str], ax: Axes | None = None) -> Figure:
     """One layer's examples along the first two directions that the `subspace` probe found.
 
     `names` has the text of each label, such as the task's vocabulary.
     """
-    ax, found = prepared(ax), found[["subspace_point", "subspace_label"]].squeeze()
+    found = checks.variables(found, ["subspace_point", "subspace_label"], "subspace")
+    found = checks.only_axes(found, "example", "direction")
+    if found.sizes["direction"] < 2:
+        raise InputError("plot_subspace needs two directions. Give the probe a rank of 2 or more.")
+    checks.require_values(found.subspace_point)
+    named = (
+        names
+        if isinstance(names, Mapping)
+        else range(len(names) if isinstance(names, Sized) else 0)
+    )
+    if unnamed := [n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in named]:
+        raise InputError(
+            f"names has no text for label {int(unnamed[0])}. Give a list with one for each "
+            "label, such as run.member_task(0).vocabulary."
+        )
+    ax = prepared(ax)
     for index, (label, group) in enumerate(found.groupby("subspace_label")):
         if label >= 0:
             points = group.subspace_point.transpose("example", "direction").values[:, :2]

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.errors import InputError
+from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
 from jaxattn.report.style import NotebookFigure, grid, literal
 from jaxattn.report.transitions import plot_transitions
@@ -22,11 +24,13 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     `axes` are those of the columns, row by row, and then one more. There are four rows, or one if
     the run has no scores.
     """
+    checks.require(metrics, xr.Dataset, "metrics")
+    if not (timelines := checks.listed_timelines(timelines)):
+        raise InputError("plot_overview needs at least one timeline, as in run.phases().")
     shown = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
     shape = 4 if has_scores else 1, len(shown)
-    *cells, bottom = _new_axes(*shape) if axes is None else np.ravel(axes)
-    axes = grid(cells, *shape)
+    axes, (bottom,) = grid(_new_axes(*shape) if axes is None else axes, *shape, more=1)
 
     for column, timeline in zip(axes.T, shown, strict=True):
         title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")

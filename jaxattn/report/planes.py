@@ -5,15 +5,17 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxattn.errors import InputError
+from jaxattn.report import checks
 from jaxattn.report.style import colour, figure_of, legend, literal, prepared
 
 
 def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
     """A map of one head's score, such as `plane_symbolic`, over plane and step."""
-    ax, scores = (
-        prepared(ax),
-        _one_head(scores).transpose("plane", "step").dropna("step", how="all"),
-    )
+    checks.require_numbers(scores, "scores")
+    scores = checks.only_axes(scores, "plane", "step").dropna("step", how="all")
+    checks.require_values(scores)
+    ax = prepared(ax)
     # A plane that was selected out stays blank, or its neighbours would spread over its row.
     scores = scores.reindex(plane=range(int(scores.plane.min()), int(scores.plane.max()) + 1))
     mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
@@ -30,8 +32,17 @@ def plot_queries_and_keys(
 
     The query is drawn as a direction. The key that lies furthest along it gets the top logit.
     """
-    ax, vectors = prepared(ax, (4.2, 3.4)), vectors.squeeze()
-    keys, query = vectors.rotated_key.transpose("key", "axis").values, vectors.rotated_query.values
+    vectors = checks.variables(vectors, ["rotated_query", "rotated_key"], "queries_and_keys")
+    vectors = checks.only_axes(vectors, "key", "axis")
+    if vectors.sizes["key"] < 2 or vectors.sizes["axis"] != 2:
+        raise InputError("This figure needs both axes of two keys or more. Leave those unselected.")
+    # A member whose inputs are shorter than another's is padded with NaN.
+    vectors = vectors.dropna("key", subset=["rotated_key"])
+    checks.require_values(vectors.rotated_key[:-1])
+    if answer_key is not None:
+        checks.require_label(vectors, "key", answer_key)
+    ax = prepared(ax, (4.2, 3.4))
+    keys, query = vectors.rotated_key.values, vectors.rotated_query.values
     reach = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
     dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=vectors.key[:-1], s=22, label="keys")
     figure_of(ax).colorbar(dots, ax=ax, label="key position")
@@ -43,7 +54,3 @@ def plot_queries_and_keys(
     ax.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
     legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, columnspacing=0.8)
     return figure_of(ax)
-
-
-def _one_head(scores: xr.DataArray) -> xr.DataArray:
-    return scores.squeeze([dim for dim in scores.dims if dim not in ("plane", "step")])

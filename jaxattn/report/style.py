@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
+from jaxattn.report.checks import require
 from jaxattn.store.files import atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -43,7 +45,9 @@ def literal(text: Any) -> str:
 
 def prepared(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
     """The given axes, or new ones in a figure that pyplot does not manage."""
-    ax = ax or NotebookFigure(figsize=size, layout="constrained").add_subplot()
+    if ax is None:
+        ax = NotebookFigure(figsize=size, layout="constrained").add_subplot()
+    require(ax, Axes, "ax")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -69,6 +73,8 @@ def step_axis(ax: Axes, first: int, last: int) -> None:
 
 def panels(rows: int, columns: int) -> tuple[Figure, Any]:
     """A figure and its grid of axes, without pyplot."""
+    if not all(isinstance(count, int | np.integer) and count > 0 for count in (rows, columns)):
+        raise InputError(f"panels needs 1 or more rows and columns, not {rows!r} and {columns!r}.")
     figure = NotebookFigure(figsize=(4.2 * columns, 3.3 * rows), layout="constrained")
     return figure, figure.subplots(rows, columns)
 
@@ -86,8 +92,14 @@ def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
     return paths
 
 
-def grid(axes: Any, rows: int, columns: int) -> np.ndarray:
-    """The user's axes, as the grid that a figure of several panels needs."""
-    if np.size(axes) != rows * columns:
-        raise InputError(f"This figure needs {rows} rows of {columns} axes, not {np.size(axes)}.")
-    return np.reshape(axes, (rows, columns))
+def grid(axes: Any, rows: int, columns: int, more: int = 0) -> tuple[np.ndarray, list[Axes]]:
+    """The user's axes, as the grid that a figure of several panels needs, and those after it."""
+    if not isinstance(axes, Sequence | np.ndarray | np.flatiter):
+        raise InputError(f"axes must be several, as from panels, not one {type(axes).__name__}.")
+    cells, count = np.array(axes, object).ravel(), rows * columns
+    for cell in cells:
+        require(cell, Axes, "Each of axes", "an Axes, as after `figure, axes = panels(2, 3)`")
+    if len(cells) != count + more:
+        needs = f"{rows} rows of {columns} axes" + (f" and {more} more" if more else "")
+        raise InputError(f"This figure needs {needs}, not {len(cells)}.")
+    return cells[:count].reshape(rows, columns), list(cells[count:])

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
+from jaxattn.report.checks import listed_timelines
 from jaxattn.report.style import colour, figure_of, legend, literal, prepared
 
 
@@ -18,7 +19,7 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
     A lone member has the interval from resampling examples, and several seeds have their median.
     A member that never turns is an arrow at its last step.
     """
-    ax, conditions = prepared(ax), by_condition(timelines)
+    ax, conditions = prepared(ax), by_condition(listed_timelines(timelines))
     places = _place_conditions(ax, [settings for settings, _ in conditions])
     named: set[str] = set()
 

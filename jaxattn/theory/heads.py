@@ -1,18 +1,23 @@
 """Heads that solve Index, Retrieval and Partial induction, as weights of the usual transformer."""
 
+import math
+from numbers import Real
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Signature, Transformer
 from jaxattn.positions import RoPE
-from jaxattn.tasks import Index, PartialInduction, Retrieval
+from jaxattn.tasks import Index, PartialInduction, Retrieval, Task
 
 _MARGIN = 30.0  # The right key's lead in logits, which leaves the others e^-30 of the attention.
 
 
 def index_head(task: Index, angle: float | None = None) -> Model:
     """The logit for slot t is `b cos((j - t) angle)`: keys are all equal, and query j is turned."""
+    require_task(task, Index)
     length = task.length + task.extra_tokens
     angle = _checked_angle(angle, most=2 * np.pi / length)
     queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
@@ -26,12 +31,15 @@ def index_head(task: Index, angle: float | None = None) -> Model:
 
 def retrieval_head(task: Retrieval) -> Model:
     """The logit is `b cos((s_t - s) w)`, with the K symbols w = 2 pi / K apart and no rotation."""
+    require_task(task, Retrieval)
     queries, keys = _symbol_plane(task, _MARGIN)
     return _one_head(task, (task.length + task.extra_tokens + 1, 2), [0.0], queries, keys)
 
 
 def partial_induction_head(task: PartialInduction, angle: float | None = None) -> Model:
     """Retrieval's plane, and a second, `b2 cos((n - t) angle)`, that prefers the latest match."""
+    if not isinstance(task, Retrieval):  # The head solves plain Retrieval too.
+        require_task(task, PartialInduction)
     length = task.length + task.extra_tokens
     angle = _checked_angle(angle, most=np.pi / length)
     recency = _MARGIN / (1 - np.cos(angle))
@@ -44,10 +52,33 @@ def partial_induction_head(task: PartialInduction, angle: float | None = None) -
     return _one_head(task, (length + 1, 2), [0.0, angle], queries, keys)
 
 
-def _checked_angle(angle: float | None, most: float) -> float:
-    if angle is not None and not 0 < angle <= most:
+def require_task(task: Any, kind: type) -> None:
+    """Refuse anything but a task of the kind that a construction is made for."""
+    if not isinstance(task, kind):
+        given = f"the class {task.__name__}" if isinstance(task, type) else type(task).__name__
+        example = "Copy" if kind is Task else kind.__name__
+        raise InputError(f"This needs a task such as jaxattn.tasks.{example}(), not {given}.")
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is one finite number, of Python's or in an array without axes."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    return isinstance(number, Real) and math.isfinite(number)
+
+
+def require_angle(angle: Any) -> None:
+    """Refuse anything but one finite number."""
+    if not is_number(angle):
+        raise InputError(f"angle must be one number, in radians per token, not {angle!r:.80}.")
+
+
+def _checked_angle(angle: Any, most: float) -> float:
+    if angle is None:
+        return most / 2
+    require_angle(angle)
+    if not 0 < angle <= most:
         raise InputError(f"At this length the head needs an angle above 0 and up to {most:.4g}.")
-    return most / 2 if angle is None else angle
+    return angle
 
 
 def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,8 @@ The rounding is no layer of a transformer, so these are plain functions over its
 Once a chain is resolved, further rounds change nothing: they are the paper's reflexive layers.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxattn.errors import InputError
 from jaxattn.positions import Geometry, RoPE
 from jaxattn.tasks import Letter, Number
+from jaxattn.theory.heads import require_angle, require_task
 
 INDEX_ANGLE, RETRIEVAL_ANGLE = 0.8, 0.0027
 _SHARPNESS = 1e6
@@ -41,10 +44,23 @@ def _attended(
     return jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal) @ values
 
 
+def _require_batch(tokens: Any, *parts: int) -> None:
+    shape = tokens.shape if isinstance(tokens, jax.Array | np.ndarray) else None
+    if shape is None or len(shape) < 2 or shape[2:] != parts or not shape[1]:
+        wanted = ", ".join(map(str, ("batch", "length", *parts)))
+        raise InputError(
+            f"tokens must be an array of shape ({wanted}), such as task.batch(key, 8).tokens, "
+            f"not {type(tokens).__name__ if shape is None else shape}."
+        )
+
+
 def solve_number(
     task: Number, tokens: Int[Array, "batch length"], angle: float = INDEX_ANGLE
 ) -> Int[Array, " batch"]:
     """Rounds of Index: an offset k becomes the token k back, if that is a letter."""
+    require_task(task, Number)
+    _require_batch(tokens)
+    require_angle(angle)
     kinds = len(task.vocabulary)
     for _ in range(task.hops):
         offsets = jnp.maximum(tokens - task.letters + 1, 0)
@@ -58,8 +74,12 @@ def solve_letter(
     task: Letter, tokens: Int[Array, "batch length 2"], angle: float = RETRIEVAL_ANGLE
 ) -> Int[Array, " batch"]:
     """Rounds of Retrieval: a pair (x, y) becomes the earlier token whose left letter is y."""
+    require_task(task, Letter)
+    _require_batch(tokens, 2)
+    require_angle(angle)
     spacing, rights = 2 * np.pi / task.letters, task.letters + task.integers
-    if not 0 <= angle < (most := spacing / (2 * tokens.shape[1])):
+    most = spacing / (2 * tokens.shape[1])
+    if not 0 <= angle < most:
         raise InputError(f"At this length the mechanism needs an angle from 0 to below {most:.3g}.")
     left, right = tokens[..., 0], tokens[..., 1] - task.letters
     for _ in range(task.hops):

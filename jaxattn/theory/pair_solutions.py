@@ -9,12 +9,14 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.model import Model, PairBlock, Signature
 from jaxattn.probes.pairs import SOLUTIONS, Solution
 from jaxattn.tasks import CategoryPairs
+from jaxattn.theory.heads import require_task
 
 
 def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:
     """Weights of a `PairBlock` without softmax or norm. docs/pairs.md gives the formulas."""
-    if held_in not in SOLUTIONS:
-        raise InputError(f"Unknown solution '{held_in}'. {suggest(held_in, SOLUTIONS)}")
+    require_task(task, CategoryPairs)
+    if not isinstance(held_in, str) or held_in not in SOLUTIONS:
+        raise InputError(f"Unknown solution '{held_in}'. {suggest(str(held_in), SOLUTIONS)}")
     table, count, size = task.table.astype(float), task.categories, len(task.vocabulary)
     previous, gain = np.eye(task.length, k=1), 4 * np.abs(table).max()
     no_categories, no_positions = np.zeros_like(table), np.zeros_like(previous)

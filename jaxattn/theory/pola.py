@@ -4,11 +4,18 @@ After Chen et al. (2510.04130). Rows and columns count from 1. A target is the f
 the weight of x_j in row i.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 import xarray as xr
+
+from jaxattn.errors import InputError
+from jaxattn.theory.bounds import whole_number
+from jaxattn.theory.heads import is_number
 
 
 def fit_pola(
@@ -22,6 +29,13 @@ def fit_pola(
     It is where gradient descent from zero ends, on squared error with independent inputs of equal
     variance: the mean target of the pairs that share a label, or zero if training has none.
     """
+    require_function(target, "target")
+    require_function(label, "label")
+    trained_rows = whole_number(trained_rows, "trained_rows", least=0)
+    rows = whole_number(rows, "rows", least=1)
+    target = partial(number_from, target, "target")
+    if not isinstance(first := label(1, 1), Hashable):
+        raise InputError(f"label must return a number, text or tuple, not {type(first).__name__}.")
     by_label = defaultdict(list)
     for i, j in _pairs(trained_rows):
         by_label[label(i, j)].append(target(i, j))
@@ -35,7 +49,28 @@ def fit_pola(
 
 def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:
     """The linear representation complexity (LRC): distinct weights other than 0, up to a row."""
-    return len({target(i, j) for i, j in _pairs(rows)} - {0})
+    require_function(target, "target")
+    return len({target(i, j) for i, j in _pairs(whole_number(rows, "rows", least=0))} - {0})
+
+
+def require_function(function: Any, name: str, arguments: tuple[str, ...] = ("i", "j")) -> None:
+    """Refuse the argument `name` unless it can be called with these arguments."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except ValueError:
+        pass  # Some built-in functions do not say what they take.
+    except TypeError:
+        listed = ", ".join(arguments)
+        raise InputError(
+            f"{name} must be a function of ({listed}), such as `lambda {listed}: i - j`."
+        ) from None
+
+
+def number_from(function: Callable[..., Any], name: str, *arguments: int) -> Any:
+    """What the user's function `name` returns for these arguments, which must be a number."""
+    if not is_number(result := function(*arguments)):
+        raise InputError(f"{name}{arguments} is {result!r:.80}. Make it return one number.")
+    return result
 
 
 def _pairs(rows: int) -> list[tuple[int, int]]:

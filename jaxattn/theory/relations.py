@@ -5,12 +5,16 @@ After Chen et al. (2510.04130).
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxattn.errors import InputError
 from jaxattn.positions import Relation
 from jaxattn.positions.relations import takes_scale
 from jaxattn.tasks import Task
+from jaxattn.theory.bounds import whole_numbers
+from jaxattn.theory.heads import require_task
+from jaxattn.theory.pola import number_from, require_function
 
 
 class Pair(NamedTuple):
@@ -72,10 +76,14 @@ def check_relation(
     scales: Iterable[int] = range(1, 21),
 ) -> RelationCheck:
     """Compare a function of (i, j) or (i, j, n), by default the task's own, with its `operands`."""
-    relation, scales = relation or task.relation, sorted(set(scales))
-    if relation is None or not scales or scales[0] < 1:
-        raise InputError("check_relation needs a relation function, and scales of 1 or more.")
+    require_task(task, Task)
+    relation = task.relation if relation is None else relation
+    scales = sorted(set(whole_numbers(scales, "scales", least=1)))
+    if relation is None:
+        raise InputError(f"check_relation needs a relation function, and {task.name} has none.")
     label = relation.label if isinstance(relation, Relation) else relation
+    has_scale = callable(label) and takes_scale(label)
+    require_function(label, "relation", ("i", "j", "n") if has_scale else ("i", "j"))
 
     first_pairs: dict[tuple[str | None, int], Pair] = {}
     seen: set[tuple[int, ...]] = set()
@@ -94,6 +102,7 @@ def check_relation(
 
 def _rows(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pair]]:
     hint = [scale] if takes_scale(label) else []
+    label = partial(number_from, label, "relation")
     for query, operands in task.operands(scale).items():
         roles = {key: role for role, keys in operands.items() for key in keys}
         yield [
