@@ -18,6 +18,8 @@ import jaxattn
 from jaxattn import Edit, InputError, Labelled, probes, report
 from jaxattn.settings.files import read_assignments, read_file
 
+pytestmark = pytest.mark.usefixtures("unchecked_types")
+
 
 def test_python_calls_raise_input_error(run, tmp_path):
     model, page = random_model(), tmp_path / "page.html"
@@ -165,7 +167,7 @@ def test_a_replay_that_cannot_fit_in_memory_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"This replay needs .* of memory"):
         run.replay({"name": "patterns", "examples": 48}, overrides=longer)
     with pytest.raises(InputError, match=r"One computation needs .* of memory"):
-        run.replay("linear_probe", [0], overrides=longer | {"evaluate.examples": 2048})
+        run.replay("scores", [0], overrides=longer)
 
 
 @pytest.mark.slow
@@ -221,7 +223,10 @@ def test_a_signal_while_compiling_ends_the_command_with_status_1(tmp_path, numbe
     script = """
 import sys, threading, jax
 from jaxattn.cli import main
-jax.stages.Lowered.compile = lambda *_: (print("compiling", file=sys.stderr), threading.Event().wait())
+def compile_forever(*_):
+    print("compiling", file=sys.stderr)
+    threading.Event().wait()
+jax.stages.Lowered.compile = compile_forever
 main()
 """
     with start("-c", script, "run", INDEX, "--out", tmp_path / "run") as process:

@@ -178,7 +178,7 @@ def test_submitting_writes_an_array_job_in_which_text_stays_text(sbatch, tmp_pat
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"time": "1:00:00"}, "time is in minutes"),
+        ({"time": "an hour"}, "time"),
         ({"jobs": 0}, "jobs"),
         ({"nodes": 2}, "raise jobs"),
         ({"comment": "a\nrm x"}, "one-line value"),

@@ -111,6 +111,7 @@ SLIPS = [
     ("fit_pola", (EYE, max), "target must be a function"),
     ("fit_pola", (max, max, 5, 0), "rows"),
     ("linear_complexity", (max, -1), "0 or more"),
+    ("linear_complexity", (divmod, 2), "one number"),
     ("pair_solution", (tasks.Index(), "mlp"), "tasks.CategoryPairs()"),
     ("pair_solution", (tasks.CategoryPairs(), 0), "Choose from"),
     ("stationary_points", (EYE[0], 4), "square"),

@@ -73,6 +73,12 @@ def test_an_example_too_short_to_score_is_left_out(settings):
     np.testing.assert_allclose(measure(examples)["symbolic"], long_enough["symbolic"], atol=1e-5)
 
 
+class FiveAnswers(Largest):
+    @property
+    def outputs(self):
+        return tuple("01234")
+
+
 SPECIAL = {
     "Answer": {"text": "1 2 3 4 5 6 7"},
     "Subspace": {"rank": 2},
@@ -89,8 +95,7 @@ EVERY_PROBE = [
 @pytest.mark.slow
 @pytest.mark.parametrize("probe", EVERY_PROBE, ids=lambda probe: probe.name)
 def test_a_probe_ignores_padding_and_sees_an_edit_of_every_position(probe):
-    model = random_model(layers=1)
-    task = type("Five", (Largest,), {"outputs": tuple("01234")})()
+    model, task = random_model(layers=1), FiveAnswers()
     noise = np.random.default_rng(0).normal(size=(7, 16))
 
     @jax.jit

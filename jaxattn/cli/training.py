@@ -51,9 +51,11 @@ def run(
     if slurm is not None and not dry_run:
         _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, as_json)
         return
+    from jaxattn.api.cluster import read_slurm_options
     from jaxattn.api.run import trained_by
     from jaxattn.api.training import plan
 
+    read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
         launch = plan(source, overrides, out, True, share)
         estimate = launch.prepare() if dry_run else launch.run(tensorboard)

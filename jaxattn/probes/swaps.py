@@ -52,7 +52,8 @@ def _pair_weights(
     most = attention.max(axis=-1, where=counted, initial=-jnp.inf)
     widest = most - attention.min(axis=-1, where=counted, initial=jnp.inf)
     gaps = jnp.abs(attention[..., None, :] - attention[..., :, None])
-    is_pair = counted[..., None, :] & counted[..., :, None] & ~np.eye(gaps.shape[-1], dtype=bool)
+    apart = ~np.eye(gaps.shape[-1], dtype=bool)[(None,) * (gaps.ndim - 2)]
+    is_pair = counted[..., None, :] & counted[..., :, None] & apart
     return jnp.where(is_pair, jnp.exp((gaps - widest[..., None, None]) / temperature), 0)
 
 

@@ -12,6 +12,7 @@ BASE = "model.position.base"
 PHASES = ["chance", "heuristic", "systematic"]
 # Programs that no shortcut solves, and whose value has somewhere to travel.
 LONG_WAY = ("depth>=2", "answer_line>2")
+EARLY_STEPS = 1500  # How far the heads are followed through training.
 SPARSE = {"checkpoint.every": 10}
 LARGER = {"train.group_size": 1}  # At width 64, a wider vmap outgrows a core's cache.
 # Under the demo's AdamW, many programs of depth 2 are solved from the query's end of the chain.
@@ -143,7 +144,7 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
         "head": probes.Patch(site="head_output", by="head", where=LONG_WAY),
     }
     figure, axes = report.panels(2, len(ends))
-    for (by, probe), row in zip(maps.items(), axes, strict=True):
+    for (by, probe), row in zip(maps.items(), axes.reshape(2, -1), strict=True):
         effects = run.replay(probe, ends.values(), [member]).patch_effect.isel(member=0)
         for (phase, step), ax in zip(ends.items(), row, strict=True):
             reach = float(abs(effects).max())
@@ -154,7 +155,8 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
         )
     study.draw("patch-maps", figure)
 
-    course = run.replay(maps["head"], range(0, 1500, 10), [member]).patch_effect.isel(member=0)
+    early = range(0, EARLY_STEPS, 10)
+    course = run.replay(maps["head"], early, [member]).patch_effect.isel(member=0)
     heads = {
         f"layer {layer}, head {head}": course.sel(layer=layer, head=head)
         for layer, head in np.ndindex(course.shape[1:])
@@ -163,7 +165,7 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
     report.plot_behaviour(run.metrics, run.phases()[member], axes[0])
     report.plot_curves(heads, "step", axes[1])
     for ax in axes:
-        ax.set(xscale="linear", xlim=(0, 1500))
+        ax.set(xscale="linear", xlim=(0, EARLY_STEPS))
     study.draw("heads-through-training", figure)
 
 

@@ -6,6 +6,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import probes, report, tasks, theory
+from jaxattn.randomness import seeded_key
 from jaxattn.studies.claims import Study
 
 ANGLE = "model.position.base_angle"
@@ -54,9 +55,7 @@ def hand_built_heads(study: Study) -> None:
             examples = task.batch(key, 4096)
             return probes.Accuracy()(model, task, examples) | probes.Scores()(model, task, examples)
 
-        found = {
-            k: v.values.mean() for k, v in jax.jit(measure)(jax.random.key(study.seed)).items()
-        }
+        found = {k: v.values.mean() for k, v in jax.jit(measure)(seeded_key(study.seed)).items()}
         study.check(f"1. Hand-built {task.name} head: accuracy", found["accuracy"], ">=", 1)
         if kinds:
             study.check(f"1. Hand-built {task.name} head: {kinds[0]}", found[kinds[0]], ">=", 0.9)

@@ -9,6 +9,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import report, tasks, theory
+from jaxattn.randomness import seeded_key
 from jaxattn.studies.claims import Study, learnt_at
 
 SEEDS = 4
@@ -79,9 +80,7 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     lead = (accuracy["letter"] - accuracy["number"]).sel(length=TRAINED_LENGTH + 100)
     study.check("4. With 100 extra tokens: letter - number accuracy", lead, ">=", 0.2)
 
-    long = jax.jit(partial(tasks.Letter(extra_tokens=100).batch, size=1024))(
-        jax.random.key(study.seed)
-    )
+    long = jax.jit(partial(tasks.Letter(extra_tokens=100).batch, size=1024))(seeded_key(study.seed))
     examples = runs["letter"].examples
     shortcut = examples.heuristics["unique_letter"] == examples.answer
     baseline = {f"{h} hops": shortcut[examples.strata["hops"] == h].mean() for h in range(1, 5)}
@@ -138,4 +137,4 @@ def share_solved(task: jaxattn.Task, solve: Callable, seed: int) -> float:
         return solve(task, examples.tokens) == examples.answer[:, 0]
 
     share = jax.jit(lambda key: task.batch(key, 2048).in_batches(right).mean())
-    return float(share(jax.random.key(seed)))
+    return float(share(seeded_key(seed)))

@@ -14,6 +14,7 @@ import xarray as xr
 import jaxattn
 from jaxattn import report, tasks, theory
 from jaxattn.probes.pairs import SOLUTIONS
+from jaxattn.randomness import seeded_key
 from jaxattn.studies.claims import Study
 
 SEEDS = 3
@@ -56,7 +57,7 @@ def exact_solutions(study: Study) -> None:
             outputs = {name: theory.pair_solution(task, name)(examples) for name in SOLUTIONS}
             return {k: abs(v.logits[:, 1:, 0] - examples.answer).max() for k, v in outputs.items()}
 
-        for name, worst in jax.jit(error)(jax.random.key(seed)).items():
+        for name, worst in jax.jit(error)(seeded_key(seed)).items():
             errors[name].append(worst)
     for name, found in errors.items():
         study.check(f"1. Table in {name}: worst error over 6 tables", np.max(found), "<=", 1e-4)
@@ -89,7 +90,7 @@ def at_stationary_points(key: jax.Array) -> dict[str, dict[str, jax.Array]]:
 
 
 def stalled_descent(study: Study) -> None:
-    keys = jax.random.split(jax.random.key(study.seed), 20)
+    keys = jax.random.split(seeded_key(study.seed), 20)
     for name, found in jax.jit(jax.vmap(at_stationary_points))(keys).items():
         point = f"2. Point {name}, worst of 20 tables"
         study.check(f"{point}: gradient", found["gradient"].max(), "<=", 1e-5)

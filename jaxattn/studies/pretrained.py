@@ -46,10 +46,13 @@ def conduct(study: Study) -> None:
         ax.set_title(f"{title} queries and keys")
     study.draw("frequencies", figure)
 
+    size = model.architecture.layers // 3
     for name in ("positional", "symbolic"):
-        thirds = by_blocks[32][name].coarsen(layer=10).construct(layer=("third", "within"))
+        thirds = by_blocks[32][name].coarsen(layer=size).construct(layer=("third", "within"))
         medians = thirds.median(["within", "head"]).values
-        by_layers = {f"layers {10 * n} to {10 * n + 9}": value for n, value in enumerate(medians)}
+        by_layers = {
+            f"layers {size * n} to {size * (n + 1) - 1}": value for n, value in enumerate(medians)
+        }
         study.report(f"3. Median {name} score, 32 facts", by_layers)
 
     quarter, probabilities = model.planes // 4, {"no planes": trained.answer_probability.mean()}

@@ -4,18 +4,15 @@ Discrepancy is the gap between the top logit and the next distinct one. It is me
 every input, from the mechanisms' logit formulas in float64, since the gaps get below 1e-5.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxattn.errors import InputError
-from jaxattn.theory.heads import is_number, require_angle
+from jaxattn.theory.checks import require_angle, square_matrix, whole_number, whole_numbers
 from jaxattn.theory.mechanisms import INDEX_ANGLE, RETRIEVAL_ANGLE
 
 
@@ -90,39 +87,3 @@ def _by_length(lengths: Any, at: Callable[[int], dict[str, float]]) -> xr.Datase
     rows = [at(length) for length in lengths]
     columns = {name: ("length", [row[name] for row in rows]) for name in rows[0]}
     return xr.Dataset(columns, {"length": lengths})
-
-
-def whole_number(value: Any, name: str, least: int) -> int:
-    """The argument `name` as an integer, which must be `least` or more."""
-    if not is_number(value) or value % 1 or value < least:
-        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r:.80}.")
-    return int(value)
-
-
-def whole_numbers(values: Any, name: str, least: int) -> list[int]:
-    """The argument `name` as a list of at least one integer, each `least` or more."""
-    is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
-    if not is_several or not (listed := list(values)):
-        raise InputError(
-            f"This needs a list of {name} of {least} or more, such as range({least}, 21), "
-            f"not {values!r:.80}."
-        )
-    return [whole_number(value, f"Each of the {name}", least) for value in listed]
-
-
-def numeric_array(values: Any, name: str) -> Any:
-    """The argument `name` as an array of numbers. It may be traced."""
-    if isinstance(values, jax.Array):
-        return values
-    if isinstance(values, Iterable):
-        with contextlib.suppress(TypeError, ValueError):
-            return np.asarray(values, float)
-    raise InputError(f"{name} must be an array of numbers, not {type(values).__name__}.")
-
-
-def square_matrix(values: Any, name: str) -> Any:
-    """The argument `name` as an array with as many rows as columns."""
-    matrix = numeric_array(values, name)
-    if matrix.ndim != 2 or not 0 < matrix.shape[0] == matrix.shape[1]:
-        raise InputError(f"{name} must be a square array, not one of shape {matrix.shape}.")
-    return matrix

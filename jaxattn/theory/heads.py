@@ -1,7 +1,5 @@
 """Heads that solve Index, Retrieval and Partial induction, as weights of the usual transformer."""
 
-import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,8 @@ from jaxtyping import Float
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Signature, Transformer
 from jaxattn.positions import RoPE
-from jaxattn.tasks import Index, PartialInduction, Retrieval, Task
+from jaxattn.tasks import Index, PartialInduction, Retrieval
+from jaxattn.theory.checks import require_angle, require_task
 
 _MARGIN = 30.0  # The right key's lead in logits, which leaves the others e^-30 of the attention.
 
@@ -50,26 +49,6 @@ def partial_induction_head(task: PartialInduction, angle: float | None = None) -
         for plane, weight in [(queries, recency), (keys, 1)]
     )
     return _one_head(task, (length + 1, 2), [0.0, angle], queries, keys)
-
-
-def require_task(task: Any, kind: type) -> None:
-    """Refuse anything but a task of the kind that a construction is made for."""
-    if not isinstance(task, kind):
-        given = f"the class {task.__name__}" if isinstance(task, type) else type(task).__name__
-        example = "Copy" if kind is Task else kind.__name__
-        raise InputError(f"This needs a task such as jaxattn.tasks.{example}(), not {given}.")
-
-
-def is_number(value: Any) -> bool:
-    """Whether this is one finite number, of Python's or in an array without axes."""
-    number = value.item() if getattr(value, "shape", None) == () else value
-    return isinstance(number, Real) and math.isfinite(number)
-
-
-def require_angle(angle: Any) -> None:
-    """Refuse anything but one finite number."""
-    if not is_number(angle):
-        raise InputError(f"angle must be one number, in radians per token, not {angle!r:.80}.")
 
 
 def _checked_angle(angle: Any, most: float) -> float:

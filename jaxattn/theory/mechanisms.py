@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxattn.errors import InputError
 from jaxattn.positions import Geometry, RoPE
 from jaxattn.tasks import Letter, Number
-from jaxattn.theory.heads import require_angle, require_task
+from jaxattn.theory.checks import require_angle, require_task
 
 INDEX_ANGLE, RETRIEVAL_ANGLE = 0.8, 0.0027
 _SHARPNESS = 1e6

@@ -9,7 +9,7 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.model import Model, PairBlock, Signature
 from jaxattn.probes.pairs import SOLUTIONS, Solution
 from jaxattn.tasks import CategoryPairs
-from jaxattn.theory.heads import require_task
+from jaxattn.theory.checks import require_task
 
 
 def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:

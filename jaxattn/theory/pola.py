@@ -4,18 +4,15 @@ After Chen et al. (2510.04130). Rows and columns count from 1. A target is the f
 the weight of x_j in row i.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import xarray as xr
 
 from jaxattn.errors import InputError
-from jaxattn.theory.bounds import whole_number
-from jaxattn.theory.heads import is_number
+from jaxattn.theory.checks import number_from, require_function, whole_number
 
 
 def fit_pola(
@@ -50,27 +47,8 @@ def fit_pola(
 def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:
     """The linear representation complexity (LRC): distinct weights other than 0, up to a row."""
     require_function(target, "target")
-    return len({target(i, j) for i, j in _pairs(whole_number(rows, "rows", least=0))} - {0})
-
-
-def require_function(function: Any, name: str, arguments: tuple[str, ...] = ("i", "j")) -> None:
-    """Refuse the argument `name` unless it can be called with these arguments."""
-    try:
-        inspect.signature(function).bind(*arguments)
-    except ValueError:
-        pass  # Some built-in functions do not say what they take.
-    except TypeError:
-        listed = ", ".join(arguments)
-        raise InputError(
-            f"{name} must be a function of ({listed}), such as `lambda {listed}: i - j`."
-        ) from None
-
-
-def number_from(function: Callable[..., Any], name: str, *arguments: int) -> Any:
-    """What the user's function `name` returns for these arguments, which must be a number."""
-    if not is_number(result := function(*arguments)):
-        raise InputError(f"{name}{arguments} is {result!r:.80}. Make it return one number.")
-    return result
+    pairs = _pairs(whole_number(rows, "rows", least=0))
+    return len({float(number_from(target, "target", *pair)) for pair in pairs} - {0})
 
 
 def _pairs(rows: int) -> list[tuple[int, int]]:

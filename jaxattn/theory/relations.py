@@ -12,9 +12,7 @@ from jaxattn.errors import InputError
 from jaxattn.positions import Relation
 from jaxattn.positions.relations import takes_scale
 from jaxattn.tasks import Task
-from jaxattn.theory.bounds import whole_numbers
-from jaxattn.theory.heads import require_task
-from jaxattn.theory.pola import number_from, require_function
+from jaxattn.theory.checks import number_from, require_function, require_task, whole_numbers
 
 
 class Pair(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError
-from jaxattn.theory.bounds import numeric_array, square_matrix, whole_number
+from jaxattn.theory.checks import numeric_array, square_matrix, whole_number
 
 Matrix = Float[Array, "category category"]
 Point = tuple[Float[Array, " position"], Matrix]  # p and V.

@@ -20,6 +20,7 @@ NAMES = ["sparse", "fork", pytest.param("own_code", marks=pytest.mark.slow)]
 ROUNDING = 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:The stored timelines", "ignore:The probe scores has examples")
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_opens_and_replays_and_is_left_as_it_was(name, stored):
     before, expected = digests(stored), recorded("runs")[name]

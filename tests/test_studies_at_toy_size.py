@@ -1,0 +1,192 @@
+"""Each study from start to end, on models too small and too briefly trained to learn anything."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import save_file
+from support import ROOT
+
+import jaxattn
+from jaxattn.api.sources import read_source
+from jaxattn.pretrained import name_colour_prompts
+from jaxattn.settings.components import CodePolicy
+from jaxattn.settings.sweep import expand
+from jaxattn.studies import Study, binding, lengths, multihop, pretrained
+from jaxattn.training.config import Config
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+STEPS = 4
+BRIEF = {
+    "train.steps": STEPS,
+    "train.warmup_steps": 0,
+    "train.batch": 4,
+    "train.optimizer": "sgd",
+    "train.group_size": 2,
+    "checkpoint.every": 1,
+    "evaluate.every": 2,
+    "evaluate.examples": 64,
+}
+TINY = BRIEF | {"model.layers": 1, "model.width": 16, "model.heads": 1, "model.mlp_width": 0}
+
+
+@pytest.fixture
+def reproduce(tmp_path, monkeypatch):
+    def at_toy_size(name, *, figures, toy=None, stand_ins=None, untrained=(), undefined=()):
+        """Run the study, and compare its claims with the documented ones.
+
+        Each recipe takes seconds to compile, so a run is reused where the study cannot tell.
+
+        Args:
+            figures: The names of those that it must draw.
+            toy: Settings that are laid over each of the study's recipes.
+            stand_ins: Patterns of labels, and the earlier run that is given in their place.
+            untrained: How the claims begin that need no training, and so must hold.
+            undefined: How those begin that may be NaN when nothing is learnt.
+        """
+
+        @dataclass
+        class ToyStudy(Study):
+            runs: dict = field(default_factory=dict)
+
+            def train(self, preset, overrides, *, seeds, label=None):
+                # The full-size recipe must be valid, even where it is not the one trained.
+                expand(Config, read_source(preset).written, overrides, CodePolicy())
+                label = label or preset
+                for pattern, earlier in (stand_ins or {}).items():
+                    if re.fullmatch(pattern, label) and earlier in self.runs:
+                        return self.runs[earlier]
+                run = super().train(preset, overrides | toy, seeds=2, label=label)
+                opened[run.path] = self.runs[label] = run
+                return run
+
+            def draw(self, name, figure):
+                figure.set_layout_engine("none")  # Laying out takes longer than drawing.
+                super().draw(f"{name}.svg", figure)
+
+        opened = {}
+        monkeypatch.setattr("jaxattn.studies.Study", ToyStudy)
+        monkeypatch.setattr(jaxattn, "open_run", opened.__getitem__)  # Keeps its compiled code.
+        claims = jaxattn.reproduce(name, out=tmp_path, progress=False)
+
+        checks = [claim for claim in claims if claim.holds is not None]
+        assert [(c.claim, f"{c.comparison} {c.threshold:g}") for c in checks] == documented(name)
+        for start in untrained:
+            assert {claim.holds for claim in checks if claim.claim.startswith(start)} == {True}
+        for claim in claims:
+            values = claim.measured.values() if claim.holds is None else [claim.measured]
+            assert values, claim
+            assert claim.claim.startswith(undefined) or not any(map(math.isnan, values)), claim
+        drawn = (tmp_path / f"{name}-0" / "figures").iterdir()
+        assert {path.stem for path in drawn} == set(figures.split())
+
+    return at_toy_size
+
+
+def documented(study):
+    lines = (ROOT / "docs" / "claims.md").read_text(encoding="utf-8").splitlines()
+    return [tuple(line.split(" | ")[1:3]) for line in lines if line.startswith(f"| [{study}]")]
+
+
+def test_binding(reproduce, monkeypatch):
+    monkeypatch.setattr(binding, "EARLY_STEPS", STEPS)
+    reproduce(
+        "binding",
+        toy=TINY | {"evaluate.probes": []},
+        stand_ins={"binding-.*": "binding"},
+        undefined=("2. Transition step", "6. Answers moved within"),
+        figures="phases subspaces patch-maps heads-through-training characters deep",
+    )
+
+
+def test_frequencies(reproduce):
+    reproduce(
+        "frequencies",
+        toy=BRIEF,
+        stand_ins={
+            "retrieval|.*-edge": "index",
+            "one-plane-longer": "partial-induction",
+            "retrieval-planes": "index-planes",
+        },
+        untrained=["1."],
+        figures="queries-and-keys answer-position accuracy-by-angle scores-by-plane",
+    )
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in scalar subtract")  # inf - inf
+def test_multihop(reproduce, monkeypatch):
+    monkeypatch.setattr(multihop, "EXAMPLES", {0: 64, 100: 32})
+    reproduce(
+        "multihop",
+        toy=TINY,
+        untrained=["5."],
+        undefined=("3.",),
+        figures="hops-and-heads length discrepancy-bounds",
+    )
+
+
+def test_lengths(reproduce, monkeypatch):
+    # Reverse has all three encodings, so it goes first and stands in for the rest.
+    monkeypatch.setattr(lengths, "ALIGNED", {"reverse": []} | lengths.ALIGNED)
+    reproduce(
+        "lengths",
+        toy=TINY | {"task.test_scales": [5, 20], "evaluate.examples": 8},
+        stand_ins={
+            "|".join([*lengths.SEVEN, "addition-base-10"]): "copy",
+            ".*-aligned|parity-control": "reverse-aligned",
+            "select-.*": "select-first",
+        },
+        untrained=["5."],
+        figures="ideal ideal-labels aligned convergence learned-labels control",
+    )
+
+
+def test_pairs(reproduce):
+    reproduce(
+        "pairs",
+        toy=BRIEF | {"train.steps": 50, "train.learning_rate": 1e-2, "evaluate.every": 25},
+        stand_ins={".*": "pairs"},
+        untrained=["1.", "2."],
+        figures="resemblance weights loss-by-variant",
+    )
+
+
+def test_pretrained(reproduce, monkeypatch, tmp_path):
+    monkeypatch.setattr(pretrained, "MODEL", save_language_model(tmp_path / "model"))
+    monkeypatch.setattr(pretrained, "PROMPTS", 1)
+    reproduce("pretrained", figures="scores frequencies")
+
+
+def save_language_model(folder):
+    """Three layers and four planes, since the study takes thirds and quarters of them."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(special_tokens=["?"], show_progress=False)
+    tokenizer.train_from_iterator([name_colour_prompts(32)[0].text], trainer)
+    config = {
+        "model_type": "llama",
+        "vocab_size": tokenizer.get_vocab_size(),
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": True,
+    }
+    layer = {f"self_attn.{name}_proj": (16, 16) for name in "qkvo"}
+    layer |= {f"mlp.{name}_proj": (16, 16) for name in ("gate", "up", "down")}
+    layer |= {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
+    shapes = {f"layers.{n}.{name}": shape for n in range(3) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (config["vocab_size"], 16), "norm": (16,)}
+    draws = np.random.default_rng(0)
+    tensors = {f"model.{k}.weight": np.float32(draws.normal(0, 0.6, v)) for k, v in shapes.items()}
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
