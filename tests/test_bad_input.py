@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -156,6 +157,12 @@ def test_names_that_a_file_format_reserves_are_exported(tmp_path):
     assert (row["variable"], row["value_label"], float(row["value"])) == ("attn/mean", "1", 1)
 
 
+def test_a_probe_may_repeat_labels_and_go_without_a_task():
+    (probe,) = recording({"x": along("token", labels=["a", "a"])})["evaluate.probes"]
+    found = probe(random_model(), None, Largest().batch(jax.random.key(0), 1))
+    assert found["x"].axes == (("token", ("a", "a")),)
+
+
 def test_a_figure_has_the_format_that_its_name_says(tmp_path):
     (path,) = report.save_figure(report.panels(1, 1)[0], tmp_path / "figure.jpg")
     assert path.read_bytes().startswith(b"\xff\xd8")
@@ -240,6 +247,19 @@ main()
     assert not (tmp_path / "run").exists()
 
 
+def test_a_signal_during_garbage_collection_is_not_lost():
+    script = """
+import gc, signal
+from jaxattn.cli.working import interruptible
+def command():
+    gc.callbacks.append(lambda *_: signal.raise_signal(signal.SIGTERM))
+    gc.collect()
+interruptible(command)()
+"""
+    done = python("-c", script)
+    assert (done.returncode, done.stderr) == (1, "Interrupted. What was saved is intact.\n")
+
+
 WORKERS = """
 import multiprocessing, sys, jaxattn
 
@@ -252,7 +272,7 @@ def outcome(run):
 if __name__ == "__main__":
     run = jaxattn.train(sys.argv[1], {"sweep": None, "train.steps": 2}, "run", progress=False)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(loss, [run]) == loss(run)
+        assert pool.apply(loss, [jaxattn.open_run("run")]) == loss(run)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(outcome, [run]) == outcome(run)
         pool.apply(loss, [run])

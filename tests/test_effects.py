@@ -1,11 +1,15 @@
 """What each setting means on a resume, a fork and a replay. Whatever cannot take effect is said."""
 
+import shutil
 import warnings
 from types import SimpleNamespace
+from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pydantic import Field
 from support import INDEX, train_index
 
 import jaxattn
@@ -125,15 +129,18 @@ def test_a_setting_acts_or_is_warned_of_or_is_refused(parent, key):
     assert outcome(parent.model, 10, overrides=change) == on_replay
 
 
+KEY = jax.random.key(7)
+
+
 class Tilted(jaxattn.Encoding):
     start: float = 0.1
-    gain: jaxattn.Traced[float] = 1.0
+    gain: jaxattn.Traced[Annotated[float, Field(le=0.1)]] = 0.1  # As a float32, it is above 0.1.
 
     def init_bias(self, key, geometry):
         return {"slope": jnp.float32(self.start)}
 
     def bias(self, params, queries, pairs, geometry):
-        return self.gain * params["slope"] * pairs.key[:, None]
+        return self.gain * params["slope"] * pairs.key[:, None] * jax.random.uniform(KEY)
 
 
 @pytest.mark.slow
@@ -141,7 +148,7 @@ def test_the_settings_of_own_classes_and_of_other_tasks_are_judged_too(tmp_path)
     task = {"name": "copy", "scale": 2, "test_scales": [3]}
     changes = {"task": task, "model.position": Tilted(), "train.steps": 2}
     run = train_index(tmp_path, changes)
-    run.model(2, overrides={"model.position.gain": 2, "task.test_scales": [4]})
+    run.model(2, overrides={"model.position.gain": 0.05, "task.test_scales": [4]})
     for key in ("model.position.start", "task.scale", "task.width"):
         with pytest.warns(UserWarning, match=rf"{key}=3(\.0)? has no effect"):
             run.model(2, overrides={key: 3})
@@ -157,6 +164,15 @@ def test_seeds_that_cannot_differ_are_not_counted_without_a_word(tmp_path):
     assert "seed=1 has no effect" in str(said[0].message) and "data_seed" in str(said[0].message)
     with pytest.warns(UserWarning, match=r"Members \[0, 1, 2\] have the same weights, so seed"):
         fork.transitions()
+
+
+@pytest.mark.slow
+def test_members_that_have_yet_to_part_are_no_twins(tmp_path):
+    late = {"train.schedule": "cosine", "train.warmup_steps": 256, "train.steps": 260}
+    run = train_index(tmp_path, late | {"sweep.train.final_rate_ratio": [0, 1]})
+    for last in tmp_path.glob("groups/*/0000257-*"):
+        shutil.rmtree(last)
+    assert run.steps[-1] == 256 and outcome(run.transitions) == ACTS
 
 
 @pytest.mark.parametrize(
@@ -194,6 +210,8 @@ def test_a_shorter_fork_keeps_its_parents_rates_and_a_longer_one_is_warned(tmp_p
     for steps in (12, 20):
         fork = run.fork(8, {"train.steps": steps}, out=tmp_path / "short", progress=False)
         np.testing.assert_equal(fork.params(steps), run.params(steps))
+    sooner = {"train.steps": 12, "train.decay_steps": 12}
+    assert outcome(fork_request, run._replayer(), 8, sooner, [0], True) == ACTS
     with pytest.warns(UserWarning, match="train.decay_steps"):
         run.fork(8, {"train.steps": 30}, out=tmp_path / "long", progress=False)
 

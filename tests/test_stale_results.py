@@ -1,8 +1,12 @@
 """A stored result is never served once what it was derived from has changed."""
 
+import gc
 import json
 import shutil
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +34,8 @@ class Ends(jaxattn.Task):
         return 1 * super().loss(logits, answer)
 
 class Near(jaxattn.Encoding):
+    def rotate(self, vectors, positions, geometry):
+        return vectors
     def bias(self, params, queries, pairs, geometry):
         return -0.5 * (pairs.query - pairs.key)[:, None]
 
@@ -65,6 +71,7 @@ def edit(command, tmp_path, monkeypatch):
 
 REPEAT, EXTEND = "run own.json --out run --no-report", "run own.json train.steps=15 --out run"
 FORK = "fork run --step 0 --out fork --no-report --trust-code"
+LATE_FORK = "fork run --step 10 train.steps=12 --out fork --no-report --trust-code"
 READING = [
     "replay run --probe weight_norms --trust-code",
     "replay run --probe accuracy evaluate.seed=1 --trust-code",
@@ -85,6 +92,7 @@ READING = [
         ("-0.5", "0.5", [EXTEND, FORK, READING[0]], "Your own code has changed"),
         ("1 * super", "2 * super", [REPEAT, READING[0]], "Your own code has changed"),
         ("held_out(key)", "held_out(jax.random.split(key)[0])", [REPEAT, FORK], "no longer trains"),
+        ("return vectors", "return jax.lax.stop_gradient(vectors)", [LATE_FORK], "longer trains"),
         ('"top"', '"peak"', [EXTEND], "no longer measured"),
         ("logits.max", "logits.min", [EXTEND], "'top' is no longer measured"),
     ],
@@ -105,6 +113,53 @@ def test_an_edit_to_own_code_is_refused_before_anything_is_written(
 def test_an_edit_that_changes_nothing_passes(edit):
     edit("-0.5", "-1 / 2 ")
     assert jaxattn.train("own.json", {"train.steps": 15}, "run", progress=False).steps[-1] == 15
+
+
+class Sloped(jaxattn.Encoding):
+    """Its slope starts at zero, so untrained weights cannot show the sign of the bias."""
+
+    strength: jaxattn.Traced[float] = 1.0
+    sign: ClassVar[int] = 1
+
+    def init_bias(self, key, geometry):
+        return {"slope": jnp.zeros(())}
+
+    def bias(self, params, queries, pairs, geometry):
+        return self.sign * self.strength * params["slope"] * pairs.key[:, None]
+
+
+@pytest.mark.slow
+def test_neither_a_control_nor_a_lack_of_evaluated_checkpoints_hides_an_edit(tmp_path, monkeypatch):
+    changes = {"model.position": Sloped(), "sweep.model.position.strength": [3, 0]}
+    changes |= {"checkpoint.every": 257, "train.steps": 520}
+    train_index(tmp_path, changes)
+    for last in tmp_path.glob("groups/*/0000515-*"):
+        shutil.rmtree(last)
+    monkeypatch.setattr(Sloped, "sign", -1)
+    run = jaxattn.open_run(tmp_path)
+    assert run.steps[-1] == 514 and run.model(514, member=1)
+    with pytest.raises(InputError, match="Your own code has changed"):
+        run.model(514, member=0)
+    with pytest.raises(InputError, match="Your own code has changed"):
+        train_index(tmp_path, changes)
+
+
+def test_threads_can_read_blocks_while_garbage_is_collected(run):
+    """Before Python 3.11.8, a thread switch inside `ast` made a sound block look damaged."""
+    block = run._records.folder.group(0).blocks()[0]
+
+    def read(depth):
+        return read(depth - 1) if depth else block.table("log").steps.tolist()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(1e-5))
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(read, range(20))) == [[0]] * 20
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
 
 
 def test_blocks_with_other_results_are_joined_with_gaps():
@@ -193,6 +248,8 @@ def test_without_a_spare_manifest_the_blocks_must_bear_the_command_out(run, tmp_
         with pytest.raises(InputError, match=r"no run\.json"):
             train(copy, other)
     assert digests(copy) == before
+    misjudged = json.loads((copy / "phases" / "0.json").read_text()) | {"outcome": "diverged"}
+    (copy / "phases" / "0.json").write_text(json.dumps(misjudged))
     assert_same_run(train(copy), run, [137])
 
 

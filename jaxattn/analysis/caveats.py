@@ -23,7 +23,7 @@ def warn_of_twins(records: Records) -> None:
     manifest, alike = records.manifest, defaultdict(list)
     for index, group in enumerate(manifest.groups):
         blocks = records.folder.group(index).blocks()
-        if len(blocks) > 1:
+        if len(blocks) > 1 and blocks[-1].last == manifest.members[group.members[0]].last_step:
             log = blocks[-1].table("log")
             for lane in np.flatnonzero(log.values["finite"][-1]):
                 end = tuple(log.values[name][-1, lane] for name in ("checksum", "train_loss"))

@@ -95,11 +95,12 @@ class Replayer:
         cohort = self.cohort(index)
         family, config = cohort.program.family, cohort.config
         is_own = users_classes(config.task) or users_classes(config.model)
-        if is_own and family not in self.programs.audited and cohort.folder.blocks():
+        key = cohort.folder.path, cohort.program
+        if is_own and key not in self.programs.audited and cohort.folder.blocks():
             device = device or seats()[0]
             examples = family.checked(self.records.examples(cohort.members[0]), device)
             audit.check_network(cohort, as_examples(examples), device)
-            self.programs.audited.add(family)
+            self.programs.audited.add(key)
         return cohort
 
     def params(

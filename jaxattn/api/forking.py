@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn.analysis.caveats import warn_of_corrections
 from jaxattn.analysis.replay import Replayer
 from jaxattn.api.launch import Request
 from jaxattn.errors import InputError
@@ -64,6 +65,7 @@ def fork_request(
         size = manifest.groups[manifest.place(member)[0]].size
         wanted.append(Wanted(config, member, history, size))
     _check_parents(parent, members, step, exact)
+    warn_of_corrections(parent.records)  # A fork inherits how its parent was trained.
     _warn_of_idle_overrides(parent, children, given, step)
 
     def forked_state(child: Wanted, fresh: State, device: Any) -> State:
@@ -143,7 +145,7 @@ def _check_parents(parent: Replayer, members: Sequence[int], step: int, exact: b
 
     def check(group: int, device: Any) -> None:
         cohort = parent.audited(group, device)
-        if users_classes(cohort.config.task) or users_classes(cohort.config.train):
+        if any(map(users_classes, (cohort.config.task, cohort.config.model, cohort.config.train))):
             audit.check_update(cohort, device)
         parent.state(device, cohort.members[lanes[group][0]], step, exact)
 

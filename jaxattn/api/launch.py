@@ -199,11 +199,15 @@ class Launch:
                 audit.check_recorded(cohort, examples, device)
                 audit.check_update(cohort, device)
 
-        by_progress = sorted(self.cohorts, key=lambda cohort: len(cohort.folder.blocks()))
-        begun = [cohort for cohort in by_progress if cohort.folder.blocks()]
-        furthest = {cohort.program: cohort for cohort in begun if users_classes(cohort.config)}
-        in_parallel(check, begun if self.unclaimed else list(furthest.values()))
-        self.programs.audited.update(cohort.program.family for cohort in self.cohorts)
+        begun = [cohort for cohort in self.cohorts if cohort.folder.blocks()]
+        # Every group, since a control with a strength of 0 hides an edit. A shard takes its own
+        # groups, and of the others' only the furthest with each program.
+        by_progress = sorted(begun, key=lambda cohort: len(cohort.folder.blocks()))
+        furthest = {cohort.program: cohort for cohort in by_progress}
+        chosen = {cohort.folder.path for cohort in (*self.own, *furthest.values())}
+        with_own_code = [c for c in begun if c.folder.path in chosen and users_classes(c.config)]
+        in_parallel(check, begun if self.unclaimed else with_own_code)
+        self.programs.audited.update((cohort.folder.path, cohort.program) for cohort in self.own)
 
     def _describe(self, is_alone: bool) -> None:
         """Write the manifest and the examples, unless another shard has just done so."""
@@ -224,7 +228,8 @@ class Launch:
         if is_alone:
             begun = {m for cohort in self.cohorts if cohort.folder.blocks() for m in cohort.members}
             everyone = range(max(len(self.members), len(found.members) if found else 0))
-            self.folder.remove_derived(member for member in everyone if member not in begun)
+            # Without a manifest, nothing says which release or thresholds made the timelines.
+            self.folder.remove_derived(m for m in everyone if self.unclaimed or m not in begun)
         self.folder.write_manifest(self.manifest)
         sources = {member.examples: member.examples_source for member in self.manifest.members}
         for index in self.examples.keys() - self.stored_sets:

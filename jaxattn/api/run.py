@@ -80,7 +80,7 @@ class Run:
 
     def __reduce__(self) -> tuple:
         """A worker opens the folder itself, and may import the code that is in use here."""
-        files = {file for config in self._configs.values() for file in source_files(config)}
+        files = source_files([member.settings for member in self._records.manifest.members])
         return Run, (self._folder, replace(self._policy, trusted=(*self._policy.trusted, *files)))
 
     def __repr__(self) -> str:

@@ -23,16 +23,32 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def guarded(**arguments: Any) -> None:
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        handler, hook = (
+            signal.signal(signal.SIGTERM, signal.default_int_handler),
+            sys.unraisablehook,
+        )
+
+        # JAX runs Python code at each garbage collection, and Python drops what is raised there.
+        def on_dropped(error: Any) -> None:
+            if error.exc_type is KeyboardInterrupt:
+                _leave()
+            hook(error)
+
+        sys.unraisablehook = on_dropped
         try:
             command(**arguments)
         except Interrupted as interruption:
             print(interruption, file=sys.stderr)
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
-            print("Interrupted. What was saved is intact.", file=sys.stderr, flush=True)
-            os._exit(1)  # Python would wait for the threads that are still compiling.
+            _leave()
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            signal.signal(signal.SIGTERM, handler)
+            sys.unraisablehook = hook
 
     return guarded
+
+
+def _leave() -> None:
+    print("Interrupted. What was saved is intact.", file=sys.stderr, flush=True)
+    os._exit(1)  # Python would wait for the threads that are still compiling.

@@ -66,7 +66,7 @@ class Probe(Component):
 
     def __call__(self, model: Model, task: Task, examples: Example) -> dict[str, Labelled]:
         """`measure`, on this probe's share of the examples, with every result labelled."""
-        if not all(map(isinstance, (model, task, examples), (Model, Task, Example))):
+        if not all(map(isinstance, (model, task, examples), (Model, Task | None, Example))):
             raise InputError(
                 "A probe is called on a Model, a Task and an Example, such as task.batch(key, 64)."
             )
@@ -89,8 +89,8 @@ class Probe(Component):
         dims = [dim for dim, _ in result.axes]
         if not all(isinstance(one, str) and one for one in (name, *dims)):
             raise InputError(f"Probe {self.name} must name its results and their axes with text.")
-        if any(len(set(names)) < len(names) for names in (dims, *dict(result.axes).values())):
-            raise InputError(f"Probe {self.name} repeats an axis or a label in '{name}'.")
+        if len(set(dims)) < len(dims):
+            raise InputError(f"Probe {self.name} repeats an axis in '{name}'. Name each apart.")
         if reserved := {"member", "step"} & {name, *dict(result.axes)}:
             raise InputError(f"Probe {self.name} may not use the name '{reserved.pop()}'.")
         return result

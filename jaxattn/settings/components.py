@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import itertools
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -91,9 +92,11 @@ def users_classes(settings: Settings) -> tuple[type[Component], ...]:
     return tuple(kind for kind in map(type, components) if is_users(kind))
 
 
-def source_files(settings: Settings) -> set[Path]:
-    """The files that define `users_classes(settings)`."""
-    modules = (sys.modules.get(kind.__module__) for kind in users_classes(settings))
+def source_files(stored: Any) -> set[Path]:
+    """The files of the user's classes that stored settings name, as far as they are imported."""
+    text = json.dumps(stored)
+    named = (k for k in _descendants(Component) if is_users(k) and json.dumps(k.name) in text)
+    modules = (sys.modules.get(kind.__module__) for kind in named)
     return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
 
 
@@ -121,7 +124,7 @@ def _uniquely_named(kind: type[Component], policy: CodePolicy) -> type[Component
         name = f"{kind.name.rpartition(':')[2]}#{len(namesakes) + 1}"
         namespace = {"__module__": kind.__module__}
         namesakes[kind] = type(name, (kind,), namespace) if namesakes else kind
-        kind._defined_at = next(_definition_order)  # So that the stored name leads back to it.
+        namesakes[kind]._defined_at = next(_definition_order)  # So its stored name leads to it.
     return namesakes[kind]
 
 

@@ -106,7 +106,7 @@ class _Expander:
 
     def _check_commas(self, items: Sequence[yaml.Node]) -> None:
         """A comma inside a number, as in 1,000 or 0,5, cuts it into two items of a list."""
-        pairs = list(itertools.pairwise(items))
+        pairs = [pair for pair in itertools.pairwise(items) if all(map(_is_scalar, pair))]
         unspaced = [pair for pair in pairs if pair[1].start_mark.index - pair[0].end_mark.index < 2]
         for first, second in unspaced:
             number = f"{first.value},{second.value}"
@@ -142,3 +142,7 @@ class _Expander:
 
     def _refusal(self, node: yaml.Node, reason: str) -> InputError:
         return InputError(f"{self.source}, line {node.start_mark.line + 1}: {reason}.")
+
+
+def _is_scalar(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode)

@@ -45,7 +45,7 @@ def check_rounding(members: Sequence[Settings]) -> None:
             section = reduce(getattr, path, member)
             value = getattr(section, name)
             if (key, rounded.tobytes()) not in seen:
-                _require_valid(section, key, value, rounded.tolist())
+                _require_valid(section, key, value, rounded)
             first = seen.setdefault((key, rounded.tobytes()), value)
             if first != value and np.shape(first) == rounded.shape:
                 warnings.warn(
@@ -55,8 +55,9 @@ def check_rounding(members: Sequence[Settings]) -> None:
                 )
 
 
-def _require_valid(section: Settings, key: str, value: Any, rounded: Any) -> None:
-    if isinstance(value, float) and rounded != value:
+def _require_valid(section: Settings, key: str, value: Any, traced: np.ndarray) -> None:
+    # In its shortest digits, so that 0.1 stays within a range that ends at 0.1.
+    if isinstance(value, float) and (rounded := float(str(traced))) != value:
         try:
             validate(type(section), dict(section) | {key.rpartition(".")[2]: rounded})
         except InputError:

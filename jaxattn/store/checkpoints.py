@@ -2,8 +2,10 @@
 
 import glob
 import logging
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ import numpy as np
 from jaxattn.threads import require_own_threads
 
 _CHUNK_BYTES = 2**20  # The least that Orbax accepts without a warning.
+_SECONDS_TO_SETTLE = 1
 _SAVING = threading.Lock()  # Orbax numbers saves with a counter that the whole process shares.
 
 
@@ -32,7 +35,7 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
 
     # Orbax starts an event loop, which it cannot do on a notebook's thread.
     require_own_threads("TensorStore")
-    with _SAVING, _without_logged_errors(), ThreadPoolExecutor(1) as thread:
+    with _SAVING, _failing_once(), ThreadPoolExecutor(1) as thread:
         thread.submit(save).result()
     # Orbax reports some failures with only a warning, so read something back.
     first_path, _ = jax.tree.leaves_with_path(tree)[0]
@@ -42,18 +45,30 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _without_logged_errors() -> Iterator[None]:
-    """Orbax logs a failure with its traceback at each level, and then raises it anyway."""
+def _failing_once() -> Iterator[None]:
+    """Leave a failure to its exception, without a traceback from each level of Orbax.
+
+    Orbax closes its event loop at the first error, and every write still under way then fails too.
+    """
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
         return "orbax" not in Path(record.pathname).parts
 
-    logger = logging.getLogger("absl")
+    def on_dropped(error: Any) -> None:
+        if str(error.exc_value) != "Event loop is closed":
+            hook(error)
+
     logger.addFilter(is_from_elsewhere)
+    sys.unraisablehook = on_dropped
     try:
         yield
+    except Exception:
+        time.sleep(_SECONDS_TO_SETTLE)  # Or those writes would make the folder again.
+        raise
     finally:
         logger.removeFilter(is_from_elsewhere)
+        sys.unraisablehook = hook
 
 
 @contextmanager

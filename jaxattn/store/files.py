@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from jaxattn.errors import InputError, StorageError
 
 PARTIAL = ".partial-"
+# NumPy reads headers with `ast`, which before Python 3.11.8 fails if two threads are in it.
+_PARSING = threading.RLock()
 
 
 @contextmanager
@@ -41,6 +45,7 @@ def atomically(target: Path) -> Iterator[Path]:
         ) from error
     finally:
         remove(scratch)
+        remove(scratch.with_name(f"{scratch.name}.orbax-checkpoint-tmp"))
 
 
 def _flush(path: Path) -> None:
@@ -85,5 +90,5 @@ def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any]) -> None:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+    with _PARSING, path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         yield json.loads(arrays["index"].tobytes()), arrays

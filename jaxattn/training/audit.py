@@ -5,7 +5,7 @@ a file that it imports does not.
 """
 
 from collections.abc import Collection, Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from jaxattn.probes import Accuracy, Probe
 from jaxattn.settings.components import is_users, users_classes
 from jaxattn.store.blocks import Block
 from jaxattn.store.tables import Table
-from jaxattn.training.cohort import Cohort, first_update_agrees
+from jaxattn.training.cohort import Cohort
 
 _BEHAVIOUR = ("loss", "accuracy")
 # Room for another device's rounding, which may also turn the odd answer.
@@ -27,6 +27,9 @@ def check_network(cohort: Cohort, examples: Example, device: Any) -> None:
     """The stored weights must still give the recorded loss and accuracy."""
     for name in _changed_results(cohort, (Accuracy(),), _BEHAVIOUR, examples, device):
         raise _changed(cohort, f"the stored weights no longer give the recorded {name}")
+    # Untrained weights can hide an edit, as where a parameter starts at zero.
+    if all(block.first == cohort.first_step for block, _ in _witnesses(cohort)):
+        check_update(cohort, device)
 
 
 def check_recorded(cohort: Cohort, examples: Example, device: Any) -> None:
@@ -40,11 +43,10 @@ def check_recorded(cohort: Cohort, examples: Example, device: Any) -> None:
 
 
 def check_update(cohort: Cohort, device: Any) -> None:
-    """The earliest update that can be repeated must have the recorded loss and gradient."""
-    for before, block in _neighbours(cohort)[:1]:
-        steps = before.last, block.first
-        (stretch,) = cohort.program.unroll(device, cohort.numbers, before.state(), *steps)
-        if not first_update_agrees(stretch.log, block):
+    """The first block of training and the last must begin with the recorded loss and gradient."""
+    pairs = _neighbours(cohort)
+    for before, block in dict.fromkeys([*pairs[:1], *pairs[-1:]]):
+        if not cohort.opens_alike(device, before.state(), block):
             raise _changed(cohort, f"step {block.first} no longer trains as it did")
 
 
@@ -94,12 +96,16 @@ def _recorded_names(cohort: Cohort) -> set[str]:
 
 
 def _witnesses(cohort: Cohort) -> Iterator[tuple[Block, Table]]:
-    """The evaluation of a stored step in the first block, the middle one and the last."""
+    """The evaluation of a stored step near the run's start, its middle and its end."""
     blocks = cohort.folder.blocks()
-    for block in dict.fromkeys(blocks[at] for at in (0, len(blocks) // 2, -1)):
-        recorded = block.table("evaluations")
-        if len(rows := np.flatnonzero(np.isin(recorded.steps, block.stored_steps()))):
-            yield block, recorded.select(rows[-1:])
+    found: set[Block] = set()
+    for search in (blocks, blocks[len(blocks) // 2 :: -1], blocks[::-1]):
+        for block in takewhile(lambda one: one not in found, search):
+            recorded = block.table("evaluations")
+            if len(rows := np.flatnonzero(np.isin(recorded.steps, block.stored_steps()))):
+                found.add(block)
+                yield block, recorded.select(rows[-1:])
+                break
 
 
 def _changed_results(

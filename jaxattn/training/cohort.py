@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxattn.errors import MismatchError
-from jaxattn.store.blocks import Arrays, Block, GroupFolder
+from jaxattn.store.blocks import Arrays, Block, GroupFolder, State
 from jaxattn.store.tables import Table
 from jaxattn.training.config import Config
 from jaxattn.training.program import Program, stack
@@ -50,13 +50,12 @@ class Cohort:
     ) -> Iterator[tuple[Table, Any]]:
         """The parameters at some steps of a block, a stretch at a time, and the state after it."""
         state = self.folder.block_at(block.first - 1).state()
-        opening = None
         for stretch in self.program.unroll(device, self.numbers, state, block.first - 1, steps[-1]):
-            opening = opening or stretch.log
             wanted = np.isin(stretch.log.steps, steps)
             log = stretch.log.select(wanted, lanes)
             differs = log.values["checksum"] != block.checksums(log.steps)[:, lanes]
-            if exact and differs.any() and not self.accepts_close_copy(opening, block):
+            exact = exact and not (differs.any() and self.accepts_close_copy(device, state, block))
+            if exact and differs.any():
                 row, lane = np.argwhere(differs)[0]
                 raise MismatchError(
                     f"Step {log.steps[row]} of member {self.members[lanes[lane]]} has to be "
@@ -67,9 +66,9 @@ class Cohort:
             if wanted.any():
                 yield stretch.params.select(wanted, lanes), stretch.padded_state
 
-    def accepts_close_copy(self, log: Table, block: Block) -> bool:
+    def accepts_close_copy(self, device: Any, state: State, block: Block) -> bool:
         """Another release may round otherwise, so its runs get close copies, with a warning."""
-        if not (self.earlier_releases and first_update_agrees(log, block)):
+        if not (self.earlier_releases and self.opens_alike(device, state, block)):
             return False
         warnings.warn(
             f"jaxattn {' and '.join(self.earlier_releases)} trained this run, and its last bits "
@@ -78,11 +77,16 @@ class Cohort:
         )
         return True
 
+    def opens_alike(self, device: Any, state: State, block: Block) -> bool:
+        """Whether training from `state` repeats the start of a block, but for rounding.
 
-def first_update_agrees(log: Table, block: Block) -> bool:
-    """Whether a repeat of a block's first update differs by rounding alone. Later ones drift."""
-    recorded = block.table("log").values
-    return all(
-        np.allclose(log.values[name][0], recorded[name][0], 1e-3, 1e-5, equal_nan=True)
-        for name in ("train_loss", "gradient_norm")
-    )
+        The second step's loss shows what the optimiser did in the first. Later steps may drift.
+        """
+        steps = block.first - 1, min(block.first + 1, block.last)
+        stretches = self.program.unroll(device, self.numbers, state, *steps)
+        log = Table.join([stretch.log for stretch in stretches])
+        recorded = block.table("log").select(slice(len(log.steps)))
+        return all(
+            np.allclose(log.values[name], recorded.values[name], 1e-3, 1e-5, equal_nan=True)
+            for name in ("train_loss", "gradient_norm")
+        )

@@ -71,7 +71,7 @@ class GroupTrainer:
             if block.first == at + 1:
                 (after,) = cohort.program.unroll(self.device, cohort.numbers, state, at, at + 1)
                 differs = (after.log.values["checksum"] != block.checksums([at + 1])).any()
-                if differs and not cohort.accepts_close_copy(after.log, block):
+                if differs and not cohort.accepts_close_copy(self.device, state, block):
                     raise MismatchError(
                         f"The rebuilt steps do not lead to {block.path}: the device, a library "
                         "version or your own code differs. Rebuild them where the run was "

@@ -100,7 +100,7 @@ def warn_of_no_effect(
             known[call] = use.outcome(config, *use.arguments)
         return known[call]
 
-    old, new = flatten(trained.to_dict()), flatten(changed.to_dict())
+    old, new = flatten(trained.filled().to_dict()), flatten(changed.to_dict())
     for key in sorted(set(keys) & differences(old, new).keys() & old.keys() & new.keys()):
         if key.endswith(".name"):
             continue
@@ -123,8 +123,13 @@ def _lowered(function: Callable, *arguments: Any) -> bytes:
     """A digest of the program. Lowering drops whatever the results do not depend on."""
     with pinned_numerics():
         traced = jax.jit(function).trace(*arguments)
-        constants = [np.asarray(one).tobytes() for one in traced.jaxpr.consts]
+        constants = map(_as_bytes, traced.jaxpr.consts)
         return hashlib.sha256(b"".join([traced.lower().as_text().encode(), *constants])).digest()
+
+
+def _as_bytes(array: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
 def _examples(config: Config) -> Any:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -182,12 +183,12 @@ class Programs:
     """Makes each family and program once, and keeps what has been found out about them.
 
     Attributes:
-        audited: The families that are known to agree with what is stored.
+        audited: The groups, by folder and program, that agree with what they stored.
         outcomes: What `warn_of_no_effect` has lowered so far.
     """
 
     def __init__(self) -> None:
-        self.audited: set[Family] = set()
+        self.audited: set[tuple[Path, Program]] = set()
         self.outcomes: dict[tuple, Any] = {}
         self._families: dict[tuple, Family] = {}
         self._programs: dict[tuple[Family, int], Program] = {}

@@ -41,6 +41,7 @@ def test_the_comparison_notices_each_kind_of_break():
     assert breaks({"rate": 1e-8}, {"rate": 1e-9}) and not breaks(without, old)
 
 
+@pytest.mark.filterwarnings("ignore:The stored timelines")
 def test_probes_sites_and_datasets_keep_their_names(stored):
     assert breaks(recorded("outputs"), offered.outputs(jaxattn.open_run(stored / "sparse"))) == []
 

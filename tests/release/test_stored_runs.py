@@ -82,6 +82,13 @@ def test_more_than_the_last_bits_is_still_an_error(stored, monkeypatch):
 
 
 @pytest.mark.slow
+def test_another_optimiser_gives_no_close_copy(stored, monkeypatch):
+    nudge_updates(monkeypatch, -1)
+    with pytest.raises(jaxattn.MismatchError):
+        jaxattn.open_run(stored / "sparse").params(13, 0)
+
+
+@pytest.mark.slow
 def test_a_scores_folder_gives_its_report_and_the_same_scores(stored, monkeypatch):
     monkeypatch.chdir(stored)
     old = xr.load_dataset("scores/scores.nc", engine="h5netcdf")
@@ -109,6 +116,9 @@ def test_runs_that_trained_wrongly_go_on_as_they_began(stored):
     settings, changes = offered.CORRECTED["pairs_muon"]
     with pytest.raises(jaxattn.InputError, match="orthogonalise was False"):
         jaxattn.train(settings, changes, pairs.path, progress=False)
+
+    with pytest.warns(UserWarning, match="AdamW where Muon was asked for"):
+        pairs.fork(5, out=stored / "pairs_fork", progress=False)
 
     coarse = jaxattn.train(*offered.CORRECTED["coarse"], stored / "coarse", progress=False)
     assert coarse.phases()[0].outcome != "chance"
