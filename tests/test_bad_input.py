@@ -169,12 +169,13 @@ def test_a_figure_has_the_format_that_its_name_says(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_replay_that_cannot_fit_in_memory_is_refused(tmp_path):
+def test_a_replay_that_cannot_fit_in_memory_is_refused(tmp_path, monkeypatch):
     run, longer = train_index(tmp_path), {"task.extra_tokens": 16_000}
     with pytest.raises(InputError, match=r"This replay needs .* of memory"):
         run.replay({"name": "patterns", "examples": 48}, overrides=longer)
+    monkeypatch.setattr("jaxattn.training.compiling.memory_of", lambda device: 10**8)
     with pytest.raises(InputError, match=r"One computation needs .* of memory"):
-        run.replay("scores", [0], overrides=longer)
+        run.replay("previous_token", [0], overrides={"task.extra_tokens": 2000})
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class CodePolicy:
     may_import: bool = True
     folder: Path | None = None
     trusted: tuple[Path, ...] = ()
-    namesakes: dict[str, dict[type, type]] | None = field(default=None, compare=False)
+    namesakes: dict[str, dict[type, Any]] | None = field(default=None, compare=False)
 
 
 _definition_order = itertools.count()
