@@ -17,12 +17,13 @@ from jaxattn.probes.counterfactuals import others
 LENGTHS = np.array([7, 5, 6, 5, 7, 6, 5, 5])
 
 
-def padded(blank):
+def padded(blank, copies=1):
     """Examples of three lengths, each with one answer at its end, and then `blank`."""
-    positions = np.arange(7)[None]
-    tokens = np.where(positions < LENGTHS[:, None], random_tokens(8), blank)
-    mask = (positions == LENGTHS[:, None] - 1)[:, -3:]
-    return jax.tree.map(jnp.asarray, Example(tokens, mask * (np.arange(8) % 5)[:, None], mask))
+    positions, lengths = np.arange(7)[None], np.tile(LENGTHS, copies)[:, None]
+    tokens = np.where(positions < lengths, random_tokens(len(lengths)), blank)
+    mask = (positions == lengths - 1)[:, -3:]
+    answer = mask * (np.arange(len(lengths)) % 5)[:, None]
+    return jax.tree.map(jnp.asarray, Example(tokens, answer, mask))
 
 
 def cut(examples, row, length):
@@ -107,9 +108,10 @@ def test_a_probe_ignores_padding_and_sees_an_edit_of_every_position(probe):
     def are_equal(first, second):
         return all(np.allclose(first[k], second[k], atol=1e-4, equal_nan=True) for k in first)
 
-    plain = measure(padded(0), False)
-    assert are_equal(plain, measure(padded(9), False)) or probe.name == "patterns"
-    assert not are_equal(plain, measure(padded(0), np.ones((7, 1), bool)))
+    copies = 16 if probe.name == "linear_probe" else 1  # An accuracy on 4 examples is too coarse.
+    plain = measure(padded(0, copies), False)
+    assert are_equal(plain, measure(padded(9, copies), False)) or probe.name == "patterns"
+    assert not are_equal(plain, measure(padded(0, copies), np.ones((7, 1), bool)))
 
 
 def test_the_default_role_and_concept_are_at_the_last_answer():
