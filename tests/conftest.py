@@ -26,10 +26,14 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxattn-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    is_optimised = config.getoption("--optimised")
+    # The older emitters compile a fifth faster. XLA aborts at a flag that it no longer knows.
+    if not is_optimised and jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     options = {
         "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
         "jax_persistent_cache_min_compile_time_secs": 0.1,
-        "jax_disable_most_optimizations": not config.getoption("--optimised"),
+        "jax_disable_most_optimizations": not is_optimised,
     }
     for name, value in options.items():
         jax.config.update(name, value)

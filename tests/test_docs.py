@@ -23,11 +23,12 @@ BLOCK = re.compile(r"(<!-- needs: .*? -->\n)?```(sh|python)\n(.*?)```", re.S)
 PRELUDE = "import jax, jaxattn\nrun = jaxattn.open_run('checkpoints/binding')\n"
 # The other presets train at their full length in `jaxattn reproduce`.
 OTHER_PRESET = re.compile(r"^jaxattn run (number|pairs|addition|index(?! train))\b", re.M)
+AS_FOR_A_USER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 
 
-def execute(folder, *command):
+def execute(folder, *command, compiler=AS_FOR_A_USER):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    env = os.environ | {"PATH": path} | compiler
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -79,8 +80,10 @@ def examples(page, language):
     "page", [p for p in PAGES if examples(p, "sh") + examples(p, "python")], ids=lambda p: p.name
 )
 def test_the_examples_of_a_page_run(page, demo):
-    commands = OTHER_PRESET.sub(r"\g<0> train.steps=20 --no-report", examples(page, "sh"))
-    execute(demo, "bash", "-e", "-c", commands)
+    commands, shortened = OTHER_PRESET.subn(
+        r"\g<0> train.steps=20 --no-report", examples(page, "sh")
+    )
+    execute(demo, "bash", "-e", "-c", commands, compiler={} if shortened else AS_FOR_A_USER)
     if code := examples(page, "python"):
         execute(demo, "python", "-W", "error::UserWarning", "-c", PRELUDE + code)
 
@@ -100,7 +103,8 @@ def test_an_example_script_runs(script, printed, demo):
 
 @pytest.mark.slow
 def test_the_notebook_runs_and_draws(demo, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+    for name, value in AS_FOR_A_USER.items():
+        monkeypatch.setenv(name, value)
     notebook = nbformat.read(ROOT / "scripts" / "replay.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": demo}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
