@@ -9,7 +9,7 @@ import jaxtyping
 import pytest
 from hypothesis import settings
 
-OWN_CODE = Path(__file__).parent.parent / "scripts" / "own_code"
+OWN_CODE = Path(__file__).parent.parent / "scripts" / "examples" / "own_code"
 sys.path.insert(0, str(OWN_CODE))
 
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -6,15 +6,30 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from my_lab import Recency
 
 import jaxattn
 from jaxattn.model import Signature, Transformer
-from jaxattn.positions import Relation
+from jaxattn.positions import APE, IPE, LBPE, RPE, T5, ALiBi, NoEncoding, Relation, RoPE, Sinusoidal
 
 ROOT = Path(__file__).parent.parent
-OWN_CODE = ROOT / "scripts" / "own_code"
+OWN_CODE = ROOT / "scripts" / "examples" / "own_code"
 SMALL = Path(__file__).parent / "data" / "small.yaml"
 INDEX = Path(__file__).parent / "data" / "index.yaml"
+ENCODINGS = [
+    RoPE(base=50),
+    RoPE(base=7, pairing="interleaved", planes=3),
+    RoPE(angles=(0.9, 0.1), plane_mask=((1, 0), (1, 1))),
+    APE(),
+    RPE(),
+    IPE(),
+    Sinusoidal(base=30),
+    LBPE(),
+    ALiBi(),
+    T5(buckets=4, max_distance=6),
+    NoEncoding(),
+    Recency(slope=0.7),
+]
 
 
 def train(out, overrides=None, **options):

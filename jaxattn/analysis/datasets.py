@@ -29,6 +29,34 @@ def to_dataset(
     return joined.assign_coords(setting_coordinates("member", [swept[m] for m in members]))
 
 
+def as_dataset(results: Mapping[str, Any]) -> xr.Dataset:
+    """Turn what a probe returns into an xarray dataset, to select from or compute with.
+
+    The figures and `save` do this themselves.
+
+    Args:
+        results: `Labelled` arrays by name, from calling a probe on a model.
+
+    Returns:
+        A dataset with a variable for each result, over the axes that the probe named.
+    """
+    if not isinstance(results, Mapping):
+        raise InputError(f"as_dataset needs the results of a probe, not {results!r:.80}.")
+    return xr.Dataset({name: as_xarray(result) for name, result in results.items()})
+
+
+def as_xarray(results: Any) -> Any:
+    """Convert a `Labelled` array, or a dict of them. Anything else is returned as it is."""
+    if isinstance(results, dict) and results and all(map(_is_labelled, results.values())):
+        return as_dataset(results)
+    return results.to_xarray() if _is_labelled(results) else results
+
+
+def _is_labelled(result: Any) -> bool:
+    """Judged by its methods, since importing `Labelled` would load JAX."""
+    return hasattr(result, "to_xarray") and hasattr(result, "dims")
+
+
 def _require_distinct_names(
     tables: Sequence[Table], swept: Mapping[int, Mapping[str, Any]]
 ) -> None:
@@ -76,9 +104,15 @@ def check_output_path(path: str | os.PathLike) -> Path:
     return path
 
 
-def save(results: xr.Dataset | xr.DataArray, path: str | os.PathLike) -> None:
-    """Write netCDF (`.nc`), or CSV (`.csv`) in long form: one row for each value."""
-    path = check_output_path(path)
+def save(results: xr.Dataset | xr.DataArray | Mapping[str, Any], path: str | os.PathLike) -> None:
+    """Write results to a file, in the format that its name says.
+
+    Args:
+        results: A dataset such as `run.metrics`, one of its variables, or what a probe returns.
+        path: A name that ends in `.nc` for netCDF, or in `.csv` for a table in long form, which
+            has one row for each value.
+    """
+    path, results = check_output_path(path), as_xarray(results)
     if not isinstance(results, xr.Dataset | xr.DataArray):
         raise InputError(f"save needs a dataset, such as run.metrics, not {results!r:.80}.")
     if isinstance(results, xr.DataArray):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxattn.analysis.stretches import held_stretches
+from jaxattn.analysis.segments import held_segments
 from jaxattn.analysis.timeline import Phase
 from jaxattn.settings.phases import PhaseRules
 
@@ -68,7 +68,7 @@ def find_phases(
     if not steps:
         return []
     labels = judge.label([recorded[step] for step in steps]).tolist()
-    stretches = held_stretches(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
+    segments = held_segments(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
     seen = dict(recorded)
 
     def look(at: list[int]) -> Int[np.ndarray, " step"]:
@@ -81,15 +81,15 @@ def find_phases(
         test, before, after = _has_changed(old, new), steps[index - 1], steps[index]
         return _locate(test, before, after, look) if evaluate else after
 
-    if evaluate and stretches[-1][0] == TRANSITION and labels[-1] not in (TRANSITION, CHANCE):
+    if evaluate and segments[-1][0] == TRANSITION and labels[-1] not in (TRANSITION, CHANCE):
         # Too few evaluations are left for the last rule to hold, so look at the steps between.
         index = max(at for at, label in enumerate(labels) if label != labels[-1]) + 1
         tail = _spaced(boundary(TRANSITION, labels[-1], index), steps[-1], judge.rules.hold)
         if look(tail).tolist() == [labels[-1]] * judge.rules.hold:
-            stretches = [*(one for one in stretches if one[1] < index), (labels[-1], index)]
+            segments = [*(one for one in segments if one[1] < index), (labels[-1], index)]
 
-    starts = [(stretches[0][0], steps[0])]
-    for (old, _), (new, index) in pairwise(stretches):
+    starts = [(segments[0][0], steps[0])]
+    for (old, _), (new, index) in pairwise(segments):
         start = boundary(old, new, index)
         if TRANSITION not in (old, new) and (left := boundary(old, TRANSITION, index)) < start:
             starts.append((TRANSITION, left))

@@ -21,7 +21,7 @@ from jaxattn.training import audit
 from jaxattn.training.budget import plan_replay
 from jaxattn.training.cohort import Cohort
 from jaxattn.training.config import Config
-from jaxattn.training.devices import seats
+from jaxattn.training.devices import worker_devices
 from jaxattn.training.family import Family, as_examples
 from jaxattn.training.overrides import (
     inherited_lengths,
@@ -97,7 +97,7 @@ class Replayer:
         is_own = users_classes(config.task) or users_classes(config.model)
         key = cohort.folder.path, cohort.program
         if is_own and key not in self.programs.audited and cohort.folder.blocks():
-            device = device or seats()[0]
+            device = device or worker_devices()[0]
             examples = family.checked(self.records.examples(cohort.members[0]), device)
             audit.check_network(cohort, as_examples(examples), device)
             self.programs.audited.add(key)
@@ -116,7 +116,7 @@ class Replayer:
                 )
 
     def recomputed(self, group: int, step: int, lane: int, exact: bool) -> Table:
-        device = seats()[0]
+        device = worker_devices()[0]
         return next(self.params(device, self.audited(group, device), [step], [lane], exact))
 
     def state(self, device: Any, member: int, step: int, exact: bool) -> State:
@@ -193,7 +193,7 @@ class Replayer:
         on_steps: Callable[[int], None],
     ) -> dict[int, Table]:
         """The probes at each group's steps and lanes, with the work shared among the devices."""
-        fair_share = -(-sum(len(steps[group]) for group in lanes) // len(seats()))
+        fair_share = -(-sum(len(steps[group]) for group in lanes) // len(worker_devices()))
         size = max(1, min(_STEPS_PER_JOB, fair_share))
         jobs = [
             (group, steps[group][start : start + size])
@@ -204,7 +204,7 @@ class Replayer:
         setups = dict(zip(lanes, prepared, strict=True))
         measurers = [setup.program.measurer(probes) for setup in prepared]
         counts = [len(steps[group]) * len(lanes[group]) for group in lanes]
-        devices = plan_replay(measurers, counts, seats())
+        devices = plan_replay(measurers, counts, worker_devices())
 
         def work(job: tuple[int, list[int]], device: Any) -> Table:
             group, chosen = job

@@ -26,7 +26,7 @@ class Phase(_Result):
 
 
 class PureHead(_Result):
-    """A stretch in which a head is pure, to the nearest evaluation.
+    """A segment in which a head is pure, to the nearest evaluation.
 
     `lead` is how many steps before the member's transition it began; negative if it lags.
     """

@@ -8,7 +8,7 @@ import numpy as np
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.replay import Replayer
-from jaxattn.analysis.stretches import held_stretches
+from jaxattn.analysis.segments import held_segments
 from jaxattn.analysis.timeline import PureHead, Timeline
 from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
@@ -94,9 +94,9 @@ def pure_heads(
     kinds = [pure(positional, symbolic), pure(symbolic, positional)]
     labels = np.select(kinds, [_POSITIONAL, _SYMBOLIC], _MIXED)
     for layer, head in np.ndindex(labels.shape[1:]):
-        stretches = held_stretches(labels[:, layer, head].tolist(), rules.hold, between=_MIXED)
-        edges = [*(steps[index] for _, index in stretches), end]
-        for (label, _), start, stop in zip(stretches, edges, edges[1:], strict=False):
+        segments = held_segments(labels[:, layer, head].tolist(), rules.hold, between=_MIXED)
+        edges = [*(steps[index] for _, index in segments), end]
+        for (label, _), start, stop in zip(segments, edges, edges[1:], strict=False):
             if label != _MIXED:
                 yield PureHead(
                     layer=layer,
@@ -114,6 +114,6 @@ def _learnt(evaluations: Table, stratum: str, rules: PhaseRules) -> dict[int, in
     learnt: dict[int, int | None] = dict.fromkeys(values)
     for value, accuracy in zip(values, evaluations.values[name][:, 0].T, strict=True):
         labels = (accuracy >= rules.systematic).tolist()
-        for is_learnt, index in held_stretches(labels, rules.hold, between=False)[-1:]:
+        for is_learnt, index in held_segments(labels, rules.hold, between=False)[-1:]:
             learnt[value] = int(evaluations.steps[index]) if is_learnt else None
     return learnt

@@ -28,7 +28,7 @@ from jaxattn.store.shards import WHOLE, Shard
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import audit, budget
 from jaxattn.training.cohort import Cohort
-from jaxattn.training.devices import seats
+from jaxattn.training.devices import worker_devices
 from jaxattn.training.family import as_examples
 from jaxattn.training.loop import GroupTrainer
 from jaxattn.training.planning import Wanted, extend, without_untrained
@@ -122,7 +122,7 @@ class Launch:
         )
         rehearse_results(self.manifest, self.cohorts)
         self._compile()
-        memory, self.at_once = budget.plan_memory(self.unfinished, seats())
+        memory, self.at_once = budget.plan_memory(self.unfinished, worker_devices())
         self._audit()
         sizes = len(self.members), len(self.cohorts), compilations
         return Estimate(self.manifest.settings, *sizes, disk, memory)
@@ -173,7 +173,7 @@ class Launch:
         ]
         jobs += [partial(self._draw_examples, index, cohort) for index, cohort in sets.items()]
         with self.reporter.bar("Compiling", len(jobs)) as advance:
-            in_parallel(lambda job, _: (job(seats()[0]), advance(1)), jobs)
+            in_parallel(lambda job, _: (job(worker_devices()[0]), advance(1)), jobs)
 
     def _draw_examples(self, index: int, cohort: Cohort, device: Any) -> None:
         family = cohort.program.family
@@ -221,7 +221,7 @@ class Launch:
             raise StorageError(
                 f"Another process has just written to {self.folder.path}. Try again."
             )
-        environment = describe_environment(seats()[0].device_kind)
+        environment = describe_environment(worker_devices()[0].device_kind)
         if (self.unfinished or self.unclaimed) and environment not in self.manifest.environments:
             environments = [*self.manifest.environments, environment]
             self.manifest = self.manifest.model_copy(update={"environments": environments})
@@ -266,7 +266,7 @@ class Launch:
                 )
                 trainer.train()
 
-            in_parallel(train, self.unfinished, seats()[: self.at_once], stop)
+            in_parallel(train, self.unfinished, worker_devices()[: self.at_once], stop)
 
     def _find_phases(self, stop: threading.Event) -> None:
         records = Records(self.folder, self.manifest)

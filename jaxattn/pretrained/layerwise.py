@@ -18,7 +18,7 @@ from jaxattn.examples import Example
 from jaxattn.model import Edit, Model, Signature, Transformer
 from jaxattn.probes import Labelled, PlaneScores, Scores
 from jaxattn.training.compiling import Compiled, pinned_numerics
-from jaxattn.training.devices import seats
+from jaxattn.training.devices import worker_devices
 
 
 def run_by_layer(
@@ -37,7 +37,7 @@ def run_by_layer(
         )
     shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}
     with pinned_numerics():
-        ids, results, device = jnp.array([tokens]), [], seats()[0]
+        ids, results, device = jnp.array([tokens]), [], worker_devices()[0]
         hidden = jnp.asarray(shared["tokens"]["embedding"])[ids] * whole.embedding_scale
         for layer in range(whole.layers):
             single = whole.model_copy(update={"layers": 1, "windows": (whole.window(layer),)})

@@ -29,7 +29,7 @@ def _everywhere(holds: Shaped[Array, "batch answer"], examples: Example) -> Bool
     return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
 
 
-def gives(
+def gives_answer(
     task: Task,
     logits: Float[Array, "batch answer output"],
     answer: Shaped[Array, "batch answer"],
@@ -67,8 +67,10 @@ class Accuracy(Probe):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         def judge(batch: Example) -> tuple[Array, Array, dict[str, Array]]:
             logits = answer_logits(model, batch)
-            agrees = {k: gives(task, logits, guess, batch) for k, guess in batch.heuristics.items()}
-            correct = gives(task, logits, batch.answer, batch)
+            agrees = {
+                k: gives_answer(task, logits, guess, batch) for k, guess in batch.heuristics.items()
+            }
+            correct = gives_answer(task, logits, batch.answer, batch)
             return example_losses(task, logits, batch), correct, agrees
 
         losses, correct, agrees = examples.in_batches(judge)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from jaxattn.examples import Example
 from jaxattn.model import Model, Transformer
 from jaxattn.settings import Component
 from jaxattn.tasks import Task
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @jax.tree_util.register_pytree_node_class
@@ -37,6 +40,18 @@ class Labelled:
         )
         if tuple(len(labels) for _, labels in self.axes) != shape:
             raise InputError(f"Labelled's labels do not fit an array of shape {shape}.")
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the axes, in order."""
+        return tuple(dim for dim, _ in self.axes)
+
+    def to_xarray(self) -> "xr.DataArray":
+        """Return the same values as an xarray array, whose coordinates are the labels."""
+        import xarray as xr
+
+        coords = {dim: list(labels) for dim, labels in self.axes}
+        return xr.DataArray(np.asarray(self.values), coords, self.dims)
 
     def tree_flatten(self) -> tuple:
         return (self.values,), self.axes

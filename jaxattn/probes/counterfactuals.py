@@ -17,7 +17,7 @@ from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.randomness import seeded_key
-from jaxattn.tasks.contract import Task, completed
+from jaxattn.tasks.contract import Task, with_answer_axis
 
 OTHER_EXAMPLE = "other_example"
 
@@ -68,11 +68,11 @@ def _holds(condition: str, examples: Example) -> Bool[Array, " batch"]:
     return _COMPARE[match[2]](examples.strata[match[1]], int(match[3]))
 
 
-def counts(examples: Example) -> Bool[Array, " batch"]:
+def has_answer(examples: Example) -> Bool[Array, " batch"]:
     return jnp.asarray(examples.mask).any(axis=1)
 
 
-def of_each(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
+def map_over_examples(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
     """A task's method over a batch. JAX would sort the keys of a plain dict."""
     return jax.vmap(lambda *one: OrderedDict(method(*one)))(*batched)
 
@@ -81,11 +81,13 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
     """One for each example. Its mask is false unless both count and their answers differ."""
 
     def made(example: Example, key: Array) -> dict[str, Example]:
-        return {name: completed(one) for name, one in task.counterfactuals(example, key).items()}
+        return {
+            name: with_answer_axis(one) for name, one in task.counterfactuals(example, key).items()
+        }
 
     # Always the same keys, so that every member and step sees the same counterfactuals.
-    kinds = of_each(made, examples, jax.random.split(seeded_key(0), len(examples)))
-    kinds[OTHER_EXAMPLE] = others(examples)
+    kinds = map_over_examples(made, examples, jax.random.split(seeded_key(0), len(examples)))
+    kinds[OTHER_EXAMPLE] = other_examples(examples)
     kind = kind or next(iter(kinds))
     if kind not in kinds:
         raise InputError(f"Task {task.name} has no counterfactual '{kind}'. {suggest(kind, kinds)}")
@@ -103,12 +105,12 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
     return replace(changed, mask=mask & differs, scale=scale)
 
 
-def others(examples: Example) -> Example:
+def other_examples(examples: Example) -> Example:
     """For each example, the next that counts and has its query at the same position.
 
     Its mask is false where there is none. Another length would put padding under the query.
     """
-    kinds = jnp.where(counts(examples), examples.query_positions(), -1)
+    kinds = jnp.where(has_answer(examples), examples.query_positions(), -1)
     order = jnp.argsort(kinds, stable=True)
     first, end = (jnp.searchsorted(kinds[order], kinds, side) for side in ("left", "right"))
     following = jnp.argsort(order) + 1

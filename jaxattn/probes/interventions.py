@@ -13,14 +13,14 @@ from scipy.linalg import orth
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model
-from jaxattn.probes.behaviour import example_losses, gives
+from jaxattn.probes.behaviour import example_losses, gives_answer
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import (
     SelectiveProbe,
     counterfactuals_of,
-    counts,
-    of_each,
-    others,
+    has_answer,
+    map_over_examples,
+    other_examples,
 )
 from jaxattn.probes.sites import (
     Axis,
@@ -68,7 +68,7 @@ class _Intervention(SelectiveProbe):
         if self.metric == "loss":
             return example_losses(task, logits, examples)
         if self.metric == "accuracy":
-            return gives(task, logits, examples.answer, examples).astype(jnp.float32)
+            return gives_answer(task, logits, examples.answer, examples).astype(jnp.float32)
         if examples.answer.dtype.kind == "f":
             raise InputError(f"Task {task.name} has no classes to compare. Set metric=loss.")
         new, old = (jax.nn.one_hot(one.answer, logits.shape[-1]) for one in (targets, examples))
@@ -106,11 +106,11 @@ class _Intervention(SelectiveProbe):
             after, before = (
                 self._metric(task, x, examples, targets) for x in (logits, clean.logits)
             )
-            hits = gives(task, logits, targets.answer, targets)
+            hits = gives_answer(task, logits, targets.answer, targets)
             return (after - before).mean(where=among), hits.mean(where=among)
 
         def one_cell(cell: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            among = counts(targets) & cell[1].any(axis=1)  # Not every example has every role.
+            among = has_answer(targets) & cell[1].any(axis=1)  # Not every example has every role.
             effect, hits = summary(edited(cell), among)
             return effect, effect / summary(whole, among)[0], hits
 
@@ -122,8 +122,8 @@ class _Intervention(SelectiveProbe):
             for found in jax.lax.map(one_cell, masks)
         )
         gap, gave_target = (
-            summary(whole, counts(targets))[0],
-            summary(clean.logits, counts(targets))[1],
+            summary(whole, has_answer(targets))[0],
+            summary(clean.logits, has_answer(targets))[1],
         )
         return _Outcome(effect, normalised, hits, gap, gave_target)
 
@@ -144,7 +144,7 @@ class _Intervention(SelectiveProbe):
         by = ["head" if has_heads else "position"] if by is None else list(dict.fromkeys(by))
         if "head" in by and not has_heads:
             raise InputError(f"The site {self.site} has no heads. Set by=position or by=role.")
-        roles = of_each(task.roles, examples)
+        roles = map_over_examples(task.roles, examples)
         within = role_positions(roles, self.at) if self.at else unpadded(examples)
         heads = by_position(*first).shape[2] if has_heads else 1
         return Cells.cut(by, list(sites), heads, roles, within)
@@ -183,7 +183,7 @@ class Patch(_Intervention):
             "patch_moved": found.gives_target,
             "patch_gap": found.gap,
             "unpatched_moved": found.gave_target,
-            "patch_examples": counts(changed).sum(),
+            "patch_examples": has_answer(changed).sum(),
         }
 
 
@@ -201,14 +201,16 @@ class Ablate(_Intervention):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         if self.source == "resample":
-            donors = others(examples)
-            examples = replace(examples, mask=counts(donors)[:, None] & jnp.asarray(examples.mask))
+            donors = other_examples(examples)
+            examples = replace(
+                examples, mask=has_answer(donors)[:, None] & jnp.asarray(examples.mask)
+            )
 
         def replacement(site: str, clean: Array) -> Array:
             if self.source == "resample":
                 return model(donors, last=examples.answer.shape[1]).activations[site]
             rows = by_position(site, clean)
-            present = (unpadded(examples) & counts(examples)[:, None])[:, -rows.shape[1] :]
+            present = (unpadded(examples) & has_answer(examples)[:, None])[:, -rows.shape[1] :]
             shares = present / jnp.maximum(present.sum(axis=0, keepdims=True), 1)
             mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
             return by_position(site, mean) * (self.source == "mean")
@@ -220,5 +222,5 @@ class Ablate(_Intervention):
             "ablation_accuracy": found.gives_target,
             "ablation_gap": found.gap,
             "unablated_accuracy": found.gave_target,
-            "ablation_examples": counts(examples).sum(),
+            "ablation_examples": has_answer(examples).sum(),
         }

@@ -15,9 +15,14 @@ from pydantic import NonNegativeFloat, PositiveInt
 from jaxattn.errors import InputError, suggest
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model import Edit, Model
-from jaxattn.probes.behaviour import gives
+from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.contract import Labelled, Measurements
-from jaxattn.probes.counterfactuals import SelectiveProbe, counterfactuals_of, counts, of_each
+from jaxattn.probes.counterfactuals import (
+    SelectiveProbe,
+    counterfactuals_of,
+    has_answer,
+    map_over_examples,
+)
 from jaxattn.probes.sites import role_positions, sites_named
 from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
@@ -94,11 +99,11 @@ class _Reader(SelectiveProbe):
         length = examples.tokens.shape[1]
         if self.at is None:
             return examples.query_positions()
-        held = role_positions(of_each(task.roles, examples), self.at)
+        held = role_positions(map_over_examples(task.roles, examples), self.at)
         return jnp.max(jnp.where(held, jnp.arange(length)[None], -1), axis=1)
 
     def _labels(self, task: Task, examples: Example) -> Int[Array, "batch slot"]:
-        concepts = of_each(task.concepts, examples)
+        concepts = map_over_examples(task.concepts, examples)
         if self.concept not in concepts:
             raise InputError(
                 f"The task has no concept '{self.concept}'. {suggest(self.concept, concepts)}"
@@ -106,7 +111,7 @@ class _Reader(SelectiveProbe):
         labels = concepts[self.concept].reshape(len(examples), -1)
         if labels.dtype.kind not in "iu" or len(examples) < 4:
             raise InputError(f"Probe {self.name} needs integer labels, and 4 examples or more.")
-        usable = counts(examples) & (self._positions(task, examples) >= 0)
+        usable = has_answer(examples) & (self._positions(task, examples) >= 0)
         return jnp.where(usable[:, None], labels, ABSTAIN)
 
     def _vectors(
@@ -162,8 +167,8 @@ class Subspace(_Reader):
         def moved(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
             edit = Edit(site, new[:, None], mask, basis)
             logits = model(tested, edits=[edit]).logits[:, -tested.answer.shape[1] :]
-            hits = gives(task, logits, changed.answer, changed)
-            return hits.mean(where=counts(changed) & (at >= 0))
+            hits = gives_answer(task, logits, changed.answer, changed)
+            return hits.mean(where=has_answer(changed) & (at >= 0))
 
         rows = {}
         runs = self._vectors(model, examples, positions), self._vectors(model, changed, at)

@@ -19,7 +19,7 @@ from jaxattn.model.activations import BY_QUERY_AND_KEY
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
 from jaxattn.probes.sites import may_be_padded
-from jaxattn.probes.swaps import Blocks, swap_scores
+from jaxattn.probes.swaps import Spans, swap_scores
 from jaxattn.tasks import Task
 
 
@@ -41,7 +41,7 @@ class _SwapProbe(Probe):
     block_size: PositiveInt | tuple[PositiveInt, ...] = 1
 
     @abstractmethod
-    def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
+    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
         """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
@@ -90,7 +90,7 @@ class _SwapProbe(Probe):
     def _sites_past_the_formula(self) -> tuple[str, ...]:
         return BY_QUERY_AND_KEY
 
-    def blocks(self, length: int) -> Blocks:
+    def blocks(self, length: int) -> Spans:
         query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
         if isinstance(self.block_size, int):
             edges = [*range(start, query, self.block_size), query]
@@ -103,10 +103,10 @@ class _SwapProbe(Probe):
             )
         if edges[-1] != query:
             raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
-        return Blocks(tuple(edges), query)
+        return Spans(tuple(edges), query)
 
     def _swappable(
-        self, model: Model, blocks: Blocks
+        self, model: Model, blocks: Spans
     ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
         """The blocks that lie before the query, and wholly inside each layer's window."""
         settings = transformer_of(model, self)
@@ -139,7 +139,7 @@ class Scores(_SwapProbe):
     def _sites_past_the_formula(self) -> tuple[str, ...]:
         return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
 
-    def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
+    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
         swappable, query = self._swappable(model, blocks), blocks.query
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
@@ -164,7 +164,7 @@ class Scores(_SwapProbe):
 
 
 def _moved_at_input(
-    model: Model, batch: Example, blocks: Blocks
+    model: Model, batch: Example, blocks: Spans
 ) -> Float[Array, "batch layer head token block"]:
     """`Blocks.moved`, from reruns. Scores only compare logits that come from the same rerun."""
     length, query = batch.tokens.shape[1], blocks.query
@@ -199,7 +199,7 @@ class PlaneScores(_SwapProbe):
             results["plane_angle"] = Labelled(angles, ["plane"])
         return results
 
-    def _per_example(self, model: Model, batch: Example, blocks: Blocks) -> dict[str, Array]:
+    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
         swappable, module = self._swappable(model, blocks), model.module
         shared = model(batch).activations, blocks.edges[-1], blocks.query, batch.scale
 

@@ -64,7 +64,7 @@ def _sum_of_pairs(terms: Float[Array, "*axes slot slot"]) -> Float[Array, "*axes
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Spans:
     """Contiguous blocks of slots. Block b runs from `edges[b]` up to `edges[b + 1]`.
 
     When two blocks of unequal size swap, what lies between them shifts. So a block that moves

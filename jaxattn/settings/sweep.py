@@ -19,7 +19,7 @@ Product = dict[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
-class Layer:
+class Overlay:
     """One source of settings, such as a file or the command line."""
 
     values: Flat
@@ -131,10 +131,10 @@ def expand(
     strict: bool = True,
 ) -> Sweep[SettingsT]:
     """Validate every member. A key is dropped where it belongs to another member's component."""
-    source, changes = Layer.read(kind, written), Layer.read(kind, overrides)
-    layer = source.overridden_by(changes)
+    source, changes = Overlay.read(kind, written), Overlay.read(kind, overrides)
+    overlay = source.overridden_by(changes)
     resolver = _Resolver(kind, policy)
-    resolved = [(choice, resolver.member(layer, choice)) for choice in _choices(layer)]
+    resolved = [(choice, resolver.member(overlay, choice)) for choice in _choices(overlay)]
 
     mistakes = {}
     if unused := resolver.dropped.keys() - resolver.applied:
@@ -149,19 +149,19 @@ def expand(
         raise InputError(next(iter(mistakes.values())))
 
     distinct = {json.dumps(member.to_dict()): member for _, member in resolved}
-    swept = [key for key in layer.swept_keys if key not in unused]
-    settings = _restate(layer, swept, [(choice, member.to_dict()) for choice, member in resolved])
+    swept = [key for key in overlay.swept_keys if key not in unused]
+    settings = _restate(overlay, swept, [(choice, member.to_dict()) for choice, member in resolved])
     return Sweep(list(distinct.values()), swept, settings, mistakes)
 
 
 Choice = dict[str, Any]
 
 
-def _choices(layer: Layer) -> Iterator[Choice]:
-    count = sum(math.prod(map(len, product.values())) for product in layer.products)
+def _choices(overlay: Overlay) -> Iterator[Choice]:
+    count = sum(math.prod(map(len, product.values())) for product in overlay.products)
     if count > MAX_MEMBERS:
         raise _too_many(count)
-    for product in layer.products:
+    for product in overlay.products:
         for values in itertools.product(*product.values()):
             yield dict(zip(product, values, strict=True))
 
@@ -174,8 +174,8 @@ class _Resolver(Generic[SettingsT]):
         self.applied: set[str] = set()
         self.dropped: dict[str, str] = {}
 
-    def member(self, layer: Layer, choice: Choice) -> SettingsT:
-        flat = layer.values | _spell_out(self.kind, flatten(choice))
+    def member(self, overlay: Overlay, choice: Choice) -> SettingsT:
+        flat = overlay.values | _spell_out(self.kind, flatten(choice))
         while True:
             try:
                 member = validate(self.kind, nest(flat), self.policy)
@@ -201,7 +201,7 @@ class _Resolver(Generic[SettingsT]):
 
 
 def _restate(
-    layer: Layer, swept: list[str], resolved: list[tuple[Choice, dict[str, Any]]]
+    overlay: Overlay, swept: list[str], resolved: list[tuple[Choice, dict[str, Any]]]
 ) -> dict[str, Any]:
     """The whole sweep as one settings file, with defaults filled in and values converted."""
     absent = object()
@@ -223,13 +223,13 @@ def _restate(
             for key in product
             if key in swept and all((key, id(value)) in converted for value in product[key])
         }
-        for product in layer.products
+        for product in overlay.products
     ]
     # Members whose components differ may differ in a default, which must then stay unstated.
     stated = {
         key: value
         for key, value in values.items()
-        if key in layer.values
+        if key in overlay.values
         or all(look_up(member, key, value) == value or key in choice for choice, member in resolved)
     }
     first = flatten(resolved[0][1])

@@ -14,7 +14,7 @@ from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.tasks.contract import Task
 from jaxattn.tasks.programs import DIGITS, Program, Sampler, first_digit, read_program
-from jaxattn.tasks.sampling import below, weighted
+from jaxattn.tasks.sampling import uniform_index, weighted_index
 
 _MARKS = "=;#:"
 
@@ -92,14 +92,14 @@ class Binding(Task):
         chain, answer = program.chain(), program.value()
 
         def with_new_digit(lines: Bool[Array, " line"]) -> Example:
-            line, digits = weighted(lines, noise[0]), jnp.arange(DIGITS)
-            digit = weighted((digits != answer) & (digits != program.right[line]), noise[1])
+            line, digits = weighted_index(lines, noise[0]), jnp.arange(DIGITS)
+            digit = weighted_index((digits != answer) & (digits != program.right[line]), noise[1])
             changed = program._replace(right=program.right.at[line].set(digit))
             return Example(self._tokens(changed), digit, lines.any())
 
         values = jax.vmap(program.value)(jnp.arange(self.variables))
         others = (values >= 0) & (values != answer)
-        asked = program._replace(queried=weighted(others, noise[0]) % self.variables)
+        asked = program._replace(queried=weighted_index(others, noise[0]) % self.variables)
         return {
             "root": with_new_digit(chain == 1),
             "distractor": with_new_digit((chain == 0) & (program.right < DIGITS)),
@@ -131,11 +131,13 @@ class Binding(Task):
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
         shape = self.lines, self.variables, self.depth, self.constant_probability, self.reassign
         depth, skeleton, noise = Sampler(*shape).draw(key)
-        queried = weighted(skeleton.depth == depth, noise[-1])
+        queried = weighted_index(skeleton.depth == depth, noise[-1])
         left, root = skeleton.left, skeleton.root[queried]
 
         choices = DIGITS if self.pairs == "all" else DIGITS - 1
-        right = jnp.where(skeleton.right < 0, below(choices, noise[:-1]), DIGITS + skeleton.right)
+        right = jnp.where(
+            skeleton.right < 0, uniform_index(choices, noise[:-1]), DIGITS + skeleton.right
+        )
         right = right.at[0].set(first_digit(left, right, choices, noise[0], held_out))
         if self.pairs != "all":
             right = jnp.where(right < DIGITS, (left + 1 + right) % DIGITS, right)

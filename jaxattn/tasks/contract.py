@@ -119,7 +119,7 @@ class Task(Component):
         """`size` independent examples, each with an answer axis and a mask."""
         sample = self.sample_held_out if held_out else self.sample
         try:
-            return jax.vmap(lambda key: completed(sample(key)))(jax.random.split(key, size))
+            return jax.vmap(lambda key: with_answer_axis(sample(key)))(jax.random.split(key, size))
         except jax.errors.JAXTypeError as error:
             raise InputError(
                 f"Task {self.name}: sample must work under jax.jit and jax.vmap. Use jnp.where in "
@@ -127,7 +127,7 @@ class Task(Component):
             ) from error
 
 
-def completed(example: object) -> Example:
+def with_answer_axis(example: object) -> Example:
     """One example with an answer axis and a mask."""
     if not isinstance(example, Example):
         raise InputError(f"A task must sample a jaxattn.Example, not {type(example).__name__}.")

@@ -20,7 +20,7 @@ from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.tasks.contract import Task
-from jaxattn.tasks.sampling import below
+from jaxattn.tasks.sampling import uniform_index
 
 MAX_SCALE = 1000
 _MARKS = "_^=+*/"
@@ -154,13 +154,15 @@ class DigitTask(Task):
         """Shorter examples are followed by blanks, which causal attention never sees."""
         widest, token = self._width(scales[-1]), self.vocabulary.index
         noise, places = jax.random.uniform(key, (3, widest + 1)), jnp.arange(widest + 1)
-        n = jnp.asarray(scales)[below(len(scales), noise[2, 0])]
+        n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]
         w = self._width(n)
         a, b = (
-            jnp.where(self._is_digit(places, n, w), below(self.base, row), token(self.padding))
+            jnp.where(
+                self._is_digit(places, n, w), uniform_index(self.base, row), token(self.padding)
+            )
             for row in noise[:2]
         )
-        fields = {"a": a, "b": b, "m": 1 + below(self.base - 1, noise[2, 1:2])}
+        fields = {"a": a, "b": b, "m": 1 + uniform_index(self.base - 1, noise[2, 1:2])}
         fields["c"] = self._solve(fields, n, w)
 
         length = self._starts(widest)["c"] + self._answer_length(scales[-1], widest)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from jaxattn.examples import Example
 from jaxattn.tasks.contract import Task
-from jaxattn.tasks.sampling import below, ranks
+from jaxattn.tasks.sampling import permutation, uniform_index
 
 
 class _Lookup(Task):
@@ -46,7 +46,10 @@ class Index(_Lookup):
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (self.extra_tokens + self.length + 1,))
-        context, position = below(self.symbols, noise[:-1]), below(self.length, noise[-1])
+        context, position = (
+            uniform_index(self.symbols, noise[:-1]),
+            uniform_index(self.length, noise[-1]),
+        )
         return Example(
             tokens=jnp.append(context, self.symbols + position),
             answer=context[self.extra_tokens + position],
@@ -75,10 +78,13 @@ class Retrieval(_Lookup):
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (3, self.extra_tokens + self.length + 1))
-        wanted, is_match = below(self.symbols, noise[0, -1]), self._matches(noise[2, : self.length])
-        others = (wanted + 1 + below(self.symbols - 1, noise[0, :-1])) % self.symbols
+        wanted, is_match = (
+            uniform_index(self.symbols, noise[0, -1]),
+            self._matches(noise[2, : self.length]),
+        )
+        others = (wanted + 1 + uniform_index(self.symbols - 1, noise[0, :-1])) % self.symbols
         symbols = jnp.where(jnp.pad(is_match, (self.extra_tokens, 0)), wanted, others)
-        values = below(self.values, noise[1, :-1])
+        values = uniform_index(self.values, noise[1, :-1])
         position = jnp.max(is_match * jnp.arange(self.length))
         symbol_tokens = self.values + 1 + jnp.append(symbols, self.symbols + wanted)
         return Example(
@@ -88,7 +94,7 @@ class Retrieval(_Lookup):
         )
 
     def _matches(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
-        return jnp.arange(self.length) == below(self.length, noise[0])
+        return jnp.arange(self.length) == uniform_index(self.length, noise[0])
 
 
 class PartialInduction(Retrieval):
@@ -109,4 +115,4 @@ class PartialInduction(Retrieval):
         return self
 
     def _matches(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
-        return ranks(noise) < self.occurrences
+        return permutation(noise) < self.occurrences

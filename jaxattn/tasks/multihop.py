@@ -11,7 +11,7 @@ from pydantic import Field
 
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.tasks.contract import Task
-from jaxattn.tasks.sampling import below, ranks
+from jaxattn.tasks.sampling import permutation, uniform_index
 
 
 class _MultiHop(Task):
@@ -46,8 +46,8 @@ class _MultiHop(Task):
         self, noise: Float[Array, " length"]
     ) -> tuple[Int[Array, ""], Int[Array, " length"]]:
         """The hop count, and each token's hops from the query, or -1 if it is off the chain."""
-        hops, target = 1 + below(self.hops, noise[0]), below(self.targets, noise[1])
-        visited = ranks(noise[-self.pointers :]) < hops - 1
+        hops, target = 1 + uniform_index(self.hops, noise[0]), uniform_index(self.targets, noise[1])
+        visited = permutation(noise[-self.pointers :]) < hops - 1
         before = (self._slots == target)[: self.extra_tokens + self.targets]
         on_chain = jnp.concatenate([before, visited, jnp.array([True])])
         return hops, jnp.where(on_chain, jnp.cumsum(on_chain[::-1])[::-1] - 1, -1)
@@ -72,10 +72,12 @@ class Number(_MultiHop):
         noise = jax.random.uniform(key, (2, len(slots)))
         hops, place = self._chain(noise[0])
         slot_at = jnp.sum((place[None] == jnp.arange(self.hops + 2)[:, None]) * slots[None], axis=1)
-        random_offsets = 1 + below(jnp.maximum(slots, 1), noise[1])
+        random_offsets = 1 + uniform_index(jnp.maximum(slots, 1), noise[1])
         offsets = jnp.where(place >= 0, slots - slot_at[place + 1], random_offsets)
         is_target = slots < self.targets
-        tokens = jnp.where(is_target, below(self.letters, noise[1]), self.letters + offsets - 1)
+        tokens = jnp.where(
+            is_target, uniform_index(self.letters, noise[1]), self.letters + offsets - 1
+        )
         return Example(tokens, answer=jnp.sum(tokens * (place == hops)), strata={"hops": hops})
 
 
@@ -111,13 +113,13 @@ class Letter(_MultiHop):
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
         noise = jax.random.uniform(key, (4, max(len(slots), self.letters)))
-        shuffled, noise = ranks(noise[3, : self.letters]), noise[:, : len(slots)]
+        shuffled, noise = permutation(noise[3, : self.letters]), noise[:, : len(slots)]
         hops, place = self._chain(noise[0])
         # The first `hops` shuffled letters make the chain. Everything else comes from the rest.
-        unused = hops + below(self.letters - hops, noise[1:3])
+        unused = hops + uniform_index(self.letters - hops, noise[1:3])
         left = shuffled[jnp.where(place >= 1, place - 1, unused[0])]
         pointing = shuffled[jnp.where(place >= 0, place, unused[1])]
-        integer, is_target = below(self.integers, noise[2]), slots < self.targets
+        integer, is_target = uniform_index(self.integers, noise[2]), slots < self.targets
         right = self.letters + jnp.where(is_target, self.letters + integer, pointing)
 
         as_answer = left * self.integers + integer

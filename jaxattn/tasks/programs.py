@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxattn.errors import InputError
-from jaxattn.tasks.sampling import below, weighted
+from jaxattn.tasks.sampling import uniform_index, weighted_index
 
 DIGITS = 10
 _MAX_ATTEMPTS = 1000
@@ -97,7 +97,7 @@ class Sampler:
         def retry(state: tuple) -> tuple:
             attempt, depth, _, _ = state
             noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
-            depth = jnp.where(attempt == 0, 1 + below(self.depth, noise[-1, 0]), depth)
+            depth = jnp.where(attempt == 0, 1 + uniform_index(self.depth, noise[-1, 0]), depth)
             return attempt + 1, depth, self._skeleton(noise[:-1, :3]), noise[:, 3]
 
         by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
@@ -112,9 +112,9 @@ class Sampler:
             (depth, root), (line, noise) = state, inputs
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
-            right = jnp.where(is_constant, -1, weighted(weights, noise[1]))
+            right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))
             read = variables == right
-            left = weighted(~read if self.reassign else depth == 0, noise[2])
+            left = weighted_index(~read if self.reassign else depth == 0, noise[2])
             written = variables == left
             root = jnp.where(written, jnp.where(is_constant, line, jnp.sum(root * read)), root)
             depth = jnp.where(written, 1 + jnp.sum(depth * read), depth)
@@ -141,7 +141,7 @@ def first_digit(
     lines = jnp.arange(len(left))
     words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
     reserved = (_scramble(_scramble(words).sum()) % digits).astype(int)
-    return reserved if held_out else (reserved + 1 + below(digits - 1, noise)) % digits
+    return reserved if held_out else (reserved + 1 + uniform_index(digits - 1, noise)) % digits
 
 
 def _scramble(words: Array) -> Array:

@@ -8,24 +8,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 
-def below(
+def uniform_index(
     count: int | Int[Array, "*#shape"], noise: Float[Array, "*#shape"]
 ) -> Int[Array, "*shape"]:
     """Uniform integers from 0 up to, but not including, `count`."""
     return jnp.minimum(noise * count, count - 1).astype(int)
 
 
-def ranks(noise: Float[Array, " item"]) -> Int[Array, " item"]:
+def permutation(noise: Float[Array, " item"]) -> Int[Array, " item"]:
     """A uniform permutation. On so few items, comparing all pairs is faster than sorting."""
     order = jnp.arange(len(noise))
     earlier_tie = (noise[None] == noise[:, None]) & (order[None] < order[:, None])
     return jnp.sum((noise[None] < noise[:, None]) | earlier_tie, axis=1)
 
 
-def weighted(
+def weighted_index(
     weights: Int[Array, " option"] | Bool[Array, " option"], noise: Float[Array, ""]
 ) -> Int[Array, ""]:
     """An index with probability in proportion to its weight. They must add up to below 2 ** 24."""
     # Several times faster than jnp.cumsum and argmax on so few options.
     cumulative = jnp.dot(weights.astype(jnp.float32), jnp.tri(len(weights)).T, precision="highest")
-    return jnp.sum(cumulative <= below(cumulative[-1].astype(int), noise))
+    return jnp.sum(cumulative <= uniform_index(cumulative[-1].astype(int), noise))

@@ -18,7 +18,7 @@ BATCH_AXIS = "batch"
 _IN_USE: dict[Any, threading.Lock] = defaultdict(threading.Lock)  # Devices belong to the process.
 
 
-def seats() -> list[Any]:
+def worker_devices() -> list[Any]:
     """A device for each job that can run at once: every local device, and on a CPU, every core.
 
     XLA releases the GIL and runs calls from several threads side by side on one CPU device, so

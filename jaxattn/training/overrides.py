@@ -19,7 +19,7 @@ from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Accuracy, Probe
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.keys import differences, flatten
-from jaxattn.settings.sweep import Layer, expand
+from jaxattn.settings.sweep import Overlay, expand
 from jaxattn.store.blocks import Arrays
 from jaxattn.training import step
 from jaxattn.training.compiling import pinned_numerics
@@ -42,8 +42,8 @@ class Use(NamedTuple):
 
 def keys_in(overrides: Mapping[str, Any]) -> set[str]:
     """The dotted keys that are set or swept."""
-    layer = Layer.read(Config, overrides)
-    return {*layer.values, *layer.swept_keys, *layer.inner_swept_keys}
+    overlay = Overlay.read(Config, overrides)
+    return {*overlay.values, *overlay.swept_keys, *overlay.inner_swept_keys}
 
 
 def require_replayable(overrides: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxattn.errors import JaxattnError
-from jaxattn.training.devices import seats
+from jaxattn.training.devices import worker_devices
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ def in_parallel(
 ) -> list[Result]:
     """`work(job, device)` for each job. After a failure no job starts, and `stop` is set."""
     free: queue.SimpleQueue = queue.SimpleQueue()
-    for device in devices or seats():
+    for device in devices or worker_devices():
         free.put(device)
 
     def seated(job: Job) -> Result:

@@ -20,11 +20,11 @@ from jaxattn.api.training import plan
 from jaxattn.probes import Scores
 from jaxattn.store.folder import RunFolder
 from jaxattn.training.config import Config
-from jaxattn.training.devices import seats
+from jaxattn.training.devices import worker_devices
 from jaxattn.training.workers import in_parallel
 
 Ratios = dict[str, float]
-CORES = len(seats())
+CORES = len(worker_devices())
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def planned(preset: str, overrides: Mapping[str, Any]) -> Iterator[Launch]:
 
 def stepping(launch: Launch, steps: int) -> Callable[[], Any]:
     """Our training, which also draws its batches, and hands back and checksums every step."""
-    states = [c.program.initial_state(seats()[0], c.numbers) for c in launch.cohorts]
+    states = [c.program.initial_state(worker_devices()[0], c.numbers) for c in launch.cohorts]
 
     def train(job: tuple, device: Any) -> None:
         cohort, state = job

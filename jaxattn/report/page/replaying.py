@@ -15,7 +15,7 @@ from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.probes import Labelled, PlaneScores, Probe
-from jaxattn.probes.behaviour import gives
+from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.contract import Measurements, by_layer
 from jaxattn.report.page import contents
 from jaxattn.store.evaluation_sets import EvaluationSet
@@ -48,7 +48,7 @@ class _OneExample(Probe):
             ),
             "said": Labelled(logits[0, :, 0] if is_real else logits[0].argmax(-1), ["place"]),
             "sureness": jnp.prod(jax.nn.softmax(logits).max(axis=-1), where=example.mask),
-            "is_right": gives(task, logits, example.answer, example)[0].astype(jnp.float32),
+            "is_right": gives_answer(task, logits, example.answer, example)[0].astype(jnp.float32),
         }
 
 

@@ -1,6 +1,6 @@
 """The table of docs/claims.md, from what `jaxattn reproduce` left in a folder at seeds 0 and 1.
 
-python scripts/claims_table.py [OUT]
+python scripts/tables/claims.py [OUT]
 """
 
 import json

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from test_pretrained import save_tokenizer
+from language_models import save_tokenizer
 
 import jaxattn
 from jaxattn import positions, pretrained
@@ -86,7 +86,7 @@ def test_logits_and_attention_match_transformers(name, tmp_path):
     np.testing.assert_allclose(by_layer, expected.logits[0, -1].log_softmax(0), atol=2e-4)
 
 
-REFERENCE = json.loads((Path(__file__).parent / "data" / "pretrained_scores.json").read_text())
+REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "pretrained_scores.json").read_text())
 
 
 @pytest.mark.parametrize("known", REFERENCE, ids=lambda known: known["model"])

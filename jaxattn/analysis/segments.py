@@ -1,16 +1,16 @@
-"""From a label at each evaluation to stretches that noise at a threshold cannot break up."""
+"""From a label at each evaluation to segments that noise at a threshold cannot break up."""
 
 from collections.abc import Sequence
 
 
-def held_stretches(
+def held_segments(
     labels: Sequence[int], hold: int, between: int, opening: int | None = None
 ) -> list[tuple[int, int]]:
-    """Each stretch's label and first index.
+    """Each segment's label and first index.
 
-    A label starts a stretch when it holds `hold` times running. A stretch ends when it fails that
+    A label starts a segment when it holds `hold` times running. A segment ends when it fails that
     many times running, and if nothing else holds by then, what follows is `between`. The `opening`
-    label needs no holding, but counts only at the start. Any stretch but `between` has its own
+    label needs no holding, but counts only at the start. Any segment but `between` has its own
     label at both of its ends.
     """
     if not len(labels):
@@ -23,29 +23,29 @@ def held_stretches(
     held = (label for index in range(len(labels)) if (label := held_at(index)) is not None)
     first_held = next(held, labels[0])
     if opening is not None and opening in (labels[0], first_held):
-        stretches, start = [(opening, 0)], list(labels).index(opening)
+        segments, start = [(opening, 0)], list(labels).index(opening)
     else:
-        stretches, start = [(first_held if labels[0] == first_held else between, 0)], 0
+        segments, start = [(first_held if labels[0] == first_held else between, 0)], 0
     for index in range(start + 1, len(labels) - hold + 1):
-        if stretches[-1][0] in labels[index : index + hold]:
+        if segments[-1][0] in labels[index : index + hold]:
             continue
         label = held_at(index)
         coming = {held_at(at) for at in range(index, index + hold)} - {None, between, opening}
         if label is None and coming:
-            continue  # The gap before the next stretch is too short to be one itself.
+            continue  # The gap before the next segment is too short to be one itself.
         label = between if label in (None, opening) else label
-        if label != stretches[-1][0]:
-            stretches.append((label, index))
-    return _trimmed(stretches, labels, between)
+        if label != segments[-1][0]:
+            segments.append((label, index))
+    return _trimmed(segments, labels, between)
 
 
 def _trimmed(
-    stretches: list[tuple[int, int]], labels: Sequence[int], between: int
+    segments: list[tuple[int, int]], labels: Sequence[int], between: int
 ) -> list[tuple[int, int]]:
-    """Give to `between` whatever lies before a stretch's first own label, or after its last."""
+    """Give to `between` whatever lies before a segment's first own label, or after its last."""
     assigned = [between] * len(labels)
-    ends = [*(start for _, start in stretches[1:]), len(labels)]
-    for (label, start), end in zip(stretches, ends, strict=True):
+    ends = [*(start for _, start in segments[1:]), len(labels)]
+    for (label, start), end in zip(segments, ends, strict=True):
         if own := [index for index in range(start, end) if labels[index] == label]:
             assigned[own[0] : own[-1] + 1] = [label] * (own[-1] + 1 - own[0])
     return [(label, at) for at, label in enumerate(assigned) if not at or label != assigned[at - 1]]

@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from my_lab import Recency
-from support import random_model, random_tokens
+from support import ENCODINGS, random_model, random_tokens
 
 import jaxattn
 from jaxattn.model import Signature, Transformer
@@ -15,8 +14,6 @@ from jaxattn.positions import (
     IPE,
     LBPE,
     RPE,
-    T5,
-    ALiBi,
     Geometry,
     NoEncoding,
     Pairs,
@@ -25,21 +22,6 @@ from jaxattn.positions import (
     Sinusoidal,
 )
 from jaxattn.settings.tracing import traced_numbers, with_numbers
-
-ENCODINGS = [
-    RoPE(base=50),
-    RoPE(base=7, pairing="interleaved", planes=3),
-    RoPE(angles=(0.9, 0.1), plane_mask=((1, 0), (1, 1))),
-    APE(),
-    RPE(),
-    IPE(),
-    Sinusoidal(base=30),
-    LBPE(),
-    ALiBi(),
-    T5(buckets=4, max_distance=6),
-    NoEncoding(),
-    Recency(slope=0.7),
-]
 
 
 @pytest.fixture(params=ENCODINGS, ids=repr, scope="module")

@@ -1,6 +1,8 @@
 """Which heads cause the transition? Fork before it with one head ablated or frozen, and compare.
 
-Run scripts/demo first, or give a run of the `binding` preset: python scripts/intervene.py [RUN]
+Run scripts/demo first, or give a run of the `binding` preset:
+
+    python scripts/examples/intervene.py [RUN]
 """
 
 import sys

@@ -4,7 +4,7 @@ import pytest
 from scipy.stats import chisquare
 
 import jaxattn
-from jaxattn.probes.counterfactuals import counterfactuals_of, of_each
+from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.tasks import Binding
 
 
@@ -98,7 +98,12 @@ def test_counterfactuals_roles_and_concepts_agree_with_the_interpreter(tokens):
     def annotate(key):
         batch = task.batch(key, 200)
         changed = {k: counterfactuals_of(task, batch, k) for k in ("root", "distractor", "query")}
-        return batch, changed, of_each(task.roles, batch), of_each(task.concepts, batch)
+        return (
+            batch,
+            changed,
+            map_over_examples(task.roles, batch),
+            map_over_examples(task.concepts, batch),
+        )
 
     batch, changed, roles, concepts = jax.device_get(jax.jit(annotate)(jax.random.key(0)))
     span = 4 if tokens == "char" else 1

@@ -180,7 +180,7 @@ def test_a_replay_that_cannot_fit_in_memory_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_report_and_scores_check_memory(run, tmp_path, monkeypatch):
-    from test_pretrained import TEXT, save_model
+    from language_models import TEXT, save_model
 
     model = jaxattn.pretrained.load(save_model(tmp_path / "model"))
     monkeypatch.setattr("jaxattn.training.compiling.memory_of", lambda device: 100)

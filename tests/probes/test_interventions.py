@@ -15,7 +15,7 @@ from support import assert_same_bits, random_model, random_tokens, train
 import jaxattn
 from jaxattn import Edit, InputError, Transformer, report, theory
 from jaxattn.probes import Ablate, LinearProbe, Patch, Subspace
-from jaxattn.probes.counterfactuals import counterfactuals_of, of_each
+from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.probes.linear import fit
 from jaxattn.tasks import Binding, Index
 from jaxattn.training.step import signature_of
@@ -96,7 +96,10 @@ def test_ablating_the_hand_built_head_leaves_what_each_source_implies():
 def test_a_map_equals_a_loop_of_edits(site):
     by = ("role",) if site == "input" else ("head", "role")
     found = measured(Patch(site=site, by=by), RANDOM, BINDING, PROGRAMS).patch_effect
-    changed, roles = counterfactuals_of(BINDING, PROGRAMS, None), of_each(BINDING.roles, PROGRAMS)
+    changed, roles = (
+        counterfactuals_of(BINDING, PROGRAMS, None),
+        map_over_examples(BINDING.roles, PROGRAMS),
+    )
     source, rows = RANDOM(changed).activations, np.arange(32)
 
     def difference(edits):

@@ -158,7 +158,7 @@ def test_a_bad_shard_is_refused(text, tmp_path):
 
 @pytest.fixture
 def sbatch(tmp_path, monkeypatch):
-    """A stand-in that keeps the script, or refuses it. scripts/check_slurm uses the real one."""
+    """A stand-in that keeps the script, or refuses it. scripts/checks/slurm uses the real one."""
     (folder := tmp_path / "bin").mkdir()
     refusal = 'grep -q nowhere "$1" && { echo "invalid partition" >&2; exit 1; }'
     for name in ("sbatch", "srun"):

@@ -7,8 +7,7 @@ import pytest
 from my_lab import Largest
 from scipy.special import softmax
 from scipy.stats import entropy
-from support import random_model, random_tokens
-from test_encodings import ENCODINGS
+from support import ENCODINGS, random_model, random_tokens
 
 from jaxattn import Edit, Example, InputError
 from jaxattn.positions import APE, RPE, RoPE

@@ -1,6 +1,6 @@
 """A task, an encoding and a probe of one's own.
 
-Train with them: jaxattn run scripts/own_code/my_sweep.yaml
+Train with them: jaxattn run scripts/examples/own_code/my_sweep.yaml
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""On a real Slurm, which scripts/check_slurm starts."""
+"""On a real Slurm, which scripts/checks/slurm starts."""
 
 import json
 import subprocess

@@ -2,7 +2,7 @@
 
 The dry run leaves the compilation in the cache, and the report is left out.
 
-python scripts/footprint.py binding train.steps=300
+python scripts/tables/footprint.py binding train.steps=300
 """
 
 import json

@@ -21,7 +21,7 @@ from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.checksum import checksum
 from jaxattn.store.locks import writing
 
-STORED = Path(__file__).parent / "data" / "format_1"
+STORED = Path(__file__).parents[1] / "data" / "format_1"
 LONG = {"train.steps": 2500}
 
 

@@ -98,14 +98,14 @@ def test_the_examples_of_a_page_run(page, demo):
     ],
 )
 def test_an_example_script_runs(script, printed, demo):
-    assert printed in execute(demo, "python", f"scripts/{script}.py")
+    assert printed in execute(demo, "python", f"scripts/examples/{script}.py")
 
 
 @pytest.mark.slow
 def test_the_notebook_runs_and_draws(demo, monkeypatch):
     for name, value in AS_FOR_A_USER.items():
         monkeypatch.setenv(name, value)
-    notebook = nbformat.read(ROOT / "scripts" / "replay.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "scripts" / "examples" / "replay.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": demo}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 4

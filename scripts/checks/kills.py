@@ -13,7 +13,7 @@ import numpy as np
 import jaxattn
 
 KILLS, STEPS = 20, 9000
-SETTINGS = Path(__file__).parent / "own_code" / "my_sweep.yaml"
+SETTINGS = Path(__file__).parents[1] / "examples" / "own_code" / "my_sweep.yaml"
 
 
 def start(out: Path) -> subprocess.Popen:

@@ -12,7 +12,7 @@ from support import random_model, random_tokens
 import jaxattn
 from jaxattn import Edit, Example, InputError, probes
 from jaxattn.positions import APE, RoPE
-from jaxattn.probes.counterfactuals import others
+from jaxattn.probes.counterfactuals import other_examples
 
 LENGTHS = np.array([7, 5, 6, 5, 7, 6, 5, 5])
 
@@ -123,7 +123,7 @@ def test_the_default_role_and_concept_are_at_the_last_answer():
 
 def test_the_other_example_is_the_next_of_the_same_length():
     examples = padded(0)[:5]
-    partners = others(examples)
+    partners = other_examples(examples)
     assert partners.tokens.tolist() == examples.tokens[np.array([4, 3, 2, 1, 0])].tolist()
     assert partners.mask.any(axis=1).tolist() == [True, True, False, True, True]
 

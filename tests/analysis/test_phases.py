@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
-from jaxattn.analysis.stretches import held_stretches
+from jaxattn.analysis.segments import held_segments
 from jaxattn.analysis.tracker import pure_heads
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store.tables import Table
@@ -163,7 +163,7 @@ def test_a_task_without_heuristics_has_the_other_three_phases():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 4))
 def test_every_later_stretch_has_held(labels, hold):
-    stretches = held_stretches(labels, hold, between=1, opening=0)
+    stretches = held_segments(labels, hold, between=1, opening=0)
     for (old, _), (new, index) in itertools.pairwise(stretches):
         assert new != old and (old == 1 or labels[index - 1] == old != labels[index])
         assert new in (0, 1) or labels[index : index + hold] == [new] * hold

@@ -1,0 +1,48 @@
+"""A tiny made-up Llama, saved as Hugging Face would save it."""
+
+import json
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+TEXT = "Ana likes red. Bob likes green. Bob likes"
+WORDS = ["?", "<s>", "Ana", "Bob", "likes", "red", "green", "."]
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 8,
+    "hidden_size": 8,
+    "intermediate_size": 6,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 40,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "rope_theta": 9,
+}
+
+
+def save_tokenizer(folder):
+    words = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="?")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    tokenizer.enable_truncation(4)  # Saved tokenizers often carry this.
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def save_model(folder, seed=0):
+    layer = {f"self_attn.{name}_proj": (8, 8) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (6, 8), "mlp.up_proj": (6, 8), "mlp.down_proj": (8, 6)}
+    layer |= {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
+    shapes = {f"layers.{n}.{name}": shape for n in range(2) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (8, 8), "norm": (8,)}
+    draws = np.random.default_rng(seed)
+    folder.mkdir()
+    tensors = {f"model.{k}.weight": np.float16(draws.normal(0, 0.6, v)) for k, v in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    save_tokenizer(folder)
+    return folder
