@@ -9,13 +9,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxattn.analysis.datasets import as_dataset as as_dataset
     from jaxattn.analysis.datasets import save as save
+    from jaxattn.analysis.timeline import Phase as Phase
+    from jaxattn.analysis.timeline import Timeline as Timeline
     from jaxattn.api.cluster import submit as submit
+    from jaxattn.api.preparation import Estimate as Estimate
     from jaxattn.api.run import Run as Run
     from jaxattn.api.run import open_run as open_run
     from jaxattn.api.scoring import score as score
     from jaxattn.api.training import estimate as estimate
     from jaxattn.api.training import train as train
+    from jaxattn.conformance import check_architecture as check_architecture
+    from jaxattn.conformance import check_encoding as check_encoding
+    from jaxattn.conformance import check_optimizer as check_optimizer
+    from jaxattn.conformance import check_penalty as check_penalty
+    from jaxattn.conformance import check_probe as check_probe
+    from jaxattn.conformance import check_schedule as check_schedule
     from jaxattn.errors import InputError as InputError
     from jaxattn.errors import Interrupted as Interrupted
     from jaxattn.errors import JaxattnError as JaxattnError
@@ -23,11 +33,16 @@ if TYPE_CHECKING:
     from jaxattn.errors import StorageError as StorageError
     from jaxattn.examples import ABSTAIN as ABSTAIN
     from jaxattn.examples import Example as Example
+    from jaxattn.model import Architecture as Architecture
     from jaxattn.model import Attention as Attention
     from jaxattn.model import Edit as Edit
     from jaxattn.model import Model as Model
+    from jaxattn.model import Output as Output
     from jaxattn.model import PairBlock as PairBlock
+    from jaxattn.model import Signature as Signature
     from jaxattn.model import Transformer as Transformer
+    from jaxattn.model import add_positions as add_positions
+    from jaxattn.model import site as site
     from jaxattn.positions import Encoding as Encoding
     from jaxattn.positions import Geometry as Geometry
     from jaxattn.positions import Relation as Relation
@@ -35,25 +50,54 @@ if TYPE_CHECKING:
     from jaxattn.probes import Probe as Probe
     from jaxattn.settings import Traced as Traced
     from jaxattn.studies import reproduce as reproduce
+    from jaxattn.studies.claims import Claim as Claim
     from jaxattn.tasks import Task as Task
     from jaxattn.tasks import check_task as check_task
     from jaxattn.training.config import Config as Config
+    from jaxattn.training.optimizers import Optimizer as Optimizer
+    from jaxattn.training.penalties import Penalty as Penalty
+    from jaxattn.training.schedules import Schedule as Schedule
 
 _EXPORTS = {
-    "analysis.datasets": ["save"],
+    "analysis.datasets": ["as_dataset", "save"],
+    "analysis.timeline": ["Phase", "Timeline"],
     "api.cluster": ["submit"],
+    "api.preparation": ["Estimate"],
     "api.run": ["Run", "open_run"],
     "api.scoring": ["score"],
     "api.training": ["estimate", "train"],
+    "conformance": [
+        "check_architecture",
+        "check_encoding",
+        "check_optimizer",
+        "check_penalty",
+        "check_probe",
+        "check_schedule",
+    ],
     "errors": ["InputError", "Interrupted", "JaxattnError", "MismatchError", "StorageError"],
     "examples": ["ABSTAIN", "Example"],
-    "model": ["Attention", "Edit", "Model", "PairBlock", "Transformer"],
+    "model": [
+        "Architecture",
+        "Attention",
+        "Edit",
+        "Model",
+        "Output",
+        "PairBlock",
+        "Signature",
+        "Transformer",
+        "add_positions",
+        "site",
+    ],
     "positions": ["Encoding", "Geometry", "Relation"],
     "probes": ["Labelled", "Probe"],
     "settings": ["Traced"],
     "studies": ["reproduce"],
+    "studies.claims": ["Claim"],
     "tasks": ["Task", "check_task"],
     "training.config": ["Config"],
+    "training.optimizers": ["Optimizer"],
+    "training.penalties": ["Penalty"],
+    "training.schedules": ["Schedule"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -2,24 +2,23 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
-from jaxattn.settings.keys import agree
+from jaxattn.settings import agree
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.store.blocks import Block, GroupFolder
-from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store import Block, EvaluationSet, GroupFolder, Manifest, RunFolder, Table
 from jaxattn.store.files import atomically, reading
-from jaxattn.store.folder import RunFolder
-from jaxattn.store.manifest import Manifest
-from jaxattn.store.tables import Table
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 PER_EXAMPLE = ("correct", "agrees")
 
@@ -77,6 +76,18 @@ class Records:
             raise InputError("No steps were chosen. Give at least one.")
         return sorted(chosen)
 
+    def steps_by_group(
+        self, steps: Iterable[int] | None, members: Sequence[int]
+    ) -> dict[int, list[int]]:
+        """Those of the steps, or of the evaluation steps, that each group of the members has saved."""
+        groups = self.by_group(members)
+        asked = None if steps is None else self.steps(steps, groups)
+        reached = {group: self.reached([group]) for group in groups}
+        return {
+            group: [step for step in asked or self.scheduled_steps(group) if step in saved]
+            for group, saved in reached.items()
+        }
+
     def scheduled_steps(self, group: int) -> list[int]:
         member = self.manifest.members[self.manifest.groups[group].members[0]]
         written = member.settings["evaluate"]
@@ -90,6 +101,30 @@ class Records:
 
     def log(self, group: int) -> Table:
         return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])
+
+    def dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> "xr.Dataset":
+        """Join tables that hold, for each group, those of its members that are among `members`."""
+        from jaxattn.analysis.datasets import to_dataset  # xarray is slow to import.
+
+        parts = [
+            ([member for member in self.manifest.groups[group].members if member in members], table)
+            for group, table in tables.items()
+        ]
+        return to_dataset(parts, {member: self.manifest.swept(member) for member in members})
+
+    def overview(self) -> list[dict[str, Any]]:
+        """A row for each member: its swept settings, how far it is, and any stored outcome."""
+        rows = []
+        for index, group in enumerate(self.manifest.groups):
+            saved = next(reversed(self.reached([index])), None)
+            for member in group.members:
+                steps = {"saved_step": saved, "last_step": self.manifest.members[member].last_step}
+                timeline = self.stored_timeline(member)
+                ending = {
+                    key: getattr(timeline, key, None) for key in ("outcome", "transition_step")
+                }
+                rows.append({"member": member} | self.manifest.swept(member) | steps | ending)
+        return sorted(rows, key=lambda row: row["member"])
 
     def diverged_step(self, member: int) -> int | None:
         group, lane = self.manifest.place(member)

@@ -1,230 +1,126 @@
-"""Bringing a stored run back to life: any step's weights, and any probe over them."""
+"""Bringing a stored run back to life: its settings, its groups, and any step's weights."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.records import Records, sources
 from jaxattn.errors import InputError
-from jaxattn.examples import Example
-from jaxattn.probes import Probe
-from jaxattn.settings import Settings
-from jaxattn.settings.base import validate
-from jaxattn.settings.components import CodePolicy, users_classes
-from jaxattn.settings.sweep import expand
-from jaxattn.store.blocks import Arrays, Contents, State
-from jaxattn.store.tables import Table
+from jaxattn.settings import CodePolicy, expand, users_classes, validate
+from jaxattn.store import Contents, Table, writing
 from jaxattn.training import audit
-from jaxattn.training.budget import plan_replay
-from jaxattn.training.cohort import Cohort
+from jaxattn.training import overrides as changes
 from jaxattn.training.config import Config
-from jaxattn.training.devices import worker_devices
-from jaxattn.training.family import Family, as_examples
-from jaxattn.training.overrides import (
-    inherited_lengths,
-    keys_in,
-    replay_uses,
-    require_replayable,
-    warn_of_no_effect,
-)
-from jaxattn.training.program import Program, Programs, stack
-from jaxattn.training.workers import in_parallel
+from jaxattn.training.evaluation import redraw_examples
+from jaxattn.training.family import Families
+from jaxattn.training.group import Group
+from jaxattn.training.recomputing import recompute
+from jaxattn.training.workers import in_parallel, worker_devices
 
-_STEPS_PER_JOB = 256
-
-
-class _Replay(Settings):
-    probes: tuple[Probe, ...]
-
-
-def read_probes(written: Any) -> tuple[Probe, ...]:
-    """One probe or several, each as an instance, a name or its settings."""
-    listed = written if isinstance(written, list | tuple) else [written]
-    if not listed:
-        raise InputError("No probe was given. Name one, such as scores.")
-    return validate(_Replay, {"probes": listed}).probes
-
-
-class Setup(NamedTuple):
-    """Whose weights to measure, and the program, numbers and examples to measure them under."""
-
-    cohort: Cohort
-    lanes: list[int]
-    program: Program
-    numbers: Arrays
-    examples: Example
+if TYPE_CHECKING:
+    from jaxattn.probes import Probe
+    from jaxattn.training.plan import Plan
 
 
 class Replayer:
+    """A stored run, with the code that trained it. It keeps what it builds and compiles."""
+
     def __init__(
-        self, records: Records, policy: CodePolicy, programs: Programs, configs: dict[int, Config]
+        self,
+        records: Records,
+        policy: CodePolicy,
+        families: Families | None = None,
+        configs: Sequence[Config] = (),
     ) -> None:
-        """`configs` has the members whose settings are built already. The rest are added to it."""
-        self.records, self.policy, self.programs, self.configs = records, policy, programs, configs
+        self.records, self.policy, self.families = records, policy, families or Families()
+        self._configs = dict(enumerate(configs))
         self._lock = threading.Lock()  # Importing the user's file is not safe from two threads.
+
+    @classmethod
+    def of_plan(cls, plan: "Plan") -> "Replayer":
+        return cls(Records(plan.folder, plan.manifest), CodePolicy(), plan.families, plan.configs)
 
     def config(self, member: int) -> Config:
         with self._lock:
-            if member not in self.configs:
+            if member not in self._configs:
                 settings = self.records.manifest.members[member].settings
-                self.configs[member] = validate(Config, settings, self.policy)
-            return self.configs[member]
+                self._configs[member] = validate(Config, settings, self.policy)
+            return self._configs[member]
+
+    def group_of(self, member: int) -> Group:
+        folder, manifest = self.records.folder, self.records.manifest
+        return Group.of(folder, manifest, manifest.place(member)[0], self.config, self.families)
 
     def can_build(self, member: int) -> bool:
         """False if the member's group needs the user's code, and that is not to be had."""
         try:
-            self.cohort(self.records.manifest.place(member)[0])
+            self.group_of(member)
         except InputError:
             return False
         return True
 
-    def cohort(self, index: int) -> Cohort:
-        manifest = self.records.manifest
-        group = manifest.groups[index]
-        configs = [self.config(member) for member in group.members]
-        program = self.programs.program(self.programs.family(configs[0]), group.size)
-        folder = self.records.folder.group(index)
-        history = manifest.first_step, manifest.earlier_releases
-        return Cohort(group.members, configs, program, folder, *history)
-
-    def audited(self, index: int, device: Any = None) -> Cohort:
-        """The group, once any code of the user's is known to compute what it did in training."""
-        cohort = self.cohort(index)
-        family, config = cohort.program.family, cohort.config
-        is_own = users_classes(config.task) or users_classes(config.model)
-        key = cohort.folder.path, cohort.program
-        if is_own and key not in self.programs.audited and cohort.folder.blocks():
+    def audited(self, member: int, device: Any = None) -> Group:
+        """The member's group, once the user's code is known to compute what it did in training."""
+        group = self.group_of(member)
+        is_own = users_classes(group.config.task) or users_classes(group.config.model)
+        key = group.folder.path, group.family
+        if is_own and key not in self.families.audited and group.folder.blocks():
             device = device or worker_devices()[0]
-            examples = family.checked(self.records.examples(cohort.members[0]), device)
-            audit.check_network(cohort, as_examples(examples), device)
-            self.programs.audited.add(key)
-        return cohort
+            examples = redraw_examples(group.family, self.records.examples(member), device)
+            audit.check_network(group, examples.as_batch(), device)
+            self.families.audited.add(key)
+        return group
 
-    def params(
-        self, device: Any, cohort: Cohort, steps: Sequence[int], lanes: list[int], exact: bool
-    ) -> Iterator[Table]:
-        """The parameters at `steps`, at most a block at a time, in no set order."""
-        for block, chosen, is_stored in sources(cohort.folder, steps):
-            if is_stored:
-                yield block.params(chosen, lanes)
-            else:
-                yield from (
-                    table for table, _ in cohort.recompute(device, block, chosen, lanes, exact)
-                )
+    def recomputed(self, member: int, step: int, exact: bool) -> Table:
+        group, device = self.audited(member), worker_devices()[0]
+        return next(params_at(group, device, [step], [group.members.index(member)], exact))
 
-    def recomputed(self, group: int, step: int, lane: int, exact: bool) -> Table:
-        device = worker_devices()[0]
-        return next(self.params(device, self.audited(group, device), [step], [lane], exact))
-
-    def state(self, device: Any, member: int, step: int, exact: bool) -> State:
-        """One member's parameters and optimiser state."""
-        group, lane = self.records.manifest.place(member)
-        cohort = self.audited(group, device)
-        block = cohort.folder.block_at(step)
-        if step == block.last:
-            state = block.state()
-        else:
-            ((_, state),) = cohort.recompute(device, block, [step], [lane], exact)
-        return State(*({k: np.asarray(v)[lane] for k, v in part.items()} for part in state))
-
-    def changed(self, member: int, overrides: Mapping[str, Any]) -> tuple[Config, Family]:
+    def changed(self, member: int, overrides: Mapping[str, Any]) -> Config:
         """A member's settings with overrides that its trained weights can be run under."""
         trained = self.config(member)
         if not overrides:
-            return trained, self.programs.family(trained)
-        require_replayable(overrides)
+            return trained
+        changes.require_replayable(overrides)
         (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
-        config = config.model_copy(update=inherited_lengths(trained, config, keys_in(overrides)))
-        family = self.programs.family(config)
-        family.require_weights_of(self.programs.family(trained))
-        return config, family
+        lengths = changes.inherited_lengths(trained, config, changes.keys_in(overrides))
+        config = config.model_copy(update=lengths)
+        self.families.of(config).require_weights_of(self.families.of(trained))
+        return config
 
     def warn_of_idle_overrides(
-        self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence[Probe]
+        self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence["Probe"]
     ) -> None:
-        """Tried on one member of each family."""
-        keys = keys_in(overrides)
+        """Warn of overrides that change nothing. They are tried on one member of each family."""
+        keys, uses = changes.keys_in(overrides), changes.replay_uses(probes)
         for member in {self.config(one).family(): one for one in members if keys}.values():
-            changed, _ = self.changed(member, overrides)
-            uses, known = replay_uses(probes), self.programs.outcomes
-            warn_of_no_effect(self.config(member), changed, keys, uses, known)
+            trained, changed = self.config(member), self.changed(member, overrides)
+            changes.warn_of_no_effect(trained, changed, keys, uses, self.families.outcomes)
 
-    def setup(
-        self, device: Any, group: int, lanes: list[int], overrides: Mapping[str, Any]
-    ) -> Setup:
-        cohort = self.audited(group, device)
-        configs, families = zip(
-            *(self.changed(cohort.members[lane], overrides) for lane in lanes), strict=True
-        )
-        if all(getattr(configs[0], k) == getattr(cohort.config, k) for k in ("task", "evaluate")):
-            examples = families[0].usable(self.records.examples(cohort.members[0]), device)
+    def store(self, steps: Mapping[int, Sequence[int]]) -> None:
+        """Recompute those of each group's `steps` that are not stored, and store them."""
+
+        def store_group(index: int, device: Any) -> None:
+            members = self.records.manifest.groups[index].members
+            # A close copy is no step of the run, so it is never stored.
+            group = replace(self.audited(members[0], device), earlier_releases=())
+            for block, chosen, is_stored in sources(group.folder, steps[index]):
+                if not is_stored:
+                    log, lanes = block.table("log"), list(range(len(members)))
+                    for params, _ in recompute(group, device, block, chosen, lanes, exact=True):
+                        rows = log.select(params.steps - block.first)
+                        group.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)
+
+        with writing(self.records.folder.path):
+            in_parallel(store_group, list(steps))
+
+
+def params_at(
+    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool
+) -> Iterator[Table]:
+    """The parameters at `steps`, at most a block at a time, in no set order."""
+    for block, chosen, is_stored in sources(group.folder, steps):
+        if is_stored:
+            yield block.params(chosen, lanes)
         else:
-            examples = families[0].evaluation_set(device)
-        program = self.programs.program(families[0], cohort.program.size)
-        numbers = stack([config.numbers() for config in configs])
-        return Setup(cohort, lanes, program, numbers, as_examples(examples))
-
-    def measure(
-        self,
-        device: Any,
-        probes: tuple[Probe, ...],
-        setup: Setup,
-        steps: Sequence[int],
-        exact: bool,
-    ) -> Table:
-        joined = Table.join(
-            [
-                setup.program.measure(device, probes, setup.numbers, params, setup.examples)
-                for params in self.params(device, setup.cohort, steps, setup.lanes, exact)
-            ]
-        )
-        return joined.select(np.argsort(joined.steps))
-
-    def replay(
-        self,
-        probes: tuple[Probe, ...],
-        steps: dict[int, list[int]],
-        lanes: dict[int, list[int]],
-        overrides: Mapping[str, Any],
-        exact: bool,
-        on_steps: Callable[[int], None],
-    ) -> dict[int, Table]:
-        """The probes at each group's steps and lanes, with the work shared among the devices."""
-        fair_share = -(-sum(len(steps[group]) for group in lanes) // len(worker_devices()))
-        size = max(1, min(_STEPS_PER_JOB, fair_share))
-        jobs = [
-            (group, steps[group][start : start + size])
-            for group in lanes
-            for start in range(0, len(steps[group]), size)
-        ]
-        prepared = in_parallel(lambda g, at: self.setup(at, g, lanes[g], overrides), list(lanes))
-        setups = dict(zip(lanes, prepared, strict=True))
-        measurers = [setup.program.measurer(probes) for setup in prepared]
-        counts = [len(steps[group]) * len(lanes[group]) for group in lanes]
-        devices = plan_replay(measurers, counts, worker_devices())
-
-        def work(job: tuple[int, list[int]], device: Any) -> Table:
-            group, chosen = job
-            table = self.measure(device, probes, setups[group], chosen, exact)
-            on_steps(len(chosen) * len(lanes[group]))
-            return table
-
-        tables: dict[int, list[Table]] = {group: [] for group in lanes}
-        for (group, _), table in zip(jobs, in_parallel(work, jobs, devices), strict=True):
-            tables[group].append(table)
-        return {group: Table.join(parts) for group, parts in tables.items()}
-
-    def keep(self, device: Any, group: int, steps: Sequence[int]) -> None:
-        """Recompute the steps that are not stored, and store them."""
-        # A close copy is no step of the run, so it is never stored.
-        cohort = replace(self.audited(group, device), earlier_releases=())
-        lanes = list(range(len(cohort.members)))
-        for block, chosen, is_stored in sources(cohort.folder, steps):
-            if not is_stored:
-                log = block.table("log")
-                for params, _ in cohort.recompute(device, block, chosen, lanes, exact=True):
-                    rows = log.select(params.steps - block.first)
-                    cohort.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)
+            yield from (table for table, _ in recompute(group, device, block, chosen, lanes, exact))

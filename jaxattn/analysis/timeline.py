@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import pydantic
 
+from jaxattn.display import html_table
 from jaxattn.settings.phases import PhaseRules
 
 
@@ -13,9 +14,15 @@ class _Result(pydantic.BaseModel):
 
 
 class Phase(_Result):
-    """The steps from `start` up to, but not including, `end`.
+    """A span of steps in which a member behaves in one way.
 
-    `start_interval` is the 95% interval of `start` over resamplings of the evaluation examples.
+    Attributes:
+        name: `chance` while it guesses, `heuristic` while it follows a shortcut, `systematic` once
+            it solves the examples that no shortcut does, and `transition` between these.
+        start: The first step of the phase.
+        end: The step after its last.
+        heuristic: In a `heuristic` phase, the name of the shortcut.
+        start_interval: The 95% interval of `start`, over resamplings of the evaluation examples.
     """
 
     name: Literal["chance", "heuristic", "transition", "systematic"]
@@ -40,16 +47,21 @@ class PureHead(_Result):
 
 
 class Timeline(_Result):
-    """One member's phases.
+    """What became of one member: its phases, and when its heads turned pure. `run.phases()` gives it.
 
     Attributes:
+        member: The member's id in its run.
         settings: Its swept settings.
+        phases: Its phases, in order.
         outcome: Its last phase, `diverged`, or `pending` before its first step is saved.
         transition_step: The start of its final `systematic` phase. None if it ends in another.
         heuristic_end: The end of its last `heuristic` phase. None if it is still in it.
+        diverged_step: The step from which its weights are NaN, if there is one.
         last_step: The last step that was looked at.
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.
+        pure_heads: The spans in which a head is purely positional or purely symbolic.
+        rules: The thresholds that found all this.
         learnt: For each stratum and value, the evaluation from which its accuracy stays at the
             `systematic` threshold or above.
     """
@@ -67,6 +79,35 @@ class Timeline(_Result):
     pure_heads: list[PureHead] = []
     learnt: dict[str, dict[int, int | None]] = {}
     rules: PhaseRules = PhaseRules()
+
+    def __repr__(self) -> str:
+        who = f"member {self.member}" + f" ({describe_settings(self.settings)})" * bool(
+            self.settings
+        )
+        spans = [f"{phase.name} from {phase.start}" for phase in self.phases]
+        if self.diverged_step is not None:
+            spans.append(f"diverged at {self.diverged_step}")
+        return f"Timeline({who}: {', '.join(spans) or self.outcome})"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), [dict(phase) for phase in self.phases])
+
+
+class Timelines(list[Timeline]):
+    """A list of timelines, which prints one to a line, and shows as a table in a notebook."""
+
+    def __repr__(self) -> str:
+        return "[" + ",\n ".join(map(repr, self)) + "]"
+
+    def _repr_html_(self) -> str:
+        shown = "outcome", "transition_step", "heuristic_end", "last_step"
+        rows = [
+            {"member": one.member, **one.settings, **{key: getattr(one, key) for key in shown}}
+            for one in self
+        ]
+        return html_table("Timelines", rows)
 
 
 def short_key(key: str) -> str:

@@ -1,10 +1,13 @@
 """A member's timeline, from its recorded evaluations: phases, pure heads and learnt strata."""
 
-from collections.abc import Iterator
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxattn.analysis.caveats import has_false_outcome
+from jaxattn.analysis.measuring import Subjects
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.replay import Replayer
@@ -13,16 +16,36 @@ from jaxattn.analysis.timeline import PureHead, Timeline
 from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.store.tables import Table
-from jaxattn.training.family import as_examples
+from jaxattn.training.workers import in_parallel
+
+if TYPE_CHECKING:
+    from jaxattn.store import Table
+    from jaxattn.training.progress import Reporter
 
 _MIXED, _POSITIONAL, _SYMBOLIC = range(3)
+
+
+def store_timelines(
+    replayer: Replayer, members: Sequence[int], stop: threading.Event, reporter: "Reporter"
+) -> None:
+    """Track and store the timeline of each of these members that lacks a sound one."""
+    records = replayer.records
+    stored = {member: records.stored_timeline(member) for member in members}
+    missing = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
+
+    def locate(member: int, device: Any) -> None:
+        if not stop.is_set():
+            records.store_timeline(track(records, member, records.rules(member), replayer, device))
+            advance(1)
+
+    with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
+        in_parallel(locate, missing)
 
 
 def track(
     records: Records, member: int, rules: PhaseRules, replayer: Replayer | None, device: Any
 ) -> Timeline:
-    """With a replayer, boundaries are located to the step."""
+    """Find a member's timeline. With a replayer, its boundaries are located to the step."""
     group, lane = records.manifest.place(member)
     evaluations = records.evaluations(group).select(members=[lane])
     known: dict[str, Any] = {
@@ -33,19 +56,19 @@ def track(
     if not len(evaluations.steps):
         return Timeline(**known, outcome="pending")
 
-    setup = replayer.setup(device, group, [lane], {}) if replayer else None
+    subjects = Subjects.of(replayer, [member], {}, device) if replayer else None
 
     def evaluate(steps: list[int]) -> dict[int, Verdict]:
-        assert replayer and setup
+        assert subjects
         # The probes of training, so that its compilation and its very bits are reused.
-        probes = setup.program.recorded_probes
-        return _verdicts(replayer.measure(device, probes, setup, steps, exact=True))
+        probes = subjects.trained.family.recorded_probes
+        return _verdicts(subjects.measure(device, probes, steps, exact=True))
 
     last_step, examples = int(evaluations.steps[-1]), records.examples(member)
     diverged_step = records.diverged_step(member)
     end = last_step + 1 if diverged_step is None else diverged_step
     evaluations = evaluations.select(evaluations.steps < end)
-    hard, conflicts = conflict_sets(as_examples(examples))
+    hard, conflicts = conflict_sets(examples.as_batch())
     sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
     judge = Judge(rules, examples.chance, np.asarray(hard), sets)
     recorded, located = _verdicts(evaluations), replayer is not None
@@ -72,7 +95,7 @@ def track(
     )
 
 
-def _verdicts(table: Table) -> dict[int, Verdict]:
+def _verdicts(table: "Table") -> dict[int, Verdict]:
     correct = table.values["correct"][:, 0]
     none = np.zeros((len(correct), 1, 0, correct.shape[1]), bool)
     verdicts = map(Verdict, correct, table.values.get("agrees", none)[:, 0])
@@ -80,7 +103,7 @@ def _verdicts(table: Table) -> dict[int, Verdict]:
 
 
 def pure_heads(
-    evaluations: Table, rules: PhaseRules, end: int, transition: int | None
+    evaluations: "Table", rules: PhaseRules, end: int, transition: int | None
 ) -> Iterator[PureHead]:
     names = ("positional", "symbolic", "swappable_attention")
     if not all(name in evaluations.values for name in names):
@@ -108,7 +131,7 @@ def pure_heads(
                 )
 
 
-def _learnt(evaluations: Table, stratum: str, rules: PhaseRules) -> dict[int, int | None]:
+def _learnt(evaluations: "Table", stratum: str, rules: PhaseRules) -> dict[int, int | None]:
     name = f"accuracy_by_{stratum}"
     ((_, values),) = evaluations.axes[name]
     learnt: dict[int, int | None] = dict.fromkeys(values)

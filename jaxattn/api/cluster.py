@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
+from jaxattn.api.execution import execute
 from jaxattn.api.sources import SettingsSource, Source, read_source
 from jaxattn.api.training import plan
 from jaxattn.errors import InputError, Interrupted
@@ -82,7 +83,7 @@ class _Job:
 
     def __call__(self) -> None:
         try:
-            plan(self.source, self.overrides, self.out, True, self.shard).run(self.tensorboard)
+            execute(plan(self.source, self.overrides, self.out, self.shard), True, self.tensorboard)
         except Interrupted:
             # Saved. A job that ends by itself may not be requeued, so leave the ending to Slurm.
             time.sleep(_GRACE_SECONDS)
@@ -115,9 +116,9 @@ def submit(
     submitit = _submitit()
 
     source = read_source(settings)
-    launch = plan(source, overrides, out, progress=False)
-    require_disk(launch.cohorts, launch.folder.nearest_existing())
-    run, groups = launch.folder.path, len(launch.cohorts)
+    planned = plan(source, overrides, out)
+    require_disk(planned.groups, planned.folder.nearest_existing())
+    run, groups = planned.folder.path, len(planned.groups)
     if re.search(r"[%\n]", str(run)):
         raise InputError(f"Slurm cannot log beside {run}. Choose a path without % or line breaks.")
     count = min(options.jobs or _USUAL_MOST_JOBS, groups)
@@ -139,7 +140,7 @@ def submit(
         raise InputError(f"Slurm refused the job: {str(refusal).strip()}") from None
     except OSError as error:
         raise InputError(f"Cannot write to {logs}: {error.strerror}.") from None
-    return Submission(first.job_id.partition("_")[0], count, len(launch.members), run, logs)
+    return Submission(first.job_id.partition("_")[0], count, len(planned.configs), run, logs)
 
 
 def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:

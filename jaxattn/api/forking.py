@@ -4,38 +4,41 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxattn.analysis.caveats import warn_of_corrections
 from jaxattn.analysis.replay import Replayer
-from jaxattn.api.launch import Request
 from jaxattn.errors import InputError
-from jaxattn.settings.components import CodePolicy, users_classes
-from jaxattn.settings.keys import agree, look_up
-from jaxattn.settings.sweep import MAX_MEMBERS, expand
-from jaxattn.settings.tracing import with_numbers
-from jaxattn.store.blocks import State
-from jaxattn.store.manifest import Member, Origin
+from jaxattn.settings import (
+    MAX_MEMBERS,
+    CodePolicy,
+    agree,
+    expand,
+    look_up,
+    users_classes,
+    with_numbers,
+)
+from jaxattn.store import Manifest, Member, Origin, RunFolder
 from jaxattn.training import audit
 from jaxattn.training.config import Config
+from jaxattn.training.group import Parent
+from jaxattn.training.grouping import Requested
 from jaxattn.training.overrides import fork_uses, inherited_lengths, keys_in, warn_of_no_effect
-from jaxattn.training.planning import Wanted
+from jaxattn.training.plan import Plan, make_plan
+from jaxattn.training.recomputing import parent_state
 from jaxattn.training.workers import in_parallel
 
 
-def fork_request(
+def plan_fork(
     parent: Replayer,
     step: int,
     overrides: Mapping[str, Any],
     members: Sequence[int],
     exact: bool,
-    begun: Sequence[Member] = (),
-) -> Request:
-    """Apply `overrides`, which may hold a sweep, to each of the parent's `members`.
-
-    `begun` are the members that the fork's folder holds already.
-    """
+    folder: RunFolder,
+) -> Plan:
+    """Apply `overrides`, which may hold a sweep, to each of the parent's `members`."""
+    for group in parent.records.by_group(members):
+        (step,) = parent.records.steps([step], [group])
+    begun = stored.members if (stored := folder.existing_manifest()) else []
     manifest, given = parent.records.manifest, keys_in(overrides)
     children: list[tuple[int, Config]] = []
     sweeps = []
@@ -43,7 +46,9 @@ def fork_request(
         trained = parent.config(member)
         sweeps.append(expand(Config, trained.written(), overrides, CodePolicy(), strict=False))
         siblings = [one for one in begun if one.parent == member]
-        children += [(member, _heir(trained, one, given, siblings)) for one in sweeps[-1].members]
+        children += [
+            (member, _inherit(trained, one, given, siblings)) for one in sweeps[-1].members
+        ]
         if len(children) > MAX_MEMBERS:
             raise InputError(f"The fork has over {MAX_MEMBERS:,} members. Choose fewer parents.")
     for key, message in sweeps[0].unused.items():
@@ -58,21 +63,14 @@ def fork_request(
         for key, value in manifest.swept(member).items()
         if look_up(settings, key) != value
     }
-    wanted = []
+    requested = []
     for member, config in children:
         _require_continuable(parent, member, config, step)
         history = {key: value for key, value in manifest.swept(member).items() if key in replaced}
-        size = manifest.groups[manifest.place(member)[0]].size
-        wanted.append(Wanted(config, member, history, size))
+        requested.append(Requested(config, Parent(member, parent.group_of(member), history, exact)))
     _check_parents(parent, members, step, exact)
     warn_of_corrections(parent.records)  # A fork inherits how its parent was trained.
     _warn_of_idle_overrides(parent, children, given, step)
-
-    def forked_state(child: Wanted, fresh: State, device: Any) -> State:
-        assert child.parent is not None
-        state = parent.state(device, child.parent, step, exact)
-        fits = _keeps_optimizer_state(parent, child.parent, child.config)
-        return state if fits else State(state.params, fresh.optimizer)
 
     newly_swept = [key for sweep in sweeps for key in sweep.swept_keys]
     swept_keys = list(dict.fromkeys([*manifest.swept_keys, *newly_swept]))
@@ -80,16 +78,17 @@ def fork_request(
         {key: [value] for key in swept_keys if (value := look_up(settings, key)) is not None}
         for settings in each
     ]
-    settings = each[0] | {"sweep": listed}
-    return Request(wanted, settings, swept_keys, Origin(run=manifest.id, step=step), forked_state)
+    settings, origin = each[0] | {"sweep": listed}, Origin(run=manifest.id, step=step)
+    heading = Manifest(settings=settings, swept_keys=swept_keys, origin=origin)
+    return make_plan(requested, heading, folder, parent.families)
 
 
-def _heir(trained: Config, child: Config, given: set[str], begun: Sequence[Member]) -> Config:
-    """`child`, with what would otherwise move unasked held as it was in the parent."""
+def _inherit(trained: Config, child: Config, given: set[str], begun: Sequence[Member]) -> Config:
+    """Return `child`, with what would otherwise move unasked held as it was in the parent."""
     held = inherited_lengths(trained, child, given)
     decay_end = trained.filled().train.decay_steps or 0
     follows_steps = child.train.decay_steps is None and "train.decay_steps" not in given
-    if follows_steps and child.train.schedule != "constant" and child.train.steps != decay_end:
+    if follows_steps and child.train.decays and child.train.steps != decay_end:
         if child.train.steps < decay_end:
             held["train.decay_steps"] = decay_end
         else:
@@ -109,8 +108,8 @@ def _heir(trained: Config, child: Config, given: set[str], begun: Sequence[Membe
 
 
 def _was_begun_as(member: Member, config: Config) -> bool:
-    """But for its length, if the schedule does not depend on that."""
-    if config.train.schedule == "constant":
+    """Whether a stored member has these settings. Its length counts only if the rate decays."""
+    if not config.train.decays:
         config = with_numbers(config, {"train.steps": member.last_step})
     return agree(member.settings, config.to_dict())
 
@@ -122,9 +121,10 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
             "needs more than that."
         )
     trained = parent.config(member)
-    parent.programs.family(config).require_weights_of(parent.programs.family(trained))
+    old, new = parent.families.of(trained), parent.families.of(config)
+    new.require_weights_of(old)
     is_same_kind = config.train.optimizer.name == trained.train.optimizer.name
-    if is_same_kind and not _keeps_optimizer_state(parent, member, config):
+    if is_same_kind and not new.takes_opt_state_of(old):
         warnings.warn(
             "The optimiser's stored state does not fit the changed train.optimizer, so it starts "
             "afresh.",
@@ -132,25 +132,16 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
         )
 
 
-def _keeps_optimizer_state(parent: Replayer, member: int, config: Config) -> bool:
-    old, new = (
-        (one.train.optimizer.name, jax.tree.map(np.shape, parent.programs.family(one).state))
-        for one in (parent.config(member), config)
-    )
-    return old == new
-
-
 def _check_parents(parent: Replayer, members: Sequence[int], step: int, exact: bool) -> None:
     """Done now, so that a step that cannot be had here leaves no folder behind."""
 
-    def check(group: int, device: Any) -> None:
-        cohort = parent.audited(group, device)
-        if any(map(users_classes, (cohort.config.task, cohort.config.model, cohort.config.train))):
-            audit.check_update(cohort, device)
-        parent.state(device, cohort.members[lanes[group][0]], step, exact)
+    def check(member: int, device: Any) -> None:
+        group = parent.audited(member, device)
+        if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
+            audit.check_update(group, device)
+        parent_state(Parent(member, group, {}, exact), device, step)
 
-    lanes = parent.records.by_group(members)
-    in_parallel(check, list(lanes))
+    in_parallel(check, list({parent.records.manifest.place(m)[0]: m for m in members}.values()))
 
 
 def _warn_of_idle_overrides(
@@ -164,5 +155,5 @@ def _warn_of_idle_overrides(
         keys = {key for key in given if look_up(old, key) != look_up(new, key)}
         if untried := [key for key in keys if (family, key) not in tried]:
             tried.update((family, key) for key in untried)
-            uses = fork_uses(step, child.evaluate.probes)
-            warn_of_no_effect(trained, child, untried, uses, parent.programs.outcomes)
+            uses = fork_uses(step, child)
+            warn_of_no_effect(trained, child, untried, uses, parent.families.outcomes)

@@ -6,68 +6,65 @@ JAX and xarray take seconds to import, so each method imports them only if it ne
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.caveats import has_false_outcome, warn_of_corrections, warn_of_twins
+from jaxattn.analysis import caveats, judging
 from jaxattn.analysis.records import PER_EXAMPLE, Records, sources
-from jaxattn.analysis.timeline import Timeline
 from jaxattn.api.exporting import export_path, write_params
+from jaxattn.display import html_table
 from jaxattn.errors import InputError
-from jaxattn.settings.base import validate
-from jaxattn.settings.components import CodePolicy, source_files
-from jaxattn.settings.keys import nest
-from jaxattn.settings.phases import PhaseRules
-from jaxattn.store.evaluation_sets import EvaluationSet
-from jaxattn.store.folder import RunFolder
-from jaxattn.store.locks import writing
-from jaxattn.store.tables import Table
+from jaxattn.settings import CodePolicy, nest, source_files
+from jaxattn.store import EvaluationSet, RunFolder
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from jaxattn.analysis.replay import Replayer
-    from jaxattn.api.launch import Launch
+    from jaxattn.analysis.timeline import Timeline
     from jaxattn.model import Model
     from jaxattn.probes import Probe
     from jaxattn.tasks import Task
-    from jaxattn.training.config import Config
-    from jaxattn.training.program import Programs
+    from jaxattn.training.plan import Plan
 
 
 def open_run(path: str | os.PathLike, *, trust_code: bool = False) -> Run:
     """Open a run folder, finished or not. Opening and reading write nothing.
 
     Args:
+        path: The folder that `train` or `jaxattn run` wrote.
         trust_code: Allow importing the files that the run's settings name, as in `my_file:MyTask`.
             Metrics, phases and stored weights need no code.
+
+    Returns:
+        The run. It sees later steps as a training process saves them.
     """
     return Run(RunFolder(path), CodePolicy(may_import=trust_code))
 
 
-def trained_by(launch: Launch) -> Run:
-    """The run that a launch has trained, sharing its settings and compiled code."""
-    run = open_run(launch.folder.path)
-    run._programs = launch.programs
-    run._configs = {member: wanted.config for member, wanted in enumerate(launch.members)}
-    return run
+def open_planned(plan: Plan) -> Run:
+    """Open the run that a plan has trained, with its settings and compiled code at hand."""
+    return Run(plan.folder, CodePolicy(may_import=False), plan)
 
 
 class Run:
-    """A sweep's settings, metrics and steps. `member` may be left out if there is only one.
+    """A stored sweep: its settings, its measurements, and the weights of every member at every step.
 
-    It can be pickled, and so sent to a worker process that was started with `spawn`.
+    `train` and `open_run` give one. A *member* is one model of the sweep, known by its place in
+    `members`. Where a method takes a `member`, it may be left out if there is only one.
+
+    A run can be pickled, and so sent to a worker process that was started with `spawn`.
     """
 
-    def __init__(self, folder: RunFolder, policy: CodePolicy) -> None:
+    def __init__(self, folder: RunFolder, policy: CodePolicy, plan: Plan | None = None) -> None:
         self._folder, self._policy = folder, policy
         self._loaded, self._stamp = Records(folder, folder.read_manifest()), folder.manifest_stamp()
-        self._programs: Programs | None = None
-        self._configs: dict[int, Config] = {}
+        self._families = plan.families if plan else None
+        self._configs = plan.configs if plan else []
+        self._replaying: Replayer | None = None
         self._datasets: dict[str, tuple[list, xr.Dataset]] = {}
 
     @property
@@ -75,7 +72,7 @@ class Run:
         """Read again if the run has been extended since."""
         if (stamp := self._folder.manifest_stamp()) != self._stamp:
             self._loaded, self._stamp = Records(self._folder, self._folder.read_manifest()), stamp
-            self._configs, self._datasets = {}, {}
+            self._configs, self._replaying, self._datasets = [], None, {}
         return self._loaded
 
     def __reduce__(self) -> tuple:
@@ -86,8 +83,12 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, members={len(self.members)})"
 
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self._records.overview())
+
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._folder.path
 
     @property
@@ -105,47 +106,55 @@ class Run:
         """The steps that can be asked for: up to the last that any member has saved."""
         return self._records.reached(range(len(self._records.manifest.groups)))
 
-    def member_settings(self, member: int | None = None) -> dict[str, Any]:
-        """All the settings of one member."""
-        return deepcopy(self._records.manifest.members[self._records.member(member)].settings)
-
     @property
     def environments(self) -> list[dict[str, str]]:
         """The library versions and the device of each setup that has trained the run."""
         return deepcopy(self._records.manifest.environments)
 
-    def member_task(self, member: int | None = None) -> Task:
-        """The member's task, with its `vocabulary` and `outputs`."""
-        member, replayer = self._records.member(member), self._replayer()
-        replayer.audited(self._records.manifest.place(member)[0])
-        return replayer.config(member).task
-
     @property
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
-        warn_of_corrections(self._records)
+        caveats.warn_of_corrections(self._records)
         return self._recorded("metrics", lambda g: self._records.evaluations(g, PER_EXAMPLE))
 
     @property
     def training_log(self) -> xr.Dataset:
-        """`train_loss`, `gradient_norm` and `learning_rate` of the update that led to each step."""
+        """The `train_loss`, `gradient_norm`, `learning_rate` and penalties of every update.
+
+        `train_loss` is the task's loss alone, and `gradient_norm` is taken before clipping.
+        """
         return self._recorded("log", self._records.log).drop_vars("finite", errors="ignore")
 
     @property
     def examples(self) -> EvaluationSet:
-        """The evaluation set: a sequence of text, with its arrays as attributes."""
+        """The evaluation set: a sequence of text, which models and probes take as it is."""
         if len({member.examples for member in self._records.manifest.members}) > 1:
             raise InputError("This run has several evaluation sets. Use member_examples(member).")
         return self._records.examples(0)
 
     def member_examples(self, member: int | None = None) -> EvaluationSet:
+        """Return the evaluation set of `member`, for a run whose members differ in their task."""
         return self._records.examples(self._records.member(member))
 
-    def params(self, step: int, member: int | None = None, *, exact: bool = True) -> dict[str, Any]:
-        """The parameters after `step` updates, as nested dicts of NumPy arrays.
+    def member_settings(self, member: int | None = None) -> dict[str, Any]:
+        """Return all the settings of `member`, as nested dicts."""
+        return deepcopy(self._records.manifest.members[self._records.member(member)].settings)
 
-        A step that was not stored is recomputed. If that gives other bits than training did, as on
-        another device, it raises a `MismatchError` unless `exact` is false.
+    def member_task(self, member: int | None = None) -> Task:
+        """Return the task of `member`, with its `vocabulary` and `outputs`."""
+        return self._replayer().audited(self._records.member(member)).config.task
+
+    def params(self, step: int, member: int | None = None, *, exact: bool = True) -> dict[str, Any]:
+        """Read one member's parameters. A step that was not stored is recomputed.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            exact: Whether to raise a `MismatchError` if recomputing gives other bits than training
+                did, as it may on another device. If false, a close copy will do.
+
+        Returns:
+            Nested dicts of NumPy arrays.
         """
         return nest(self._flat_params(step, member, exact))
 
@@ -157,75 +166,84 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
         exact: bool = True,
     ) -> Model:
-        """The member's network at `step`. Call it on tokens for logits and named activations."""
+        """Build one member's network, with its weights at one step.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            overrides: Settings to run the same weights under, such as `{"model.position.base": 10}`.
+            exact: As in `params`.
+
+        Returns:
+            A model. Call it on tokens for logits and named activations, or give it to a probe.
+        """
         from jaxattn.model import Model
 
         member, replayer = self._records.member(member), self._replayer()
         params = self.params(step, member, exact=exact)
-        replayer.audited(self._records.manifest.place(member)[0])
-        config, family = replayer.changed(member, overrides or {})
+        replayer.audited(member)
+        config = replayer.changed(member, overrides or {})
         replayer.warn_of_idle_overrides([member], overrides or {}, ())
-        return Model(config.model, family.signature, params)
+        return Model(config.model, replayer.families.of(config).signature, params)
 
     def export(
         self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True
     ) -> Path:
         """Write one member's parameters at one step.
 
-        A `path` that ends in `.safetensors` or `.npz` gets that format, with dotted names. Any
-        other becomes the folder of an ordinary Orbax checkpoint.
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            path: A new name. One that ends in `.safetensors` or `.npz` gets that format, with dotted
+                names. Any other becomes the folder of an ordinary Orbax checkpoint.
+            exact: As in `params`.
+
+        Returns:
+            The path that was written.
         """
         target = export_path(path)
         write_params(target, self._flat_params(step, member, exact))
         return target
 
     def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
-        """Recompute steps that were not stored and keep them, for these members' whole groups."""
-        from jaxattn.training.workers import in_parallel
+        """Recompute steps that were not stored and keep them, so that they are quick to read.
 
-        chosen, replayer = self._steps_by_group(steps, members), self._replayer()
-        with writing(self.path):
-            in_parallel(lambda g, device: replayer.keep(device, g, chosen[g]), list(chosen))
+        Args:
+            steps: The steps to keep.
+            members: Whose steps to keep; by default everyone's. Their whole groups are stored.
+        """
+        self._replayer().store(self._records.steps_by_group(steps, self._records.members(members)))
 
     def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
-        """Each member's timeline. Keyword arguments change the `phases` settings for this call.
+        """Find when each member guessed, followed a shortcut, and solved the task.
 
         Changed thresholds and unfinished members are tracked afresh. That runs the model to locate
-        boundaries, unless `locate` is false, its code is not trusted, or the steps cannot be
-        recomputed exactly here. The timeline's `located` says which happened.
+        boundaries, unless its code is not trusted or the steps cannot be recomputed exactly here.
+        The timeline's `located` says which happened.
+
+        Args:
+            locate: If false, the model is never run, and new boundaries fall on evaluation steps.
+            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`.
+
+        Returns:
+            A timeline for each member.
         """
-        records = self._records
-        rules = [
-            validate(PhaseRules, records.rules(member).to_dict() | thresholds)
-            for member in records.members(None)
-        ]
-        stored = {member: records.stored_timeline(member) for member in records.members(None)}
-        found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
-        warn_of_corrections(records)
-        if false := [member for member, got in found.items() if has_false_outcome(records, got)]:
-            warnings.warn(
-                f"The stored timelines of members {false} end in a phase whose rule fails at their "
-                "last step. Repeat the command that made the run to judge them again.",
-                stacklevel=2,
-            )
-        if missing := [member for member in stored if member not in found]:
-            from jaxattn.analysis.tracker import track
-            from jaxattn.training.workers import in_parallel
-
-            replayer = self._replayer()
-
-            def work(member: int, device: Any) -> Timeline:
-                usable = locate and replayer.can_build(member)
-                return track(records, member, rules[member], replayer if usable else None, device)
-
-            found |= zip(missing, in_parallel(work, missing), strict=True)
-        return [found[member] for member in stored]
+        return judging.timelines(self._records, thresholds, self._replayer if locate else None)
 
     def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
-        """Across seeds: each condition's median transition step, interval and censored count."""
+        """Sum up the transition step over seeds, for each combination of the other swept settings.
+
+        Args:
+            confidence: The level of the interval around the median.
+            **thresholds: As in `phases`.
+
+        Returns:
+            The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
+            of `members`, and of those that are `censored`, `diverged` or `unfinished`.
+        """
         from jaxattn.analysis.seeds import transition_statistics
 
-        warn_of_twins(self._records)
+        caveats.warn_of_twins(self._records)
         return transition_statistics(self.phases(**thresholds), confidence)
 
     def aligned(
@@ -234,7 +252,16 @@ class Run:
         results: xr.Dataset | None = None,
         **thresholds: Any,
     ) -> xr.Dataset:
-        """`metrics`, or other `results`, against the steps since each member's transition."""
+        """Shift each member's curves so that its transition step is at 0.
+
+        Args:
+            offsets: The steps before and after the transition at which to give the curves.
+            results: A dataset over member and step, such as `replay` gives. By default `metrics`.
+            **thresholds: As in `phases`.
+
+        Returns:
+            The same results, over `offset` in place of `step`.
+        """
         import xarray as xr
 
         from jaxattn.analysis.seeds import align
@@ -243,8 +270,7 @@ class Run:
         if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
             raise InputError("results must be a dataset over member and step, as `replay` gives.")
         members = map(self._records.member, results.member.values)
-        origins = [timelines[member].transition_step for member in members]
-        return align(results, origins, offsets)
+        return align(results, [timelines[member].transition_step for member in members], offsets)
 
     def replay(
         self,
@@ -256,26 +282,25 @@ class Run:
         exact: bool = True,
         progress: bool = False,
     ) -> xr.Dataset:
-        """Apply a probe, or a list of them, at `steps`: by default, those of `metrics`.
+        """Apply a probe to the stored weights, whether or not training recorded it.
 
-        A probe is an instance, a name, or settings such as `{"name": "scores", "examples": 64}`.
-        `overrides` runs the same weights under other settings, such as longer examples or a mask.
+        Args:
+            probe: A `Probe`, a name, settings such as `{"name": "scores", "examples": 64}`, or a
+                list of these.
+            steps: The steps to measure. By default they are those of `metrics`.
+            members: The members to measure. By default all.
+            overrides: Settings to run the same weights under, such as longer examples or a mask.
+            exact: As in `params`.
+            progress: Whether to report on standard error.
+
+        Returns:
+            A dataset like `metrics`, over member, step and the probes' own axes.
         """
-        from jaxattn.analysis.replay import read_probes
-        from jaxattn.api.preflight import warn_of_few_examples, warn_of_idle_settings
-        from jaxattn.api.progress import Reporter
+        from jaxattn.analysis.measuring import replay
 
-        probes, chosen = read_probes(probe), self._records.members(members)
-        by_group, lanes = self._steps_by_group(steps, chosen), self._records.by_group(chosen)
-        total = sum(len(by_group[group]) * len(lanes[group]) for group in lanes)
-        replayer, overrides = self._replayer(), overrides or {}
-        configs = [replayer.changed(member, overrides)[0] for member in chosen]
-        warn_of_idle_settings(probes)
-        warn_of_few_examples(probes, min(config.evaluate.examples for config in configs))
-        with Reporter(progress).bar("Replaying", total) as advance:
-            tables = replayer.replay(probes, by_group, lanes, overrides, exact, advance)
-        replayer.warn_of_idle_overrides(chosen, overrides, probes)
-        return self._dataset(tables, chosen)
+        chosen = self._records.members(members)
+        tables = replay(self._replayer(), probe, steps, chosen, overrides or {}, exact, progress)
+        return self._records.dataset(tables, chosen)
 
     def fork(
         self,
@@ -288,68 +313,55 @@ class Run:
         progress: bool = True,
         tensorboard: bool = False,
     ) -> Run:
-        """Train on from `step` in a new folder, with the optimiser state, under changed settings.
+        """Train on from one step in a new folder, under changed settings.
 
-        `overrides` may sweep, which gives each parent several children. Steps keep their numbers.
-        Another kind of optimiser starts with a fresh state. The same call again resumes the fork.
+        The optimiser's state is carried over, unless the kind of optimiser changes. Steps keep
+        their numbers. The same call again resumes the fork.
+
+        Args:
+            step: The step to start from.
+            overrides: The settings to change. A sweep among them gives each parent several children.
+            out: The new run's folder.
+            members: The members to continue. By default all.
+            exact: As in `params`.
+            progress: Whether to report on standard error.
+            tensorboard: Whether to log each member under `<out>/tensorboard`.
+
+        Returns:
+            The new run.
         """
-        from jaxattn.api.forking import fork_request
-        from jaxattn.api.launch import Launch
+        from jaxattn.api.execution import execute
+        from jaxattn.api.forking import plan_fork
 
-        parents, replayer = self._records.members(members), self._replayer()
-        for group in self._records.by_group(parents):
-            (step,) = self._records.steps([step], [group])
-        folder = RunFolder(out)
-        begun = stored.members if (stored := folder.existing_manifest()) else []
-        request = fork_request(replayer, step, overrides or {}, parents, exact, begun)
-        launch = Launch(request, folder, replayer.programs, progress)
-        launch.run(tensorboard)
-        return trained_by(launch)
+        parents = self._records.members(members)
+        plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
+        execute(plan, progress, tensorboard)
+        return open_planned(plan)
 
     def _flat_params(self, step: int, member: int | None, exact: bool) -> dict[str, Any]:
-        group, lane = self._records.manifest.place(self._records.member(member))
+        member = self._records.member(member)
+        group, lane = self._records.manifest.place(member)
         steps = self._records.steps([step], [group])
-        ((block, _, is_stored),) = sources(self._records.folder.group(group), steps)
+        ((block, _, is_stored),) = sources(self._folder.group(group), steps)
         if is_stored:
             table = block.params(steps, [lane])
         else:
-            table = self._replayer().recomputed(group, steps[0], lane, exact)
+            table = self._replayer().recomputed(member, steps[0], exact)
         return {name: array[0, 0, ...].copy() for name, array in table.values.items()}
 
     def _replayer(self) -> Replayer:
         from jaxattn.analysis.replay import Replayer
-        from jaxattn.training.program import Programs
 
-        self._programs = self._programs or Programs()
-        return Replayer(self._records, self._policy, self._programs, self._configs)
-
-    def _steps_by_group(
-        self, steps: Iterable[int] | None, members: Iterable[int] | None
-    ) -> dict[int, list[int]]:
         records = self._records
-        groups = records.by_group(records.members(members))
-        asked = None if steps is None else records.steps(steps, groups)
-        reached = {group: records.reached([group]) for group in groups}
-        return {
-            group: [step for step in asked or records.scheduled_steps(group) if step in saved]
-            for group, saved in reached.items()
-        }
+        if self._replaying is None:
+            self._replaying = Replayer(records, self._policy, self._families, self._configs)
+            self._families = self._replaying.families
+        return self._replaying
 
     def _recorded(self, name: str, read: Any) -> xr.Dataset:
-        groups = range(len(self._records.manifest.groups))
-        folders = map(self._records.folder.group, groups)
-        blocks = [block.stamp() for folder in folders for block in folder.blocks()]
+        records, groups = self._records, range(len(self._records.manifest.groups))
+        blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
         if name not in self._datasets or self._datasets[name][0] != blocks:
             tables = {group: read(group) for group in groups}
-            self._datasets[name] = blocks, self._dataset(tables, self._records.members(None))
+            self._datasets[name] = blocks, records.dataset(tables, records.members(None))
         return self._datasets[name][1].copy(deep=True)
-
-    def _dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> xr.Dataset:
-        from jaxattn.analysis.datasets import to_dataset
-
-        manifest = self._records.manifest
-        parts = [
-            ([member for member in manifest.groups[group].members if member in members], table)
-            for group, table in tables.items()
-        ]
-        return to_dataset(parts, {member: manifest.swept(member) for member in members})

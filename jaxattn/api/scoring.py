@@ -12,7 +12,6 @@ import xarray as xr
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.analysis import datasets
-from jaxattn.api.progress import Reporter
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
@@ -21,6 +20,7 @@ from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, to
 from jaxattn.pretrained.trajectories import steps_of, trajectory
 from jaxattn.probes import PlaneScores, Scores
 from jaxattn.settings.base import Settings, validate
+from jaxattn.training.progress import Reporter
 
 ModelSource = str | os.PathLike | LanguageModel
 

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxattn.api.launch import Estimate, Launch, Request
-from jaxattn.api.run import Run, trained_by
+from jaxattn.api.execution import execute
+from jaxattn.api.preparation import Estimate, prepare
+from jaxattn.api.run import Run, open_planned
 from jaxattn.api.sources import SettingsSource, Source, read_source
-from jaxattn.settings.components import CodePolicy
-from jaxattn.settings.sweep import expand
-from jaxattn.store.folder import RunFolder
-from jaxattn.store.shards import WHOLE, Shard
+from jaxattn.settings import CodePolicy, expand
+from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
 from jaxattn.training.config import Config
-from jaxattn.training.planning import Wanted
-from jaxattn.training.program import Programs
+from jaxattn.training.family import Families
+from jaxattn.training.grouping import Requested
+from jaxattn.training.plan import Plan, make_plan
+from jaxattn.training.progress import Reporter
 
 
 def train(
@@ -35,10 +36,25 @@ def train(
         progress: Whether to report on standard error.
         tensorboard: Whether to log each member under `<out>/tensorboard`.
         shard: As in `"0/4"`: train only a share of the groups, beside processes with the others.
+
+    Returns:
+        The trained run.
+
+    Example:
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> changes = {"train.steps": 20, "evaluate.examples": 32, "sweep.seed": [0, 1]}
+        >>> run = jaxattn.train(settings, changes, "checkpoints/first", progress=False)
+        >>> run.members, run.steps
+        ([{'seed': 0}, {'seed': 1}], range(0, 21))
+        >>> run.metrics.accuracy.dims
+        ('member', 'step')
+        >>> jaxattn.open_run("checkpoints/first").model(step=7, member=1)
+        Model(transformer, 5,440 parameters)
     """
-    launch = plan(settings, overrides, out, progress, Shard.read(shard))
-    launch.run(tensorboard)
-    return trained_by(launch)
+    planned = plan(settings, overrides, out, Shard.read(shard))
+    execute(planned, progress, tensorboard)
+    return open_planned(planned)
 
 
 def estimate(
@@ -46,19 +62,31 @@ def estimate(
     overrides: Mapping[str, Any] | None = None,
     out: str | os.PathLike | None = None,
 ) -> Estimate:
-    """Check and compile what `train` would run, and say what it would take. Nothing is written."""
-    return plan(settings, overrides, out, progress=False).prepare()
+    """Check and compile what `train` would run, and say what it would take. Nothing is written.
+
+    Args:
+        settings: A preset's name, a YAML or JSON file, a dict, or a `Config`.
+        overrides: Values by dotted key, as for `train`.
+        out: The run folder. What it holds already is checked against the settings.
+
+    Returns:
+        The numbers of members and compilations, and the disk and memory that they need.
+    """
+    return prepare(plan(settings, overrides, out), Reporter(False)).estimate
 
 
 def plan(
     settings: SettingsSource | Source,
     overrides: Mapping[str, Any] | None,
     out: str | os.PathLike | None,
-    progress: bool,
     shard: Shard = WHOLE,
-) -> Launch:
+    families: Families | None = None,
+) -> Plan:
+    """Read the settings, expand their sweep into members, and plan those for the folder `out`."""
     source = read_source(settings)
     sweep = expand(Config, source.written, overrides or {}, CodePolicy(folder=source.folder))
-    request = Request(list(map(Wanted, sweep.members)), sweep.settings, sweep.swept_keys)
+    heading = Manifest(settings=sweep.settings, swept_keys=sweep.swept_keys)
     folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
-    return Launch(request, folder, Programs(), progress, shard)
+    return make_plan(
+        list(map(Requested, sweep.members)), heading, folder, families or Families(), shard
+    )

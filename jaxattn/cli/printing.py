@@ -14,7 +14,7 @@ from jaxattn.analysis.timeline import Phase, Timeline, describe_settings, descri
 if TYPE_CHECKING:
     import xarray as xr
 
-    from jaxattn.api.launch import Estimate
+    from jaxattn.api.preparation import Estimate
     from jaxattn.studies.claims import Claim
 
 

@@ -52,22 +52,29 @@ def run(
         _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, as_json)
         return
     from jaxattn.api.cluster import read_slurm_options
-    from jaxattn.api.run import trained_by
+    from jaxattn.api.execution import execute
+    from jaxattn.api.preparation import prepare
+    from jaxattn.api.run import open_planned
     from jaxattn.api.training import plan
+    from jaxattn.training.progress import Reporter
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
-        launch = plan(source, overrides, out, True, share)
-        estimate = launch.prepare() if dry_run else launch.run(tensorboard)
-    summary = asdict(estimate) | {"out": str(launch.folder.path)}
+        planned = plan(source, overrides, out, share)
+        estimate = (
+            prepare(planned, Reporter(True)).estimate
+            if dry_run
+            else execute(planned, True, tensorboard)
+        )
+    summary = asdict(estimate) | {"out": str(planned.folder.path)}
     if not dry_run and shard is None:
-        _conclude(trained_by(launch), summary, report, as_json)
+        _conclude(open_planned(planned), summary, report, as_json)
     elif as_json:
         print(json.dumps(summary))
     elif dry_run:
         printing.print_estimate(estimate)
     else:
-        print(f"Shard {share} is done. When all are: {_report_command(launch.folder.path)}")
+        print(f"Shard {share} is done. When all are: {_report_command(planned.folder.path)}")
 
 
 def _slurm_options(text: str) -> dict[str, Any]:

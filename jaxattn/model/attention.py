@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import flax.linen as nn
 import jax
@@ -10,30 +9,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
-from jaxattn.model.activations import Tap
-from jaxattn.model.kernels import Kernels
-from jaxattn.model.layers import Dense, capped, dropped
-from jaxattn.model.vocabulary import BareTokens
+from jaxattn.model.forward import current_pass, site
+from jaxattn.model.layers import Dense, dropout, soft_cap
 from jaxattn.positions import Encoding, Geometry, Pairs
-
-ALL_FEATURES = slice(None)
-
-
-def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
-    """An encoding's parameters, kept under `position`, which is absent if it has none."""
-    if module.is_initializing() and (params := init(module.make_rng("params"), geometry)):
-        module.put_variable("params", "position", params)
-    return dict(module.get_variable("params", "position", {}))
 
 
 class Attention(nn.Module):
-    """Causal attention, for use in any Linen model.
+    """Causal multi-head attention, for use in any Linen module.
+
+        logits = rotate(W_q x) . rotate(W_k x) / sqrt(query_key_width) + bias
+        output = W_o (softmax(logits over the visible keys) W_v x)
+
+    Inside a `Model`, the n-th call of an `Attention` is layer n. It declares that layer's sites,
+    from `layer_n.query` to `layer_n.head_output`, which head scores and patching read.
 
     Attributes:
-        encoding: Its `rotate` and `bias` act here. Its `embed` is for the enclosing model to add.
+        encoding: The position encoding. Its `rotate` and `bias` act here. Its `embed` is for the
+            enclosing module to add, with `add_positions`.
         geometry: The widths and the number of query heads.
-        value_width: Per head. By default `width / heads`.
+        value_width: The width of each head's values. By default it is `width / heads`.
         key_heads: Fewer than `heads` shares each key and value among adjacent query heads.
+        use_bias: Whether the four projections have biases.
         attend_to_self: Whether a query sees its own position.
         window: A query sees this many positions, counting its own.
         length_scaling: Multiply query i's logits by log(i + 1) / log(training length), so that
@@ -42,7 +38,15 @@ class Attention(nn.Module):
         head_mask: Multiplies each head's output.
         key_gain: Scales the initial key projection.
         output_gain: Scales the initial output projection.
-        dropout: Of the attention pattern. It acts only if the module is given a `dropout` key.
+        dropout: The dropout rate of the pattern. It acts only if the module has a `dropout` key.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxattn
+        >>> geometry = jaxattn.Geometry(width=8, heads=2, query_key_width=4, length=5)
+        >>> attention = jaxattn.Attention(jaxattn.positions.RoPE(), geometry)
+        >>> output, _ = attention.init_with_output(jax.random.key(0), jnp.ones((3, 5, 8)))
+        >>> output.shape
+        (3, 5, 8)
     """
 
     encoding: Encoding
@@ -58,154 +62,127 @@ class Attention(nn.Module):
     key_gain: float = 1.0
     output_gain: float = 1.0
     dropout: float = 0.0
-    kernels: Kernels = Kernels()
 
     def setup(self) -> None:
-        heads, width = self.geometry.heads, self.geometry.width
+        heads, width, features = (
+            self.geometry.heads,
+            self.geometry.width,
+            self.geometry.query_key_width,
+        )
         key_heads = self.key_heads or heads
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
-        dense = partial(Dense, use_bias=self.use_bias, kernels=self.kernels)
-        self.query = dense(heads * self.geometry.query_key_width)
-        self.key = dense(key_heads * self.geometry.query_key_width, gain=self.key_gain)
-        self.value = dense(key_heads * (self.value_width or width // heads))
-        self.output = dense(width, gain=self.output_gain)
+        self.query = Dense((heads, features), self.use_bias)
+        self.key = Dense((key_heads, features), self.use_bias, self.key_gain)
+        self.value = Dense((key_heads, self.value_width or width // heads), self.use_bias)
+        self.output = Dense((width,), self.use_bias, self.output_gain)
 
     def __call__(
         self,
         hidden: Float[Array, "batch length width"],
         scale: Int[Array, " batch"] | None = None,
-        tap: Tap | None = None,
+        *,
         last: int | None = None,
-        tokens: BareTokens | None = None,
     ) -> Float[Array, "batch query width"]:
-        """Attend from every position, or the `last` few. `tokens` is `hidden` in a quicker form."""
-        tap, length = tap or Tap(), hidden.shape[1]
-        first = length - (last or length)
-        at_keys = jnp.arange(length)
-        at_queries = at_keys[first:]
-        pairs = Pairs.of(at_queries, at_keys, scale)
+        """Attend from every position to those before it.
 
-        queries = tokens.projected(self.query, first) if tokens else self.query(hidden[:, first:])
-        keys = tokens.projected(self.key) if tokens else self.key(hidden)
-        queries = tap("query", _split_heads(queries, self.geometry.heads))
-        keys = tap("key", self._per_query_head(keys))
-        values = tap("value", self._per_query_head(self.value(hidden)))
-        queries = tap("rotated_query", self._rotated(queries, at_queries))
-        keys = tap("rotated_key", self._rotated(keys, at_keys))
+        Args:
+            hidden: The vector at each position.
+            scale: Each example's size, for encodings that take a scale hint. Inside a `Model` it
+                is that of the examples by default.
+            last: Attend from the last few positions only.
 
-        content = self.kernels.product("bqhf,bkhf->bhqk", queries, keys) * keys.shape[-1] ** -0.5
-        logits = tap("logits", self._adjusted(content + self._bias(queries, pairs), pairs))
-        pattern = dropped(self, tap("pattern", self._pattern(logits, pairs)), self.dropout)
-        if tokens:
-            heads = tokens.mixed(self.value, pattern)
-        else:
-            heads = self.kernels.product("bhqk,bkhf->bqhf", pattern, values)
+        Returns:
+            The output at each position that attends, without the residual.
+        """
+        forward = current_pass()
+        layer, kernels = f"layer_{len(forward.attentions)}", forward.kernels
+        forward.attentions.append(self)
+        at_keys = jnp.arange(hidden.shape[1])
+        at_queries = at_keys[-(last or 0) :]
+        pairs = Pairs.of(at_queries, at_keys, forward.scale if scale is None else scale)
+
+        queries = site(f"{layer}.query", self.query(hidden, last))
+        keys = site(f"{layer}.key", self._per_query_head(self.key(hidden)))
+        values = site(f"{layer}.value", self._per_query_head(self.value(hidden)))
+        queries = site(f"{layer}.rotated_query", self.rotate(queries, at_queries))
+        keys = site(f"{layer}.rotated_key", self.rotate(keys, at_keys))
+
+        products = kernels.einsum("bqhf,bkhf->bhqk", queries, keys)
+        logits = site(f"{layer}.logits", self.logits(products, queries, pairs))
+        visible = self.visible(pairs)[:, None]  # A query that sees no key attends to nothing.
+        pattern = kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
+        pattern = dropout(self, site(f"{layer}.pattern", pattern), self.dropout)
+
+        heads = kernels.attend(pattern, values)
         if self.head_mask is not None:
             heads = heads * self.head_mask[None, None, :, None]
-        heads = tap("head_output", heads)
-        return self.output(jax.lax.collapse(heads, 2))
+        return self.output(jax.lax.collapse(site(f"{layer}.head_output", heads), 2))
 
-    def keys(
-        self, hidden: Float[Array, "batch length width"]
+    def rotate(
+        self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]
     ) -> Float[Array, "batch length head feature"]:
-        """The key that each query head sees, before it is rotated."""
-        return self._per_query_head(self.key(hidden))
+        """Return queries or keys as the encoding transforms them at these positions."""
+        return self.encoding.rotate(vectors, positions, self.geometry)
 
-    def slot_logits(
-        self,
-        rotated_query: Float[Array, "batch head feature"],
-        keys: Float[Array, "batch token #slot head feature"],
-        pairs: Pairs,
-        tap: Tap,
-        features: Int[Array, " kept"] | slice = ALL_FEATURES,
-    ) -> Float[Array, "batch head token token"]:
-        """The logit that one query would give to each token in each slot.
+    def logits(
+        self, products: Float[Array, "*shape"], queries: Array, pairs: Pairs
+    ) -> Float[Array, "*shape"]:
+        """Turn dot products into attention logits. The model and the probes both use this.
 
-        `features` leaves the other features of the keys out of the product. The edits of keys in
-        `tap` stay in their slots.
+        Args:
+            products: Rotated queries times rotated keys, of shape (batch, head, query, key).
+            queries: The rotated queries, which the encoding's bias may read.
+            pairs: The positions of the queries and the keys.
+
+        Returns:
+            The logits, before the causal mask.
         """
-        batch, count, _, heads, width = keys.shape
-        repeated = jnp.broadcast_to(rotated_query[:, None], (batch, count, heads, width))
-        if tap.edits_at("key", "rotated_key"):
-            by_slot, keys = repeated, self._edited_in_each_slot(keys, tap)
-        else:
-            # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors and not n * n.
-            rotate = partial(self._rotated, positions=jnp.arange(count))
-            (by_slot,) = jax.vjp(rotate, repeated)[1](repeated)
-        by_slot = by_slot[..., features] * width**-0.5
-        content = jnp.einsum("bshf,btshf->bhts", by_slot, keys[..., features])
-        return self._adjusted(content + self._bias(rotated_query[:, None], pairs), pairs)
-
-    def row_logits(
-        self,
-        rotated_query: Float[Array, "batch head feature"],
-        rotated_keys: Float[Array, "batch key head feature"],
-        pairs: Pairs,
-        features: Int[Array, " kept"] | slice,
-    ) -> tuple[Float[Array, "batch head key"], Bool[Array, "1 1 key"]]:
-        """The logits of one query, from some features, and the keys that it sees."""
-        query = rotated_query[:, None]
-        content = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], rotated_keys[..., features])
-        logits = content * query.shape[-1] ** -0.5 + self._bias(query, pairs)
-        return self._adjusted(logits, pairs)[:, :, 0], self.visible(pairs)
+        geometry = self.geometry
+        params = position_params(self, self.encoding.init_bias, geometry)
+        bias = self.encoding.bias(params, queries, pairs, geometry)
+        logits = products * geometry.query_key_width**-0.5 + (0.0 if bias is None else bias)
+        if self.length_scaling:
+            logits = logits * jnp.log(pairs.query[None] + 1) / math.log(max(geometry.length, 2))
+        return soft_cap(logits, self.logit_cap)
 
     def visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
-        """Which keys each query sees."""
+        """Return which keys each query sees."""
         distance = pairs.query - pairs.key
         earlier = distance >= (0 if self.attend_to_self else 1)
         return earlier if self.window is None else earlier & (distance < self.window)
 
-    def _rotated(
-        self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]
-    ) -> Float[Array, "batch length head feature"]:
-        return self.encoding.rotate(vectors, positions, self.geometry)
-
-    def _edited_in_each_slot(
-        self, keys: Float[Array, "batch token #slot head feature"], tap: Tap
-    ) -> Float[Array, "batch token token head feature"]:
-        """Each token's rotated key in each slot. Edits are shaped for the whole input."""
-        slots = jnp.minimum(jnp.arange(tap.length), keys.shape[2] - 1)
-
-        def of_token(own: Array) -> Array:
-            rotated = self._rotated(tap("key", own[:, slots]), jnp.arange(tap.length))
-            return tap("rotated_key", rotated)[:, : keys.shape[1]]
-
-        return jax.vmap(of_token, 1, 1)(keys)
-
-    def _pattern(
-        self, logits: Float[Array, "batch head query key"], pairs: Pairs
-    ) -> Float[Array, "batch head query key"]:
-        """Softmax over the visible keys. A query that sees none attends to nothing."""
-        visible = self.visible(pairs)[:, None]
-        return (
-            self.kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
-        )
-
-    def _adjusted(
-        self, logits: Float[Array, "batch head query key"], pairs: Pairs
-    ) -> Float[Array, "batch head query key"]:
-        if self.length_scaling:
-            logits = (
-                logits * jnp.log(pairs.query[None] + 1) / math.log(max(self.geometry.length, 2))
-            )
-        return capped(logits, self.logit_cap)
-
-    def _bias(
-        self, queries: Float[Array, "batch query head feature"], pairs: Pairs
-    ) -> Float[Array, "#batch #head #query #key"] | float:
-        params = position_params(self, self.encoding.init_bias, self.geometry)
-        bias = self.encoding.bias(params, queries, pairs, self.geometry)
-        return 0.0 if bias is None else bias
-
-    def _per_query_head(
-        self, projected: Float[Array, "*axes joined"]
-    ) -> Float[Array, "*axes head feature"]:
-        key_heads = self.key_heads or self.geometry.heads
-        return jnp.repeat(_split_heads(projected, key_heads), self.geometry.heads // key_heads, -2)
+    def _per_query_head(self, shared: Float[Array, "batch length key_head feature"]) -> Array:
+        copies = self.geometry.heads // shared.shape[2]
+        return shared if copies == 1 else jnp.repeat(shared, copies, axis=2)
 
 
-def _split_heads(
-    projected: Float[Array, "*axes joined"], heads: int
-) -> Float[Array, "*axes head feature"]:
-    return projected.reshape(*projected.shape[:-1], heads, -1)
+def add_positions(
+    module: nn.Module, hidden: Float[Array, "*shape"], encoding: Encoding, geometry: Geometry
+) -> Float[Array, "*shape"]:
+    """Add an encoding's position embedding, if it has one, as `ape` and `sinusoidal` do.
+
+    It is declared as the site `position_embedding`, so that head scores leave it in place when
+    they swap tokens.
+
+    Args:
+        module: The calling module, which will hold the encoding's parameters.
+        hidden: The token embeddings, of shape (batch, position, width).
+        encoding: The position encoding.
+        geometry: The geometry that the module's `Attention` layers have.
+
+    Returns:
+        `hidden` plus the position embedding, or `hidden` itself if there is none.
+    """
+    params = position_params(module, encoding.init_embedding, geometry)
+    added = encoding.embed(params, jnp.arange(hidden.shape[1]), geometry)
+    if added is None:
+        return hidden
+    return hidden + site("position_embedding", jnp.broadcast_to(added, hidden.shape))
+
+
+def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
+    """Return an encoding's parameters. They lie under `position`, which is absent if it has none."""
+    if module.is_initializing() and (params := init(module.make_rng("params"), geometry)):
+        module.put_variable("params", "position", params)
+    return dict(module.get_variable("params", "position", {}))

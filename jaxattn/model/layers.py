@@ -1,63 +1,62 @@
 """Projections, norms and dropout, with the parameters of their Flax namesakes."""
 
+import math
+
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxattn.model.kernels import Kernels
+from jaxattn.model.forward import current_pass
 
 
 class Dense(nn.Module):
-    """Its weights start with standard deviation `gain / sqrt(fan in)`."""
+    """A projection onto axes of the sizes `features`, of every position or of the `last` few.
 
-    features: int
+    Its weights start with the standard deviation `gain / sqrt(fan in)`.
+    """
+
+    features: tuple[int, ...]
     use_bias: bool
-    kernels: Kernels = Kernels()
     gain: float = 1.0
 
     @nn.compact
-    def __call__(self, inputs: Float[Array, "batch length in"]) -> Float[Array, "batch length out"]:
+    def __call__(self, hidden: Float[Array, "batch length in"], last: int | None = None) -> Array:
         init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "normal")
-        kernel = self.param("kernel", init, (inputs.shape[-1], self.features), "float32")
-        outputs = self.kernels.product("bki,io->bko", inputs, kernel)
-        return _biased(self, outputs) if self.use_bias else outputs
+        kernel = self.param("kernel", init, (hidden.shape[-1], math.prod(self.features)), "float32")
+        outputs = current_pass().kernels.project(hidden, kernel.reshape(-1, *self.features), last)
+        return _add_bias(self, outputs) if self.use_bias else outputs
 
 
 class Norm(nn.Module):
-    """`rms`, `layer` or `none`."""
+    """A norm of the `kind` `rms`, `layer` or `none`."""
 
     kind: str
     epsilon: float
-    kernels: Kernels = Kernels()
 
     @nn.compact
-    def __call__(
-        self, hidden: Float[Array, "batch length width"]
-    ) -> Float[Array, "batch length width"]:
+    def __call__(self, hidden: Float[Array, "*axes width"]) -> Float[Array, "*axes width"]:
         if self.kind == "none":
             return hidden
         gain = self.param("scale", nn.initializers.ones, hidden.shape[-1:], "float32")
-        if self.kind == "rms":
-            return self.kernels.normalised(hidden, gain, self.epsilon)
-        centred = hidden - hidden.mean(axis=-1, keepdims=True)
-        return _biased(self, self.kernels.normalised(centred, gain, self.epsilon))
+        centred = hidden if self.kind == "rms" else hidden - hidden.mean(axis=-1, keepdims=True)
+        normed = current_pass().kernels.rms_norm(centred, gain, self.epsilon)
+        return normed if self.kind == "rms" else _add_bias(self, normed)
 
 
-def _biased(
-    module: nn.Module, array: Float[Array, "batch length width"]
-) -> Float[Array, "batch length width"]:
+def _add_bias(module: nn.Module, array: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
+    bias = module.param("bias", nn.initializers.zeros, (math.prod(array.shape[2:]),), "float32")
+    return array + bias.reshape(1, 1, *array.shape[2:])
+
+
+def dropout(module: nn.Module, array: Float[Array, "*axes"], rate: float) -> Float[Array, "*axes"]:
+    """Apply dropout in training, which is when the module has a `dropout` key."""
+    if not rate or not module.has_rng("dropout"):
+        return array
     return (
-        array + module.param("bias", nn.initializers.zeros, array.shape[-1:], "float32")[None, None]
+        array * jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape) / (1 - rate)
     )
 
 
-def dropped(module: nn.Module, array: Float[Array, "*axes"], rate: float) -> Float[Array, "*axes"]:
-    """Dropout, in training only: that is, if the module has a `dropout` key."""
-    if not rate or not module.has_rng("dropout"):
-        return array
-    kept = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape)
-    return array * kept / (1 - rate)
-
-
-def capped(logits: Float[Array, "*axes"], cap: float | None) -> Float[Array, "*axes"]:
-    return logits if cap is None else cap * jax.numpy.tanh(logits / cap)
+def soft_cap(logits: Float[Array, "*axes"], cap: float | None) -> Float[Array, "*axes"]:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -10,23 +10,26 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import NonNegativeFloat, PositiveInt
 
 from jaxattn.errors import InputError
-from jaxattn.model.activations import Tap
 from jaxattn.model.contract import Architecture, Signature
-from jaxattn.model.kernels import Kernels
-from jaxattn.model.layers import Dense
+from jaxattn.model.forward import site
 from jaxattn.settings import Traced
 
 
 class PairBlock(Architecture):
-    """`S = X^T W X`, `Z = X + v X S`, `Y = C relu(B norm(Z) + b) + c`, with no scale or mask.
+    """One encoder layer for the task `pairs`, whose attention has no softmax, scale or mask.
+
+        S = X^T W X,   Z = X + v X S,   Y = C relu(B norm(Z) + b) + c
 
     A column of X is a one-hot category above a one-hot position, and S is key by query. The
     parameters are `query_key` (W), `value` (v), `mlp_in` (B, b) and `readout` (C, c).
 
     Attributes:
-        attends_to: Keeps all of W, or only the block that joins two positions or two categories.
-        softmax: Over the keys.
-        init_std: Of the entries of W and v.
+        mlp_width: The number of hidden units in the MLP.
+        attends_to: `anything` keeps all of W. `positions` and `categories` keep only the part that
+            joins two positions, or two categories.
+        softmax: Whether to apply a softmax over the keys.
+        norm: The norm before the MLP: `layer` or `none`.
+        init_std: The standard deviation of the initial entries of W and v.
     """
 
     name = "pair_block"
@@ -36,23 +39,22 @@ class PairBlock(Architecture):
     norm: Literal["layer", "none"] = "layer"
     init_std: Traced[NonNegativeFloat] = 0.1
 
-    def module(self, signature: Signature, kernels: Kernels) -> nn.Module:
+    def module(self, signature: Signature) -> nn.Module:
+        """Return the layer as a Linen module, for a task with this `signature`."""
         length, *parts = signature.token_shape
         if parts != [2] or signature.vocabulary_size <= length:
             raise InputError(
                 "model: pair_block reads tokens of a category and a position. Use the task "
                 "`pairs`, or the model `transformer`."
             )
-        if kernels.precision != "float32":
-            raise InputError("model: pair_block computes in float32 only. Drop train.precision.")
         return _Layer(self, signature)
 
     def allowed(self, signature: Signature) -> Bool[np.ndarray, "feature feature"]:
-        """The entries of W that attention may use."""
+        """Return the entries of W that attention may use, for a task with this `signature`."""
         size, length = signature.vocabulary_size, signature.token_shape[0]
         is_position = np.arange(size) >= size - length
-        kept = {"positions": is_position, "categories": ~is_position}
-        features = kept.get(self.attends_to, np.ones(size, bool))
+        choices = {"positions": is_position, "categories": ~is_position}
+        features = choices.get(self.attends_to, np.ones(size, bool))
         return np.outer(features, features)
 
 
@@ -66,24 +68,23 @@ class _Layer(nn.Module):
         self.query_key = self.param("query_key", init, shape)
         self.value = self.param("value", init, shape)
         self.norm = nn.LayerNorm(use_fast_variance=False)
-        self.mlp_in = Dense(self.settings.mlp_width, use_bias=True)
-        self.readout = Dense(self.signature.output_size, use_bias=True)
+        init = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+        self.mlp_in = nn.Dense(self.settings.mlp_width, kernel_init=init)
+        self.readout = nn.Dense(self.signature.output_size, kernel_init=init)
 
     def __call__(
-        self,
-        tokens: Int[Array, "batch length 2"],
-        scale: Int[Array, " batch"] | None,
-        tap: Tap,
-        last: int | None,
+        self, tokens: Int[Array, "batch length 2"], last: int | None = None
     ) -> Float[Array, "batch query output"]:
-        inputs = tap("embedding", jax.nn.one_hot(tokens, len(self.value)).sum(axis=2))
-        queries, tap = inputs[:, -(last or 0) :], tap.within("layer_0")
+        inputs = site("embedding", jax.nn.one_hot(tokens, len(self.value)).sum(axis=2))
+        queries = inputs[:, -(last or 0) :]
         query_key = self.query_key * self.settings.allowed(self.signature)
         # On matrices this small, multiplying and summing is many times faster than a batched dot.
         logits = jnp.sum((queries @ query_key.T)[:, :, None] * inputs[:, None], axis=-1)
-        logits = tap("logits", logits[:, None])
-        pattern = tap("pattern", jax.nn.softmax(logits) if self.settings.softmax else logits)
-        mixed = jnp.sum(pattern[:, 0, :, :, None] * inputs[:, None], axis=2)
-        hidden = queries + tap("attention_output", mixed @ self.value.T)
+        logits = site("layer_0.logits", logits[:, None])
+        pattern = jax.nn.softmax(logits) if self.settings.softmax else logits
+        mixed = jnp.sum(
+            site("layer_0.pattern", pattern)[:, 0, :, :, None] * inputs[:, None], axis=2
+        )
+        hidden = queries + site("layer_0.attention_output", mixed @ self.value.T)
         hidden = self.norm(hidden) if self.settings.norm == "layer" else hidden
-        return self.readout(tap("mlp_hidden", jax.nn.relu(self.mlp_in(hidden))))
+        return self.readout(site("layer_0.mlp_hidden", jax.nn.relu(self.mlp_in(hidden))))

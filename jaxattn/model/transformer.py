@@ -12,7 +12,6 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxattn.errors import InputError
 from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.decoder import Decoder
-from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Encoding, Geometry, RoPE
 from jaxattn.settings import Traced
 
@@ -20,7 +19,47 @@ HeadList = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]  # As (layer, head)
 
 
 class Transformer(Architecture):
-    """A pre-norm decoder. docs/settings.md describes each setting, and docs/api.md the sites."""
+    """A pre-norm causal decoder, for trained, hand-built and pretrained weights alike.
+
+    Embeddings start at unit variance and projections at variance 1 / fan-in. The outputs of
+    attention and of the MLP start divided by sqrt(2 * layers).
+
+    Attributes:
+        layers: The number of layers.
+        width: The width of the residual stream.
+        heads: The number of attention heads in each layer.
+        key_heads: Fewer than `heads` shares each key and value among adjacent heads.
+        query_key_width: The width of each head's queries and keys. By default `width / heads`.
+        value_width: The width of each head's values. By default `width / heads`.
+        mlp_width: The number of hidden units in each MLP. 0 gives attention only.
+        mlp_gate: Whether to multiply the activation by a second projection, as Llama does.
+        activation: The MLP's activation: `gelu` (the tanh form), `gelu_exact`, `relu` or `silu`.
+        block: `sequential` runs attention and then the MLP. `parallel` runs both off one norm, as
+            GPT-J does, and `parallel_two_norms` off two, as GPT-NeoX does.
+        norm: The norm before attention, the MLP and the readout: `rms`, `layer` or `none`.
+        norm_epsilon: What a norm adds to the mean square before it takes the root.
+        output_norms: Whether to also normalise the outputs of attention and the MLP, as Gemma 2
+            does.
+        attention_bias: Whether attention's projections have biases.
+        mlp_bias: Whether the MLP's projections have biases.
+        readout_bias: Whether the readout has a bias.
+        tied_readout: Whether to read out through the token embeddings.
+        embedding_scale: A factor on the token embeddings.
+        residual: False drops the skip connection around attention.
+        attend_to_self: Whether a query sees its own position.
+        windows: For each layer, how many positions a query sees, counting its own, or `null` for
+            all.
+        length_scaling: Whether to multiply query i's logits by log(i + 1) / log(training length).
+        logit_cap: Squashes each attention logit x to cap * tanh(x / cap).
+        readout_cap: Squashes each output logit in the same way.
+        key_gain: A factor on the initial key weights. At 0, attention starts out uniform.
+        dropout: The rate of dropout in training, on embeddings, patterns, and the outputs of
+            attention and the MLP.
+        convolution: Adds to each embedding a learned depthwise mix of this many earlier tokens.
+        ablated_heads: Heads whose output is zero, as in `[[layer, head], ...]`.
+        frozen_heads: Heads whose weights do not train, in the same form.
+        position: The position encoding.
+    """
 
     name = "transformer"
     layers: PositiveInt = pydantic.Field(default=3, le=256)
@@ -83,23 +122,24 @@ class Transformer(Architecture):
         return dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
 
     def window(self, layer: int) -> int | None:
+        """Return how many positions a query of layer `layer` sees, or None for all."""
         return self.windows[layer] if self.windows else None
 
-    def listed(self, heads: Any, layer: int) -> Bool[Array, " head"]:
-        """Which of a layer's heads are among `heads`, which may be traced."""
+    def heads_among(self, heads: Any, layer: int) -> Bool[Array, " head"]:
+        """Return which heads of layer `layer` are among `heads`, which may be traced."""
         layers, numbers = jnp.asarray(heads, int).reshape(-1, 2).T[..., None]
         return jnp.any((layers == layer) & (numbers == jnp.arange(self.heads)[None]), axis=0)
 
-    def without_frozen(self, changes: Params) -> Params:
-        """A frozen head keeps its projections, with any keys and values that it shares."""
+    def zero_frozen(self, changes: Params) -> Params:
+        """Zero the `changes` to frozen heads' projections, and to keys and values that they share."""
         if self.frozen_heads is None:
             return changes
 
-        def kept(path: tuple, change: Array) -> Array:
+        def zeroed(path: tuple, change: Array) -> Array:
             layer, *inner = (entry.key for entry in path)
             if inner[:1] != ["attention"]:
                 return change
-            frozen = self.listed(self.frozen_heads, int(layer.removeprefix("layer_")))
+            frozen = self.heads_among(self.frozen_heads, int(layer.removeprefix("layer_")))
             if inner[1] in ("key", "value"):
                 frozen = frozen.reshape(self.key_heads or self.heads, -1).any(axis=1)
             axis = {("output", "kernel"): 0, ("position", "table"): 1}.get(tuple(inner[1:]), -1)
@@ -110,14 +150,17 @@ class Transformer(Architecture):
                 jax.lax.broadcast_in_dim(frozen, change.shape, [axis % change.ndim]), 0, change
             )
 
-        return jax.tree.map_with_path(kept, changes)
+        return jax.tree.map_with_path(zeroed, changes)
 
     def geometry(self, signature: Signature) -> Geometry:
-        query_key_width = self.query_key_width or self.width // self.heads
-        sizes = self.width, self.heads, query_key_width, signature.token_shape[0]
-        return Geometry(*sizes, signature.relation, signature.held_out_length)
+        """Return the sizes of each layer's attention, for a task with this `signature`."""
+        return signature.geometry(self.width, self.heads, self.query_key_width)
 
-    def module(self, signature: Signature, kernels: Kernels) -> nn.Module:
+    def keeps_positions(self, layer: int) -> bool:
+        return self.residual or layer == 0
+
+    def module(self, signature: Signature) -> nn.Module:
+        """Return the decoder as a Linen module, for a task with this `signature`."""
         if self.tied_readout and signature.output_size != signature.vocabulary_size:
             raise InputError("model.tied_readout needs a task whose outputs are its vocabulary.")
-        return Decoder(self, signature, kernels)
+        return Decoder(self, signature)

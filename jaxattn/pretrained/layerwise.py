@@ -18,7 +18,7 @@ from jaxattn.examples import Example
 from jaxattn.model import Edit, Model, Signature, Transformer
 from jaxattn.probes import Labelled, PlaneScores, Scores
 from jaxattn.training.compiling import Compiled, pinned_numerics
-from jaxattn.training.devices import worker_devices
+from jaxattn.training.workers import worker_devices
 
 
 def run_by_layer(

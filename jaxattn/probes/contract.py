@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import count, islice, product, takewhile
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,21 +11,33 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import PositiveInt
 
+from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import Model, Transformer
+from jaxattn.model import Attention, Model
+from jaxattn.positions import Encoding, Geometry
 from jaxattn.settings import Component
 from jaxattn.tasks import Task
 
 if TYPE_CHECKING:
     import xarray as xr
 
+_MOST_SHOWN = 32
+
 
 @jax.tree_util.register_pytree_node_class
 class Labelled:
-    """An array with named axes: `Labelled(scores, ["layer", "head"])`.
+    """An array with named axes, as probes return it. It is a pytree, so it passes through `jit`.
 
-    An axis is labelled 0, 1, ... unless `labels` has its name.
+    Args:
+        values: The array.
+        dims: A name for each of its axes.
+        labels: The labels along some of those axes, by name. The others count 0, 1, 2 and so on.
+
+    Example:
+        >>> import jaxattn, numpy as np
+        >>> jaxattn.Labelled(np.zeros((3, 2)), ["layer", "head"])
+        Labelled(layer: 3, head: 2)
     """
 
     def __init__(
@@ -53,6 +66,15 @@ class Labelled:
         coords = {dim: list(labels) for dim, labels in self.axes}
         return xr.DataArray(np.asarray(self.values), coords, self.dims)
 
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{dim}: {len(labels)}" for dim, labels in self.axes)
+        return f"Labelled({sizes or self.values})"
+
+    def _repr_html_(self) -> str:
+        cells = zip(product(*(at for _, at in self.axes)), np.ravel(self.values), strict=False)
+        rows = (dict(zip(self.dims, at, strict=True)) | {"value": value} for at, value in cells)
+        return html_table(repr(self), list(islice(rows, _MOST_SHOWN)))
+
     def tree_flatten(self) -> tuple:
         return (self.values,), self.axes
 
@@ -67,20 +89,48 @@ Measurements = Mapping[str, Labelled | Array]
 
 
 class Probe(Component):
-    """A measurement that can be recorded in training or replayed afterwards.
+    """A measurement of one model, which can be recorded in training or replayed afterwards.
+
+    A subclass defines `measure`, and its annotated fields are its settings. `check_probe` tests it.
 
     Attributes:
-        examples: How many of the evaluation examples it is given. `None` is all of them.
+        examples: How many of the evaluation examples it is given. `null` is all of them.
+
+    Example:
+        >>> import jaxattn
+        >>> class Sureness(jaxattn.Probe):
+        ...     def measure(self, model, task, examples):
+        ...         return {"top_logit": model(examples, last=1).logits.max(axis=-1).mean()}
+        >>> jaxattn.check_probe(Sureness(), jaxattn.tasks.Index(length=4))
     """
 
     examples: PositiveInt | None = None
 
     @abstractmethod
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        """Named scalars or `Labelled` arrays for one model. It runs under `jit` and `vmap`."""
+        """Measure one model. This runs under `jit` and `vmap`.
 
-    def __call__(self, model: Model, task: Task, examples: Example) -> dict[str, Labelled]:
-        """`measure`, on this probe's share of the examples, with every result labelled."""
+        Args:
+            model: The network, with its weights at one step.
+            task: The task that it was trained on.
+            examples: A batch of evaluation examples.
+
+        Returns:
+            Scalars or `Labelled` arrays, by name.
+        """
+
+    def __call__(self, model: Model, task: Task, examples: Any) -> dict[str, Labelled]:
+        """Apply `measure` to this probe's share of the examples.
+
+        Args:
+            model: A network, such as `run.model(step)`.
+            task: Its task, such as `run.member_task()`.
+            examples: A batch, such as `run.examples` or `task.batch(key, 64)`.
+
+        Returns:
+            `Labelled` arrays by name, which the figures, `save` and `as_dataset` take.
+        """
+        examples = as_batch(examples)
         if not all(map(isinstance, (model, task, examples), (Model, Task | None, Example))):
             raise InputError(
                 "A probe is called on a Model, a Task and an Example, such as task.batch(key, 64)."
@@ -91,6 +141,7 @@ class Probe(Component):
         return {name: self._labelled(name, result) for name, result in results.items()}
 
     def choose(self, examples: Example) -> Example:
+        """Return those of the `examples` that this probe measures."""
         return examples[: self.examples]
 
     def _labelled(self, name: str, result: Any) -> Labelled:
@@ -111,18 +162,50 @@ class Probe(Component):
         return result
 
 
+def as_batch(examples: Any) -> Any:
+    """Return a run's `examples` as an `Example`. Anything else is returned as it is."""
+    return (
+        jax.tree.map(jnp.asarray, examples.as_batch())
+        if hasattr(examples, "as_batch")
+        else examples
+    )
+
+
 def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch layer ..."]:
     """One site of every layer, such as `pattern`, stacked after the batch axis."""
-    layers = sum(name.endswith(f".{site}") for name in activations)
-    if not layers:
+    layers = takewhile(activations.__contains__, (f"layer_{layer}.{site}" for layer in count()))
+    arrays = [activations[name] for name in layers]
+    if not arrays:
         raise InputError(f"This model has no '{site}' activations, which the probe needs.")
-    return jnp.stack([activations[f"layer_{layer}.{site}"] for layer in range(layers)], axis=1)
-
-
-def transformer_of(model: Model, probe: Probe) -> Transformer:
-    if not isinstance(model.architecture, Transformer):
+    if len({array.shape for array in arrays}) > 1:
         raise InputError(
-            f"The probe {probe.name} needs the model `transformer`, not "
-            f"{model.architecture.name}. Choose other probes, as in evaluate.probes=[]."
+            f"The probe needs '{site}' to have one shape in all layers, and this model has "
+            f"{[array.shape[1:] for array in arrays]}. Give its layers equally many heads."
         )
-    return model.architecture
+    return jnp.stack(arrays, axis=1)
+
+
+def attention_layers(model: Model, probe: Probe) -> list[Attention]:
+    """The model's `Attention` layers, for a probe that cannot do without them."""
+    if not (layers := model.attention_layers()):
+        raise InputError(
+            f"The probe {probe.name} needs a model that is built with jaxattn.Attention, outside "
+            f"nn.scan and nn.remat, and {model.architecture.name} is not. Choose other probes, as "
+            "in evaluate.probes=[]."
+        )
+    return layers
+
+
+def shared_encoding(layers: Sequence[Attention], probe: Probe) -> tuple[Encoding, Geometry]:
+    """The encoding and geometry of all layers, for a probe whose axes follow from them."""
+    kinds = [(attention.encoding, attention.geometry) for attention in layers]
+    try:
+        is_shared = kinds.count(kinds[0]) == len(kinds)
+    except jax.errors.TracerBoolConversionError:  # They differ in which traced number they hold.
+        is_shared = False
+    if not is_shared:
+        raise InputError(
+            f"The probe {probe.name} needs one encoding and one geometry in all layers. Give each "
+            "Attention the same, or choose another probe."
+        )
+    return kinds[0]

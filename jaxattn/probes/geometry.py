@@ -8,7 +8,14 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.positions import Pairs, RoPE
-from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
+from jaxattn.probes.contract import (
+    Labelled,
+    Measurements,
+    Probe,
+    attention_layers,
+    by_layer,
+    shared_encoding,
+)
 from jaxattn.probes.sites import at_queries, may_be_padded, unpadded
 from jaxattn.tasks import Task
 
@@ -24,22 +31,23 @@ def discrepancy(logits: Float[Array, "*axes key"]) -> Float[Array, "*axes"]:
 
 
 class Discrepancy(Probe):
-    """Each head's mean `discrepancy` over the keys that the query sees.
+    """How far each head's top attention logit stands above the next, at the query.
 
-    `worst_discrepancy` is the least over the examples.
+    A wide gap keeps attention sharp on longer inputs. `discrepancy` is its mean over the examples,
+    and `worst_discrepancy` the least. Only the keys that the query sees count.
     """
 
     name = "discrepancy"
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        transformer_of(model, self)
+        layers = attention_layers(model, self)
 
         def gaps(batch: Example) -> Array:
             activations = model(batch, last=None if may_be_padded(batch) else 1).activations
             logits = by_layer(at_queries(activations, batch), "logits")
             pairs = Pairs.of(batch.query_positions(), jnp.arange(logits.shape[-1]))
-            by_key = [block.attention.visible(pairs)[0] for block in model.module.layer]
+            by_key = [attention.visible(pairs)[0] for attention in layers]
             visible = jnp.stack(by_key, axis=1)[:, :, None]
             top = logits.max(axis=-1, keepdims=True, where=visible, initial=-jnp.inf)
             return discrepancy(jnp.where(visible, logits, top))
@@ -52,19 +60,19 @@ class Discrepancy(Probe):
 
 
 class QueriesAndKeys(Probe):
-    """The `rotated_query` and each `rotated_key` up to it, as points in each RoPE plane."""
+    """The query and the keys of a few examples, as points in each plane that RoPE turns.
+
+    It gives `rotated_query`, and `rotated_key` for each position up to the query.
+    """
 
     name = "queries_and_keys"
     examples: PositiveInt | None = 4
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        encoding = transformer_of(model, self).position
+        encoding, geometry = shared_encoding(attention_layers(model, self), self)
         if not isinstance(encoding, RoPE):
             raise InputError(f"queries_and_keys needs RoPE, and this member has {encoding.name}.")
-        activations, planes = (
-            model(examples).activations,
-            encoding.plane_features(model.module.geometry),
-        )
+        activations, planes = model(examples).activations, encoding.plane_features(geometry)
         queries = by_layer(at_queries(activations, examples), "rotated_query")[..., planes]
         keys = by_layer(activations, "rotated_key")[..., planes]
         keys = jnp.where(unpadded(examples)[:, None, :, None, None, None], keys, jnp.nan)

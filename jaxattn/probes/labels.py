@@ -8,14 +8,15 @@ from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.positions import Pairs
 from jaxattn.positions.relative import LabelledEncoding
-from jaxattn.probes.contract import Labelled, Measurements, Probe, transformer_of
+from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, shared_encoding
 from jaxattn.tasks import Task
 
 
 class Labels(Probe):
-    """Each pair's heaviest `label` on the first example, and the `label_weight` of each `row`.
+    """Which row of its table RPE, IPE or LBPE gives to each query and key of the first example.
 
-    Only LBPE has weights between 0 and 1. Both are NaN where the key follows the query.
+    `label` is the heaviest row, and `label_weight` the weight of each `row`. Only LBPE has
+    weights between 0 and 1. Both are NaN where the key follows the query.
     """
 
     name = "labels"
@@ -25,14 +26,15 @@ class Labels(Probe):
         return {"examples": "the probe labels, which reads the first"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        settings = transformer_of(model, self)
-        if not isinstance(encoding := settings.position, LabelledEncoding):
+        layers = attention_layers(model, self)
+        encoding, geometry = shared_encoding(layers, self)
+        if not isinstance(encoding, LabelledEncoding):
             raise InputError(f"labels needs rpe, ipe or lbpe, and this member has {encoding.name}.")
-        at, geometry = jnp.arange(examples.tokens.shape[1]), settings.geometry(model.signature)
+        at = jnp.arange(examples.tokens.shape[1])
         pairs = Pairs.of(at, at, examples[:1].scale)
-        layers = (model.params[f"layer_{layer}"]["attention"] for layer in range(settings.layers))
+        tables = (dict(attention.variables["params"]["position"]) for attention in layers)
         weights = jnp.concatenate(
-            [encoding.label_weights(one["position"], pairs, geometry) for one in layers]
+            [encoding.label_weights(table, pairs, geometry) for table in tables]
         )
         is_seen, axes = pairs.key <= pairs.query, ["layer", "query", "key"]
         return {

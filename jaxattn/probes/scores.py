@@ -1,7 +1,7 @@
 """Positional and symbolic scores of whole heads, and of each RoPE plane."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,22 +14,32 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import Edit, Model
-from jaxattn.model.activations import BY_QUERY_AND_KEY
+from jaxattn.model import BY_QUERY_AND_KEY, Attention, Edit, Model
 from jaxattn.positions import RoPE
-from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer, transformer_of
+from jaxattn.probes.contract import (
+    Labelled,
+    Measurements,
+    Probe,
+    as_batch,
+    attention_layers,
+    by_layer,
+    shared_encoding,
+)
 from jaxattn.probes.sites import may_be_padded
+from jaxattn.probes.slots import QueryRow
 from jaxattn.probes.swaps import Spans, swap_scores
 from jaxattn.tasks import Task
 
 
 class _SwapProbe(Probe):
-    """
+    """A probe that asks what becomes of a query's attention when two earlier slots are swapped.
+
     Attributes:
-        temperature: Small values put all the weight on the most unequal pair of slots.
+        temperature: How the pairs of slots are weighted. Small values put all the weight on the
+            pair whose attention differs most.
         query: The position whose attention is scored. Negative values count back from
             each example's last answer, which is -1.
-        fixed_prefix: Leading tokens that are never swapped.
+        fixed_prefix: The number of leading tokens that are never swapped.
         block_size: Swap blocks of this many tokens, the last of which may be shorter, or blocks of
             these sizes.
     """
@@ -41,31 +51,42 @@ class _SwapProbe(Probe):
     block_size: PositiveInt | tuple[PositiveInt, ...] = 1
 
     @abstractmethod
-    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
+    def _per_example(
+        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
         """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         return self.of(model, examples)
 
-    def of(self, model: Model, examples: Example) -> dict[str, Labelled]:
-        """Scores need no task."""
+    def of(self, model: Model, examples: Any) -> dict[str, Labelled]:
+        """Score a model without a task.
+
+        Args:
+            model: A network that is built with `Attention`.
+            examples: A batch, all of which is used.
+
+        Returns:
+            `Labelled` arrays by name, over layer and head.
+        """
+        layers, examples = attention_layers(model, self), as_batch(examples)
         self._require_visible(model.edits)
         longest = self.blocks(examples.tokens.shape[1])
 
         def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
             (last,) = example[None].query_positions()
             blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
-            results = self._per_example(model, example[None], blocks)
-            has_pair = self._swappable(model, blocks).sum(axis=-1).min() >= 2
+            results = self._per_example(model, layers, example[None], blocks)
+            has_pair = _swappable(layers, blocks).sum(axis=-1).min() >= 2
             return {name: one[0] for name, one in results.items()}, has_pair & (self.query <= last)
 
         def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
             if may_be_padded(batch):
                 return jax.vmap(of_one)(batch)
-            return self._per_example(model, batch, longest), jnp.ones(len(batch), bool)
+            return self._per_example(model, layers, batch, longest), jnp.ones(len(batch), bool)
 
-        if self._swappable(model, longest).sum(axis=-1).min() < 2:
-            narrowest = min(filter(None, transformer_of(model, self).windows or ()))
+        if _swappable(layers, longest).sum(axis=-1).min() < 2:
+            narrowest = min(filter(None, (attention.window for attention in layers)))
             raise InputError(
                 f"A window of {narrowest} tokens holds fewer than two blocks to swap. Use smaller "
                 "blocks."
@@ -91,6 +112,7 @@ class _SwapProbe(Probe):
         return BY_QUERY_AND_KEY
 
     def blocks(self, length: int) -> Spans:
+        """Return the slots or blocks that are swapped in an input of this `length`."""
         query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
         if isinstance(self.block_size, int):
             edges = [*range(start, query, self.block_size), query]
@@ -105,24 +127,22 @@ class _SwapProbe(Probe):
             raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
         return Spans(tuple(edges), query)
 
-    def _swappable(
-        self, model: Model, blocks: Spans
-    ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
-        """The blocks that lie before the query, and wholly inside each layer's window."""
-        settings = transformer_of(model, self)
-        reach = np.array([settings.window(layer) or np.inf for layer in range(settings.layers)])
-        distances = blocks.query - np.array([blocks.edges[:-1]])
-        return ((distances > 0) & (distances < reach[:, None]))[None, :, None]
 
-
-def _of_each_layer(model: Model, method: Callable, activations: dict, *arguments: Any) -> Any:
-    layers = range(model.module.settings.layers)
-    each = [method(activations, layer, *arguments) for layer in layers]
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=1), *each)
+def _swappable(
+    layers: list[Attention], blocks: Spans
+) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
+    """The blocks that lie before the query, and wholly inside each layer's window."""
+    reach = np.array([attention.window or np.inf for attention in layers])
+    distances = blocks.query - np.array([blocks.edges[:-1]])
+    return ((distances > 0) & (distances < reach[:, None]))[None, :, None]
 
 
 class Scores(_SwapProbe):
-    """Each head's `positional` and `symbolic` score, averaged over examples.
+    """Whether each head attends by position or by symbol (Urrutia et al., 2511.11579).
+
+    Swap two tokens before the query. If the head's attention stays on the same positions, its
+    `positional` score is 1. If it follows the tokens, its `symbolic` score is 1. Both are averaged
+    over pairs of positions and over examples.
 
     A head that looks only at itself gets arbitrary scores, so it also gives the `entropy` of the
     query's attention in nats, and its `swappable_attention`: the share on the slots that move.
@@ -131,6 +151,14 @@ class Scores(_SwapProbe):
     Attributes:
         level: `layer` swaps the hidden vectors that enter each layer, in closed form. `input` swaps
             the tokens and reruns the whole model, once for each pair.
+
+    Example:
+        >>> import jax, jaxattn
+        >>> task = jaxattn.tasks.Index(length=4)
+        >>> model, examples = jaxattn.theory.index_head(task), task.batch(jax.random.key(0), 8)
+        >>> scores = jaxattn.probes.Scores()(model, task, examples)
+        >>> round(scores["positional"].values.item(), 2)
+        1.0
     """
 
     name = "scores"
@@ -139,13 +167,17 @@ class Scores(_SwapProbe):
     def _sites_past_the_formula(self) -> tuple[str, ...]:
         return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
 
-    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
-        swappable, query = self._swappable(model, blocks), blocks.query
+    def _per_example(
+        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        swappable, query = _swappable(layers, blocks), blocks.query
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
-            arguments = activations, blocks.edges[-1], query, batch.scale, model.edits
-            moved = blocks.moved(_of_each_layer(model, model.module.slot_logits, *arguments))
+            rows = QueryRow.in_each_layer(
+                model, layers, batch, activations, query, blocks.edges[-1]
+            )
+            moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
         else:
             moved = _moved_at_input(model, batch, blocks)
         means = blocks.mean(attention)
@@ -166,7 +198,7 @@ class Scores(_SwapProbe):
 def _moved_at_input(
     model: Model, batch: Example, blocks: Spans
 ) -> Float[Array, "batch layer head token block"]:
-    """`Blocks.moved`, from reruns. Scores only compare logits that come from the same rerun."""
+    """`Spans.moved`, from reruns. Scores only compare logits that come from the same rerun."""
     length, query = batch.tokens.shape[1], blocks.query
     pairs = np.transpose(np.triu_indices(len(blocks), k=1))
     swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(jnp.asarray(pairs))
@@ -192,20 +224,29 @@ class PlaneScores(_SwapProbe):
 
     name = "plane_scores"
 
-    def of(self, model: Model, examples: Example) -> dict[str, Labelled]:
-        results, encoding = super().of(model, examples), transformer_of(model, self).position
+    def of(self, model: Model, examples: Any) -> dict[str, Labelled]:
+        encoding, geometry = shared_encoding(attention_layers(model, self), self)
+        results = super().of(model, examples)
         if isinstance(encoding, RoPE):
-            angles = encoding.plane_angles(model.module.geometry)
+            angles = encoding.plane_angles(geometry)
             results["plane_angle"] = Labelled(angles, ["plane"])
         return results
 
-    def _per_example(self, model: Model, batch: Example, blocks: Spans) -> dict[str, Array]:
-        swappable, module = self._swappable(model, blocks), model.module
-        shared = model(batch).activations, blocks.edges[-1], blocks.query, batch.scale
+    def _per_example(
+        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        swappable, activations = _swappable(layers, blocks), model(batch).activations
+        rows = QueryRow.in_each_layer(
+            model, layers, batch, activations, blocks.query, blocks.edges[-1]
+        )
 
         def score(features: Int[Array, " kept"]) -> dict[str, Array]:
-            logits = _of_each_layer(model, module.slot_logits, *shared, model.edits, features)
-            attention, spread = _of_each_layer(model, module.attention_row, *shared, features)
+            each = [
+                (row.slot_logits(features), *row.attention_and_spread(features)) for row in rows
+            ]
+            logits, attention, spread = (
+                jnp.stack(arrays, axis=1) for arrays in zip(*each, strict=True)
+            )
             positional, symbolic = swap_scores(
                 blocks.pooled(blocks.moved(logits)),
                 blocks.mean(attention),
@@ -214,10 +255,10 @@ class PlaneScores(_SwapProbe):
             )
             return {"positional": positional, "symbolic": symbolic, "share": spread}
 
-        encoding, results = module.settings.position, {}
-        unrotated, total = np.arange(module.geometry.query_key_width), jnp.float32(1e-30)
+        (encoding, geometry), results = shared_encoding(layers, self), {}
+        unrotated, total = np.arange(geometry.query_key_width), jnp.float32(1e-30)
         if isinstance(encoding, RoPE):
-            planes = encoding.plane_features(module.geometry)
+            planes = encoding.plane_features(geometry)
             unrotated = np.setdiff1d(unrotated, planes)
             for name, values in jax.lax.map(score, planes).items():
                 results[f"plane_{name}"] = jnp.moveaxis(values, 0, -1)

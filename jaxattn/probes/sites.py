@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.examples import Example
-from jaxattn.model.activations import BY_QUERY_AND_KEY
+from jaxattn.model import BY_QUERY_AND_KEY
 
 Axis = Literal["head", "position", "role"]
 

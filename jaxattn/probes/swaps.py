@@ -37,9 +37,9 @@ def swap_scores(
     )
 
 
-def _second_component(lead: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
-    """Of the unit vector along (1, exp lead), without overflow."""
-    return jnp.sqrt(jax.nn.sigmoid(2 * lead))
+def _second_component(gap: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
+    """The second component of the unit vector along (1, exp(gap)), computed without overflow."""
+    return jnp.sqrt(jax.nn.sigmoid(2 * gap))
 
 
 def _pair_weights(
@@ -52,13 +52,13 @@ def _pair_weights(
     most = attention.max(axis=-1, where=counted, initial=-jnp.inf)
     widest = most - attention.min(axis=-1, where=counted, initial=jnp.inf)
     gaps = jnp.abs(attention[..., None, :] - attention[..., :, None])
-    apart = ~np.eye(gaps.shape[-1], dtype=bool)[(None,) * (gaps.ndim - 2)]
-    is_pair = counted[..., None, :] & counted[..., :, None] & apart
+    is_distinct = ~np.eye(gaps.shape[-1], dtype=bool)[(None,) * (gaps.ndim - 2)]
+    is_pair = counted[..., None, :] & counted[..., :, None] & is_distinct
     return jnp.where(is_pair, jnp.exp((gaps - widest[..., None, None]) / temperature), 0)
 
 
 def _sum_of_pairs(terms: Float[Array, "*axes slot slot"]) -> Float[Array, "*axes"]:
-    """As a product, which a CPU vectorises."""
+    """Sum over both slots by a dot product, which a CPU vectorises."""
     flat = jax.lax.collapse(terms, -2)
     return jnp.dot(flat, jnp.ones(flat.shape[-1], flat.dtype), precision="highest")
 

@@ -9,6 +9,7 @@ import pydantic
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from jaxattn.errors import InputError, suggest
+from jaxattn.settings.descriptions import describe_fields
 
 if TYPE_CHECKING:
     from pydantic._internal._model_construction import ModelMetaclass
@@ -38,6 +39,7 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        describe_fields(cls)
         for name, field in cls.model_fields.items():
             if mutable := {dict, list, set} & set(_leaf_types(field.annotation)):
                 raise InputError(
@@ -76,17 +78,17 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting as plain data, in the form that a settings file takes."""
+        """Return every setting as plain data, in the form that a settings file takes."""
         return {name: _plain(value) for name, value in self}
 
     def written(self) -> dict[str, Any]:
-        """Only what differs from the defaults, so that the rest may follow later changes."""
+        """Return the settings that differ from their defaults, so the rest can follow changes."""
         fields = type(self).model_fields
         defaults = {name: fields[name].get_default(call_default_factory=True) for name in fields}
         return {name: _written(value) for name, value in self if value != defaults[name]}
 
     def idle(self) -> dict[str, str]:
-        """The settings that others leave without any effect, each with the setting that does so."""
+        """Return the settings that others leave without effect, each with the one that does so."""
         return {}
 
 
@@ -186,10 +188,15 @@ def sections(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Settin
     """`settings` and all the sections inside it, each with the prefix of its dotted keys."""
     yield prefix, settings
     for name, value in settings:
-        listed = enumerate(value) if isinstance(value, tuple) else ()
-        for key, inner in [(name, value), *((f"{name}.{at}", item) for at, item in listed)]:
-            if isinstance(inner, Settings):
-                yield from sections(inner, f"{prefix}{key}.")
+        for key, inner in subsections(name, value):
+            yield from sections(inner, f"{prefix}{key}.")
+
+
+def subsections(name: str, value: Any) -> list[tuple[str, Settings]]:
+    """The setting `name` if it is a section, or the sections that it lists, as `name.0` and on."""
+    listed = enumerate(value) if isinstance(value, tuple) else ()
+    named = [(name, value), *((f"{name}.{at}", item) for at, item in listed)]
+    return [(key, inner) for key, inner in named if isinstance(inner, Settings)]
 
 
 def _dotted(location: tuple[int | str, ...]) -> str:

@@ -1,5 +1,6 @@
 """Nested settings as one flat mapping from dotted keys, and back."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -54,13 +55,32 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 
 def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """The value or section at a dotted key."""
+    """The value or section at a dotted key, in which a number picks an item of a list."""
     found: Any = nested
     for name in key.split("."):
+        if isinstance(found, list):
+            found = dict(enumerate(found))
+        elif isinstance(found, str):  # `schedule: cosine` is short for `schedule: {name: cosine}`.
+            found = {"name": found}
         if not isinstance(found, Mapping):
             return default
         found = {str(k).lower(): v for k, v in found.items()}.get(name, default)
     return found
+
+
+def into_lists(flat: Flat) -> Flat:
+    """Move each value whose key is like `train.penalties.0.weight` into the list that it indexes."""
+    indexed = {key: match for key in flat if (match := re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key))}
+    moved = {key: value for key, value in flat.items() if key not in indexed}
+    for key, match in indexed.items():
+        name, index, inner = match[1], int(match[2]), match[3]
+        items = moved.get(name)
+        if not isinstance(items, list | tuple) or index >= len(items):
+            raise InputError(f"{key}: {name} lists no item {index}. List it; items count from 0.")
+        item = items[index].written() if isinstance(items[index], Settings) else items[index]
+        item = flatten(item if isinstance(item, Mapping) else {"name": item}) | {inner: flat[key]}
+        moved[name] = [*items[:index], nest(item), *items[index + 1 :]]
+    return moved
 
 
 def agree(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:

@@ -6,12 +6,16 @@ from jaxattn.settings.base import Settings
 
 
 class PhaseRules(Settings):
-    """
+    """The thresholds that divide a member's training into phases.
+
     Attributes:
-        systematic: Least accuracy on the examples that no heuristic gets right.
-        heuristic: Least agreement with a heuristic on its conflict set.
-        chance_margin: Most accuracy above the task's chance level.
-        hold: Evaluations running for which a phase must hold.
+        systematic: A member is `systematic` from this accuracy on the examples that no heuristic
+            gets right.
+        heuristic: A member follows a heuristic if it gives this share of that heuristic's wrong
+            answers.
+        chance_margin: A member is at `chance` up to this much accuracy above the task's chance
+            level.
+        hold: A phase counts once it has held for this many evaluations in a row.
         purity: A pure head has one score within this of 1, the other within this of 0, and at
             least this share of its attention on the slots that the scores swap.
     """

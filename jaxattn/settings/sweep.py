@@ -6,12 +6,13 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Self
+from types import NoneType, UnionType
+from typing import Any, Generic, Self, Union, get_args, get_origin
 
 from jaxattn.errors import InputError
 from jaxattn.settings.base import Settings, SettingsT, UnknownKeysError, validate
 from jaxattn.settings.components import CodePolicy, Component
-from jaxattn.settings.keys import Flat, flatten, look_up, nest
+from jaxattn.settings.keys import Flat, flatten, into_lists, look_up, nest
 
 MAX_MEMBERS = 4096
 
@@ -108,8 +109,12 @@ def _section_type(kind: type[Settings], key: str) -> type[Settings] | None:
     name, _, rest = key.partition(".")
     for owner in [kind, *kind.__subclasses__()]:
         annotation = getattr(owner.model_fields.get(name), "annotation", None)
-        if isinstance(annotation, type) and issubclass(annotation, Settings):
-            return _section_type(annotation, rest) if rest else annotation
+        is_union = get_origin(annotation) in (Union, UnionType) and NoneType not in get_args(
+            annotation
+        )
+        for choice in get_args(annotation) if is_union else [annotation]:
+            if isinstance(choice, type) and issubclass(choice, Settings):
+                return _section_type(choice, rest) if rest else choice
     return None
 
 
@@ -178,7 +183,7 @@ class _Resolver(Generic[SettingsT]):
         flat = overlay.values | _spell_out(self.kind, flatten(choice))
         while True:
             try:
-                member = validate(self.kind, nest(flat), self.policy)
+                member = validate(self.kind, nest(into_lists(flat)), self.policy)
             except UnknownKeysError as error:
                 unknown = {
                     key: message
@@ -233,5 +238,7 @@ def _restate(
         or all(look_up(member, key, value) == value or key in choice for choice, member in resolved)
     }
     first = flatten(resolved[0][1])
-    stated |= {key: first[key] for key in swept if key in first and key not in stated}
+    for key in swept:
+        if key in first and not any(f"{other}.".startswith(f"{key}.") for other in stated):
+            stated[key] = first[key]
     return nest(stated) | {"sweep": products[0] if len(products) == 1 else products}

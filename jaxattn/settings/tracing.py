@@ -2,47 +2,60 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from jaxattn.errors import InputError
-from jaxattn.settings.base import Settings, SettingsT, validate
+from jaxattn.settings.base import Settings, SettingsT, sections, subsections, validate
+from jaxattn.settings.keys import nest
 
-_TRACED = "jaxattn.traced"
+_TRACED, _HOST_ONLY, _STATIC = "jaxattn.traced", "jaxattn.host_only", "jaxattn.static"
 _T = TypeVar("_T")
 
 Traced = Annotated[_T, _TRACED]
 """Marks a numeric setting, as in `base: Traced[float]`, that compiled code sees as a JAX scalar
 or array. Use it in arithmetic only, never in a Python `if` or a shape."""
 
+HostOnly = Annotated[_T, _HOST_ONLY]
+"""Marks a setting or section that compiled code never reads, such as the length of a run."""
+
+Static = Annotated[_T, _STATIC]
+"""Marks a section that is compiled in as it stands, whatever marks its own settings have."""
+
 
 def traced_numbers(settings: Settings) -> dict[str, np.ndarray]:
     """The traced settings that have a value, by dotted key, as 32-bit arrays."""
-    arrays = {key: np.asarray(value) for key, value in _traced(settings, "")}
+    arrays = {key: np.asarray(value) for key, value in _marked(settings, _TRACED)}
     return {
         key: array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
         for key, array in arrays.items()
     }
 
 
-def _traced(settings: Settings, prefix: str) -> Iterator[tuple[str, Any]]:
+def host_only_keys(settings: Settings) -> list[str]:
+    """The dotted keys of the settings and sections that are marked `HostOnly`."""
+    return [key for key, _ in _marked(settings, _HOST_ONLY)]
+
+
+def _marked(settings: Settings, mark: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, field in type(settings).model_fields.items():
         value = getattr(settings, name)
-        if isinstance(value, Settings):
-            yield from _traced(value, f"{prefix}{name}.")
-        elif _TRACED in field.metadata and value is not None:
+        if mark in field.metadata and value is not None:
             yield prefix + name, value
+        elif _STATIC not in field.metadata:
+            for key, inner in subsections(name, value):
+                yield from _marked(inner, mark, f"{prefix}{key}.")
 
 
 def check_rounding(members: Sequence[Settings]) -> None:
     """Refuse a number that is out of its range as a float32, and warn of two that become one."""
     seen: dict[tuple[str, bytes], Any] = {}
     for member in members:
+        by_prefix = dict(sections(member))
         for key, rounded in traced_numbers(member).items():
-            *path, name = key.split(".")
-            section = reduce(getattr, path, member)
+            name = key.rpartition(".")[2]
+            section = by_prefix[key.removesuffix(name)]
             value = getattr(section, name)
             if (key, rounded.tobytes()) not in seen:
                 _require_valid(section, key, value, rounded)
@@ -69,12 +82,13 @@ def _require_valid(section: Settings, key: str, value: Any, traced: np.ndarray) 
 
 def with_numbers(settings: SettingsT, numbers: Mapping[str, Any]) -> SettingsT:
     """A copy that holds `numbers`, which may be tracers, at their dotted keys."""
-    changes = {key: value for key, value in numbers.items() if "." not in key}
-    for section in {key.partition(".")[0] for key in numbers if "." in key}:
-        inner = {
-            key.partition(".")[2]: value
-            for key, value in numbers.items()
-            if key.startswith(section + ".")
-        }
-        changes[section] = with_numbers(getattr(settings, section), inner)
-    return settings.model_copy(update=changes)
+    return _replaced(settings, nest(dict(numbers)))
+
+
+def _replaced(value: Any, changes: Any) -> Any:
+    if not isinstance(changes, dict):
+        return changes
+    if isinstance(value, tuple):
+        return tuple(_replaced(item, changes.get(str(at), {})) for at, item in enumerate(value))
+    update = {name: _replaced(getattr(value, name), inner) for name, inner in changes.items()}
+    return value.model_copy(update=update)

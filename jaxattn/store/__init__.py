@@ -1,1 +1,29 @@
-"""The run folder, as docs/format.md sets it out. Reading it needs neither JAX nor Orbax."""
+"""The run folder: its manifest, blocks, evaluation sets and locks. Reading it needs no JAX."""
+
+from jaxattn.store.blocks import Arrays, Block, Contents, GroupFolder, State
+from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.folder import RunFolder
+from jaxattn.store.locks import busy, writing
+from jaxattn.store.manifest import GroupRecord, Manifest, Member, Origin, describe_environment
+from jaxattn.store.shards import WHOLE, Shard
+from jaxattn.store.tables import Table
+
+__all__ = [
+    "WHOLE",
+    "Arrays",
+    "Block",
+    "Contents",
+    "EvaluationSet",
+    "GroupFolder",
+    "GroupRecord",
+    "Manifest",
+    "Member",
+    "Origin",
+    "RunFolder",
+    "Shard",
+    "State",
+    "Table",
+    "busy",
+    "describe_environment",
+    "writing",
+]

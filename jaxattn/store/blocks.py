@@ -28,14 +28,14 @@ class State(NamedTuple):
     """All that training needs to go on. Arrays are named by dotted path; members come first."""
 
     params: Arrays
-    optimizer: Arrays
+    opt_state: Arrays
 
 
 class Contents(NamedTuple):
     params: Table  # Of the stored steps.
     log: Table  # Of every step, with the checksum of its parameters.
     evaluations: Table
-    optimizer: Arrays  # After the last step.
+    opt_state: Arrays  # After the last step.
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class Block:
         index = self._index()
         lanes = range(index["members"])
         params = {name: rows[0] for name, rows in self.params([self.last], lanes).values.items()}
-        optimizer = self._read("optimizer", index["optimizer"], ...)
-        if optimizer:
-            self._verify(optimizer, index["optimizer_checksum"])
-        return State(params, optimizer)
+        opt_state = self._read("optimizer", index["optimizer"], ...)
+        if opt_state:
+            self._verify(opt_state, index["optimizer_checksum"])
+        return State(params, opt_state)
 
     def _index(self) -> dict:
         with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, _):
@@ -142,7 +142,7 @@ class GroupFolder:
             return Table.join(tables)
 
     def write(self, contents: Contents, kept: bool = False) -> None:
-        params, log, evaluations, optimizer = contents
+        params, log, evaluations, opt_state = contents
         name = f"{log.steps[0]:07d}-{log.steps[-1]:07d}"
         if kept:
             name += f"-kept-{checksum({'steps': params.steps.astype(np.int32)}):08x}"
@@ -153,14 +153,14 @@ class GroupFolder:
             "members": log.values["checksum"].shape[1],
             "stored_steps": params.steps.tolist(),
             "params": list(params.values),
-            "optimizer": list(optimizer),
-            "optimizer_checksum": int(checksum(optimizer)) if optimizer else None,
+            "optimizer": list(opt_state),
+            "optimizer_checksum": int(checksum(opt_state)) if opt_state else None,
             "log": log_index,
             "evaluations": evaluations_index,
         }
         with atomically(self.path / name) as scratch:
             scratch.mkdir()
-            tree = {"params": nest(params.values), "optimizer": nest(optimizer)}
+            tree = {"params": nest(params.values), "optimizer": nest(opt_state)}
             write_checkpoint(scratch / "state", tree)
             write_arrays(scratch / "record.npz", index, log_arrays | evaluations_arrays)
 

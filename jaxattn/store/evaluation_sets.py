@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxattn.errors import StorageError
 from jaxattn.settings.keys import agree
 from jaxattn.store.files import atomically, open_arrays, reading, write_arrays
+
+if TYPE_CHECKING:
+    from jaxattn.examples import Example
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +36,12 @@ class EvaluationSet(Sequence[str]):
 
     def __repr__(self) -> str:
         return "\n".join([f"{len(self)} evaluation examples, such as:", *self.text[:5]])
+
+    def as_batch(self) -> "Example":
+        """Return the same examples as the batch that models and probes take."""
+        from jaxattn.examples import Example  # It needs JAX, which reading a run does not.
+
+        return Example(**{name: getattr(self, name) for name in Example.__dataclass_fields__})
 
     def arrays(self) -> dict[str, np.ndarray]:
         plain = {name: getattr(self, name) for name in ("tokens", "answer", "mask", "scale")}

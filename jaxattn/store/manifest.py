@@ -36,7 +36,7 @@ class Member(_Record):
         return {"task": self.settings["task"], "evaluate": evaluate}
 
 
-class Group(_Record):
+class GroupRecord(_Record):
     """Members that train under one vmap, which is padded to `size` lanes."""
 
     members: list[int]
@@ -56,7 +56,7 @@ class Manifest(_Record):
     settings: dict[str, Any] = {}
     swept_keys: list[str] = []
     members: list[Member] = []
-    groups: list[Group] = []
+    groups: list[GroupRecord] = []
     origin: Origin | None = None
     environments: list[dict[str, str]] = []
 

@@ -14,8 +14,8 @@ import pydantic
 
 import jaxattn
 from jaxattn.analysis.timeline import Timeline, describe_settings
-from jaxattn.api.progress import Reporter
 from jaxattn.store.files import atomically
+from jaxattn.training.progress import Reporter
 
 if TYPE_CHECKING:
     import xarray as xr

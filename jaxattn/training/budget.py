@@ -10,9 +10,8 @@ import psutil
 from rich.filesize import decimal
 
 from jaxattn.errors import InputError
-from jaxattn.training.cohort import Cohort
-from jaxattn.training.compiling import Compiled
-from jaxattn.training.family import size_in_bytes
+from jaxattn.training.compiling import Compiled, size_in_bytes
+from jaxattn.training.group import Group
 from jaxattn.training.memory import available_memory, require_memory
 from jaxattn.training.workers import in_parallel
 
@@ -23,32 +22,32 @@ _EXAMPLE_BYTES = 3  # Per token, compressed, with its text.
 _RUNTIME_BYTES = 150 * 10**6  # Orbax, the plotting library and their threads, loaded later.
 
 
-def disk_bytes(cohorts: Sequence[Cohort], every: int | None = None, todo: bool = False) -> int:
+def disk_bytes(groups: Sequence[Group], every: int | None = None, todo: bool = False) -> int:
     """The size of the whole run or of what is still `todo`, under its own `every` or another."""
-    total = sum(_group_bytes(cohort, every, todo) for cohort in cohorts)
+    total = sum(_group_bytes(group, every, todo) for group in groups)
     sets = {
-        cohort.config.evaluation_key(): math.prod(cohort.program.family.example_shapes.tokens.shape)
-        for cohort in cohorts
+        group.config.evaluation_key(): math.prod(group.family.example_shapes.tokens.shape)
+        for group in groups
     }
     return total + (0 if todo else _EXAMPLE_BYTES * sum(sets.values()))
 
 
-def _group_bytes(cohort: Cohort, every: int | None, todo: bool) -> int:
-    config, program, members = cohort.config, cohort.program, len(cohort.members)
-    state, every = program.family.state, every or config.checkpoint.every
-    length, last_step = cohort.block_length(every), config.train.steps
+def _group_bytes(group: Group, every: int | None, todo: bool) -> int:
+    config, members = group.config, len(group.members)
+    state, every = group.family.state, every or config.checkpoint.every
+    length, last_step = group.block_length(every), config.train.steps
     block = _BLOCK_OVERHEAD + _ARRAY_OVERHEAD * sum(map(len, state))
-    block += members * size_in_bytes(state.optimizer)
-    evaluated = config.evaluate.steps(cohort.first_step, last_step)
+    block += members * size_in_bytes(state.opt_state)
+    evaluated = config.evaluate.steps(group.first_step, last_step)
 
     total = 0.0
-    for first, last in cohort.gaps() if todo else [(cohort.first_step, last_step)]:
-        ends = {last, first} if first == cohort.first_step else {last}
+    for first, last in group.gaps() if todo else [(group.first_step, last_step)]:
+        ends = {last, first} if first == group.first_step else {last}
         blocks = _multiples(length, first, last) + sum(end % length > 0 for end in ends)
         stored = _multiples(every, first, last) + sum(end % every > 0 for end in ends)
         evaluations = sum(first <= step <= last for step in evaluated)
-        per_member = stored * program.family.param_bytes + (last - first + 1) * _LOG_BYTES
-        total += blocks * block + members * (per_member + evaluations * _evaluation_bytes(cohort))
+        per_member = stored * group.family.param_bytes + (last - first + 1) * _LOG_BYTES
+        total += blocks * block + members * (per_member + evaluations * _evaluation_bytes(group))
     return round(total)
 
 
@@ -56,21 +55,20 @@ def _multiples(of: int, first: int, last: int) -> int:
     return last // of - (first - 1) // of
 
 
-def _evaluation_bytes(cohort: Cohort) -> float:
-    program = cohort.program
-    results = program.measurer(program.recorded_probes).result_shapes().values()
+def _evaluation_bytes(group: Group) -> float:
+    results = group.measurer().result_shapes().values()
     # Booleans compress to little more than a bit each.
     sizes = (size_in_bytes(got) / (7 if got.values.dtype == bool else 1) for got in results)
-    return sum(sizes) / program.size
+    return sum(sizes) / group.width
 
 
-def require_disk(cohorts: Sequence[Cohort], near: Path) -> None:
-    free, needed = shutil.disk_usage(near).free, disk_bytes(cohorts, todo=True)
+def require_disk(groups: Sequence[Group], near: Path) -> None:
+    free, needed = shutil.disk_usage(near).free, disk_bytes(groups, todo=True)
     if needed <= free:
         return
-    longest = max(cohort.config.train.steps for cohort in cohorts)
+    longest = max(group.config.train.steps for group in groups)
     rounds = (lead * 10**power for power in range(len(str(longest)) + 1) for lead in (1, 2, 5))
-    fitting = next((k for k in rounds if disk_bytes(cohorts, every=k) <= 0.9 * free), None)
+    fitting = next((k for k in rounds if disk_bytes(groups, every=k) <= 0.9 * free), None)
     mend = f"A new run would fit with checkpoint.every={fitting}."
     raise InputError(
         f"This run needs {decimal(needed)} of disk and {near} has {decimal(free)} free. "
@@ -78,41 +76,40 @@ def require_disk(cohorts: Sequence[Cohort], near: Path) -> None:
     )
 
 
-def require_room_for_weights(cohorts: Sequence[Cohort]) -> None:
+def require_room_for_weights(groups: Sequence[Group]) -> None:
     """A quick refusal, before anything is compiled or allocated."""
-    needed = max(2 * c.program.size * size_in_bytes(c.program.family.state) for c in cohorts)
+    needed = max(2 * c.width * size_in_bytes(c.family.state) for c in groups)
     _require_memory(needed, available_memory())
 
 
-def plan_memory(cohorts: Sequence[Cohort], devices: Sequence[Any]) -> tuple[int, int]:
+def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, int]:
     """The peak memory, and how many groups can train at once. Call it once all is compiled."""
-    if not cohorts:
+    if not groups:
         return psutil.Process().memory_info().rss, 1
     device = devices[0]
-    on_device = max(_device_bytes(cohort, device) for cohort in cohorts)
-    per_group = max(map(_buffer_bytes, cohorts))
+    on_device = max(_device_bytes(group, device) for group in groups)
+    per_group = max(map(_buffer_bytes, groups))
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         _require_memory(on_device, limit)
     else:
         per_group += on_device
     available = available_memory() - _RUNTIME_BYTES
     _require_memory(per_group, available)
-    at_once = min(len(devices), len(cohorts), available // per_group)
+    at_once = min(len(devices), len(groups), available // per_group)
     return psutil.Process().memory_info().rss + _RUNTIME_BYTES + at_once * per_group, at_once
 
 
-def _device_bytes(cohort: Cohort, device: Any) -> int:
-    program = cohort.program
-    functions = program.advance, program.measurer(program.recorded_probes)
+def _device_bytes(group: Group, device: Any) -> int:
+    functions = group.family.advancer(group.width), group.measurer()
     return max(function.working_bytes(device) for function in functions)
 
 
-def _buffer_bytes(cohort: Cohort) -> int:
+def _buffer_bytes(group: Group) -> int:
     """A block that fills, its stacked copy, and the one being written."""
-    family, steps = cohort.program.family, cohort.config.train.steps
-    stored = max(1, min(cohort.block_length(), steps) // cohort.config.checkpoint.every)
-    block = stored * family.param_bytes + size_in_bytes(family.state.optimizer)
-    return 3 * len(cohort.members) * block
+    family, steps = group.family, group.config.train.steps
+    stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)
+    block = stored * family.param_bytes + size_in_bytes(family.state.opt_state)
+    return 3 * len(group.members) * block
 
 
 def _require_memory(needed: int, available: int) -> None:

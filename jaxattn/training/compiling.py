@@ -1,9 +1,9 @@
 """Compiling a function once for all threads, under settings that keep its bits reproducible."""
 
+import math
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -54,6 +54,24 @@ def shapes_of(function: Callable, *arguments: Any) -> Any:
         return jax.eval_shape(function, *arguments)
 
 
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+class Memo:
+    """Makes each value once, however many threads ask for it. Other keys do not wait."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def __call__(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._values:
+                self._values[key] = make()
+            return self._values[key]
+
+
 class Compiled:
     """`function`, for arguments shaped like `arguments`, compiled on first use for each device.
 
@@ -70,9 +88,8 @@ class Compiled:
                 function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
             )
         self.function, self.arguments = jax.jit(function), shapes_of(lambda *x: x, *arguments)
-        self._executables: dict[Any, jax.stages.Compiled] = {}
+        self._once = Memo()
         self._fitting: set[Any] = set()
-        self._locks: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
     def __call__(self, device: Any, *arguments: Any) -> Any:
         executable, sharding = self.executable(device), sharding_at(device, self._span)
@@ -114,11 +131,8 @@ class Compiled:
             with pinned_numerics(), jax.default_device(place.devices.flat[0]):
                 return self.traced(device).lower().compile(self._options(device))
 
-        with self._locks[place]:
-            if place not in self._executables:
-                # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
-                (self._executables[place],) = in_parallel(compiled, [None], [device])
-            return self._executables[place]
+        # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
+        return self._once(place, lambda: in_parallel(compiled, [None], [device])[0])
 
     def _options(self, device: Any) -> dict[str, Any]:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})

@@ -6,50 +6,99 @@ from typing import Annotated, Any, Literal, Self
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
-from jaxattn.settings import Settings, Traced
-from jaxattn.settings.keys import flatten
+from jaxattn.settings import (
+    HostOnly,
+    Settings,
+    Static,
+    Traced,
+    host_only_keys,
+    traced_numbers,
+    with_numbers,
+)
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.settings.tracing import traced_numbers
 from jaxattn.tasks import Task
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
+from jaxattn.training.penalties import Penalty
+from jaxattn.training.schedules import Schedule, WarmupThenDecay
 
 MAX_STEPS = 10_000_000
-HOST_ONLY = ("train.steps", "checkpoint.", "evaluate.every", "evaluate.growth", "phases.")
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
 
 
+class _BuiltInSchedule(Settings):
+    name: Literal["constant", "linear", "cosine"]
+
+
 class Training(Settings):
-    steps: Steps = 1000
+    """How each member is trained.
+
+    Attributes:
+        steps: The number of updates.
+        batch: The number of examples in each update.
+        fixed_batch: Whether to train on the first batch at every step.
+        learning_rate: The peak learning rate.
+        optimizer: The optimiser.
+        weight_decay: Decoupled weight decay, on every parameter.
+        clip_norm: The largest norm of a member's whole gradient. `null` turns clipping off.
+        schedule: What the rate does after the warm-up: `cosine` or `linear` decay, or `constant`.
+            A `Schedule` of your own replaces the warm-up too.
+        warmup_steps: The rate rises linearly to its peak over this many steps.
+        decay_steps: The step at which decay ends. By default it is `steps`.
+        final_rate_ratio: The rate after decay, as a share of the peak.
+        penalties: Terms to add to the task's loss, each a `Penalty` of your own.
+        group_size: How many members train under one `vmap`. By default 1 to 4 on a CPU, and up to
+            32 on an accelerator.
+        batch_shards: Cut each batch into this many parts, for several devices or for less memory.
+        precision: `bfloat16` rounds the operands of the transformer's matrix products, in training
+            only. All else stays `float32`.
+    """
+
+    steps: HostOnly[Steps] = 1000
     batch: PositiveInt = 64
     fixed_batch: bool = False
     learning_rate: Traced[NonNegativeFloat] = 1e-3
     optimizer: Optimizer = AdamW()
     weight_decay: Traced[NonNegativeFloat] = 0.01
     clip_norm: Traced[PositiveFloat | None] = 1.0
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    schedule: Literal["constant", "linear", "cosine"] | Schedule = "cosine"
     warmup_steps: Traced[Steps] = 100
     decay_steps: Traced[Steps | None] = None
     final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
+    penalties: tuple[Penalty, ...] = ()
     group_size: int | None = Field(default=None, ge=1, le=1024)
     batch_shards: int = Field(default=1, ge=1, le=1024)
     precision: Literal["float32", "bfloat16"] = "float32"
 
+    @field_validator("schedule", mode="plain")
+    @classmethod
+    def _built_in_schedules_are_names(cls, written: Any, info: ValidationInfo) -> Any:
+        section = written if isinstance(written, dict) else {"name": written}
+        if isinstance(name := section.get("name"), Schedule | type) or ":" in str(name):
+            return Schedule.model_validate(written, context=info.context)
+        return _BuiltInSchedule.model_validate(section).name
+
     @model_validator(mode="after")
-    def _shards_are_equal(self) -> Self:
+    def _settings_agree(self) -> Self:
+        if len(set(self.terms)) < len(self.terms):
+            raise ValueError("two penalties have one name in the log. Give each its own label.")
         if self.batch % self.batch_shards:
             raise ValueError(
                 f"batch_shards ({self.batch_shards}) must divide batch ({self.batch})."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _line_search_sees_the_true_loss(self) -> Self:
         is_plain = self.fixed_batch and self.clip_norm is None and not self.weight_decay
         if isinstance(self.optimizer, LBFGS) and not is_plain:
             raise ValueError(
@@ -61,41 +110,88 @@ class Training(Settings):
         return self
 
     def idle(self) -> dict[str, str]:
-        of_decay = ("decay_steps", "final_rate_ratio") if self.schedule == "constant" else ()
+        of_decay = () if self.decays else ("decay_steps", "final_rate_ratio")
+        if isinstance(self.schedule, Schedule):
+            return dict.fromkeys(("warmup_steps", *of_decay), f"schedule={self.schedule.name}")
         return dict.fromkeys(of_decay, "schedule=constant")
 
+    @property
+    def decays(self) -> bool:
+        """Whether the schedule is one that ends at `decay_steps`."""
+        return self.schedule in ("linear", "cosine")
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the objective's terms in the log."""
+        return ["train_loss", *(penalty.log_name for penalty in self.penalties)]
+
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
-        """The learning rate of the update that leads to `step`."""
-        warm = jnp.minimum(step / jnp.maximum(self.warmup_steps, 1), 1)
-        if self.schedule == "constant":
-            return self.learning_rate * warm
-        end = self.steps if self.decay_steps is None else self.decay_steps
-        done = jnp.clip(
-            (step - 1 - self.warmup_steps) / jnp.maximum(end - self.warmup_steps, 1), 0, 1
-        )
-        left = 1 - done if self.schedule == "linear" else (1 + jnp.cos(jnp.pi * done)) / 2
-        return self.learning_rate * warm * (left + self.final_rate_ratio * (1 - left))
+        """Return the learning rate of the update that leads to `step`."""
+        schedule = self.schedule
+        if not isinstance(schedule, Schedule):
+            end = self.steps if self.decay_steps is None else self.decay_steps
+            numbers = {"warmup_steps": self.warmup_steps, "final_ratio": self.final_rate_ratio}
+            schedule = WarmupThenDecay.model_construct(
+                None, shape=schedule, decay_steps=end, **numbers
+            )
+        return self.learning_rate * jnp.asarray(schedule.build()(step - 1), jnp.float32)
 
 
 class Checkpointing(Settings):
+    """Which steps are stored. The others are recomputed when they are asked for.
+
+    Attributes:
+        every: Store every k-th step. The ends of blocks are always stored.
+    """
+
     every: PositiveInt = 1
 
 
 class Evaluation(EvaluationSchedule):
+    """What is measured during training, on which examples, and at which steps.
+
+    Attributes:
+        examples: The size of the evaluation set, which all members of a task share.
+        seed: The seed that draws the evaluation set.
+        probes: The probes to record, besides `accuracy`.
+    """
+
     examples: int = Field(default=4096, ge=1, le=1_000_000)
     seed: Seed = 0
-    probes: tuple[Probe, ...] = (Scores(),)
+    probes: Static[tuple[Probe, ...]] = (Scores(),)
 
 
 class Config(Settings):
-    """The typed form of a settings file. docs/settings.md describes each key."""
+    """All the settings of a run: the typed form of a settings file. `train` takes one.
 
-    task: Task
+    Attributes:
+        task: What the members learn.
+        model: The network.
+        train: How each member is trained.
+        checkpoint: Which steps are stored.
+        evaluate: What is measured during training.
+        phases: The thresholds that divide training into phases.
+        seed: The seed of the initial weights and of dropout, and of the batches unless `data_seed`
+            is set.
+        data_seed: The seed of the training batches. By default it is `seed`.
+        trained_lengths: The lengths of a training and an evaluation example, which `base_angle`,
+            `length_scaling` and position tables go by. By default they are the task's. A fork or a
+            replay under another task sets them to the parent's.
+        sweep: Lists of values by dotted key. Each combination of them is a member.
+
+    Example:
+        >>> import jaxattn
+        >>> config = jaxattn.Config(task="index", model=jaxattn.Transformer(layers=1), seed=3)
+        >>> config.to_dict()["model"]["position"]["name"]
+        'rope'
+    """
+
+    task: Static[Task]
     model: Architecture = Transformer()
     train: Training = Training()
-    checkpoint: Checkpointing = Checkpointing()
+    checkpoint: HostOnly[Checkpointing] = Checkpointing()
     evaluate: Evaluation = Evaluation()
-    phases: PhaseRules = PhaseRules()
+    phases: HostOnly[PhaseRules] = PhaseRules()
     seed: Traced[Seed] = 0
     data_seed: Traced[Seed | None] = None
     trained_lengths: tuple[PositiveInt, PositiveInt] | None = None
@@ -106,24 +202,23 @@ class Config(Settings):
         return {key: plain[key] for key in plain if key != "sweep" or self.sweep}
 
     def filled(self) -> Self:
-        """With the settings that follow others made explicit."""
+        """Return a copy in which the settings that follow others are explicit."""
         train = self.train
         end = train.steps if train.decay_steps is None else train.decay_steps
-        train = train.model_copy(update={"decay_steps": 0 if train.schedule == "constant" else end})
+        train = train.model_copy(update={"decay_steps": end if train.decays else 0})
         data_seed = self.seed if self.data_seed is None else self.data_seed
         return self.model_copy(update={"train": train, "data_seed": data_seed})
 
     def numbers(self) -> dict[str, np.ndarray]:
-        """What compiled code takes as arguments. A task's settings are always static."""
-        numbers = traced_numbers(self.filled())
-        return {key: value for key, value in numbers.items() if not key.startswith("task.")}
+        """Return the traced settings, which compiled code takes as arguments."""
+        return traced_numbers(self.filled())
 
     def family(self) -> str:
-        """Equal for members that can share a compilation."""
+        """Return text that is equal for members that can share a compilation."""
         shapes = {key: value.shape for key, value in self.numbers().items()}
-        static = flatten(self.filled().to_dict()) | shapes
-        return json.dumps({key: static[key] for key in static if not key.startswith(HOST_ONLY)})
+        blanks = dict.fromkeys(host_only_keys(self)) | shapes
+        return json.dumps(with_numbers(self.filled(), blanks).to_dict())
 
     def evaluation_key(self) -> str:
-        """Equal for members that share an evaluation set."""
+        """Return text that is equal for members that share an evaluation set."""
         return json.dumps([self.task.to_dict(), self.evaluate.examples, self.evaluate.seed])

@@ -1,7 +1,6 @@
-"""Where groups run: the seats that they take turns in, and the sharding of their arrays."""
+"""Several devices that share one batch, and the sharding of their arrays."""
 
 import math
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,25 +10,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxattn.threads import require_own_threads
-
 BATCH_AXIS = "batch"
 
 _IN_USE: dict[Any, threading.Lock] = defaultdict(threading.Lock)  # Devices belong to the process.
-
-
-def worker_devices() -> list[Any]:
-    """A device for each job that can run at once: every local device, and on a CPU, every core.
-
-    XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
-    the cores share a single compilation.
-    """
-    require_own_threads("JAX")
-    devices = jax.local_devices()
-    if devices[0].platform != "cpu":
-        return devices
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [devices[seat % len(devices)] for seat in range(max(cores or 1, len(devices)))]
 
 
 def span_of(batch_shards: int) -> int:
@@ -39,7 +22,7 @@ def span_of(batch_shards: int) -> int:
 
 
 def sharding_at(device: Any, span: int) -> NamedSharding:
-    """A copy on each device of a team of `span`. Neighbouring seats get different teams."""
+    """A copy on each device of a team of `span`. Neighbouring workers get different teams."""
     devices = jax.local_devices()
     start = devices.index(device) % (len(devices) // span) * span
     return NamedSharding(Mesh(devices[start : start + span], (BATCH_AXIS,)), PartitionSpec())

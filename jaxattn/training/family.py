@@ -1,56 +1,136 @@
-"""Members that differ only in traced numbers: their shapes, kernels and evaluation set."""
+"""Members that differ only in traced numbers: their shapes, and the compiled code that they share."""
 
-import math
-import operator
-import threading
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.errors import ChangedCodeError, InputError
+from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model.batch_last import BatchLast
-from jaxattn.model.kernels import Kernels
-from jaxattn.settings.keys import differences
-from jaxattn.store.evaluation_sets import EvaluationSet
-from jaxattn.tasks.checks import check_examples
+from jaxattn.model import Model
+from jaxattn.model.kernels import CpuKernels, Kernels
+from jaxattn.probes import Accuracy, Labelled, Probe
+from jaxattn.settings import differences, nest, users_classes, with_numbers
 from jaxattn.training import step
-from jaxattn.training.compiling import Compiled, Effort, pinned_numerics, shapes_of
+from jaxattn.training.batches import evaluation_batch, signature_of
+from jaxattn.training.compiling import (
+    Compiled,
+    Effort,
+    Memo,
+    pinned_numerics,
+    shapes_of,
+    size_in_bytes,
+)
 from jaxattn.training.config import Config
+from jaxattn.training.devices import span_of
 
 _SMALL_MODEL_BYTES = 4 * 2**20
-
-
-def size_in_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+_STRETCH_BYTES, _STRETCH_STEPS = 8 * 2**20, 128
 
 
 class Family:
-    """What follows from a member's static settings without compiling anything."""
+    """One set of static settings. Its functions are vmapped over `width` members, and compile late."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config.filled()
+        self.config, self.once = config.filled(), Memo()
         with pinned_numerics():
-            self.signature = step.signature_of(config.task)
+            self.signature = signature_of(config.task)
         if config.trained_lengths:
             length, held_out = config.trained_lengths
             shape = length, *self.signature.token_shape[1:]
             self.signature = replace(self.signature, token_shape=shape, held_out_length=held_out)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
-        self._evaluation_set: EvaluationSet | None = None
-        self._lock = threading.Lock()
         self.param_bytes = size_in_bytes(self.state.params)
-        self.effort: Effort = "small" if self.param_bytes <= _SMALL_MODEL_BYTES else "large"
+        self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
+        # Phases are found from the verdict on each example.
+        self.recorded_probes = Accuracy(per_example=True), *config.evaluate.probes
+
+    @cached_property
+    def example_shapes(self) -> Example:
+        return shapes_of(lambda: evaluation_batch(self.config))
 
     def kernels(self, training: bool = False) -> Kernels:
         """Probes always compute in float32."""
         precision = self.config.train.precision if training else "float32"
-        if self.effort == "small" and jax.default_backend() == "cpu":
-            return BatchLast(precision, own_gradients=training)
+        if self.is_small and jax.default_backend() == "cpu":
+            return CpuKernels(precision, own_gradients=training)
         return Kernels(precision)
+
+    def capacity(self, width: int) -> int:
+        """The most steps that one call of `advancer` takes, and hands back."""
+        return max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (width * self.param_bytes)))
+
+    def initialiser(self, width: int) -> Compiled:
+        """From each member's numbers to its state at step 0."""
+        initialise = partial(step.initial_state, signature=self.signature)
+        return self._compiled("initialise", width, initialise, small_effort="once")
+
+    def advancer(self, width: int) -> Compiled:
+        """From (numbers, state, start, count) to the later state, and each step's weights and log."""
+        span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
+
+        def advance(config: Config, *arguments: Any) -> Any:
+            take_step = partial(step.update, config, self.signature, kernels, span)
+            return step.advance(take_step, config, self.capacity(width), *arguments)
+
+        shared = np.int32(0), np.int32(0)
+        return self._compiled("advance", width, advance, self.state, shared=shared, span=span)
+
+    def recorder(self, width: int) -> Compiled:
+        """From (numbers, params) to those weights and a blank log, as `advancer` gives them."""
+
+        def record(config: Config, params: dict[str, Any]) -> Any:
+            rows = jax.tree.map(lambda leaf: leaf[None], (params, step.blank_log(config, params)))
+            return step.with_checksums(*rows)
+
+        return self._compiled("record", width, record, self.state.params, small_effort="once")
+
+    def measurer(self, width: int, probes: tuple[Probe, ...]) -> Compiled:
+        """From (numbers, params, examples) to the probes' results."""
+
+        def measure(config: Config, params: dict[str, Any], examples: Example) -> Any:
+            model = Model(config.model, self.signature, nest(params), kernels=self.kernels())
+            results: dict[str, Labelled] = {}
+            for found in (probe(model, config.task, examples) for probe in probes):
+                if repeated := results.keys() & found.keys():
+                    raise InputError(
+                        f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always "
+                        "recorded."
+                    )
+                results |= found
+            return jax.tree.map(partial(_blank_unless, step.is_finite(params)), results)
+
+        return self._compiled(
+            probes, width, measure, self.state.params, shared=(self.example_shapes,)
+        )
+
+    def _compiled(
+        self,
+        key: Hashable,
+        width: int,
+        function: Callable,
+        *per_member: Any,
+        shared: tuple = (),
+        small_effort: Effort = "small",
+        span: int = 1,
+    ) -> Compiled:
+        def for_member(numbers: dict[str, Any], *arguments: Any) -> Any:
+            return function(with_numbers(self.config, numbers), *arguments)
+
+        def make() -> Compiled:
+            arguments = self.config.numbers(), *per_member
+            wide = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), arguments
+            )
+            vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
+            effort = small_effort if self.is_small else "large"
+            return Compiled(vmapped, *wide, *shared, effort=effort, span=span)
+
+        return self.once((key, width), make)
 
     def require_weights_of(self, trained: "Family") -> None:
         old, new = ({k: v.shape for k, v in one.state.params.items()} for one in (trained, self))
@@ -66,45 +146,35 @@ class Family:
                 "These settings change what the tokens mean. Start a new run for them."
             )
 
-    def evaluation_set(self, device: Any) -> EvaluationSet:
-        with self._lock:
-            self._evaluation_set = self._evaluation_set or self._draw(device)
-            return self._evaluation_set
-
-    @cached_property
-    def example_shapes(self) -> Example:
-        return shapes_of(lambda: step.evaluation_batch(self.config))
-
-    def usable(self, stored: EvaluationSet, device: Any) -> EvaluationSet:
-        """A run's examples, with any strata that its task has gained since."""
-        shapes = (jax.tree.map(np.shape, one) for one in (as_examples(stored), self.example_shapes))
-        if operator.eq(*shapes):
-            return stored
-        return self.checked(stored, device)
-
-    def checked(self, stored: EvaluationSet, device: Any, grown: bool = True) -> EvaluationSet:
-        """The examples that the task draws now: the stored ones, with more strata if `grown`.
-
-        Training cannot take more, since the blocks that are stored would lack them.
-        """
-        drawn = self.evaluation_set(device)
-        if not stored.is_within(drawn) or not (grown or drawn.is_within(stored)):
-            raise ChangedCodeError(
-                f"Task {self.config.task.name} no longer draws this run's examples, so its code "
-                "has changed. Restore it, or train in another folder."
-            )
-        return drawn
-
-    def _draw(self, device: Any) -> EvaluationSet:
-        task = self.config.task
-        batch = jax.device_get(Compiled(lambda: step.evaluation_batch(self.config))(device))
-        check_examples(task, batch)
-        text = [task.describe(batch[index]) for index in range(len(batch))]
-        guessing = np.mean(float(len(task.outputs)) ** -batch.mask.sum(axis=1))
-        chance = guessing if task.chance is None else task.chance
-        return EvaluationSet(text, float(chance), **vars(batch))
+    def takes_opt_state_of(self, trained: "Family") -> bool:
+        is_same_kind = self.config.train.optimizer.name == trained.config.train.optimizer.name
+        return is_same_kind and jax.tree.map(np.shape, self.state) == jax.tree.map(
+            np.shape, trained.state
+        )
 
 
-def as_examples(stored: EvaluationSet) -> Example:
-    fields = {name: getattr(stored, name) for name in Example.__dataclass_fields__}
-    return Example(**fields)
+def _blank_unless(finite: Any, value: Any) -> Any:
+    """NaN or false for a diverged member, whose argmax would otherwise still give an answer."""
+    value = jnp.asarray(value)
+    if value.dtype == bool:
+        return value & finite
+    if jnp.iscomplexobj(value):
+        raise InputError("A probe's results must be real. Give the two parts of a complex number.")
+    return jnp.where(finite, value.astype(jnp.float32), jnp.nan)
+
+
+class Families:
+    """Makes each family once, and keeps what has been found out about them.
+
+    Attributes:
+        audited: The groups, by folder and family, that agree with what they stored.
+        outcomes: What `warn_of_no_effect` has lowered so far.
+    """
+
+    def __init__(self) -> None:
+        self.audited: set[tuple[Any, Family]] = set()
+        self.outcomes, self._once = Memo(), Memo()
+
+    def of(self, config: Config) -> Family:
+        # A class that is defined again, as in a notebook, keeps its name.
+        return self._once((config.family(), users_classes(config)), partial(Family, config))

@@ -1,106 +1,70 @@
-"""Training one group: stretches go into blocks, and blocks are written in the background."""
+"""Training one group: steps come in stretches, and stretches are gathered into blocks."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxattn.errors import MismatchError
 from jaxattn.examples import Example
-from jaxattn.store.blocks import Contents, State
-from jaxattn.store.tables import Table
-from jaxattn.training.cohort import Cohort
-from jaxattn.training.program import Stretch
+from jaxattn.store import Contents, Table
+from jaxattn.training.group import Group, Stretch
+from jaxattn.training.recomputing import first_state, require_continuity
 
 
-@dataclass
-class GroupTrainer:
-    """Fills in whatever blocks a group lacks: all of them, the last few, or a deleted one."""
+def train_blocks(
+    group: Group,
+    device: Any,
+    examples: Example,
+    stop: threading.Event,
+    on_steps: Callable[[int], None],
+) -> Iterator[Contents]:
+    """Yield each block that the group lacks: all of them, the last few, or a deleted one.
 
-    cohort: Cohort
-    device: Any
-    examples: Example
-    first_state: Callable[[Cohort, Any], State]
-    writer: Executor
-    stop: threading.Event
-    on_steps: Callable[[int], None]
-    on_block: Callable[[Cohort, Table, Table], None]
-    _pending: Future | None = None
-    _parts: list[tuple[Table, Table, Table]] = field(default_factory=list)
+    Once `stop` is set, it yields what it has trained so far, and ends.
+    """
+    config, probes, parts = group.config, group.family.recorded_probes, []
+    evaluated = config.evaluate.steps(group.first_step, config.train.steps)
+    for stretch, ends_block in _stretches(group, device, stop):
+        steps, params = stretch.log.steps, stretch.params
+        evaluations = group.measure(
+            device, probes, params.select(np.isin(steps, evaluated)), examples
+        )
+        is_stored = steps % config.checkpoint.every == 0
+        is_stored[-1] |= ends_block
+        parts.append(
+            (params if is_stored.all() else params.select(is_stored), stretch.log, evaluations)
+        )
+        on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
+        if ends_block:
+            params, log, evaluations = map(Table.join, zip(*parts, strict=True))
+            parts.clear()
+            yield Contents(params, log, evaluations, group.unpad(stretch.padded_state.opt_state))
 
-    def train(self) -> None:
-        cohort = self.cohort
-        self._evaluated = cohort.config.evaluate.steps(cohort.first_step, cohort.config.train.steps)
-        try:
-            for first, last in cohort.gaps():
-                if not self.stop.is_set():
-                    self._fill(first, last)
-        finally:
-            self._wait_for_writer()
 
-    def _fill(self, first: int, last: int) -> None:
-        cohort, program = self.cohort, self.cohort.program
-        if first == cohort.first_step:
-            at, state = first, self.first_state(cohort, self.device)
+def _stretches(group: Group, device: Any, stop: threading.Event) -> Iterator[tuple[Stretch, bool]]:
+    """The stretches that fill the group's gaps, each with whether it ends a block."""
+    length = group.block_length()
+    for first, last in group.gaps():
+        if stop.is_set():
+            return
+        if first == group.first_step:
+            at, state = first, first_state(group, device)
             if first == last:
-                self._require_continuity(state, last)
-            self._add(program.first_stretch(self.device, cohort.numbers, state, at), ends=True)
+                require_continuity(group, device, state, last)
+            yield group.first_stretch(device, state), True
         else:
-            at, state = first - 1, cohort.folder.block_at(first - 1).state()
-
-        length = cohort.block_length()
+            at, state = first - 1, group.folder.block_at(first - 1).state()
         while at < last:
             end = min(last, (at // length + 1) * length)
-            for stretch in program.unroll(self.device, cohort.numbers, state, at, end):
-                stopping, at = self.stop.is_set(), int(stretch.log.steps[-1])
+            for stretch in group.unroll(device, state, at, end):
+                is_stopping, at, state = (
+                    stop.is_set(),
+                    int(stretch.log.steps[-1]),
+                    stretch.padded_state,
+                )
                 if at == last:
-                    self._require_continuity(stretch.padded_state, last)
-                self._add(stretch, ends=stopping or at == end)
-                self.on_steps(len(stretch.log.steps) * len(cohort.members))
-                if stopping:
+                    require_continuity(group, device, state, last)
+                yield stretch, is_stopping or at == end
+                if is_stopping:
                     return
-            state = stretch.padded_state
-
-    def _require_continuity(self, state: State, at: int) -> None:
-        """A rebuilt block must lead to the stored one after it, or two histories would join."""
-        cohort = self.cohort
-        for block in cohort.folder.blocks():
-            if block.first == at + 1:
-                (after,) = cohort.program.unroll(self.device, cohort.numbers, state, at, at + 1)
-                differs = (after.log.values["checksum"] != block.checksums([at + 1])).any()
-                if differs and not cohort.accepts_close_copy(self.device, state, block):
-                    raise MismatchError(
-                        f"The rebuilt steps do not lead to {block.path}: the device, a library "
-                        "version or your own code differs. Rebuild them where the run was "
-                        "trained, or delete that group's later blocks too."
-                    )
-
-    def _add(self, stretch: Stretch, ends: bool) -> None:
-        cohort, program, steps = self.cohort, self.cohort.program, stretch.log.steps
-        stored = steps % cohort.config.checkpoint.every == 0
-        stored[-1] |= ends
-        evaluated = stretch.params.select(np.isin(steps, self._evaluated))
-        evaluations = program.measure(
-            self.device, program.recorded_probes, cohort.numbers, evaluated, self.examples
-        )
-        params = stretch.params if stored.all() else stretch.params.select(stored)  # Spares a copy.
-        self._parts.append((params, stretch.log, evaluations))
-        if ends:
-            params, log, evaluations = map(Table.join, zip(*self._parts, strict=True))
-            self._parts.clear()
-            optimizer = program.unpadded(stretch.padded_state.optimizer, cohort.numbers)
-            self._wait_for_writer()  # At most one block waits, so memory stays flat.
-            contents = Contents(params, log, evaluations, optimizer)
-            self._pending = self.writer.submit(self._write, contents)
-
-    def _write(self, contents: Contents) -> None:
-        self.cohort.folder.write(contents)
-        self.on_block(self.cohort, contents.log, contents.evaluations)
-
-    def _wait_for_writer(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()

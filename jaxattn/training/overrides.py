@@ -15,15 +15,14 @@ import numpy as np
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
+from jaxattn.model import Model
 from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Accuracy, Probe
-from jaxattn.settings.components import CodePolicy
-from jaxattn.settings.keys import differences, flatten
-from jaxattn.settings.sweep import Overlay, expand
-from jaxattn.store.blocks import Arrays
+from jaxattn.settings import CodePolicy, Overlay, differences, expand, flatten, host_only_keys, nest
 from jaxattn.training import step
-from jaxattn.training.compiling import pinned_numerics
-from jaxattn.training.config import HOST_ONLY, Config, Training
+from jaxattn.training.batches import evaluation_batch, signature_of
+from jaxattn.training.compiling import Memo, pinned_numerics
+from jaxattn.training.config import Config, Training
 from jaxattn.training.family import Family
 
 _NETWORK = ("task.", "model.", "trained_lengths")
@@ -43,7 +42,8 @@ class Use(NamedTuple):
 def keys_in(overrides: Mapping[str, Any]) -> set[str]:
     """The dotted keys that are set or swept."""
     overlay = Overlay.read(Config, overrides)
-    return {*overlay.values, *overlay.swept_keys, *overlay.inner_swept_keys}
+    keys = {*overlay.values, *overlay.swept_keys, *overlay.inner_swept_keys}
+    return keys | {"train.schedule"} if "train.schedule.name" in keys else keys
 
 
 def require_replayable(overrides: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ def inherited_lengths(trained: Config, changed: Config, given: set[str]) -> dict
     if "trained_lengths" in given or changed.trained_lengths or changed.task == trained.task:
         return {}
     with pinned_numerics():
-        old, new = (step.signature_of(config.task).lengths for config in (trained, changed))
+        old, new = (signature_of(config.task).lengths for config in (trained, changed))
     return {} if old == new else {"trained_lengths": old}
 
 
@@ -69,12 +69,12 @@ def replay_uses(probes: Sequence[Probe]) -> list[Use]:
     return [Use(_EXAMPLES, _examples), *(Use(_NETWORK, _measurement, (one,)) for one in each)]
 
 
-def fork_uses(first_step: int, probes: Sequence[Probe]) -> list[Use]:
+def fork_uses(first_step: int, config: Config) -> list[Use]:
     """What training from `first_step` does with its settings."""
-    examples, accuracy, *recorded = replay_uses(probes)
+    examples, accuracy, *recorded = replay_uses(config.evaluate.probes)
     of_update = [f"train.{name}" for name in Training.model_fields.keys() - _SCHEDULE]
     return [
-        Use((*HOST_ONLY, "evaluate.", "train.group_size"), Config.to_dict),
+        Use((*host_only_keys(config), "evaluate.", "train.group_size"), Config.to_dict),
         Use(tuple(f"train.{name}" for name in _SCHEDULE), _rates, (first_step,)),
         examples,
         accuracy,
@@ -88,7 +88,7 @@ def warn_of_no_effect(
     changed: Config,
     keys: Iterable[str],
     uses: Sequence[Use],
-    known: dict[tuple, Any],
+    known: Memo,
 ) -> None:
     """Name each key that could go back to its trained value without changing any of the `uses`.
 
@@ -96,9 +96,9 @@ def warn_of_no_effect(
     """
 
     def outcome(use: Use, config: Config) -> Any:
-        if (call := (use.outcome, config, *use.arguments)) not in known:
-            known[call] = use.outcome(config, *use.arguments)
-        return known[call]
+        return known(
+            (use.outcome, config, *use.arguments), partial(use.outcome, config, *use.arguments)
+        )
 
     old, new = flatten(trained.filled().to_dict()), flatten(changed.to_dict())
     for key in sorted(set(keys) & differences(old, new).keys() & old.keys() & new.keys()):
@@ -133,15 +133,14 @@ def _as_bytes(array: Any) -> bytes:
 
 
 def _examples(config: Config) -> Any:
-    return config.task.chance, _lowered(partial(step.evaluation_batch, config))
+    return config.task.chance, _lowered(partial(evaluation_batch, config))
 
 
 def _measurement(config: Config, probe: Probe) -> Any:
     family = Family(config)
 
-    def measure(params: Arrays, examples: Example) -> Any:
-        model = step.model_of(config, family.signature, Kernels(), params)
-        return probe(model, config.task, examples)
+    def measure(params: dict[str, Any], examples: Example) -> Any:
+        return probe(Model(config.model, family.signature, nest(params)), config.task, examples)
 
     return _lowered(measure, family.state.params, family.example_shapes)
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,109 +13,21 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Int
 
 from jaxattn.errors import InputError
-from jaxattn.examples import Example
 from jaxattn.model import Model, Signature
 from jaxattn.model.kernels import Kernels
-from jaxattn.randomness import seeded_key
-from jaxattn.store.blocks import State
+from jaxattn.settings import is_users
+from jaxattn.store import State
 from jaxattn.store.checksum import checksum
-from jaxattn.tasks import Task
+from jaxattn.training.batches import DROPOUT, INIT, stream_key, training_batch
 from jaxattn.training.config import Config
-from jaxattn.training.gradients import loss_and_gradients, mean_loss
-
-# Separate streams, so that equal seeds do not give equal random numbers.
-_INIT, _TRAIN, _EVALUATE, _DROPOUT = range(4)
-_NO_UPDATE = dict.fromkeys(("train_loss", "gradient_norm", "learning_rate"), np.float32(np.nan))
-
-
-def _key(stream: int, seed: Any) -> Array:
-    return jax.random.fold_in(seeded_key(seed), stream)
-
-
-def signature_of(task: Task) -> Signature:
-    trained, held_out = (
-        jax.eval_shape(partial(task.batch, size=1, held_out=held_out), jax.random.key(0)).tokens
-        for held_out in (False, True)
-    )
-    sizes = len(task.vocabulary), len(task.outputs)
-    return Signature(*sizes, trained.shape[1:], task.relation, held_out.shape[1])
-
-
-def training_batch(config: Config, step: Int[Array, ""]) -> Example:
-    """The batch of the update that leads to `step`: a pure function of the data seed and step."""
-    task, size = config.task, config.train.batch
-
-    def draw(seed: Array, step: Array) -> Example:
-        return task.batch(jax.random.fold_in(_key(_TRAIN, seed), step), size)
-
-    return _once_for_equal_seeds(draw)(config.data_seed, 1 if config.train.fixed_batch else step)
-
-
-def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
-    """Under vmap, lanes that all have one seed, as in a sweep over bases, share a single draw."""
-    shared = jax.custom_batching.custom_vmap(draw)
-
-    @shared.def_vmap
-    def by_lane(lanes: int, is_mapped: list[bool], seeds: Array, steps: Array) -> tuple:
-        each = jax.vmap(draw, [0 if mapped else None for mapped in is_mapped])
-
-        def once(seeds: Array, step: Array) -> Example:
-            return jax.tree.map(lambda one: jax.lax.broadcast(one, [lanes]), draw(seeds[0], step))
-
-        if lanes > 1 and not is_mapped[1]:
-            batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
-        else:
-            batches = each(seeds, steps)
-        return batches, jax.tree.map(lambda _: True, batches)
-
-    return shared
-
-
-def evaluation_batch(config: Config) -> Example:
-    key = _key(_EVALUATE, config.evaluate.seed)
-    return config.task.batch(key, config.evaluate.examples, held_out=True)
-
-
-def model_of(
-    config: Config, signature: Signature, kernels: Kernels, params: dict[str, Any]
-) -> Model:
-    return Model(config.model, signature, unflatten_dict(params, sep="."), kernels=kernels)
-
-
-def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(array).all() for array in params.values()]).all()
-
-
-def initial_state(config: Config, signature: Signature) -> State:
-    params = Model.init(config.model, signature, _key(_INIT, config.seed)).params
-    _require_storable(params)
-    optimizer = config.train.optimizer.build(0.0, config.train.weight_decay).init(params)
-    return State(flatten_dict(params, sep="."), _named_leaves(optimizer))
-
-
-def _require_storable(params: dict[str, Any]) -> None:
-    """Arrays are stored by their dotted paths, and checksummed as 32-bit words."""
-    for path, array in flatten_dict(params).items():
-        if not all(isinstance(name, str) and re.fullmatch(r"[^./]+", name) for name in path):
-            problem = "needs a name without dots or slashes. Use underscores"
-        elif getattr(array, "dtype", None) != jnp.float32:
-            problem = "must be a float32 array"
-        elif not array.size:
-            problem = f"has the shape {array.shape}, and Orbax stores no empty array. Leave it out"
-        else:
-            continue
-        raise InputError(
-            f"The parameter {path[-1]!r} of {'.'.join(map(str, path[:-1]))} {problem}."
-        )
-
-
-def _named_leaves(tree: Any) -> dict[str, Any]:
-    """Optax's named tuples and tuples do not survive storage, but string keys do."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _name(path: tuple) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+from jaxattn.training.objective import objective, objective_and_gradients
+from jaxattn.training.opt_state import (
+    extra_arguments,
+    from_arrays,
+    holds,
+    rate_used,
+    to_arrays,
+)
 
 
 def update(
@@ -132,34 +43,44 @@ def update(
     Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
     """
     train, batch = config.train, training_batch(config, step)
-    dropout_key = jax.random.fold_in(_key(_DROPOUT, config.seed), step)
-    model = replace(model_of(config, signature, kernels, state.params), dropout_key=dropout_key)
+    params = unflatten_dict(state.params, sep=".")
+    dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
+    model = Model(config.model, signature, params, (), dropout_key, kernels)
 
-    loss, gradients = loss_and_gradients(model, config.task, batch, train.batch_shards, span)
-    gradients = config.model.without_frozen(gradients)
+    (value, terms), gradients = objective_and_gradients(model, config, batch, step, span)
+    gradients = config.model.zero_frozen(gradients)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
         gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / norm), gradients)
 
     rate = train.rate(step)
     optimizer = optax.with_extra_args_support(train.optimizer.build(rate, train.weight_decay))
-    layout = jax.eval_shape(optimizer.init, model.params)
-    memory = jax.tree.map_with_path(lambda path, _: state.optimizer[_name(path)], layout)
-    loss_of = partial(mean_loss, model=model, task=config.task, batch=batch)
-    line_search = {"value": loss, "grad": gradients, "value_fn": loss_of}
-    changes, memory = optimizer.update(gradients, memory, model.params, **line_search)
-    changes = config.model.without_frozen(changes)  # Momentum and weight decay would move them.
-    params = flatten_dict(optax.apply_updates(model.params, changes), sep=".")
+    opt_state = from_arrays(state.opt_state, optimizer.init(params))
+    plain = replace(model, kernels=Kernels(kernels.precision))  # It can be differentiated twice.
+    extra = extra_arguments(
+        opt_state, value, gradients, lambda at: objective(at, plain, config, batch, step)[0]
+    )
+    updates, opt_state = optimizer.update(gradients, opt_state, params, **extra)
+    updates = config.model.zero_frozen(updates)  # Momentum and weight decay would move them.
+    stepped = flatten_dict(optax.apply_updates(params, updates), sep=".")
+    if is_users(type(train.optimizer)):
+        rate = rate_used(train.optimizer, params, opt_state, rate)
 
     # A diverged member becomes all NaN, so that it can never pass for a working one.
-    sound = jnp.isfinite(loss) & jnp.isfinite(norm) & is_finite(params)
-    params = {name: jnp.where(sound, array, jnp.nan) for name, array in params.items()}
-    log = {"train_loss": loss, "gradient_norm": norm, "learning_rate": rate, "finite": sound}
-    return State(params, _named_leaves(memory)), log
+    skips_bad_steps = holds(opt_state, optax.ApplyIfFiniteState, optax.ZeroNansState)
+    finite = (skips_bad_steps or jnp.isfinite(value) & jnp.isfinite(norm)) & is_finite(stepped)
+    stepped = {name: jnp.where(finite, array, jnp.nan) for name, array in stepped.items()}
+    log = {
+        "gradient_norm": norm,
+        "learning_rate": jnp.nan if rate is None else rate,
+        "finite": finite,
+    }
+    return State(stepped, to_arrays(opt_state)), terms | log
 
 
 def advance(
     take_step: Callable[[State, Array], tuple[State, dict[str, Array]]],
+    config: Config,
     capacity: int,
     state: State,
     start: Int[Array, ""],
@@ -183,13 +104,45 @@ def advance(
         # compute the update anew for each of its uses, and round each one differently.
         return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
 
-    blank = state.params, _NO_UPDATE | {"finite": np.False_}
+    blank = state.params, blank_log(config, state.params)
     rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
     state, params, logs = jax.lax.fori_loop(0, count, body, (state, *rows))
-    params = with_row(params, count - 1, state.params)
-    return state, (params, logs | {"checksum": jax.vmap(checksum)(params)})
+    return state, with_checksums(with_row(params, count - 1, state.params), logs)
 
 
-def blank_log(params: dict[str, Any]) -> dict[str, Any]:
+def blank_log(config: Config, params: dict[str, Any]) -> dict[str, Any]:
     """The log of a step that no update led to."""
-    return _NO_UPDATE | {"checksum": checksum(params), "finite": is_finite(params)}
+    names = *config.train.terms, "gradient_norm", "learning_rate"
+    return dict.fromkeys(names, np.float32(np.nan)) | {"finite": is_finite(params)}
+
+
+def with_checksums(params: dict[str, Array], logs: dict[str, Array]) -> tuple[dict, dict]:
+    """Rows of parameters and of logs, with each row's checksum added to its log."""
+    return params, logs | {"checksum": jax.vmap(checksum)(params)}
+
+
+def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(array).all() for array in params.values()]).all()
+
+
+def initial_state(config: Config, signature: Signature) -> State:
+    params = Model.init(config.model, signature, stream_key(INIT, config.seed)).params
+    _require_storable(params)
+    optimizer = config.train.optimizer.build(config.train.learning_rate, config.train.weight_decay)
+    return State(flatten_dict(params, sep="."), to_arrays(optimizer.init(params)))
+
+
+def _require_storable(params: dict[str, Any]) -> None:
+    """Arrays are stored by their dotted paths, and checksummed as 32-bit words."""
+    for path, array in flatten_dict(params).items():
+        if not all(isinstance(name, str) and re.fullmatch(r"[^./]+", name) for name in path):
+            problem = "needs a name without dots or slashes. Use underscores"
+        elif getattr(array, "dtype", None) != jnp.float32:
+            problem = "must be a float32 array"
+        elif not array.size:
+            problem = f"has the shape {array.shape}, and Orbax stores no empty array. Leave it out"
+        else:
+            continue
+        raise InputError(
+            f"The parameter {path[-1]!r} of {'.'.join(map(str, path[:-1]))} {problem}."
+        )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.store.files import remove
 from jaxattn.store.tables import Table
-from jaxattn.training.cohort import Cohort
+from jaxattn.training.group import Group
 
 _MAX_SERIES = 256  # Per measurement. Larger ones, such as attention patterns, are not curves.
 
@@ -24,18 +24,18 @@ class TensorBoardLog:
             ) from None
         self.path = path
 
-    def rewrite(self, cohort: Cohort) -> None:
+    def rewrite(self, group: Group) -> None:
         """Start again from the blocks, so that a resumed run has no step twice and none missing."""
-        for member in cohort.members:
+        for member in group.members:
             remove(self.path / f"member_{member}")
-        for block in cohort.folder.blocks():
-            self.add(cohort, block.table("log"), block.table("evaluations"))
+        for block in group.folder.blocks():
+            self.add(group, block.table("log"), block.table("evaluations"))
 
-    def add(self, cohort: Cohort, *tables: Table) -> None:
+    def add(self, group: Group, *tables: Table) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        for lane, member in enumerate(cohort.members):
+        for lane, member in enumerate(group.members):
             # TensorBoard follows one growing file per series; its own writer starts a new one.
             path = self.path / f"member_{member}" / "events.out.tfevents.jaxattn"
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Sharing jobs among the cores or accelerators present, without reconfiguring JAX."""
 
+import os
 import queue
 import signal
 import threading
@@ -11,10 +12,24 @@ from typing import Any, TypeVar
 import jax
 
 from jaxattn.errors import JaxattnError
-from jaxattn.training.devices import worker_devices
+from jaxattn.threads import require_own_threads
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+
+def worker_devices() -> list[Any]:
+    """A device for each job that can run at once: every local device, and on a CPU, every core.
+
+    XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
+    the cores share a single compilation.
+    """
+    require_own_threads("JAX")
+    devices = jax.local_devices()
+    if devices[0].platform != "cpu":
+        return devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return [devices[worker % len(devices)] for worker in range(max(cores or 1, len(devices)))]
 
 
 def in_parallel(
@@ -28,7 +43,7 @@ def in_parallel(
     for device in devices or worker_devices():
         free.put(device)
 
-    def seated(job: Job) -> Result:
+    def on_free_device(job: Job) -> Result:
         device = free.get()
         try:
             return work(job, device)
@@ -44,7 +59,7 @@ def in_parallel(
 
     pool = ThreadPoolExecutor(free.qsize())
     try:
-        futures = [pool.submit(seated, job) for job in jobs]
+        futures = [pool.submit(on_free_device, job) for job in jobs]
         pending = set(futures)
         while pending:  # A timeout lets this thread handle signals that others received.
             done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)

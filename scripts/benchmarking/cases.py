@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,38 +16,38 @@ import jaxattn
 from benchmarking import jobs, peer_probes
 from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
 from benchmarking.timing import medians
-from jaxattn.api.launch import Launch
+from jaxattn.api import execution
 from jaxattn.api.training import plan
 from jaxattn.probes import Scores
-from jaxattn.store.folder import RunFolder
 from jaxattn.training.config import Config
-from jaxattn.training.devices import worker_devices
-from jaxattn.training.workers import in_parallel
+from jaxattn.training.family import Families
+from jaxattn.training.plan import Plan
+from jaxattn.training.workers import in_parallel, worker_devices
 
 Ratios = dict[str, float]
 CORES = len(worker_devices())
 
 
 @contextmanager
-def planned(preset: str, overrides: Mapping[str, Any]) -> Iterator[Launch]:
+def planned(preset: str, overrides: Mapping[str, Any]) -> Iterator[Plan]:
     with tempfile.TemporaryDirectory() as out:
-        yield plan(preset, overrides, out, progress=False)
+        yield plan(preset, overrides, out)
 
 
-def stepping(launch: Launch, steps: int) -> Callable[[], Any]:
+def stepping(sweep: Plan, steps: int) -> Callable[[], Any]:
     """Our training, which also draws its batches, and hands back and checksums every step."""
-    states = [c.program.initial_state(worker_devices()[0], c.numbers) for c in launch.cohorts]
+    states = [group.initial_state(worker_devices()[0]) for group in sweep.groups]
 
     def train(job: tuple, device: Any) -> None:
-        cohort, state = job
-        list(cohort.program.unroll(device, cohort.numbers, state, 0, steps))
+        group, state = job
+        list(group.unroll(device, state, 0, steps))
 
-    return partial(in_parallel, train, list(zip(launch.cohorts, states, strict=True)))
+    return partial(in_parallel, train, list(zip(sweep.groups, states, strict=True)))
 
 
 def training(preset: str, repeats: int, steps: int) -> Ratios:
-    with planned(preset, {}) as launch, ExitStack() as processes:
-        job = jobs.job_of(launch.cohorts, steps)
+    with planned(preset, {}) as sweep, ExitStack() as processes:
+        job = jobs.job_of(sweep.groups, steps)
 
         def per_core(way: Callable, compiled: bool) -> Callable:
             return processes.enter_context(on_each_core(way, job, compiled, CORES))
@@ -58,7 +59,7 @@ def training(preset: str, repeats: int, steps: int) -> Ratios:
             "a process per core, compiled": per_core(in_turn, True),
             "a process per core, vmapped and compiled": per_core(as_ensemble, True),
         }
-        ways = {"jaxattn": stepping(launch, steps), "eager": in_turn(job, compiled=False)} | tuned
+        ways = {"jaxattn": stepping(sweep, steps), "eager": in_turn(job, compiled=False)} | tuned
         taken = medians(f"{preset}: ms per member-step", ways, repeats, steps * len(job.members))
     return {
         f"{preset}_vs_eager": taken["eager"] / taken["jaxattn"],
@@ -80,40 +81,35 @@ def useful_flops(config: Config, length: int) -> tuple[int, int]:
 def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
     square = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
     ours, theirs = jax.numpy.asarray(square), torch.tensor(square)
-    with planned("binding-deep", {"sweep.seed": range(CORES), "train.group_size": 1}) as launch:
-        cohort = launch.cohorts[0]
-        model, muon = useful_flops(cohort.config, cohort.program.family.signature.token_shape[0])
+    with planned("binding-deep", {"sweep.seed": range(CORES), "train.group_size": 1}) as sweep:
+        group = sweep.groups[0]
+        model, muon = useful_flops(group.config, group.family.signature.token_shape[0])
         products = {
             f"{size} x {size} in JAX": lambda: jax.block_until_ready(
                 [ours @ ours for _ in range(4)]
             ),
             f"{size} x {size} in PyTorch": lambda: [theirs @ theirs for _ in range(4)],
         }
-        ways = {"binding-deep, a member per core": stepping(launch, steps)} | products
+        ways = {"binding-deep, a member per core": stepping(sweep, steps)} | products
         training, *others = medians("matmul: ms per call", ways, repeats, 1).values()
     rate, peak = CORES * steps * (model + muon) / training, 4 * 2 * size**3 / min(others)
     print(f"  {rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {muon / (model + muon):.0%} is Muon's")
     return {"matmul_share": rate / peak}
 
 
-class _WithoutPhases(Launch):
-    """Locating phases recomputes steps if none are saved, which would flatter saving them."""
-
-    def _find_phases(self, stop: Any) -> None:
-        pass
-
-
 def checkpoint_overhead(repeats: int) -> Ratios:
-    with planned("binding", {}) as every:
-        steps = every.cohorts[0].config.train.steps
-        with planned("binding", {"checkpoint.every": steps}) as none:
+    families = Families()
 
-            def train(launch: Launch) -> None:
-                with tempfile.TemporaryDirectory() as out:
-                    _WithoutPhases(launch.request, RunFolder(out), every.programs, False).run()
+    def train(changes: Mapping[str, Any]) -> None:
+        with tempfile.TemporaryDirectory() as out:
+            execution.execute(plan("binding", changes, out, families=families), progress=False)
 
-            ways = {"every step": partial(train, every), "only the ends": partial(train, none)}
-            saved, unsaved = medians("binding: ms per run", ways, repeats, 1).values()
+    with planned("binding", {}) as sweep:
+        ends = {"checkpoint.every": sweep.configs[0].train.steps}
+    ways = {"every step": partial(train, {}), "only the ends": partial(train, ends)}
+    # Locating phases recomputes steps if none are saved, which would flatter saving them.
+    with mock.patch.object(execution, "store_timelines"):
+        saved, unsaved = medians("binding: ms per run", ways, repeats, 1).values()
     return {"checkpoint_overhead": saved / unsaved - 1}
 
 

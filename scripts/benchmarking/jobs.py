@@ -14,28 +14,27 @@ from benchmarking.peer_training import Job
 from jaxattn import Run
 from jaxattn.probes import Patch
 from jaxattn.probes.counterfactuals import counterfactuals_of
-from jaxattn.training import step
-from jaxattn.training.cohort import Cohort
+from jaxattn.training.batches import signature_of, training_batch
 from jaxattn.training.config import Config
-from jaxattn.training.family import as_examples
+from jaxattn.training.group import Group
 
 
 def angles_of(config: Config) -> np.ndarray:
-    geometry = config.model.geometry(step.signature_of(config.task))
+    geometry = config.model.geometry(signature_of(config.task))
     return np.asarray(config.model.position.plane_angles(geometry))
 
 
-def job_of(cohorts: Sequence[Cohort], steps: int) -> Job:
+def job_of(groups: Sequence[Group], steps: int) -> Job:
     """The first steps of a sweep whose members share their data."""
     members: list[Any] = []
-    for cohort in cohorts:
-        params = cohort.program.initial_state(jax.devices()[0], cohort.numbers).params
+    for group in groups:
+        params = group.initial_state(jax.devices()[0]).params
         members += [
             ({name: array[lane] for name, array in params.items()}, angles_of(config))
-            for lane, config in enumerate(cohort.configs)
+            for lane, config in enumerate(group.configs)
         ]
-    config, at = cohorts[0].config.filled(), np.arange(1, steps + 1)
-    batches = jax.device_get(jax.jit(jax.vmap(lambda one: step.training_batch(config, one)))(at))
+    config, at = groups[0].config.filled(), np.arange(1, steps + 1)
+    batches = jax.device_get(jax.jit(jax.vmap(lambda one: training_batch(config, one)))(at))
     rates = config.train.rate(at).tolist()
     rows = zip(batches.tokens, batches.answer[..., 0], rates, strict=True)
     return Job(config.to_dict(), members, list(rows))
@@ -49,7 +48,7 @@ def peer_of(run: Run, step: int, member: int) -> Peer:
 
 def patching_inputs(run: Run, member: int) -> list[tuple[Tensor, Tensor]]:
     """The tokens and answers that the probe `patch` uses, and those of their counterfactuals."""
-    examples = Patch().choose(as_examples(run.member_examples(member)))
+    examples = Patch().choose(run.member_examples(member).as_batch())
     changed = counterfactuals_of(run.member_task(member), examples, None)
     counted = np.asarray(changed.mask[:, 0])
     return [

@@ -14,10 +14,11 @@ from support import INDEX, train_index
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.api.forking import fork_request
+from jaxattn.api.forking import plan_fork
 from jaxattn.api.training import plan
 from jaxattn.probes import Accuracy
 from jaxattn.settings.keys import flatten
+from jaxattn.store import RunFolder
 from jaxattn.training import compiling
 
 ACTS, WARNS, REFUSED = "acts", "warns", "refused"
@@ -80,6 +81,7 @@ MEANINGS = {
     "train.warmup_steps": (2, (WARNS, REFUSED)),  # The fork comes after it.
     "train.decay_steps": (15, (WARNS, REFUSED)),  # The schedule is constant.
     "train.final_rate_ratio": (0.5, (WARNS, REFUSED)),
+    "train.penalties": (["my_recipe:AttentionEntropy"], TRAINING),
     "train.group_size": (2, TRAINING),
     "train.batch_shards": (2, TRAINING),
     "train.precision": ("bfloat16", TRAINING),
@@ -106,6 +108,10 @@ def parent(tmp_path_factory):
     return train_index(tmp_path_factory.mktemp("parent"))
 
 
+def planned_fork(run, step, changes):
+    return plan_fork(run._replayer(), step, changes, [0], True, RunFolder(f"{run.path}-fork"))
+
+
 def outcome(call, *arguments, **options):
     with warnings.catch_warnings(record=True, action="always") as said:
         try:
@@ -124,8 +130,8 @@ def test_every_setting_has_a_meaning(parent):
 def test_a_setting_acts_or_is_warned_of_or_is_refused(parent, key):
     value, (on_fork, on_replay) = MEANINGS[key]
     change = {key: value}
-    assert outcome(plan, INDEX, change, parent.path, False) == ON_RESUME.get(key, REFUSED)
-    assert outcome(fork_request, parent._replayer(), 10, change, [0], True) == on_fork
+    assert outcome(plan, INDEX, change, parent.path) == ON_RESUME.get(key, REFUSED)
+    assert outcome(planned_fork, parent, 10, change) == on_fork
     assert outcome(parent.model, 10, overrides=change) == on_replay
 
 
@@ -187,12 +193,12 @@ def test_members_that_have_yet_to_part_are_no_twins(tmp_path):
 )
 def test_a_new_run_is_warned_before_it_trains(changes, message, tmp_path):
     with pytest.warns(UserWarning, match=message):
-        plan(INDEX, changes, tmp_path, progress=False)
+        plan(INDEX, changes, tmp_path)
 
 
 def test_a_setting_that_acts_in_some_member_is_not_warned_of(tmp_path):
     changes = {"model.mlp_gate": True, "sweep.model.mlp_width": [0, 8]}
-    assert outcome(plan, INDEX, changes, tmp_path, False) == ACTS
+    assert outcome(plan, INDEX, changes, tmp_path) == ACTS
 
 
 def test_a_replay_is_warned_of_too_few_examples(parent):
@@ -211,7 +217,7 @@ def test_a_shorter_fork_keeps_its_parents_rates_and_a_longer_one_is_warned(tmp_p
         fork = run.fork(8, {"train.steps": steps}, out=tmp_path / "short", progress=False)
         np.testing.assert_equal(fork.params(steps), run.params(steps))
     sooner = {"train.steps": 12, "train.decay_steps": 12}
-    assert outcome(fork_request, run._replayer(), 8, sooner, [0], True) == ACTS
+    assert outcome(planned_fork, run, 8, sooner) == ACTS
     with pytest.warns(UserWarning, match="train.decay_steps"):
         run.fork(8, {"train.steps": 30}, out=tmp_path / "long", progress=False)
 

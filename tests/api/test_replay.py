@@ -12,7 +12,8 @@ from support import assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
 from jaxattn import InputError, MismatchError
-from jaxattn.api.forking import fork_request
+from jaxattn.api.forking import plan_fork
+from jaxattn.store import RunFolder
 from jaxattn.training.optimizers import AdamW
 
 
@@ -140,10 +141,15 @@ def test_a_fork_under_another_optimiser_keeps_its_parents_apart(run, tmp_path):
     assert fork.transitions()["parent.model.position.base"].values.tolist() == [1, 100, 10_000]
 
     reopened = jaxattn.open_run(tmp_path)._replayer()
-    (child,) = fork_request(
-        reopened, 20, {"train.optimizer": "muon", "train.steps": 30}, [0], True
-    ).wanted
-    assert child.config.train.optimizer.momentum == 0.95  # Its own default, not SGD's 0.
+    (child,) = plan_fork(
+        reopened,
+        20,
+        {"train.optimizer": "muon", "train.steps": 30},
+        [0],
+        True,
+        RunFolder(tmp_path / "new"),
+    ).configs
+    assert child.train.optimizer.momentum == 0.95  # Its own default, not SGD's 0.
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from support import assert_same_run, digests, train, train_index
 import jaxattn
 from jaxattn import InputError, StorageError
 from jaxattn.store.tables import Table
-from jaxattn.training.loop import GroupTrainer
 
 LAB = """
 import jax, jax.numpy as jnp, jaxattn
@@ -212,7 +211,7 @@ def test_a_decay_that_ends_at_step_0_is_not_an_unset_one(tmp_path):
 def test_an_extension_that_was_killed_before_its_first_block_is_taken_back(tmp_path, monkeypatch):
     first = train_index(tmp_path, {"train.steps": 17}).phases()
     with monkeypatch.context() as patch:
-        patch.setattr(GroupTrainer, "train", lambda self: self.stop.set())
+        patch.setattr("jaxattn.api.execution._train", lambda plan, prepared, stop, *_: stop.set())
         with pytest.raises(jaxattn.Interrupted):
             train_index(tmp_path, {"train.steps": 5000})
     again = train_index(tmp_path, {"train.steps": 17})

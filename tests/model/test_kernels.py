@@ -9,15 +9,14 @@ import pytest
 from support import random_model, random_tokens
 
 from jaxattn import Edit, Example
-from jaxattn.model.batch_last import BatchLast
-from jaxattn.model.kernels import Kernels
+from jaxattn.model.kernels import BatchLast, CpuKernels, Kernels
 from jaxattn.probes import Scores
 from jaxattn.settings.tracing import with_numbers
+from jaxattn.training.batches import training_batch
 from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
-from jaxattn.training.step import training_batch
 
-FAST = BatchLast(own_gradients=True)
+FAST = CpuKernels(own_gradients=True)
 TOKENS = random_tokens(batch=16, length=5)
 
 
@@ -47,7 +46,9 @@ def test_products_and_their_gradients_are_einsums(sizes):
 
     def fast(arrays):
         def with_gradients(spec, left, right, cotangent):
-            result, backward = jax.vjp(lambda *both: FAST.product(spec, *both), left, right)
+            result, backward = jax.vjp(
+                lambda *both: BatchLast(own_gradients=True).einsum(spec, *both), left, right
+            )
             return result, *backward(cotangent)
 
         return {spec: with_gradients(spec, *arrays[spec]) for spec in specs}
@@ -64,7 +65,7 @@ def test_products_and_their_gradients_are_einsums(sizes):
         {},
         {"norm": "layer", "mlp_width": 24, "mlp_gate": True, "mlp_bias": True, "key_heads": 1},
         {"position": "rpe", "attend_to_self": False, "windows": (3, None), "convolution": 2},
-        {"layers": 1, "norm": "none", "embedding_scale": 2, "position": "rpe", "edits": ()},
+        {"layers": 1, "norm": "none", "position": "rpe", "edits": ()},
         {"layers": 1, "norm": "none", "attention_bias": True, "key_heads": 1, "edits": ()},
         {"layers": 1, "norm": "none"},
     ],
@@ -79,12 +80,29 @@ def test_a_model_gives_the_same_activations_and_gradients(settings):
             output = replace(model, params=params, kernels=kernels)(TOKENS, edits=edits, last=last)
             return jnp.sin(output.logits).mean(), output
 
-        # Any edit, even one that changes nothing, rules out the shortcut for bare tokens.
-        ways = (FAST, edits), (Kernels(), [*edits, Edit("embedding", 0.0, False)])
+        ways = (FAST, edits), (Kernels(), edits)
         return [jax.grad(loss, has_aux=True)(params, *way) for way in ways]
 
-    assert FAST.suited_to(*TOKENS.shape) is FAST
+    assert isinstance(FAST.for_pass(*TOKENS.shape), BatchLast)
     assert_close(*as_trained(both_ways, model.params))
+
+
+@pytest.mark.parametrize(
+    ("settings", "edits", "is_taken"),
+    [
+        ({}, [], True),
+        ({}, [Edit("layer_0.pattern", 0.2)], True),
+        ({}, [Edit("layer_0.value", 0.2)], False),
+        ({"layers": 2}, [], False),
+        ({"embedding_scale": 2}, [], False),
+        ({"position": "ape"}, [], False),
+    ],
+)
+def test_the_shortcut_by_token_is_taken_only_where_it_is_exact(settings, edits, is_taken):
+    model = random_model(5, **{"layers": 1, "norm": "none"} | settings).with_edits(*edits)
+    quick, plain = (replace(model, kernels=kernels) for kernels in (FAST, Kernels()))
+    assert ("scatter-add" in str(jax.make_jaxpr(lambda: quick(TOKENS, last=1))())) == is_taken
+    assert_close(*jax.jit(lambda: (quick(TOKENS, last=1), plain(TOKENS, last=1)))())
 
 
 def test_probes_get_the_same_scores_and_can_differentiate_forwards():
@@ -95,7 +113,7 @@ def test_probes_get_the_same_scores_and_can_differentiate_forwards():
             fast = replace(model, params=params, kernels=kernels)
             return Scores(temperature=0.1).of(fast, Example(TOKENS, TOKENS))["symbolic"].values
 
-        kinds = BatchLast(), Kernels()
+        kinds = CpuKernels(), Kernels()
         return [jax.jvp(lambda p, k=k: scores(p, k), (params,), (params,)) for k in kinds]
 
     assert_close(*as_trained(both_ways, model.params))
@@ -103,7 +121,7 @@ def test_probes_get_the_same_scores_and_can_differentiate_forwards():
 
 def test_bfloat16_rounds_the_operands_of_products_and_nothing_else():
     model = random_model(5, layers=1)
-    rounded = replace(model, kernels=BatchLast("bfloat16"))(TOKENS)
+    rounded = replace(model, kernels=CpuKernels("bfloat16"))(TOKENS)
     assert {array.dtype for array in jax.tree.leaves(rounded)} == {np.dtype("float32")}
     assert 1e-4 < np.abs(rounded.logits - model(TOKENS).logits).max() < 0.1
 

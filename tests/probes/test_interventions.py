@@ -18,7 +18,7 @@ from jaxattn.probes import Ablate, LinearProbe, Patch, Subspace
 from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.probes.linear import fit
 from jaxattn.tasks import Binding, Index
-from jaxattn.training.step import signature_of
+from jaxattn.training.batches import signature_of
 
 
 class Marked(Index):

@@ -10,8 +10,9 @@ from support import ROOT
 
 import jaxattn
 from jaxattn.api.training import plan
-from jaxattn.training import step
-from jaxattn.training.gradients import loss_and_gradients
+from jaxattn.settings import nest
+from jaxattn.training.batches import training_batch
+from jaxattn.training.objective import objective_and_gradients
 
 pytestmark = pytest.mark.peers
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -21,24 +22,26 @@ sys.path.insert(0, str(ROOT / "scripts"))
 def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
     from benchmarking import jobs, peer_model, peer_training
 
-    cohort = plan(preset, {"train.warmup_steps": 2}, tmp_path, progress=False).cohorts[1]
-    job, device, family = jobs.job_of([cohort], steps=3), jax.devices()[0], cohort.program.family
-    config, (params, _), peer = cohort.configs[1].filled(), job.members[1], job.models()[1]
+    group = plan(preset, {"train.warmup_steps": 2}, tmp_path).groups[1]
+    job, device, family = jobs.job_of([group], steps=3), jax.devices()[0], group.family
+    config, (params, _), peer = group.configs[1].filled(), job.members[1], job.models()[1]
 
     @jax.jit
     def ours(params):
-        model = step.model_of(config, family.signature, family.kernels(training=True), params)
-        return loss_and_gradients(model, config.task, step.training_batch(config, 1), 1, 1)
+        model = jaxattn.Model(
+            config.model, family.signature, nest(params), kernels=family.kernels(training=True)
+        )
+        return objective_and_gradients(model, config, training_batch(config, 1), 1)
 
-    loss, gradients = jax.device_get(ours(params))
+    (loss, _), gradients = jax.device_get(ours(params))
     their_loss = peer_model.loss_of(peer, *map(jobs.as_tensor, job.batches[0][:2]))
     their_loss.backward()
     np.testing.assert_allclose(their_loss.item(), loss, rtol=1e-5)
     for name, gradient in peer_model.converted(flatten_dict(gradients, sep=".")).items():
         np.testing.assert_allclose(peer.get_parameter(name).grad, gradient, atol=1e-6, rtol=1e-3)
 
-    start = cohort.program.initial_state(device, cohort.numbers)
-    (stretch,) = cohort.program.unroll(device, cohort.numbers, start, 0, 3)
+    start = group.initial_state(device)
+    (stretch,) = group.unroll(device, start, 0, 3)
     trained = {name: array[-1, 1] for name, array in stretch.params.values.items()}
     for way in (peer_training.in_turn, peer_training.as_ensemble):
         theirs = way(job, compiled=False)()[1]

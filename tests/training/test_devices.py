@@ -11,7 +11,7 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, python, s
 
 import jaxattn
 from jaxattn import InputError, StorageError
-from jaxattn.analysis.replay import read_probes
+from jaxattn.analysis.measuring import read_probes
 from jaxattn.api.training import plan
 from jaxattn.store.locks import writing
 from jaxattn.store.shards import Shard
@@ -106,8 +106,12 @@ def test_bfloat16_trains_to_nearly_the_same_loss(run, tmp_path):
 )
 def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    program = plan(preset, changes, tmp_path, progress=False).cohorts[0].program
-    functions = program.initialise, program.advance, program.measurer(read_probes(probes.split()))
+    group = plan(preset, changes, tmp_path).groups[0]
+    functions = (
+        group.family.initialiser(group.width),
+        group.family.advancer(group.width),
+        group.measurer(read_probes(probes.split())),
+    )
     for compiled in functions:
         with pinned_numerics():
             exported = jax.export.export(compiled.function, platforms=["cuda", "tpu"])(

@@ -8,10 +8,11 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.training import budget, step
+from jaxattn.training import budget
+from jaxattn.training.batches import training_batch
 from jaxattn.training.config import Training
+from jaxattn.training.evaluation import draw_examples
 from jaxattn.training.family import Family
-from jaxattn.training.loop import GroupTrainer
 
 
 def test_a_member_follows_a_plain_optax_loop(run):
@@ -36,7 +37,7 @@ def test_a_member_follows_a_plain_optax_loop(run):
 
     params, state = model.params, optimizer.init(model.params)
     for at in range(1, 21):
-        params, state, loss = update(params, state, step.training_batch(config, at))
+        params, state, loss = update(params, state, training_batch(config, at))
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), params, run.params(20, 2)
     )
@@ -140,7 +141,7 @@ def test_more_values_and_steps_extend_a_run_and_change_nothing_stored(run, tmp_p
 def test_an_extension_can_be_taken_back_until_it_is_trained(run, tmp_path, monkeypatch):
     train(tmp_path, {"train.steps": 77})
     with monkeypatch.context() as patch:
-        patch.setattr(GroupTrainer, "train", lambda self: self.stop.set())
+        patch.setattr("jaxattn.api.execution._train", lambda plan, prepared, stop, *_: stop.set())
         with pytest.raises(jaxattn.Interrupted):
             train(tmp_path, {"train.steps": 30_000, "sweep.seed": [0, 1]})
     assert len(jaxattn.open_run(tmp_path).members) == 6
@@ -156,7 +157,7 @@ def test_chance_is_that_of_guessing_the_whole_answer():
             return jaxattn.Example(tokens, answer=tokens[:2])
 
     family = Family(jaxattn.Config(task=Pair(), evaluate={"examples": 8}))
-    assert family.evaluation_set(jax.devices()[0]).chance == pytest.approx(1 / 11**2)
+    assert draw_examples(family, jax.devices()[0]).chance == pytest.approx(1 / 11**2)
 
 
 @pytest.mark.slow

@@ -15,10 +15,8 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
-from jaxattn.model.kernels import Kernels
+from jaxattn.model.kernels.plain import Kernels
 
-_LEAST_BATCH = 16
-_MOST_UNROLLED = 64
 _MOST_TOKENS = 128  # Past this, a gather beats a product with one-hot vectors.
 
 
@@ -28,46 +26,38 @@ class BatchLast(Kernels):
 
     own_gradients: bool = False
 
-    def suited_to(self, batch: int, length: int) -> Kernels:
-        pays = batch >= _LEAST_BATCH and length <= _MOST_UNROLLED and self.precision == "float32"
-        return self if pays else Kernels(self.precision)
-
-    def product(self, spec: str, left: Array, right: Array) -> Array:
+    def einsum(self, spec: str, left: Array, right: Array) -> Array:
         axes = spec.replace("->", ",").split(",")
         laid = tuple(map(_laid_out, axes))
         left, right = _moved(left, axes[0], laid[0]), _moved(right, axes[1], laid[1])
         contract = _contract if self.own_gradients else _contract.fun
         return _moved(contract(laid, left, right), laid[2], axes[2])
 
-    def embedded(
+    def embed(
         self, table: Float[Array, "token width"], parts: Int[Array, "batch length part"]
     ) -> Float[Array, "batch length width"]:
         if len(table) > _MOST_TOKENS:
-            return super().embedded(table, parts)
+            return super().embed(table, parts)
         each = [jax.nn.one_hot(part, len(table), axis=0) for part in in_memory(parts.T)]
-        return self.product("tkb,tw->bkw", reduce(jnp.add, each), table)
+        return self.einsum("tkb,tw->bkw", reduce(jnp.add, each), table)
 
-    def normalised(
-        self, hidden: Float[Array, "batch length width"], gain: Float[Array, " width"], floor: float
-    ) -> Float[Array, "batch length width"]:
-        mean_square = self.product("bkw,bkw->bk", hidden, hidden) / len(gain)
-        unit = self.product("bkw,bk->bkw", hidden, jax.lax.rsqrt(mean_square + floor))
-        return self.product("bkw,w->bkw", unit, gain)
+    def rms_norm(
+        self, hidden: Float[Array, "*axes width"], gain: Float[Array, " width"], epsilon: float
+    ) -> Float[Array, "*axes width"]:
+        mean_square = self.einsum("bkw,bkw->bk", hidden, hidden) / len(gain)
+        unit = self.einsum("bkw,bk->bkw", hidden, jax.lax.rsqrt(mean_square + epsilon))
+        return self.einsum("bkw,w->bkw", unit, gain)
 
-    def softmax(
-        self, logits: Float[Array, "batch head query key"]
-    ) -> Float[Array, "batch head query key"]:
+    def softmax(self, logits: Float[Array, "*axes key"]) -> Float[Array, "*axes key"]:
         softmax = _softmax if self.own_gradients else _softmax.fun
         return _moved(softmax(_moved(logits, "bhqk", "hqkb")), "hqkb", "bhqk")
 
-    def kept(
-        self, hidden: Float[Array, "batch length width"]
-    ) -> Float[Array, "batch length width"]:
+    def materialise(self, hidden: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
         return _as_shaped(in_memory(hidden.T)).T  # The second holds for the gradient.
 
 
 def in_memory(array: Array) -> Array:
-    """Stored as it is shaped. XLA would otherwise recompute it, or reorder it, for each reader."""
+    """Store an array as it is shaped. XLA would else recompute or reorder it for each reader."""
     return jax.lax.optimization_barrier(_as_shaped(array))
 
 
@@ -76,12 +66,12 @@ def _as_shaped(array: Array) -> Array:
 
 
 def _laid_out(axes: str) -> str:
-    """Features, then positions, then the batch."""
+    """Order an einsum's axes: features, then positions, then the batch."""
     return "".join(sorted(axes, key="qkb".find))
 
 
 def _moved(array: Array, axes: str, order: str) -> Array:
-    """With its axes in `order`. Those that it lacks get the size 1."""
+    """Transpose an array from `axes` to `order`. Axes that it lacks get the size 1."""
     array = array.transpose([axes.index(axis) for axis in order if axis in axes])
     return jnp.expand_dims(array, [at for at, axis in enumerate(order) if axis not in axes])
 
@@ -126,7 +116,7 @@ _contract.defvjp(_contract_forward, _contract_backward)
 
 
 def _matrix_product(operands: list[tuple[Array, str]], summed: str, result: str) -> Array:
-    """Of plain matrices, which XLA multiplies where they lie, however they are turned."""
+    """Contract as two plain matrices, which XLA multiplies in place, transposed or not."""
     matrices, sums = [], []
     shape: list[int] = []
     for array, own in sorted(operands, key=lambda operand: result[0] not in operand[1]):

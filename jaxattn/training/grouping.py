@@ -3,61 +3,54 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxattn.errors import InputError
-from jaxattn.settings.base import validate
-from jaxattn.settings.components import CodePolicy
-from jaxattn.settings.keys import Flat, differences, flatten
-from jaxattn.store.blocks import GroupFolder
-from jaxattn.store.manifest import Group, Manifest, Member
+from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate
+from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
 from jaxattn.training.config import Config
-from jaxattn.training.family import Family
-from jaxattn.training.program import Programs
+from jaxattn.training.family import Families, Family
+from jaxattn.training.group import Parent
 
 _GROUP_BYTES = {"cpu": 8 * 2**20, "accelerator": 512 * 2**20}
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """A member that the user asked for. The fields after `config` describe a fork's parent."""
+class Requested(NamedTuple):
+    """A member that the user asks for. In a fork, it continues a `parent`."""
 
     config: Config
-    parent: int | None = None
-    parent_swept: dict[str, Any] = field(default_factory=dict)
-    group_size: int | None = None
+    parent: Parent | None = None
 
 
 def default_group_size(family: Family, members: int) -> int:
-    """It ignores the number of devices, which therefore cannot change a member's bits.
+    """Choose a group's width. It ignores the number of devices, which so cannot change any bits.
 
     On a CPU, vmap gains little and many narrow groups keep the cores busy.
     """
     if jax.default_backend() == "cpu":
-        wanted, budget = min(members // 2, max(2, members // 16), 4), _GROUP_BYTES["cpu"]
+        size, budget = min(members // 2, max(2, members // 16), 4), _GROUP_BYTES["cpu"]
     else:
-        wanted, budget = min(-(-members // 2), 32), _GROUP_BYTES["accelerator"]
-    return max(1, min(wanted, budget // family.param_bytes))
+        size, budget = min(-(-members // 2), 32), _GROUP_BYTES["accelerator"]
+    return max(1, min(size, budget // family.param_bytes))
 
 
 def extend(
-    stored: Manifest, wanted: Sequence[Wanted], programs: Programs
-) -> tuple[Manifest, list[Wanted]]:
-    """The manifest with all of `wanted` in it, and `wanted` by member id. Ids are append-only."""
-    kept = _match(stored, wanted)
-    taken = set(map(id, kept))
-    everyone = [*kept, *(member for member in wanted if id(member) not in taken)]
+    stored: Manifest, requested: Sequence[Requested], families: Families
+) -> tuple[Manifest, list[Requested]]:
+    """The manifest with all of `requested` in it, and `requested` by member id. Ids are append-only."""
+    continued = _match(stored, requested)
+    taken = set(map(id, continued))
+    everyone = [*continued, *(member for member in requested if id(member) not in taken)]
 
     sets: dict[str, int] = {}
     members = [
         Member(
             settings=member.config.to_dict(),
             examples=sets.setdefault(member.config.evaluation_key(), len(sets)),
-            parent=member.parent,
-            parent_swept=member.parent_swept,
+            parent=member.parent.member if member.parent else None,
+            parent_swept=member.parent.swept if member.parent else {},
         )
         for member in everyone
     ]
@@ -66,7 +59,7 @@ def extend(
             raise InputError(
                 f"Members {group.members} train together. Give them equal train.steps."
             )
-    groups = [*stored.groups, *_new_groups(stored, everyone, programs)]
+    groups = [*stored.groups, *_new_groups(stored, everyone, families)]
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
@@ -76,8 +69,8 @@ def without_untrained(stored: Manifest, folders: Sequence[GroupFolder]) -> Manif
     for count in reversed(range(len(groups))):
         if folders[count].blocks():
             break
-        kept = [member for group in stored.groups[:count] for member in group.members]
-        if sorted(kept) == list(range(len(kept))):  # Ids must stay consecutive.
+        earlier = [member for group in stored.groups[:count] for member in group.members]
+        if sorted(earlier) == list(range(len(earlier))):  # Ids must stay consecutive.
             groups = stored.groups[:count]
     members = [member.model_copy(deep=True) for member in stored.members]
     for group, folder in zip(groups, folders, strict=False):
@@ -96,27 +89,31 @@ def _earliest_end(folder: GroupFolder) -> int:
     return 0
 
 
-def _new_groups(stored: Manifest, everyone: Sequence[Wanted], programs: Programs) -> list[Group]:
+def _new_groups(
+    stored: Manifest, everyone: Sequence[Requested], families: Families
+) -> list[GroupRecord]:
     sizes = {everyone[group.members[0]].config.family(): group.size for group in stored.groups}
     alike: dict[Any, list[int]] = defaultdict(list)
     for number, member in list(enumerate(everyone))[len(stored.members) :]:
         config = member.config
         schedules = config.train.steps, config.checkpoint, config.evaluate
-        alike[config.family(), member.group_size, schedules].append(number)
+        alike[config.family(), member.parent and member.parent.group.width, schedules].append(
+            number
+        )
 
     groups = []
     for (family, inherited, _), numbers in alike.items():
         config = everyone[numbers[0]].config
-        default = default_group_size(programs.family(config), len(numbers))
+        default = default_group_size(families.of(config), len(numbers))
         size = config.train.group_size or inherited or sizes.setdefault(family, default)
         groups += [
-            Group(members=numbers[start : start + size], size=size)
+            GroupRecord(members=numbers[start : start + size], size=size)
             for start in range(0, len(numbers), size)
         ]
     return groups
 
 
-def _identity(settings: dict[str, Any], parent: int | None) -> Flat:
+def _identity(settings: dict[str, Any], parent: Any) -> Flat:
     """What must stay the same for a stored step to stay true."""
     return flatten(settings) | {"parent": parent}
 
@@ -131,18 +128,21 @@ def _stored_identity(member: Member) -> Flat:
     return _identity(settings, member.parent)
 
 
-def _match(stored: Manifest, wanted: Sequence[Wanted]) -> list[Wanted]:
-    """The wanted member that continues each stored one."""
+def _match(stored: Manifest, requested: Sequence[Requested]) -> list[Requested]:
+    """The requested member that continues each stored one."""
 
     def key(identity: Flat) -> str:
         return json.dumps(identity | {"train.steps": None}, sort_keys=True)
 
-    identities = [_identity(one.config.filled().to_dict(), one.parent) for one in wanted]
+    identities = [
+        _identity(one.config.filled().to_dict(), one.parent and one.parent.member)
+        for one in requested
+    ]
     candidates = defaultdict(list)
-    for identity, one in zip(identities, wanted, strict=True):
+    for identity, one in zip(identities, requested, strict=True):
         candidates[key(identity)].append(one)
 
-    matched: dict[int, Wanted] = {}
+    matched: dict[int, Requested] = {}
     # Longest first, so that in a sweep over lengths each member finds its own.
     for number, member in sorted(enumerate(stored.members), key=lambda pair: -pair[1].last_step):
         identity = _stored_identity(member)

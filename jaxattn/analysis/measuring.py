@@ -1,0 +1,108 @@
+"""Applying probes to a stored run, at any steps and under changed settings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxattn.analysis.replay import Replayer, params_at
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.probes import Probe
+from jaxattn.settings import Settings, validate
+from jaxattn.store import Table
+from jaxattn.training.budget import plan_replay
+from jaxattn.training.evaluation import draw_examples, with_new_strata
+from jaxattn.training.group import Group
+from jaxattn.training.preflight import warn_of_few_examples, warn_of_idle_settings
+from jaxattn.training.progress import Reporter
+from jaxattn.training.workers import in_parallel, worker_devices
+
+_STEPS_PER_JOB = 256
+
+
+class _Probes(Settings):
+    probes: tuple[Probe, ...]
+
+
+def read_probes(written: Any) -> tuple[Probe, ...]:
+    """One probe or several, each as an instance, a name or its settings."""
+    listed = written if isinstance(written, list | tuple) else [written]
+    if not listed:
+        raise InputError("No probe was given. Name one, such as scores.")
+    return validate(_Probes, {"probes": listed}).probes
+
+
+class Subjects(NamedTuple):
+    """Some members of one group: as they were `trained`, and as they are to be `measured`."""
+
+    trained: Group
+    measured: Group
+    examples: Example
+
+    @classmethod
+    def of(
+        cls, replayer: Replayer, members: Sequence[int], overrides: Mapping[str, Any], device: Any
+    ) -> "Subjects":
+        trained = replayer.audited(members[0], device)
+        configs = [replayer.changed(member, overrides) for member in members]
+        family = replayer.families.of(configs[0])
+        if all(getattr(configs[0], k) == getattr(trained.config, k) for k in ("task", "evaluate")):
+            examples = with_new_strata(family, replayer.records.examples(members[0]), device)
+        else:
+            examples = draw_examples(family, device)
+        measured = replace(trained, members=members, configs=configs, family=family)
+        return cls(trained, measured, examples.as_batch())
+
+    def measure(
+        self, device: Any, probes: tuple[Probe, ...], steps: Sequence[int], exact: bool
+    ) -> Table:
+        lanes = list(map(self.trained.members.index, self.measured.members))
+        weights = params_at(self.trained, device, steps, lanes, exact)
+        tables = [self.measured.measure(device, probes, one, self.examples) for one in weights]
+        joined = Table.join(tables)
+        return joined.select(np.argsort(joined.steps))
+
+
+def replay(
+    replayer: Replayer,
+    probe: Any,
+    steps: Iterable[int] | None,
+    members: Sequence[int],
+    overrides: Mapping[str, Any],
+    exact: bool,
+    progress: bool,
+) -> dict[int, Table]:
+    """Each group's results, with the work shared among the devices."""
+    probes, records = read_probes(probe), replayer.records
+    at = records.steps_by_group(steps, members)
+    chosen = {
+        index: [records.manifest.groups[index].members[lane] for lane in lanes]
+        for index, lanes in records.by_group(members).items()
+    }
+    configs = [replayer.changed(member, overrides) for member in members]
+    warn_of_idle_settings(probes)
+    warn_of_few_examples(probes, min(config.evaluate.examples for config in configs))
+
+    fair_share = -(-sum(map(len, at.values())) // len(worker_devices()))
+    size = max(1, min(_STEPS_PER_JOB, fair_share))
+    jobs = [(i, at[i][start : start + size]) for i in at for start in range(0, len(at[i]), size)]
+    counts = [len(at[index]) * len(chosen[index]) for index in at]
+
+    def work(job: tuple[int, list[int]], device: Any) -> Table:
+        index, some_steps = job
+        table = subjects[index].measure(device, probes, some_steps, exact)
+        advance(len(some_steps) * len(chosen[index]))
+        return table
+
+    with Reporter(progress).bar("Replaying", sum(counts)) as advance:
+        found = in_parallel(lambda i, on: Subjects.of(replayer, chosen[i], overrides, on), list(at))
+        subjects = dict(zip(at, found, strict=True))
+        measurers = [one.measured.measurer(probes) for one in found]
+        results = in_parallel(work, jobs, plan_replay(measurers, counts, worker_devices()))
+    replayer.warn_of_idle_overrides(members, overrides, probes)
+    tables: dict[int, list[Table]] = {index: [] for index in at}
+    for (index, _), table in zip(jobs, results, strict=True):
+        tables[index].append(table)
+    return {index: Table.join(parts) for index, parts in tables.items()}

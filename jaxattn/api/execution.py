@@ -1,0 +1,100 @@
+"""Carrying out a plan. Nothing is written until every check has passed."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from jaxattn.analysis.caveats import warn_of_twins
+from jaxattn.analysis.replay import Replayer
+from jaxattn.analysis.tracker import store_timelines
+from jaxattn.api.preparation import Estimate, Prepared, prepare
+from jaxattn.errors import Interrupted, StorageError
+from jaxattn.store import Contents, Manifest, busy, describe_environment, writing
+from jaxattn.training.group import Group
+from jaxattn.training.loop import train_blocks
+from jaxattn.training.plan import Plan
+from jaxattn.training.progress import Reporter
+from jaxattn.training.tensorboard import TensorBoardLog
+from jaxattn.training.workers import in_parallel, stop_on_signals, worker_devices
+
+
+def execute(plan: Plan, progress: bool, tensorboard: bool = False) -> Estimate:
+    """Prepare the plan, train its unfinished groups, and find each member's phases."""
+    path, reporter = plan.folder.path, Reporter(progress)
+    board = TensorBoardLog(path / "tensorboard") if tensorboard else None
+    if plan.stored or plan.is_unclaimed:
+        with writing(path, plan.shard):
+            pass  # Refuses a second writer before it spends time compiling.
+    prepared, replayer = prepare(plan, reporter), Replayer.of_plan(plan)
+    with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
+        _train(plan, prepared, stop, reporter, board)
+        store_timelines(replayer, [m for group in plan.own for m in group.members], stop, reporter)
+    if stop.is_set():
+        raise Interrupted(f"Stopped and saved in {path}. Repeat the command to resume.")
+    warn_of_twins(replayer.records)
+    return prepared.estimate
+
+
+def _train(
+    plan: Plan,
+    prepared: Prepared,
+    stop: threading.Event,
+    reporter: Reporter,
+    board: TensorBoardLog | None,
+) -> None:
+    def write(group: Group, block: Contents) -> None:
+        group.folder.write(block)
+        if board:
+            board.add(group, block.log, block.evaluations)
+
+    def train(group: Group, device: Any) -> None:
+        pending: list[Future] = []  # At most one block waits for the writer, so memory stays flat.
+        examples = prepared.examples[group.examples_index].as_batch()
+        for block in train_blocks(group, device, examples, stop, advance):
+            if pending:
+                pending.pop().result()
+            pending.append(writer.submit(write, group, block))
+        if pending:
+            pending.pop().result()
+
+    if board:
+        for group in plan.own:
+            board.rewrite(group)
+    total = sum(
+        len(group.members) * (last - max(first - 1, group.first_step))
+        for group in plan.unfinished
+        for first, last in group.gaps()
+    )
+    # One writer thread: Orbax does not expect saves to overlap.
+    with ThreadPoolExecutor(1) as writer, reporter.bar("Training", total) as advance:
+        in_parallel(train, plan.unfinished, worker_devices()[: prepared.groups_at_once], stop)
+
+
+def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
+    """Write the manifest and the examples, unless another shard has just done so."""
+    folder, manifest, found = plan.folder, plan.manifest, plan.folder.existing_manifest()
+    if found and _layout(found) == _layout(manifest):
+        manifest = manifest.model_copy(update={"id": found.id, "environments": found.environments})
+    elif not is_alone:
+        raise busy(folder.path)
+    elif found != plan.stored:
+        raise StorageError(f"Another process has just written to {folder.path}. Try again.")
+    here = describe_environment(worker_devices()[0].device_kind)
+    if (plan.unfinished or plan.is_unclaimed) and here not in manifest.environments:
+        manifest = manifest.model_copy(update={"environments": [*manifest.environments, here]})
+    if is_alone:
+        begun = {
+            member for group in plan.groups if group.folder.blocks() for member in group.members
+        }
+        everyone = range(max(len(plan.configs), len(found.members) if found else 0))
+        # Without a manifest, nothing says which release or thresholds made the timelines.
+        folder.remove_derived(m for m in everyone if plan.is_unclaimed or m not in begun)
+    folder.write_manifest(manifest)
+    sources = {member.examples: member.examples_source for member in manifest.members}
+    for index in prepared.examples.keys() - plan.stored_sets:
+        prepared.examples[index].write(folder.examples_path(index), sources[index])
+
+
+def _layout(manifest: Manifest) -> dict[str, Any]:
+    return manifest.model_dump(mode="json", include={"members", "groups", "origin"})

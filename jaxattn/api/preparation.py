@@ -1,0 +1,116 @@
+"""Checking that a plan fits, compiling it, and auditing what is stored. Nothing is written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from rich.filesize import decimal
+
+from jaxattn.analysis.records import Records
+from jaxattn.conformance.own_code import check_own_code
+from jaxattn.settings import users_classes
+from jaxattn.store import EvaluationSet
+from jaxattn.tasks.checks import check_heuristics
+from jaxattn.training import audit, budget
+from jaxattn.training.evaluation import draw_examples, redraw_examples
+from jaxattn.training.group import Group
+from jaxattn.training.plan import Plan
+from jaxattn.training.progress import Reporter
+from jaxattn.training.workers import in_parallel, worker_devices
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run will take, as `estimate` finds it.
+
+    Attributes:
+        settings: The resolved settings of the whole sweep.
+        members: The number of models.
+        groups: The number of groups. The members of a group train under one `vmap`.
+        compilations: How many times the training step is compiled.
+        disk_bytes: The final size of the run folder.
+        memory_bytes: The peak memory of the process.
+    """
+
+    settings: dict[str, Any]
+    members: int
+    groups: int
+    compilations: int
+    disk_bytes: int
+    memory_bytes: int
+
+
+class Prepared(NamedTuple):
+    estimate: Estimate
+    examples: dict[int, EvaluationSet]  # By `Group.examples_index`.
+    groups_at_once: int
+
+
+def prepare(plan: Plan, reporter: Reporter) -> Prepared:
+    budget.require_room_for_weights(plan.groups)
+    check_own_code(plan)
+    budget.require_disk(plan.groups, plan.folder.nearest_existing())
+    disk, compilations = budget.disk_bytes(plan.groups), len(_one_for_each_compilation(plan.groups))
+    reporter.say(
+        f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
+        f"disk needed {decimal(disk)}."
+    )
+    examples = _compile_and_draw(plan, reporter)
+    memory, at_once = budget.plan_memory(plan.unfinished, worker_devices())
+    _audit(plan, examples)
+    sizes = len(plan.configs), len(plan.groups), compilations
+    return Prepared(Estimate(plan.manifest.settings, *sizes, disk, memory), examples, at_once)
+
+
+def _one_for_each_compilation(groups: list[Group]) -> list[Group]:
+    """Of the groups that share their compiled code, the last."""
+    return list({(group.family, group.width): group for group in groups}.values())
+
+
+def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
+    """Compile what is to be trained, side by side with drawing the evaluation sets that it needs."""
+    examples, in_training = {}, {group.examples_index for group in plan.unfinished}
+
+    def draw(index: int, group: Group, device: Any) -> None:
+        if index in plan.stored_sets:
+            stored = Records(plan.folder, plan.manifest).examples(group.members[0])
+            redraw_examples(group.family, stored, device, may_gain_strata=index not in in_training)
+        examples[index] = draw_examples(group.family, device)
+        check_heuristics(group.config.task, examples[index].as_batch())
+
+    jobs: list[Callable[[Any], Any]] = []
+    for group in _one_for_each_compilation(plan.unfinished):
+        family, width = group.family, group.width
+        functions = family.advancer(width), group.measurer(), family.initialiser(width)
+        jobs += [function.executable for function in functions]
+    sets = {
+        group.examples_index: group
+        for group in plan.groups
+        if group.examples_index not in plan.stored_sets - in_training or users_classes(group.config)
+    }
+    jobs += [partial(draw, index, group) for index, group in sets.items()]
+    with reporter.bar("Compiling", len(jobs)) as advance:
+        in_parallel(lambda job, _: (job(worker_devices()[0]), advance(1)), jobs)
+    return examples
+
+
+def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
+    """Whatever is stored must be what these settings and the user's code give today."""
+
+    def check(group: Group, device: Any) -> None:
+        batch = examples[group.examples_index].as_batch()
+        if plan.is_unclaimed:
+            audit.check_origin(group, batch, device)
+        else:
+            audit.check_recorded(group, batch, device)
+            audit.check_update(group, device)
+
+    begun = [group for group in plan.groups if group.folder.blocks()]
+    # Every group, since a control with a strength of 0 hides an edit. A shard takes its own
+    # groups, and of the others' only the furthest in each compilation.
+    by_progress = sorted(begun, key=lambda group: len(group.folder.blocks()))
+    chosen = {*plan.own, *_one_for_each_compilation(by_progress)}
+    with_own_code = [group for group in begun if group in chosen and users_classes(group.config)]
+    in_parallel(check, begun if plan.is_unclaimed else with_own_code)
+    plan.families.audited.update((group.folder.path, group.family) for group in plan.own)

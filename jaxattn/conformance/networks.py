@@ -1,0 +1,168 @@
+"""The suites for `Architecture`, `Encoding` and `Probe`."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.conformance.trials import (
+    SMALL_MODEL,
+    SMALL_TASK,
+    is_close,
+    is_finite,
+    on_a_model,
+    refuse,
+    require_instance,
+)
+from jaxattn.examples import Example
+from jaxattn.model import Architecture, Model, Transformer
+from jaxattn.positions import Encoding
+from jaxattn.probes import Probe
+from jaxattn.randomness import seeded_key
+from jaxattn.tasks import Task
+from jaxattn.training.config import Config
+from jaxattn.training.family import Family
+
+
+def check_architecture(architecture: Architecture, task: Task | None = None) -> None:
+    """Raise an `InputError` that says how an architecture breaks its contract, if it does.
+
+    Its parameters must be storable and its logits finite. An example's logits must not depend on
+    the rest of the batch, or on `last`. Where a task's inputs hold the earlier answers, no position
+    may see a later one. Training applies this check to your own architectures.
+
+    Args:
+        architecture: The architecture, with the settings to test.
+        task: The task to test it on. By default a short `index` task.
+    """
+    require_instance(architecture, Architecture)
+    config = Config(task=task or SMALL_TASK, model=architecture)
+    refuse(architecture, architecture_problems(Family(config)))
+
+
+def architecture_problems(family: Family) -> Iterator[str]:
+    found, task = on_a_model(family, _observe), family.config.task
+    logits, batch = found["logits"], found["batch"]
+    if not is_finite(logits):
+        yield "its logits are not finite. Look for a division by 0, or a mask that hides every key"
+    if not is_close(found["beside_others"], logits[0]):
+        yield "an example's logits depend on the rest of its batch. Never mix along the first axis"
+    if not is_close(found["last_only"], logits[:, -batch.answer.shape[1] :]):
+        yield "with `last`, its logits differ from those at the last positions without it"
+    if _holds_answers(task, batch) and not is_close(found["other_end"][:, :-1], logits[:, :-1]):
+        yield (
+            f"a position sees later tokens, and those of {task.name} give its answer away. Make "
+            "the attention causal"
+        )
+    if found["drops_embedding"]:
+        yield "its encoding has a position embedding that is never added. Call jaxattn.add_positions"
+    if "keys" in found and not is_close(found["keys"][-2], found["keys"][-1]):
+        warnings.warn(
+            f"{family.config.model.name} gives one token different keys at different positions, and "
+            "declares no position embedding. Head scores would move it with the token, and call a "
+            "positional head symbolic. Declare it with jaxattn.site('position_embedding', ...).",
+            stacklevel=1,
+        )
+
+
+def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
+    logits, activations = model(batch)
+    tokens, size = batch.tokens, model.signature.vocabulary_size
+    others, other_end = (
+        tokens.at[at].set((tokens[at] + 1) % size) for at in np.s_[1:, (slice(None), -1)]
+    )
+    found = {
+        "batch": batch,
+        "logits": logits,
+        "beside_others": model(replace(batch, tokens=others)).logits[0],
+        "other_end": model(replace(batch, tokens=other_end)).logits,
+        "last_only": model(batch, last=batch.answer.shape[1]).logits,
+        "drops_embedding": False,
+    }
+    if "position_embedding" not in activations and (layers := model.attention_layers()):
+        found["drops_embedding"] = all(_has_embedding(one.encoding, one.geometry) for one in layers)
+        repeated = replace(batch, tokens=jnp.broadcast_to(tokens[:, :1], tokens.shape))
+        if (keys := model(repeated).activations["layer_0.key"][0]).shape[0] > 1:
+            found["keys"] = keys
+    return found
+
+
+def _has_embedding(encoding: Encoding, geometry: Any) -> bool:
+    params = encoding.init_embedding(seeded_key(0), geometry)
+    return encoding.embed(params, jnp.arange(geometry.length), geometry) is not None
+
+
+def _holds_answers(task: Task, batch: Example) -> bool:
+    """Whether each answer but the last is the next input token, as in next-token prediction."""
+    answers, mask = batch.answer.shape[1], np.asarray(batch.mask)
+    counted = mask[:, :-1] & mask[:, 1:]
+    if batch.answer.dtype.kind == "f" or not counted.any():
+        return False
+    following = batch.tokens.reshape(*batch.tokens.shape[:2], -1)[:, 1 - answers :]
+    answer_text = np.array(list(task.outputs))[batch.answer[:, :-1, None]]
+    is_given = (np.array(list(task.vocabulary))[following] == answer_text).any(axis=-1)
+    return bool(is_given[counted].all())
+
+
+def check_encoding(encoding: Encoding, task: Task | None = None) -> None:
+    """Raise an `InputError` that says how a position encoding breaks its contract, if it does.
+
+    A transformer that uses it must pass `check_architecture`, and `rotate` must be linear in the
+    vectors, since the head scores rely on that.
+
+    Args:
+        encoding: The encoding, with the settings to test.
+        task: The task to test it on. By default a short `index` task.
+    """
+    require_instance(encoding, Encoding)
+    family = Family(Config(task=task or SMALL_TASK, model=Transformer(layers=1, position=encoding)))
+    refuse(encoding, encoding_problems(family))
+    refuse(encoding, architecture_problems(family))
+
+
+def encoding_problems(family: Family) -> Iterator[str]:
+    def both_sides(config: Config, model: Model, batch: Example) -> list[tuple[Any, Any]]:
+        sides = []
+        for layer in model.attention_layers()[:1]:
+            length, heads, width = (
+                batch.tokens.shape[1],
+                layer.geometry.heads,
+                layer.geometry.query_key_width,
+            )
+            x, y = jax.random.normal(seeded_key(0), (2, 1, length, heads, width))
+            of_x, of_y, of_sum = (layer.rotate(v, jnp.arange(length)) for v in (x, y, x - 2 * y))
+            sides.append((of_sum, of_x - 2 * of_y))
+        return sides
+
+    if not all(is_close(*sides) for sides in on_a_model(family, both_sides)):
+        yield "`rotate` is not linear in the vectors, so head scores would be wrong under it"
+
+
+def check_probe(
+    probe: Probe, task: Task | None = None, architecture: Architecture | None = None
+) -> None:
+    """Raise an `InputError` that says how a probe breaks its contract, if it does.
+
+    It must run under `jit` and `vmap`, give real and named results, and give the same twice.
+
+    Args:
+        probe: The probe, with the settings to test.
+        task: The task to test it on. By default a short `index` task.
+        architecture: The network to test it on. By default a small transformer.
+    """
+    require_instance(probe, Probe)
+    family = Family(Config(task=task or SMALL_TASK, model=architecture or SMALL_MODEL))
+
+    def twice(config: Config, model: Model, batch: Example) -> list[Any]:
+        pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)
+        return [jax.vmap(lambda one: probe(one, config.task, batch))(pair) for _ in range(2)]
+
+    first, second = map(jax.tree.leaves, on_a_model(family, twice))
+    if any(map(np.iscomplexobj, first)):
+        refuse(probe, ["its results must be real. Give the two parts of a complex number"])
+    if not all(np.allclose(*both, equal_nan=True) for both in zip(first, second, strict=True)):
+        refuse(probe, ["two calls give different results. Draw randomness from a fixed JAX key"])

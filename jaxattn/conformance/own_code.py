@@ -1,0 +1,65 @@
+"""The checks that training applies to the user's own classes, before it writes anything."""
+
+import json
+import warnings
+
+import numpy as np
+
+from jaxattn.conformance.networks import architecture_problems, encoding_problems
+from jaxattn.conformance.objectives import optimizer_problems, penalty_problems, schedule_problems
+from jaxattn.conformance.trials import refuse
+from jaxattn.errors import InputError
+from jaxattn.positions import Encoding
+from jaxattn.settings import is_users, users_classes
+from jaxattn.store import Table
+from jaxattn.training.family import Family
+from jaxattn.training.plan import Plan
+from jaxattn.training.schedules import Schedule
+
+
+def check_own_code(plan: Plan) -> None:
+    for family in dict.fromkeys(group.family for group in plan.unfinished):
+        _check_family(family)
+    if any(users_classes(group.config) for group in plan.groups):
+        _rehearse_results(plan)
+
+
+def _check_family(family: Family) -> None:
+    model, train = family.config.model, family.config.train
+    if is_users(type(model)):
+        refuse(model, architecture_problems(family))
+    if is_users(type(train.optimizer)):
+        refuse(train.optimizer, optimizer_problems(family))
+    if isinstance(train.schedule, Schedule):
+        refuse(train.schedule, schedule_problems(family.config))
+    # What follows may be meant, so it does not stop a run.
+    doubts = [(one.name, penalty_problems(family, at)) for at, one in enumerate(train.penalties)]
+    encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
+    if rotating := [kind for kind in encodings if kind.rotate is not Encoding.rotate]:
+        doubts.append((rotating[0].name, encoding_problems(family)))
+    for name, problems in doubts:
+        for problem in problems:
+            warnings.warn(f"{name}: {problem}.", stacklevel=1)
+
+
+def _rehearse_results(plan: Plan) -> None:
+    """Pack, join and export blank results with the names that the user's own code gives them."""
+    from jaxattn.analysis import datasets  # Only these runs need to wait for xarray.
+
+    tables = []
+    for group in {group.family: group for group in plan.groups}.values():
+        results = group.measurer().result_shapes()
+        axes = {name: [(dim, at[:2]) for dim, at in got.axes] for name, got in results.items()}
+        blanks = {name: np.zeros([1, 1, *(len(at) for _, at in axes[name])]) for name in axes}
+        tables.append((group.members[:1], Table(np.zeros(1, int), blanks, axes)))
+    try:
+        json.dumps([table.pack("evaluations")[0] for _, table in tables])
+        swept = {member: plan.manifest.swept(member) for (member,), _ in tables}
+        datasets.as_netcdf(datasets.to_dataset(tables, swept)).to_netcdf(engine="h5netcdf")
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The results of these probes cannot be stored together ({error}). Label each axis "
+            "with numbers alone or with text alone."
+        ) from error

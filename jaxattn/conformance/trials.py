@@ -1,0 +1,70 @@
+"""What the suites share: running own code as training would, on a small model and a few examples."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import Model, Transformer
+from jaxattn.randomness import seeded_key
+from jaxattn.settings import Component, nest, with_numbers
+from jaxattn.tasks import Index
+from jaxattn.training.compiling import Compiled
+from jaxattn.training.config import Config
+from jaxattn.training.family import Family
+from jaxattn.training.workers import worker_devices
+
+SMALL_TASK, SMALL_MODEL = Index(length=4, symbols=4), Transformer(layers=1, width=8)
+
+
+def require_instance(given: Any, contract: type[Component]) -> None:
+    if not isinstance(given, contract):
+        kind = contract.__name__
+        raise InputError(f"This check needs a jaxattn.{kind}, as in My{kind}(), not {given!r:.80}.")
+
+
+def refuse(component: Component, problems: Iterable[str]) -> None:
+    """Raise the first of the problems, if there is one."""
+    for problem in problems:
+        raise InputError(f"{component.name}: {problem}.")
+
+
+def as_in_training(config: Config, function: Callable[[Config], Any]) -> Any:
+    """Compile and call `function(config)`, with the traced settings as tracers."""
+    config, numbers = config.filled(), config.numbers()
+    try:
+        compiled = Compiled(lambda traced: function(with_numbers(config, traced)), numbers)
+        return jax.device_get(compiled(worker_devices()[0], numbers))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InputError(
+            "Your code needs the value of a number that is traced in training, such as a setting "
+            "that is declared Traced. Use it in arithmetic only, with jnp.where in place of `if`. "
+            f"JAX says: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def on_a_model(family: Family, function: Callable[[Config, Model, Example], Any]) -> Any:
+    """Call `function` with 8 examples, and weights that are random: initial zeros can hide a fault."""
+    draw = np.random.default_rng(0).normal
+    params = {
+        name: (draw(size=leaf.shape) / np.sqrt(np.prod(leaf.shape[:-1]))).astype(np.float32)
+        for name, leaf in family.state.params.items()
+    }
+
+    def run(config: Config) -> Any:
+        model = Model(config.model, family.signature, nest(jax.tree.map(jax.numpy.asarray, params)))
+        return function(config, model, config.task.batch(seeded_key(0), 8))
+
+    return as_in_training(family.config, run)
+
+
+def is_finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def is_close(one: Any, other: Any) -> bool:
+    """Whether two arrays differ by no more than rounding."""
+    return bool(np.abs(one - other).max(initial=0) <= 1e-3 * np.abs(other).max(initial=1e-3))

@@ -1,0 +1,73 @@
+"""The forward pass that is under way: its edits, its kernels, and the activations seen so far.
+
+`Model` opens a pass around each call of a module. The module's own code then needs no extra
+arguments, and works unchanged outside a `Model`, where every site is the identity.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import flax.linen as nn
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Float, Int
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.model.edits import Edit
+from jaxattn.model.kernels import Kernels
+
+
+@dataclass
+class ForwardPass:
+    """One call of a module. `attentions` lists each call of an `Attention`, in order."""
+
+    edits: Sequence[Edit] = ()
+    length: int = 0
+    scale: Int[Array, " batch"] | None = None
+    kernels: Kernels = field(default_factory=Kernels)
+    activations: dict[str, Array] = field(default_factory=dict)
+    attentions: list[nn.Module] = field(default_factory=list)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        token = _OPEN.set((self, get_opaque_trace_state()))
+        try:
+            yield
+        finally:
+            _OPEN.reset(token)
+        for name in (edit.site for edit in self.edits if edit.site not in self.activations):
+            raise InputError(f"Unknown site '{name}'. {suggest(name, self.activations)}")
+
+
+_OPEN: ContextVar[tuple[ForwardPass, Any] | None] = ContextVar("forward_pass", default=None)
+
+
+def current_pass() -> ForwardPass:
+    """Return the open pass, or a blank one inside `nn.scan` and the like, whose arrays stay there."""
+    opened = _OPEN.get()
+    return opened[0] if opened and opened[1] == get_opaque_trace_state() else ForwardPass()
+
+
+def site(name: str, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Declare an activation of your own module, so that probes can read it and edits change it.
+
+    A site inside a JAX or Linen transformation, such as `nn.scan` or `nn.remat`, is not seen.
+
+    Args:
+        name: The site's name. `layer_0.output`, `layer_1.output` and so on make `output` a site
+            that probes map over layers.
+        activation: An array of shape (batch, position, feature) or (batch, position, head, feature).
+
+    Returns:
+        The activation after any edits. Go on with this array, not with the one that you gave.
+    """
+    forward = current_pass()
+    if name in forward.activations:
+        raise InputError(f"The model declares the site '{name}' twice. Give each its own name.")
+    for edit in forward.edits:
+        if edit.site == name:
+            activation = edit.cropped(activation.shape, forward.length).apply(activation)
+    forward.activations[name] = activation
+    return activation

@@ -1,0 +1,26 @@
+"""The one seam behind which the model's arithmetic is tuned. `plain` has the formulas."""
+
+from dataclasses import dataclass
+
+from jaxattn.model.kernels.batch_last import BatchLast
+from jaxattn.model.kernels.by_token import ByToken
+from jaxattn.model.kernels.plain import Kernels
+
+_LEAST_BATCH, _MOST_POSITIONS = 16, 64  # Outside these, `BatchLast` does not pay.
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """Kernels for a small model on a CPU. `own_gradients` is that of `BatchLast`."""
+
+    own_gradients: bool = False
+
+    def for_pass(self, batch: int, length: int) -> Kernels:
+        if batch >= _LEAST_BATCH and length <= _MOST_POSITIONS and self.precision == "float32":
+            return _ByTokenAndBatchLast(own_gradients=self.own_gradients)
+        return ByToken(self.precision)
+
+
+@dataclass(frozen=True)
+class _ByTokenAndBatchLast(ByToken, BatchLast):
+    pass

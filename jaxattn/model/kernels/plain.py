@@ -1,0 +1,55 @@
+"""The few operations in which a transformer spends its time, as their plain formulas."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Products round their operands to `precision`. Their sums, and all else, stay float32."""
+
+    precision: str = "float32"
+
+    def for_pass(self, batch: int, length: int) -> "Kernels":
+        """Return the kernels that are fastest for one pass at this batch size and length."""
+        return self
+
+    def einsum(self, spec: str, left: Array, right: Array) -> Array:
+        """In `spec`, `b` is the batch, and `q` and `k` are positions."""
+        if self.precision == "float32":
+            return jnp.einsum(spec, left, right)
+        left, right = left.astype(self.precision), right.astype(self.precision)
+        return jnp.einsum(spec, left, right, preferred_element_type=jnp.float32)
+
+    def embed(
+        self, table: Float[Array, "token width"], parts: Int[Array, "batch length part"]
+    ) -> Float[Array, "batch length width"]:
+        return jnp.take(table, parts, axis=0).sum(axis=2)
+
+    def project(
+        self, hidden: Float[Array, "batch length width"], weights: Array, last: int | None = None
+    ) -> Float[Array, "batch position ..."]:
+        """Multiply every position, or the `last` few, by weights of shape (width, *features)."""
+        flat = self.einsum("bki,io->bko", hidden[:, -(last or 0) :], jax.lax.collapse(weights, 1))
+        return flat.reshape(*flat.shape[:2], *weights.shape[1:])
+
+    def attend(
+        self, pattern: Float[Array, "batch head query key"], values: Array
+    ) -> Float[Array, "batch query head feature"]:
+        return self.einsum("bhqk,bkhf->bqhf", pattern, values)
+
+    def rms_norm(
+        self, hidden: Float[Array, "*axes width"], gain: Float[Array, " width"], epsilon: float
+    ) -> Float[Array, "*axes width"]:
+        mean_square = jnp.square(hidden).mean(axis=-1, keepdims=True)
+        return hidden * (jax.lax.rsqrt(mean_square + epsilon) * gain[None, None])
+
+    def softmax(self, logits: Float[Array, "*axes key"]) -> Float[Array, "*axes key"]:
+        return jax.nn.softmax(logits)
+
+    def materialise(self, hidden: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
+        """The identity. It marks a value that is read several times, so is worth storing."""
+        return hidden

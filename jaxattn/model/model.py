@@ -1,0 +1,243 @@
+"""A network joined to its weights."""
+
+import inspect
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxattn.display import shapes_table
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model.attention import Attention
+from jaxattn.model.contract import Architecture, Params, Signature
+from jaxattn.model.edits import Edit
+from jaxattn.model.forward import ForwardPass
+from jaxattn.model.kernels import Kernels
+
+
+class Output(NamedTuple):
+    """What a model gives.
+
+    Attributes:
+        logits: The logit of each output at each position.
+        activations: The array at each site, by its name, such as `layer_0.pattern`.
+    """
+
+    logits: Float[Array, "*batch position output"]
+    activations: dict[str, Array]
+
+    def __repr__(self) -> str:
+        return f"Output(logits of shape {np.shape(self.logits)}, {len(self.activations)} sites)"
+
+    def _repr_html_(self) -> str:
+        return shapes_table(repr(self), {"logits": self.logits} | self.activations)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """The part of a model that is no array. Models with equal keys share a compilation."""
+
+    key: Hashable
+    architecture: Architecture = field(compare=False)
+    signature: Signature
+    kernels: Kernels
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A network with its weights. Call it on tokens or on examples.
+
+    It is a pytree whose leaves are its parameters and edits, so it can be an argument of
+    `jax.jit`, `jax.grad` and `jax.vmap`. `run.model(step)` gives a trained one.
+
+    Attributes:
+        architecture: The network's settings.
+        signature: The sizes of its inputs and outputs.
+        params: Its parameters, as nested dicts.
+        edits: Edits that it makes in every call, before that call's own.
+        dropout_key: The random key for dropout. Only training sets it.
+        kernels: How products and norms are computed. Only training sets it.
+
+    Example:
+        >>> import jax, jaxattn
+        >>> signature = jaxattn.Signature(vocabulary_size=5, output_size=5, token_shape=(3,))
+        >>> model = jaxattn.Model.init(jaxattn.Transformer(layers=1), signature, jax.random.key(0))
+        >>> model([4, 0, 2]).activations["layer_0.pattern"].shape  # Head, query, key.
+        (2, 3, 3)
+        >>> jax.jit(jax.grad(lambda model: model([4, 0, 2]).logits[-1, 0]))(model)
+        Model(transformer, 4,480 parameters)
+    """
+
+    architecture: Architecture
+    signature: Signature
+    params: Params
+    edits: tuple[Edit, ...] = ()
+    dropout_key: PRNGKeyArray | None = None
+    kernels: Kernels = field(default_factory=Kernels)
+
+    @classmethod
+    def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
+        """Return a model of this architecture and signature, with weights drawn from `key`."""
+        module = architecture.module(signature)
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{architecture.name}: `module` must return a flax.linen.Module.")
+        tokens, scale = jnp.zeros((1, *signature.token_shape), jnp.int32), jnp.ones(1, jnp.int32)
+        with ForwardPass(scale=scale).opened():
+            variables = module.init(key, tokens, **_keywords(module, scale, None, train=False))
+        if (found := set(variables) - {"intermediates"}) != {"params"}:
+            raise InputError(
+                f"{architecture.name} has the variables {sorted(found)}, and needs `params` alone. "
+                "Use a norm without running statistics, such as nn.LayerNorm."
+            )
+        return cls(architecture, signature, dict(variables["params"]))
+
+    def __call__(
+        self, inputs: Any, *, scale: Any = None, edits: Sequence[Edit] = (), last: int | None = None
+    ) -> Output:
+        """Run the network on a batch, or on one sequence.
+
+        Args:
+            inputs: Token indices, an `Example`, or a run's `examples`.
+            scale: Each input's size, for encodings that take a scale hint. Examples bring their own.
+            edits: Changes to activations, applied in order.
+            last: Compute the outputs of the last few positions only, which is faster. The final
+                layer's query axis may then be that short too.
+
+        Returns:
+            The logits and the named activations. They have a batch axis if the input has one.
+        """
+        if isinstance(inputs, Example) or hasattr(inputs, "as_batch"):
+            inputs, scale = inputs.tokens, inputs.scale if scale is None else scale
+        tokens = _checked_tokens(inputs, self.signature)
+        is_single = tokens.ndim == len(self.signature.token_shape)
+        logits, forward = self._run(tokens[None] if is_single else tokens, scale, edits, last)
+        output = Output(logits, forward.activations)
+        return jax.tree.map(lambda array: array[0], output) if is_single else output
+
+    def with_params(self, params: Params) -> "Model":
+        """Return the same network with other parameters, given as nested dicts."""
+        return replace(self, params=params)
+
+    def with_edits(self, *edits: Edit) -> "Model":
+        """Return a model that always makes these edits, so that any probe can measure under them."""
+        return replace(self, edits=(*self.edits, *_checked_edits(edits)))
+
+    @property
+    def module(self) -> nn.Module:
+        """The Linen module, bound to the weights."""
+        params = jax.tree.map(jnp.asarray, self.params)
+        keys = {} if self.dropout_key is None else {"dropout": self.dropout_key}
+        return self.architecture.module(self.signature).bind({"params": params}, rngs=keys)
+
+    def attention_layers(self) -> list[Attention]:
+        """Return each `Attention` that the network calls, in order, bound to its weights.
+
+        They are for reading attention, so they leave out any `head_mask`.
+        """
+        called: list[Any] = []
+        plain = Model(self.architecture, self.signature, self.params)
+        tokens = jax.ShapeDtypeStruct((1, *self.signature.token_shape), jnp.int32)
+        jax.eval_shape(lambda x: called.extend(plain._run(x, 1, (), None)[1].attentions), tokens)
+        params = jax.tree.map(jnp.asarray, self.params)
+        return [
+            one.clone(head_mask=None).bind({"params": reduce(getitem, one.path, params)})
+            for one in called
+        ]
+
+    def _run(
+        self, tokens: Array, scale: Any, edits: Sequence[Edit], last: int | None
+    ) -> tuple[Float[Array, "batch position output"], ForwardPass]:
+        (batch, length), name = tokens.shape[:2], self.architecture.name
+        if last is not None and last not in range(1, length + 1):
+            raise InputError(f"last must be from 1 to the length, {length}, not {last}.")
+        if np.shape(scale) not in ((), (1,), (batch,)):
+            raise InputError(f"scale needs one number, or one for each of {batch} examples.")
+        scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), batch)
+        edits, kernels = [*self.edits, *_checked_edits(edits)], self.kernels.for_pass(batch, length)
+        forward, module = ForwardPass(edits, length, scale, kernels), self.module
+        with forward.opened():
+            logits = module(tokens, **_keywords(module, scale, last, self.dropout_key is not None))
+
+        if kernels.precision != "float32" and not forward.attentions:
+            raise InputError(f"model: {name} computes in float32 only. Drop train.precision.")
+        shape, outputs = getattr(logits, "shape", None), self.signature.output_size
+        if shape == (batch, outputs) and last in (None, 1):
+            logits = logits[:, None]
+        elif shape not in ((batch, length, outputs), (batch, last, outputs)):
+            raise InputError(
+                f"{name} must give logits of shape (batch, length, outputs), here "
+                f"{(batch, length, outputs)}, and gave {shape or type(logits).__name__}."
+            )
+        # A traced token cannot raise an error, and must not pass for another or for none.
+        is_known = ((tokens >= 0) & (tokens < self.signature.vocabulary_size)).reshape(batch, -1)
+        logits = logits[:, -(last or 0) :].astype(jnp.float32)
+        return jnp.where(is_known.all(axis=1)[:, None, None], logits, jnp.nan), forward
+
+    def tree_flatten(self) -> tuple[tuple, _Static]:
+        key: Hashable = id(
+            self.architecture
+        )  # In a sweep it holds tracers, which cannot be compared.
+        with suppress(TypeError):
+            key = hash(self.architecture), self.architecture
+        static = _Static(key, self.architecture, self.signature, self.kernels)
+        return (self.params, self.edits, self.dropout_key), static
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, children: Sequence) -> "Model":
+        params, edits, key = children
+        return cls(static.architecture, static.signature, params, edits, key, static.kernels)
+
+    def __repr__(self) -> str:
+        count = sum(map(np.size, jax.tree.leaves(self.params)))
+        edited = "".join(f", edited at {edit.site}" for edit in self.edits)
+        return f"Model({self.architecture.name}, {count:,} parameters{edited})"
+
+    def _repr_html_(self) -> str:
+        return shapes_table(repr(self), flatten_dict(self.params, sep="."))
+
+
+def _keywords(module: nn.Module, scale: Any, last: int | None, train: bool) -> dict[str, Any]:
+    """Those of the optional keywords that the module's `__call__` names."""
+    offered = {"scale": scale, "last": last, "train": train}
+    return {key: offered[key] for key in offered.keys() & inspect.signature(module).parameters}
+
+
+def _checked_tokens(inputs: Any, signature: Signature) -> Array:
+    try:
+        tokens = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+    except ValueError:
+        raise InputError(
+            "The sequences of a batch must be equally long. Call the model on each in turn."
+        ) from None
+    (_, *parts), size = signature.token_shape, signature.vocabulary_size
+    rank_fits = tokens.ndim - len(parts) in (1, 2) and tokens.size > 0
+    parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
+    if not (rank_fits and parts_fit and jnp.issubdtype(tokens.dtype, jnp.integer)):
+        expected = ", ".join(["length", *map(str, parts)])
+        raise InputError(
+            f"Tokens must be integers of shape ({expected}) or (batch, {expected}), "
+            f"not {tokens.dtype} of shape {tokens.shape}."
+        )
+    if not isinstance(tokens, jax.core.Tracer):
+        values = np.asarray(tokens)
+        if (outside := values[(values < 0) | (values >= size)]).size:
+            raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
+    return jnp.asarray(tokens)
+
+
+def _checked_edits(edits: Any) -> list[Edit]:
+    listed: list[Any] = list(edits) if isinstance(edits, Iterable) else [None]
+    if not all(isinstance(edit, Edit) for edit in listed):
+        raise InputError("Give edits as in model(x, edits=[Edit(...)]) or with_edits(Edit(...)).")
+    return listed

@@ -1,0 +1,90 @@
+"""A plan: what a folder is to hold, and which of its groups are still to be trained.
+
+Making one reads the folder, and neither writes nor compiles anything.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jaxattn.errors import InputError
+from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
+from jaxattn.training.config import Config
+from jaxattn.training.family import Families
+from jaxattn.training.group import Group
+from jaxattn.training.grouping import Requested, extend, without_untrained
+from jaxattn.training.preflight import check_settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that `execute` needs to start, resume or extend a run.
+
+    Attributes:
+        manifest: What the folder will hold.
+        stored: What it held when the plan was made.
+        configs: Each member's settings.
+        groups: All groups of the run.
+        own: Those of this process's `shard`.
+        unfinished: Those of its own that lack steps.
+        stored_sets: The evaluation sets that are stored, and that stored blocks depend on.
+        is_unclaimed: Whether there are blocks but no manifest. They must prove to be of this plan.
+    """
+
+    folder: RunFolder
+    manifest: Manifest
+    stored: Manifest | None
+    configs: list[Config]
+    families: Families
+    shard: Shard
+    groups: list[Group]
+    own: list[Group]
+    unfinished: list[Group]
+    stored_sets: set[int]
+    is_unclaimed: bool
+
+
+def make_plan(
+    requested: Sequence[Requested],
+    heading: Manifest,
+    folder: RunFolder,
+    families: Families,
+    shard: Shard = WHOLE,
+) -> Plan:
+    """Place the `requested` members in a new run, or match them with those that `folder` holds.
+
+    `heading` has the settings, swept keys and origin that the manifest is to state.
+    """
+    stored, begun = folder.existing_manifest(), folder.groups_with_blocks()
+    if stored and stored.origin != heading.origin:
+        raise InputError(
+            f"{folder.path} holds {'a fork' if stored.origin else 'a run'} with another origin. "
+            "Repeat the command that made it, or choose another folder."
+        )
+    before = stored or Manifest(origin=heading.origin)
+    try:
+        manifest, members = extend(before, requested, families)
+    except InputError as refusal:  # It may only be taking back an extension that never began.
+        before = without_untrained(before, list(map(folder.group, range(len(before.groups)))))
+        try:
+            manifest, members = extend(before, requested, families)
+        except InputError:
+            raise refusal from None
+    check_settings([member.config for member in requested], is_fork=bool(heading.origin))
+    if not stored and begun and begun[-1] >= len(manifest.groups):
+        raise InputError(
+            f"{folder.path} has no run.json, and more members than this command asks for. "
+            "Repeat the command that made it."
+        )
+    swept_keys = list(dict.fromkeys([*before.swept_keys, *heading.swept_keys]))
+    manifest = manifest.model_copy(update={"settings": heading.settings, "swept_keys": swept_keys})
+
+    configs, groups = [member.config for member in members], []
+    for index, record in enumerate(manifest.groups):
+        parents = [parent for member in record.members if (parent := members[member].parent)]
+        group = Group.of(folder, manifest, index, configs.__getitem__, families)
+        groups.append(replace(group, parents=parents))
+    own = [group for index, group in enumerate(groups) if shard.owns(index)]
+    in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
+    stored_sets = {index for index in in_use if folder.examples_path(index).exists()}
+    progress = groups, own, list(filter(Group.gaps, own)), stored_sets, bool(begun and not stored)
+    return Plan(folder, manifest, stored, configs, families, shard, *progress)
