@@ -1,4 +1,4 @@
-"""The errors that jaxattn raises on purpose. Each message names the cause and the mend."""
+"""The errors that jaxattn raises on purpose. Each message names the cause and how to fix it."""
 
 import difflib
 import importlib
@@ -7,11 +7,14 @@ from types import ModuleType
 
 
 class JaxattnError(Exception):
-    """Base of the errors below."""
+    """The base class of `InputError`, `StorageError` and `MismatchError`, to catch all three."""
 
 
 class InputError(JaxattnError, ValueError):
-    """A setting, file or argument cannot be used. The command line exits with status 2."""
+    """A setting, file or argument cannot be used.
+
+    It is also a `ValueError`. The command line prints its message and exits with status 2.
+    """
 
 
 class ChangedCodeError(InputError):
@@ -19,19 +22,23 @@ class ChangedCodeError(InputError):
 
 
 class StorageError(JaxattnError):
-    """A run folder is damaged, full, or held by another writer."""
+    """A run's folder is damaged, its disk is full, or another process is writing to it."""
 
 
 class MismatchError(JaxattnError):
-    """A recomputed step differs from the one that training saw."""
+    """A step that was recomputed from an earlier checkpoint differs from the one in training."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training was told to stop, and has saved its progress."""
+    """Training was told to stop, and has saved its progress.
+
+    Repeat the same call to resume. It is a `KeyboardInterrupt` and no `JaxattnError`, so
+    `except Exception` does not catch it.
+    """
 
 
 def suggest(given: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    """Return a sentence that offers the nearest valid name, or lists them all if none is near."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(given.lower(), names, n=1):
         return f"Did you mean '{nearest[0]}'?"

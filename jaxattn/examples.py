@@ -18,16 +18,40 @@ _Result = TypeVar("_Result")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Example:
-    """One example, or a batch of them when every array has a leading axis.
+    """One example of a task, or a batch of them when every array has a leading axis.
+
+    A task's `sample` returns one example, and `Task.batch` returns a batch, which is what probes
+    take. It is a JAX pytree, so it passes through `jit` and `vmap`. To give examples different
+    lengths, pad the shorter ones on the right, and let `mask` end at their last answer.
 
     Attributes:
-        tokens: Vocabulary indices. With a last axis of parts, a position's embedding is the sum
-            of its parts' embeddings.
-        answer: What the model should output at the last positions. A scalar is one position.
-        mask: Which of those positions count. By default all do.
-        scale: The size of the instance, for encodings that take a scale hint.
-        strata: The example's value for each of `Task.strata`, such as its depth.
-        heuristics: Each shortcut's answer, shaped like `answer`, or `ABSTAIN`.
+        tokens: Indices into the task's vocabulary, of shape (length,). With the shape (length,
+            parts), a position's embedding is the sum of the embeddings of its parts.
+        answer: What the model should output. A scalar is the answer at the last position, and a
+            vector holds the answers at the last few positions.
+        mask: Which of the answer positions count towards the loss and the accuracy. If it is None,
+            all do.
+        scale: The size of the instance, such as its number of digits, for the position encodings
+            that take it as a hint.
+        strata: The example's value for each of `Task.strata`, such as its depth. Only evaluation
+            examples need them.
+        heuristics: The answer that each named shortcut would give, shaped like `answer`, or
+            `ABSTAIN` where it gives none.
+
+    Example:
+        In this batch, the second example is one token shorter than the first.
+
+        >>> import numpy as np
+        >>> from jaxattn import Example
+        >>> batch = Example(
+        ...     tokens=np.array([[4, 5, 6, 7], [4, 5, 6, 0]]),
+        ...     answer=np.array([[1, 2], [3, 0]]),
+        ...     mask=np.array([[True, True], [True, False]]),
+        ... )
+        >>> len(batch), batch[1].tokens.tolist()
+        (2, [4, 5, 6, 0])
+        >>> batch.query_positions().tolist()
+        [3, 2]
     """
 
     tokens: Int[Array, "*batch length"] | Int[Array, "*batch length part"]
@@ -38,16 +62,20 @@ class Example:
     heuristics: dict[str, Shaped[Array, "*batch answer"]] = field(default_factory=dict)
 
     def __len__(self) -> int:
+        """Return the number of examples in a batch."""
         return self.tokens.shape[0]
 
     def __getitem__(self, index: Any) -> Self:
-        """Index or slice a batch."""
+        """Index or slice every array of a batch. `example[None]` makes a batch of one example."""
         return jax.tree.map(lambda array: array[index], self)
 
     def query_positions(self) -> Int[Array, " batch"]:
-        """For each example of a batch, the position of its last answer that counts.
+        """Find the query of each example in a batch: the position of its last answer that counts.
 
         Whatever follows that position is padding.
+
+        Returns:
+            One position for each example, counted from 0.
         """
         last = self.tokens.shape[1] - 1
         if self.mask is None:
@@ -55,7 +83,16 @@ class Example:
         return last - jnp.argmax(jnp.reshape(self.mask, (len(self), -1))[:, ::-1], axis=1)
 
     def in_batches(self, function: Callable[[Self], _Result], size: int = 128) -> _Result:
-        """`function(self)` with bounded memory. Its results need one leading row per example."""
+        """Compute `function(self)` on a few examples at a time, to bound its memory.
+
+        Args:
+            function: Takes a batch and returns a pytree of arrays, each with one leading row for
+                each example. It must work under `jax.jit`.
+            size: The most examples in one call. Long examples go in smaller batches than this.
+
+        Returns:
+            What `function` returns, with the rows of all the examples in their order.
+        """
         count = len(self)
         size = max(1, min(size, _ATTENTION_CELLS // self.tokens.shape[1] ** 2))
         if count <= size:

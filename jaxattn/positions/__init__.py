@@ -1,4 +1,4 @@
-"""Position encodings, all behind the `Encoding` contract."""
+"""The built-in position encodings, and the `Encoding` class from which your own derive."""
 
 from jaxattn.positions.absolute import APE, Sinusoidal
 from jaxattn.positions.biases import T5, ALiBi

@@ -11,10 +11,11 @@ from jaxattn.settings import Traced
 
 
 class APE(Encoding):
-    """A learned vector for each position, added to the input.
+    """Absolute position embeddings: a learned vector for each position, added to the input.
 
     Attributes:
-        max_length: Rows in the table. By default, the length of the task's longest example.
+        max_length: The number of positions in the table; a longer input is an error. If it is not
+            set, the table covers the longest training or evaluation example.
     """
 
     name = "ape"
@@ -32,9 +33,13 @@ class APE(Encoding):
 
 
 class Sinusoidal(Encoding):
-    """Fixed vectors added to the input (Vaswani et al., 1706.03762).
+    """A fixed vector of sines and cosines for each position, added to the input.
 
-    Features 2k and 2k + 1 are the sine and cosine of `position * base ** (-2k / width)`.
+    This is the encoding of Vaswani et al. (arXiv 1706.03762).
+
+    Attributes:
+        base: Sets the frequencies: features 2k and 2k + 1 are the sine and the cosine of
+            `position * base ** (-2k / width)`.
     """
 
     name = "sinusoidal"
@@ -49,7 +54,10 @@ class Sinusoidal(Encoding):
 
 
 def require_rows(rows: int, length: int) -> None:
-    """JAX clamps an index that is out of range, which would pass for a result."""
+    """Refuse an input that is longer than a learned table.
+
+    JAX would clamp the indices that are out of range, and the output would pass for a result.
+    """
     if length > rows:
         raise InputError(
             f"The input has {length} positions but the learned position table has {rows}. "

@@ -12,10 +12,11 @@ from jaxattn.positions.relations import Pairs
 
 
 class ALiBi(Encoding):
-    """Each head subtracts a fixed slope times the distance (Press et al., 2108.12409).
+    """Linear biases: each head subtracts a fixed slope times the distance from its logits.
 
-    Of H heads, head h has the slope `2 ** (-8 (h + 1) / H)`. If H is no power of two, the power
-    below it comes first, and the other heads take every second slope of the power above.
+    This is the encoding of Press et al. (arXiv 2108.12409). Of H heads, head h has the slope
+    `2 ** (-8 (h + 1) / H)`. If H is not a power of two, the first heads take the slopes for the
+    power of two below H, and the others take every second slope for the power above.
     """
 
     name = "alibi"
@@ -34,10 +35,16 @@ class ALiBi(Encoding):
 
 
 class T5(Encoding):
-    """A learned number for each head and bucket of distances (Raffel et al., 1910.10683).
+    """A learned number for each layer, head and bucket of distances, added to the logits.
 
-    Half the buckets hold one distance each. The rest widen geometrically up to `max_distance`, and
-    the last holds everything beyond. Each layer has a table of its own, which starts at zero.
+    This is the encoding of Raffel et al. (arXiv 1910.10683), except that each layer has a table of
+    its own. The tables start at zero.
+
+    Attributes:
+        buckets: The number of buckets. The first half hold one distance each, and the rest widen
+            geometrically up to `max_distance`.
+        max_distance: The distance up to which the buckets widen, which must be at least `buckets`.
+            The last bucket also holds every greater distance.
     """
 
     name = "t5"
@@ -64,6 +71,14 @@ class T5(Encoding):
         return jnp.moveaxis(by_distance[jnp.maximum(pairs.query - pairs.key, 0)], -1, 1)
 
     def bucket_of(self, distances: Int[np.ndarray, " distance"]) -> Int[np.ndarray, " distance"]:
+        """Find the bucket into which each distance falls.
+
+        Args:
+            distances: Query positions minus key positions, none of them negative.
+
+        Returns:
+            Each one's row of the table, from 0 to `buckets - 1`.
+        """
         exact = self.buckets // 2
         way = np.log(np.maximum(distances, exact) / exact) / np.log(self.max_distance / exact)
         wide = exact + (way * (self.buckets - exact) + 1e-9).astype(int)

@@ -15,7 +15,15 @@ _MOST_TABULATED = 320
 
 
 class Pairs(NamedTuple):
-    """The positions of every query and key, shaped to broadcast to (batch, query, key)."""
+    """The positions of every query and key, shaped to broadcast to (batch, query, key).
+
+    `pairs.query - pairs.key` is thus the distance within every pair.
+
+    Attributes:
+        query: The position of each query.
+        key: The position of each key.
+        scale: Each example's `Example.scale`, or None if the examples have none.
+    """
 
     query: Int[Array, "1 query 1"]
     key: Int[Array, "1 1 key"]
@@ -28,13 +36,25 @@ class Pairs(NamedTuple):
         at_keys: Int[Array, " key"],
         scale: Any = None,
     ) -> "Pairs":
-        """`scale` has a value for each example, if they have any."""
+        """Pair every query position with every key position.
+
+        Args:
+            at_queries: The positions of the queries.
+            at_keys: The positions of the keys.
+            scale: One scale for each example, or None if they have none.
+
+        Returns:
+            The same values, with axes added so that they broadcast against each other.
+        """
         hint = None if scale is None else jnp.asarray(scale)[:, None, None]
         return cls(at_queries[None, :, None], at_keys[None, None, :], hint)
 
 
 def takes_scale(label: Callable) -> bool:
-    """A default would leave it unclear whether the third parameter is meant for the scale."""
+    """Return whether a relation function takes the scale as its third argument.
+
+    A third parameter with a default is refused, since it may or may not be meant for the scale.
+    """
     parameters = inspect.signature(label).parameters.values()
     positional = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
     if len(positional) > 2 and positional[2].default is not inspect.Parameter.empty:
@@ -48,17 +68,42 @@ def takes_scale(label: Callable) -> bool:
 
 @dataclass(frozen=True)
 class Relation:
-    """A label in `range(count)` for each query i and key j, as in `lambda i, j: i - j == 1`.
+    """A positional relation function, which labels each pair of a query and a key position.
 
-    `label` may take the example's scale as a third argument. It is given whole arrays if it can
-    take them. If it cannot, as with an `if`, it is tabulated one pair at a time.
+    The `IPE` encoding learns one vector for each label, so the function decides which pairs of
+    positions a model can tell apart. After Chen et al. (arXiv 2510.04130).
+
+    Attributes:
+        label: A function of the query's position i and the key's position j, as in
+            `lambda i, j: i - j == 1`. It may take the example's scale as a third argument. It is
+            given whole arrays if it can take them. If it cannot, as when it has an `if`, it is
+            tabulated one pair at a time, for up to 319 positions.
+        count: The number of labels. Every label must be in `range(count)`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.positions import Pairs, Relation
+        >>> previous = Relation(lambda i, j: i - j == 1, count=2)
+        >>> previous(Pairs.of(jnp.arange(3), jnp.arange(3)))[0].tolist()
+        [[0, 0, 0], [1, 0, 0], [0, 1, 0]]
     """
 
     label: Callable[..., Any]
     count: int
 
     def __call__(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
-        """Labels out of range become `count`, which no table has a row for."""
+        """Label every pair of positions.
+
+        Args:
+            pairs: The positions, with the examples' scales if `label` takes a scale.
+
+        Returns:
+            The labels. A key that follows its query gets 0. A label that is out of range becomes
+            `count`, for which no table has a row.
+
+        Raises:
+            InputError: If `label` takes a scale and `pairs` has none.
+        """
         arguments = pairs if takes_scale(self.label) else pairs[:2]
         if any(argument is None for argument in arguments):
             raise InputError(
@@ -75,6 +120,7 @@ class Relation:
         return jnp.where((labels < 0) | (labels > self.count), self.count, labels).astype(jnp.int32)
 
     def _looked_up(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
+        """Call `label` on one pair at a time to fill a table, and look the pairs up in that."""
         size = pairs.key.size + 1  # Scores ask about a query that follows all the keys.
         if size > _MOST_TABULATED:
             raise InputError(

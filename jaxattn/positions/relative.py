@@ -20,7 +20,17 @@ from jaxattn.settings import Traced
 
 
 class LabelledEncoding(Encoding):
-    """`init_std` is the standard deviation of the table R at initialisation."""
+    """The base of the encodings that add a learned row of a table R to each key.
+
+    The row is chosen by a label of the query's position i and the key's position j:
+
+        logit = q_i . (k_j + R[label(i, j)]) / sqrt(query_key_width)
+
+    Each layer and head has its own R. After Chen et al. (arXiv 2510.04130).
+
+    Attributes:
+        init_std: The standard deviation of the table of key offsets at initialisation.
+    """
 
     init_std: Traced[NonNegativeFloat] = 1.0
 
@@ -28,7 +38,17 @@ class LabelledEncoding(Encoding):
     def label_weights(
         self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
     ) -> Float[Array, "#batch query key label"]:
-        """How much of each row of R each pair gets."""
+        """Compute how much of each row of the table is added to the key of each pair.
+
+        Args:
+            params: One layer's parameters from `init_bias`.
+            pairs: The positions of the queries and the keys, and the examples' scales.
+            geometry: The sizes of the model and its task.
+
+        Returns:
+            A weight for each pair and row. The weights are one-hot under RPE and IPE, and a softmax
+            under LBPE.
+        """
 
     def _table(self, key: PRNGKeyArray, rows: int, geometry: Geometry) -> dict[str, Array]:
         shape = rows, geometry.heads, geometry.query_key_width
@@ -38,12 +58,23 @@ class LabelledEncoding(Encoding):
 def _by_label(
     params: dict[str, Array], queries: Float[Array, "batch query head feature"]
 ) -> Float[Array, "batch head query label"]:
+    """Compute what each row of the table would add to each query's logit."""
     return jnp.einsum("bqhf,lhf->bhql", queries, params["table"]) * queries.shape[-1] ** -0.5
 
 
 class _ByRelation(LabelledEncoding):
+    """An encoding whose labels are given by a fixed `Relation`."""
+
     @abstractmethod
-    def relation(self, geometry: Geometry) -> Relation: ...
+    def relation(self, geometry: Geometry) -> Relation:
+        """Return the function that labels each pair of positions.
+
+        Args:
+            geometry: The sizes of the model and its task, with the task's own relation.
+
+        Returns:
+            The relation. Its `count` is the number of rows in the table.
+        """
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
         return self._table(key, self.relation(geometry).count, geometry)
@@ -66,11 +97,19 @@ class _ByRelation(LabelledEncoding):
 
 
 class RPE(_ByRelation):
-    """Relative position embeddings: the label is the distance D = i - j.
+    """Relative position embeddings: a learned offset to the key for each distance.
+
+    For the query at position i and the key at position j, the distance is D = i - j, and
+
+        logit = q_i . (k_j + R[D]) / sqrt(query_key_width)
+
+    Each layer and head has its own table R. After Chen et al. (arXiv 2510.04130).
 
     Attributes:
-        max_length: Distances in the table. By default, the length of the task's longest example.
-        scale_hint: A small K. At scale n, the label is then `K (D // n) + min(D % n, K - 1)`.
+        max_length: The number of distances in the table; a longer input is an error. If it is not
+            set, the table covers the longest training or evaluation example.
+        scale_hint: A small number K that makes distances count in units of the example's scale n.
+            The offset for distance D is then row `K * (D // n) + min(D % n, K - 1)` of the table.
     """
 
     name = "rpe"
@@ -92,7 +131,15 @@ class RPE(_ByRelation):
 
 
 class IPE(_ByRelation):
-    """Ideal position embeddings: the label is the task's `relation`. Override it to try another."""
+    """Ideal position embeddings: a learned offset to the key for each label of the task's relation.
+
+    For the query at position i and the key at position j, with `label` from `Task.relation`:
+
+        logit = q_i . (k_j + R[label(i, j)]) / sqrt(query_key_width)
+
+    Each layer and head has its own table R. To train with other labels, subclass this and override
+    `relation`. After Chen et al. (arXiv 2510.04130).
+    """
 
     name = "ipe"
 
@@ -106,10 +153,20 @@ class IPE(_ByRelation):
 
 
 class LBPE(LabelledEncoding):
-    """Learned labels: a small ReLU network of the positions mixes R's rows by its softmax.
+    """Learned labels: a small network of the two positions mixes the offsets to the key.
 
-    It reads 1 / (1 + i), 1 / (1 + j) and 1 / (1 + i - j). The third hands it the offset, which it
-    would otherwise have to learn. It never sees the length, which would be a scale hint.
+    For the query at position i and the key at position j, a network with one hidden ReLU layer
+    reads 1 / (1 + i), 1 / (1 + j) and 1 / (1 + i - j). Its softmax p weighs the rows of a table R:
+
+        logit = q_i . (k_j + sum over l of p_l(i, j) R[l]) / sqrt(query_key_width)
+
+    The third input hands the network the distance, which it would otherwise have to learn. It never
+    sees the input's length, which would be a hint of the scale. After Chen et al. (arXiv
+    2510.04130).
+
+    Attributes:
+        labels: The number of learned key offsets that the network mixes.
+        hidden_width: The number of hidden units in the network that reads the positions.
     """
 
     name = "lbpe"

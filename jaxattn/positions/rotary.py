@@ -17,20 +17,34 @@ Bit = Literal[0, 1]
 
 
 class RoPE(Encoding):
-    """Turns each two-dimensional plane of a query or key by its position times the plane's angle.
+    """Rotary position embeddings, which turn queries and keys by angles that grow with position.
 
-    The angles come from one of `base`, `base_angle` and `angles`.
+    The features of each head are paired into two-dimensional planes. Each plane is rotated by the
+    token's position times that plane's angle, so a logit depends on the two positions only through
+    their distance (Su et al., arXiv 2104.09864). Set at most one of `base`, `base_angle` and
+    `angles`.
 
     Attributes:
-        base: Plane k of P turns by `base ** (-k / P)` per token, so plane 0 is the fastest. It is
-            10,000 if none of the three is given.
-        base_angle: Every plane turns by `base_angle * pi / n`, for n training tokens before the
-            query. 0 is no position encoding.
-        angles: Each plane's radians per token.
-        planes: How many planes turn. Features past them are left as they are. By default, all.
-        plane_mask: 1 or 0 for each plane, or a row of them for each head. A masked plane adds
+        base: Plane k of P turns by `base ** (-k / P)` radians per token, so plane 0 is the fastest.
+            It is 10,000 unless it, `base_angle` or `angles` is set.
+        base_angle: In place of `base`, turns every plane by `base_angle * pi / n` radians per
+            token, where a training example has n tokens before its query. 0 is no position
+            encoding.
+        angles: In place of `base`, lists each plane's angle in radians per token.
+        planes: The number of planes that turn; the features after them are left as they are. If it
+            is not set, there is one for each of `angles`, or else all features turn.
+        plane_mask: A 1 or 0 for each plane, or a row of them for each head. A plane with 0 adds
             nothing to the logit.
-        pairing: Plane k is features (k, k + P) if `half`, or (2k, 2k + 1) if `interleaved`.
+        pairing: Which features make up plane k of P: (k, k + P) with `half`, and (2k, 2k + 1) with
+            `interleaved`.
+
+    Example:
+        >>> from jaxattn.positions import Geometry, RoPE
+        >>> geometry = Geometry(width=16, heads=2, query_key_width=8, length=32)
+        >>> [round(angle, 3) for angle in RoPE(base=16).plane_angles(geometry).tolist()]
+        [1.0, 0.5, 0.25, 0.125]
+        >>> RoPE().plane_features(geometry).tolist()
+        [[0, 4], [1, 5], [2, 6], [3, 7]]
     """
 
     name = "rope"
@@ -55,7 +69,14 @@ class RoPE(Encoding):
         return self
 
     def plane_angles(self, geometry: Geometry) -> Float[Array, " plane"]:
-        """Radians per token. Computed on every call: a cached table would outlive its base."""
+        """Compute the angle by which each plane turns from one token to the next.
+
+        Args:
+            geometry: The sizes of the model and its task.
+
+        Returns:
+            Each plane's angle in radians.
+        """
         planes = self._plane_count(geometry)
         if self.angles is not None:
             return jnp.asarray(self.angles, jnp.float32)
@@ -64,7 +85,14 @@ class RoPE(Encoding):
         return jnp.asarray(self.base, jnp.float32) ** -(jnp.arange(planes) / planes)
 
     def plane_features(self, geometry: Geometry) -> Int[np.ndarray, "plane 2"]:
-        """The two features of each plane."""
+        """Find the two features of a query or key that make up each plane.
+
+        Args:
+            geometry: The sizes of the model and its task.
+
+        Returns:
+            A row of two feature indices for each plane.
+        """
         features = np.arange(2 * self._plane_count(geometry))
         return features.reshape(2, -1).T if self.pairing == "half" else features.reshape(-1, 2)
 
@@ -85,12 +113,12 @@ class RoPE(Encoding):
     def _paired(
         self, first: Float[Array, "*axes plane"], second: Float[Array, "*axes plane"]
     ) -> Float[Array, "*axes 2*plane"]:
-        """A value for each plane's first and second feature, in the order of the features."""
+        """Lay out values for each plane's first and second feature in the order of the features."""
         pairs = jnp.stack([first, second], axis=-2 if self.pairing == "half" else -1)
         return pairs.reshape(*first.shape[:-1], -1)
 
     def _partners(self, vectors: Float[Array, "*axes feature"]) -> Float[Array, "*axes feature"]:
-        """In each feature's place, the other feature of its plane."""
+        """Exchange the two features of each plane."""
         shape, axis = ((2, -1), -2) if self.pairing == "half" else ((-1, 2), -1)
         return jnp.flip(vectors.reshape(*vectors.shape[:-1], *shape), axis).reshape(vectors.shape)
 

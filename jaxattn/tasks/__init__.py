@@ -1,4 +1,7 @@
-"""Tasks: samplers that run on the device, with their answers and heuristics."""
+"""The built-in tasks, and the `Task` class from which your own derive.
+
+A task draws examples as a pure JAX function of a random key, so its data is made on the device.
+"""
 
 from jaxattn.tasks.arithmetic import Addition, Division, Multiplication, Parity, ParityControl
 from jaxattn.tasks.binding import Binding

@@ -15,7 +15,11 @@ from jaxattn.tasks.digits import DigitTask, Fields, Size
 
 
 class Parity(DigitTask):
-    """`^111=101`: the running sum, modulo the base."""
+    """Write the running sum of the digits modulo the base, as in `^111=101`.
+
+    Each answer digit follows from one digit of the prompt and the answer digit before it. The
+    format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "parity"
     base: int = Field(default=2, ge=2, le=36)
@@ -31,7 +35,12 @@ class Parity(DigitTask):
 
 
 class ParityControl(Parity):
-    """`^111=1`: parity without the steps, which needs a new operator at each scale."""
+    """Write only the sum of all the digits modulo the base, as in `^111=1`.
+
+    This is `Parity` without its intermediate steps. The one answer digit has more operands at each
+    larger scale, so it is the control on which no position encoding should generalise to longer
+    inputs. The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "parity_control"
 
@@ -49,10 +58,14 @@ class ParityControl(Parity):
 
 
 class _LowDigitFirst(DigitTask):
+    """Arithmetic whose carries run from left to right, and whose answer may be a digit longer."""
+
     def _answer_length(self, n: Size, w: Size) -> Size:
         return n + 1 if self.form == "hinted" else w
 
     def _carried(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
+        """Turn each column's total into a digit, carrying the excess into the next column."""
+
         def column(carry: Array, total: Array) -> tuple[Array, Array]:
             return divmod(carry + total, self.base)
 
@@ -60,7 +73,11 @@ class _LowDigitFirst(DigitTask):
 
 
 class Addition(_LowDigitFirst):
-    """`^677+979=5571`, with the low digit first."""
+    """Add two numbers that are written with the low digit first, as in `^677+979=5571`.
+
+    That example is 776 + 979 = 1755. The format and the settings are those of the base class,
+    `DigitTask`.
+    """
 
     name = "addition"
     prompt = "^a+b="
@@ -77,13 +94,19 @@ class Addition(_LowDigitFirst):
 
 
 class _ByOneDigit(DigitTask):
+    """Arithmetic on a number and a single digit m."""
+
     def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         before = {f"{field} before": (field, [k - 1]) for field in "ac"}
         return {"m": ("m", [0]), "a": ("a", [k]), **before}
 
 
 class Multiplication(_LowDigitFirst, _ByOneDigit):
-    """`^8*677=8026`, by one digit other than 0, with the low digit first."""
+    """Multiply a number by one digit other than 0, low digit first, as in `^8*677=8026`.
+
+    That example is 8 * 776 = 6208. The format and the settings are those of the base class,
+    `DigitTask`.
+    """
 
     name = "multiplication"
     prompt = "^m*a="
@@ -96,7 +119,11 @@ class Multiplication(_LowDigitFirst, _ByOneDigit):
 
 
 class Division(_ByOneDigit):
-    """`^677/9=075`, by one digit other than 0, with the high digit first and padding in front."""
+    """Divide a number by one digit other than 0, high digit first, as in `^677/9=075`.
+
+    The remainder is dropped. In the aligned form, the zeros that pad a number go in front of it.
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "division"
     prompt = "^a/m="

@@ -20,18 +20,36 @@ _MARKS = "=;#:"
 
 
 class Binding(Task):
-    """Programs such as `a=3 b=a c=7 #b:`, whose answer is a digit.
+    """Follow a chain of assignments, as in `a=3 b=a c=7 #b:`, to the digit that a variable holds.
+
+    The depth of an example is the number of lines on the queried variable's chain: 2 in this one,
+    whose answer is 3. The other lines are distractors. Answering with the constant on line 1 or on
+    line 2 is a shortcut, and the two are tracked as the heuristics `line_1` and `line_2`. No
+    evaluation program is ever drawn for training.
+
+    The task is after Wu, Geiger and Millière (arXiv 2505.20896), with our own sampler.
 
     Attributes:
-        lines: Assignments before the query.
-        variables: Letters in use.
-        depth: The longest chain. Depth 1 holds a constant directly. All depths are equally likely.
-        constant_probability: Of each line after the first.
-        reassign: Whether a variable may be assigned more than once.
-        tokens: `line` gives a line one position, the sum of a left and a right embedding. `char`
-            gives it four, as in `a=3;`, and the query three.
-        pairs: `seen` never gives variable number v the digit v mod 10. `unseen` does so on the
-            answer's line, always, and nowhere else.
+        lines: The number of assignments before the query.
+        variables: The number of letters that serve as variables, at most 26.
+        depth: The length of the longest chain that is asked for, at most 80 and at most `lines`. At
+            depth 1 the queried variable holds a constant directly, and all depths are equally
+            likely.
+        constant_probability: The probability that a line after the first assigns a digit, and not a
+            variable that is already defined. The first line always assigns a digit.
+        reassign: Whether a variable may be assigned more than once. If not, there must be at least
+            as many `variables` as `lines`.
+        tokens: With `line`, each line takes one position, whose embedding is the sum of those of
+            its left and right sides. With `char`, a line takes four positions, as in `a=3;`, and
+            the query three.
+        pairs: Which pairs of variable and digit occur: with `all`, any. `seen` never gives variable
+            number v the digit v mod 10, and `unseen` always does so on the answer's line and
+            nowhere else.
+
+    Example:
+        >>> from jaxattn.tasks import Binding
+        >>> int(Binding().parse("a=3 b=a c=7 #b:").answer)
+        3
     """
 
     name = "binding"
@@ -55,22 +73,27 @@ class Binding(Task):
 
     @property
     def vocabulary(self) -> Sequence[str]:
-        """Digits and variables, then the marks or, for whole lines, left sides and the query's."""
+        """The digits, the variables, and the marks `=;#:`, or for line tokens `a=`, ..., `#`."""
         letters = string.ascii_lowercase[: self.variables]
         rest = _MARKS if self.tokens == "char" else [*(f"{letter}=" for letter in letters), "#"]
         return [*string.digits, *letters, *rest]
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The ten digits."""
         return list(string.digits)
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
+        """The chain's `depth`, and the `answer_line` that holds its constant, counted from 1."""
         return {"depth": range(1, self.depth + 1), "answer_line": range(1, self.lines + 1)}
 
     @property
     def relation(self) -> Relation:
-        """Self, previous position, other. Binding depends on content, so no relation is ideal."""
+        """Label 0 for the query's own position, 1 for the one before it, and 2 for all others.
+
+        Binding depends on content, so no relation of positions is ideal for it.
+        """
         return Relation(lambda query, key: jnp.minimum(query - key, 2), count=3)
 
     def sample(self, key: PRNGKeyArray) -> Example:
@@ -83,11 +106,34 @@ class Binding(Task):
         return f"{self._program(example)} -> {example.answer[0]}"
 
     def parse(self, text: str) -> Example:
+        """Read a program and its query, and work out the answer.
+
+        Args:
+            text: A program such as `a=3 b=a #b:`. Spaces, commas, semicolons or line breaks may
+                separate its lines.
+
+        Returns:
+            One example, with the right answer.
+
+        Raises:
+            InputError: If the text is no such program, or reads a variable that has no value.
+        """
         program = read_program(text, self.variables)
         return Example(self._tokens(program), program.value())
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
-        """Another constant at the chain's `root`, or on a `distractor` line, or another `query`."""
+        """Make three copies of a program, each with one change.
+
+        Args:
+            example: One example, without a batch axis.
+            key: A JAX random key with which to choose the changes.
+
+        Returns:
+            `root` has another digit on the line that holds the answer. `distractor` has another
+            digit on a line off the chain. The `answer` of both is the new digit, so for
+            `distractor` it is one that a correct model does not give. `query` asks for a variable
+            that has another value.
+        """
         program, noise = self._program(example), jax.random.uniform(key, (2,))
         chain, answer = program.chain(), program.value()
 
@@ -107,7 +153,16 @@ class Binding(Task):
         }
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
-        """The chain's right sides by depth, the query, and all lines that are off the chain."""
+        """Name the positions of a program by their place on the queried variable's chain.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            A mask over the positions for each role. `root`, `depth_2`, ... are the right sides of
+            the chain's lines, starting from its constant. `query` is the queried variable, and
+            `off_chain` is all the other lines. With character tokens, `colon` is the last position.
+        """
         chain, positions = self._program(example).chain(), jnp.arange(len(example.tokens))
         span = 4 if self.tokens == "char" else 1
         depths = jnp.append(chain, -1)[positions // span]
@@ -123,7 +178,15 @@ class Binding(Task):
         )
 
     def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
-        """The `answer`, the queried variable's `name`, and the `state`: every variable's value."""
+        """Give the labels of a program that linear probes can try to read.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            The `answer`, the token that is the queried variable's `name`, and the `state`: every
+            variable's final value, or `ABSTAIN` if it has none.
+        """
         program = self._program(example)
         state = jax.vmap(program.value)(jnp.arange(self.variables))
         return {"answer": program.value(), "name": DIGITS + program.queried, "state": state}

@@ -16,7 +16,37 @@ from jaxattn.tasks.contract import Task
 
 
 def check_task(task: Task, examples: int = 512) -> None:
-    """Raise an `InputError` that says how `task` breaks the contract, if it does."""
+    """Check that a task keeps the contract of `Task`, without training on it.
+
+    It draws training and evaluation examples, and checks that they depend on the key and on nothing
+    else, that their shapes are right, and that tokens, answers, strata and relation labels are in
+    range. It also checks that the heuristics do not solve every example, and that `loss` and
+    `matches` give a value for each answer position.
+
+    Args:
+        task: An instance of the task, as in `MyTask()`.
+        examples: How many examples of each kind to draw.
+
+    Raises:
+        InputError: Describing the first fault that is found.
+
+    Example:
+        >>> import jax
+        >>> from jaxattn import Example, InputError, Task, check_task
+        >>> class Sum(Task):
+        ...     @property
+        ...     def vocabulary(self):
+        ...         return ["0", "1"]
+        ...
+        ...     def sample(self, key):
+        ...         bits = jax.random.bernoulli(key, shape=(2,)).astype(int)
+        ...         return Example(tokens=bits, answer=bits.sum())
+        >>> try:
+        ...     check_task(Sum())
+        ... except InputError as error:
+        ...     print(str(error).rpartition(": ")[2])
+        answer 2 is outside the outputs, 0 to 1.
+    """
     if not isinstance(task, Task):
         raise InputError(f"check_task needs a task, as in MyTask(), not {task!r:.80}.")
     if not isinstance(examples, int) or examples < 1:
@@ -40,7 +70,7 @@ def check_task(task: Task, examples: int = 512) -> None:
 
 
 def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Array:
-    """A task's `loss` or `matches`. Any other shape would broadcast into a wrong figure."""
+    """Call a task's `loss` or `matches`, and refuse a result that would broadcast wrongly."""
     result = method(logits, answer)
     if jnp.shape(result) != answer.shape:
         raise InputError(
@@ -51,7 +81,7 @@ def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Ar
 
 
 def check_examples(task: Task, examples: Example, held_out: bool = True) -> None:
-    """The checks that need only a batch. Every run applies them to its evaluation set."""
+    """Make the checks that need only a batch. Every run applies them to its evaluation set."""
     for problem in chain(
         _problems(task, examples), _bad_strata(task, examples) if held_out else ()
     ):
@@ -59,7 +89,7 @@ def check_examples(task: Task, examples: Example, held_out: bool = True) -> None
 
 
 def check_heuristics(task: Task, examples: Example) -> None:
-    """Phases need examples that no heuristic gets right."""
+    """Require some examples that no heuristic gets right, since phases are judged on those."""
     ignored = ~np.asarray(examples.mask)
     solved = [
         ((one == examples.answer) | ignored).all(axis=1) for one in examples.heuristics.values()

@@ -18,65 +18,143 @@ from jaxattn.settings import Component
 
 
 class Task(Component):
-    """A distribution of examples. Define `vocabulary` and `sample`; the rest has defaults.
+    """A distribution of examples to train and evaluate on. Subclass it to make your own.
 
-    A task's settings are never traced, so they may set shapes and steer Python code.
+    Define `vocabulary` and `sample`. Everything else has a default. The annotated fields of the
+    subclass are its settings, which can be overridden and swept. They are never traced, so they may
+    set shapes and steer Python code. `check_task` tells you whether a subclass is sound.
+
+    Example:
+        >>> import jax
+        >>> from jaxattn import Example, Task
+        >>> class Largest(Task):
+        ...     length: int = 4
+        ...
+        ...     @property
+        ...     def vocabulary(self):
+        ...         return list("0123456789")
+        ...
+        ...     def sample(self, key):
+        ...         digits = jax.random.randint(key, (self.length,), 0, 10)
+        ...         return Example(tokens=digits, answer=digits.max())
+        >>> batch = Largest(length=6).batch(jax.random.key(0), 32)
+        >>> batch.tokens.shape, batch.answer.shape
+        ((32, 6), (32, 1))
     """
 
     @property
     @abstractmethod
     def vocabulary(self) -> Sequence[str]:
-        """The text of each input token."""
+        """The text of each input token. A token is an index into this sequence."""
 
     @abstractmethod
     def sample(self, key: PRNGKeyArray) -> Example:
-        """One training example: a pure JAX function of `key`, always of the same shape."""
+        """Draw one training example.
+
+        It runs under `jax.jit` and `jax.vmap`, so it must always give arrays of the same shapes.
+
+        Args:
+            key: A JAX random key, which must be the only source of randomness.
+
+        Returns:
+            One example, without a batch axis.
+        """
 
     def sample_held_out(self, key: PRNGKeyArray) -> Example:
-        """One evaluation example. Override it to keep the two sets apart by construction."""
+        """Draw one evaluation example.
+
+        By default this is `sample`, so the training and evaluation examples of a small task may
+        overlap. Override it to keep them apart, or to evaluate on longer examples.
+
+        Args:
+            key: A JAX random key, which must be the only source of randomness.
+
+        Returns:
+            One example, without a batch axis, and with a value for each of `strata`.
+        """
         return self.sample(key)
 
     @property
     def outputs(self) -> Sequence[str]:
-        """The text of each class that the model can answer with."""
+        """The text of each class that the model can answer with. By default, the vocabulary."""
         return self.vocabulary
 
     @property
     def chance(self) -> float | None:
-        """The accuracy of guessing. By default, of guessing each answer position from `outputs`."""
+        """The accuracy of guessing, against which the `chance` phase is judged.
+
+        None, the default, stands for a uniform guess among `outputs` at each answer position.
+        """
         return None
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
-        """The values of each of `Example.strata`. Accuracy is recorded for each value."""
+        """The values that each of `Example.strata` can take, as in `{"depth": [1, 2, 3]}`.
+
+        A stratum is a property by which examples are grouped. The accuracy on each group is
+        recorded as `accuracy_by_<stratum>`.
+        """
         return {}
 
     @property
     def relation(self) -> Relation | None:
-        """The positional relation function that IPE uses."""
+        """The label of each pair of positions that the `IPE` encoding uses, if the task has one."""
         return None
 
     def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
-        """For each query that answers at this scale, the positions that play each role.
+        """Say which positions each answer is computed from.
 
-        `check_relation` compares a relation function with them.
+        Only `jaxattn.theory.check_relation` needs this, to compare a relation function with it.
+
+        Args:
+            scale: The size of the instance, such as its number of digits.
+
+        Returns:
+            `{query: {role: positions}}`: for each position that gives an answer, the positions that
+            it must read, under the name of the role that they play.
+
+        Raises:
+            InputError: If the task does not define its operands.
         """
         raise InputError(f"Task {self.name} has no `operands` to check a relation against.")
 
     def loss(
         self, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
     ) -> Float[Array, "batch answer"]:
-        """The loss at each answer position."""
+        """Compute the loss at each answer position. By default it is the cross-entropy.
+
+        Args:
+            logits: The model's outputs at the answer positions.
+            answer: The right answers.
+
+        Returns:
+            A loss for each position, shaped like `answer`. The caller applies the examples' mask.
+        """
         return optax.softmax_cross_entropy_with_integer_labels(logits, answer)
 
     def matches(
         self, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
     ) -> Bool[Array, "batch answer"]:
-        """Whether the model gives `answer` at each answer position."""
+        """Decide whether the model gives an answer. By default, its top logit must be that class.
+
+        Args:
+            logits: The model's outputs at the answer positions.
+            answer: The answers to compare with, which may be the right ones or those of a shortcut.
+
+        Returns:
+            A boolean for each position, shaped like `answer`.
+        """
         return logits.argmax(axis=-1) == answer
 
     def describe(self, example: Example) -> str:
-        """One example, held in NumPy arrays, as a line of text."""
+        """Write one example as a line of text.
+
+        Args:
+            example: One row of a batch, held in NumPy arrays, as `jax.device_get(batch)[0]` is.
+
+        Returns:
+            The tokens, then `->`, then the answers that count.
+        """
         vocabulary, outputs = self.vocabulary, self.outputs
         words = [",".join(vocabulary[p] for p in np.atleast_1d(parts)) for parts in example.tokens]
         answer = example.answer[example.mask]
@@ -84,7 +162,18 @@ class Task(Component):
         return f"{' '.join(words)} -> {' '.join(shown)}"
 
     def parse(self, text: str) -> Example:
-        """One typed input, as `describe` writes it. Its answer is `ABSTAIN` if that is unknown."""
+        """Read one input from text, in the form that `describe` writes. `jaxattn ask` uses it.
+
+        Args:
+            text: By default, tokens with spaces between them, and commas between the parts of one
+                token. Anything from `->` on is ignored.
+
+        Returns:
+            One example. Its answer is `ABSTAIN`, unless the task can work the answer out.
+
+        Raises:
+            InputError: If the text is not an input of this task.
+        """
         numbers = {word: number for number, word in enumerate(self.vocabulary)}
         words = text.partition("->")[0].split()
         parts = [[word] if word in numbers else word.split(",") for word in words]
@@ -99,24 +188,65 @@ class Task(Component):
         return Example(tokens[:, 0] if tokens.shape[1] == 1 else tokens, jnp.array([ABSTAIN]))
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
-        """Changed copies of one example, for patching to draw on. The first is the default.
+        """Make changed copies of one example, from which activation patching takes its values.
 
-        A copy's `answer` is where the change should lead, and its `mask` is false if the change
-        cannot be made. Every task also has `other_example`.
+        Besides these, every task has the counterfactual `other_example`, which is the next example
+        of the same length.
+
+        Args:
+            example: One example, without a batch axis.
+            key: A JAX random key with which to choose the changes.
+
+        Returns:
+            The copies by name, each as long as the original. Probes use the first unless told
+            otherwise. A copy's `answer` is where the change should lead, and its `mask` is false if
+            the change cannot be made to this example.
         """
         return {}
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
-        """Named sets of one example's positions, which line up patches across examples."""
+        """Name sets of positions by the part that they play in one example.
+
+        An intervention can then address the same part of every example, wherever it lies.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            A boolean mask over the positions for each role. By default the only role is `query`,
+            the position of the last answer that counts.
+        """
         return {"query": jnp.arange(len(example.tokens)) == example[None].query_positions()[0]}
 
     def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
-        """Labels of one example for linear probes: tokens, outputs, or `ABSTAIN`."""
+        """Give the labels of one example that linear probes can try to read from activations.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            A scalar or a vector of integers for each concept. Each integer is a token, an output,
+            or `ABSTAIN` for no label. By default the only concept is `answer`, the last answer that
+            counts.
+        """
         from_end = example[None].query_positions()[0] - len(example.tokens)
         return {"answer": jnp.asarray(example.answer)[from_end]}
 
     def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
-        """`size` independent examples, each with an answer axis and a mask."""
+        """Draw a batch of independent examples, in the form that models and probes take.
+
+        Args:
+            key: A JAX random key. The same key always gives the same batch.
+            size: The number of examples.
+            held_out: Whether to draw from `sample_held_out` in place of `sample`.
+
+        Returns:
+            The batch. Its `answer`, `mask` and heuristics have the shape (size, answer positions),
+            even if `sample` gives a scalar answer and no mask.
+
+        Raises:
+            InputError: If the sampler does not work under `jax.vmap`, or returns no `Example`.
+        """
         sample = self.sample_held_out if held_out else self.sample
         try:
             return jax.vmap(lambda key: with_answer_axis(sample(key)))(jax.random.split(key, size))
@@ -128,7 +258,7 @@ class Task(Component):
 
 
 def with_answer_axis(example: object) -> Example:
-    """One example with an answer axis and a mask."""
+    """Give one example's answer, mask and heuristics a common shape with one axis."""
     if not isinstance(example, Example):
         raise InputError(f"A task must sample a jaxattn.Example, not {type(example).__name__}.")
     answer = jnp.atleast_1d(example.answer)

@@ -1,7 +1,8 @@
 """What the tasks on strings of digits share. After Chen et al. (2510.04130), with our formats.
 
-A prompt such as `^a+b=` has marks, fields `a` and `b`, and perhaps a lone digit `m`. The field `c`
-of the answer follows it, and the query at each position predicts the next token.
+A prompt such as `^a+b=` consists of marks, the fields `a` and `b`, and perhaps a lone digit `m`.
+The answer is the field `c`, which follows it. Throughout, n is an example's scale, w the width of a
+field, k a place in the answer, i a query's position and j a key's.
 """
 
 import string
@@ -30,12 +31,24 @@ Fields = dict[str, Int[Array, " _"]]
 
 
 class DigitTask(Task):
-    """
+    """The base of the tasks on strings of digits, which test generalisation to longer inputs.
+
+    An example is a prompt and its answer, such as `^677+979=5571`, with one token for each
+    character. From the `=` on, each position must predict the next token, given the right tokens so
+    far. An example's scale is the number of digits in each string of its prompt. The tasks are
+    after Chen et al. (arXiv 2510.04130), with our own formats.
+
     Attributes:
-        scale: Training examples have from 1 to this many digits, all equally likely.
-        test_scales: Those of the evaluation examples.
-        form: `hinted` fields are as wide as the scale, which encodings may read. `aligned` ones are
-            padded to `width`, and there is no hint.
+        scale: Training examples have from 1 to this many digits, and all those scales are equally
+            likely.
+        test_scales: The numbers of digits in the evaluation examples. Accuracy is recorded for each
+            of them.
+        base: The base of the digits, from 2 to 36.
+        form: In the `hinted` form, each number is as wide as the example's scale, and encodings may
+            read that scale. In the `aligned` form, each number is padded to `width`, and there is
+            no such hint.
+        width: The width to which each number is padded in the `aligned` form, which must exceed
+            every scale. It has no effect in the `hinted` form.
     """
 
     prompt: ClassVar[str] = "^a="
@@ -62,15 +75,15 @@ class DigitTask(Task):
 
     @abstractmethod
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        """The answer at scale n and field width w. Arrays have spare places at the end."""
+        """Compute the answer's digits at scale n and width w. Arrays end in spare places."""
 
     @abstractmethod
     def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        """The operands of answer digit k: by role, a field and places in it."""
+        """Return the operands of answer digit k: for each role, a field and places within it."""
 
     @abstractmethod
     def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
-        """The ideal relation: the first condition that holds gives the label 1, 2, ..."""
+        """Return the ideal relation's conditions. The first that holds gives label 1, 2, ..."""
 
     def _answer_length(self, n: Size, w: Size) -> Size:
         return w
@@ -80,18 +93,23 @@ class DigitTask(Task):
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The digits of the base, then the blank `_` and the marks `^=+*/`."""
         return [*(string.digits + string.ascii_lowercase)[: self.base], *_MARKS]
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The digits of the base, and the blank `_` if answers are padded with it."""
         return self.vocabulary[: self.base + (self.form == "aligned" and self.padding == "_")]
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
+        """The one stratum, `scale`, whose values are the `test_scales`."""
         return {"scale": sorted(self.test_scales)}
 
     @property
     def relation(self) -> Relation:
+        """The ideal relation, with a label for each operand of an answer digit and 0 elsewhere."""
+
         def label(i: Any, j: Any, w: Size) -> Any:
             labels = 0
             for number, holds in reversed(list(enumerate(self._conditions(i, j, w), 1))):
@@ -127,7 +145,18 @@ class DigitTask(Task):
         return f"{prompt}= -> {''.join(vocabulary[example.answer[example.mask]])}"
 
     def parse(self, text: str) -> Example:
-        """A prompt and any first digits of its answer, as in `^672=6`."""
+        """Read a prompt, and any first digits of its answer.
+
+        Args:
+            text: Characters such as `^672=` or `^672=6`. Spaces, and anything from `->` on, are
+                ignored.
+
+        Returns:
+            One example, whose answer is `ABSTAIN`. In the hinted form it has its `scale`.
+
+        Raises:
+            InputError: If the text does not have the form of this task's prompts.
+        """
         typed = "".join(text.partition("->")[0].split())
         tokens, equals = super().parse(" ".join(typed)).tokens, typed.find("=")
         widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
@@ -145,13 +174,14 @@ class DigitTask(Task):
         return n if self.form == "hinted" else None
 
     def _starts(self, w: Size) -> dict[str, Size]:
+        """Return the position at which each mark and field begins, for fields of width w."""
         starts, at = {}, 0
         for part in self.prompt + "c":
             starts[part], at = at, at + (w if part in "ab" else 1)
         return starts
 
     def _sample(self, key: PRNGKeyArray, scales: Sequence[int], stratified: bool) -> Example:
-        """Shorter examples are followed by blanks, which causal attention never sees."""
+        """Draw an example at one of the scales, padded with blanks to the length of the largest."""
         widest, token = self._width(scales[-1]), self.vocabulary.index
         noise, places = jax.random.uniform(key, (3, widest + 1)), jnp.arange(widest + 1)
         n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]

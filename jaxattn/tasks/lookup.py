@@ -14,12 +14,13 @@ from jaxattn.tasks.sampling import permutation, uniform_index
 
 
 class _Lookup(Task):
-    """A context and one query token.
+    """A task whose examples are a context followed by one query token.
 
     Attributes:
-        length: Context tokens that may hold the answer.
-        symbols: Kinds of symbol.
-        extra_tokens: Filler put in front, to evaluate at greater lengths.
+        length: The number of context tokens, any of which may hold the answer.
+        symbols: The number of different symbols.
+        extra_tokens: The number of filler tokens that are put in front of the context, to evaluate
+            at greater lengths. They never hold the answer.
     """
 
     length: int = Field(default=32, ge=2, le=4096)
@@ -28,20 +29,28 @@ class _Lookup(Task):
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
+        """The one stratum, `answer_position`: where in the context the answer lies, from 0."""
         return {"answer_position": range(self.length)}
 
 
 class Index(_Lookup):
-    """Symbols, then a position: answer with the symbol there. It needs a positional head."""
+    """Given a list of symbols and then a position, answer with the symbol at that position.
+
+    For example, `s3 s0 s7 @2` has the answer `s7`. It takes a positional head, which attends to a
+    place whatever that holds. `jaxattn.theory.index_head` builds one. The task is after Urrutia et
+    al. (arXiv 2511.11579), with our own tokens.
+    """
 
     name = "index"
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The symbols `s0`, `s1`, ..."""
         return [f"s{symbol}" for symbol in range(self.symbols)]
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The symbols, then the positions `@0`, `@1`, ..."""
         return [*self.outputs, *(f"@{position}" for position in range(self.length))]
 
     def sample(self, key: PRNGKeyArray) -> Example:
@@ -58,9 +67,15 @@ class Index(_Lookup):
 
 
 class Retrieval(_Lookup):
-    """(symbol, value) tokens, then a symbol that occurs once: answer with its value.
+    """Given (symbol, value) tokens and then a symbol that occurs once, answer with its value.
 
-    It needs a symbolic head. A token's embedding is the sum of those of its two parts.
+    For example, `s3,v1 s0,v2 ?s3,_` has the answer `v1`. A token's embedding is the sum of those of
+    its two parts. It takes a symbolic head, which attends to a token wherever that lies.
+    `jaxattn.theory.retrieval_head` builds one. The task is after Urrutia et al. (arXiv 2511.11579),
+    with our own tokens.
+
+    Attributes:
+        values: The number of different values, which are the possible answers.
     """
 
     name = "retrieval"
@@ -68,11 +83,12 @@ class Retrieval(_Lookup):
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The values `v0`, `v1`, ..."""
         return [f"v{value}" for value in range(self.values)]
 
     @property
     def vocabulary(self) -> Sequence[str]:
-        """Values, the query's blank value, symbols, and symbols as queries."""
+        """The values, the query's blank value `_`, the symbols, and the symbols as queries."""
         symbols = [f"s{symbol}" for symbol in range(self.symbols)]
         return [*self.outputs, "_", *symbols, *(f"?{symbol}" for symbol in symbols)]
 
@@ -94,13 +110,19 @@ class Retrieval(_Lookup):
         )
 
     def _matches(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
+        """Choose the positions of the context that hold the queried symbol."""
         return jnp.arange(self.length) == uniform_index(self.length, noise[0])
 
 
 class PartialInduction(Retrieval):
-    """The queried symbol has several `occurrences`: answer with the value at the last.
+    """Like `Retrieval`, but the symbol occurs several times: answer with the value at the last.
 
-    It needs both kinds of head, or one head with two planes.
+    For example, `s3,v1 s0,v2 s3,v0 ?s3,_` has the answer `v0`. The answer depends on both content
+    and position, so `jaxattn.theory.partial_induction_head` solves it with a RoPE plane for each.
+    The task is after Urrutia et al. (arXiv 2511.11579), with our own tokens.
+
+    Attributes:
+        occurrences: How many times the queried symbol occurs in the context, from 2 up to `length`.
     """
 
     name = "partial_induction"

@@ -15,11 +15,16 @@ from jaxattn.tasks.sampling import permutation, uniform_index
 
 
 class _MultiHop(Task):
-    """Targets, then pointers, then the query. A chain leads back from the query to a target.
+    """A task of targets, pointers and a query, from which a chain leads back to one target.
 
     Attributes:
-        hops: The longest chain. All counts from 1 are equally likely.
-        extra_tokens: Further targets put in front, to evaluate at greater lengths.
+        targets: The number of target tokens, which come first. One of them is the answer.
+        pointers: The number of pointer tokens between the targets and the query, which must be at
+            least `hops` - 1.
+        hops: The number of hops in the longest chain from the query to a target. All counts from 1
+            up to it are equally likely.
+        extra_tokens: The number of further targets that are put in front, to evaluate at greater
+            lengths. They are never the answer.
     """
 
     targets: int = Field(default=8, ge=1, le=1024)
@@ -35,6 +40,7 @@ class _MultiHop(Task):
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
+        """The one stratum, `hops`: the length of the example's chain."""
         return {"hops": range(1, self.hops + 1)}
 
     @property
@@ -45,7 +51,7 @@ class _MultiHop(Task):
     def _chain(
         self, noise: Float[Array, " length"]
     ) -> tuple[Int[Array, ""], Int[Array, " length"]]:
-        """The hop count, and each token's hops from the query, or -1 if it is off the chain."""
+        """Draw the hop count, and each token's hops from the query, which is -1 off the chain."""
         hops, target = 1 + uniform_index(self.hops, noise[0]), uniform_index(self.targets, noise[1])
         visited = permutation(noise[-self.pointers :]) < hops - 1
         before = (self._slots == target)[: self.extra_tokens + self.targets]
@@ -54,17 +60,28 @@ class _MultiHop(Task):
 
 
 class Number(_MultiHop):
-    """Targets are letters, and a pointer is an offset back. Answer with the letter reached."""
+    """Follow pointers that say how many places to go back, and answer with the letter reached.
+
+    The targets are letters. The pointers and the query are numbers. For example, `L5 L9 2 1` has
+    the answer `L5` after two hops: the query leads one place back, and that pointer two more.
+    Positional heads solve it, as `jaxattn.theory.solve_number` shows. The task is after Urrutia et
+    al. (arXiv 2605.31558).
+
+    Attributes:
+        letters: The number of different letters, which are the possible answers.
+    """
 
     name = "number"
     letters: int = Field(default=120, ge=2, le=4096)
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The letters `L0`, `L1`, ..."""
         return [f"L{letter}" for letter in range(self.letters)]
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The letters, then the offsets `1`, `2`, ..."""
         return [*self.outputs, *map(str, range(1, self.targets + self.pointers + 1))]
 
     def sample(self, key: PRNGKeyArray) -> Example:
@@ -82,11 +99,20 @@ class Number(_MultiHop):
 
 
 class Letter(_MultiHop):
-    """Targets are (letter, integer) and pointers are (letter, letter). Answer with the target.
+    """Follow pointers that name the letter to go to, and answer with the target reached.
 
-    A pointer's right letter is the next token's left letter, which no other token has. So picking
-    a target with a unique letter is a shortcut, tracked as the heuristic `unique_letter`. A token's
-    embedding is the sum of those of its two parts.
+    A target is a pair (letter, integer). A pointer or the query is a pair (letter, letter), and
+    leads to the one token whose left letter is its right letter. For example, `a,3 b,5 c,>a d,>c`
+    has the answer `a,3` after two hops. A token's embedding is the sum of those of its two parts.
+    Symbolic heads solve it, as `jaxattn.theory.solve_letter` shows.
+
+    No other target has the answer's letter, so picking a target with a unique letter is a shortcut.
+    It is tracked as the heuristic `unique_letter`. The task is after Urrutia et al. (arXiv
+    2605.31558).
+
+    Attributes:
+        letters: The number of different letters, which must exceed `hops` and be at most 26.
+        integers: The number of different integers that a target can hold.
     """
 
     name = "letter"
@@ -101,12 +127,13 @@ class Letter(_MultiHop):
 
     @property
     def outputs(self) -> Sequence[str]:
+        """Every possible target, from `a,0` on."""
         letters = string.ascii_lowercase[: self.letters]
         return [f"{letter},{integer}" for letter in letters for integer in range(self.integers)]
 
     @property
     def vocabulary(self) -> Sequence[str]:
-        """Left letters, right letters, and integers."""
+        """The left letters `a`, `b`, ..., the right letters `>a`, `>b`, ..., and the integers."""
         letters = string.ascii_lowercase[: self.letters]
         return [*letters, *(f">{letter}" for letter in letters), *map(str, range(self.integers))]
 

@@ -16,14 +16,22 @@ from jaxattn.tasks.contract import Task
 
 
 class CategoryPairs(Task):
-    """The target at position i is `table[c[i - 1], c[i]]`. The first position has none.
+    """At each position, predict a number that depends on its category and on the one before it.
 
-    A token's two parts are its category and its position. The loss is the squared error over the
-    table's variance, so answering with the mean costs 1.
+    An example is a sequence c of independent categories. The target at position i is
+    `table[c[i - 1], c[i]]`, and the first position has none. A token has two parts, its category
+    and its position. The loss is the squared error over the table's variance, so always answering
+    with the mean costs 1.
+
+    The task is after Shin and Matzinger (arXiv 2501.11765), who ask whether the table ends up in
+    attention or in the MLP. It is meant for the model `PairBlock`.
 
     Attributes:
-        table_seed: Draws the table, from a standard normal distribution.
-        tolerance: An answer is right if it is within this many of the table's standard deviations.
+        categories: The number of categories, and so of the table's rows and columns.
+        length: The number of positions in an example.
+        table_seed: The seed from which the table is drawn. Its entries are standard normal.
+        tolerance: An answer counts as right if it is within this many of the table's standard
+            deviations.
     """
 
     name = "pairs"
@@ -34,21 +42,25 @@ class CategoryPairs(Task):
 
     @property
     def table(self) -> Float[np.ndarray, "previous current"]:
+        """The target for each previous category (row) and current category (column)."""
         # NumPy never changes the stream of RandomState, as it may that of a Generator.
         draws = np.random.RandomState(self.table_seed).standard_normal((self.categories,) * 2)
         return draws.astype(np.float32)
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The categories `c0`, `c1`, ..., then the positions `@0`, `@1`, ..."""
         categories = [f"c{category}" for category in range(self.categories)]
         return [*categories, *(f"@{position}" for position in range(self.length))]
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The one output, `value`, which is a real number and not the logit of a class."""
         return ["value"]
 
     @property
     def chance(self) -> float:
+        """The accuracy of guessing a real number, which is taken to be 0."""
         return 0.0
 
     def sample(self, key: PRNGKeyArray) -> Example:
@@ -59,9 +71,27 @@ class CategoryPairs(Task):
     def loss(
         self, logits: Float[Array, "batch answer 1"], answer: Float[Array, "batch answer"]
     ) -> Float[Array, "batch answer"]:
+        """Compute the squared error at each answer position, over the variance of the table.
+
+        Args:
+            logits: The model's one output at each answer position.
+            answer: The targets.
+
+        Returns:
+            A loss for each position, shaped like `answer`.
+        """
         return (logits[..., 0] - answer) ** 2 / self.table.var()
 
     def matches(
         self, logits: Float[Array, "batch answer 1"], answer: Float[Array, "batch answer"]
     ) -> Bool[Array, "batch answer"]:
+        """Decide whether each output is within `tolerance` standard deviations of its target.
+
+        Args:
+            logits: The model's one output at each answer position.
+            answer: The targets.
+
+        Returns:
+            A boolean for each position, shaped like `answer`.
+        """
         return self.loss(logits, answer) <= self.tolerance**2

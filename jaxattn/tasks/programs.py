@@ -17,14 +17,21 @@ _MAX_ATTEMPTS = 1000
 
 
 class Program(NamedTuple):
-    """Lines count from 0. A right side is a digit, or `DIGITS` plus a variable."""
+    """A list of assignments and a query, with lines and variables counted from 0.
+
+    `left` holds the variable that each line assigns. `right` holds a digit, or `DIGITS` plus the
+    variable that the line reads.
+    """
 
     left: Int[Array, " line"]
     right: Int[Array, " line"]
     queried: Int[Array, ""]
 
     def chain(self, variable: Int[Array, ""] | None = None) -> Int[Array, " line"]:
-        """Each line's depth on a variable's chain, by default the queried one's, or 0 if off it."""
+        """Return each line's depth on a variable's chain, or 0 for a line that is not on it.
+
+        The variable is by default the queried one.
+        """
 
         def step_back(sought: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
             is_found = line[0] == sought
@@ -35,7 +42,7 @@ class Program(NamedTuple):
         return jnp.cumsum(on_chain) * on_chain
 
     def value(self, variable: Int[Array, ""] | None = None) -> Int[Array, ""]:
-        """The digit that a variable ends with, or -1 if it is undefined."""
+        """Return the digit that a variable ends with, or -1 if it is undefined."""
         return jnp.sum((self.right + 1) * (self.chain(variable) == 1)) - 1
 
     def __str__(self) -> str:
@@ -45,7 +52,7 @@ class Program(NamedTuple):
 
 
 def read_program(text: str, variables: int) -> Program:
-    """Lines may be parted by spaces, commas, semicolons or line breaks."""
+    """Parse a program whose lines are separated by spaces, commas, semicolons or line breaks."""
     bare = re.sub(r"[\s,;]", "", text.partition("->")[0].lower())
     if not (match := re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", bare)):
         raise InputError(
@@ -77,6 +84,8 @@ class Skeleton(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
+    """Draws the skeletons of programs. The fields are the settings of `Binding`."""
+
     lines: int
     variables: int
     depth: int
@@ -84,7 +93,7 @@ class Sampler:
     reassign: bool
 
     def draw(self, key: PRNGKeyArray) -> tuple[Int[Array, ""], Skeleton, Float[Array, " spare"]]:
-        """A depth, a skeleton that ends with a chain that deep, and noise that is still unused.
+        """Draw a depth and a skeleton that ends with a chain that deep, and return spare noise.
 
         The depth is drawn once and skeletons are redrawn until one fits, so depths stay balanced.
         Each attempt takes all its noise in one call, since calls are what cost time.
@@ -133,7 +142,7 @@ def first_digit(
     noise: Float[Array, ""],
     held_out: bool,
 ) -> Int[Array, ""]:
-    """Line 1's constant, which keeps training and held-out programs apart.
+    """Choose the constant on line 1 so that training and held-out programs never coincide.
 
     A hash of the rest of the program reserves one digit for evaluation. Training takes the others.
     The digit is uniform in both sets, and no program can be in both.

@@ -10,10 +10,12 @@ from jaxattn.tasks.digits import DigitTask, Fields, Size
 
 
 class _Rearrangement(DigitTask):
+    """A task in which each digit of the answer is a copy of one digit of the prompt."""
+
     padding = "_"
 
     def _source(self, k: Any, w: Size) -> Any:
-        """The place in the prompt's field from which answer digit k comes."""
+        """Return the place in the prompt's field from which answer digit k is copied."""
         return k
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
@@ -24,7 +26,10 @@ class _Rearrangement(DigitTask):
 
 
 class Copy(_Rearrangement):
-    """`^672=672`"""
+    """Repeat a string of digits, as in `^672=672`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "copy"
 
@@ -33,7 +38,10 @@ class Copy(_Rearrangement):
 
 
 class Reverse(_Rearrangement):
-    """`^672=276`"""
+    """Write a string of digits backwards, as in `^672=276`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "reverse"
 
@@ -45,7 +53,10 @@ class Reverse(_Rearrangement):
 
 
 class Shift(_Rearrangement):
-    """`^672=726`"""
+    """Move the first digit of a string to its end, as in `^672=726`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "shift"
 
@@ -57,6 +68,13 @@ class Shift(_Rearrangement):
 
 
 class _Select(_Rearrangement):
+    """A task whose answer is a single digit of the prompt.
+
+    Attributes:
+        form: The selection tasks have only the `hinted` form, in which the string is as wide as the
+            example's scale and encodings may read that scale.
+    """
+
     form: Literal["hinted"] = "hinted"
 
     def _answer_length(self, n: Size, w: Size) -> Size:
@@ -64,7 +82,10 @@ class _Select(_Rearrangement):
 
 
 class SelectFirst(_Select):
-    """`^672=6`"""
+    """Answer with the first digit of a string, as in `^672=6`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "select_first"
 
@@ -73,7 +94,11 @@ class SelectFirst(_Select):
 
 
 class SelectMiddle(_Select):
-    """`^672=7`, or the earlier of two middle digits."""
+    """Answer with the middle digit of a string, as in `^672=7`.
+
+    Of two middle digits, the earlier is the answer. The format and the settings are those of the
+    base class, `DigitTask`.
+    """
 
     name = "select_middle"
 
@@ -85,7 +110,10 @@ class SelectMiddle(_Select):
 
 
 class SelectLast(_Select):
-    """`^672=2`"""
+    """Answer with the last digit of a string, as in `^672=2`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "select_last"
 
