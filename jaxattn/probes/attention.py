@@ -14,7 +14,11 @@ from jaxattn.tasks import Task
 
 
 class Patterns(Probe):
-    """Every head's attention `pattern` on the first few examples."""
+    """Record every head's attention pattern on the first few examples.
+
+    The result is `pattern`, over example, layer, head, query and key. Unlike the other probes, this
+    one gives every position, including any padding.
+    """
 
     name = "patterns"
     examples: PositiveInt | None = 4
@@ -25,7 +29,12 @@ class Patterns(Probe):
 
 
 class PreviousToken(Probe):
-    """`previous_token`: each head's mean attention on the position just before the query."""
+    """Measure how much each head attends to the position just before the attending one.
+
+    The result is `previous_token`, over layer and head. It is the mean over the examples and over
+    all their positions, except the first and any padding. A head that always looks one position
+    back scores 1.
+    """
 
     name = "previous_token"
     examples: PositiveInt | None = 256
@@ -38,10 +47,11 @@ class PreviousToken(Probe):
 
 
 class Induction(Probe):
-    """`induction`: each head's mean attention on what followed earlier copies of the query token.
+    """Measure how much each head attends to what followed earlier copies of the present token.
 
-    It is measured on the task's own examples, over the queries that have an earlier copy, and is
-    NaN if none has. A token of several parts is a copy only if every part is.
+    The result is `induction`, over layer and head. It is measured on the task's own examples, as
+    the mean over the positions whose token has occurred before, and is NaN if there are none. A
+    token of several parts is a copy only if every part is the same.
     """
 
     name = "induction"
@@ -58,7 +68,7 @@ def _after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:
 
 
 def _attention_on(targets: Callable[[Example], Array], model: Model, examples: Example) -> Labelled:
-    """Total attention on the target keys, averaged over the queries that have any."""
+    """Sum each head's attention on the target keys, and average over the queries that have any."""
 
     def totals(batch: Example) -> tuple[Array, Array]:
         patterns = by_layer(model(batch).activations, "pattern")

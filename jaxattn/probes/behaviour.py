@@ -13,13 +13,14 @@ from jaxattn.tasks.checks import per_answer
 
 
 def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
+    """Run the model, and return its logits at the answer positions only."""
     return model(examples, last=examples.answer.shape[1]).logits
 
 
 def example_losses(
     task: Task, logits: Float[Array, "batch answer output"], examples: Example
 ) -> Float[Array, " batch"]:
-    """Each example's mean loss over the answer positions that count."""
+    """Return each example's mean loss over the answer positions that count."""
     mask = jnp.asarray(examples.mask)
     losses = jnp.where(mask, per_answer(task.loss, logits, examples.answer), 0)
     return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
@@ -35,13 +36,13 @@ def gives_answer(
     answer: Shaped[Array, "batch answer"],
     examples: Example,
 ) -> Bool[Array, " batch"]:
-    """Whether the model gives `answer` at every position that counts in `examples`."""
+    """Return whether the model gives `answer` at every position that counts in `examples`."""
     is_answer = ~jnp.isnan(logits).any(axis=-1)  # The argmax of NaN is the first class.
     return _everywhere(per_answer(task.matches, logits, answer) & is_answer, examples)
 
 
 def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
-    """The examples that no heuristic gets right, and those on which each gives a wrong answer."""
+    """Find the examples that no heuristic gets right, and those that each answers wrongly."""
     hard, conflicts = jnp.ones(len(examples), bool), {}
     for name, guess in examples.heuristics.items():
         answers = _everywhere(jnp.asarray(guess != ABSTAIN), examples)
@@ -51,14 +52,21 @@ def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, A
 
 
 class Accuracy(Probe):
-    """Held-out loss and accuracy. An example is right only if its whole answer is.
+    """Measure loss and accuracy, and how far the model follows each of the task's shortcuts.
 
-    Gives `loss`, `accuracy`, `accuracy_by_<stratum>`, `hard_accuracy` on the examples that no
-    heuristic gets right, and `heuristic_agreement` on each heuristic's conflict set. A share of no
-    examples is NaN.
+    An example counts as right only if its whole answer is right. The results are:
+
+    - `loss` and `accuracy`: the means over the examples.
+    - `accuracy_by_<stratum>`: the accuracy at each value of each of the task's strata.
+    - `hard_accuracy`: the accuracy on the examples that no heuristic gets right.
+    - `heuristic_agreement`: for each heuristic, how often the model gives its answer, among the
+      examples on which that answer is wrong. A task without heuristics lacks this result.
+
+    A share of no examples is NaN.
 
     Attributes:
-        per_example: Also give `correct` and `agrees` for each example.
+        per_example: Whether to give, for each example, `correct` (the model is right) and `agrees`
+            (it gives each heuristic's answer) as well.
     """
 
     name = "accuracy"
@@ -96,7 +104,16 @@ class Accuracy(Probe):
 
 
 class Answer(Probe):
-    """The `probability` of each output after one typed input, and whether each `is_expected`."""
+    """Ask the model one typed question, and give the probability of each of its possible answers.
+
+    The results lie along the axis `output`. `probability` is the softmax of the logits at the last
+    position. `is_expected` marks the right answer, if the task can work that out from the text, and
+    is false everywhere if it cannot.
+
+    Attributes:
+        text: The input, in the form that the task's `parse` reads, such as `a=3 b=a #b:` for the
+            task `binding`.
+    """
 
     name = "answer"
     text: str

@@ -33,9 +33,11 @@ _COMPARE = {
 
 
 class SelectiveProbe(Probe):
-    """
+    """A probe that can be confined to the examples whose strata meet some conditions.
+
     Attributes:
-        where: Conditions on strata, such as `depth>=2`. The first examples that meet all are used.
+        where: One condition on the task's strata, such as `depth>=2`, or a list of them. The first
+            `examples` that meet them all are used.
     """
 
     examples: PositiveInt | None = 256
@@ -48,7 +50,15 @@ class SelectiveProbe(Probe):
         return super().__call__(model, task, examples)
 
     def choose(self, examples: Example) -> Example:
-        """Shapes are static, so if too few qualify, the rest stay with their masks false."""
+        """Select the examples to measure: the first `examples` that meet the conditions in `where`.
+
+        Args:
+            examples: The batch that the probe was called on.
+
+        Returns:
+            A batch whose size does not depend on the conditions, since shapes are static. If too
+            few examples meet them, it ends with others, whose masks are false.
+        """
         examples = jax.tree.map(jnp.asarray, examples)
         meets = jnp.ones(len(examples), bool)
         for condition in [self.where] if isinstance(self.where, str) else self.where:
@@ -69,16 +79,20 @@ def _holds(condition: str, examples: Example) -> Bool[Array, " batch"]:
 
 
 def has_answer(examples: Example) -> Bool[Array, " batch"]:
+    """Return whether each example has any answer position that counts."""
     return jnp.asarray(examples.mask).any(axis=1)
 
 
 def map_over_examples(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
-    """A task's method over a batch. JAX would sort the keys of a plain dict."""
+    """Apply a task's method to each example. Its keys keep their order, which JAX would sort."""
     return jax.vmap(lambda *one: OrderedDict(method(*one)))(*batched)
 
 
 def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Example:
-    """One for each example. Its mask is false unless both count and their answers differ."""
+    """Make a counterfactual of this kind for each example, by default of the task's first kind.
+
+    Its mask is false unless both it and its example count, and their answers differ.
+    """
 
     def made(example: Example, key: Array) -> dict[str, Example]:
         return {
@@ -106,9 +120,10 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
 
 
 def other_examples(examples: Example) -> Example:
-    """For each example, the next that counts and has its query at the same position.
+    """For each example, find the next one that counts and has its query at the same position.
 
-    Its mask is false where there is none. Another length would put padding under the query.
+    The mask is false where there is none. An example of another length would put padding under the
+    query.
     """
     kinds = jnp.where(has_answer(examples), examples.query_positions(), -1)
     order = jnp.argsort(kinds, stable=True)

@@ -37,7 +37,15 @@ Logits = Float[Array, "batch answer output"]
 
 
 class _Outcome(NamedTuple):
-    """Means over the examples that count, for each cell."""
+    """The results of a map, as means over the examples that count.
+
+    Attributes:
+        effect: The change in the metric when each cell is replaced.
+        normalised: That change over the reference's, on the same examples.
+        gives_target: The share of answers that are the target's when each cell is replaced.
+        gap: The change in the metric under the reference.
+        gave_target: The share of answers that are the target's when nothing is replaced.
+    """
 
     effect: Labelled
     normalised: Labelled
@@ -47,12 +55,24 @@ class _Outcome(NamedTuple):
 
 
 class _Intervention(SelectiveProbe):
-    """
+    """A probe that replaces one cell of an activation at a time, and reruns the model for each.
+
+    A cell is one entry of the map that results, such as one head of one layer.
+
     Attributes:
-        site: Such as `head_output`, in each layer in turn, or `layer_1.head_output` alone.
-        by: The map's axes after `layer`. By default `head`, if the site has heads, or `position`.
-        at: A role. Only its positions are touched.
-        subspace: Vectors that span the only directions to be replaced, along the site's last axis.
+        site: The activation to replace: a name such as `head_output` for that site in each layer in
+            turn, or one such as `layer_1.pattern` for a single layer. `embedding` and `final` count
+            as layer 0.
+        by: The map's axes after `layer`: any of `head`, `position` and `role`, where a position of
+            logits or patterns is a query. If it is not set, it is `head`, or `position` for a site
+            without heads.
+        at: The name of one of the task's roles, whose positions are then the only ones replaced. If
+            it is not set, all positions but padding are.
+        subspace: Vectors along the site's last axis, whose span is then all that is replaced: h
+            becomes `h + U U^T (h' - h)`, for an orthonormal basis U of the span. If it is not set,
+            all directions are replaced.
+        metric: The quantity whose change is measured. `logit_difference` is the new answer's logit
+            minus the original answer's, and `loss` and `accuracy` are those on the original answer.
     """
 
     site: str = "head_output"
@@ -64,7 +84,17 @@ class _Intervention(SelectiveProbe):
     def per_example(
         self, task: Task, logits: Logits, examples: Example, targets: Example
     ) -> Float[Array, " batch"]:
-        """The metric. Override it for your own. `targets` are the counterfactuals, if any."""
+        """Compute the metric for each example. Override this to measure a metric of your own.
+
+        Args:
+            task: The task from which the examples come.
+            logits: The model's outputs at the answer positions, with or without an intervention.
+            examples: The original examples.
+            targets: Their counterfactuals when patching, and the examples themselves when ablating.
+
+        Returns:
+            One number for each example. A cell's effect is the mean change in it.
+        """
         if self.metric == "loss":
             return example_losses(task, logits, examples)
         if self.metric == "accuracy":
@@ -83,7 +113,11 @@ class _Intervention(SelectiveProbe):
         replacement: Callable[[str, Array], Array],
         reference: Logits | None = None,
     ) -> _Outcome:
-        """Effects are normalised by that of `reference`, or else of replacing every cell."""
+        """Replace each cell in turn by its part of `replacement(site, activation)`.
+
+        Effects are normalised by the effect of the `reference` logits, or if there are none, by
+        that of replacing every cell at once.
+        """
         last = examples.answer.shape[1]
         clean = model(examples, last=last)
         sites = sites_named(self.site, clean.activations)
@@ -158,15 +192,26 @@ class _Intervention(SelectiveProbe):
 
 
 class Patch(_Intervention):
-    """Copy each cell from a counterfactual run into the original one.
+    """Activation patching: copy each part of an activation in turn from a counterfactual input.
 
-    `patch_effect` is the change in the metric, and `patch_normalised` that over `patch_gap`, the
-    change that the whole counterfactual makes. `patch_moved` is the share of answers that become
-    the counterfactual's, and `unpatched_moved` the share that already were.
+    The model is run on each example and on a changed copy that has another answer. Then it is rerun
+    on the example once for each cell of the map, such as a head of a layer, with that cell's
+    activation taken from the run on the copy. A cell that carries the change moves the answer to
+    the copy's. The results are:
+
+    - `patch_effect`: for each cell, the mean change in the metric.
+    - `patch_gap`: the mean change when the whole input is the counterfactual.
+    - `patch_normalised`: each cell's effect over the gap on the same examples. Early in training
+      the gap is near zero, so read the raw effect there.
+    - `patch_moved`: for each cell, the share of answers that are now the counterfactual's.
+    - `unpatched_moved`: that share without any patch.
+    - `patch_examples`: how many examples count, which are those whose counterfactual could be made
+      and has another answer.
 
     Attributes:
-        counterfactual: One of the task's kinds. By default, its first.
-        metric: `logit_difference` is the logit of the new answer less that of the old.
+        counterfactual: The name of one of the task's counterfactuals, or `other_example`, which
+            every task has, for the next example of the same length. If it is not set, it is the
+            task's first.
     """
 
     name = "patch"
@@ -188,11 +233,23 @@ class Patch(_Intervention):
 
 
 class Ablate(_Intervention):
-    """Replace each cell by zero, by its mean over the examples, or by its value in another example.
+    """Ablation: remove each part of an activation in turn, and measure the damage.
 
-    `ablation_effect` is the change in the metric, and `ablation_normalised` that over
-    `ablation_gap`, the change when every cell is ablated at once. `ablation_accuracy` is what is
-    left of `unablated_accuracy`.
+    The model is rerun once for each cell of the map, such as a head of a layer, with that cell's
+    activation replaced from `source`. The results are:
+
+    - `ablation_effect`: for each cell, the mean change in the metric.
+    - `ablation_gap`: the mean change when every cell is ablated at once.
+    - `ablation_normalised`: each cell's effect over the gap on the same examples.
+    - `ablation_accuracy`: for each cell, the accuracy that is left.
+    - `unablated_accuracy`: the accuracy without any ablation.
+    - `ablation_examples`: how many examples count.
+
+    Attributes:
+        source: What replaces the activation: `zero`, its `mean` over the examples that reach each
+            position, or with `resample`, its value in the next example of the same length.
+        metric: The quantity whose change is measured: the `loss` or the `accuracy` on the original
+            answer.
     """
 
     name = "ablate"

@@ -34,6 +34,8 @@ _svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False
 
 
 class Classifier(NamedTuple):
+    """A linear classifier for each slot of a concept, on vectors from which `mean` is taken."""
+
     mean: Float[Array, " feature"]
     weights: Float[Array, "feature slot label"]
     bias: Float[Array, "slot label"]
@@ -52,7 +54,7 @@ def fit(
     components: int | None,
     penalty: float,
 ) -> Classifier:
-    """Softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
+    """Fit softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
     wanted = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
     known = wanted.sum(axis=-1, keepdims=True)
     mean = vectors.mean(axis=0)
@@ -78,13 +80,17 @@ def fit(
 
 
 class _Reader(SelectiveProbe):
-    """
+    """A probe that fits a linear classifier of a concept to one position of an activation.
+
     Attributes:
-        concept: One of the task's `concepts`.
-        site: A site without heads, in each layer in turn.
-        at: The role whose last position is read. By default, each example's query.
-        components: Principal components that the classifier may use. By default, all.
-        penalty: On the L1 norm of its weights.
+        concept: The name of the label to classify, which is one of the task's `concepts`.
+        site: The activation to read, which must have no head axis. A name such as `output` is read
+            in each layer in turn, and one such as `layer_1.output` in a single layer.
+        at: The name of one of the task's roles, whose last position is read. If it is not set, each
+            example is read at its query.
+        components: How many of the activation's leading principal components the classifier may
+            use. If it is not set, it may use all.
+        penalty: The strength of the L1 penalty on the classifier's weights.
     """
 
     examples: PositiveInt | None = 2048
@@ -95,7 +101,7 @@ class _Reader(SelectiveProbe):
     penalty: NonNegativeFloat = 1e-4
 
     def _positions(self, task: Task, examples: Example) -> Int[Array, " batch"]:
-        """-1 where an example lacks the role."""
+        """Return the position to read in each example, or -1 where an example lacks the role."""
         length = examples.tokens.shape[1]
         if self.at is None:
             return examples.query_positions()
@@ -126,6 +132,7 @@ class _Reader(SelectiveProbe):
     def _fitted(
         self, task: Task, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
     ) -> tuple[Classifier, Float[Array, ""]]:
+        """Fit a classifier on the even-numbered examples, and find its accuracy on the odd ones."""
         classes = max(len(task.vocabulary), len(task.outputs))
         classifier = fit(vectors[::2], labels[::2], classes, self.components, self.penalty)
         accuracy = classifier.accuracy(vectors[1::2], labels[1::2])
@@ -133,7 +140,15 @@ class _Reader(SelectiveProbe):
 
 
 class LinearProbe(_Reader):
-    """`probe_accuracy`: how well each layer's activation gives a concept, over all its slots."""
+    """Measure how well a concept can be read linearly from each layer's activation.
+
+    A classifier is fitted on the even-numbered examples and tested on the odd ones, afresh for each
+    model and layer. It is softmax regression with an L1 penalty, fitted by 300 steps of FISTA.
+    Principal components above the median variance are first scaled down to it.
+
+    The result is `probe_accuracy`, by layer. For a concept that is a vector of labels, it is the
+    mean over all of them. Compare it with step 0, since an untrained model can carry a concept too.
+    """
 
     name = "linear_probe"
 
@@ -145,13 +160,25 @@ class LinearProbe(_Reader):
 
 
 class Subspace(_Reader):
-    """Find the subspace that holds a concept, and swap within it alone: `h + U U^T (h' - h)`.
+    """Find the subspace that holds a concept, and test whether the model's answer depends on it.
 
-    `subspace_basis` spans the classifier's leading directions, and `subspace_accuracy` is the
-    classifier's. `subspace_moved`, `random_moved` and `whole_moved` are the shares of answers that
-    become the counterfactual's after a swap within it, within a random one, and of everything.
-    `subspace_point` places each tested example along the basis, and `subspace_label` labels it.
-    If the classifier has fewer than `rank` directions, the rest are zero: see `subspace_rank`.
+    A classifier is fitted in each layer as for `LinearProbe`, and its leading directions make an
+    orthonormal basis U. On the tested examples, the activation h is then replaced by
+    `h + U U^T (h' - h)`, where h' comes from a counterfactual. The results, by layer, are:
+
+    - `subspace_accuracy`: the accuracy of the classifier.
+    - `subspace_basis`: the directions of U.
+    - `subspace_rank`: how many were found. If that is below `rank`, the others are zero.
+    - `subspace_moved`: the share of answers that are the counterfactual's after the swap.
+    - `random_moved` and `whole_moved`: the same share after a swap within one random subspace of
+      equal rank, and after a swap of the whole vector.
+    - `subspace_point`: each tested example's coordinates along the basis. With each one's
+      `subspace_label`, this is what `jaxattn.report.plot_subspace` draws.
+
+    Attributes:
+        rank: The number of the classifier's leading directions that span the subspace.
+        counterfactual: The name of the task's counterfactual from which the swapped values come, or
+            `other_example`, which every task has. If it is not set, it is the task's first.
     """
 
     name = "subspace"

@@ -22,10 +22,22 @@ _KINDS = ("categories", "positions")
 
 
 class PairSolution(Probe):
-    """`resemblance` to each solution, from 0 to 1, and the measurements behind it.
+    """Measure which of the three hand-built solutions of the pair task a `PairBlock` resembles.
 
-    Those are the `block_norm` of each block of W and v, the `block_ablation_loss` with that block
-    zeroed, and `table_in_value`. docs/pairs.md defines them.
+    The query-key matrix W and the value matrix v each have four blocks, since their rows and
+    columns are either categories or positions. The harm of a part is the rise in the loss when it
+    is zeroed, with the loss capped at 1. There are two routes to the answer, each as strong as the
+    less harmful of its two parts. The route by position has W's position block, and all that v
+    reads from categories. The route by category has W's category block, and all that v reads from
+    positions. The results are:
+
+    - `table_in_value`: the share of v's category block that the transposed table explains, once a
+      constant and the identity are taken out.
+    - `resemblance`: a number from 0 to 1 for each `solution`, which sum to at most 1. That of
+      `query_key` is the route by category. The route by position is split between `value` and `mlp`
+      by `table_in_value`. Each model from `jaxattn.theory.pair_solution` scores 1 for itself.
+    - `block_norm` and `block_ablation_loss`: for each of the eight blocks, its norm, and the loss
+      with it zeroed.
     """
 
     name = "pair_solution"
@@ -74,7 +86,7 @@ class PairSolution(Probe):
 def _share_explained(
     block: Float[Array, "category category"], table: Float[np.ndarray, "category category"]
 ) -> Float[Array, ""]:
-    """The table's share of what is left of the block without a constant and the identity."""
+    """Return the table's share of the block's power, without a constant and the identity."""
     design = np.stack([np.ones(table.size), np.eye(len(table)).ravel(), table.ravel()], axis=1)
     basis = np.linalg.qr(design, mode="complete")[0].astype(np.float32)
     powers = (block.ravel() @ basis) ** 2

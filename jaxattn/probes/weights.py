@@ -10,7 +10,11 @@ from jaxattn.tasks import Task
 
 
 class WeightNorms(Probe):
-    """The Euclidean `weight_norm` of each parameter, and `total_weight_norm` over all of them."""
+    """Measure the Euclidean norm of the model's weights.
+
+    `weight_norm` has the norm of each `parameter` array, under its dotted name, and
+    `total_weight_norm` that of all of them together. The examples are not used.
+    """
 
     name = "weight_norms"
 
