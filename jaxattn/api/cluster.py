@@ -61,7 +61,15 @@ class SlurmOptions:
 
 @dataclass(frozen=True)
 class Submission:
-    """`job` is Slurm's number for the array, and `logs` the folder of its output."""
+    """A sweep that `submit` has queued.
+
+    Attributes:
+        job: Slurm's number for the array job, as `squeue` and `scancel` take it.
+        jobs: The number of jobs in the array.
+        members: The number of models in the sweep.
+        out: The run's folder, which `open_run` can read once the jobs have saved to it.
+        logs: The folder that holds the jobs' output.
+    """
 
     job: str
     jobs: int
@@ -72,7 +80,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class _Job:
-    """It holds the settings themselves, so editing their file does not change a queued job."""
+    """One job of the array. It holds the settings, so that editing their file cannot change it."""
 
     source: Source
     overrides: Mapping[str, Any] | None
@@ -89,7 +97,7 @@ class _Job:
             raise
 
     def checkpoint(self) -> Any:
-        """What submitit requeues: the same job, which resumes from the folder."""
+        """Tell submitit what to requeue: the same job, which resumes from the run's folder."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
@@ -103,13 +111,29 @@ def submit(
     slurm: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
 ) -> Submission:
-    """Queue what `train` would run, and return at once. `out` must be on a shared disk.
+    """Queue what `train` would run as a Slurm array job, and return at once.
+
+    Each job of the array trains a share of the sweep's members into the same folder. A job that
+    runs out of time saves its progress and requeues itself. This needs the `cluster` extra.
 
     Args:
-        slurm: `jobs`, the size of the array; `time`, how long each job runs before it requeues
-            itself, in minutes or any form that `sbatch` takes; and any other long option of
-            `sbatch`, as in `{"partition": "gpu", "exclusive": True}`. An option that is False or
-            None is left out.
+        settings: The name of a preset, the path of a settings file, a dict or a `Config`.
+        overrides: Settings to change, by dotted key, as in `{"train.steps": 500}`.
+        out: The run's folder, as for `train`. It must be on a disk that the nodes share.
+        slurm: Options for Slurm. `jobs` is the size of the array: by default one job for each group
+            of members, up to 64. `time` is how long a job runs before it requeues itself, in
+            minutes or in any form that `sbatch` takes: by default 60. Any other key is a long
+            option of `sbatch`, as in `{"partition": "gpu", "exclusive": True}`, and is left out if
+            its value is False or None.
+        tensorboard: Whether the jobs also write logs for TensorBoard.
+
+    Returns:
+        The queued job's number (`job`), the numbers of `jobs` and of `members`, the run's folder
+        (`out`), and the folder of the jobs' output (`logs`).
+
+    Raises:
+        InputError: If a setting or an option cannot be used, if there is no `sbatch` on this
+            machine, or if Slurm refuses the job.
     """
     options = read_slurm_options(slurm)
     submitit = _submitit()
@@ -175,7 +199,7 @@ def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:
 
 
 def _minutes(limit: Any) -> Any:
-    """sbatch's forms of time in minutes, rounded up as Slurm does. submitit computes with them."""
+    """Convert sbatch's forms of time to the minutes that submitit needs, rounding up like Slurm."""
     if not (isinstance(limit, str) and (clock := _CLOCK.fullmatch(limit.strip()))):
         return limit
     days, parts = clock[1], [int(part) for part in clock[2].split(":")]
@@ -186,7 +210,7 @@ def _minutes(limit: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> str | bool:
-    """An option's text, or whether to write it as a bare flag."""
+    """Check one option of sbatch, and return its text, or whether to write it as a bare flag."""
     text = str(value)
     is_one_line = text.isprintable() and not isinstance(value, list | tuple | set | Mapping)
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or not is_one_line:

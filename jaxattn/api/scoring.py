@@ -50,23 +50,42 @@ def score(
     out: str | os.PathLike | None = None,
     progress: bool = True,
 ) -> xr.Dataset:
-    """Each head's scores at the last token, as the mean and spread over prompts.
+    """Measure how positional and how symbolic each head of a pretrained language model is.
+
+    Parts of a prompt are swapped in pairs, and the attention of its last token is compared before
+    and after. A positional head keeps looking at the same place, and a symbolic head follows the
+    tokens that moved. The scores are those of Urrutia et al. (arXiv 2511.11579). This needs the
+    `pretrained` extra.
 
     Args:
-        model: A Hugging Face name, a folder or a `LanguageModel`. A list is a trajectory, whose
-            results have `member` and `step` axes like those of a run.
-        prompts: By default, `name_colour_prompts()`.
-        revisions: Of one named model, which makes a trajectory too.
-        steps: Of a trajectory's models. By default they are read from the names.
-        blocks: Swap sentences, or this many tokens at a time. By default, sentences of built-in
-            prompts, and single tokens of yours.
-        fixed_prefix: Leading tokens that are never swapped.
-        bos: Whether to put the BOS token first. By default, as the model's tokenizer would for
-            built-in prompts, and never for yours.
-        planes: Whether to score each RoPE plane too.
-        masked_planes: Also give the answer's probability with these planes masked in every head.
-        tokenizer: A name or folder, for checkpoints that were saved without theirs.
-        out: A folder that keeps each model's results as they finish, so that a repeat resumes.
+        model: A name on the Hugging Face Hub, a folder, or a `LanguageModel`. A list of them is
+            taken as checkpoints of one training run, which are loaded one at a time.
+        prompts: One text or `Prompt`, or a list of them. By default, `name_colour_prompts()`.
+        revisions: Branches, tags or commits of the one named model, to score as its checkpoints.
+        steps: The training step of each checkpoint. By default the steps are read from names such
+            as `step1000` or `checkpoint-5k`.
+        blocks: What is swapped: whole sentences, or this many tokens at a time. The default is
+            `"sentence"` for the built-in prompts, and 1 for yours.
+        temperature: That of the softmax which weighs each pair of blocks by the difference in their
+            attention. A small one puts all the weight on the most unequal pair.
+        fixed_prefix: The number of leading tokens that are never swapped. The first token is
+            usually an attention sink.
+        bos: Whether to put the beginning-of-sequence token first. By default, built-in prompts get
+            it if the model's tokenizer would add it, and yours do not.
+        planes: Whether to score each RoPE plane too, which takes most of the time.
+        masked_planes: RoPE planes to mask in every head, for a second pass that gives
+            `masked_answer_probability`. Plane 0 is the fastest.
+        tokenizer: A name or folder to take the tokenizer from, for checkpoints that were saved
+            without theirs.
+        out: A folder that keeps each model's results as they finish, so that repeating the call
+            resumes. By default nothing is kept.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A dataset. `positional`, `symbolic` and the other results by layer and head are means over
+        the prompts, and their standard deviations have the suffix `_std`. The tokens, the last
+        token's `attention` and the `answer_probability` are given for each prompt. With a list of
+        models or revisions, it also has `member` and `step` axes, like the metrics of a run.
     """
     out = local_path(out) if out else None  # Refused now, and not after a download.
     texts, sources = _listed(prompts), _sources(model, revisions)
@@ -225,7 +244,7 @@ def _text(model: LanguageModel, token: int) -> str:
 
 
 def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Means and standard deviations for the heads. The rest stays by prompt, padded with -1."""
+    """Average the heads' results over the prompts. The rest stays by prompt, padded with -1."""
     longest = max(one.sizes["position"] for one in each)
     padded = [
         one.assign_coords(position=range(one.sizes["position"])).reindex(

@@ -1,4 +1,7 @@
-"""Hugging Face language models, as weights of the usual transformer."""
+"""Hugging Face language models, loaded as weights of jaxattn's own `Transformer`.
+
+This needs the `pretrained` extra. `jaxattn.score` scores the heads of such a model.
+"""
 
 from jaxattn.pretrained.language_model import LanguageModel, load
 from jaxattn.pretrained.prompts import Prompt, name_colour_prompts, read_prompts

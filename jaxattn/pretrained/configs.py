@@ -61,6 +61,8 @@ _REQUIRED = object()
 
 @dataclass(frozen=True)
 class Description:
+    """What a config.json says about a model. `query_scale` is folded into the query weights."""
+
     family: str
     architecture: Transformer
     vocabulary_size: int
@@ -93,6 +95,7 @@ class _Reader:
 
 
 def describe(config: Mapping[str, Any], source: str) -> Description:
+    """Translate a config.json into our settings, and refuse any key that is not implemented."""
     reader = _Reader(config)
     family = str(reader.take("model_type", None))
     if family not in _FAMILIES:
@@ -126,7 +129,7 @@ def _sizes(reader: _Reader) -> dict[str, Any]:
 
 
 def _gated(reader: _Reader, head_width: int | None = None) -> dict[str, Any]:
-    """What Llama, Qwen 2 and Gemma 2 share."""
+    """Read the settings that Llama, Qwen 2 and Gemma 2 share."""
     sizes = _sizes(reader)
     head_width = reader.take("head_dim", head_width) or sizes["width"] // sizes["heads"]
     return sizes | {
@@ -228,7 +231,7 @@ def _windows(reader: _Reader, window: int | None, sliding: list[bool]) -> list[i
 
 
 def _rope(reader: _Reader, head_width: int, base: float, share: float | None = None) -> dict:
-    """`rope_parameters` is the newer spelling of `rope_scaling`, and also holds the base."""
+    """Read each plane's angle. `rope_parameters` is the newer spelling of `rope_scaling`."""
     older, newer = reader.take("rope_scaling", None), reader.take("rope_parameters", None)
     name, scaling = (
         ("rope_scaling", _Reader(older)) if older else ("rope_parameters", _Reader(newer or {}))

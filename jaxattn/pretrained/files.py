@@ -19,6 +19,8 @@ _WEIGHTS = "model.safetensors"
 
 
 class ModelFiles:
+    """Finds the files of one model, and downloads them if the model is on the Hub."""
+
     def __init__(self, source: str | os.PathLike, revision: str | None = None) -> None:
         self.source, self.revision, path = str(source), revision, local_path(source)
         self.folder = path if path.is_dir() else None
@@ -100,12 +102,13 @@ class ModelFiles:
 
 
 def count_weights(shard: Path) -> int:
+    """Count the numbers in a safetensors file without loading them."""
     with _opened(shard) as file:
         return sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
 
 
 def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """One at a time, as float32. Importing JAX has taught NumPy bfloat16."""
+    """Yield a file's tensors one at a time, as float32. Importing JAX taught NumPy bfloat16."""
     with _opened(shard) as file:
         names = list(file.keys())
     for name in names:

@@ -28,18 +28,43 @@ BlockRule = Literal["sentence"] | int
 
 @dataclass(frozen=True)
 class Prompt:
-    """`answer` is the text that should follow. Only its first token is looked at."""
+    """A text on which to score a language model, and optionally what should follow it.
+
+    Attributes:
+        text: The input. Heads are scored at its last token.
+        answer: The text that should come next, usually with a leading space, as in `" green"`. Only
+            the probability of its first token is measured. If it is None, the model's likeliest
+            token takes its place.
+    """
 
     text: str
     answer: str | None = None
 
 
 class BuiltInPrompt(Prompt):
-    """By default it is swapped by sentence, and gets the BOS that its model expects."""
+    """A prompt of ours, which by default is swapped by sentence and gets the model's usual BOS."""
 
 
 def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
-    """Prompts such as `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`."""
+    """Make prompts that say which colour each of several people likes, and then ask for one.
+
+    An example is `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`. These are
+    the prompts that `jaxattn.score` uses by default.
+
+    Args:
+        facts: The number of people in each prompt, from 2 to 256.
+        count: The number of prompts, from 1 to 1,000.
+        seed: The seed from which names, colours and questions are drawn.
+
+    Returns:
+        The prompts, each with its answer.
+
+    Example:
+        >>> from jaxattn.pretrained import name_colour_prompts
+        >>> (prompt,) = name_colour_prompts(facts=2, count=1)
+        >>> prompt.text, prompt.answer
+        ('Marco likes red. Michael likes black. Michael likes', ' black')
+    """
     if facts not in range(2, MAX_FACTS + 1) or count not in range(1, MAX_PROMPTS + 1):
         raise InputError(
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
@@ -56,9 +81,18 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
 
 
 def read_prompts(path: str | os.PathLike) -> list[Prompt]:
-    """A text file with a prompt on each line, or a .json list or .jsonl lines of prompts.
+    """Read prompts for `jaxattn.score` from a file.
 
-    In JSON, a prompt is a string, or an object with `text` and perhaps `answer`.
+    Args:
+        path: A text file with one prompt on each line, a `.json` file with a list of prompts, or a
+            `.jsonl` file with one on each line. In JSON, a prompt is a string, or an object with
+            `text` and optionally `answer`.
+
+    Returns:
+        The prompts, in the order of the file. Blank lines are skipped.
+
+    Raises:
+        InputError: If the file cannot be read, is over 4 MB, or does not hold 1 to 1,000 prompts.
     """
     path = local_path(path)
     text, kind = read_text(path, _MAX_FILE_BYTES), path.suffix.lower()
@@ -85,7 +119,7 @@ def _prompt(entry: object, where: str) -> Prompt:
 
 @dataclass(frozen=True)
 class Tokenised:
-    """A prompt's tokens: a fixed prefix, blocks that can swap, and last the query."""
+    """A prompt's tokens: a fixed prefix, then blocks that can be swapped, and last the query."""
 
     ids: tuple[int, ...]
     fixed_prefix: int
@@ -93,7 +127,7 @@ class Tokenised:
     answer: int | None
 
     def block_of_each_token(self) -> list[int]:
-        """-1 for a token that never moves."""
+        """Return the index of each token's block, or -1 for a token that never moves."""
         blocks = np.repeat(np.arange(len(self.block_sizes)), self.block_sizes).tolist()
         return [*[-1] * self.fixed_prefix, *blocks, -1]
 
@@ -101,6 +135,7 @@ class Tokenised:
 def tokenise(
     model: LanguageModel, prompt: Prompt, blocks: BlockRule, fixed_prefix: int, bos: bool
 ) -> Tokenised:
+    """Tokenise a prompt, and cut the tokens between its fixed prefix and its last into blocks."""
     quoted = f"The prompt {prompt.text[:40]!r}"
     if bos and model.bos_token is None:
         raise InputError(f"{model.name} has no bos_token_id. Score it without BOS (--no-bos).")

@@ -15,7 +15,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6}
 
 
 def steps_of(names: Sequence[str], given: Sequence[int] | None) -> list[int]:
-    """The steps given, or else those in names such as `step1000` or `checkpoint-5k`."""
+    """Return the steps given, or read them from names such as `step1000` or `checkpoint-5k`."""
     if given is not None:
         steps = list(given)
         if not all(isinstance(step, Integral) for step in steps) or not (
@@ -37,6 +37,7 @@ def steps_of(names: Sequence[str], given: Sequence[int] | None) -> list[int]:
 
 
 def trajectory(results: Sequence[xr.Dataset], steps: Sequence[int]) -> xr.Dataset:
+    """Join the scores of several checkpoints along `step`, as the one member of a run."""
     names = [str(one.checkpoint.item()) for one in results]
     for name, one in zip(names, results, strict=True):
         if one.sizes != results[0].sizes or not np.array_equal(one.token_id, results[0].token_id):

@@ -59,6 +59,7 @@ _BUFFER = re.compile(r".*\.(inv_freq|masked_bias|attn\.bias|attention\.bias)")
 def convert(
     described: Description, tensors: Iterable[tuple[str, np.ndarray]], source: str
 ) -> Model:
+    """Build a `Model` from Hugging Face tensors, which must be exactly those that it needs."""
     params = {
         name: jnp.asarray(array)
         for theirs, tensor in tensors
@@ -94,6 +95,7 @@ def convert(
 def _translated(
     described: Description, name: str, tensor: np.ndarray, source: str
 ) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the parameters that one Hugging Face tensor holds, under our names and layout."""
     is_gemma, match = described.family == "gemma2", _NAME.fullmatch(name)
     layer, module, kind = match.groups() if match else (None, "", "")
     ours = (_OUTER if layer is None else _GEMMA_INNER if is_gemma else _INNER).get(module)

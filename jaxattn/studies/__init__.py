@@ -18,7 +18,22 @@ def reproduce(
     out: str | os.PathLike = "checkpoints",
     progress: bool = True,
 ) -> list[Claim]:
-    """Train one study, or all, under `out/STUDY-SEED`, and measure each claim. It resumes."""
+    """Run the study of a paper: train its models, measure its claims and draw its figures.
+
+    The recipes are small ones of our own, so a study follows its paper and is no exact replication.
+    Repeating the call resumes any training that is unfinished.
+
+    Args:
+        study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs` and `pretrained`. By
+            default all are run. The last downloads a language model.
+        seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
+        out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`
+            and its `figures`.
+        progress: Whether to show progress, and to say where the figures are.
+
+    Returns:
+        Each claim with what was measured. A claim that fails raises no error: see its `holds`.
+    """
     if study is not None and str(study).lower() not in STUDIES:
         raise InputError(f"Unknown study '{study}'. {suggest(str(study), STUDIES)}")
     if not isinstance(seed, Integral) or not 0 <= seed <= 1_000_000:

@@ -26,7 +26,19 @@ _COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operato
 
 
 class Claim(pydantic.BaseModel):
-    """`holds` says whether `measured comparison threshold` is true. It is None for a report."""
+    """One result of a study: a figure that was measured, and whether it meets its threshold.
+
+    Some figures are only reported. They have no `comparison`, `threshold` or `holds`.
+
+    Attributes:
+        study: The name of the study.
+        claim: What was measured, in words.
+        measured: The figure, or several by name if they are only reported.
+        comparison: How the figure must compare with the threshold, as in `measured >= threshold`.
+        threshold: The value with which the figure is compared.
+        holds: Whether the comparison is true. It is false if the figure is NaN, and None if the
+            figure is only reported.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True)
 

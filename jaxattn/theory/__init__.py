@@ -1,4 +1,7 @@
-"""Theory that runs: hand-built weights and mechanisms, bounds, and stationary points."""
+"""Theory that runs: hand-built weights and mechanisms, bounds, and stationary points.
+
+Nothing here needs training. The hand-built models are ordinary `Model`s, which probes can measure.
+"""
 
 from jaxattn.theory.bounds import exclusion_sides, index_discrepancy, retrieval_discrepancy
 from jaxattn.theory.heads import index_head, partial_induction_head, retrieval_head

@@ -17,12 +17,27 @@ from jaxattn.theory.mechanisms import INDEX_ANGLE, RETRIEVAL_ANGLE
 
 
 def exclusion_sides(slot_logits: ArrayLike) -> tuple[float, float]:
-    """Both sides of an inequality that holds for any M[token a, slot j]:
+    """Compute both sides of the inequality by which positional and symbolic attention conflict.
+
+    Fix a query, and let M[a, j] be the logit that the token now in slot a would get in slot j. The
+    diagonal thus holds the actual logits. For any M:
 
         variance of M[j,j]  <=  mean of (M[a,j] - M[j,j])^2 + (M[a,j] - M[a,a])^2
 
-    The terms on the right are zero for a positional and for a symbolic head. So a head that is both
-    has equal logits everywhere: it is uniform.
+    The first term on the right is zero for a positional head, and the second for a symbolic one. So
+    a head that is both has equal logits everywhere, and its attention is uniform. The result is
+    from Urrutia et al. (arXiv 2511.11579), and this form of it is ours.
+
+    Args:
+        slot_logits: The square matrix M, with a row for each token and a column for each slot.
+
+    Returns:
+        The left side and the right side.
+
+    Example:
+        >>> from jaxattn.theory import exclusion_sides
+        >>> exclusion_sides([[0, 2], [0, 2]])  # A positional head: only the slot matters.
+        (1.0, 2.0)
     """
     logits = np.asarray(square_matrix(slot_logits, "slot_logits"), float)
     real = np.diagonal(logits)
@@ -30,20 +45,41 @@ def exclusion_sides(slot_logits: ArrayLike) -> tuple[float, float]:
 
 
 def index_logits(length: int, angle: float) -> Float[np.ndarray, "offset key"]:
-    """`cos((n - j - k) angle)` at the last position n, for each offset k."""
+    """Compute `cos((n - j - k) angle)` for the query at the last position n, offset k and key j."""
     return np.cos((length - 1 - np.arange(length) - np.arange(length)[:, None]) * angle)
 
 
 def retrieval_logits(length: int, angle: float, letters: int) -> Float[np.ndarray, "letter key"]:
-    """`cos(d w + (n - j) angle)` at the last position n, for a letter d past the one sought."""
+    """Compute `cos(d w + (n - j) angle)` for the query at the last position n and each key j.
+
+    The key's letter lies d places after the one that is sought, and w is 2 pi / letters.
+    """
     differences = 2 * np.pi / letters * np.arange(letters)[:, None]
     return np.cos(differences + (length - 1 - np.arange(length)) * angle)
 
 
 def index_discrepancy(lengths: Sequence[int], angle: float = INDEX_ANGLE) -> xr.Dataset:
-    """The `worst` and `best` discrepancy, and `bound`, min(1 - cos angle, 2 pi^2 / n^2).
+    """Measure how clearly the Index mechanism picks its key, at each length of input.
 
-    The paper states the bound for the best input, where it can fail. It holds for the worst.
+    The mechanism is that of `solve_number`. A query at position n that points k places back gives
+    the key at j the logit `cos((n - j - k) angle)`. The discrepancy is the gap between the top
+    logit and the next distinct one. Urrutia et al. (arXiv 2605.31558) bound it by
+    `min(1 - cos(angle), 2 pi^2 / length^2)`. They state the bound for the best input, where it can
+    fail. It holds for the worst.
+
+    Args:
+        lengths: The numbers of tokens to measure at, each 2 or more.
+        angle: The RoPE plane's angle, in radians per token.
+
+    Returns:
+        A dataset along `length`, with the `worst` and the `best` discrepancy over all offsets, and
+        the paper's `bound`.
+
+    Example:
+        >>> from jaxattn.theory import index_discrepancy
+        >>> gaps = index_discrepancy([17, 100])
+        >>> (gaps.worst <= gaps.bound).values.tolist()
+        [True, True]
     """
     require_angle(angle)
 
@@ -60,9 +96,23 @@ def index_discrepancy(lengths: Sequence[int], angle: float = INDEX_ANGLE) -> xr.
 def retrieval_discrepancy(
     lengths: Sequence[int], angle: float = RETRIEVAL_ANGLE, letters: int = 8
 ) -> xr.Dataset:
-    """The `worst` and `best` discrepancy, and `bound`, 1 - cos(w - n angle).
+    """Measure how clearly the Retrieval mechanism picks its key, at each length of input.
 
-    The worst input has the sought letter twice, so `worst_single_match` leaves such inputs out.
+    The mechanism is that of `solve_letter`. The letters lie w = 2 pi / letters apart on a circle. A
+    query at position n that seeks the letter c gives the key at j the logit
+    `cos((letter_j - c) w + (n - j) angle)`. The discrepancy is the gap between the top logit and
+    the next distinct one. Urrutia et al. (arXiv 2605.31558) bound it by
+    `1 - cos(w - length * angle)`. They state the bound for the best input, where it can fail.
+
+    Args:
+        lengths: The numbers of tokens to measure at, each 2 or more.
+        angle: The RoPE plane's angle, in radians per token.
+        letters: The number of different letters, 2 or more.
+
+    Returns:
+        A dataset along `length`, with the `worst` and the `best` discrepancy over all inputs, and
+        the paper's `bound`. The worst input has the sought letter twice, so `worst_single_match`
+        gives the worst of those that have it once.
     """
     require_angle(angle)
     letters = whole_number(letters, "letters", least=2)

@@ -23,7 +23,7 @@ def require_task(task: Any, kind: type) -> None:
 
 
 def is_number(value: Any) -> bool:
-    """Whether this is one finite number, of Python's or in an array without axes."""
+    """Return whether this is one finite number, as a Python number or an array without axes."""
     number = value.item() if getattr(value, "shape", None) == () else value
     return isinstance(number, Real) and math.isfinite(number)
 
@@ -35,14 +35,14 @@ def require_angle(angle: Any) -> None:
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    """The argument `name` as an integer, which must be `least` or more."""
+    """Return the argument `name` as an integer, which must be `least` or more."""
     if not is_number(value) or value % 1 or value < least:
         raise InputError(f"{name} must be a whole number of {least} or more, not {value!r:.80}.")
     return int(value)
 
 
 def whole_numbers(values: Any, name: str, least: int) -> list[int]:
-    """The argument `name` as a list of at least one integer, each `least` or more."""
+    """Return the argument `name` as a list of at least one integer, each `least` or more."""
     is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
     if not is_several or not (listed := list(values)):
         raise InputError(
@@ -53,7 +53,7 @@ def whole_numbers(values: Any, name: str, least: int) -> list[int]:
 
 
 def numeric_array(values: Any, name: str) -> Any:
-    """The argument `name` as an array of numbers. It may be traced."""
+    """Return the argument `name` as an array of numbers. It may be traced."""
     if isinstance(values, jax.Array):
         return values
     if isinstance(values, Iterable):
@@ -63,7 +63,7 @@ def numeric_array(values: Any, name: str) -> Any:
 
 
 def square_matrix(values: Any, name: str) -> Any:
-    """The argument `name` as an array with as many rows as columns."""
+    """Return the argument `name` as an array, which must have as many rows as columns."""
     matrix = numeric_array(values, name)
     if matrix.ndim != 2 or not 0 < matrix.shape[0] == matrix.shape[1]:
         raise InputError(f"{name} must be a square array, not one of shape {matrix.shape}.")
@@ -84,7 +84,7 @@ def require_function(function: Any, name: str, arguments: tuple[str, ...] = ("i"
 
 
 def number_from(function: Callable[..., Any], name: str, *arguments: int) -> Any:
-    """What the user's function `name` returns for these arguments, which must be a number."""
+    """Call the user's function `name` on these arguments, and require a number from it."""
     if not is_number(result := function(*arguments)):
         raise InputError(f"{name}{arguments} is {result!r:.80}. Make it return one number.")
     return result

@@ -15,7 +15,30 @@ _MARGIN = 30.0  # The right key's lead in logits, which leaves the others e^-30 
 
 
 def index_head(task: Index, angle: float | None = None) -> Model:
-    """The logit for slot t is `b cos((j - t) angle)`: keys are all equal, and query j is turned."""
+    """Build a model with one positional head that solves the Index task without training.
+
+    The head has one RoPE plane. All tokens have the same key, so only position matters. The query
+    for position j gives slot t the logit `b cos((j - t) angle)`, where b is large enough that slot
+    j leads all others by 30. After Urrutia et al. (arXiv 2511.11579); the weights are ours.
+
+    Args:
+        task: The `Index` task to solve.
+        angle: The plane's angle in radians per token, above 0 and at most 2 pi / n, for n tokens
+            before the query. By default it is pi / n.
+
+    Returns:
+        A one-layer `Transformer` with its weights, without a norm or a residual connection.
+
+    Example:
+        >>> import jax
+        >>> from jaxattn.tasks import Index
+        >>> from jaxattn.theory import index_head
+        >>> task = Index(length=4, symbols=8)
+        >>> model = index_head(task)
+        >>> logits, activations = jax.jit(model)(task.parse("s3 s0 s7 s5 @2"))
+        >>> task.outputs[logits[-1].argmax()]
+        's7'
+    """
     require_task(task, Index)
     length = task.length + task.extra_tokens
     angle = _checked_angle(angle, most=2 * np.pi / length)
@@ -29,14 +52,40 @@ def index_head(task: Index, angle: float | None = None) -> Model:
 
 
 def retrieval_head(task: Retrieval) -> Model:
-    """The logit is `b cos((s_t - s) w)`, with the K symbols w = 2 pi / K apart and no rotation."""
+    """Build a model with one symbolic head that solves the Retrieval task without training.
+
+    The head has one RoPE plane, which does not turn, so only content matters. The K symbols lie w =
+    2 pi / K apart on a circle. The query for symbol s gives a slot with symbol s_t the logit
+    `b cos((s_t - s) w)`, where b is large enough that the match leads all others by 30. After
+    Urrutia et al. (arXiv 2511.11579); the weights are ours.
+
+    Args:
+        task: The `Retrieval` task to solve.
+
+    Returns:
+        A one-layer `Transformer` with its weights, without a norm or a residual connection.
+    """
     require_task(task, Retrieval)
     queries, keys = _symbol_plane(task, _MARGIN)
     return _one_head(task, (task.length + task.extra_tokens + 1, 2), [0.0], queries, keys)
 
 
 def partial_induction_head(task: PartialInduction, angle: float | None = None) -> Model:
-    """Retrieval's plane, and a second, `b2 cos((n - t) angle)`, that prefers the latest match."""
+    """Build a model with one head that solves the Partial induction task without training.
+
+    The head has two RoPE planes. The first is that of `retrieval_head`, and finds the slots that
+    hold the queried symbol. The second adds `b2 cos((n - t) angle)` to the logit of slot t, for the
+    query at n, and so prefers the latest of them. After Urrutia et al. (arXiv 2511.11579); the
+    weights are ours.
+
+    Args:
+        task: The `PartialInduction` task to solve. The head solves a `Retrieval` task too.
+        angle: The second plane's angle in radians per token, above 0 and at most pi / n, for n
+            tokens before the query. By default it is half of that.
+
+    Returns:
+        A one-layer `Transformer` with its weights, without a norm or a residual connection.
+    """
     if not isinstance(task, Retrieval):  # The head solves plain Retrieval too.
         require_task(task, PartialInduction)
     length = task.length + task.extra_tokens
@@ -61,6 +110,7 @@ def _checked_angle(angle: Any, most: float) -> float:
 
 
 def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarray]:
+    """Place the symbols on a circle, so that a matching key leads the others by `margin`."""
     spacing, first = 2 * np.pi / task.symbols, task.values + 1
     points = np.exp(1j * spacing * np.arange(task.symbols))
     queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
@@ -76,9 +126,10 @@ def _one_head(
     queries: np.ndarray,
     keys: np.ndarray,
 ) -> Model:
-    """A model with these complex queries and keys, by token and plane, that copies the answer.
+    """Build a model whose one head copies the answer from the token that it attends to.
 
-    A token's embedding is its value, query and key side by side, and each projection picks one.
+    The queries and keys are complex numbers, by token and plane. A token's embedding is its value,
+    query and key side by side, and each projection picks one of the three.
     """
     outputs, features = len(task.outputs), 2 * len(angles)
     values = np.eye(len(task.vocabulary), outputs)  # Both vocabularies begin with the outputs.

@@ -25,7 +25,7 @@ def plane_logits(
     key_phases: Float[Array, "batch length"],
     angle: float,
 ) -> Float[Array, "batch 1 length length"]:
-    """`cos(query_phase - key_phase + (n - j) angle)`, for the query at n and the key at j."""
+    """Compute `cos(query_phase - key_phase + (n - j) angle)` for each query n and key j."""
     length = query_phases.shape[1]
     rope, geometry = RoPE(angles=(angle,)), Geometry(2, 1, 2, length)
     queries, keys = (
@@ -40,6 +40,7 @@ def plane_logits(
 def _attended(
     logits: Float[Array, "batch 1 length length"], values: Float[Array, "batch length kind"]
 ) -> Float[Array, "batch length kind"]:
+    """Average the values under causal attention that is sharp enough to pick the top key."""
     causal = jnp.tri(values.shape[1], dtype=bool)[None]
     return jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal) @ values
 
@@ -57,7 +58,22 @@ def _require_batch(tokens: Any, *parts: int) -> None:
 def solve_number(
     task: Number, tokens: Int[Array, "batch length"], angle: float = INDEX_ANGLE
 ) -> Int[Array, " batch"]:
-    """Rounds of Index: an offset k becomes the token k back, if that is a letter."""
+    """Solve the Number task with the positional mechanism of Urrutia et al. (arXiv 2605.31558).
+
+    There is one round of sharp attention in a single RoPE plane for each of `task.hops`. An offset
+    k at position n gives the key at j the logit `cos((n - j - k) angle)`, and so attends k places
+    back. If it finds a letter there, it becomes that letter. Each round ends by rounding to a
+    token, which no transformer layer does, so this is a function and not a `Model`.
+
+    Args:
+        task: The `Number` task from which the tokens come.
+        tokens: A batch of inputs, such as `task.batch(key, 8).tokens`.
+        angle: The plane's angle, in radians per token.
+
+    Returns:
+        The token that each example's query has become. If that is a letter, it is also the index of
+        the answer in `task.outputs`.
+    """
     require_task(task, Number)
     _require_batch(tokens)
     require_angle(angle)
@@ -73,7 +89,22 @@ def solve_number(
 def solve_letter(
     task: Letter, tokens: Int[Array, "batch length 2"], angle: float = RETRIEVAL_ANGLE
 ) -> Int[Array, " batch"]:
-    """Rounds of Retrieval: a pair (x, y) becomes the earlier token whose left letter is y."""
+    """Solve the Letter task with the symbolic mechanism of Urrutia et al. (arXiv 2605.31558).
+
+    There is one round of sharp attention in a single RoPE plane for each of `task.hops`. The
+    letters lie w = 2 pi / letters apart on a circle. A pointer to the letter c at position n gives
+    the key at j the logit `cos((left_j - c) w + (n - j) angle)`, and so attends to the token whose
+    left letter is c. It then becomes that token. Each round ends by rounding to a token, which no
+    transformer layer does, so this is a function and not a `Model`.
+
+    Args:
+        task: The `Letter` task from which the tokens come.
+        tokens: A batch of inputs, such as `task.batch(key, 8).tokens`.
+        angle: The plane's angle in radians per token, from 0 to below w / (2 length).
+
+    Returns:
+        Each example's answer as an index into `task.outputs`, or -1 if no target was reached.
+    """
     require_task(task, Letter)
     _require_batch(tokens, 2)
     require_angle(angle)

@@ -13,7 +13,26 @@ from jaxattn.theory.checks import require_task
 
 
 def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:
-    """Weights of a `PairBlock` without softmax or norm. docs/pairs.md gives the formulas."""
+    """Build a model that solves the category pair task exactly, with its table in a chosen place.
+
+    The model is a `PairBlock`, which has a query-key matrix W and a value matrix v. In the table
+    below, diag(P, R) has the block P for categories and R for positions. Q is the task's table, D
+    picks the previous position, and K is 4 max|Q|.
+
+        held_in     W            v                  the MLP
+        mlp         diag(0, D)   diag(2 I, 0)       has a unit for each pair of categories
+        query_key   diag(Q, 0)   diag(0, D^T / K)   reads the one position feature above 1/2
+        value       diag(0, D)   diag(Q^T / K, 0)   reads the one category feature above 1/2
+
+    After Shin and Matzinger (arXiv 2501.11765); the formulas are ours.
+
+    Args:
+        task: The `CategoryPairs` task to solve.
+        held_in: Which weights hold the table: `mlp`, `query_key` or `value`.
+
+    Returns:
+        A `PairBlock` without softmax or norm, with its weights.
+    """
     require_task(task, CategoryPairs)
     if not isinstance(held_in, str) or held_in not in SOLUTIONS:
         raise InputError(f"Unknown solution '{held_in}'. {suggest(str(held_in), SOLUTIONS)}")
@@ -50,14 +69,20 @@ _Mlp = tuple[np.ndarray, np.ndarray, np.ndarray, float]
 
 
 def _read_the_active_feature(rows: Float[np.ndarray, "unit feature"], gain: float) -> _Mlp:
-    """Attention has added target / gain to the one feature that was 1, and little to the rest."""
+    """Build an MLP that recovers the target from the one feature that is above 1/2.
+
+    Attention has added target / gain to the feature that was 1, and little to the rest.
+    """
     return rows, np.full(len(rows), 0.5), np.full(len(rows), gain), -gain / 2
 
 
 def _a_unit_for_each_pair(
     table: Float[np.ndarray, "category category"], categories: Float[np.ndarray, "category feature"]
 ) -> _Mlp:
-    """The features hold 2 for the previous category, plus 1 for the current one."""
+    """Build an MLP that looks the target up, with a hidden unit for each pair of categories.
+
+    Its input holds 2 at the previous category, plus 1 at the current one.
+    """
     same = np.eye(len(table), dtype=bool)
     previous, current = categories[:, None], categories[None]
     rows = np.where(same[..., None], previous, 2 * previous + current)

@@ -21,10 +21,34 @@ def fit_pola(
     trained_rows: int = 5,
     rows: int = 20,
 ) -> xr.Dataset:
-    """Each pair's `weight` after training on the first rows, beside its `target` and `error`.
+    """Find what position-only linear attention learns from short inputs, and its error on long.
 
-    It is where gradient descent from zero ends, on squared error with independent inputs of equal
-    variance: the mean target of the pairs that share a label, or zero if training has none.
+    The model is `f(x, i) = sum over j <= i of p[label(i, j)] x_j`, with one parameter for each
+    label, after Chen et al. (arXiv 2510.04130). Positions count from 1. Nothing is trained, since
+    the end of gradient descent from p = 0 is known, for squared error on independent inputs of
+    equal variance. Each parameter is the mean target of the training pairs with its label, or 0 if
+    there are none.
+
+    Args:
+        target: A function of (i, j) that gives the weight that x_j should have in output i.
+        label: A function of (i, j) that stands for the position encoding. Pairs with the same label
+            share a parameter. `lambda i, j: i - j` is a relative encoding.
+        trained_rows: The number of outputs, from the first on, that training sees.
+        rows: The number of outputs to evaluate.
+
+    Returns:
+        A dataset over `query` (i) and `key` (j), with the learnt `weight`, the `target` and their
+        absolute difference, `error`. All are 0 where the key follows the query.
+
+    Example:
+        Relative labels generalise when the target is the previous input, and not when it is the
+        first one.
+
+        >>> from jaxattn.theory import fit_pola
+        >>> float(fit_pola(lambda i, j: float(i - j == 1), lambda i, j: i - j).error.max())
+        0.0
+        >>> float(fit_pola(lambda i, j: float(j == 1), lambda i, j: i - j).error.max())
+        1.0
     """
     require_function(target, "target")
     require_function(label, "label")
@@ -45,7 +69,18 @@ def fit_pola(
 
 
 def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:
-    """The linear representation complexity (LRC): distinct weights other than 0, up to a row."""
+    """Count the distinct weights other than 0 that a target of linear attention has.
+
+    This is the linear representation complexity (LRC) of Chen et al. (arXiv 2510.04130). The model
+    of `fit_pola` needs a label for each such weight.
+
+    Args:
+        target: A function of (i, j) that gives the weight of x_j in output i, for 1 <= j <= i.
+        rows: The number of outputs, from the first on, to look at.
+
+    Returns:
+        The number of distinct weights.
+    """
     require_function(target, "target")
     pairs = _pairs(whole_number(rows, "rows", least=0))
     return len({float(number_from(target, "target", *pair)) for pair in pairs} - {0})

@@ -16,7 +16,7 @@ from jaxattn.theory.checks import number_from, require_function, require_task, w
 
 
 class Pair(NamedTuple):
-    """A query and a key at one scale. `role` is None if the key is no operand."""
+    """A query and a key position at one scale. `role` is None if the key is not an operand."""
 
     scale: int
     query: int
@@ -31,13 +31,15 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class RelationCheck:
-    """
+    """The verdict of `check_relation`. It is true if the relation is consistent and distinct.
+
     Attributes:
         inconsistent_at: Two pairs with one role and different labels, if there are any.
         indistinct_at: Two pairs with one label and different roles, if there are any.
-        labels: For each scale, how many labels the operands have had up to it.
-        operators: Likewise for operators: the lists of labels from which one answer is computed.
-            For a distinct relation, it bounds the task's sequential representation complexity.
+        labels: For each scale, how many labels the operands have had up to that scale.
+        operators: For each scale, how many operators there have been up to that scale. An operator
+            is the list of labels from which one answer is computed. For a distinct relation, their
+            number bounds the task's sequential representation complexity.
     """
 
     inconsistent_at: tuple[Pair, Pair] | None
@@ -47,10 +49,12 @@ class RelationCheck:
 
     @property
     def consistent(self) -> bool:
+        """Whether each role keeps one label at every query and scale."""
         return self.inconsistent_at is None
 
     @property
     def distinct(self) -> bool:
+        """Whether no label is shared by two roles, or by a role and an irrelevant key."""
         return self.indistinct_at is None
 
     def __bool__(self) -> bool:
@@ -73,7 +77,33 @@ def check_relation(
     relation: Callable[..., Any] | Relation | None = None,
     scales: Iterable[int] = range(1, 21),
 ) -> RelationCheck:
-    """Compare a function of (i, j) or (i, j, n), by default the task's own, with its `operands`."""
+    """Check, without training, whether a positional relation function suits a task.
+
+    The function's labels are compared with the roles in `task.operands`. It is consistent if each
+    role keeps one label at every scale. It is distinct if no label is shared by two roles, or by a
+    role and an irrelevant key. After Chen et al. (arXiv 2510.04130).
+
+    Args:
+        task: A task that defines `operands`, as the tasks on digits do.
+        relation: A `Relation`, or a function of the query's position i, the key's position j and
+            optionally the scale n. By default it is the task's own.
+        scales: The scales at which to compare.
+
+    Returns:
+        A verdict with the booleans `consistent` and `distinct`, which is itself true if both are.
+        Printed, it shows a counterexample for each that fails, and how the numbers of `labels` and
+        `operators` grow with the scale.
+
+    Example:
+        In Copy, the digit to read lies n places back, so the distance alone is not a good label.
+
+        >>> from jaxattn.tasks import Copy
+        >>> from jaxattn.theory import check_relation
+        >>> check_relation(Copy(), lambda i, j: i - j).consistent
+        False
+        >>> bool(check_relation(Copy(), lambda i, j, n: i - j == n))
+        True
+    """
     require_task(task, Task)
     relation = task.relation if relation is None else relation
     scales = sorted(set(whole_numbers(scales, "scales", least=1)))
@@ -99,6 +129,7 @@ def check_relation(
 
 
 def _rows(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pair]]:
+    """For each query that answers at this scale, yield its pairs with the keys that it sees."""
     hint = [scale] if takes_scale(label) else []
     label = partial(number_from, label, "relation")
     for query, operands in task.operands(scale).items():
@@ -110,7 +141,10 @@ def _rows(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pa
 
 
 def _clash(pairs: Iterable[Pair], shared: str) -> tuple[Pair, Pair] | None:
-    """The first two that agree in one of role and label. No two agree in both."""
+    """Find the first two pairs that have the same `shared` field, which is role or label.
+
+    No two of the given pairs agree in both, so these two differ in the other.
+    """
     firsts: dict[Any, Pair] = {}
     for pair in pairs:
         if (first := firsts.setdefault(getattr(pair, shared), pair)) is not pair:

@@ -16,7 +16,21 @@ Point = tuple[Float[Array, " position"], Matrix]  # p and V.
 
 
 def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
-    """The expected squared error over uniform categories, in closed form."""
+    """Compute the expected loss of the pair task, reduced to one attention row and a value matrix.
+
+    The reduced model predicts `A e(c_t)` by `V sum_j p_j e(c_j)`. Here e(c) is the one-hot vector
+    of a category, the N categories are uniform and independent, and t is the last position. Split V
+    and A into their row means, m and a, and the rest, Vc and Ac. The expected squared error is
+
+        (|p|^2 |Vc|^2 - 2 p_t <Vc, Ac> + |Ac|^2) / N + |m sum(p) - a|^2
+
+    Args:
+        point: The pair (p, V): the attention on each position, and the value matrix.
+        target: The square matrix A, which for a `CategoryPairs` task is `task.table.T`.
+
+    Returns:
+        The loss, as a scalar that `jax.grad` can differentiate with respect to `point`.
+    """
     target = square_matrix(target, "target")
     if not isinstance(point, tuple | list) or len(point) != 2:
         raise InputError("point must be a pair (p, V), such as one value of stationary_points.")
@@ -33,7 +47,20 @@ def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
 
 
 def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
-    """`origin`, `zero_sum` and `mean_only`: each has no gradient and a positive loss."""
+    """Construct points at which gradient descent stalls when attention has no softmax.
+
+    At each of them, `reduced_loss` is positive and its gradient is zero. A softmax rules out all
+    three, since it makes the attention p positive and sum to 1. After Shin and Matzinger (arXiv
+    2501.11765); the formulas are ours.
+
+    Args:
+        target: The square matrix A of `reduced_loss`.
+        positions: The number of positions that are attended to, 2 or more.
+
+    Returns:
+        Three pairs (p, V) by name. At `origin`, both are zero. At `zero_sum`, p sums to zero. At
+        `mean_only`, p is zero at the last position, and V gives only the row means of A.
+    """
     target, positions = square_matrix(target, "target"), whole_number(positions, "positions", 2)
     mean, centred = _split(target)
     others, weight = 1.0 - jax.nn.one_hot(positions - 1, positions), 0.5  # Any weight but 0 does.
@@ -48,5 +75,6 @@ def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
 
 
 def _split(matrix: Matrix) -> tuple[Float[Array, " category"], Matrix]:
+    """Split a matrix into the mean of each row and what is left without those."""
     means = matrix.mean(axis=1)
     return means, matrix - means[:, None]
