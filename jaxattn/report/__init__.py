@@ -1,4 +1,9 @@
-"""The HTML report, and figures: each takes results and optional axes, and returns the figure."""
+"""The HTML report of a run, and Matplotlib figures of results.
+
+Each `plot_` function returns a figure, and can draw into axes that you give it. Results may be
+xarray objects, such as `run.metrics` or what `run.replay` returns. A figure that shows one model
+also takes what a probe returns when it is called directly, as `probe(model, task, examples)`.
+"""
 
 from jaxattn.report.curves import plot_curves, plot_scales, plot_strata
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores

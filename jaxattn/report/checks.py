@@ -1,19 +1,29 @@
 """What the figures ask of their arguments, so that a slip is named before Matplotlib meets it."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import xarray as xr
 from matplotlib.axes import Axes
 
+from jaxattn.analysis.datasets import as_xarray
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError, suggest
 
 Results = TypeVar("Results", xr.Dataset, xr.DataArray)
 
+
+class LabelledArray(Protocol):
+    """A probe's `Labelled` array. Importing that class would load JAX, which no figure needs."""
+
+    def to_xarray(self) -> xr.DataArray: ...
+
+
+ProbeResults = Mapping[str, LabelledArray]
+
 _WANTED: dict[type, str] = {
     xr.Dataset: "an xarray Dataset, such as run.metrics or what run.replay returns",
-    xr.DataArray: "an xarray DataArray, such as one variable of run.metrics",
+    xr.DataArray: "an xarray DataArray, such as one variable of run.metrics, or a probe's result",
     Timeline: "one member's timeline, such as run.phases()[0]",
     Axes: "one Matplotlib Axes, such as axes[0] after `figure, axes = panels(1, 2)`",
 }
@@ -29,7 +39,7 @@ def require(value: Any, kind: type, name: str, wanted: str | None = None) -> Non
 
 
 def listed_timelines(timelines: Any) -> list[Timeline]:
-    """The timelines as a list. A lone one is refused, though it too can be iterated over."""
+    """Return the timelines as a list. A lone one is refused, though it can be iterated over too."""
     is_several = isinstance(timelines, Iterable) and not isinstance(timelines, Timeline)
     listed: list[Any] = list(timelines) if is_several else [None]
     if not all(isinstance(one, Timeline) for one in listed):
@@ -37,14 +47,48 @@ def listed_timelines(timelines: Any) -> list[Timeline]:
     return listed
 
 
+def dataset(results: Any) -> xr.Dataset:
+    """Return a dataset as it is, and the results of a probe's direct call as a dataset."""
+    results = as_xarray(results)
+    require(results, xr.Dataset, "The results", "an xarray Dataset, or all that a probe returns")
+    return results
+
+
+def array_of_numbers(values: Any, name: str) -> xr.DataArray:
+    """Return an array of numbers as xarray's. Results with a single variable stand for that one."""
+    values = as_xarray(values)
+    if isinstance(values, xr.Dataset):
+        if len(values) != 1:
+            raise InputError(
+                f"{name} must be one variable of these results, as in results[name]. "
+                + suggest("", map(str, values))
+            )
+        (values,) = values.values()
+    require(values, xr.DataArray, name)
+    if values.dtype.kind in "US":
+        raise InputError(f"{name} must hold numbers, not text. Choose another variable.")
+    return values
+
+
+def require_steps(results: Any) -> None:
+    """Refuse the results of a single model, for a figure that follows training."""
+    results = as_xarray(results)
+    if isinstance(results, xr.Dataset | xr.DataArray) and "step" not in results.dims:
+        raise InputError(
+            "This figure follows training, so it needs results with the axis 'step'. These have "
+            "none, as when a probe is called on one model or one step is selected. Give it "
+            "run.metrics, or what run.replay(probe) returns."
+        )
+
+
 def variables(results: Any, names: Sequence[str], probe: str) -> xr.Dataset:
-    """These variables of the results, which `probe` records."""
-    require(results, xr.Dataset, "The results")
+    """Select these variables of the results, or say that `probe` is what records them."""
+    results = dataset(results)
     for name in names:
         if name not in results:
             raise InputError(
                 f"These results have no '{name}'. For the results of the {probe} probe, use "
-                f"run.replay('{probe}')."
+                f"run.replay('{probe}'), or call that probe on a model."
             )
     return results[list(names)]
 
@@ -69,7 +113,7 @@ def require_label(results: xr.Dataset | xr.DataArray, axis: str, label: Any) -> 
 
 
 def with_axes(results: Results, *axes: str) -> Results:
-    """The results, which must have these axes and may have more."""
+    """Return the results, which must have these axes and may have more."""
     for axis in axes:
         if axis in _MAY_BE_SELECTED and axis in results.coords and not results[axis].ndim:
             results = results.expand_dims(axis)
@@ -83,20 +127,22 @@ def with_axes(results: Results, *axes: str) -> Results:
 
 
 def only_axes(results: Results, *axes: str) -> Results:
-    """The results over just these axes, in this order. Any other must have a single entry."""
+    """Return the results over just these axes, in this order. Any other must have one entry."""
     results = with_axes(results, *axes)
     others = [dim for dim in results.dims if dim not in axes]
     if several := [str(dim) for dim in others if results.sizes[dim] != 1]:
         choice = ", ".join(f"{dim}=0" for dim in several)
         raise InputError(
             f"This figure shows one {' and one '.join(several)}. Select first, as in "
-            f".isel({choice})."
+            f".isel({choice}). For a probe that was called directly, select from "
+            "jaxattn.as_dataset(results)."
         )
     return results.squeeze(others).transpose(*axes)
 
 
 def one_member(results: Any, member: Any) -> xr.Dataset:
-    """One member's results, at the steps at which it has any."""
+    """Select one member's results through training, at the steps at which it has any."""
+    require_steps(results)
     require(results, xr.Dataset, "The results")
     results = with_axes(results, "member", "step")
     require_label(results, "member", member)
@@ -110,10 +156,3 @@ def require_values(values: xr.DataArray) -> None:
             f"{values.name or 'The array'} is empty or all NaN here, as it is after a member "
             "diverges. Select another member or an earlier step."
         )
-
-
-def require_numbers(values: Any, name: str) -> None:
-    """Refuse anything but an xarray array of numbers."""
-    require(values, xr.DataArray, name)
-    if values.dtype.kind in "US":
-        raise InputError(f"{name} must hold numbers, not text. Choose another variable.")

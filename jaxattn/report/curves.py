@@ -17,22 +17,39 @@ from jaxattn.report.style import colour, figure_of, legend, literal, prepared, s
 _MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
 
 
-def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None = None) -> Figure:
-    """Each named array against `along`, which is one of its axes or a swept setting.
+def plot_curves(
+    curves: Mapping[str, xr.DataArray | checks.LabelledArray], along: str, ax: Axes | None = None
+) -> Figure:
+    """Plot arrays against one of their axes or a swept setting, as a line for each.
 
-    The line is the median over the remaining axes, such as seeds, and the band is their range.
+    A line is the median over the array's other axes, such as seeds, and its band is their range.
     The legend says if some of them have no value, as after a member diverges.
+
+    Args:
+        curves: The arrays under the names for the legend, as in `{"loss": run.metrics.loss}`. Each
+            is an xarray array, or one result of a probe that was called directly.
+        along: The name of the axis or swept setting to put on the x axis, such as `step`, `layer`
+            or `model.position.base`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
     checks.require(curves, Mapping, "curves", "named arrays, as in {'loss': run.metrics.loss}")
-    for label, curve in curves.items():
-        checks.require_numbers(curve, f"The curve '{label}'")
+    arrays = {
+        label: checks.array_of_numbers(curve, f"The curve '{label}'")
+        for label, curve in curves.items()
+    }
+    for label, curve in arrays.items():
         if not curve.ndim:
             raise InputError(
                 f"The curve '{label}' is a single number. Keep the axis to draw along."
             )
+        if isinstance(along, str) and along == "step" and along not in curve.coords:
+            checks.require_steps(curve)
         checks.require_choice(along, {*curve.dims, *curve.coords}, "axis or swept setting")
     ax = prepared(ax)
-    for index, (label, curve) in enumerate(curves.items()):
+    for index, (label, curve) in enumerate(arrays.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
         median, shade = values.median(), colour(index)
         if missing := (values.size() - values.count()).to_numpy().max(initial=0):
@@ -51,28 +68,65 @@ def plot_curves(curves: Mapping[str, xr.DataArray], along: str, ax: Axes | None 
 
 
 def plot_scales(
-    metrics: xr.Dataset, timelines: Sequence[Timeline], ax: Axes | None = None
+    metrics: xr.Dataset | checks.ProbeResults,
+    timelines: Sequence[Timeline] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
-    """Each condition's last exact match by scale: the median over its seeds, and their range."""
-    accuracy = checks.with_axes(_by_stratum(metrics, "scale"), "member", "step", "scale")
-    timelines = checks.listed_timelines(timelines)
-    for timeline in timelines:
-        if timeline.last_step is not None:
-            checks.require_label(accuracy, "member", timeline.member)
-            checks.require_label(accuracy, "step", timeline.last_step)
-    curves = {
-        name: seeds.rename("exact match")
-        for name, seeds in final_by_condition(accuracy, timelines).items()
-    }
+    """Plot the accuracy on a task of digits against the scale, to show length generalisation.
+
+    For a run, each combination of swept settings has a line for the median of its seeds at their
+    last step, and a band for their range. A member that diverged counts as 0.
+
+    Args:
+        metrics: Results with `accuracy_by_scale`: those of a run, such as `run.metrics`, or of the
+            `Accuracy` probe called on one model.
+        timelines: For a run, the timelines of the members to show, from `run.phases()`. Leave it
+            out for one model.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    accuracy = _by_stratum(checks.dataset(metrics), "scale").rename("exact match")
+    is_one_model = timelines is None and accuracy.dims == ("scale",)
+    curves = {"": accuracy} if is_one_model else _final_accuracies(accuracy, timelines)
     ax = prepared(ax)
     ax.set_ylim(-0.02, 1.02)
     return plot_curves(curves, "scale", ax)
 
 
+def _final_accuracies(
+    accuracy: xr.DataArray, timelines: Sequence[Timeline] | None
+) -> dict[str, xr.DataArray]:
+    """Select each condition's members at their last steps, which the results must have."""
+    checks.require_steps(accuracy)
+    accuracy = checks.with_axes(accuracy, "member", "step", "scale")
+    timelines = checks.listed_timelines(timelines)
+    for timeline in timelines:
+        if timeline.last_step is not None:
+            checks.require_label(accuracy, "member", timeline.member)
+            checks.require_label(accuracy, "step", timeline.last_step)
+    return final_by_condition(accuracy, timelines)
+
+
 def plot_strata(
     metrics: xr.Dataset, timeline: Timeline, stratum: str, ax: Axes | None = None
 ) -> Figure:
-    """One member's accuracy at each value of a stratum, under bars where each head is pure."""
+    """Plot one member's accuracy through training, with a line for each value of a stratum.
+
+    Bars above the lines show the steps during which each head is purely positional or purely
+    symbolic. For a single model, give its `accuracy_by_<stratum>` to `plot_curves`.
+
+    Args:
+        metrics: Results of the `accuracy` probe through training, such as `run.metrics`.
+        timeline: The timeline of the member to show, such as `run.phases()[0]`.
+        stratum: The name of one of the task's strata, such as `depth` or `hops`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
     own = checks.one_member(_by_stratum(metrics, stratum).to_dataset(), timeline.member)
     accuracy = checks.only_axes(own[f"accuracy_by_{stratum}"], "step", stratum)

@@ -24,7 +24,20 @@ _SCORES = ("positional", "symbolic")
 
 
 def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = None) -> Figure:
-    """Accuracy and the use of each shortcut, over bands that show the phases."""
+    """Plot one member's accuracy and use of shortcuts through training, over bands for its phases.
+
+    If the task has heuristics, one line shows the accuracy where none of them works, and a dashed
+    line for each shows how often the model gives that heuristic's wrong answer.
+
+    Args:
+        metrics: Results of the `accuracy` probe through training, such as `run.metrics`.
+        timeline: The timeline of the member to show, such as `run.phases()[0]`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
     own = checks.one_member(metrics, timeline.member)
     shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in own else []
@@ -45,7 +58,22 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
 def plot_head_scores(
     metrics: xr.Dataset, timeline: Timeline, score: str = "positional", ax: Axes | None = None
 ) -> Figure:
-    """One score of every head through training. A dot marks where a head turns pure in it."""
+    """Plot one score of each of a member's heads through training, over bands for its phases.
+
+    Colours tell layers apart, and dashes tell heads apart. A dot marks where a head turns pure:
+    high in this score and low in the other of `positional` and `symbolic`.
+
+    Args:
+        metrics: Results through training, such as `run.metrics`.
+        timeline: The timeline of the member to show, such as `run.phases()[0]`.
+        score: The name of a result by layer and head that lies between 0 and 1, such as
+            `positional`, `symbolic` or `previous_token`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
     own = checks.one_member(metrics, timeline.member)
     if isinstance(score, str) and score in _SCORES:
@@ -66,7 +94,19 @@ def plot_head_scores(
 
 
 def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) -> Figure:
-    """Each head's path in the positional-symbolic plane, from a ring to a dot."""
+    """Plot how each of a member's heads moves between positional and symbolic in training.
+
+    Each path runs from a ring at the first step to a dot at the last. For a single model, use
+    `plot_head_plane`.
+
+    Args:
+        metrics: Results of the `scores` probe through training, such as `run.metrics`.
+        member: The number of the member to show.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
     own = checks.variables(checks.one_member(metrics, member), _SCORES, "scores")
     ax, own = prepared(ax, (3.6, 3.4)), checks.only_axes(own, "step", "layer", "head")
     for layer, head, style in _heads(own.positional):
@@ -82,7 +122,7 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
 
 
 def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
-    """Colour tells layers apart, and dashes tell heads apart. Many heads are named by layer."""
+    """Yield each head with its line style: a colour for its layer, and dashes for the head."""
     name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MOST_NAMED_HEADS
     for layer in scores.layer.values:
         for place, head in enumerate(scores["head"].values):

@@ -16,8 +16,17 @@ from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepar
 _SCORES = ("positional", "symbolic")
 
 
-def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
-    """A dot for each head in the positional-symbolic plane, coloured by layer."""
+def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = None) -> Figure:
+    """Plot each head as a dot at its positional and symbolic score, coloured by layer.
+
+    Args:
+        scores: Results of the `Scores` probe, called directly or replayed, or of `jaxattn.score`.
+            Every member and step in them gets its dots, so select one of each for a single model.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
     scores = checks.with_axes(checks.variables(scores, _SCORES, "scores"), "layer")
     ax, heads = prepared(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
@@ -28,8 +37,19 @@ def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 
-def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
-    """Each plane's scores against its angle: of one head, or the mean of those not selected out."""
+def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = None) -> Figure:
+    """Plot the scores of each RoPE plane, and its share of the logit, against the plane's angle.
+
+    The lines are means over all the heads in the results. To see one head, select it first.
+
+    Args:
+        scores: Results of the `PlaneScores` probe for one model, or of `jaxattn.score`. They may
+            come from a direct call, or be one member and step of a replay.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
     names = [*_SCORES, "share"]
     scores = checks.variables(scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores")
     ax, angles = prepared(ax), checks.only_axes(scores.plane_angle, "plane")
@@ -44,8 +64,24 @@ def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 
-def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
-    """The results of `jaxattn.score`, in rows of three: heads, any planes, and any trajectory."""
+def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> Figure:
+    """Plot all the positional and symbolic scores of a model, in up to three rows of three panels.
+
+    The first row has `plot_head_plane`, and a map of each score by layer and head. If the results
+    have scores by plane, a row of `plot_frequencies` follows: for all heads, the most positional
+    and the most symbolic. If they have steps, those rows show the last step, and a final row shows
+    the heads through training.
+
+    Args:
+        scores: Results of `jaxattn.score`, or of the `Scores` probe, called directly or replayed.
+            For the row of planes, join the direct results of `Scores` and `PlaneScores` with `|`.
+            Of several members, only the first is shown, with a warning.
+        axes: The axes to draw in, three for each row. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    scores = checks.dataset(scores)
     checks.variables(scores, _SCORES, "scores")
     is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
     last = scores = checks.with_axes(scores, "layer", "head")

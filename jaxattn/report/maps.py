@@ -17,15 +17,38 @@ _MOST_TICKS = 16
 
 
 def plot_map(
-    values: xr.DataArray, limits: tuple[float, float] | None = None, ax: Axes | None = None
+    values: xr.DataArray | checks.LabelledArray | checks.ProbeResults,
+    limits: tuple[float, float] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
-    """Rows and columns are the array's two axes, such as layer and head. NaN is grey.
+    """Plot an array with two axes, such as layer and head, as a grid of colours. NaN is grey.
 
-    Colours run between `limits`: by default from 0, or evenly about 0 if a value is negative.
+    Args:
+        values: An xarray array, or one result of a probe that was called directly. If the probe
+            has only one result, all that it returns will do. The first axis gives the rows, and the
+            second the columns.
+        limits: The values at the two ends of the colour scale. By default the scale starts at 0, or
+            lies evenly about 0 if any value is negative.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxattn import Labelled
+        >>> from jaxattn.report import plot_map
+        >>> effect = Labelled(np.array([[0.1, 0.9], [-0.3, 0.0]]), ["layer", "head"])
+        >>> ax = plot_map(effect).axes[0]
+        >>> ax.get_ylabel(), ax.get_xlabel()
+        ('layer', 'head')
     """
-    checks.require_numbers(values, "values")
+    values = checks.array_of_numbers(values, "values")
     if values.ndim != 2:
-        raise InputError(f"plot_map needs two axes, not {values.dims}. Select with .sel first.")
+        raise InputError(
+            f"plot_map needs two axes, not {values.dims}. Select with .sel first, which a probe's "
+            "result has after .to_xarray()."
+        )
     if not values.size:
         checks.require_values(values)
     ax, cells = prepared(ax), values.values.astype(float)
@@ -57,10 +80,20 @@ def _limits(limits: Any) -> tuple[float, float | None]:
     return low, high
 
 
-def plot_subspace(found: xr.Dataset, names: Sequence[str], ax: Axes | None = None) -> Figure:
-    """One layer's examples along the first two directions that the `subspace` probe found.
+def plot_subspace(
+    found: xr.Dataset | checks.ProbeResults, names: Sequence[str], ax: Axes | None = None
+) -> Figure:
+    """Plot examples along the first two directions of a subspace, coloured by their labels.
 
-    `names` has the text of each label, such as the task's vocabulary.
+    Args:
+        found: Results of the `Subspace` probe for one layer of one model. They may come from a
+            direct call with a `site` such as `layer_1.output`, or be selected from a replay.
+        names: The text of each label, such as the task's `outputs` or `vocabulary`. It is written
+            at the median of that label's examples.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
     found = checks.variables(found, ["subspace_point", "subspace_label"], "subspace")
     found = checks.only_axes(found, "example", "direction")

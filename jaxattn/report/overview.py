@@ -19,11 +19,23 @@ _MOST_COLUMNS = 6
 
 
 def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any = None) -> Figure:
-    """A column for each of up to six members, above the transition steps of all of them.
+    """Plot a whole sweep: a column for each of up to six members, above all their transitions.
 
-    `axes` are those of the columns, row by row, and then one more. There are four rows, or one if
-    the run has no scores.
+    A column holds `plot_behaviour`, `plot_head_scores` for each of the two scores, and
+    `plot_head_paths`. If the run has no scores, it holds only the first. Below the columns is
+    `plot_transitions`. Of more than six members, an evenly spread choice is shown, with the first
+    seed of each setting.
+
+    Args:
+        metrics: Results through training, such as `run.metrics`.
+        timelines: The members' timelines, from `run.phases()`.
+        axes: The axes to draw in: those of the columns, row by row, and then one more for the
+            transitions. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
+    checks.require_steps(metrics)
     checks.require(metrics, xr.Dataset, "metrics")
     if not (timelines := checks.listed_timelines(timelines)):
         raise InputError("plot_overview needs at least one timeline, as in run.phases().")
@@ -53,7 +65,7 @@ def _new_axes(rows: int, columns: int) -> list[Any]:
 
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
-    """The first seed of each condition, evenly thinned, if there are too many members to show."""
+    """Choose up to six members to show: the first seed of each condition, evenly thinned."""
     if len(timelines) <= _MOST_COLUMNS:
         return timelines
     firsts = [members[0] for _, members in by_condition(timelines)]

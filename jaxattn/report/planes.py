@@ -11,8 +11,20 @@ from jaxattn.report.style import colour, figure_of, legend, literal, prepared
 
 
 def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
-    """A map of one head's score, such as `plane_symbolic`, over plane and step."""
-    checks.require_numbers(scores, "scores")
+    """Plot one head's score in each RoPE plane through training, as a map over plane and step.
+
+    For a single model, use `plot_frequencies`.
+
+    Args:
+        scores: One variable of a replay of `plane_scores`, such as `plane_symbolic`, with one
+            member, layer and head selected.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(scores)
+    scores = checks.array_of_numbers(scores, "scores")
     scores = checks.only_axes(scores, "plane", "step").dropna("step", how="all")
     checks.require_values(scores)
     ax = prepared(ax)
@@ -26,11 +38,21 @@ def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
 
 
 def plot_queries_and_keys(
-    vectors: xr.Dataset, answer_key: int | None = None, ax: Axes | None = None
+    vectors: xr.Dataset | checks.ProbeResults, answer_key: int | None = None, ax: Axes | None = None
 ) -> Figure:
-    """One example in one plane of one head, from the `queries_and_keys` probe.
+    """Plot one example's rotated query and keys in one RoPE plane of one head.
 
-    The query is drawn as a direction. The key that lies furthest along it gets the top logit.
+    The keys before the query are dots, coloured by position, and the query is a direction. The key
+    that lies furthest along that direction gets the top logit from this plane.
+
+    Args:
+        vectors: Results of the `QueriesAndKeys` probe, called directly or replayed. If they hold
+            several members, steps, examples, layers, heads or planes, select one of each first.
+        answer_key: The position of a key to ring, such as the one that holds the answer.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
     vectors = checks.variables(vectors, ["rotated_query", "rotated_key"], "queries_and_keys")
     vectors = checks.only_axes(vectors, "key", "axis")

@@ -26,7 +26,7 @@ PHASE_COLOURS = {
 
 
 class NotebookFigure(Figure):
-    """Shows itself in a notebook without pyplot, whose global state a library should not touch."""
+    """A figure that shows itself in a notebook without pyplot and its global state."""
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -39,12 +39,12 @@ def colour(index: int) -> str:
 
 
 def literal(text: Any) -> str:
-    """Matplotlib reads text between dollar signs as mathematics."""
+    """Escape dollar signs, between which Matplotlib would read text as mathematics."""
     return str(text).replace("$", r"\$")
 
 
 def prepared(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
-    """The given axes, or new ones in a figure that pyplot does not manage."""
+    """Style the given axes, or new ones of this size in a figure that pyplot does not manage."""
     if ax is None:
         ax = NotebookFigure(figsize=size, layout="constrained").add_subplot()
     require(ax, Axes, "ax")
@@ -64,7 +64,7 @@ def legend(ax: Axes, **placement: Any) -> None:
 
 
 def step_axis(ax: Axes, first: int, last: int) -> None:
-    """Logarithmic for a run from step 0, whose early phases are short."""
+    """Label the x axis as steps. It is logarithmic for a long run, whose early phases are short."""
     if first == 0 and last > 100:
         ax.set_xscale("symlog", linthresh=10, linscale=0.3)
         ax.xaxis.set_major_formatter("{x:,.0f}")
@@ -72,7 +72,18 @@ def step_axis(ax: Axes, first: int, last: int) -> None:
 
 
 def panels(rows: int, columns: int) -> tuple[Figure, Any]:
-    """A figure and its grid of axes, without pyplot."""
+    """Make a figure with a grid of axes, to draw several plots side by side.
+
+    The figure is not managed by pyplot, so it does not need to be closed.
+
+    Args:
+        rows: The number of rows of axes.
+        columns: The number of columns of axes.
+
+    Returns:
+        The figure and its axes. As from `Figure.subplots`, those are one `Axes` for a single panel,
+        a vector for one row or column, and a matrix otherwise.
+    """
     if not all(isinstance(count, int | np.integer) and count > 0 for count in (rows, columns)):
         raise InputError(f"panels needs 1 or more rows and columns, not {rows!r} and {columns!r}.")
     figure = NotebookFigure(figsize=(4.2 * columns, 3.3 * rows), layout="constrained")
@@ -80,7 +91,16 @@ def panels(rows: int, columns: int) -> tuple[Figure, Any]:
 
 
 def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
-    """Write a PNG, an SVG and a PDF, or only the format that the suffix of `path` names."""
+    """Write a figure to a file, or to one in each of three formats.
+
+    Args:
+        figure: A Matplotlib figure, such as any `plot_` function returns.
+        path: Where to write it. If its suffix names a format that Matplotlib knows, only that file
+            is written. Otherwise `.png`, `.svg` and `.pdf` are each added to it.
+
+    Returns:
+        The paths of the files that were written.
+    """
     path = local_path(path)
     if not isinstance(figure, Figure) or not path.name:
         raise InputError("save_figure needs a Matplotlib figure, and then the name of a file.")
@@ -93,7 +113,7 @@ def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
 
 
 def grid(axes: Any, rows: int, columns: int, more: int = 0) -> tuple[np.ndarray, list[Axes]]:
-    """The user's axes, as the grid that a figure of several panels needs, and those after it."""
+    """Arrange the user's axes in a grid of this shape, and return it and the `more` after it."""
     if not isinstance(axes, Sequence | np.ndarray | np.flatiter):
         raise InputError(f"axes must be several, as from panels, not one {type(axes).__name__}.")
     cells, count = np.array(axes, object).ravel(), rows * columns

@@ -14,10 +14,19 @@ from jaxattn.report.style import colour, figure_of, legend, literal, prepared
 
 
 def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:
-    """When each member turns systematic, and when its heuristic phase ends.
+    """Plot the step at which each member of a sweep learns the task, against the swept settings.
 
-    A lone member has the interval from resampling examples, and several seeds have their median.
-    A member that never turns is an arrow at its last step.
+    A dot marks where a member turns systematic, and a square where its heuristic phase ends. A
+    member that never turns is a triangle at its last step, and one that diverges is a cross.
+    Settings with several seeds have a bar at their median. Those with one have a line for the
+    interval that comes from resampling the evaluation examples.
+
+    Args:
+        timelines: The members' timelines, from `run.phases()`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
     ax, conditions = prepared(ax), by_condition(listed_timelines(timelines))
     places = _place_conditions(ax, [settings for settings, _ in conditions])
@@ -49,7 +58,7 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
 
 
 def _place_conditions(ax: Axes, conditions: Sequence[dict[str, Any]]) -> Sequence[float]:
-    """On a numeric axis if one number is swept, and side by side otherwise."""
+    """Return each condition's x: its value if one number is swept, and its index otherwise."""
     keys = list(dict.fromkeys(key for settings in conditions for key in settings))
     values = [settings.get(keys[0]) for settings in conditions] if len(keys) == 1 else []
     places: Any = range(len(conditions))

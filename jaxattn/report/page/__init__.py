@@ -25,11 +25,17 @@ def write_report(
     members: Iterable[int] | None = None,
     progress: bool = False,
 ) -> Path:
-    """Write the page of a run, finished or not, or of the results of `jaxattn.score`.
+    """Write an interactive report as one HTML file, which needs no network or server.
 
     Args:
-        members: Those whose curves and heads are shown. By default, up to 256 that are spread
-            evenly. Every member has its timeline.
+        results: A `Run`, finished or not, or the dataset that `jaxattn.score` returns.
+        path: The file to write, whose name must end in `.html`.
+        members: The members of a run whose curves and heads are shown. By default, up to 256 that
+            are spread evenly over the sweep. The phases of every member are shown in any case.
+        progress: Whether to show progress while a run's steps are replayed for the page.
+
+    Returns:
+        The path of the file.
     """
     path = local_path(path)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
