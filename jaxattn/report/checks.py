@@ -21,7 +21,7 @@ class LabelledArray(Protocol):
 
 ProbeResults = Mapping[str, LabelledArray]
 
-_WANTED: dict[type, str] = {
+_EXPECTED: dict[type, str] = {
     xr.Dataset: "an xarray Dataset, such as run.metrics or what run.replay returns",
     xr.DataArray: "an xarray DataArray, such as one variable of run.metrics, or a probe's result",
     Timeline: "one member's timeline, such as run.phases()[0]",
@@ -29,22 +29,24 @@ _WANTED: dict[type, str] = {
 }
 # Where one of these was selected, the figure is simply that of the one.
 _MAY_BE_SELECTED = ("member", "layer", "head", "plane")
-_MOST_LISTED = 8
+_MAX_LISTED_LABELS = 8
 
 
-def require(value: Any, kind: type, name: str, wanted: str | None = None) -> None:
+def require(value: Any, kind: type, name: str, expected: str | None = None) -> None:
     """Refuse the argument `name` unless it is of this kind."""
     if not isinstance(value, kind):
-        raise InputError(f"{name} must be {wanted or _WANTED[kind]}, not {type(value).__name__}.")
+        raise InputError(
+            f"{name} must be {expected or _EXPECTED[kind]}, not {type(value).__name__}."
+        )
 
 
-def listed_timelines(timelines: Any) -> list[Timeline]:
+def timeline_list(timelines: Any) -> list[Timeline]:
     """Return the timelines as a list. A lone one is refused, though it can be iterated over too."""
     is_several = isinstance(timelines, Iterable) and not isinstance(timelines, Timeline)
-    listed: list[Any] = list(timelines) if is_several else [None]
-    if not all(isinstance(one, Timeline) for one in listed):
+    items: list[Any] = list(timelines) if is_several else [None]
+    if not all(isinstance(one, Timeline) for one in items):
         raise InputError("timelines must be a list of timelines, such as run.phases().")
-    return listed
+    return items
 
 
 def dataset(results: Any) -> xr.Dataset:
@@ -81,7 +83,7 @@ def require_steps(results: Any) -> None:
         )
 
 
-def variables(results: Any, names: Sequence[str], probe: str) -> xr.Dataset:
+def select_variables(results: Any, names: Sequence[str], probe: str) -> xr.Dataset:
     """Select these variables of the results, or say that `probe` is what records them."""
     results = dataset(results)
     for name in names:
@@ -106,9 +108,9 @@ def require_label(results: xr.Dataset | xr.DataArray, axis: str, label: Any) -> 
     if not isinstance(label, int | float | str):
         raise InputError(f"The {axis} must be one number, not {type(label).__name__}.")
     if label not in (labels := results[axis].values.tolist()):
-        shown = labels if len(labels) <= _MOST_LISTED else [*labels[:3], "...", labels[-1]]
+        excerpt = labels if len(labels) <= _MAX_LISTED_LABELS else [*labels[:3], "...", labels[-1]]
         raise InputError(
-            f"These results have no {axis} {label!r}. They have: {', '.join(map(str, shown))}."
+            f"These results have no {axis} {label!r}. They have: {', '.join(map(str, excerpt))}."
         )
 
 

@@ -12,7 +12,7 @@ from jaxattn.analysis.seeds import final_by_condition
 from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, figure_of, legend, literal, prepared, step_axis
+from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes, step_axis
 
 _MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
 
@@ -48,7 +48,7 @@ def plot_curves(
         if isinstance(along, str) and along == "step" and along not in curve.coords:
             checks.require_steps(curve)
         checks.require_choice(along, {*curve.dims, *curve.coords}, "axis or swept setting")
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     for index, (label, curve) in enumerate(arrays.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
         median, shade = values.median(), colour(index)
@@ -56,13 +56,18 @@ def plot_curves(
             label = f"{label} (without up to {missing} of {values.size().max()})"
         marker = _MARKERS[index % len(_MARKERS)] if len(median) <= 20 else None
         ax.plot(
-            median.index, median, marker=marker, markersize=3.5, label=literal(label), color=shade
+            median.index,
+            median,
+            marker=marker,
+            markersize=3.5,
+            label=escape_math(label),
+            color=shade,
         )
         ax.fill_between(median.index, values.min(), values.max(), alpha=0.15, lw=0, color=shade)
-        ax.set_ylabel(literal(curve.name or "").replace("_", " "))
+        ax.set_ylabel(escape_math(curve.name or "").replace("_", " "))
         if median.index.dtype.kind == "i" and ax.get_xscale() == "linear":
             ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    ax.set_xlabel(literal(short_key(along)).replace("_", " "))
+    ax.set_xlabel(escape_math(short_key(along)).replace("_", " "))
     legend(ax)
     return figure_of(ax)
 
@@ -90,7 +95,7 @@ def plot_scales(
     accuracy = _by_stratum(checks.dataset(metrics), "scale").rename("exact match")
     is_one_model = timelines is None and accuracy.dims == ("scale",)
     curves = {"": accuracy} if is_one_model else _final_accuracies(accuracy, timelines)
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     ax.set_ylim(-0.02, 1.02)
     return plot_curves(curves, "scale", ax)
 
@@ -101,7 +106,7 @@ def _final_accuracies(
     """Select each condition's members at their last steps, which the results must have."""
     checks.require_steps(accuracy)
     accuracy = checks.with_axes(accuracy, "member", "step", "scale")
-    timelines = checks.listed_timelines(timelines)
+    timelines = checks.timeline_list(timelines)
     for timeline in timelines:
         if timeline.last_step is not None:
             checks.require_label(accuracy, "member", timeline.member)
@@ -128,12 +133,12 @@ def plot_strata(
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    own = checks.one_member(_by_stratum(metrics, stratum).to_dataset(), timeline.member)
-    accuracy = checks.only_axes(own[f"accuracy_by_{stratum}"], "step", stratum)
+    member_results = checks.one_member(_by_stratum(metrics, stratum).to_dataset(), timeline.member)
+    accuracy = checks.only_axes(member_results[f"accuracy_by_{stratum}"], "step", stratum)
     checks.require_values(accuracy)
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     for index, value in enumerate(accuracy[stratum].values):
-        label = literal(f"{stratum} {value}")
+        label = escape_math(f"{stratum} {value}")
         ax.plot(accuracy.step, accuracy.sel({stratum: value}), color=colour(index), label=label)
 
     heads = sorted({(pure.layer, pure.head) for pure in timeline.pure_heads})

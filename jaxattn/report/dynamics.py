@@ -12,14 +12,14 @@ from jaxattn.report import checks
 from jaxattn.report.style import (
     PHASE_COLOURS,
     colour,
+    escape_math,
     figure_of,
     legend,
-    literal,
-    prepared,
+    prepare_axes,
     step_axis,
 )
 
-_MOST_NAMED_HEADS = 8
+_MAX_NAMED_HEADS = 8
 _SCORES = ("positional", "symbolic")
 
 
@@ -39,17 +39,18 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    own = checks.one_member(metrics, timeline.member)
-    shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in own else []
-    own = checks.variables(own, ["accuracy", *shortcuts], "accuracy")
-    ax, own = prepared(ax), checks.only_axes(own, "step", *(["heuristic"] if shortcuts else []))
+    curves = checks.one_member(metrics, timeline.member)
+    shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in curves else []
+    curves = checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
+    ax = prepare_axes(ax)
+    curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
     _draw_phases(ax, timeline)
-    ax.plot(own.step, own.accuracy, color="black", label="accuracy")
+    ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
     if shortcuts:
-        ax.plot(own.step, own.hard_accuracy, color=colour(0), label="where no shortcut works")
-        for index, name in enumerate(own.heuristic.values):
-            agreement, label = own.heuristic_agreement[:, index], f"follows {literal(name)}"
-            ax.plot(own.step, agreement, "--", color=colour(1 + index), label=label)
+        ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
+        for index, name in enumerate(curves.heuristic.values):
+            agreement, label = curves.heuristic_agreement[:, index], f"follows {escape_math(name)}"
+            ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
     ax.set(ylim=(0, 1.02), ylabel="share of examples")
     legend(ax)
     return figure_of(ax)
@@ -75,20 +76,20 @@ def plot_head_scores(
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    own = checks.one_member(metrics, timeline.member)
+    curves = checks.one_member(metrics, timeline.member)
     if isinstance(score, str) and score in _SCORES:
-        checks.variables(own, [score], "scores")
-    checks.require_choice(score, own, "score")
-    ax, scores = prepared(ax), checks.only_axes(own[score], "step", "layer", "head")
-    _draw_phases(ax, timeline, named=False)
-    for layer, head, style in _heads(scores):
+        checks.select_variables(curves, [score], "scores")
+    checks.require_choice(score, curves, "score")
+    ax, scores = prepare_axes(ax), checks.only_axes(curves[score], "step", "layer", "head")
+    _draw_phases(ax, timeline, in_legend=False)
+    for layer, head, style in _head_styles(scores):
         values = scores.sel(layer=layer, head=head)
-        ax.plot(own.step, values, linewidth=1.1, **style)
+        ax.plot(curves.step, values, linewidth=1.1, **style)
         for pure in timeline.pure_heads:
             if (pure.layer, pure.head, pure.kind) == (layer, head, score) and values.size:
-                height = np.interp(pure.start, own.step, values)
+                height = np.interp(pure.start, curves.step, values)
                 ax.plot(pure.start, height, "o", color=style["color"], mec="black", zorder=3)
-    ax.set(ylim=(0, 1.04), ylabel=f"{literal(score)} score")
+    ax.set(ylim=(0, 1.04), ylabel=f"{escape_math(score)} score")
     legend(ax)
     return figure_of(ax)
 
@@ -107,10 +108,10 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     Returns:
         The figure.
     """
-    own = checks.variables(checks.one_member(metrics, member), _SCORES, "scores")
-    ax, own = prepared(ax, (3.6, 3.4)), checks.only_axes(own, "step", "layer", "head")
-    for layer, head, style in _heads(own.positional):
-        path = own.sel(layer=layer, head=head).dropna("step")
+    curves = checks.select_variables(checks.one_member(metrics, member), _SCORES, "scores")
+    ax, curves = prepare_axes(ax, (3.6, 3.4)), checks.only_axes(curves, "step", "layer", "head")
+    for layer, head, style in _head_styles(curves.positional):
+        path = curves.sel(layer=layer, head=head).dropna("step")
         x, y = path.positional.values, path.symbolic.values
         ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
         ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
@@ -121,9 +122,9 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     return figure_of(ax)
 
 
-def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
+def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
     """Yield each head with its line style: a colour for its layer, and dashes for the head."""
-    name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MOST_NAMED_HEADS
+    name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MAX_NAMED_HEADS
     for layer in scores.layer.values:
         for place, head in enumerate(scores["head"].values):
             label = f"layer {layer}, head {head}" if name_each else f"layer {layer}" * (place == 0)
@@ -131,10 +132,10 @@ def _heads(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
             yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}
 
 
-def _draw_phases(ax: Axes, timeline: Timeline, named: bool = True) -> None:
+def _draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
     names = set()
     for phase in timeline.phases:
-        label = phase.name if named and phase.name not in names else None
+        label = phase.name if in_legend and phase.name not in names else None
         ax.axvspan(phase.start, phase.end, color=PHASE_COLOURS[phase.name], lw=0, label=label)
         names.add(phase.name)
     if timeline.diverged_step is not None:

@@ -11,7 +11,7 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
-from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepared
+from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepare_axes
 
 _SCORES = ("positional", "symbolic")
 
@@ -27,8 +27,8 @@ def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = 
     Returns:
         The figure.
     """
-    scores = checks.with_axes(checks.variables(scores, _SCORES, "scores"), "layer")
-    ax, heads = prepared(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
+    scores = checks.with_axes(checks.select_variables(scores, _SCORES, "scores"), "layer")
+    ax, heads = prepare_axes(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -51,8 +51,10 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
         The figure.
     """
     names = [*_SCORES, "share"]
-    scores = checks.variables(scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores")
-    ax, angles = prepared(ax), checks.only_axes(scores.plane_angle, "plane")
+    scores = checks.select_variables(
+        scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores"
+    )
+    ax, angles = prepare_axes(ax), checks.only_axes(scores.plane_angle, "plane")
     for index, name in enumerate(names):
         values = scores[f"plane_{name}"]
         values = values.mean([dim for dim in values.dims if dim != "plane"])
@@ -82,7 +84,7 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
         The figure.
     """
     scores = checks.dataset(scores)
-    checks.variables(scores, _SCORES, "scores")
+    checks.select_variables(scores, _SCORES, "scores")
     is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
     last = scores = checks.with_axes(scores, "layer", "head")
     if is_trajectory:
@@ -105,7 +107,8 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
         first, *others = next(rows)
         plot_frequencies(last, first)
         first.set_title("mean of all heads", fontsize="medium")
-        weight = checks.variables(last, ["swappable_attention"], "scores").swappable_attention
+        checks.select_variables(last, ["swappable_attention"], "scores")
+        weight = last.swappable_attention
         checks.require_values(maps.positional)
         lead = checks.only_axes(
             (maps.positional - maps.symbolic) * weight, "layer", "head"
@@ -117,10 +120,10 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
             ax.get_legend().remove()
             ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
     if is_trajectory:
-        course, (first, *others) = scores[list(_SCORES)], next(rows)
-        plot_head_paths(course, member, first)
+        trajectory, (first, *others) = scores[list(_SCORES)], next(rows)
+        plot_head_paths(trajectory, member, first)
         timeline = Timeline(member=member, settings={}, outcome="pending")
         for name, ax in zip(_SCORES, others, strict=True):
-            plot_head_scores(course, timeline, name, ax)
+            plot_head_scores(trajectory, timeline, name, ax)
             ax.set_xlabel("step")
     return figure_of(first)

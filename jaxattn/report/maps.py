@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.timeline import describe_value
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, figure_of, literal, prepared
+from jaxattn.report.style import colour, escape_math, figure_of, prepare_axes
 
-_MOST_TICKS = 16
+_MAX_TICKS = 16
 
 
 def plot_map(
@@ -51,25 +51,26 @@ def plot_map(
         )
     if not values.size:
         checks.require_values(values)
-    ax, cells = prepared(ax), values.values.astype(float)
-    reach = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
-    low, high = (-reach if (cells < 0).any() else 0, reach) if limits is None else _limits(limits)
+    ax, cells = prepare_axes(ax), values.values.astype(float)
+    largest = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
+    default_limits = -largest if (cells < 0).any() else 0, largest
+    low, high = default_limits if limits is None else _parse_limits(limits)
     palette = "RdBu_r" if low < 0 else "viridis"
     ax.set_facecolor("#DDDDDD")
     image = ax.imshow(cells, palette, aspect="auto", interpolation="none", vmin=low, vmax=high)
-    figure_of(ax).colorbar(image, ax=ax, label=literal(values.name or "").replace("_", " "))
+    figure_of(ax).colorbar(image, ax=ax, label=escape_math(values.name or "").replace("_", " "))
     for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
-        labels = [literal(describe_value(label)) for label in values[dim].values.tolist()]
-        shown = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
-        axis.set_ticks(shown, [labels[index].replace("_", " ") for index in shown])
-        axis.set_label_text(literal(dim).replace("_", " "))
+        labels = [escape_math(describe_value(label)) for label in values[dim].values.tolist()]
+        ticks = range(0, len(labels), -(-len(labels) // _MAX_TICKS))
+        axis.set_ticks(ticks, [labels[index].replace("_", " ") for index in ticks])
+        axis.set_label_text(escape_math(dim).replace("_", " "))
     if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 36:
         for label in ax.get_xticklabels():
             label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
     return figure_of(ax)
 
 
-def _limits(limits: Any) -> tuple[float, float | None]:
+def _parse_limits(limits: Any) -> tuple[float, float | None]:
     try:
         low, high = limits
         low, high = float(low), None if high is None else float(high)
@@ -95,27 +96,29 @@ def plot_subspace(
     Returns:
         The figure.
     """
-    found = checks.variables(found, ["subspace_point", "subspace_label"], "subspace")
+    found = checks.select_variables(found, ["subspace_point", "subspace_label"], "subspace")
     found = checks.only_axes(found, "example", "direction")
     if found.sizes["direction"] < 2:
         raise InputError("plot_subspace needs two directions. Give the probe a rank of 2 or more.")
     checks.require_values(found.subspace_point)
-    named = (
+    known_labels = (
         names
         if isinstance(names, Mapping)
         else range(len(names) if isinstance(names, Sized) else 0)
     )
-    if unnamed := [n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in named]:
+    if unnamed := [
+        n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in known_labels
+    ]:
         raise InputError(
             f"names has no text for label {int(unnamed[0])}. Give a list with one for each "
             "label, such as run.member_task(0).vocabulary."
         )
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     for index, (label, group) in enumerate(found.groupby("subspace_label")):
         if label >= 0:
             points = group.subspace_point.transpose("example", "direction").values[:, :2]
             ax.scatter(points[:, 0], points[:, 1], s=6, color=colour(index), alpha=0.45, lw=0)
             x, y = np.median(points, axis=0)
-            ax.text(x, y, literal(names[int(label)]), ha="center", va="center", weight="bold")
+            ax.text(x, y, escape_math(names[int(label)]), ha="center", va="center", weight="bold")
     ax.set(xlabel="direction 0", ylabel="direction 1")
     return figure_of(ax)

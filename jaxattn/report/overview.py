@@ -12,10 +12,10 @@ from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
-from jaxattn.report.style import NotebookFigure, grid, literal
+from jaxattn.report.style import NotebookFigure, escape_math, grid
 from jaxattn.report.transitions import plot_transitions
 
-_MOST_COLUMNS = 6
+_MAX_COLUMNS = 6
 
 
 def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any = None) -> Figure:
@@ -37,16 +37,16 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     """
     checks.require_steps(metrics)
     checks.require(metrics, xr.Dataset, "metrics")
-    if not (timelines := checks.listed_timelines(timelines)):
+    if not (timelines := checks.timeline_list(timelines)):
         raise InputError("plot_overview needs at least one timeline, as in run.phases().")
-    shown = _representatives(timelines)
+    column_members = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
-    shape = 4 if has_scores else 1, len(shown)
+    shape = 4 if has_scores else 1, len(column_members)
     axes, (bottom,) = grid(_new_axes(*shape) if axes is None else axes, *shape, more=1)
 
-    for column, timeline in zip(axes.T, shown, strict=True):
+    for column, timeline in zip(axes.T, column_members, strict=True):
         title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
-        column[0].set_title(literal(title), fontsize="medium")
+        column[0].set_title(escape_math(title), fontsize="medium")
         plot_behaviour(metrics, timeline, column[0])
         if has_scores:
             plot_head_scores(metrics, timeline, "positional", column[1])
@@ -66,11 +66,11 @@ def _new_axes(rows: int, columns: int) -> list[Any]:
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
     """Choose up to six members to show: the first seed of each condition, evenly thinned."""
-    if len(timelines) <= _MOST_COLUMNS:
+    if len(timelines) <= _MAX_COLUMNS:
         return timelines
     firsts = [members[0] for _, members in by_condition(timelines)]
     pool = firsts if len(firsts) > 1 else timelines
-    picks = np.linspace(0, len(pool) - 1, min(len(pool), _MOST_COLUMNS)).round().astype(int)
+    picks = np.linspace(0, len(pool) - 1, min(len(pool), _MAX_COLUMNS)).round().astype(int)
     return [pool[pick] for pick in picks]
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, figure_of, legend, literal, prepared
+from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
 
 
 def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
@@ -27,11 +27,11 @@ def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
     scores = checks.array_of_numbers(scores, "scores")
     scores = checks.only_axes(scores, "plane", "step").dropna("step", how="all")
     checks.require_values(scores)
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     # A plane that was selected out stays blank, or its neighbours would spread over its row.
     scores = scores.reindex(plane=range(int(scores.plane.min()), int(scores.plane.max()) + 1))
     mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
-    figure_of(ax).colorbar(mesh, ax=ax, label=literal(scores.name).replace("_", " "))
+    figure_of(ax).colorbar(mesh, ax=ax, label=escape_math(scores.name).replace("_", " "))
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     ax.set(xlabel="step", ylabel="plane", xlim=(scores.step[0], scores.step[-1]))
     return figure_of(ax)
@@ -54,7 +54,7 @@ def plot_queries_and_keys(
     Returns:
         The figure.
     """
-    vectors = checks.variables(vectors, ["rotated_query", "rotated_key"], "queries_and_keys")
+    vectors = checks.select_variables(vectors, ["rotated_query", "rotated_key"], "queries_and_keys")
     vectors = checks.only_axes(vectors, "key", "axis")
     if vectors.sizes["key"] < 2 or vectors.sizes["axis"] != 2:
         raise InputError("This figure needs both axes of two keys or more. Leave those unselected.")
@@ -63,16 +63,16 @@ def plot_queries_and_keys(
     checks.require_values(vectors.rotated_key[:-1])
     if answer_key is not None:
         checks.require_label(vectors, "key", answer_key)
-    ax = prepared(ax, (4.2, 3.4))
+    ax = prepare_axes(ax, (4.2, 3.4))
     keys, query = vectors.rotated_key.values, vectors.rotated_query.values
-    reach = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
+    radius = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
     dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=vectors.key[:-1], s=22, label="keys")
     figure_of(ax).colorbar(dots, ax=ax, label="key position")
     if answer_key is not None:
         answer = vectors.rotated_key.sel(key=answer_key).values
         ax.plot(*answer, "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
-    tip = query * reach / (np.linalg.norm(query) or 1)
+    tip = query * radius / (np.linalg.norm(query) or 1)
     ax.plot([0, tip[0]], [0, tip[1]], color="black", label="query")
-    ax.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    ax.set(xlim=(-radius, radius), ylim=(-radius, radius), aspect="equal")
     legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, columnspacing=0.8)
     return figure_of(ax)

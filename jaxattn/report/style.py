@@ -38,12 +38,12 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def literal(text: Any) -> str:
+def escape_math(text: Any) -> str:
     """Escape dollar signs, between which Matplotlib would read text as mathematics."""
     return str(text).replace("$", r"\$")
 
 
-def prepared(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
+def prepare_axes(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
     """Style the given axes, or new ones of this size in a figure that pyplot does not manage."""
     if ax is None:
         ax = NotebookFigure(figsize=size, layout="constrained").add_subplot()

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
-from jaxattn.report.checks import listed_timelines
-from jaxattn.report.style import colour, figure_of, legend, literal, prepared
+from jaxattn.report.checks import timeline_list
+from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
 
 
 def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:
@@ -28,19 +28,19 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
     Returns:
         The figure.
     """
-    ax, conditions = prepared(ax), by_condition(listed_timelines(timelines))
+    ax, conditions = prepare_axes(ax), by_condition(timeline_list(timelines))
     places = _place_conditions(ax, [settings for settings, _ in conditions])
-    named: set[str] = set()
+    labels_in_legend: set[str] = set()
 
     def mark(x: float, y: float | None, label: str, marker: str, **style: Any) -> None:
         if y is not None:
-            shown = None if label in named else label
-            ax.plot(x, y, marker, label=shown, clip_on=False, **style)
-            named.add(label)
+            legend_label = None if label in labels_in_legend else label
+            ax.plot(x, y, marker, label=legend_label, clip_on=False, **style)
+            labels_in_legend.add(label)
 
     for x, (_, members) in zip(places, conditions, strict=True):
-        alone = len(members) == 1
-        faint = {"alpha": 1 if alone else 0.5}
+        is_one_seed = len(members) == 1
+        faint = {"alpha": 1 if is_one_seed else 0.5}
         for member in members:
             mark(x, member.heuristic_end, "heuristic phase ends", "s", color=colour(1), **faint)
             mark(x, member.transition_step, "turns systematic", "o", color=colour(0), **faint)
@@ -48,9 +48,9 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
                 mark(x, member.diverged_step, "diverged", "x", color="black")
             elif member.transition_step is None:
                 mark(x, member.last_step, "not by then", "^", color=colour(0), mfc="white", ms=8)
-            elif alone and (interval := member.phases[-1].start_interval):
+            elif is_one_seed and (interval := member.phases[-1].start_interval):
                 ax.vlines(x, *interval, color=colour(0))
-        if not alone and np.isfinite(median := summarise(members)["median"]):
+        if not is_one_seed and np.isfinite(median := summarise(members)["median"]):
             mark(x, median, "median of seeds", "_", color="black", ms=16, mew=2)
     ax.set(ylim=(0, None), ylabel="step")
     legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))
@@ -72,6 +72,6 @@ def _place_conditions(ax: Axes, conditions: Sequence[dict[str, Any]]) -> Sequenc
     labels = list(map(describe_value, values)) or list(map(describe_settings, conditions))
     crowded = sum(map(len, labels)) > 70
     slant: Any = {"rotation": 40, "ha": "right"} if crowded else {}
-    ax.set_xticks(places, list(map(literal, labels)), **slant)
-    ax.set_xlabel(literal(short_key(keys[0])) if values else "")
+    ax.set_xticks(places, list(map(escape_math, labels)), **slant)
+    ax.set_xlabel(escape_math(short_key(keys[0])) if values else "")
     return places
