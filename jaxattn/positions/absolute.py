@@ -49,8 +49,8 @@ class Sinusoidal(Encoding):
         self, params: dict[str, Array], positions: Int[Array, " length"], geometry: Geometry
     ) -> Float[Array, "length width"]:
         features = jnp.arange(geometry.width)
-        turns = jnp.outer(positions, self.base ** (-2 * (features // 2) / geometry.width))
-        return jnp.where(features[None] % 2, jnp.cos(turns), jnp.sin(turns))
+        radians = jnp.outer(positions, self.base ** (-2 * (features // 2) / geometry.width))
+        return jnp.where(features[None] % 2, jnp.cos(radians), jnp.sin(radians))
 
 
 def require_rows(rows: int, length: int) -> None:

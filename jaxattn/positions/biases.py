@@ -29,8 +29,8 @@ class ALiBi(Encoding):
         geometry: Geometry,
     ) -> Float[Array, "1 head query key"]:
         power = 2 ** int(math.log2(geometry.heads))
-        places = np.append(np.arange(power) + 1, np.arange(geometry.heads - power) + 0.5)
-        slopes = jnp.asarray(2 ** (-8 * places / power), jnp.float32)
+        slope_ranks = np.append(np.arange(power) + 1, np.arange(geometry.heads - power) + 0.5)
+        slopes = jnp.asarray(2 ** (-8 * slope_ranks / power), jnp.float32)
         return slopes[None, :, None, None] * (pairs.key - pairs.query)[:, None]
 
 
@@ -79,7 +79,9 @@ class T5(Encoding):
         Returns:
             Each one's row of the table, from 0 to `buckets - 1`.
         """
-        exact = self.buckets // 2
-        way = np.log(np.maximum(distances, exact) / exact) / np.log(self.max_distance / exact)
-        wide = exact + (way * (self.buckets - exact) + 1e-9).astype(int)
-        return np.minimum(distances, np.minimum(wide, self.buckets - 1))
+        exact = self.buckets // 2  # This many buckets hold one distance each.
+        log_fraction = np.log(np.maximum(distances, exact) / exact) / np.log(
+            self.max_distance / exact
+        )
+        wide_bucket = exact + (log_fraction * (self.buckets - exact) + 1e-9).astype(int)
+        return np.minimum(distances, np.minimum(wide_bucket, self.buckets - 1))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from jaxattn.errors import InputError
 
-_MOST_TABULATED = 320
+_MAX_TABLE_SIZE = 320
 
 
 class Pairs(NamedTuple):
@@ -115,16 +115,16 @@ class Relation:
         except InputError:
             raise
         except (TypeError, ValueError):
-            labels = self._looked_up(pairs)
+            labels = self._labels_from_table(pairs)
         labels = jnp.where(pairs.key > pairs.query, 0, labels)  # The causal mask hides these.
         return jnp.where((labels < 0) | (labels > self.count), self.count, labels).astype(jnp.int32)
 
-    def _looked_up(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
+    def _labels_from_table(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
         """Call `label` on one pair at a time to fill a table, and look the pairs up in that."""
         size = pairs.key.size + 1  # Scores ask about a query that follows all the keys.
-        if size > _MOST_TABULATED:
+        if size > _MAX_TABLE_SIZE:
             raise InputError(
-                f"Past {_MOST_TABULATED - 1} positions, a relation function must work on whole "
+                f"Past {_MAX_TABLE_SIZE - 1} positions, a relation function must work on whole "
                 "arrays. Use jnp.where in place of `if`."
             )
         queries, keys = np.tril_indices(size)

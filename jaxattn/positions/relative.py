@@ -50,12 +50,12 @@ class LabelledEncoding(Encoding):
             under LBPE.
         """
 
-    def _table(self, key: PRNGKeyArray, rows: int, geometry: Geometry) -> dict[str, Array]:
+    def _init_table(self, key: PRNGKeyArray, rows: int, geometry: Geometry) -> dict[str, Array]:
         shape = rows, geometry.heads, geometry.query_key_width
         return {"table": self.init_std * jax.random.normal(key, shape)}
 
 
-def _by_label(
+def _logits_by_label(
     params: dict[str, Array], queries: Float[Array, "batch query head feature"]
 ) -> Float[Array, "batch head query label"]:
     """Compute what each row of the table would add to each query's logit."""
@@ -77,7 +77,7 @@ class _ByRelation(LabelledEncoding):
         """
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        return self._table(key, self.relation(geometry).count, geometry)
+        return self._init_table(key, self.relation(geometry).count, geometry)
 
     def label_weights(
         self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
@@ -93,7 +93,7 @@ class _ByRelation(LabelledEncoding):
     ) -> Float[Array, "batch head query key"]:
         labels = self.relation(geometry)(pairs)[:, None]
         # A label out of range gives NaN, never a neighbour's row.
-        return jnp.take_along_axis(_by_label(params, queries), labels, axis=-1, mode="fill")
+        return jnp.take_along_axis(_logits_by_label(params, queries), labels, axis=-1, mode="fill")
 
 
 class RPE(_ByRelation):
@@ -175,7 +175,7 @@ class LBPE(LabelledEncoding):
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
         keys, hidden = jax.random.split(key, 3), self.hidden_width
-        return self._table(keys[0], self.labels, geometry) | {
+        return self._init_table(keys[0], self.labels, geometry) | {
             "hidden": jax.random.normal(keys[1], (4, hidden)),  # The last row is the bias.
             "output": jax.random.normal(keys[2], (hidden, self.labels)) * hidden**-0.5,
         }
@@ -195,4 +195,4 @@ class LBPE(LabelledEncoding):
         geometry: Geometry,
     ) -> Float[Array, "batch head query key"]:
         weights = self.label_weights(params, pairs, geometry)[0]
-        return jnp.einsum("bhql,qkl->bhqk", _by_label(params, queries), weights)
+        return jnp.einsum("bhql,qkl->bhqk", _logits_by_label(params, queries), weights)

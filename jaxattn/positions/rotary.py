@@ -57,10 +57,11 @@ class RoPE(Encoding):
 
     @pydantic.model_validator(mode="after")
     def _one_source_of_angles(self) -> "RoPE":
-        given = [key for key in ("base", "base_angle", "angles") if getattr(self, key) is not None]
-        if len(given) > 1:
-            raise ValueError(f"{given[0]} and {given[1]} both set the angles. Make one null.")
-        if not given:
+        keys = "base", "base_angle", "angles"
+        sources = [key for key in keys if getattr(self, key) is not None]
+        if len(sources) > 1:
+            raise ValueError(f"{sources[0]} and {sources[1]} both set the angles. Make one null.")
+        if not sources:
             self.__dict__["base"] = 10_000.0  # The settings are frozen to setattr.
         if self.angles and self.planes not in (None, len(self.angles)):
             raise ValueError(f"planes is {self.planes} but there are {len(self.angles)} angles.")
@@ -102,27 +103,31 @@ class RoPE(Encoding):
         positions: Int[Array, " length"],
         geometry: Geometry,
     ) -> Float[Array, "batch length head feature"]:
-        turns = jnp.outer(positions, self.plane_angles(geometry))[None, :, None]
-        kept = self._kept_planes(geometry)
-        cos, sin = jnp.cos(turns) * kept, jnp.sin(turns) * kept
+        radians = jnp.outer(positions, self.plane_angles(geometry))[None, :, None]
+        plane_weights = self._mask_array(geometry)
+        cos, sin = jnp.cos(radians) * plane_weights, jnp.sin(radians) * plane_weights
+        cos, sin = self._per_feature(cos, cos), self._per_feature(-sin, sin)
         # Without the barrier, XLA computes the sines again for every example and head.
-        cos, sin = jax.lax.optimization_barrier((self._paired(cos, cos), self._paired(-sin, sin)))
-        turning, still = jnp.split(vectors, [cos.shape[-1]], axis=-1)
-        return jnp.concatenate([turning * cos + self._partners(turning) * sin, still], axis=-1)
+        cos, sin = jax.lax.optimization_barrier((cos, sin))
+        rotary, unrotated = jnp.split(vectors, [cos.shape[-1]], axis=-1)
+        rotated = rotary * cos + self._swap_in_planes(rotary) * sin
+        return jnp.concatenate([rotated, unrotated], axis=-1)
 
-    def _paired(
+    def _per_feature(
         self, first: Float[Array, "*axes plane"], second: Float[Array, "*axes plane"]
     ) -> Float[Array, "*axes 2*plane"]:
         """Lay out values for each plane's first and second feature in the order of the features."""
         pairs = jnp.stack([first, second], axis=-2 if self.pairing == "half" else -1)
         return pairs.reshape(*first.shape[:-1], -1)
 
-    def _partners(self, vectors: Float[Array, "*axes feature"]) -> Float[Array, "*axes feature"]:
+    def _swap_in_planes(
+        self, vectors: Float[Array, "*axes feature"]
+    ) -> Float[Array, "*axes feature"]:
         """Exchange the two features of each plane."""
         shape, axis = ((2, -1), -2) if self.pairing == "half" else ((-1, 2), -1)
         return jnp.flip(vectors.reshape(*vectors.shape[:-1], *shape), axis).reshape(vectors.shape)
 
-    def _kept_planes(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
+    def _mask_array(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
         if self.plane_mask is None:
             return 1.0
         mask, planes = jnp.asarray(self.plane_mask, jnp.float32), self._plane_count(geometry)

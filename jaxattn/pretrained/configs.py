@@ -46,7 +46,7 @@ _INERT = {
     "top_p",
     "use_cache",
 }
-_ONLY_AS = {
+_ONLY_SUPPORTED_VALUE = {
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "partial_rotary_factor": 1,
@@ -75,12 +75,12 @@ class _Reader:
     """Hands out each key once, so that what is left at the end is what we do not implement."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.left = dict(config)
+        self.unread_keys = dict(config)
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
-        if key not in self.left and default is _REQUIRED:
+        if key not in self.unread_keys and default is _REQUIRED:
             raise InputError(f"it has no {key}")
-        return self.left.pop(key, default)
+        return self.unread_keys.pop(key, default)
 
     def activation(self, key: str, default: str) -> str:
         if (name := self.take(key, default)) not in _ACTIVATIONS:
@@ -88,9 +88,9 @@ class _Reader:
         return _ACTIVATIONS[name]
 
     def finish(self, prefix: str = "") -> None:
-        for key, value in self.left.items():
+        for key, value in self.unread_keys.items():
             is_inert = key.startswith(_INERT_PREFIXES) or key.endswith(_INERT_SUFFIXES)
-            if not (is_inert or key in _INERT or value in (None, _ONLY_AS.get(key))):
+            if not (is_inert or key in _INERT or value in (None, _ONLY_SUPPORTED_VALUE.get(key))):
                 raise InputError(f"{prefix}{key} = {value!r:.80} is not implemented")
 
 
@@ -128,7 +128,7 @@ def _sizes(reader: _Reader) -> dict[str, Any]:
     }
 
 
-def _gated(reader: _Reader, head_width: int | None = None) -> dict[str, Any]:
+def _llama_style_settings(reader: _Reader, head_width: int | None = None) -> dict[str, Any]:
     """Read the settings that Llama, Qwen 2 and Gemma 2 share."""
     sizes = _sizes(reader)
     head_width = reader.take("head_dim", head_width) or sizes["width"] // sizes["heads"]
@@ -143,7 +143,7 @@ def _gated(reader: _Reader, head_width: int | None = None) -> dict[str, Any]:
 
 
 def _llama(reader: _Reader) -> dict[str, Any]:
-    return _gated(reader) | {
+    return _llama_style_settings(reader) | {
         "activation": reader.activation("hidden_act", "silu"),
         "attention_bias": reader.take("attention_bias", False),
         "mlp_bias": reader.take("mlp_bias", False),
@@ -151,7 +151,7 @@ def _llama(reader: _Reader) -> dict[str, Any]:
 
 
 def _qwen2(reader: _Reader) -> dict[str, Any]:
-    settings = _gated(reader)
+    settings = _llama_style_settings(reader)
     window, first = reader.take("sliding_window", 4096), reader.take("max_window_layers", 28)
     window = window if reader.take("use_sliding_window", False) else None
     return settings | {
@@ -162,7 +162,7 @@ def _qwen2(reader: _Reader) -> dict[str, Any]:
 
 
 def _gemma2(reader: _Reader) -> dict[str, Any]:
-    settings = _gated(reader, head_width=256)
+    settings = _llama_style_settings(reader, head_width=256)
     reader.take("hidden_act", None)  # Gemma 2 reads hidden_activation in its place.
     sliding = [layer % 2 == 0 for layer in range(settings["layers"])]
     return settings | {
@@ -197,7 +197,7 @@ def _gpt_neox(reader: _Reader) -> dict[str, Any]:
 
 def _gptj(reader: _Reader) -> dict[str, Any]:
     width, heads = reader.take("n_embd"), reader.take("n_head")
-    turning = reader.take("rotary_dim", 64)
+    rotary_width = reader.take("rotary_dim", 64)
     return {
         "layers": reader.take("n_layer"),
         "width": width,
@@ -209,7 +209,11 @@ def _gptj(reader: _Reader) -> dict[str, Any]:
         "norm_epsilon": reader.take("layer_norm_epsilon", 1e-5),
         "mlp_bias": True,
         "readout_bias": True,
-        "position": {"base": 10_000, "planes": turning and turning // 2, "pairing": "interleaved"},
+        "position": {
+            "base": 10_000,
+            "planes": rotary_width and rotary_width // 2,
+            "pairing": "interleaved",
+        },
     }
 
 

@@ -38,10 +38,10 @@ class ModelFiles:
             self.revision = path.parent.name
         return path
 
-    def require(self, name: str, mend: str = "Is it a whole Hugging Face model?") -> Path:
+    def require(self, name: str, advice: str = "Is it a whole Hugging Face model?") -> Path:
         if path := self.find(name):
             return path
-        raise InputError(f"{self.source} has no {name}. {mend}")
+        raise InputError(f"{self.source} has no {name}. {advice}")
 
     def read_json(self, path: Path) -> dict[str, Any]:
         try:
@@ -85,8 +85,8 @@ class ModelFiles:
                 "`hf auth login` if it is private"
             )
         except errors.LocalEntryNotFoundError as error:
-            known = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
-            if known is not None:  # The cache remembers that there is no such file.
+            cache_entry = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            if cache_entry is not None:  # The cache remembers that there is no such file.
                 return None
             reason = str(error.__cause__ or "offline").strip().partition("\n")[0][:120]
             problem = (
@@ -103,17 +103,17 @@ class ModelFiles:
 
 def count_weights(shard: Path) -> int:
     """Count the numbers in a safetensors file without loading them."""
-    with _opened(shard) as file:
+    with _open_safetensors(shard) as file:
         return sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
 
 
 def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yield a file's tensors one at a time, as float32. Importing JAX taught NumPy bfloat16."""
-    with _opened(shard) as file:
+    with _open_safetensors(shard) as file:
         names = list(file.keys())
     for name in names:
         # Opened anew each time: pages of a mapped file count as memory until it is closed.
-        with _opened(shard) as file:
+        with _open_safetensors(shard) as file:
             kind = file.get_slice(name).get_dtype()
             if name.endswith(".weight") and kind not in ("F64", "F32", "F16", "BF16"):
                 raise InputError(f"{name} is {kind}. Use weights that are not quantised.")
@@ -121,7 +121,7 @@ def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 @contextmanager
-def _opened(shard: Path) -> Iterator[Any]:
+def _open_safetensors(shard: Path) -> Iterator[Any]:
     safetensors = extra("safetensors")
     try:
         with safetensors.safe_open(shard, framework="numpy") as file:

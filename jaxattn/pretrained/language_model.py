@@ -114,23 +114,24 @@ def load(
     """
     files = ModelFiles(source, revision)
     name = f"{source}@{revision}" if revision else str(source)
-    described = describe(files.read_json(files.require("config.json")), name)
-    loaded_tokenizer = _tokenizer(ModelFiles(tokenizer) if tokenizer else files)
+    description = describe(files.read_json(files.require("config.json")), name)
+    loaded_tokenizer = _load_tokenizer(ModelFiles(tokenizer) if tokenizer else files)
     shards = files.shards()
-    least, mend = 4 * sum(map(count_weights, shards)), "Use a smaller model or a larger machine."
-    require_memory(name, least, available_memory(), mend)
+    weight_bytes = 4 * sum(map(count_weights, shards))
+    advice = "Use a smaller model or a larger machine."
+    require_memory(name, weight_bytes, available_memory(), advice)
     tensors = (tensor for shard in shards for tensor in read_tensors(shard))
-    model = convert(described, tensors, name)
-    return LanguageModel(name, model, loaded_tokenizer, described.bos_token)
+    model = convert(description, tensors, name)
+    return LanguageModel(name, model, loaded_tokenizer, description.bos_token)
 
 
-def _tokenizer(files: ModelFiles) -> Any:
-    mend = "Name a model or folder that has one with tokenizer= (--tokenizer)."
-    tokenizers, path = extra("tokenizers"), files.require("tokenizer.json", mend)
+def _load_tokenizer(files: ModelFiles) -> Any:
+    advice = "Name a model or folder that has one with tokenizer= (--tokenizer)."
+    tokenizers, path = extra("tokenizers"), files.require("tokenizer.json", advice)
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # It raises nothing narrower.
-        raise InputError(f"Cannot read {path} ({error}). {mend}") from None
+        raise InputError(f"Cannot read {path} ({error}). {advice}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

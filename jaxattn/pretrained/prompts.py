@@ -70,13 +70,16 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
             f"not {facts} and {count}."
         )
-    everyone = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
-    draws, prompts = random.Random(seed), list[Prompt]()
+    names = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
+    generator, prompts = random.Random(seed), list[Prompt]()
     for _ in range(count):
-        liked = {name: draws.choice(_COLOURS) for name in draws.sample(everyone, facts)}
-        asked = draws.choice(list(liked)[1:])  # The first name may be in the fixed prefix.
-        listed = " ".join(f"{name} likes {colour}." for name, colour in liked.items())
-        prompts.append(BuiltInPrompt(f"{listed} {asked} likes", f" {liked[asked]}"))
+        colour_of = {name: generator.choice(_COLOURS) for name in generator.sample(names, facts)}
+        # The first name is never asked for, since it may be in the fixed prefix.
+        query_name = generator.choice(list(colour_of)[1:])
+        sentences = " ".join(f"{name} likes {colour}." for name, colour in colour_of.items())
+        prompts.append(
+            BuiltInPrompt(f"{sentences} {query_name} likes", f" {colour_of[query_name]}")
+        )
     return prompts
 
 
@@ -106,10 +109,10 @@ def read_prompts(path: str | os.PathLike) -> list[Prompt]:
         raise InputError(f"{path} is not JSON ({error}). Mend it, or name it .txt.") from None
     if not isinstance(entries, list) or not 1 <= len(entries) <= MAX_PROMPTS:
         raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.")
-    return [_prompt(entry, f"{path}, prompt {n}") for n, entry in enumerate(entries, 1)]
+    return [_prompt_from_entry(entry, f"{path}, prompt {n}") for n, entry in enumerate(entries, 1)]
 
 
-def _prompt(entry: object, where: str) -> Prompt:
+def _prompt_from_entry(entry: object, where: str) -> Prompt:
     match {"text": entry} if isinstance(entry, str) else entry:
         case {"text": str(text), **rest} if rest.keys() <= {"answer"}:
             if isinstance(answer := rest.get("answer"), str | None):
@@ -136,14 +139,14 @@ def tokenise(
     model: LanguageModel, prompt: Prompt, blocks: BlockRule, fixed_prefix: int, bos: bool
 ) -> Tokenised:
     """Tokenise a prompt, and cut the tokens between its fixed prefix and its last into blocks."""
-    quoted = f"The prompt {prompt.text[:40]!r}"
+    subject = f"The prompt {prompt.text[:40]!r}"
     if bos and model.bos_token is None:
         raise InputError(f"{model.name} has no bos_token_id. Score it without BOS (--no-bos).")
-    most = min(MAX_TOKENS, model.model.signature.token_shape[0])
-    encoded = _encode(model, prompt.text[: 100 * most])
+    max_tokens = min(MAX_TOKENS, model.model.signature.token_shape[0])
+    encoded = _encode(model, prompt.text[: 100 * max_tokens])
     ids: list[Any] = [model.bos_token, *encoded.ids] if bos else encoded.ids
-    if len(ids) > most or len(prompt.text) > 100 * most:
-        raise InputError(f"{quoted} is over the limit of {most:,} tokens. Shorten it.")
+    if len(ids) > max_tokens or len(prompt.text) > 100 * max_tokens:
+        raise InputError(f"{subject} is over the limit of {max_tokens:,} tokens. Shorten it.")
 
     query = len(ids) - 1
     if blocks == "sentence":
@@ -155,13 +158,13 @@ def tokenise(
     edges = [fixed_prefix, *(start for start in starts if fixed_prefix < start < query), query]
     if len(edges) < 3:
         raise InputError(
-            f"{quoted} is too short: its {len(ids)} tokens leave fewer than two blocks to swap "
+            f"{subject} is too short: its {len(ids)} tokens leave fewer than two blocks to swap "
             f"between the fixed prefix ({fixed_prefix}) and the last. Lengthen it, or use "
             "smaller blocks."
         )
     if len(edges) - 1 > MAX_BLOCKS:
         raise InputError(
-            f"{quoted} has {len(edges) - 1:,} slots to swap, and the limit is {MAX_BLOCKS:,}. "
+            f"{subject} has {len(edges) - 1:,} slots to swap, and the limit is {MAX_BLOCKS:,}. "
             "Use larger blocks, as with --blocks sentence."
         )
     answer = _first_token_of_answer(model, prompt, encoded.ids)

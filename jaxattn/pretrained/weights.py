@@ -57,26 +57,27 @@ _BUFFER = re.compile(r".*\.(inv_freq|masked_bias|attn\.bias|attention\.bias)")
 
 
 def convert(
-    described: Description, tensors: Iterable[tuple[str, np.ndarray]], source: str
+    description: Description, tensors: Iterable[tuple[str, np.ndarray]], source: str
 ) -> Model:
     """Build a `Model` from Hugging Face tensors, which must be exactly those that it needs."""
     params = {
         name: jnp.asarray(array)
-        for theirs, tensor in tensors
-        if not _BUFFER.fullmatch(theirs)
-        for name, array in _translated(described, theirs, tensor, source)
+        for their_name, tensor in tensors
+        if not _BUFFER.fullmatch(their_name)
+        for name, array in _convert_tensor(description, their_name, tensor, source)
     }
-    architecture, size = described.architecture, described.vocabulary_size
+    architecture, size = description.architecture, description.vocabulary_size
     if architecture.tied_readout and "readout.kernel" in params:
         if jnp.array_equal(params["readout.kernel"].T, params.get("tokens.embedding", 0)):
             del params["readout.kernel"]
         else:
             architecture = architecture.model_copy(update={"tied_readout": False})
-    if described.family == "qwen2":  # Of its attention's projections, only the output has no bias.
+    if description.family == "qwen2":
+        # Of its attention's projections, only the output has no bias.
         for layer in range(architecture.layers):
             params.setdefault(f"layer_{layer}.attention.output.bias", jnp.zeros(architecture.width))
 
-    signature = Signature(size, size, (described.context,))
+    signature = Signature(size, size, (description.context,))
     short = Signature(size, size, (2,))
     expected = jax.eval_shape(
         lambda key: Model.init(architecture, short, key).params, jax.random.key(0)
@@ -92,19 +93,21 @@ def convert(
     return Model(architecture, signature, nest(params))
 
 
-def _translated(
-    described: Description, name: str, tensor: np.ndarray, source: str
+def _convert_tensor(
+    description: Description, name: str, tensor: np.ndarray, source: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the parameters that one Hugging Face tensor holds, under our names and layout."""
-    is_gemma, match = described.family == "gemma2", _NAME.fullmatch(name)
+    is_gemma, match = description.family == "gemma2", _NAME.fullmatch(name)
     layer, module, kind = match.groups() if match else (None, "", "")
-    ours = (_OUTER if layer is None else _GEMMA_INNER if is_gemma else _INNER).get(module)
-    if ours is None:
+    our_name = (_OUTER if layer is None else _GEMMA_INNER if is_gemma else _INNER).get(module)
+    if our_name is None:
         raise InputError(f"{source} has the tensor {name}, which is not implemented.")
     prefix = "" if layer is None else f"layer_{layer}."
-    parts = {ours: tensor * described.query_scale if ours == "attention.query" else tensor}
-    if ours == "attention.fused" and len(tensor) % (3 * described.architecture.heads) == 0:
-        by_head = tensor.reshape(described.architecture.heads, 3, -1, *tensor.shape[1:])
+    parts = {
+        our_name: tensor * description.query_scale if our_name == "attention.query" else tensor
+    }
+    if our_name == "attention.fused" and len(tensor) % (3 * description.architecture.heads) == 0:
+        by_head = tensor.reshape(description.architecture.heads, 3, -1, *tensor.shape[1:])
         parts = {
             f"attention.{part}": by_head[:, index].reshape(-1, *tensor.shape[1:])
             for index, part in enumerate(("query", "key", "value"))

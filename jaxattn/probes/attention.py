@@ -72,9 +72,9 @@ def _attention_on(targets: Callable[[Example], Array], model: Model, examples: E
 
     def totals(batch: Example) -> tuple[Array, Array]:
         patterns = by_layer(model(batch).activations, "pattern")
-        chosen = targets(batch) & unpadded(batch)[:, :, None]
-        attention = jnp.sum(patterns * chosen[:, None, None], axis=(-2, -1))
-        return attention, chosen.any(axis=-1).sum(axis=-1)
+        is_target = targets(batch) & unpadded(batch)[:, :, None]
+        attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
+        return attention, is_target.any(axis=-1).sum(axis=-1)
 
     attention, queries = examples.in_batches(totals, size=32)
     return Labelled(attention.sum(axis=0) / queries.sum(), ["layer", "head"])

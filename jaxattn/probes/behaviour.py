@@ -26,7 +26,9 @@ def example_losses(
     return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
 
 
-def _everywhere(holds: Shaped[Array, "batch answer"], examples: Example) -> Bool[Array, " batch"]:
+def _at_every_answer(
+    holds: Shaped[Array, "batch answer"], examples: Example
+) -> Bool[Array, " batch"]:
     return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
 
 
@@ -38,15 +40,15 @@ def gives_answer(
 ) -> Bool[Array, " batch"]:
     """Return whether the model gives `answer` at every position that counts in `examples`."""
     is_answer = ~jnp.isnan(logits).any(axis=-1)  # The argmax of NaN is the first class.
-    return _everywhere(per_answer(task.matches, logits, answer) & is_answer, examples)
+    return _at_every_answer(per_answer(task.matches, logits, answer) & is_answer, examples)
 
 
 def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
     """Find the examples that no heuristic gets right, and those that each answers wrongly."""
     hard, conflicts = jnp.ones(len(examples), bool), {}
     for name, guess in examples.heuristics.items():
-        answers = _everywhere(jnp.asarray(guess != ABSTAIN), examples)
-        right = answers & _everywhere(jnp.asarray(guess == examples.answer), examples)
+        answers = _at_every_answer(jnp.asarray(guess != ABSTAIN), examples)
+        right = answers & _at_every_answer(jnp.asarray(guess == examples.answer), examples)
         hard, conflicts[name] = hard & ~right, answers & ~right
     return hard, conflicts
 

@@ -62,12 +62,12 @@ class SelectiveProbe(Probe):
         examples = jax.tree.map(jnp.asarray, examples)
         meets = jnp.ones(len(examples), bool)
         for condition in [self.where] if isinstance(self.where, str) else self.where:
-            meets &= _holds(condition, examples)
+            meets &= _meets_condition(condition, examples)
         masked = replace(examples, mask=jnp.asarray(examples.mask) & meets[:, None])
         return masked[jnp.argsort(~meets, stable=True)[: self.examples]]
 
 
-def _holds(condition: str, examples: Example) -> Bool[Array, " batch"]:
+def _meets_condition(condition: str, examples: Example) -> Bool[Array, " batch"]:
     match = re.fullmatch(rf"\s*(\w+)\s*({'|'.join(_COMPARE)})\s*(-?\d{{1,9}})\s*", condition)
     if not match:
         raise InputError(f"where needs conditions such as depth>=2, not '{condition}'.")
@@ -94,29 +94,30 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
     Its mask is false unless both it and its example count, and their answers differ.
     """
 
-    def made(example: Example, key: Array) -> dict[str, Example]:
+    def counterfactuals_of_one(example: Example, key: Array) -> dict[str, Example]:
         return {
             name: with_answer_axis(one) for name, one in task.counterfactuals(example, key).items()
         }
 
     # Always the same keys, so that every member and step sees the same counterfactuals.
-    kinds = map_over_examples(made, examples, jax.random.split(seeded_key(0), len(examples)))
+    keys = jax.random.split(seeded_key(0), len(examples))
+    kinds = map_over_examples(counterfactuals_of_one, examples, keys)
     kinds[OTHER_EXAMPLE] = other_examples(examples)
     kind = kind or next(iter(kinds))
     if kind not in kinds:
         raise InputError(f"Task {task.name} has no counterfactual '{kind}'. {suggest(kind, kinds)}")
-    changed = kinds[kind]
+    counterfactuals = kinds[kind]
     for part in ("tokens", "answer"):
-        shapes = [getattr(one, part).shape[1:] for one in (changed, examples)]
+        shapes = [getattr(one, part).shape[1:] for one in (counterfactuals, examples)]
         if shapes[0] != shapes[1]:
             raise InputError(
                 f"The counterfactual '{kind}' has {part} of shape {shapes[0]}, and its example "
                 f"{shapes[1]}. Patching lines up positions, so give both the same length."
             )
-    mask = jnp.asarray(changed.mask) & jnp.asarray(examples.mask)
-    differs = jnp.any(mask & (changed.answer != examples.answer), axis=1, keepdims=True)
-    scale = examples.scale if changed.scale is None else changed.scale
-    return replace(changed, mask=mask & differs, scale=scale)
+    mask = jnp.asarray(counterfactuals.mask) & jnp.asarray(examples.mask)
+    differs = jnp.any(mask & (counterfactuals.answer != examples.answer), axis=1, keepdims=True)
+    scale = examples.scale if counterfactuals.scale is None else counterfactuals.scale
+    return replace(counterfactuals, mask=mask & differs, scale=scale)
 
 
 def other_examples(examples: Example) -> Example:
@@ -125,9 +126,9 @@ def other_examples(examples: Example) -> Example:
     The mask is false where there is none. An example of another length would put padding under the
     query.
     """
-    kinds = jnp.where(has_answer(examples), examples.query_positions(), -1)
-    order = jnp.argsort(kinds, stable=True)
-    first, end = (jnp.searchsorted(kinds[order], kinds, side) for side in ("left", "right"))
-    following = jnp.argsort(order) + 1
-    chosen = examples[order[jnp.where(following < end, following, first)]]
-    return replace(chosen, mask=jnp.asarray(chosen.mask) & (end - first > 1)[:, None])
+    queries = jnp.where(has_answer(examples), examples.query_positions(), -1)
+    order = jnp.argsort(queries, stable=True)
+    first, end = (jnp.searchsorted(queries[order], queries, side) for side in ("left", "right"))
+    next_rank = jnp.argsort(order) + 1
+    others = examples[order[jnp.where(next_rank < end, next_rank, first)]]
+    return replace(others, mask=jnp.asarray(others.mask) & (end - first > 1)[:, None])

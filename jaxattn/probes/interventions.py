@@ -36,7 +36,7 @@ from jaxattn.tasks import Task
 Logits = Float[Array, "batch answer output"]
 
 
-class _Outcome(NamedTuple):
+class _CausalMap(NamedTuple):
     """The results of a map, as means over the examples that count.
 
     Attributes:
@@ -49,9 +49,9 @@ class _Outcome(NamedTuple):
 
     effect: Labelled
     normalised: Labelled
-    gives_target: Labelled
+    target_share: Labelled
     gap: Float[Array, ""]
-    gave_target: Float[Array, ""]
+    clean_target_share: Float[Array, ""]
 
 
 class _Intervention(SelectiveProbe):
@@ -104,7 +104,7 @@ class _Intervention(SelectiveProbe):
         new, old = (jax.nn.one_hot(one.answer, logits.shape[-1]) for one in (targets, examples))
         return jnp.sum(logits * (new - old) * jnp.asarray(targets.mask)[..., None], axis=(1, 2))
 
-    def _map(
+    def _causal_map(
         self,
         model: Model,
         task: Task,
@@ -112,7 +112,7 @@ class _Intervention(SelectiveProbe):
         targets: Example,
         replacement: Callable[[str, Array], Array],
         reference: Logits | None = None,
-    ) -> _Outcome:
+    ) -> _CausalMap:
         """Replace each cell in turn by its part of `replacement(site, activation)`.
 
         Effects are normalised by the effect of the `reference` logits, or if there are none, by
@@ -121,14 +121,14 @@ class _Intervention(SelectiveProbe):
         last = examples.answer.shape[1]
         clean = model(examples, last=last)
         sites = sites_named(self.site, clean.activations)
-        seen, basis = clean.activations, self._basis()
+        originals, basis = clean.activations, self._basis()
         values = {
-            site: jnp.broadcast_to(replacement(site, seen[site]), seen[site].shape)
+            site: jnp.broadcast_to(replacement(site, originals[site]), originals[site].shape)
             for site in sites.values()
         }
         cells = self._cells(task, examples, sites, next(iter(values.items())))
 
-        def edited(cell: tuple[Array, Array, Array]) -> Logits:
+        def logits_with_edit(cell: tuple[Array, Array, Array]) -> Logits:
             layers, positions, heads = cell
             edits = [
                 Edit(site, value, chosen & mask_of(site, value, positions, heads), basis)
@@ -136,30 +136,31 @@ class _Intervention(SelectiveProbe):
             ]
             return model(examples, edits=edits, last=last).logits
 
-        def summary(logits: Logits, among: Bool[Array, " batch"]) -> tuple[Array, Array]:
+        def summary(logits: Logits, is_counted: Bool[Array, " batch"]) -> tuple[Array, Array]:
             after, before = (
                 self._metric(task, x, examples, targets) for x in (logits, clean.logits)
             )
             hits = gives_answer(task, logits, targets.answer, targets)
-            return (after - before).mean(where=among), hits.mean(where=among)
+            return (after - before).mean(where=is_counted), hits.mean(where=is_counted)
 
         def one_cell(cell: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            among = has_answer(targets) & cell[1].any(axis=1)  # Not every example has every role.
-            effect, hits = summary(edited(cell), among)
-            return effect, effect / summary(whole, among)[0], hits
+            # Not every example has every role.
+            is_counted = has_answer(targets) & cell[1].any(axis=1)
+            effect, hits = summary(logits_with_edit(cell), is_counted)
+            return effect, effect / summary(reference_logits, is_counted)[0], hits
 
         masks = cells.layers, cells.positions, cells.heads
         every_cell = masks[0].any(axis=0), masks[1].any(axis=0), masks[2].any(axis=0)
-        whole = edited(every_cell) if reference is None else reference
+        reference_logits = logits_with_edit(every_cell) if reference is None else reference
         effect, normalised, hits = (
-            Labelled(cells.shaped(found), list(cells.labels), cells.labels)
-            for found in jax.lax.map(one_cell, masks)
+            Labelled(cells.shaped(results), list(cells.labels), cells.labels)
+            for results in jax.lax.map(one_cell, masks)
         )
-        gap, gave_target = (
-            summary(whole, has_answer(targets))[0],
+        gap, clean_target_share = (
+            summary(reference_logits, has_answer(targets))[0],
             summary(clean.logits, has_answer(targets))[1],
         )
-        return _Outcome(effect, normalised, hits, gap, gave_target)
+        return _CausalMap(effect, normalised, hits, gap, clean_target_share)
 
     def _metric(self, task: Task, logits: Logits, examples: Example, targets: Example) -> Array:
         values = self.per_example(task, logits, examples, targets)
@@ -219,16 +220,18 @@ class Patch(_Intervention):
     metric: Literal["logit_difference", "loss", "accuracy"] = "logit_difference"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        changed = counterfactuals_of(task, examples, self.counterfactual)
-        logits, activations = model(changed, last=examples.answer.shape[1])
-        found = self._map(model, task, examples, changed, lambda site, _: activations[site], logits)
+        counterfactuals = counterfactuals_of(task, examples, self.counterfactual)
+        logits, activations = model(counterfactuals, last=examples.answer.shape[1])
+        results = self._causal_map(
+            model, task, examples, counterfactuals, lambda site, _: activations[site], logits
+        )
         return {
-            "patch_effect": found.effect,
-            "patch_normalised": found.normalised,
-            "patch_moved": found.gives_target,
-            "patch_gap": found.gap,
-            "unpatched_moved": found.gave_target,
-            "patch_examples": has_answer(changed).sum(),
+            "patch_effect": results.effect,
+            "patch_normalised": results.normalised,
+            "patch_moved": results.target_share,
+            "patch_gap": results.gap,
+            "unpatched_moved": results.clean_target_share,
+            "patch_examples": has_answer(counterfactuals).sum(),
         }
 
 
@@ -272,12 +275,12 @@ class Ablate(_Intervention):
             mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
             return by_position(site, mean) * (self.source == "mean")
 
-        found = self._map(model, task, examples, examples, replacement)
+        results = self._causal_map(model, task, examples, examples, replacement)
         return {
-            "ablation_effect": found.effect,
-            "ablation_normalised": found.normalised,
-            "ablation_accuracy": found.gives_target,
-            "ablation_gap": found.gap,
-            "unablated_accuracy": found.gave_target,
+            "ablation_effect": results.effect,
+            "ablation_normalised": results.normalised,
+            "ablation_accuracy": results.target_share,
+            "ablation_gap": results.gap,
+            "unablated_accuracy": results.clean_target_share,
             "ablation_examples": has_answer(examples).sum(),
         }

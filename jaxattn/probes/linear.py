@@ -55,8 +55,8 @@ def fit(
     penalty: float,
 ) -> Classifier:
     """Fit softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
-    wanted = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
-    known = wanted.sum(axis=-1, keepdims=True)
+    targets = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
+    has_label = targets.sum(axis=-1, keepdims=True)
     mean = vectors.mean(axis=0)
     variances, axes = _eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
     # Loud components are scaled down to the median one, or they would drown the rest. No variance
@@ -64,22 +64,23 @@ def fit(
     floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
     basis = (axes * jax.lax.rsqrt(jnp.maximum(variances, floor))[None])[:, -(components or 0) :]
     inputs = (vectors - mean[None]) @ basis
-    absent = jnp.where(wanted.any(axis=0), 0, -1e9)
+    initial_bias = jnp.where(targets.any(axis=0), 0, -1e9)
 
     def step(index: Array, state: tuple) -> tuple:
-        ahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
-        shares = jax.nn.softmax(jnp.tensordot(inputs, ahead[0], 1) + ahead[1][None])
-        errors = (shares * known - wanted) / jnp.maximum(known.sum(axis=0, keepdims=True), 1)
-        weights = ahead[0] - jnp.tensordot(inputs.T, errors, 1)
+        lookahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
+        shares = jax.nn.softmax(jnp.tensordot(inputs, lookahead[0], 1) + lookahead[1][None])
+        errors = shares * has_label - targets
+        errors /= jnp.maximum(has_label.sum(axis=0, keepdims=True), 1)
+        weights = lookahead[0] - jnp.tensordot(inputs.T, errors, 1)
         sparse = jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - penalty, 0)
-        return (sparse, ahead[1] - errors.sum(axis=0)), state[0]
+        return (sparse, lookahead[1] - errors.sum(axis=0)), state[0]
 
-    start = jnp.zeros((basis.shape[1], *absent.shape)), absent
+    start = jnp.zeros((basis.shape[1], *initial_bias.shape)), initial_bias
     (weights, bias), _ = jax.lax.fori_loop(0, _FIT_STEPS, step, (start, start))
     return Classifier(mean, jnp.tensordot(basis, weights, 1), bias)
 
 
-class _Reader(SelectiveProbe):
+class _ConceptProbe(SelectiveProbe):
     """A probe that fits a linear classifier of a concept to one position of an activation.
 
     Attributes:
@@ -105,8 +106,8 @@ class _Reader(SelectiveProbe):
         length = examples.tokens.shape[1]
         if self.at is None:
             return examples.query_positions()
-        held = role_positions(map_over_examples(task.roles, examples), self.at)
-        return jnp.max(jnp.where(held, jnp.arange(length)[None], -1), axis=1)
+        in_role = role_positions(map_over_examples(task.roles, examples), self.at)
+        return jnp.max(jnp.where(in_role, jnp.arange(length)[None], -1), axis=1)
 
     def _labels(self, task: Task, examples: Example) -> Int[Array, "batch slot"]:
         concepts = map_over_examples(task.concepts, examples)
@@ -117,8 +118,8 @@ class _Reader(SelectiveProbe):
         labels = concepts[self.concept].reshape(len(examples), -1)
         if labels.dtype.kind not in "iu" or len(examples) < 4:
             raise InputError(f"Probe {self.name} needs integer labels, and 4 examples or more.")
-        usable = has_answer(examples) & (self._positions(task, examples) >= 0)
-        return jnp.where(usable[:, None], labels, ABSTAIN)
+        is_usable = has_answer(examples) & (self._positions(task, examples) >= 0)
+        return jnp.where(is_usable[:, None], labels, ABSTAIN)
 
     def _vectors(
         self, model: Model, examples: Example, positions: Int[Array, " batch"]
@@ -129,7 +130,7 @@ class _Reader(SelectiveProbe):
                 raise InputError(f"Probe {self.name} needs a site without heads, such as output.")
             yield layer, site, activations[site][jnp.arange(len(examples)), positions]
 
-    def _fitted(
+    def _fit_and_test(
         self, task: Task, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
     ) -> tuple[Classifier, Float[Array, ""]]:
         """Fit a classifier on the even-numbered examples, and find its accuracy on the odd ones."""
@@ -139,7 +140,7 @@ class _Reader(SelectiveProbe):
         return classifier, jnp.where(labels.max() < classes, accuracy, jnp.nan)
 
 
-class LinearProbe(_Reader):
+class LinearProbe(_ConceptProbe):
     """Measure how well a concept can be read linearly from each layer's activation.
 
     A classifier is fitted on the even-numbered examples and tested on the odd ones, afresh for each
@@ -155,11 +156,13 @@ class LinearProbe(_Reader):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         labels, positions = self._labels(task, examples), self._positions(task, examples)
         layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
-        accuracy = jax.lax.map(lambda one: self._fitted(task, one, labels)[1], jnp.stack(vectors))
+        accuracy = jax.lax.map(
+            lambda one: self._fit_and_test(task, one, labels)[1], jnp.stack(vectors)
+        )
         return {"probe_accuracy": Labelled(accuracy, ["layer"], {"layer": layers})}
 
 
-class Subspace(_Reader):
+class Subspace(_ConceptProbe):
     """Find the subspace that holds a concept, and test whether the model's answer depends on it.
 
     A classifier is fitted in each layer as for `LinearProbe`, and its leading directions make an
@@ -187,20 +190,23 @@ class Subspace(_Reader):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         labels, positions = self._labels(task, examples), self._positions(task, examples)
-        tested, at = examples[1::2], positions[1::2]
-        changed = counterfactuals_of(task, examples, self.counterfactual)[1::2]
-        mask = jax.nn.one_hot(at, tested.tokens.shape[1], dtype=bool)[..., None]
+        test_examples, test_positions = examples[1::2], positions[1::2]
+        counterfactuals = counterfactuals_of(task, examples, self.counterfactual)[1::2]
+        mask = jax.nn.one_hot(test_positions, test_examples.tokens.shape[1], dtype=bool)[..., None]
 
-        def moved(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
+        def moved_share(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
             edit = Edit(site, new[:, None], mask, basis)
-            logits = model(tested, edits=[edit]).logits[:, -tested.answer.shape[1] :]
-            hits = gives_answer(task, logits, changed.answer, changed)
-            return hits.mean(where=has_answer(changed) & (at >= 0))
+            logits = model(test_examples, edits=[edit]).logits[:, -test_examples.answer.shape[1] :]
+            hits = gives_answer(task, logits, counterfactuals.answer, counterfactuals)
+            return hits.mean(where=has_answer(counterfactuals) & (test_positions >= 0))
 
         rows = {}
-        runs = self._vectors(model, examples, positions), self._vectors(model, changed, at)
+        runs = (
+            self._vectors(model, examples, positions),
+            self._vectors(model, counterfactuals, test_positions),
+        )
         for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
-            classifier, accuracy = self._fitted(task, vectors, labels)
+            classifier, accuracy = self._fit_and_test(task, vectors, labels)
             basis = self._leading_directions(classifier)
             key, is_found = seeded_key(layer), basis.any(axis=0, keepdims=True)
             random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0] * is_found
@@ -209,9 +215,9 @@ class Subspace(_Reader):
                 "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
                 "subspace_rank": is_found.sum(),
                 "subspace_accuracy": accuracy,
-                "subspace_moved": moved(site, new, basis),
-                "random_moved": moved(site, new, random),
-                "whole_moved": moved(site, new, None),
+                "subspace_moved": moved_share(site, new, basis),
+                "random_moved": moved_share(site, new, random),
+                "whole_moved": moved_share(site, new, None),
             }
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
         axes = {
@@ -225,9 +231,9 @@ class Subspace(_Reader):
 
     def _leading_directions(self, classifier: Classifier) -> Float[Array, "feature rank"]:
         # Adding one vector to every class changes no prediction, so it is no part of the concept.
-        present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
-        weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=present)
-        weights = jnp.where(present, weights, 0).reshape(len(weights), -1)
+        is_present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
+        weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=is_present)
+        weights = jnp.where(is_present, weights, 0).reshape(len(weights), -1)
         if self.rank > min(weights.shape):
             raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
         directions, strengths, _ = _svd(weights)

@@ -50,9 +50,9 @@ class PairSolution(Probe):
         query_key = params["query_key"] * model.architecture.allowed(model.signature)
         matrices = jnp.stack([query_key, params["value"]])
 
-        def loss_without(zeroed: Array) -> Float[Array, ""]:
-            kept = dict(zip(_MATRICES, matrices * ~zeroed, strict=True))
-            logits = answer_logits(model.with_params(params | kept), examples)
+        def loss_without(is_zeroed: Array) -> Float[Array, ""]:
+            new_matrices = dict(zip(_MATRICES, matrices * ~is_zeroed, strict=True))
+            logits = answer_logits(model.with_params(params | new_matrices), examples)
             return example_losses(task, logits, examples).mean()
 
         is_position = np.arange(len(query_key)) >= task.categories

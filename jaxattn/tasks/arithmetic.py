@@ -27,10 +27,10 @@ class Parity(DigitTask):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return jnp.cumsum(fields["a"]) % self.base
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         return {"digit": ("a", [k]), "sum so far": ("c", [k - 1])}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == w, i == j]
 
 
@@ -50,10 +50,10 @@ class ParityControl(Parity):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return super()._solve(fields, n, w)[-1:]
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         return {"digit": ("a", range(w))}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [(j >= 1) & (j <= w)]
 
 
@@ -63,7 +63,7 @@ class _LowDigitFirst(DigitTask):
     def _answer_length(self, n: Size, w: Size) -> Size:
         return n + 1 if self.form == "hinted" else w
 
-    def _carried(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
+    def _propagate_carries(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
         """Turn each column's total into a digit, carrying the excess into the next column."""
 
         def column(carry: Array, total: Array) -> tuple[Array, Array]:
@@ -83,22 +83,22 @@ class Addition(_LowDigitFirst):
     prompt = "^a+b="
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._carried(fields["a"] + fields["b"])
+        return self._propagate_carries(fields["a"] + fields["b"])
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        before = {f"{field} before": (field, [k - 1]) for field in "abc"}
-        return {"a": ("a", [k]), "b": ("b", [k]), **before}
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        previous_column = {f"{field} before": (field, [k - 1]) for field in "abc"}
+        return {"a": ("a", [k]), "b": ("b", [k]), **previous_column}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == distance for distance in (2 * w + 1, w, 2 * w + 2, w + 1, 0)]
 
 
 class _ByOneDigit(DigitTask):
     """Arithmetic on a number and a single digit m."""
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        before = {f"{field} before": (field, [k - 1]) for field in "ac"}
-        return {"m": ("m", [0]), "a": ("a", [k]), **before}
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        previous_column = {f"{field} before": (field, [k - 1]) for field in "ac"}
+        return {"m": ("m", [0]), "a": ("a", [k]), **previous_column}
 
 
 class Multiplication(_LowDigitFirst, _ByOneDigit):
@@ -112,9 +112,9 @@ class Multiplication(_LowDigitFirst, _ByOneDigit):
     prompt = "^m*a="
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._carried(fields["m"] * fields["a"])
+        return self._propagate_carries(fields["m"] * fields["a"])
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1, i - j == w, i - j == w + 1, i == j]
 
 
@@ -137,5 +137,5 @@ class Division(_ByOneDigit):
 
         return jax.lax.scan(column, jnp.array(0), fields["a"])[1]
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == w + 2, i - j == w + 2, i - j == w + 3, i == j]

@@ -103,7 +103,7 @@ class Binding(Task):
         return self._sample(key, held_out=True)
 
     def describe(self, example: Example) -> str:
-        return f"{self._program(example)} -> {example.answer[0]}"
+        return f"{self._to_program(example)} -> {example.answer[0]}"
 
     def parse(self, text: str) -> Example:
         """Read a program and its query, and work out the answer.
@@ -119,7 +119,7 @@ class Binding(Task):
             InputError: If the text is no such program, or reads a variable that has no value.
         """
         program = read_program(text, self.variables)
-        return Example(self._tokens(program), program.value())
+        return Example(self._to_tokens(program), program.value())
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
         """Make three copies of a program, each with one change.
@@ -134,22 +134,25 @@ class Binding(Task):
             `distractor` it is one that a correct model does not give. `query` asks for a variable
             that has another value.
         """
-        program, noise = self._program(example), jax.random.uniform(key, (2,))
+        program, noise = self._to_program(example), jax.random.uniform(key, (2,))
         chain, answer = program.chain(), program.value()
 
         def with_new_digit(lines: Bool[Array, " line"]) -> Example:
             line, digits = weighted_index(lines, noise[0]), jnp.arange(DIGITS)
             digit = weighted_index((digits != answer) & (digits != program.right[line]), noise[1])
-            changed = program._replace(right=program.right.at[line].set(digit))
-            return Example(self._tokens(changed), digit, lines.any())
+            new_program = program._replace(right=program.right.at[line].set(digit))
+            return Example(self._to_tokens(new_program), digit, lines.any())
 
         values = jax.vmap(program.value)(jnp.arange(self.variables))
-        others = (values >= 0) & (values != answer)
-        asked = program._replace(queried=weighted_index(others, noise[0]) % self.variables)
+        has_other_value = (values >= 0) & (values != answer)
+        new_query = weighted_index(has_other_value, noise[0]) % self.variables
+        with_new_query = program._replace(query=new_query)
         return {
             "root": with_new_digit(chain == 1),
             "distractor": with_new_digit((chain == 0) & (program.right < DIGITS)),
-            "query": Example(self._tokens(asked), values[asked.queried], others.any()),
+            "query": Example(
+                self._to_tokens(with_new_query), values[new_query], has_other_value.any()
+            ),
         }
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
@@ -163,7 +166,7 @@ class Binding(Task):
             the chain's lines, starting from its constant. `query` is the queried variable, and
             `off_chain` is all the other lines. With character tokens, `colon` is the last position.
         """
-        chain, positions = self._program(example).chain(), jnp.arange(len(example.tokens))
+        chain, positions = self._to_program(example).chain(), jnp.arange(len(example.tokens))
         span = 4 if self.tokens == "char" else 1
         depths = jnp.append(chain, -1)[positions // span]
         is_right_side = positions % span == span // 2
@@ -187,15 +190,15 @@ class Binding(Task):
             The `answer`, the token that is the queried variable's `name`, and the `state`: every
             variable's final value, or `ABSTAIN` if it has none.
         """
-        program = self._program(example)
+        program = self._to_program(example)
         state = jax.vmap(program.value)(jnp.arange(self.variables))
-        return {"answer": program.value(), "name": DIGITS + program.queried, "state": state}
+        return {"answer": program.value(), "name": DIGITS + program.query, "state": state}
 
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
         shape = self.lines, self.variables, self.depth, self.constant_probability, self.reassign
         depth, skeleton, noise = Sampler(*shape).draw(key)
-        queried = weighted_index(skeleton.depth == depth, noise[-1])
-        left, root = skeleton.left, skeleton.root[queried]
+        query = weighted_index(skeleton.depth == depth, noise[-1])
+        left, root = skeleton.left, skeleton.root[query]
 
         choices = DIGITS if self.pairs == "all" else DIGITS - 1
         right = jnp.where(
@@ -208,9 +211,9 @@ class Binding(Task):
             right = right.at[root].set(left[root] % DIGITS)
 
         return Example(
-            tokens=self._tokens(Program(left, right, queried)),
+            tokens=self._to_tokens(Program(left, right, query)),
             answer=right[root],
-            mask=skeleton.depth[queried] == depth,
+            mask=skeleton.depth[query] == depth,
             strata={"depth": depth, "answer_line": root + 1},
             heuristics={
                 "line_1": right[0],
@@ -218,17 +221,17 @@ class Binding(Task):
             },
         )
 
-    def _tokens(self, program: Program) -> Int[Array, "length *part"]:
-        left, right, queried = program
+    def _to_tokens(self, program: Program) -> Int[Array, "length *part"]:
+        left, right, query = program
         rest = DIGITS + self.variables
         if self.tokens == "line":
             lefts = rest + jnp.append(left, self.variables)
-            return jnp.stack([lefts, jnp.append(right, DIGITS + queried)], axis=1)
+            return jnp.stack([lefts, jnp.append(right, DIGITS + query)], axis=1)
         equals, end, mark, colon = rest + jnp.arange(len(_MARKS))
         lines = jnp.stack(jnp.broadcast_arrays(DIGITS + left, equals, right, end), axis=1)
-        return jnp.append(lines, jnp.array([mark, DIGITS + queried, colon]))
+        return jnp.append(lines, jnp.array([mark, DIGITS + query, colon]))
 
-    def _program(self, example: Example) -> Program:
+    def _to_program(self, example: Example) -> Program:
         tokens = example.tokens
         if self.tokens == "char":
             return Program(tokens[:-3:4] - DIGITS, tokens[2:-3:4], tokens[-2] - DIGITS)

@@ -57,8 +57,8 @@ def check_task(task: Task, examples: int = 512) -> None:
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
         return jax.device_get(sample(seeded_key(0)))
 
-    training, again, held_out = draw(False), draw(False), draw(True)
-    if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):
+    training, training_again, held_out = draw(False), draw(False), draw(True)
+    if not jax.tree.all(jax.tree.map(np.array_equal, training, training_again)):
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
     check_examples(task, training, held_out=False)
     check_examples(task, held_out)
@@ -83,25 +83,25 @@ def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Ar
 def check_examples(task: Task, examples: Example, held_out: bool = True) -> None:
     """Make the checks that need only a batch. Every run applies them to its evaluation set."""
     for problem in chain(
-        _problems(task, examples), _bad_strata(task, examples) if held_out else ()
+        _example_problems(task, examples), _strata_problems(task, examples) if held_out else ()
     ):
         raise InputError(f"Task {task.name}: {problem}.")
 
 
 def check_heuristics(task: Task, examples: Example) -> None:
     """Require some examples that no heuristic gets right, since phases are judged on those."""
-    ignored = ~np.asarray(examples.mask)
-    solved = [
-        ((one == examples.answer) | ignored).all(axis=1) for one in examples.heuristics.values()
+    is_ignored = ~np.asarray(examples.mask)
+    is_solved_by = [
+        ((one == examples.answer) | is_ignored).all(axis=1) for one in examples.heuristics.values()
     ]
-    if np.any(solved, axis=0).all():
+    if np.any(is_solved_by, axis=0).all():
         raise InputError(
             f"Task {task.name}: its heuristics get every example right, so no model can be told "
             "from them. Make the task harder, or drop a heuristic."
         )
 
 
-def _problems(task: Task, examples: Example) -> Iterator[str]:
+def _example_problems(task: Task, examples: Example) -> Iterator[str]:
     tokens, answer, mask = examples.tokens, examples.answer, np.asarray(examples.mask)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (2, 3):
         yield "tokens must be integers of shape (length,) or (length, parts)"
@@ -112,22 +112,24 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
             f"{unanswered} of {len(tokens)} examples have no answer, so the sampler cannot make "
             "what its settings ask for. Ask for less depth, or allow longer examples"
         )
-    yield from _outside("token", tokens, len(task.vocabulary), "vocabulary")
+    yield from _range_problems("token", tokens, len(task.vocabulary), "vocabulary")
     if answer.dtype.kind in "iu":
-        yield from _outside("answer", answer, len(task.outputs), "outputs")
+        yield from _range_problems("answer", answer, len(task.outputs), "outputs")
         for name, guess in examples.heuristics.items():
-            given = guess[mask & (guess != ABSTAIN)]
-            yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
+            guesses = guess[mask & (guess != ABSTAIN)]
+            yield from _range_problems(
+                f"heuristic {name}'s answer", guesses, len(task.outputs), "outputs"
+            )
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
     if relation := task.relation:
-        at = jnp.arange(tokens.shape[1])
+        positions = jnp.arange(tokens.shape[1])
         scale = None if examples.scale is None else jnp.unique(examples.scale)
-        if relation(Pairs.of(at, at, scale)).max() >= relation.count:
+        if relation(Pairs.of(positions, positions, scale)).max() >= relation.count:
             yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
 
 
-def _bad_strata(task: Task, examples: Example) -> Iterator[str]:
+def _strata_problems(task: Task, examples: Example) -> Iterator[str]:
     if set(examples.strata) != set(task.strata):
         yield f"examples have strata {list(examples.strata)} but `strata` has {list(task.strata)}"
     for name, values in examples.strata.items():
@@ -135,6 +137,8 @@ def _bad_strata(task: Task, examples: Example) -> Iterator[str]:
             yield f"stratum {name} must be a scalar from {list(task.strata[name])}"
 
 
-def _outside(what: str, values: np.ndarray | jax.Array, size: int, of: str) -> Iterator[str]:
+def _range_problems(
+    what: str, values: np.ndarray | jax.Array, size: int, range_name: str
+) -> Iterator[str]:
     if (outside := values[(values < 0) | (values >= size)]).size:
-        yield f"{what} {outside[0]} is outside the {of}, 0 to {size - 1}"
+        yield f"{what} {outside[0]} is outside the {range_name}, 0 to {size - 1}"

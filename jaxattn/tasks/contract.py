@@ -158,8 +158,8 @@ class Task(Component):
         vocabulary, outputs = self.vocabulary, self.outputs
         words = [",".join(vocabulary[p] for p in np.atleast_1d(parts)) for parts in example.tokens]
         answer = example.answer[example.mask]
-        shown = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]
-        return f"{' '.join(words)} -> {' '.join(shown)}"
+        answer_words = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]
+        return f"{' '.join(words)} -> {' '.join(answer_words)}"
 
     def parse(self, text: str) -> Example:
         """Read one input from text, in the form that `describe` writes. `jaxattn ask` uses it.
@@ -174,17 +174,17 @@ class Task(Component):
         Raises:
             InputError: If the text is not an input of this task.
         """
-        numbers = {word: number for number, word in enumerate(self.vocabulary)}
+        token_ids = {word: number for number, word in enumerate(self.vocabulary)}
         words = text.partition("->")[0].split()
-        parts = [[word] if word in numbers else word.split(",") for word in words]
+        parts = [[word] if word in token_ids else word.split(",") for word in words]
         for part in itertools.chain(*parts):
-            if part not in numbers:
+            if part not in token_ids:
                 raise InputError(
-                    f"Task {self.name} has no token '{part}'. {suggest(part, numbers)}"
+                    f"Task {self.name} has no token '{part}'. {suggest(part, token_ids)}"
                 )
         if len(set(map(len, parts))) != 1:
             raise InputError("Type tokens with spaces between them, as in the run's examples.")
-        tokens = jnp.array([[numbers[part] for part in word] for word in parts])
+        tokens = jnp.array([[token_ids[part] for part in word] for word in parts])
         return Example(tokens[:, 0] if tokens.shape[1] == 1 else tokens, jnp.array([ABSTAIN]))
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:

@@ -78,11 +78,11 @@ class DigitTask(Task):
         """Compute the answer's digits at scale n and width w. Arrays end in spare places."""
 
     @abstractmethod
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         """Return the operands of answer digit k: for each role, a field and places within it."""
 
     @abstractmethod
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         """Return the ideal relation's conditions. The first that holds gives label 1, 2, ..."""
 
     def _answer_length(self, n: Size, w: Size) -> Size:
@@ -112,11 +112,11 @@ class DigitTask(Task):
 
         def label(i: Any, j: Any, w: Size) -> Any:
             labels = 0
-            for number, holds in reversed(list(enumerate(self._conditions(i, j, w), 1))):
+            for number, holds in reversed(list(enumerate(self._label_conditions(i, j, w), 1))):
                 labels = labels * (1 - holds) + number * holds
-            return labels * (i >= self._starts(w)["="])
+            return labels * (i >= self._part_starts(w)["="])
 
-        count = 1 + len(self._conditions(0, 0, 1))
+        count = 1 + len(self._label_conditions(0, 0, 1))
         return Relation(
             label if self.form == "hinted" else lambda i, j: label(i, j, self.width), count
         )
@@ -124,20 +124,20 @@ class DigitTask(Task):
     def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
         if self.form == "aligned" and scale >= self.width:
             raise InputError(f"Scale {scale} needs task.width={scale + 1} or more.")
-        starts, w = self._starts(self._width(scale)), self._width(scale)
+        starts, w = self._part_starts(self._field_width(scale)), self._field_width(scale)
         return {
             starts["="] + k: {
                 role: [starts[field] + place for place in places]
-                for role, (field, places) in self._reads(k, scale, w).items()
+                for role, (field, places) in self._operand_places(k, scale, w).items()
             }
             for k in range(self._answer_length(scale, w))
         }
 
     def sample(self, key: PRNGKeyArray) -> Example:
-        return self._sample(key, range(1, self.scale + 1), stratified=False)
+        return self._sample(key, range(1, self.scale + 1), with_strata=False)
 
     def sample_held_out(self, key: PRNGKeyArray) -> Example:
-        return self._sample(key, sorted(self.test_scales), stratified=True)
+        return self._sample(key, sorted(self.test_scales), with_strata=True)
 
     def describe(self, example: Example) -> str:
         vocabulary = np.array(self.vocabulary)
@@ -157,35 +157,35 @@ class DigitTask(Task):
         Raises:
             InputError: If the text does not have the form of this task's prompts.
         """
-        typed = "".join(text.partition("->")[0].split())
-        tokens, equals = super().parse(" ".join(typed)).tokens, typed.find("=")
+        characters = "".join(text.partition("->")[0].split())
+        tokens, equals = super().parse(" ".join(characters)).tokens, characters.find("=")
         widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
         for w in widths:
-            starts = self._starts(w)
+            starts = self._part_starts(w)
             marks = {at: mark for mark, at in starts.items() if mark in _MARKS}
-            if starts["="] == equals and all(typed[at] == mark for at, mark in marks.items()):
-                return Example(tokens, jnp.array([ABSTAIN]), scale=self._hint(jnp.array(w)))
+            if starts["="] == equals and all(characters[at] == mark for at, mark in marks.items()):
+                return Example(tokens, jnp.array([ABSTAIN]), scale=self._scale_hint(jnp.array(w)))
         raise InputError(f"Type a prompt of the form {self.prompt}, as in the run's examples.")
 
-    def _width(self, n: Size) -> Size:
+    def _field_width(self, n: Size) -> Size:
         return n if self.form == "hinted" else self.width
 
-    def _hint(self, n: Array) -> Array | None:
+    def _scale_hint(self, n: Array) -> Array | None:
         return n if self.form == "hinted" else None
 
-    def _starts(self, w: Size) -> dict[str, Size]:
+    def _part_starts(self, w: Size) -> dict[str, Size]:
         """Return the position at which each mark and field begins, for fields of width w."""
-        starts, at = {}, 0
+        starts, position = {}, 0
         for part in self.prompt + "c":
-            starts[part], at = at, at + (w if part in "ab" else 1)
+            starts[part], position = position, position + (w if part in "ab" else 1)
         return starts
 
-    def _sample(self, key: PRNGKeyArray, scales: Sequence[int], stratified: bool) -> Example:
+    def _sample(self, key: PRNGKeyArray, scales: Sequence[int], with_strata: bool) -> Example:
         """Draw an example at one of the scales, padded with blanks to the length of the largest."""
-        widest, token = self._width(scales[-1]), self.vocabulary.index
-        noise, places = jax.random.uniform(key, (3, widest + 1)), jnp.arange(widest + 1)
+        max_width, token = self._field_width(scales[-1]), self.vocabulary.index
+        noise, places = jax.random.uniform(key, (3, max_width + 1)), jnp.arange(max_width + 1)
         n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]
-        w = self._width(n)
+        w = self._field_width(n)
         a, b = (
             jnp.where(
                 self._is_digit(places, n, w), uniform_index(self.base, row), token(self.padding)
@@ -195,18 +195,21 @@ class DigitTask(Task):
         fields = {"a": a, "b": b, "m": 1 + uniform_index(self.base - 1, noise[2, 1:2])}
         fields["c"] = self._solve(fields, n, w)
 
-        length = self._starts(widest)["c"] + self._answer_length(scales[-1], widest)
-        at, starts = jnp.arange(length), self._starts(w)
-        text = jnp.zeros_like(at)
+        length = self._part_starts(max_width)["c"] + self._answer_length(scales[-1], max_width)
+        positions, starts = jnp.arange(length), self._part_starts(w)
+        text = jnp.zeros_like(positions)
         for part, start in starts.items():
-            content = fields[part].take(at - start, mode="clip") if part in fields else token(part)
-            text = jnp.where(at >= start, content, text)
-        ended = at >= starts["c"] + self._answer_length(n, w)
-        is_answer, first = (at >= starts["c"]) & ~ended, self._starts(self._width(scales[0]))["c"]
+            content = (
+                fields[part].take(positions - start, mode="clip") if part in fields else token(part)
+            )
+            text = jnp.where(positions >= start, content, text)
+        is_padding = positions >= starts["c"] + self._answer_length(n, w)
+        is_answer = (positions >= starts["c"]) & ~is_padding
+        first_answer = self._part_starts(self._field_width(scales[0]))["c"]
         return Example(
-            tokens=jnp.where(ended, token("_"), text)[:-1],
-            answer=(text * is_answer)[first:],
-            mask=is_answer[first:],
-            scale=self._hint(n),
-            strata={"scale": n} if stratified else {},
+            tokens=jnp.where(is_padding, token("_"), text)[:-1],
+            answer=(text * is_answer)[first_answer:],
+            mask=is_answer[first_answer:],
+            scale=self._scale_hint(n),
+            strata={"scale": n} if with_strata else {},
         )

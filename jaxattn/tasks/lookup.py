@@ -94,22 +94,20 @@ class Retrieval(_Lookup):
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (3, self.extra_tokens + self.length + 1))
-        wanted, is_match = (
-            uniform_index(self.symbols, noise[0, -1]),
-            self._matches(noise[2, : self.length]),
-        )
-        others = (wanted + 1 + uniform_index(self.symbols - 1, noise[0, :-1])) % self.symbols
-        symbols = jnp.where(jnp.pad(is_match, (self.extra_tokens, 0)), wanted, others)
+        query_symbol = uniform_index(self.symbols, noise[0, -1])
+        is_match = self._match_mask(noise[2, : self.length])
+        others = (query_symbol + 1 + uniform_index(self.symbols - 1, noise[0, :-1])) % self.symbols
+        symbols = jnp.where(jnp.pad(is_match, (self.extra_tokens, 0)), query_symbol, others)
         values = uniform_index(self.values, noise[1, :-1])
         position = jnp.max(is_match * jnp.arange(self.length))
-        symbol_tokens = self.values + 1 + jnp.append(symbols, self.symbols + wanted)
+        symbol_tokens = self.values + 1 + jnp.append(symbols, self.symbols + query_symbol)
         return Example(
             tokens=jnp.stack([symbol_tokens, jnp.append(values, self.values)], axis=1),
             answer=values[self.extra_tokens + position],
             strata={"answer_position": position},
         )
 
-    def _matches(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
+    def _match_mask(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
         """Choose the positions of the context that hold the queried symbol."""
         return jnp.arange(self.length) == uniform_index(self.length, noise[0])
 
@@ -136,5 +134,5 @@ class PartialInduction(Retrieval):
             )
         return self
 
-    def _matches(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
+    def _match_mask(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
         return permutation(noise) < self.occurrences

@@ -53,9 +53,9 @@ class _MultiHop(Task):
     ) -> tuple[Int[Array, ""], Int[Array, " length"]]:
         """Draw the hop count, and each token's hops from the query, which is -1 off the chain."""
         hops, target = 1 + uniform_index(self.hops, noise[0]), uniform_index(self.targets, noise[1])
-        visited = permutation(noise[-self.pointers :]) < hops - 1
-        before = (self._slots == target)[: self.extra_tokens + self.targets]
-        on_chain = jnp.concatenate([before, visited, jnp.array([True])])
+        is_visited = permutation(noise[-self.pointers :]) < hops - 1
+        is_answer = (self._slots == target)[: self.extra_tokens + self.targets]
+        on_chain = jnp.concatenate([is_answer, is_visited, jnp.array([True])])
         return hops, jnp.where(on_chain, jnp.cumsum(on_chain[::-1])[::-1] - 1, -1)
 
 
@@ -87,15 +87,17 @@ class Number(_MultiHop):
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
         noise = jax.random.uniform(key, (2, len(slots)))
-        hops, place = self._chain(noise[0])
-        slot_at = jnp.sum((place[None] == jnp.arange(self.hops + 2)[:, None]) * slots[None], axis=1)
+        hops, chain_step = self._chain(noise[0])
+        slot_at = jnp.sum(
+            (chain_step[None] == jnp.arange(self.hops + 2)[:, None]) * slots[None], axis=1
+        )
         random_offsets = 1 + uniform_index(jnp.maximum(slots, 1), noise[1])
-        offsets = jnp.where(place >= 0, slots - slot_at[place + 1], random_offsets)
+        offsets = jnp.where(chain_step >= 0, slots - slot_at[chain_step + 1], random_offsets)
         is_target = slots < self.targets
         tokens = jnp.where(
             is_target, uniform_index(self.letters, noise[1]), self.letters + offsets - 1
         )
-        return Example(tokens, answer=jnp.sum(tokens * (place == hops)), strata={"hops": hops})
+        return Example(tokens, answer=jnp.sum(tokens * (chain_step == hops)), strata={"hops": hops})
 
 
 class Letter(_MultiHop):
@@ -140,14 +142,14 @@ class Letter(_MultiHop):
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
         noise = jax.random.uniform(key, (4, max(len(slots), self.letters)))
-        shuffled, noise = permutation(noise[3, : self.letters]), noise[:, : len(slots)]
-        hops, place = self._chain(noise[0])
+        letter_order, noise = permutation(noise[3, : self.letters]), noise[:, : len(slots)]
+        hops, chain_step = self._chain(noise[0])
         # The first `hops` shuffled letters make the chain. Everything else comes from the rest.
-        unused = hops + uniform_index(self.letters - hops, noise[1:3])
-        left = shuffled[jnp.where(place >= 1, place - 1, unused[0])]
-        pointing = shuffled[jnp.where(place >= 0, place, unused[1])]
+        off_chain = hops + uniform_index(self.letters - hops, noise[1:3])
+        left = letter_order[jnp.where(chain_step >= 1, chain_step - 1, off_chain[0])]
+        right_letter = letter_order[jnp.where(chain_step >= 0, chain_step, off_chain[1])]
         integer, is_target = uniform_index(self.integers, noise[2]), slots < self.targets
-        right = self.letters + jnp.where(is_target, self.letters + integer, pointing)
+        right = self.letters + jnp.where(is_target, self.letters + integer, right_letter)
 
         as_answer = left * self.integers + integer
         counts = jnp.sum(
@@ -157,7 +159,7 @@ class Letter(_MultiHop):
         guess = jnp.where(is_unique.any(), as_answer[jnp.argmax(is_unique)], ABSTAIN)
         return Example(
             tokens=jnp.stack([left, right], axis=1),
-            answer=jnp.sum(as_answer * (place == hops)),
+            answer=jnp.sum(as_answer * (chain_step == hops)),
             strata={"hops": hops},
             heuristics={"unique_letter": guess},
         )

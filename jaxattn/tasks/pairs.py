@@ -64,9 +64,9 @@ class CategoryPairs(Task):
         return 0.0
 
     def sample(self, key: PRNGKeyArray) -> Example:
-        drawn = jax.random.randint(key, (self.length,), 0, self.categories)
-        tokens = jnp.stack([drawn, self.categories + jnp.arange(self.length)], axis=1)
-        return Example(tokens, answer=jnp.asarray(self.table)[drawn[:-1], drawn[1:]])
+        sequence = jax.random.randint(key, (self.length,), 0, self.categories)
+        tokens = jnp.stack([sequence, self.categories + jnp.arange(self.length)], axis=1)
+        return Example(tokens, answer=jnp.asarray(self.table)[sequence[:-1], sequence[1:]])
 
     def loss(
         self, logits: Float[Array, "batch answer 1"], answer: Float[Array, "batch answer"]

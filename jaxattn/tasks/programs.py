@@ -25,7 +25,7 @@ class Program(NamedTuple):
 
     left: Int[Array, " line"]
     right: Int[Array, " line"]
-    queried: Int[Array, ""]
+    query: Int[Array, ""]
 
     def chain(self, variable: Int[Array, ""] | None = None) -> Int[Array, " line"]:
         """Return each line's depth on a variable's chain, or 0 for a line that is not on it.
@@ -33,11 +33,11 @@ class Program(NamedTuple):
         The variable is by default the queried one.
         """
 
-        def step_back(sought: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
-            is_found = line[0] == sought
-            return jnp.where(is_found, line[1] - DIGITS, sought), is_found
+        def step_back(target: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_found = line[0] == target
+            return jnp.where(is_found, line[1] - DIGITS, target), is_found
 
-        start = self.queried if variable is None else variable
+        start = self.query if variable is None else variable
         _, on_chain = jax.lax.scan(step_back, start, (self.left, self.right), reverse=True)
         return jnp.cumsum(on_chain) * on_chain
 
@@ -48,28 +48,28 @@ class Program(NamedTuple):
     def __str__(self) -> str:
         letters, rights = string.ascii_lowercase, string.digits + string.ascii_lowercase
         lines = (f"{letters[a]}={rights[b]}" for a, b in zip(self.left, self.right, strict=True))
-        return f"{' '.join(lines)} #{letters[self.queried]}:"
+        return f"{' '.join(lines)} #{letters[self.query]}:"
 
 
 def read_program(text: str, variables: int) -> Program:
     """Parse a program whose lines are separated by spaces, commas, semicolons or line breaks."""
-    bare = re.sub(r"[\s,;]", "", text.partition("->")[0].lower())
-    if not (match := re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", bare)):
+    characters = re.sub(r"[\s,;]", "", text.partition("->")[0].lower())
+    if not (match := re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", characters)):
         raise InputError(
             f"Cannot read the program {text[:60]!r}. Type up to 1,024 assignments of one letter or "
             "digit and then a query, as in 'a=3 b=a #b:'."
         )
-    left, right, queried = match[1][::3], match[1][2::3], match[2]
+    left, right, query = match[1][::3], match[1][2::3], match[2]
     letters = string.ascii_lowercase[:variables]
-    if unknown := set(left + right + queried) - set(letters + string.digits):
+    if unknown := set(left + right + query) - set(letters + string.digits):
         raise InputError(f"This task's variables are a to {letters[-1]}, not {min(unknown)}.")
-    for line, read in enumerate(right + queried):
-        if read.isalpha() and read not in left[:line]:
-            raise InputError(f"The program reads {read} before it is given a value.")
+    for line, operand in enumerate(right + query):
+        if operand.isalpha() and operand not in left[:line]:
+            raise InputError(f"The program reads {operand} before it is given a value.")
     return Program(
         jnp.array([letters.index(letter) for letter in left]),
-        jnp.array([(string.digits + letters).index(read) for read in right]),
-        jnp.array(letters.index(queried)),
+        jnp.array([(string.digits + letters).index(operand) for operand in right]),
+        jnp.array(letters.index(query)),
     )
 
 
@@ -99,7 +99,7 @@ class Sampler:
         Each attempt takes all its noise in one call, since calls are what cost time.
         """
 
-        def unfit(state: tuple) -> Array:
+        def needs_retry(state: tuple) -> Array:
             attempt, depth, skeleton, _ = state
             return (attempt < _MAX_ATTEMPTS) & ~jnp.any(skeleton.depth == depth)
 
@@ -112,7 +112,7 @@ class Sampler:
         by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
         empty = Skeleton(by_line, by_line, by_variable, by_variable)
         start = jnp.array(0), jnp.array(1), empty, jnp.zeros(self.lines + 1)
-        return jax.lax.while_loop(unfit, retry, start)[1:]
+        return jax.lax.while_loop(needs_retry, retry, start)[1:]
 
     def _skeleton(self, noise: Float[Array, "line 3"]) -> Skeleton:
         variables = jnp.arange(self.variables)
@@ -122,16 +122,18 @@ class Sampler:
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
             right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))
-            read = variables == right
-            left = weighted_index(~read if self.reassign else depth == 0, noise[2])
-            written = variables == left
-            root = jnp.where(written, jnp.where(is_constant, line, jnp.sum(root * read)), root)
-            depth = jnp.where(written, 1 + jnp.sum(depth * read), depth)
+            is_read = variables == right
+            left = weighted_index(~is_read if self.reassign else depth == 0, noise[2])
+            is_written = variables == left
+            root = jnp.where(
+                is_written, jnp.where(is_constant, line, jnp.sum(root * is_read)), root
+            )
+            depth = jnp.where(is_written, 1 + jnp.sum(depth * is_read), depth)
             return (depth, root), (left, right)
 
-        undefined = jnp.zeros_like(variables)
+        zeros = jnp.zeros_like(variables)
         inputs = jnp.arange(self.lines), noise
-        variables_at_end, lines = jax.lax.scan(write_line, (undefined, undefined), inputs)
+        variables_at_end, lines = jax.lax.scan(write_line, (zeros, zeros), inputs)
         return Skeleton(*lines, *variables_at_end)
 
 
@@ -149,8 +151,10 @@ def first_digit(
     """
     lines = jnp.arange(len(left))
     words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
-    reserved = (_scramble(_scramble(words).sum()) % digits).astype(int)
-    return reserved if held_out else (reserved + 1 + uniform_index(digits - 1, noise)) % digits
+    held_out_digit = (_scramble(_scramble(words).sum()) % digits).astype(int)
+    if held_out:
+        return held_out_digit
+    return (held_out_digit + 1 + uniform_index(digits - 1, noise)) % digits
 
 
 def _scramble(words: Array) -> Array:

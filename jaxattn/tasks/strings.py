@@ -14,15 +14,15 @@ class _Rearrangement(DigitTask):
 
     padding = "_"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         """Return the place in the prompt's field from which answer digit k is copied."""
         return k
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return fields["a"].take(self._source(jnp.arange(len(fields["a"])), w), mode="clip")
+        return fields["a"].take(self._source_place(jnp.arange(len(fields["a"])), w), mode="clip")
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        return {"source": ("a", [self._source(k, w)])}
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        return {"source": ("a", [self._source_place(k, w)])}
 
 
 class Copy(_Rearrangement):
@@ -33,7 +33,7 @@ class Copy(_Rearrangement):
 
     name = "copy"
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == w]
 
 
@@ -45,10 +45,10 @@ class Reverse(_Rearrangement):
 
     name = "reverse"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return w - 1 - k
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i + j == 2 * w + 1]
 
 
@@ -60,10 +60,10 @@ class Shift(_Rearrangement):
 
     name = "shift"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return (k + 1) % w
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1 + (i - w) % w]
 
 
@@ -89,7 +89,7 @@ class SelectFirst(_Select):
 
     name = "select_first"
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1]
 
 
@@ -102,10 +102,10 @@ class SelectMiddle(_Select):
 
     name = "select_middle"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return k + (w - 1) // 2
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == i // 2]
 
 
@@ -117,8 +117,8 @@ class SelectLast(_Select):
 
     name = "select_last"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return k + w - 1
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == 1]

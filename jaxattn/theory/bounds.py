@@ -40,8 +40,9 @@ def exclusion_sides(slot_logits: ArrayLike) -> tuple[float, float]:
         (1.0, 2.0)
     """
     logits = np.asarray(square_matrix(slot_logits, "slot_logits"), float)
-    real = np.diagonal(logits)
-    return float(real.var()), float(np.mean((logits - real) ** 2 + (logits - real[:, None]) ** 2))
+    actual = np.diagonal(logits)
+    deviations = (logits - actual) ** 2 + (logits - actual[:, None]) ** 2
+    return float(actual.var()), float(np.mean(deviations))
 
 
 def index_logits(length: int, angle: float) -> Float[np.ndarray, "offset key"]:
@@ -83,14 +84,14 @@ def index_discrepancy(lengths: Sequence[int], angle: float = INDEX_ANGLE) -> xr.
     """
     require_angle(angle)
 
-    def at(length: int) -> dict[str, float]:
+    def at_length(length: int) -> dict[str, float]:
         logits = index_logits(length, angle)
         gaps = logits.max(axis=1, keepdims=True) - logits
         by_offset = np.min(gaps, axis=1, where=gaps > 1e-12, initial=2.0)
         bound = min(1 - np.cos(angle), 2 * np.pi**2 / length**2)
         return {"worst": by_offset.min(), "best": by_offset.max(), "bound": bound}
 
-    return _by_length(lengths, at)
+    return _dataset_by_length(lengths, at_length)
 
 
 def retrieval_discrepancy(
@@ -117,7 +118,7 @@ def retrieval_discrepancy(
     require_angle(angle)
     letters = whole_number(letters, "letters", least=2)
 
-    def at(length: int) -> dict[str, float]:
+    def at_length(length: int) -> dict[str, float]:
         logits = retrieval_logits(length, angle, letters)
         match, elsewhere = logits[0], ~np.eye(length, dtype=bool)
         closest = (match[:, None] - logits[1:].max(axis=0))[elsewhere].min()
@@ -129,11 +130,11 @@ def retrieval_discrepancy(
             "bound": 1 - np.cos(2 * np.pi / letters - length * angle),
         }
 
-    return _by_length(lengths, at)
+    return _dataset_by_length(lengths, at_length)
 
 
-def _by_length(lengths: Any, at: Callable[[int], dict[str, float]]) -> xr.Dataset:
+def _dataset_by_length(lengths: Any, at_length: Callable[[int], dict[str, float]]) -> xr.Dataset:
     lengths = whole_numbers(lengths, "lengths", least=2)
-    rows = [at(length) for length in lengths]
+    rows = [at_length(length) for length in lengths]
     columns = {name: ("length", [row[name] for row in rows]) for name in rows[0]}
     return xr.Dataset(columns, {"length": lengths})

@@ -44,12 +44,12 @@ def whole_number(value: Any, name: str, least: int) -> int:
 def whole_numbers(values: Any, name: str, least: int) -> list[int]:
     """Return the argument `name` as a list of at least one integer, each `least` or more."""
     is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
-    if not is_several or not (listed := list(values)):
+    if not is_several or not (items := list(values)):
         raise InputError(
             f"This needs a list of {name} of {least} or more, such as range({least}, 21), "
             f"not {values!r:.80}."
         )
-    return [whole_number(value, f"Each of the {name}", least) for value in listed]
+    return [whole_number(value, f"Each of the {name}", least) for value in items]
 
 
 def numeric_array(values: Any, name: str) -> Any:
@@ -77,9 +77,9 @@ def require_function(function: Any, name: str, arguments: tuple[str, ...] = ("i"
     except ValueError:
         pass  # Some built-in functions do not say what they take.
     except TypeError:
-        listed = ", ".join(arguments)
+        parameters = ", ".join(arguments)
         raise InputError(
-            f"{name} must be a function of ({listed}), such as `lambda {listed}: i - j`."
+            f"{name} must be a function of ({parameters}), such as `lambda {parameters}: i - j`."
         ) from None
 
 

@@ -41,7 +41,7 @@ def index_head(task: Index, angle: float | None = None) -> Model:
     """
     require_task(task, Index)
     length = task.length + task.extra_tokens
-    angle = _checked_angle(angle, most=2 * np.pi / length)
+    angle = _angle_or_default(angle, max_angle=2 * np.pi / length)
     queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
     keys[:] = 1
     sharpness = _MARGIN / (1 - np.cos(angle))
@@ -89,7 +89,7 @@ def partial_induction_head(task: PartialInduction, angle: float | None = None) -
     if not isinstance(task, Retrieval):  # The head solves plain Retrieval too.
         require_task(task, PartialInduction)
     length = task.length + task.extra_tokens
-    angle = _checked_angle(angle, most=np.pi / length)
+    angle = _angle_or_default(angle, max_angle=np.pi / length)
     recency = _MARGIN / (1 - np.cos(angle))
     # A mismatch must cost more than the second plane can ever give, which is 2 * b2.
     queries, keys = _symbol_plane(task, 2 * recency + _MARGIN)
@@ -100,12 +100,14 @@ def partial_induction_head(task: PartialInduction, angle: float | None = None) -
     return _one_head(task, (length + 1, 2), [0.0, angle], queries, keys)
 
 
-def _checked_angle(angle: Any, most: float) -> float:
+def _angle_or_default(angle: Any, max_angle: float) -> float:
     if angle is None:
-        return most / 2
+        return max_angle / 2
     require_angle(angle)
-    if not 0 < angle <= most:
-        raise InputError(f"At this length the head needs an angle above 0 and up to {most:.4g}.")
+    if not 0 < angle <= max_angle:
+        raise InputError(
+            f"At this length the head needs an angle above 0 and up to {max_angle:.4g}."
+        )
     return angle
 
 
@@ -133,14 +135,16 @@ def _one_head(
     """
     outputs, features = len(task.outputs), 2 * len(angles)
     values = np.eye(len(task.vocabulary), outputs)  # Both vocabularies begin with the outputs.
-    embedding = np.hstack([values, _real(queries) * features**0.5, _real(keys)])
+    embedding = np.hstack([values, _as_features(queries) * features**0.5, _as_features(keys)])
     width = embedding.shape[1]
-    picks = np.split(np.eye(width, dtype=np.float32), [outputs, outputs + features], axis=1)
-    kernels = dict(zip(["value", "query", "key", "output"], [*picks, picks[0].T], strict=True))
+    selectors = np.split(np.eye(width, dtype=np.float32), [outputs, outputs + features], axis=1)
+    kernels = dict(
+        zip(["value", "query", "key", "output"], [*selectors, selectors[0].T], strict=True)
+    )
     params = {
         "tokens": {"embedding": embedding.astype(np.float32)},
         "layer_0": {"attention": {name: {"kernel": kernel} for name, kernel in kernels.items()}},
-        "readout": {"kernel": picks[0]},
+        "readout": {"kernel": selectors[0]},
     }
     architecture = Transformer(
         layers=1,
@@ -156,5 +160,5 @@ def _one_head(
     return Model(architecture, Signature(len(task.vocabulary), outputs, token_shape), params)
 
 
-def _real(planes: np.ndarray) -> Float[np.ndarray, "token feature"]:
+def _as_features(planes: np.ndarray) -> Float[np.ndarray, "token feature"]:
     return np.hstack([planes.real, planes.imag])

@@ -37,7 +37,7 @@ def plane_logits(
     return jnp.einsum("bqhf,bkhf->bhqk", queries, keys)
 
 
-def _attended(
+def _sharp_attention(
     logits: Float[Array, "batch 1 length length"], values: Float[Array, "batch length kind"]
 ) -> Float[Array, "batch length kind"]:
     """Average the values under causal attention that is sharp enough to pick the top key."""
@@ -48,9 +48,9 @@ def _attended(
 def _require_batch(tokens: Any, *parts: int) -> None:
     shape = tokens.shape if isinstance(tokens, jax.Array | np.ndarray) else None
     if shape is None or len(shape) < 2 or shape[2:] != parts or not shape[1]:
-        wanted = ", ".join(map(str, ("batch", "length", *parts)))
+        axes = ", ".join(map(str, ("batch", "length", *parts)))
         raise InputError(
-            f"tokens must be an array of shape ({wanted}), such as task.batch(key, 8).tokens, "
+            f"tokens must be an array of shape ({axes}), such as task.batch(key, 8).tokens, "
             f"not {type(tokens).__name__ if shape is None else shape}."
         )
 
@@ -82,7 +82,8 @@ def solve_number(
         offsets = jnp.maximum(tokens - task.letters + 1, 0)
         logits = plane_logits(-angle * offsets, jnp.zeros(tokens.shape), angle)
         letters = jax.nn.one_hot(jnp.where(offsets == 0, tokens, -1), kinds)
-        tokens = jnp.argmax(jax.nn.one_hot(tokens, kinds) + 2 * _attended(logits, letters), axis=-1)
+        residual = jax.nn.one_hot(tokens, kinds) + 2 * _sharp_attention(logits, letters)
+        tokens = jnp.argmax(residual, axis=-1)
     return tokens[:, -1]
 
 
@@ -109,13 +110,15 @@ def solve_letter(
     _require_batch(tokens, 2)
     require_angle(angle)
     spacing, rights = 2 * np.pi / task.letters, task.letters + task.integers
-    most = spacing / (2 * tokens.shape[1])
-    if not 0 <= angle < most:
-        raise InputError(f"At this length the mechanism needs an angle from 0 to below {most:.3g}.")
+    max_angle = spacing / (2 * tokens.shape[1])
+    if not 0 <= angle < max_angle:
+        raise InputError(
+            f"At this length the mechanism needs an angle from 0 to below {max_angle:.3g}."
+        )
     left, right = tokens[..., 0], tokens[..., 1] - task.letters
     for _ in range(task.hops):
-        sought = jnp.where(right < task.letters, right, left)
-        logits = plane_logits(-spacing * sought, -spacing * left, angle)
-        whole = jax.nn.one_hot(left * rights + right, task.letters * rights)
-        left, right = jnp.divmod(jnp.argmax(_attended(logits, whole), axis=-1), rights)
+        query_letter = jnp.where(right < task.letters, right, left)
+        logits = plane_logits(-spacing * query_letter, -spacing * left, angle)
+        values = jax.nn.one_hot(left * rights + right, task.letters * rights)
+        left, right = jnp.divmod(jnp.argmax(_sharp_attention(logits, values), axis=-1), rights)
     return jnp.where(right >= task.letters, left * task.integers + right - task.letters, -1)[:, -1]

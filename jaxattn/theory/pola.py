@@ -64,8 +64,8 @@ def fit_pola(
     places = range(1, rows + 1)
     grid = [[cells.get((i, j), (0.0, 0.0)) for j in places] for i in places]
     axes = {"query": list(places), "key": list(places), "kind": ["weight", "target"]}
-    found = xr.DataArray(grid, axes).to_dataset("kind")
-    return found.assign(error=abs(found.weight - found.target))
+    results = xr.DataArray(grid, axes).to_dataset("kind")
+    return results.assign(error=abs(results.weight - results.target))
 
 
 def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:

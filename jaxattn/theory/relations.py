@@ -114,21 +114,24 @@ def check_relation(
     require_function(label, "relation", ("i", "j", "n") if has_scale else ("i", "j"))
 
     first_pairs: dict[tuple[str | None, int], Pair] = {}
-    seen: set[tuple[int, ...]] = set()
+    operator_set: set[tuple[int, ...]] = set()
     labels, operators = {}, {}
     for scale in scales:
-        for row in _rows(task, label, scale):
+        for row in _pairs_by_query(task, label, scale):
             for pair in row:
                 first_pairs.setdefault((pair.role, pair.label), pair)
-            seen.add(tuple(sorted(pair.label for pair in row if pair.role is not None)))
-        labels[scale], operators[scale] = len(set().union(*seen)), len(seen)
+            operator_set.add(tuple(sorted(pair.label for pair in row if pair.role is not None)))
+        labels[scale], operators[scale] = len(set().union(*operator_set)), len(operator_set)
     operands = [pair for pair in first_pairs.values() if pair.role is not None]
     return RelationCheck(
-        _clash(operands, "role"), _clash(first_pairs.values(), "label"), labels, operators
+        _find_conflict(operands, "role"),
+        _find_conflict(first_pairs.values(), "label"),
+        labels,
+        operators,
     )
 
 
-def _rows(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pair]]:
+def _pairs_by_query(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pair]]:
     """For each query that answers at this scale, yield its pairs with the keys that it sees."""
     hint = [scale] if takes_scale(label) else []
     label = partial(number_from, label, "relation")
@@ -140,7 +143,7 @@ def _rows(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pa
         ]
 
 
-def _clash(pairs: Iterable[Pair], shared: str) -> tuple[Pair, Pair] | None:
+def _find_conflict(pairs: Iterable[Pair], shared: str) -> tuple[Pair, Pair] | None:
     """Find the first two pairs that have the same `shared` field, which is role or label.
 
     No two of the given pairs agree in both, so these two differ in the other.

@@ -40,7 +40,7 @@ def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
             f"The point needs a vector p, and a V of the target's shape, {target.shape}. "
             f"Their shapes are {attention.shape} and {value.shape}."
         )
-    (value_mean, value), (target_mean, target) = _split(value), _split(target)
+    (value_mean, value), (target_mean, target) = _split_row_means(value), _split_row_means(target)
     spread = jnp.vdot(attention, attention) * jnp.vdot(value, value) + jnp.vdot(target, target)
     spread -= 2 * attention[-1] * jnp.vdot(value, target)
     return spread / len(target) + jnp.sum((attention.sum() * value_mean - target_mean) ** 2)
@@ -62,19 +62,19 @@ def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
         `mean_only`, p is zero at the last position, and V gives only the row means of A.
     """
     target, positions = square_matrix(target, "target"), whole_number(positions, "positions", 2)
-    mean, centred = _split(target)
+    mean, centred = _split_row_means(target)
     others, weight = 1.0 - jax.nn.one_hot(positions - 1, positions), 0.5  # Any weight but 0 does.
-    balanced = weight * (others - (positions - 1) * (1 - others))
-    value = centred * balanced[-1] / jnp.vdot(balanced, balanced)
+    zero_sum_attention = weight * (others - (positions - 1) * (1 - others))
+    value = centred * zero_sum_attention[-1] / jnp.vdot(zero_sum_attention, zero_sum_attention)
     value_mean = mean * weight * jnp.vdot(value, value) / (len(target) * jnp.vdot(mean, mean))
     return {
         "origin": (jnp.zeros(positions), jnp.zeros_like(target)),
-        "zero_sum": (balanced, value + value_mean[:, None]),
+        "zero_sum": (zero_sum_attention, value + value_mean[:, None]),
         "mean_only": (others / others.sum(), jnp.broadcast_to(mean[:, None], target.shape)),
     }
 
 
-def _split(matrix: Matrix) -> tuple[Float[Array, " category"], Matrix]:
+def _split_row_means(matrix: Matrix) -> tuple[Float[Array, " category"], Matrix]:
     """Split a matrix into the mean of each row and what is left without those."""
     means = matrix.mean(axis=1)
     return means, matrix - means[:, None]
