@@ -28,37 +28,74 @@ BlockRule = Literal["sentence"] | int
 
 @dataclass(frozen=True)
 class Prompt:
-    """`answer` is the text that should follow. Only its first token is looked at."""
+    """A text on which to score a language model, and optionally what should follow it.
+
+    Attributes:
+        text: The input. Heads are scored at its last token.
+        answer: The text that should come next, usually with a leading space, as in `" green"`. Only
+            the probability of its first token is measured. If it is None, the model's likeliest
+            token takes its place.
+    """
 
     text: str
     answer: str | None = None
 
 
 class BuiltInPrompt(Prompt):
-    """By default it is swapped by sentence, and gets the BOS that its model expects."""
+    """A prompt of ours, which by default is swapped by sentence and gets the model's usual BOS."""
 
 
 def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
-    """Prompts such as `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`."""
+    """Make prompts that say which colour each of several people likes, and then ask for one.
+
+    An example is `Ana likes red. Bob likes green. Bob likes`, whose answer is ` green`. These are
+    the prompts that `jaxattn.score` uses by default.
+
+    Args:
+        facts: The number of people in each prompt, from 2 to 256.
+        count: The number of prompts, from 1 to 1,000.
+        seed: The seed from which names, colours and questions are drawn.
+
+    Returns:
+        The prompts, each with its answer.
+
+    Example:
+        >>> from jaxattn.pretrained import name_colour_prompts
+        >>> (prompt,) = name_colour_prompts(facts=2, count=1)
+        >>> prompt.text, prompt.answer
+        ('Marco likes red. Michael likes black. Michael likes', ' black')
+    """
     if facts not in range(2, MAX_FACTS + 1) or count not in range(1, MAX_PROMPTS + 1):
         raise InputError(
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
             f"not {facts} and {count}."
         )
-    everyone = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
-    draws, prompts = random.Random(seed), list[Prompt]()
+    names = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
+    generator, prompts = random.Random(seed), list[Prompt]()
     for _ in range(count):
-        liked = {name: draws.choice(_COLOURS) for name in draws.sample(everyone, facts)}
-        asked = draws.choice(list(liked)[1:])  # The first name may be in the fixed prefix.
-        listed = " ".join(f"{name} likes {colour}." for name, colour in liked.items())
-        prompts.append(BuiltInPrompt(f"{listed} {asked} likes", f" {liked[asked]}"))
+        colour_of = {name: generator.choice(_COLOURS) for name in generator.sample(names, facts)}
+        # The first name is never asked for, since it may be in the fixed prefix.
+        query_name = generator.choice(list(colour_of)[1:])
+        sentences = " ".join(f"{name} likes {colour}." for name, colour in colour_of.items())
+        prompts.append(
+            BuiltInPrompt(f"{sentences} {query_name} likes", f" {colour_of[query_name]}")
+        )
     return prompts
 
 
 def read_prompts(path: str | os.PathLike) -> list[Prompt]:
-    """A text file with a prompt on each line, or a .json list or .jsonl lines of prompts.
+    """Read prompts for `jaxattn.score` from a file.
 
-    In JSON, a prompt is a string, or an object with `text` and perhaps `answer`.
+    Args:
+        path: A text file with one prompt on each line, a `.json` file with a list of prompts, or a
+            `.jsonl` file with one on each line. In JSON, a prompt is a string, or an object with
+            `text` and optionally `answer`.
+
+    Returns:
+        The prompts, in the order of the file. Blank lines are skipped.
+
+    Raises:
+        InputError: If the file cannot be read, is over 4 MB, or does not hold 1 to 1,000 prompts.
     """
     path = local_path(path)
     text, kind = read_text(path, _MAX_FILE_BYTES), path.suffix.lower()
@@ -72,10 +109,10 @@ def read_prompts(path: str | os.PathLike) -> list[Prompt]:
         raise InputError(f"{path} is not JSON ({error}). Mend it, or name it .txt.") from None
     if not isinstance(entries, list) or not 1 <= len(entries) <= MAX_PROMPTS:
         raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.")
-    return [_prompt(entry, f"{path}, prompt {n}") for n, entry in enumerate(entries, 1)]
+    return [_prompt_from_entry(entry, f"{path}, prompt {n}") for n, entry in enumerate(entries, 1)]
 
 
-def _prompt(entry: object, where: str) -> Prompt:
+def _prompt_from_entry(entry: object, where: str) -> Prompt:
     match {"text": entry} if isinstance(entry, str) else entry:
         case {"text": str(text), **rest} if rest.keys() <= {"answer"}:
             if isinstance(answer := rest.get("answer"), str | None):
@@ -85,7 +122,7 @@ def _prompt(entry: object, where: str) -> Prompt:
 
 @dataclass(frozen=True)
 class Tokenised:
-    """A prompt's tokens: a fixed prefix, blocks that can swap, and last the query."""
+    """A prompt's tokens: a fixed prefix, then blocks that can be swapped, and last the query."""
 
     ids: tuple[int, ...]
     fixed_prefix: int
@@ -93,7 +130,7 @@ class Tokenised:
     answer: int | None
 
     def block_of_each_token(self) -> list[int]:
-        """-1 for a token that never moves."""
+        """Return the index of each token's block, or -1 for a token that never moves."""
         blocks = np.repeat(np.arange(len(self.block_sizes)), self.block_sizes).tolist()
         return [*[-1] * self.fixed_prefix, *blocks, -1]
 
@@ -101,14 +138,15 @@ class Tokenised:
 def tokenise(
     model: LanguageModel, prompt: Prompt, blocks: BlockRule, fixed_prefix: int, bos: bool
 ) -> Tokenised:
-    quoted = f"The prompt {prompt.text[:40]!r}"
+    """Tokenise a prompt, and cut the tokens between its fixed prefix and its last into blocks."""
+    subject = f"The prompt {prompt.text[:40]!r}"
     if bos and model.bos_token is None:
         raise InputError(f"{model.name} has no bos_token_id. Score it without BOS (--no-bos).")
-    most = min(MAX_TOKENS, model.model.signature.token_shape[0])
-    encoded = _encode(model, prompt.text[: 100 * most])
+    max_tokens = min(MAX_TOKENS, model.model.signature.token_shape[0])
+    encoded = _encode(model, prompt.text[: 100 * max_tokens])
     ids: list[Any] = [model.bos_token, *encoded.ids] if bos else encoded.ids
-    if len(ids) > most or len(prompt.text) > 100 * most:
-        raise InputError(f"{quoted} is over the limit of {most:,} tokens. Shorten it.")
+    if len(ids) > max_tokens or len(prompt.text) > 100 * max_tokens:
+        raise InputError(f"{subject} is over the limit of {max_tokens:,} tokens. Shorten it.")
 
     query = len(ids) - 1
     if blocks == "sentence":
@@ -120,13 +158,13 @@ def tokenise(
     edges = [fixed_prefix, *(start for start in starts if fixed_prefix < start < query), query]
     if len(edges) < 3:
         raise InputError(
-            f"{quoted} is too short: its {len(ids)} tokens leave fewer than two blocks to swap "
+            f"{subject} is too short: its {len(ids)} tokens leave fewer than two blocks to swap "
             f"between the fixed prefix ({fixed_prefix}) and the last. Lengthen it, or use "
             "smaller blocks."
         )
     if len(edges) - 1 > MAX_BLOCKS:
         raise InputError(
-            f"{quoted} has {len(edges) - 1:,} slots to swap, and the limit is {MAX_BLOCKS:,}. "
+            f"{subject} has {len(edges) - 1:,} slots to swap, and the limit is {MAX_BLOCKS:,}. "
             "Use larger blocks, as with --blocks sentence."
         )
     answer = _first_token_of_answer(model, prompt, encoded.ids)

@@ -34,6 +34,8 @@ _svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False
 
 
 class Classifier(NamedTuple):
+    """A linear classifier for each slot of a concept, on vectors from which `mean` is taken."""
+
     mean: Float[Array, " feature"]
     weights: Float[Array, "feature slot label"]
     bias: Float[Array, "slot label"]
@@ -52,9 +54,9 @@ def fit(
     components: int | None,
     penalty: float,
 ) -> Classifier:
-    """Softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
-    wanted = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
-    known = wanted.sum(axis=-1, keepdims=True)
+    """Fit softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
+    targets = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
+    has_label = targets.sum(axis=-1, keepdims=True)
     mean = vectors.mean(axis=0)
     variances, axes = _eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
     # Loud components are scaled down to the median one, or they would drown the rest. No variance
@@ -62,29 +64,34 @@ def fit(
     floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
     basis = (axes * jax.lax.rsqrt(jnp.maximum(variances, floor))[None])[:, -(components or 0) :]
     inputs = (vectors - mean[None]) @ basis
-    absent = jnp.where(wanted.any(axis=0), 0, -1e9)
+    initial_bias = jnp.where(targets.any(axis=0), 0, -1e9)
 
     def step(index: Array, state: tuple) -> tuple:
-        ahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
-        shares = jax.nn.softmax(jnp.tensordot(inputs, ahead[0], 1) + ahead[1][None])
-        errors = (shares * known - wanted) / jnp.maximum(known.sum(axis=0, keepdims=True), 1)
-        weights = ahead[0] - jnp.tensordot(inputs.T, errors, 1)
+        lookahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
+        shares = jax.nn.softmax(jnp.tensordot(inputs, lookahead[0], 1) + lookahead[1][None])
+        errors = shares * has_label - targets
+        errors /= jnp.maximum(has_label.sum(axis=0, keepdims=True), 1)
+        weights = lookahead[0] - jnp.tensordot(inputs.T, errors, 1)
         sparse = jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - penalty, 0)
-        return (sparse, ahead[1] - errors.sum(axis=0)), state[0]
+        return (sparse, lookahead[1] - errors.sum(axis=0)), state[0]
 
-    start = jnp.zeros((basis.shape[1], *absent.shape)), absent
+    start = jnp.zeros((basis.shape[1], *initial_bias.shape)), initial_bias
     (weights, bias), _ = jax.lax.fori_loop(0, _FIT_STEPS, step, (start, start))
     return Classifier(mean, jnp.tensordot(basis, weights, 1), bias)
 
 
-class _Reader(SelectiveProbe):
-    """
+class _ConceptProbe(SelectiveProbe):
+    """A probe that fits a linear classifier of a concept to one position of an activation.
+
     Attributes:
-        concept: One of the task's `concepts`.
-        site: A site without heads, in each layer in turn.
-        at: The role whose last position is read. By default, each example's query.
-        components: Principal components that the classifier may use. By default, all.
-        penalty: On the L1 norm of its weights.
+        concept: The name of the label to classify, which is one of the task's `concepts`.
+        site: The activation to read, which must have no head axis. A name such as `output` is read
+            in each layer in turn, and one such as `layer_1.output` in a single layer.
+        at: The name of one of the task's roles, whose last position is read. If it is not set, each
+            example is read at its query.
+        components: How many of the activation's leading principal components the classifier may
+            use. If it is not set, it may use all.
+        penalty: The strength of the L1 penalty on the classifier's weights.
     """
 
     examples: PositiveInt | None = 2048
@@ -95,12 +102,12 @@ class _Reader(SelectiveProbe):
     penalty: NonNegativeFloat = 1e-4
 
     def _positions(self, task: Task, examples: Example) -> Int[Array, " batch"]:
-        """-1 where an example lacks the role."""
+        """Return the position to read in each example, or -1 where an example lacks the role."""
         length = examples.tokens.shape[1]
         if self.at is None:
             return examples.query_positions()
-        held = role_positions(map_over_examples(task.roles, examples), self.at)
-        return jnp.max(jnp.where(held, jnp.arange(length)[None], -1), axis=1)
+        in_role = role_positions(map_over_examples(task.roles, examples), self.at)
+        return jnp.max(jnp.where(in_role, jnp.arange(length)[None], -1), axis=1)
 
     def _labels(self, task: Task, examples: Example) -> Int[Array, "batch slot"]:
         concepts = map_over_examples(task.concepts, examples)
@@ -111,8 +118,8 @@ class _Reader(SelectiveProbe):
         labels = concepts[self.concept].reshape(len(examples), -1)
         if labels.dtype.kind not in "iu" or len(examples) < 4:
             raise InputError(f"Probe {self.name} needs integer labels, and 4 examples or more.")
-        usable = has_answer(examples) & (self._positions(task, examples) >= 0)
-        return jnp.where(usable[:, None], labels, ABSTAIN)
+        is_usable = has_answer(examples) & (self._positions(task, examples) >= 0)
+        return jnp.where(is_usable[:, None], labels, ABSTAIN)
 
     def _vectors(
         self, model: Model, examples: Example, positions: Int[Array, " batch"]
@@ -123,35 +130,58 @@ class _Reader(SelectiveProbe):
                 raise InputError(f"Probe {self.name} needs a site without heads, such as output.")
             yield layer, site, activations[site][jnp.arange(len(examples)), positions]
 
-    def _fitted(
+    def _fit_and_test(
         self, task: Task, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
     ) -> tuple[Classifier, Float[Array, ""]]:
+        """Fit a classifier on the even-numbered examples, and find its accuracy on the odd ones."""
         classes = max(len(task.vocabulary), len(task.outputs))
         classifier = fit(vectors[::2], labels[::2], classes, self.components, self.penalty)
         accuracy = classifier.accuracy(vectors[1::2], labels[1::2])
         return classifier, jnp.where(labels.max() < classes, accuracy, jnp.nan)
 
 
-class LinearProbe(_Reader):
-    """`probe_accuracy`: how well each layer's activation gives a concept, over all its slots."""
+class LinearProbe(_ConceptProbe):
+    """Measure how well a concept can be read linearly from each layer's activation.
+
+    A classifier is fitted on the even-numbered examples and tested on the odd ones, afresh for each
+    model and layer. It is softmax regression with an L1 penalty, fitted by 300 steps of FISTA.
+    Principal components above the median variance are first scaled down to it.
+
+    The result is `probe_accuracy`, by layer. For a concept that is a vector of labels, it is the
+    mean over all of them. Compare it with step 0, since an untrained model can carry a concept too.
+    """
 
     name = "linear_probe"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         labels, positions = self._labels(task, examples), self._positions(task, examples)
         layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
-        accuracy = jax.lax.map(lambda one: self._fitted(task, one, labels)[1], jnp.stack(vectors))
+        accuracy = jax.lax.map(
+            lambda one: self._fit_and_test(task, one, labels)[1], jnp.stack(vectors)
+        )
         return {"probe_accuracy": Labelled(accuracy, ["layer"], {"layer": layers})}
 
 
-class Subspace(_Reader):
-    """Find the subspace that holds a concept, and swap within it alone: `h + U U^T (h' - h)`.
+class Subspace(_ConceptProbe):
+    """Find the subspace that holds a concept, and test whether the model's answer depends on it.
 
-    `subspace_basis` spans the classifier's leading directions, and `subspace_accuracy` is the
-    classifier's. `subspace_moved`, `random_moved` and `whole_moved` are the shares of answers that
-    become the counterfactual's after a swap within it, within a random one, and of everything.
-    `subspace_point` places each tested example along the basis, and `subspace_label` labels it.
-    If the classifier has fewer than `rank` directions, the rest are zero: see `subspace_rank`.
+    A classifier is fitted in each layer as for `LinearProbe`, and its leading directions make an
+    orthonormal basis U. On the tested examples, the activation h is then replaced by
+    `h + U U^T (h' - h)`, where h' comes from a counterfactual. The results, by layer, are:
+
+    - `subspace_accuracy`: the accuracy of the classifier.
+    - `subspace_basis`: the directions of U.
+    - `subspace_rank`: how many were found. If that is below `rank`, the others are zero.
+    - `subspace_moved`: the share of answers that are the counterfactual's after the swap.
+    - `random_moved` and `whole_moved`: the same share after a swap within one random subspace of
+      equal rank, and after a swap of the whole vector.
+    - `subspace_point`: each tested example's coordinates along the basis. With each one's
+      `subspace_label`, this is what `jaxattn.report.plot_subspace` draws.
+
+    Attributes:
+        rank: The number of the classifier's leading directions that span the subspace.
+        counterfactual: The name of the task's counterfactual from which the swapped values come, or
+            `other_example`, which every task has. If it is not set, it is the task's first.
     """
 
     name = "subspace"
@@ -160,20 +190,23 @@ class Subspace(_Reader):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         labels, positions = self._labels(task, examples), self._positions(task, examples)
-        tested, at = examples[1::2], positions[1::2]
-        changed = counterfactuals_of(task, examples, self.counterfactual)[1::2]
-        mask = jax.nn.one_hot(at, tested.tokens.shape[1], dtype=bool)[..., None]
+        test_examples, test_positions = examples[1::2], positions[1::2]
+        counterfactuals = counterfactuals_of(task, examples, self.counterfactual)[1::2]
+        mask = jax.nn.one_hot(test_positions, test_examples.tokens.shape[1], dtype=bool)[..., None]
 
-        def moved(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
+        def moved_share(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
             edit = Edit(site, new[:, None], mask, basis)
-            logits = model(tested, edits=[edit]).logits[:, -tested.answer.shape[1] :]
-            hits = gives_answer(task, logits, changed.answer, changed)
-            return hits.mean(where=has_answer(changed) & (at >= 0))
+            logits = model(test_examples, edits=[edit]).logits[:, -test_examples.answer.shape[1] :]
+            hits = gives_answer(task, logits, counterfactuals.answer, counterfactuals)
+            return hits.mean(where=has_answer(counterfactuals) & (test_positions >= 0))
 
         rows = {}
-        runs = self._vectors(model, examples, positions), self._vectors(model, changed, at)
+        runs = (
+            self._vectors(model, examples, positions),
+            self._vectors(model, counterfactuals, test_positions),
+        )
         for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
-            classifier, accuracy = self._fitted(task, vectors, labels)
+            classifier, accuracy = self._fit_and_test(task, vectors, labels)
             basis = self._leading_directions(classifier)
             key, is_found = seeded_key(layer), basis.any(axis=0, keepdims=True)
             random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0] * is_found
@@ -182,9 +215,9 @@ class Subspace(_Reader):
                 "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
                 "subspace_rank": is_found.sum(),
                 "subspace_accuracy": accuracy,
-                "subspace_moved": moved(site, new, basis),
-                "random_moved": moved(site, new, random),
-                "whole_moved": moved(site, new, None),
+                "subspace_moved": moved_share(site, new, basis),
+                "random_moved": moved_share(site, new, random),
+                "whole_moved": moved_share(site, new, None),
             }
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
         axes = {
@@ -198,9 +231,9 @@ class Subspace(_Reader):
 
     def _leading_directions(self, classifier: Classifier) -> Float[Array, "feature rank"]:
         # Adding one vector to every class changes no prediction, so it is no part of the concept.
-        present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
-        weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=present)
-        weights = jnp.where(present, weights, 0).reshape(len(weights), -1)
+        is_present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
+        weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=is_present)
+        weights = jnp.where(is_present, weights, 0).reshape(len(weights), -1)
         if self.rank > min(weights.shape):
             raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
         directions, strengths, _ = _svd(weights)

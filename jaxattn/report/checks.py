@@ -1,50 +1,96 @@
 """What the figures ask of their arguments, so that a slip is named before Matplotlib meets it."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import xarray as xr
 from matplotlib.axes import Axes
 
+from jaxattn.analysis.datasets import as_xarray
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError, suggest
 
 Results = TypeVar("Results", xr.Dataset, xr.DataArray)
 
-_WANTED: dict[type, str] = {
+
+class LabelledArray(Protocol):
+    """A probe's `Labelled` array. Importing that class would load JAX, which no figure needs."""
+
+    def to_xarray(self) -> xr.DataArray: ...
+
+
+ProbeResults = Mapping[str, LabelledArray]
+
+_EXPECTED: dict[type, str] = {
     xr.Dataset: "an xarray Dataset, such as run.metrics or what run.replay returns",
-    xr.DataArray: "an xarray DataArray, such as one variable of run.metrics",
+    xr.DataArray: "an xarray DataArray, such as one variable of run.metrics, or a probe's result",
     Timeline: "one member's timeline, such as run.phases()[0]",
     Axes: "one Matplotlib Axes, such as axes[0] after `figure, axes = panels(1, 2)`",
 }
 # Where one of these was selected, the figure is simply that of the one.
 _MAY_BE_SELECTED = ("member", "layer", "head", "plane")
-_MOST_LISTED = 8
+_MAX_LISTED_LABELS = 8
 
 
-def require(value: Any, kind: type, name: str, wanted: str | None = None) -> None:
+def require(value: Any, kind: type, name: str, expected: str | None = None) -> None:
     """Refuse the argument `name` unless it is of this kind."""
     if not isinstance(value, kind):
-        raise InputError(f"{name} must be {wanted or _WANTED[kind]}, not {type(value).__name__}.")
+        raise InputError(
+            f"{name} must be {expected or _EXPECTED[kind]}, not {type(value).__name__}."
+        )
 
 
-def listed_timelines(timelines: Any) -> list[Timeline]:
-    """The timelines as a list. A lone one is refused, though it too can be iterated over."""
+def timeline_list(timelines: Any) -> list[Timeline]:
+    """Return the timelines as a list. A lone one is refused, though it can be iterated over too."""
     is_several = isinstance(timelines, Iterable) and not isinstance(timelines, Timeline)
-    listed: list[Any] = list(timelines) if is_several else [None]
-    if not all(isinstance(one, Timeline) for one in listed):
+    items: list[Any] = list(timelines) if is_several else [None]
+    if not all(isinstance(one, Timeline) for one in items):
         raise InputError("timelines must be a list of timelines, such as run.phases().")
-    return listed
+    return items
 
 
-def variables(results: Any, names: Sequence[str], probe: str) -> xr.Dataset:
-    """These variables of the results, which `probe` records."""
-    require(results, xr.Dataset, "The results")
+def dataset(results: Any) -> xr.Dataset:
+    """Return a dataset as it is, and the results of a probe's direct call as a dataset."""
+    results = as_xarray(results)
+    require(results, xr.Dataset, "The results", "an xarray Dataset, or all that a probe returns")
+    return results
+
+
+def array_of_numbers(values: Any, name: str) -> xr.DataArray:
+    """Return an array of numbers as xarray's. Results with a single variable stand for that one."""
+    values = as_xarray(values)
+    if isinstance(values, xr.Dataset):
+        if len(values) != 1:
+            raise InputError(
+                f"{name} must be one variable of these results, as in results[name]. "
+                + suggest("", map(str, values))
+            )
+        (values,) = values.values()
+    require(values, xr.DataArray, name)
+    if values.dtype.kind in "US":
+        raise InputError(f"{name} must hold numbers, not text. Choose another variable.")
+    return values
+
+
+def require_steps(results: Any) -> None:
+    """Refuse the results of a single model, for a figure that follows training."""
+    results = as_xarray(results)
+    if isinstance(results, xr.Dataset | xr.DataArray) and "step" not in results.dims:
+        raise InputError(
+            "This figure follows training, so it needs results with the axis 'step'. These have "
+            "none, as when a probe is called on one model or one step is selected. Give it "
+            "run.metrics, or what run.replay(probe) returns."
+        )
+
+
+def select_variables(results: Any, names: Sequence[str], probe: str) -> xr.Dataset:
+    """Select these variables of the results, or say that `probe` is what records them."""
+    results = dataset(results)
     for name in names:
         if name not in results:
             raise InputError(
                 f"These results have no '{name}'. For the results of the {probe} probe, use "
-                f"run.replay('{probe}')."
+                f"run.replay('{probe}'), or call that probe on a model."
             )
     return results[list(names)]
 
@@ -62,14 +108,14 @@ def require_label(results: xr.Dataset | xr.DataArray, axis: str, label: Any) -> 
     if not isinstance(label, int | float | str):
         raise InputError(f"The {axis} must be one number, not {type(label).__name__}.")
     if label not in (labels := results[axis].values.tolist()):
-        shown = labels if len(labels) <= _MOST_LISTED else [*labels[:3], "...", labels[-1]]
+        excerpt = labels if len(labels) <= _MAX_LISTED_LABELS else [*labels[:3], "...", labels[-1]]
         raise InputError(
-            f"These results have no {axis} {label!r}. They have: {', '.join(map(str, shown))}."
+            f"These results have no {axis} {label!r}. They have: {', '.join(map(str, excerpt))}."
         )
 
 
 def with_axes(results: Results, *axes: str) -> Results:
-    """The results, which must have these axes and may have more."""
+    """Return the results, which must have these axes and may have more."""
     for axis in axes:
         if axis in _MAY_BE_SELECTED and axis in results.coords and not results[axis].ndim:
             results = results.expand_dims(axis)
@@ -83,20 +129,22 @@ def with_axes(results: Results, *axes: str) -> Results:
 
 
 def only_axes(results: Results, *axes: str) -> Results:
-    """The results over just these axes, in this order. Any other must have a single entry."""
+    """Return the results over just these axes, in this order. Any other must have one entry."""
     results = with_axes(results, *axes)
     others = [dim for dim in results.dims if dim not in axes]
     if several := [str(dim) for dim in others if results.sizes[dim] != 1]:
         choice = ", ".join(f"{dim}=0" for dim in several)
         raise InputError(
             f"This figure shows one {' and one '.join(several)}. Select first, as in "
-            f".isel({choice})."
+            f".isel({choice}). For a probe that was called directly, select from "
+            "jaxattn.as_dataset(results)."
         )
     return results.squeeze(others).transpose(*axes)
 
 
 def one_member(results: Any, member: Any) -> xr.Dataset:
-    """One member's results, at the steps at which it has any."""
+    """Select one member's results through training, at the steps at which it has any."""
+    require_steps(results)
     require(results, xr.Dataset, "The results")
     results = with_axes(results, "member", "step")
     require_label(results, "member", member)
@@ -110,10 +158,3 @@ def require_values(values: xr.DataArray) -> None:
             f"{values.name or 'The array'} is empty or all NaN here, as it is after a member "
             "diverges. Select another member or an earlier step."
         )
-
-
-def require_numbers(values: Any, name: str) -> None:
-    """Refuse anything but an xarray array of numbers."""
-    require(values, xr.DataArray, name)
-    if values.dtype.kind in "US":
-        raise InputError(f"{name} must hold numbers, not text. Choose another variable.")

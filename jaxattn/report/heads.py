@@ -11,15 +11,24 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
-from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepared
+from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepare_axes
 
 _SCORES = ("positional", "symbolic")
 
 
-def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
-    """A dot for each head in the positional-symbolic plane, coloured by layer."""
-    scores = checks.with_axes(checks.variables(scores, _SCORES, "scores"), "layer")
-    ax, heads = prepared(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
+def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = None) -> Figure:
+    """Plot each head as a dot at its positional and symbolic score, coloured by layer.
+
+    Args:
+        scores: Results of the `Scores` probe, called directly or replayed, or of `jaxattn.score`.
+            Every member and step in them gets its dots, so select one of each for a single model.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    scores = checks.with_axes(checks.select_variables(scores, _SCORES, "scores"), "layer")
+    ax, heads = prepare_axes(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -28,11 +37,24 @@ def plot_head_plane(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 
-def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
-    """Each plane's scores against its angle: of one head, or the mean of those not selected out."""
+def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = None) -> Figure:
+    """Plot the scores of each RoPE plane, and its share of the logit, against the plane's angle.
+
+    The lines are means over all the heads in the results. To see one head, select it first.
+
+    Args:
+        scores: Results of the `PlaneScores` probe for one model, or of `jaxattn.score`. They may
+            come from a direct call, or be one member and step of a replay.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
     names = [*_SCORES, "share"]
-    scores = checks.variables(scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores")
-    ax, angles = prepared(ax), checks.only_axes(scores.plane_angle, "plane")
+    scores = checks.select_variables(
+        scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores"
+    )
+    ax, angles = prepare_axes(ax), checks.only_axes(scores.plane_angle, "plane")
     for index, name in enumerate(names):
         values = scores[f"plane_{name}"]
         values = values.mean([dim for dim in values.dims if dim != "plane"])
@@ -44,9 +66,25 @@ def plot_frequencies(scores: xr.Dataset, ax: Axes | None = None) -> Figure:
     return figure_of(ax)
 
 
-def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
-    """The results of `jaxattn.score`, in rows of three: heads, any planes, and any trajectory."""
-    checks.variables(scores, _SCORES, "scores")
+def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> Figure:
+    """Plot all the positional and symbolic scores of a model, in up to three rows of three panels.
+
+    The first row has `plot_head_plane`, and a map of each score by layer and head. If the results
+    have scores by plane, a row of `plot_frequencies` follows: for all heads, the most positional
+    and the most symbolic. If they have steps, those rows show the last step, and a final row shows
+    the heads through training.
+
+    Args:
+        scores: Results of `jaxattn.score`, or of the `Scores` probe, called directly or replayed.
+            For the row of planes, join the direct results of `Scores` and `PlaneScores` with `|`.
+            Of several members, only the first is shown, with a warning.
+        axes: The axes to draw in, three for each row. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    scores = checks.dataset(scores)
+    checks.select_variables(scores, _SCORES, "scores")
     is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
     last = scores = checks.with_axes(scores, "layer", "head")
     if is_trajectory:
@@ -69,7 +107,8 @@ def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
         first, *others = next(rows)
         plot_frequencies(last, first)
         first.set_title("mean of all heads", fontsize="medium")
-        weight = checks.variables(last, ["swappable_attention"], "scores").swappable_attention
+        checks.select_variables(last, ["swappable_attention"], "scores")
+        weight = last.swappable_attention
         checks.require_values(maps.positional)
         lead = checks.only_axes(
             (maps.positional - maps.symbolic) * weight, "layer", "head"
@@ -81,10 +120,10 @@ def plot_scores(scores: xr.Dataset, axes: Any = None) -> Figure:
             ax.get_legend().remove()
             ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
     if is_trajectory:
-        course, (first, *others) = scores[list(_SCORES)], next(rows)
-        plot_head_paths(course, member, first)
+        trajectory, (first, *others) = scores[list(_SCORES)], next(rows)
+        plot_head_paths(trajectory, member, first)
         timeline = Timeline(member=member, settings={}, outcome="pending")
         for name, ax in zip(_SCORES, others, strict=True):
-            plot_head_scores(course, timeline, name, ax)
+            plot_head_scores(trajectory, timeline, name, ax)
             ax.set_xlabel("step")
     return figure_of(first)

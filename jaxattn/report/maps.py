@@ -11,42 +11,66 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.timeline import describe_value
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, figure_of, literal, prepared
+from jaxattn.report.style import colour, escape_math, figure_of, prepare_axes
 
-_MOST_TICKS = 16
+_MAX_TICKS = 16
 
 
 def plot_map(
-    values: xr.DataArray, limits: tuple[float, float] | None = None, ax: Axes | None = None
+    values: xr.DataArray | checks.LabelledArray | checks.ProbeResults,
+    limits: tuple[float, float] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
-    """Rows and columns are the array's two axes, such as layer and head. NaN is grey.
+    """Plot an array with two axes, such as layer and head, as a grid of colours. NaN is grey.
 
-    Colours run between `limits`: by default from 0, or evenly about 0 if a value is negative.
+    Args:
+        values: An xarray array, or one result of a probe that was called directly. If the probe
+            has only one result, all that it returns will do. The first axis gives the rows, and the
+            second the columns.
+        limits: The values at the two ends of the colour scale. By default the scale starts at 0, or
+            lies evenly about 0 if any value is negative.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxattn import Labelled
+        >>> from jaxattn.report import plot_map
+        >>> effect = Labelled(np.array([[0.1, 0.9], [-0.3, 0.0]]), ["layer", "head"])
+        >>> ax = plot_map(effect).axes[0]
+        >>> ax.get_ylabel(), ax.get_xlabel()
+        ('layer', 'head')
     """
-    checks.require_numbers(values, "values")
+    values = checks.array_of_numbers(values, "values")
     if values.ndim != 2:
-        raise InputError(f"plot_map needs two axes, not {values.dims}. Select with .sel first.")
+        raise InputError(
+            f"plot_map needs two axes, not {values.dims}. Select with .sel first, which a probe's "
+            "result has after .to_xarray()."
+        )
     if not values.size:
         checks.require_values(values)
-    ax, cells = prepared(ax), values.values.astype(float)
-    reach = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
-    low, high = (-reach if (cells < 0).any() else 0, reach) if limits is None else _limits(limits)
+    ax, cells = prepare_axes(ax), values.values.astype(float)
+    largest = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
+    default_limits = -largest if (cells < 0).any() else 0, largest
+    low, high = default_limits if limits is None else _parse_limits(limits)
     palette = "RdBu_r" if low < 0 else "viridis"
     ax.set_facecolor("#DDDDDD")
     image = ax.imshow(cells, palette, aspect="auto", interpolation="none", vmin=low, vmax=high)
-    figure_of(ax).colorbar(image, ax=ax, label=literal(values.name or "").replace("_", " "))
+    figure_of(ax).colorbar(image, ax=ax, label=escape_math(values.name or "").replace("_", " "))
     for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
-        labels = [literal(describe_value(label)) for label in values[dim].values.tolist()]
-        shown = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
-        axis.set_ticks(shown, [labels[index].replace("_", " ") for index in shown])
-        axis.set_label_text(literal(dim).replace("_", " "))
+        labels = [escape_math(describe_value(label)) for label in values[dim].values.tolist()]
+        ticks = range(0, len(labels), -(-len(labels) // _MAX_TICKS))
+        axis.set_ticks(ticks, [labels[index].replace("_", " ") for index in ticks])
+        axis.set_label_text(escape_math(dim).replace("_", " "))
     if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 36:
         for label in ax.get_xticklabels():
             label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
     return figure_of(ax)
 
 
-def _limits(limits: Any) -> tuple[float, float | None]:
+def _parse_limits(limits: Any) -> tuple[float, float | None]:
     try:
         low, high = limits
         low, high = float(low), None if high is None else float(high)
@@ -57,32 +81,44 @@ def _limits(limits: Any) -> tuple[float, float | None]:
     return low, high
 
 
-def plot_subspace(found: xr.Dataset, names: Sequence[str], ax: Axes | None = None) -> Figure:
-    """One layer's examples along the first two directions that the `subspace` probe found.
+def plot_subspace(
+    found: xr.Dataset | checks.ProbeResults, names: Sequence[str], ax: Axes | None = None
+) -> Figure:
+    """Plot examples along the first two directions of a subspace, coloured by their labels.
 
-    `names` has the text of each label, such as the task's vocabulary.
+    Args:
+        found: Results of the `Subspace` probe for one layer of one model. They may come from a
+            direct call with a `site` such as `layer_1.output`, or be selected from a replay.
+        names: The text of each label, such as the task's `outputs` or `vocabulary`. It is written
+            at the median of that label's examples.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
-    found = checks.variables(found, ["subspace_point", "subspace_label"], "subspace")
+    found = checks.select_variables(found, ["subspace_point", "subspace_label"], "subspace")
     found = checks.only_axes(found, "example", "direction")
     if found.sizes["direction"] < 2:
         raise InputError("plot_subspace needs two directions. Give the probe a rank of 2 or more.")
     checks.require_values(found.subspace_point)
-    named = (
+    known_labels = (
         names
         if isinstance(names, Mapping)
         else range(len(names) if isinstance(names, Sized) else 0)
     )
-    if unnamed := [n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in named]:
+    if unnamed := [
+        n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in known_labels
+    ]:
         raise InputError(
             f"names has no text for label {int(unnamed[0])}. Give a list with one for each "
             "label, such as run.member_task(0).vocabulary."
         )
-    ax = prepared(ax)
+    ax = prepare_axes(ax)
     for index, (label, group) in enumerate(found.groupby("subspace_label")):
         if label >= 0:
             points = group.subspace_point.transpose("example", "direction").values[:, :2]
             ax.scatter(points[:, 0], points[:, 1], s=6, color=colour(index), alpha=0.45, lw=0)
             x, y = np.median(points, axis=0)
-            ax.text(x, y, literal(names[int(label)]), ha="center", va="center", weight="bold")
+            ax.text(x, y, escape_math(names[int(label)]), ha="center", va="center", weight="bold")
     ax.set(xlabel="direction 0", ylabel="direction 1")
     return figure_of(ax)

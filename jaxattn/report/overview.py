@@ -12,29 +12,41 @@ from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
-from jaxattn.report.style import NotebookFigure, grid, literal
+from jaxattn.report.style import NotebookFigure, escape_math, grid
 from jaxattn.report.transitions import plot_transitions
 
-_MOST_COLUMNS = 6
+_MAX_COLUMNS = 6
 
 
 def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any = None) -> Figure:
-    """A column for each of up to six members, above the transition steps of all of them.
+    """Plot a whole sweep: a column for each of up to six members, above all their transitions.
 
-    `axes` are those of the columns, row by row, and then one more. There are four rows, or one if
-    the run has no scores.
+    A column holds `plot_behaviour`, `plot_head_scores` for each of the two scores, and
+    `plot_head_paths`. If the run has no scores, it holds only the first. Below the columns is
+    `plot_transitions`. Of more than six members, an evenly spread choice is shown, with the first
+    seed of each setting.
+
+    Args:
+        metrics: Results through training, such as `run.metrics`.
+        timelines: The members' timelines, from `run.phases()`.
+        axes: The axes to draw in: those of the columns, row by row, and then one more for the
+            transitions. By default a new figure is made.
+
+    Returns:
+        The figure.
     """
+    checks.require_steps(metrics)
     checks.require(metrics, xr.Dataset, "metrics")
-    if not (timelines := checks.listed_timelines(timelines)):
+    if not (timelines := checks.timeline_list(timelines)):
         raise InputError("plot_overview needs at least one timeline, as in run.phases().")
-    shown = _representatives(timelines)
+    column_members = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
-    shape = 4 if has_scores else 1, len(shown)
+    shape = 4 if has_scores else 1, len(column_members)
     axes, (bottom,) = grid(_new_axes(*shape) if axes is None else axes, *shape, more=1)
 
-    for column, timeline in zip(axes.T, shown, strict=True):
+    for column, timeline in zip(axes.T, column_members, strict=True):
         title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
-        column[0].set_title(literal(title), fontsize="medium")
+        column[0].set_title(escape_math(title), fontsize="medium")
         plot_behaviour(metrics, timeline, column[0])
         if has_scores:
             plot_head_scores(metrics, timeline, "positional", column[1])
@@ -53,12 +65,12 @@ def _new_axes(rows: int, columns: int) -> list[Any]:
 
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
-    """The first seed of each condition, evenly thinned, if there are too many members to show."""
-    if len(timelines) <= _MOST_COLUMNS:
+    """Choose up to six members to show: the first seed of each condition, evenly thinned."""
+    if len(timelines) <= _MAX_COLUMNS:
         return timelines
     firsts = [members[0] for _, members in by_condition(timelines)]
     pool = firsts if len(firsts) > 1 else timelines
-    picks = np.linspace(0, len(pool) - 1, min(len(pool), _MOST_COLUMNS)).round().astype(int)
+    picks = np.linspace(0, len(pool) - 1, min(len(pool), _MAX_COLUMNS)).round().astype(int)
     return [pool[pick] for pick in picks]
 
 

@@ -15,7 +15,11 @@ from jaxattn.tasks.digits import DigitTask, Fields, Size
 
 
 class Parity(DigitTask):
-    """`^111=101`: the running sum, modulo the base."""
+    """Write the running sum of the digits modulo the base, as in `^111=101`.
+
+    Each answer digit follows from one digit of the prompt and the answer digit before it. The
+    format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "parity"
     base: int = Field(default=2, ge=2, le=36)
@@ -23,15 +27,20 @@ class Parity(DigitTask):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return jnp.cumsum(fields["a"]) % self.base
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         return {"digit": ("a", [k]), "sum so far": ("c", [k - 1])}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == w, i == j]
 
 
 class ParityControl(Parity):
-    """`^111=1`: parity without the steps, which needs a new operator at each scale."""
+    """Write only the sum of all the digits modulo the base, as in `^111=1`.
+
+    This is `Parity` without its intermediate steps. The one answer digit has more operands at each
+    larger scale, so it is the control on which no position encoding should generalise to longer
+    inputs. The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "parity_control"
 
@@ -41,18 +50,22 @@ class ParityControl(Parity):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return super()._solve(fields, n, w)[-1:]
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
         return {"digit": ("a", range(w))}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [(j >= 1) & (j <= w)]
 
 
 class _LowDigitFirst(DigitTask):
+    """Arithmetic whose carries run from left to right, and whose answer may be a digit longer."""
+
     def _answer_length(self, n: Size, w: Size) -> Size:
         return n + 1 if self.form == "hinted" else w
 
-    def _carried(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
+    def _propagate_carries(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
+        """Turn each column's total into a digit, carrying the excess into the next column."""
+
         def column(carry: Array, total: Array) -> tuple[Array, Array]:
             return divmod(carry + total, self.base)
 
@@ -60,43 +73,57 @@ class _LowDigitFirst(DigitTask):
 
 
 class Addition(_LowDigitFirst):
-    """`^677+979=5571`, with the low digit first."""
+    """Add two numbers that are written with the low digit first, as in `^677+979=5571`.
+
+    That example is 776 + 979 = 1755. The format and the settings are those of the base class,
+    `DigitTask`.
+    """
 
     name = "addition"
     prompt = "^a+b="
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._carried(fields["a"] + fields["b"])
+        return self._propagate_carries(fields["a"] + fields["b"])
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        before = {f"{field} before": (field, [k - 1]) for field in "abc"}
-        return {"a": ("a", [k]), "b": ("b", [k]), **before}
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        previous_column = {f"{field} before": (field, [k - 1]) for field in "abc"}
+        return {"a": ("a", [k]), "b": ("b", [k]), **previous_column}
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == distance for distance in (2 * w + 1, w, 2 * w + 2, w + 1, 0)]
 
 
 class _ByOneDigit(DigitTask):
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        before = {f"{field} before": (field, [k - 1]) for field in "ac"}
-        return {"m": ("m", [0]), "a": ("a", [k]), **before}
+    """Arithmetic on a number and a single digit m."""
+
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        previous_column = {f"{field} before": (field, [k - 1]) for field in "ac"}
+        return {"m": ("m", [0]), "a": ("a", [k]), **previous_column}
 
 
 class Multiplication(_LowDigitFirst, _ByOneDigit):
-    """`^8*677=8026`, by one digit other than 0, with the low digit first."""
+    """Multiply a number by one digit other than 0, low digit first, as in `^8*677=8026`.
+
+    That example is 8 * 776 = 6208. The format and the settings are those of the base class,
+    `DigitTask`.
+    """
 
     name = "multiplication"
     prompt = "^m*a="
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._carried(fields["m"] * fields["a"])
+        return self._propagate_carries(fields["m"] * fields["a"])
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1, i - j == w, i - j == w + 1, i == j]
 
 
 class Division(_ByOneDigit):
-    """`^677/9=075`, by one digit other than 0, with the high digit first and padding in front."""
+    """Divide a number by one digit other than 0, high digit first, as in `^677/9=075`.
+
+    The remainder is dropped. In the aligned form, the zeros that pad a number go in front of it.
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "division"
     prompt = "^a/m="
@@ -110,5 +137,5 @@ class Division(_ByOneDigit):
 
         return jax.lax.scan(column, jnp.array(0), fields["a"])[1]
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == w + 2, i - j == w + 2, i - j == w + 3, i == j]

@@ -16,7 +16,37 @@ from jaxattn.tasks.contract import Task
 
 
 def check_task(task: Task, examples: int = 512) -> None:
-    """Raise an `InputError` that says how `task` breaks the contract, if it does."""
+    """Check that a task keeps the contract of `Task`, without training on it.
+
+    It draws training and evaluation examples, and checks that they depend on the key and on nothing
+    else, that their shapes are right, and that tokens, answers, strata and relation labels are in
+    range. It also checks that the heuristics do not solve every example, and that `loss` and
+    `matches` give a value for each answer position.
+
+    Args:
+        task: An instance of the task, as in `MyTask()`.
+        examples: How many examples of each kind to draw.
+
+    Raises:
+        InputError: Describing the first fault that is found.
+
+    Example:
+        >>> import jax
+        >>> from jaxattn import Example, InputError, Task, check_task
+        >>> class Sum(Task):
+        ...     @property
+        ...     def vocabulary(self):
+        ...         return ["0", "1"]
+        ...
+        ...     def sample(self, key):
+        ...         bits = jax.random.bernoulli(key, shape=(2,)).astype(int)
+        ...         return Example(tokens=bits, answer=bits.sum())
+        >>> try:
+        ...     check_task(Sum())
+        ... except InputError as error:
+        ...     print(str(error).rpartition(": ")[2])
+        answer 2 is outside the outputs, 0 to 1.
+    """
     if not isinstance(task, Task):
         raise InputError(f"check_task needs a task, as in MyTask(), not {task!r:.80}.")
     if not isinstance(examples, int) or examples < 1:
@@ -27,8 +57,8 @@ def check_task(task: Task, examples: int = 512) -> None:
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
         return jax.device_get(sample(seeded_key(0)))
 
-    training, again, held_out = draw(False), draw(False), draw(True)
-    if not jax.tree.all(jax.tree.map(np.array_equal, training, again)):
+    training, training_again, held_out = draw(False), draw(False), draw(True)
+    if not jax.tree.all(jax.tree.map(np.array_equal, training, training_again)):
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
     check_examples(task, training, held_out=False)
     check_examples(task, held_out)
@@ -40,7 +70,7 @@ def check_task(task: Task, examples: int = 512) -> None:
 
 
 def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Array:
-    """A task's `loss` or `matches`. Any other shape would broadcast into a wrong figure."""
+    """Call a task's `loss` or `matches`, and refuse a result that would broadcast wrongly."""
     result = method(logits, answer)
     if jnp.shape(result) != answer.shape:
         raise InputError(
@@ -51,27 +81,27 @@ def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Ar
 
 
 def check_examples(task: Task, examples: Example, held_out: bool = True) -> None:
-    """The checks that need only a batch. Every run applies them to its evaluation set."""
+    """Make the checks that need only a batch. Every run applies them to its evaluation set."""
     for problem in chain(
-        _problems(task, examples), _bad_strata(task, examples) if held_out else ()
+        _example_problems(task, examples), _strata_problems(task, examples) if held_out else ()
     ):
         raise InputError(f"Task {task.name}: {problem}.")
 
 
 def check_heuristics(task: Task, examples: Example) -> None:
-    """Phases need examples that no heuristic gets right."""
-    ignored = ~np.asarray(examples.mask)
-    solved = [
-        ((one == examples.answer) | ignored).all(axis=1) for one in examples.heuristics.values()
+    """Require some examples that no heuristic gets right, since phases are judged on those."""
+    is_ignored = ~np.asarray(examples.mask)
+    is_solved_by = [
+        ((one == examples.answer) | is_ignored).all(axis=1) for one in examples.heuristics.values()
     ]
-    if np.any(solved, axis=0).all():
+    if np.any(is_solved_by, axis=0).all():
         raise InputError(
             f"Task {task.name}: its heuristics get every example right, so no model can be told "
             "from them. Make the task harder, or drop a heuristic."
         )
 
 
-def _problems(task: Task, examples: Example) -> Iterator[str]:
+def _example_problems(task: Task, examples: Example) -> Iterator[str]:
     tokens, answer, mask = examples.tokens, examples.answer, np.asarray(examples.mask)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (2, 3):
         yield "tokens must be integers of shape (length,) or (length, parts)"
@@ -82,22 +112,24 @@ def _problems(task: Task, examples: Example) -> Iterator[str]:
             f"{unanswered} of {len(tokens)} examples have no answer, so the sampler cannot make "
             "what its settings ask for. Ask for less depth, or allow longer examples"
         )
-    yield from _outside("token", tokens, len(task.vocabulary), "vocabulary")
+    yield from _range_problems("token", tokens, len(task.vocabulary), "vocabulary")
     if answer.dtype.kind in "iu":
-        yield from _outside("answer", answer, len(task.outputs), "outputs")
+        yield from _range_problems("answer", answer, len(task.outputs), "outputs")
         for name, guess in examples.heuristics.items():
-            given = guess[mask & (guess != ABSTAIN)]
-            yield from _outside(f"heuristic {name}'s answer", given, len(task.outputs), "outputs")
+            guesses = guess[mask & (guess != ABSTAIN)]
+            yield from _range_problems(
+                f"heuristic {name}'s answer", guesses, len(task.outputs), "outputs"
+            )
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
     if relation := task.relation:
-        at = jnp.arange(tokens.shape[1])
+        positions = jnp.arange(tokens.shape[1])
         scale = None if examples.scale is None else jnp.unique(examples.scale)
-        if relation(Pairs.of(at, at, scale)).max() >= relation.count:
+        if relation(Pairs.of(positions, positions, scale)).max() >= relation.count:
             yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
 
 
-def _bad_strata(task: Task, examples: Example) -> Iterator[str]:
+def _strata_problems(task: Task, examples: Example) -> Iterator[str]:
     if set(examples.strata) != set(task.strata):
         yield f"examples have strata {list(examples.strata)} but `strata` has {list(task.strata)}"
     for name, values in examples.strata.items():
@@ -105,6 +137,8 @@ def _bad_strata(task: Task, examples: Example) -> Iterator[str]:
             yield f"stratum {name} must be a scalar from {list(task.strata[name])}"
 
 
-def _outside(what: str, values: np.ndarray | jax.Array, size: int, of: str) -> Iterator[str]:
+def _range_problems(
+    what: str, values: np.ndarray | jax.Array, size: int, range_name: str
+) -> Iterator[str]:
     if (outside := values[(values < 0) | (values >= size)]).size:
-        yield f"{what} {outside[0]} is outside the {of}, 0 to {size - 1}"
+        yield f"{what} {outside[0]} is outside the {range_name}, 0 to {size - 1}"

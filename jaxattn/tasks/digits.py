@@ -1,7 +1,8 @@
 """What the tasks on strings of digits share. After Chen et al. (2510.04130), with our formats.
 
-A prompt such as `^a+b=` has marks, fields `a` and `b`, and perhaps a lone digit `m`. The field `c`
-of the answer follows it, and the query at each position predicts the next token.
+A prompt such as `^a+b=` consists of marks, the fields `a` and `b`, and perhaps a lone digit `m`.
+The answer is the field `c`, which follows it. Throughout, n is an example's scale, w the width of a
+field, k a place in the answer, i a query's position and j a key's.
 """
 
 import string
@@ -30,12 +31,24 @@ Fields = dict[str, Int[Array, " _"]]
 
 
 class DigitTask(Task):
-    """
+    """The base of the tasks on strings of digits, which test generalisation to longer inputs.
+
+    An example is a prompt and its answer, such as `^677+979=5571`, with one token for each
+    character. From the `=` on, each position must predict the next token, given the right tokens so
+    far. An example's scale is the number of digits in each string of its prompt. The tasks are
+    after Chen et al. (arXiv 2510.04130), with our own formats.
+
     Attributes:
-        scale: Training examples have from 1 to this many digits, all equally likely.
-        test_scales: Those of the evaluation examples.
-        form: `hinted` fields are as wide as the scale, which encodings may read. `aligned` ones are
-            padded to `width`, and there is no hint.
+        scale: Training examples have from 1 to this many digits, and all those scales are equally
+            likely.
+        test_scales: The numbers of digits in the evaluation examples. Accuracy is recorded for each
+            of them.
+        base: The base of the digits, from 2 to 36.
+        form: In the `hinted` form, each number is as wide as the example's scale, and encodings may
+            read that scale. In the `aligned` form, each number is padded to `width`, and there is
+            no such hint.
+        width: The width to which each number is padded in the `aligned` form, which must exceed
+            every scale. It has no effect in the `hinted` form.
     """
 
     prompt: ClassVar[str] = "^a="
@@ -62,15 +75,15 @@ class DigitTask(Task):
 
     @abstractmethod
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        """The answer at scale n and field width w. Arrays have spare places at the end."""
+        """Compute the answer's digits at scale n and width w. Arrays end in spare places."""
 
     @abstractmethod
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        """The operands of answer digit k: by role, a field and places in it."""
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        """Return the operands of answer digit k: for each role, a field and places within it."""
 
     @abstractmethod
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
-        """The ideal relation: the first condition that holds gives the label 1, 2, ..."""
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+        """Return the ideal relation's conditions. The first that holds gives label 1, 2, ..."""
 
     def _answer_length(self, n: Size, w: Size) -> Size:
         return w
@@ -80,25 +93,30 @@ class DigitTask(Task):
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The digits of the base, then the blank `_` and the marks `^=+*/`."""
         return [*(string.digits + string.ascii_lowercase)[: self.base], *_MARKS]
 
     @property
     def outputs(self) -> Sequence[str]:
+        """The digits of the base, and the blank `_` if answers are padded with it."""
         return self.vocabulary[: self.base + (self.form == "aligned" and self.padding == "_")]
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
+        """The one stratum, `scale`, whose values are the `test_scales`."""
         return {"scale": sorted(self.test_scales)}
 
     @property
     def relation(self) -> Relation:
+        """The ideal relation, with a label for each operand of an answer digit and 0 elsewhere."""
+
         def label(i: Any, j: Any, w: Size) -> Any:
             labels = 0
-            for number, holds in reversed(list(enumerate(self._conditions(i, j, w), 1))):
+            for number, holds in reversed(list(enumerate(self._label_conditions(i, j, w), 1))):
                 labels = labels * (1 - holds) + number * holds
-            return labels * (i >= self._starts(w)["="])
+            return labels * (i >= self._part_starts(w)["="])
 
-        count = 1 + len(self._conditions(0, 0, 1))
+        count = 1 + len(self._label_conditions(0, 0, 1))
         return Relation(
             label if self.form == "hinted" else lambda i, j: label(i, j, self.width), count
         )
@@ -106,20 +124,20 @@ class DigitTask(Task):
     def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
         if self.form == "aligned" and scale >= self.width:
             raise InputError(f"Scale {scale} needs task.width={scale + 1} or more.")
-        starts, w = self._starts(self._width(scale)), self._width(scale)
+        starts, w = self._part_starts(self._field_width(scale)), self._field_width(scale)
         return {
             starts["="] + k: {
                 role: [starts[field] + place for place in places]
-                for role, (field, places) in self._reads(k, scale, w).items()
+                for role, (field, places) in self._operand_places(k, scale, w).items()
             }
             for k in range(self._answer_length(scale, w))
         }
 
     def sample(self, key: PRNGKeyArray) -> Example:
-        return self._sample(key, range(1, self.scale + 1), stratified=False)
+        return self._sample(key, range(1, self.scale + 1), with_strata=False)
 
     def sample_held_out(self, key: PRNGKeyArray) -> Example:
-        return self._sample(key, sorted(self.test_scales), stratified=True)
+        return self._sample(key, sorted(self.test_scales), with_strata=True)
 
     def describe(self, example: Example) -> str:
         vocabulary = np.array(self.vocabulary)
@@ -127,35 +145,47 @@ class DigitTask(Task):
         return f"{prompt}= -> {''.join(vocabulary[example.answer[example.mask]])}"
 
     def parse(self, text: str) -> Example:
-        """A prompt and any first digits of its answer, as in `^672=6`."""
-        typed = "".join(text.partition("->")[0].split())
-        tokens, equals = super().parse(" ".join(typed)).tokens, typed.find("=")
+        """Read a prompt, and any first digits of its answer.
+
+        Args:
+            text: Characters such as `^672=` or `^672=6`. Spaces, and anything from `->` on, are
+                ignored.
+
+        Returns:
+            One example, whose answer is `ABSTAIN`. In the hinted form it has its `scale`.
+
+        Raises:
+            InputError: If the text does not have the form of this task's prompts.
+        """
+        characters = "".join(text.partition("->")[0].split())
+        tokens, equals = super().parse(" ".join(characters)).tokens, characters.find("=")
         widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
         for w in widths:
-            starts = self._starts(w)
+            starts = self._part_starts(w)
             marks = {at: mark for mark, at in starts.items() if mark in _MARKS}
-            if starts["="] == equals and all(typed[at] == mark for at, mark in marks.items()):
-                return Example(tokens, jnp.array([ABSTAIN]), scale=self._hint(jnp.array(w)))
+            if starts["="] == equals and all(characters[at] == mark for at, mark in marks.items()):
+                return Example(tokens, jnp.array([ABSTAIN]), scale=self._scale_hint(jnp.array(w)))
         raise InputError(f"Type a prompt of the form {self.prompt}, as in the run's examples.")
 
-    def _width(self, n: Size) -> Size:
+    def _field_width(self, n: Size) -> Size:
         return n if self.form == "hinted" else self.width
 
-    def _hint(self, n: Array) -> Array | None:
+    def _scale_hint(self, n: Array) -> Array | None:
         return n if self.form == "hinted" else None
 
-    def _starts(self, w: Size) -> dict[str, Size]:
-        starts, at = {}, 0
+    def _part_starts(self, w: Size) -> dict[str, Size]:
+        """Return the position at which each mark and field begins, for fields of width w."""
+        starts, position = {}, 0
         for part in self.prompt + "c":
-            starts[part], at = at, at + (w if part in "ab" else 1)
+            starts[part], position = position, position + (w if part in "ab" else 1)
         return starts
 
-    def _sample(self, key: PRNGKeyArray, scales: Sequence[int], stratified: bool) -> Example:
-        """Shorter examples are followed by blanks, which causal attention never sees."""
-        widest, token = self._width(scales[-1]), self.vocabulary.index
-        noise, places = jax.random.uniform(key, (3, widest + 1)), jnp.arange(widest + 1)
+    def _sample(self, key: PRNGKeyArray, scales: Sequence[int], with_strata: bool) -> Example:
+        """Draw an example at one of the scales, padded with blanks to the length of the largest."""
+        max_width, token = self._field_width(scales[-1]), self.vocabulary.index
+        noise, places = jax.random.uniform(key, (3, max_width + 1)), jnp.arange(max_width + 1)
         n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]
-        w = self._width(n)
+        w = self._field_width(n)
         a, b = (
             jnp.where(
                 self._is_digit(places, n, w), uniform_index(self.base, row), token(self.padding)
@@ -165,18 +195,21 @@ class DigitTask(Task):
         fields = {"a": a, "b": b, "m": 1 + uniform_index(self.base - 1, noise[2, 1:2])}
         fields["c"] = self._solve(fields, n, w)
 
-        length = self._starts(widest)["c"] + self._answer_length(scales[-1], widest)
-        at, starts = jnp.arange(length), self._starts(w)
-        text = jnp.zeros_like(at)
+        length = self._part_starts(max_width)["c"] + self._answer_length(scales[-1], max_width)
+        positions, starts = jnp.arange(length), self._part_starts(w)
+        text = jnp.zeros_like(positions)
         for part, start in starts.items():
-            content = fields[part].take(at - start, mode="clip") if part in fields else token(part)
-            text = jnp.where(at >= start, content, text)
-        ended = at >= starts["c"] + self._answer_length(n, w)
-        is_answer, first = (at >= starts["c"]) & ~ended, self._starts(self._width(scales[0]))["c"]
+            content = (
+                fields[part].take(positions - start, mode="clip") if part in fields else token(part)
+            )
+            text = jnp.where(positions >= start, content, text)
+        is_padding = positions >= starts["c"] + self._answer_length(n, w)
+        is_answer = (positions >= starts["c"]) & ~is_padding
+        first_answer = self._part_starts(self._field_width(scales[0]))["c"]
         return Example(
-            tokens=jnp.where(ended, token("_"), text)[:-1],
-            answer=(text * is_answer)[first:],
-            mask=is_answer[first:],
-            scale=self._hint(n),
-            strata={"scale": n} if stratified else {},
+            tokens=jnp.where(is_padding, token("_"), text)[:-1],
+            answer=(text * is_answer)[first_answer:],
+            mask=is_answer[first_answer:],
+            scale=self._scale_hint(n),
+            strata={"scale": n} if with_strata else {},
         )

@@ -10,53 +10,71 @@ from jaxattn.tasks.digits import DigitTask, Fields, Size
 
 
 class _Rearrangement(DigitTask):
+    """A task in which each digit of the answer is a copy of one digit of the prompt."""
+
     padding = "_"
 
-    def _source(self, k: Any, w: Size) -> Any:
-        """The place in the prompt's field from which answer digit k comes."""
+    def _source_place(self, k: Any, w: Size) -> Any:
+        """Return the place in the prompt's field from which answer digit k is copied."""
         return k
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return fields["a"].take(self._source(jnp.arange(len(fields["a"])), w), mode="clip")
+        return fields["a"].take(self._source_place(jnp.arange(len(fields["a"])), w), mode="clip")
 
-    def _reads(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        return {"source": ("a", [self._source(k, w)])}
+    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+        return {"source": ("a", [self._source_place(k, w)])}
 
 
 class Copy(_Rearrangement):
-    """`^672=672`"""
+    """Repeat a string of digits, as in `^672=672`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "copy"
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == w]
 
 
 class Reverse(_Rearrangement):
-    """`^672=276`"""
+    """Write a string of digits backwards, as in `^672=276`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "reverse"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return w - 1 - k
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i + j == 2 * w + 1]
 
 
 class Shift(_Rearrangement):
-    """`^672=726`"""
+    """Move the first digit of a string to its end, as in `^672=726`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "shift"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return (k + 1) % w
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1 + (i - w) % w]
 
 
 class _Select(_Rearrangement):
+    """A task whose answer is a single digit of the prompt.
+
+    Attributes:
+        form: The selection tasks have only the `hinted` form, in which the string is as wide as the
+            example's scale and encodings may read that scale.
+    """
+
     form: Literal["hinted"] = "hinted"
 
     def _answer_length(self, n: Size, w: Size) -> Size:
@@ -64,33 +82,43 @@ class _Select(_Rearrangement):
 
 
 class SelectFirst(_Select):
-    """`^672=6`"""
+    """Answer with the first digit of a string, as in `^672=6`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "select_first"
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1]
 
 
 class SelectMiddle(_Select):
-    """`^672=7`, or the earlier of two middle digits."""
+    """Answer with the middle digit of a string, as in `^672=7`.
+
+    Of two middle digits, the earlier is the answer. The format and the settings are those of the
+    base class, `DigitTask`.
+    """
 
     name = "select_middle"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return k + (w - 1) // 2
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == i // 2]
 
 
 class SelectLast(_Select):
-    """`^672=2`"""
+    """Answer with the last digit of a string, as in `^672=2`.
+
+    The format and the settings are those of the base class, `DigitTask`.
+    """
 
     name = "select_last"
 
-    def _source(self, k: Any, w: Size) -> Any:
+    def _source_place(self, k: Any, w: Size) -> Any:
         return k + w - 1
 
-    def _conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
+    def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == 1]

@@ -25,7 +25,7 @@ def plane_logits(
     key_phases: Float[Array, "batch length"],
     angle: float,
 ) -> Float[Array, "batch 1 length length"]:
-    """`cos(query_phase - key_phase + (n - j) angle)`, for the query at n and the key at j."""
+    """Compute `cos(query_phase - key_phase + (n - j) angle)` for each query n and key j."""
     length = query_phases.shape[1]
     rope, geometry = RoPE(angles=(angle,)), Geometry(2, 1, 2, length)
     queries, keys = (
@@ -37,9 +37,10 @@ def plane_logits(
     return jnp.einsum("bqhf,bkhf->bhqk", queries, keys)
 
 
-def _attended(
+def _sharp_attention(
     logits: Float[Array, "batch 1 length length"], values: Float[Array, "batch length kind"]
 ) -> Float[Array, "batch length kind"]:
+    """Average the values under causal attention that is sharp enough to pick the top key."""
     causal = jnp.tri(values.shape[1], dtype=bool)[None]
     return jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal) @ values
 
@@ -47,9 +48,9 @@ def _attended(
 def _require_batch(tokens: Any, *parts: int) -> None:
     shape = tokens.shape if isinstance(tokens, jax.Array | np.ndarray) else None
     if shape is None or len(shape) < 2 or shape[2:] != parts or not shape[1]:
-        wanted = ", ".join(map(str, ("batch", "length", *parts)))
+        axes = ", ".join(map(str, ("batch", "length", *parts)))
         raise InputError(
-            f"tokens must be an array of shape ({wanted}), such as task.batch(key, 8).tokens, "
+            f"tokens must be an array of shape ({axes}), such as task.batch(key, 8).tokens, "
             f"not {type(tokens).__name__ if shape is None else shape}."
         )
 
@@ -57,7 +58,22 @@ def _require_batch(tokens: Any, *parts: int) -> None:
 def solve_number(
     task: Number, tokens: Int[Array, "batch length"], angle: float = INDEX_ANGLE
 ) -> Int[Array, " batch"]:
-    """Rounds of Index: an offset k becomes the token k back, if that is a letter."""
+    """Solve the Number task with the positional mechanism of Urrutia et al. (arXiv 2605.31558).
+
+    There is one round of sharp attention in a single RoPE plane for each of `task.hops`. An offset
+    k at position n gives the key at j the logit `cos((n - j - k) angle)`, and so attends k places
+    back. If it finds a letter there, it becomes that letter. Each round ends by rounding to a
+    token, which no transformer layer does, so this is a function and not a `Model`.
+
+    Args:
+        task: The `Number` task from which the tokens come.
+        tokens: A batch of inputs, such as `task.batch(key, 8).tokens`.
+        angle: The plane's angle, in radians per token.
+
+    Returns:
+        The token that each example's query has become. If that is a letter, it is also the index of
+        the answer in `task.outputs`.
+    """
     require_task(task, Number)
     _require_batch(tokens)
     require_angle(angle)
@@ -66,25 +82,43 @@ def solve_number(
         offsets = jnp.maximum(tokens - task.letters + 1, 0)
         logits = plane_logits(-angle * offsets, jnp.zeros(tokens.shape), angle)
         letters = jax.nn.one_hot(jnp.where(offsets == 0, tokens, -1), kinds)
-        tokens = jnp.argmax(jax.nn.one_hot(tokens, kinds) + 2 * _attended(logits, letters), axis=-1)
+        residual = jax.nn.one_hot(tokens, kinds) + 2 * _sharp_attention(logits, letters)
+        tokens = jnp.argmax(residual, axis=-1)
     return tokens[:, -1]
 
 
 def solve_letter(
     task: Letter, tokens: Int[Array, "batch length 2"], angle: float = RETRIEVAL_ANGLE
 ) -> Int[Array, " batch"]:
-    """Rounds of Retrieval: a pair (x, y) becomes the earlier token whose left letter is y."""
+    """Solve the Letter task with the symbolic mechanism of Urrutia et al. (arXiv 2605.31558).
+
+    There is one round of sharp attention in a single RoPE plane for each of `task.hops`. The
+    letters lie w = 2 pi / letters apart on a circle. A pointer to the letter c at position n gives
+    the key at j the logit `cos((left_j - c) w + (n - j) angle)`, and so attends to the token whose
+    left letter is c. It then becomes that token. Each round ends by rounding to a token, which no
+    transformer layer does, so this is a function and not a `Model`.
+
+    Args:
+        task: The `Letter` task from which the tokens come.
+        tokens: A batch of inputs, such as `task.batch(key, 8).tokens`.
+        angle: The plane's angle in radians per token, from 0 to below w / (2 length).
+
+    Returns:
+        Each example's answer as an index into `task.outputs`, or -1 if no target was reached.
+    """
     require_task(task, Letter)
     _require_batch(tokens, 2)
     require_angle(angle)
     spacing, rights = 2 * np.pi / task.letters, task.letters + task.integers
-    most = spacing / (2 * tokens.shape[1])
-    if not 0 <= angle < most:
-        raise InputError(f"At this length the mechanism needs an angle from 0 to below {most:.3g}.")
+    max_angle = spacing / (2 * tokens.shape[1])
+    if not 0 <= angle < max_angle:
+        raise InputError(
+            f"At this length the mechanism needs an angle from 0 to below {max_angle:.3g}."
+        )
     left, right = tokens[..., 0], tokens[..., 1] - task.letters
     for _ in range(task.hops):
-        sought = jnp.where(right < task.letters, right, left)
-        logits = plane_logits(-spacing * sought, -spacing * left, angle)
-        whole = jax.nn.one_hot(left * rights + right, task.letters * rights)
-        left, right = jnp.divmod(jnp.argmax(_attended(logits, whole), axis=-1), rights)
+        query_letter = jnp.where(right < task.letters, right, left)
+        logits = plane_logits(-spacing * query_letter, -spacing * left, angle)
+        values = jax.nn.one_hot(left * rights + right, task.letters * rights)
+        left, right = jnp.divmod(jnp.argmax(_sharp_attention(logits, values), axis=-1), rights)
     return jnp.where(right >= task.letters, left * task.integers + right - task.letters, -1)[:, -1]
