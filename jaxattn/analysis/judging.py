@@ -1,4 +1,4 @@
-"""Each member's timeline: the stored one where it still holds, and else one that is tracked anew."""
+"""Each member's timeline: the stored one where it still holds, or else a new one."""
 
 import warnings
 from collections.abc import Callable, Mapping

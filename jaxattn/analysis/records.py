@@ -79,7 +79,7 @@ class Records:
     def steps_by_group(
         self, steps: Iterable[int] | None, members: Sequence[int]
     ) -> dict[int, list[int]]:
-        """Those of the steps, or of the evaluation steps, that each group of the members has saved."""
+        """For each group of the members, those `steps` (or evaluation steps) that it has saved."""
         groups = self.by_group(members)
         asked = None if steps is None else self.steps(steps, groups)
         reached = {group: self.reached([group]) for group in groups}

@@ -47,7 +47,7 @@ class PureHead(_Result):
 
 
 class Timeline(_Result):
-    """What became of one member: its phases, and when its heads turned pure. `run.phases()` gives it.
+    """What became of one member: its phases, and when its heads turned pure.
 
     Attributes:
         member: The member's id in its run.

@@ -69,7 +69,7 @@ def _one_for_each_compilation(groups: list[Group]) -> list[Group]:
 
 
 def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
-    """Compile what is to be trained, side by side with drawing the evaluation sets that it needs."""
+    """Compile what is to be trained, and meanwhile draw the evaluation sets that it needs."""
     examples, in_training = {}, {group.examples_index for group in plan.unfinished}
 
     def draw(index: int, group: Group, device: Any) -> None:

@@ -51,7 +51,7 @@ def open_planned(plan: Plan) -> Run:
 
 
 class Run:
-    """A stored sweep: its settings, its measurements, and the weights of every member at every step.
+    """A stored sweep: its settings, its measurements, and every member's weights at every step.
 
     `train` and `open_run` give one. A *member* is one model of the sweep, known by its place in
     `members`. Where a method takes a `member`, it may be left out if there is only one.
@@ -171,7 +171,7 @@ class Run:
         Args:
             step: The number of updates so far.
             member: The member's id.
-            overrides: Settings to run the same weights under, such as `{"model.position.base": 10}`.
+            overrides: Settings to run the same weights under, such as another RoPE base.
             exact: As in `params`.
 
         Returns:
@@ -194,8 +194,8 @@ class Run:
         Args:
             step: The number of updates so far.
             member: The member's id.
-            path: A new name. One that ends in `.safetensors` or `.npz` gets that format, with dotted
-                names. Any other becomes the folder of an ordinary Orbax checkpoint.
+            path: A new name. One that ends in `.safetensors` or `.npz` gets that format, with
+                dotted names. Any other becomes the folder of an ordinary Orbax checkpoint.
             exact: As in `params`.
 
         Returns:
@@ -320,7 +320,7 @@ class Run:
 
         Args:
             step: The step to start from.
-            overrides: The settings to change. A sweep among them gives each parent several children.
+            overrides: The settings to change. A sweep gives each parent several children.
             out: The new run's folder.
             members: The members to continue. By default all.
             exact: As in `params`.

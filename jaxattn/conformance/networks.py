@@ -59,12 +59,13 @@ def architecture_problems(family: Family) -> Iterator[str]:
             "the attention causal"
         )
     if found["drops_embedding"]:
-        yield "its encoding has a position embedding that is never added. Call jaxattn.add_positions"
+        yield "its encoding's position embedding is never added. Call jaxattn.add_positions"
     if "keys" in found and not is_close(found["keys"][-2], found["keys"][-1]):
         warnings.warn(
-            f"{family.config.model.name} gives one token different keys at different positions, and "
-            "declares no position embedding. Head scores would move it with the token, and call a "
-            "positional head symbolic. Declare it with jaxattn.site('position_embedding', ...).",
+            f"{family.config.model.name} gives one token different keys at different positions, "
+            "and declares no position embedding. If it has one, head scores would move it with the "
+            "token, and call a positional head symbolic. Declare it as the site "
+            "'position_embedding'.",
             stacklevel=1,
         )
 

@@ -1,5 +1,6 @@
 """The suites for `Optimizer`, `Schedule` and `Penalty`."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -65,7 +66,7 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
         refuse(
             optimizer,
             [
-                f"the loss goes from {first:.4g} to {last:.4g} in {_TRIAL_STEPS} steps. Updates are "
+                f"the loss goes from {first:.4g} to {last:.4g} in a few steps. Updates are "
                 "added to the weights, so end a chain with optax.scale_by_learning_rate"
             ],
         )
@@ -78,7 +79,7 @@ def optimizer_problems(family: Family) -> Iterator[str]:
 
     def logged_rate(params: Any) -> Any:
         opt_state = train.optimizer.build(jnp.float32(1), jnp.float32(1)).init(params)
-        return rate_used(train.optimizer, params, opt_state, 1.0)
+        return None if rate_used(train.optimizer, params, opt_state, 1.0) is math.nan else 0
 
     with pinned_numerics():
         update = partial(step.update, config, family.signature, Kernels(), 1)
@@ -86,13 +87,14 @@ def optimizer_problems(family: Family) -> Iterator[str]:
         reads_rate, reads_decay = arguments_read(train.optimizer, params)
         is_logged = jax.eval_shape(logged_rate, params) is not None
     for key in family.state.opt_state.keys() | after.keys():
-        old, new = (one.get(key) for one in (family.state.opt_state, after))
-        if not (old and new and (old.shape, old.dtype) == (new.shape, new.dtype)):
-            yield f"an update changes the shape or type of '{key}' in its state, from {old} to {new}"
+        old, new = (_described(one.get(key)) for one in (family.state.opt_state, after))
+        if old != new:
+            yield f"an update turns '{key}' in its state from {old} into {new}. Keep its type"
     if not is_logged:
         warnings.warn(
             f"{name} sets its own learning rates, so the logged learning_rate is NaN. Use the one "
-            "that `build` is given, with a jaxattn.Schedule, or wrap it in optax.inject_hyperparams.",
+            "that `build` is given, with a jaxattn.Schedule, or wrap the transformation in "
+            "optax.inject_hyperparams.",
             stacklevel=1,
         )
     elif not reads_rate:
@@ -105,6 +107,10 @@ def optimizer_problems(family: Family) -> Iterator[str]:
             "Use it in `build`, or set it to 0.",
             stacklevel=1,
         )
+
+
+def _described(leaf: Any) -> str:
+    return "nothing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
 
 def check_schedule(schedule: Schedule, steps: int = 1000) -> None:
@@ -132,11 +138,11 @@ def schedule_problems(config: Config) -> Iterator[str]:
     if np.shape(found) != counts.shape:
         yield "it must give one number for each step"
     for at in np.flatnonzero(~(np.isfinite(found) & (found >= 0)) & (counts < steps)):
-        yield f"after {int(counts[at])} updates it gives {found[at]}, and a factor is finite and not below 0"
+        yield f"after {int(counts[at])} updates it gives {found[at]}, and needs 0 or more"
     if (peak := np.nanmax(found)) < _LEAST_PEAK:
         warnings.warn(
-            f"train.schedule peaks at {peak:.3g}. It is a factor on train.learning_rate, so the rate "
-            f"peaks at {peak * config.train.learning_rate:.3g}. Let the schedule peak at 1.",
+            f"train.schedule peaks at {peak:.3g}. It is a factor on train.learning_rate, so the "
+            f"rate peaks at {peak * config.train.learning_rate:.3g}. Let the schedule peak at 1.",
             stacklevel=1,
         )
 
@@ -180,4 +186,4 @@ def penalty_problems(family: Family, index: int) -> Iterator[str]:
             "masked keys, so add a little before taking its logarithm or root"
         )
     elif not any(map(np.any, jax.tree.leaves(gradients))):
-        yield "its gradient is 0 at random weights, so it may never act. Avoid argmax and comparisons"
+        yield "its gradient is 0 at random weights, so it may never act. Avoid argmax"

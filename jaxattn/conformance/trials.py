@@ -1,4 +1,4 @@
-"""What the suites share: running own code as training would, on a small model and a few examples."""
+"""What the suites share: running own code as training would, on a few examples."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -47,7 +47,7 @@ def as_in_training(config: Config, function: Callable[[Config], Any]) -> Any:
 
 
 def on_a_model(family: Family, function: Callable[[Config, Model, Example], Any]) -> Any:
-    """Call `function` with 8 examples, and weights that are random: initial zeros can hide a fault."""
+    """Call `function` with 8 examples and random weights, since initial zeros can hide a fault."""
     draw = np.random.default_rng(0).normal
     params = {
         name: (draw(size=leaf.shape) / np.sqrt(np.prod(leaf.shape[:-1]))).astype(np.float32)

@@ -45,7 +45,7 @@ _OPEN: ContextVar[tuple[ForwardPass, Any] | None] = ContextVar("forward_pass", d
 
 
 def current_pass() -> ForwardPass:
-    """Return the open pass, or a blank one inside `nn.scan` and the like, whose arrays stay there."""
+    """Return the open pass. Inside `nn.scan` and the like, no array may leave, so it is blank."""
     opened = _OPEN.get()
     return opened[0] if opened and opened[1] == get_opaque_trace_state() else ForwardPass()
 
@@ -58,7 +58,7 @@ def site(name: str, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"
     Args:
         name: The site's name. `layer_0.output`, `layer_1.output` and so on make `output` a site
             that probes map over layers.
-        activation: An array of shape (batch, position, feature) or (batch, position, head, feature).
+        activation: An array over (batch, position, feature), or with a head axis before the last.
 
     Returns:
         The activation after any edits. Go on with this array, not with the one that you gave.

@@ -109,7 +109,7 @@ class Model:
 
         Args:
             inputs: Token indices, an `Example`, or a run's `examples`.
-            scale: Each input's size, for encodings that take a scale hint. Examples bring their own.
+            scale: Each input's size, for encodings with a scale hint. Examples bring their own.
             edits: Changes to activations, applied in order.
             last: Compute the outputs of the last few positions only, which is faster. The final
                 layer's query axis may then be that short too.
@@ -130,7 +130,7 @@ class Model:
         return replace(self, params=params)
 
     def with_edits(self, *edits: Edit) -> "Model":
-        """Return a model that always makes these edits, so that any probe can measure under them."""
+        """Return a model that always makes these edits, for any probe to measure."""
         return replace(self, edits=(*self.edits, *_checked_edits(edits)))
 
     @property

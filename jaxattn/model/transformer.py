@@ -131,7 +131,7 @@ class Transformer(Architecture):
         return jnp.any((layers == layer) & (numbers == jnp.arange(self.heads)[None]), axis=0)
 
     def zero_frozen(self, changes: Params) -> Params:
-        """Zero the `changes` to frozen heads' projections, and to keys and values that they share."""
+        """Zero the `changes` to frozen heads' projections, shared keys and values included."""
         if self.frozen_heads is None:
             return changes
 

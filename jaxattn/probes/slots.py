@@ -90,7 +90,7 @@ class QueryRow:
 def _keys_by_slot(
     model: Model, layer: int, batch: Example, activations: dict[str, Array], slots: int
 ) -> Float[Array, "batch token #slot head feature"]:
-    """Keys before any edit. A position embedding stays in its slot, and the rest of a vector moves."""
+    """Keys before any edit. A position embedding stays in its slot, and all else moves."""
     key, inputs = f"layer_{layer}.key", f"layer_{layer}.input"
     others = tuple(edit for edit in model.edits if edit.site != key)
     unedited = Model(model.architecture, model.signature, model.params, others)

@@ -141,14 +141,16 @@ def _find(contract: type[Component], name: Any, policy: CodePolicy) -> type[Comp
     known = {_declared_name(kind): kind for kind in defined if is_users(kind)}
     known |= {kind.name: kind for kind in defined if kind.name}
     built_in = [key for key in known if ":" not in key]
-    found = name
+    found, own_hint = name, "Name a class of your own, as in my_file:MyClass."
     if name is None:
-        raise InputError(f"needs a name. Choose from: {', '.join(sorted(built_in))}.")
+        hint = f"Choose from: {', '.join(sorted(built_in))}." if built_in else own_hint
+        raise InputError(f"needs a name. {hint}")
     if isinstance(name, str) and ":" in name:
         found = _users_class(name, known.get(name), policy)
     elif isinstance(name, str):
         if name.lower() not in built_in:
-            raise InputError(f"unknown {noun} '{name}'. {suggest(name, built_in)}")
+            hint = suggest(name, built_in) if built_in else own_hint
+            raise InputError(f"unknown {noun} '{name}'. {hint}")
         found = known[name.lower()]
     if found not in list(_descendants(contract)):
         raise InputError(f"{name!r:.80} must name a subclass of jaxattn.{contract.__name__}.")

@@ -69,7 +69,7 @@ def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
 
 
 def into_lists(flat: Flat) -> Flat:
-    """Move each value whose key is like `train.penalties.0.weight` into the list that it indexes."""
+    """Move each value with a key like `train.penalties.0.weight` into the list that it indexes."""
     indexed = {key: match for key in flat if (match := re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key))}
     moved = {key: value for key, value in flat.items() if key not in indexed}
     for key, match in indexed.items():

@@ -64,7 +64,7 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
     blocks, config = group.folder.blocks(), group.config
     if blocks[0].first != group.first_step or blocks[-1].last > config.train.steps:
         yield f"they hold steps {blocks[0].first} to {blocks[-1].last}"
-    first = group.first_stretch(device, first_state(group, device)).log
+    first = group.first_stretch(first_state(group, device)).log
     if not np.array_equal(first.values["checksum"], blocks[0].checksums([group.first_step])):
         yield "they have other members, or other first weights"
     scheduled = config.evaluate.steps(group.first_step, config.train.steps)

@@ -5,28 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 from jaxtyping import Array, Float, Int
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
-from jaxattn.settings import (
-    HostOnly,
-    Settings,
-    Static,
-    Traced,
-    host_only_keys,
-    traced_numbers,
-    with_numbers,
-)
+from jaxattn.settings import HostOnly, Settings, Static, Traced, tracing
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.tasks import Task
@@ -83,15 +68,15 @@ class Training(Settings):
     batch_shards: int = Field(default=1, ge=1, le=1024)
     precision: Literal["float32", "bfloat16"] = "float32"
 
-    @field_validator("schedule", mode="plain")
+    @pydantic.field_validator("schedule", mode="plain")
     @classmethod
-    def _built_in_schedules_are_names(cls, written: Any, info: ValidationInfo) -> Any:
+    def _built_in_schedules_are_names(cls, written: Any, info: pydantic.ValidationInfo) -> Any:
         section = written if isinstance(written, dict) else {"name": written}
         if isinstance(name := section.get("name"), Schedule | type) or ":" in str(name):
             return Schedule.model_validate(written, context=info.context)
         return _BuiltInSchedule.model_validate(section).name
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _settings_agree(self) -> Self:
         if len(set(self.terms)) < len(self.terms):
             raise ValueError("two penalties have one name in the log. Give each its own label.")
@@ -211,13 +196,13 @@ class Config(Settings):
 
     def numbers(self) -> dict[str, np.ndarray]:
         """Return the traced settings, which compiled code takes as arguments."""
-        return traced_numbers(self.filled())
+        return tracing.traced_numbers(self.filled())
 
     def family(self) -> str:
         """Return text that is equal for members that can share a compilation."""
         shapes = {key: value.shape for key, value in self.numbers().items()}
-        blanks = dict.fromkeys(host_only_keys(self)) | shapes
-        return json.dumps(with_numbers(self.filled(), blanks).to_dict())
+        blanks = dict.fromkeys(tracing.host_only_keys(self)) | shapes
+        return json.dumps(tracing.with_numbers(self.filled(), blanks).to_dict())
 
     def evaluation_key(self) -> str:
         """Return text that is equal for members that share an evaluation set."""

@@ -1,4 +1,4 @@
-"""Members that differ only in traced numbers: their shapes, and the compiled code that they share."""
+"""Members that differ only in traced numbers: their shapes, and their shared compiled code."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -17,14 +17,7 @@ from jaxattn.probes import Accuracy, Labelled, Probe
 from jaxattn.settings import differences, nest, users_classes, with_numbers
 from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
-from jaxattn.training.compiling import (
-    Compiled,
-    Effort,
-    Memo,
-    pinned_numerics,
-    shapes_of,
-    size_in_bytes,
-)
+from jaxattn.training.compiling import Compiled, Memo, pinned_numerics, shapes_of, size_in_bytes
 from jaxattn.training.config import Config
 from jaxattn.training.devices import span_of
 
@@ -33,7 +26,7 @@ _STRETCH_BYTES, _STRETCH_STEPS = 8 * 2**20, 128
 
 
 class Family:
-    """One set of static settings. Its functions are vmapped over `width` members, and compile late."""
+    """One set of static settings. Its functions are vmapped over `width` members."""
 
     def __init__(self, config: Config) -> None:
         self.config, self.once = config.filled(), Memo()
@@ -67,27 +60,17 @@ class Family:
     def initialiser(self, width: int) -> Compiled:
         """From each member's numbers to its state at step 0."""
         initialise = partial(step.initial_state, signature=self.signature)
-        return self._compiled("initialise", width, initialise, small_effort="once")
+        return self._compiled("initialise", width, initialise)
 
     def advancer(self, width: int) -> Compiled:
-        """From (numbers, state, start, count) to the later state, and each step's weights and log."""
+        """From (numbers, state, start, count) to the later state, and each step's results."""
         span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
 
         def advance(config: Config, *arguments: Any) -> Any:
             take_step = partial(step.update, config, self.signature, kernels, span)
             return step.advance(take_step, config, self.capacity(width), *arguments)
 
-        shared = np.int32(0), np.int32(0)
-        return self._compiled("advance", width, advance, self.state, shared=shared, span=span)
-
-    def recorder(self, width: int) -> Compiled:
-        """From (numbers, params) to those weights and a blank log, as `advancer` gives them."""
-
-        def record(config: Config, params: dict[str, Any]) -> Any:
-            rows = jax.tree.map(lambda leaf: leaf[None], (params, step.blank_log(config, params)))
-            return step.with_checksums(*rows)
-
-        return self._compiled("record", width, record, self.state.params, small_effort="once")
+        return self._compiled("advance", width, advance, (self.state, *np.zeros(2, "int32")), span)
 
     def measurer(self, width: int, probes: tuple[Probe, ...]) -> Compiled:
         """From (numbers, params, examples) to the probes' results."""
@@ -104,30 +87,23 @@ class Family:
                 results |= found
             return jax.tree.map(partial(_blank_unless, step.is_finite(params)), results)
 
-        return self._compiled(
-            probes, width, measure, self.state.params, shared=(self.example_shapes,)
-        )
+        return self._compiled(probes, width, measure, (self.state.params, self.example_shapes))
 
     def _compiled(
-        self,
-        key: Hashable,
-        width: int,
-        function: Callable,
-        *per_member: Any,
-        shared: tuple = (),
-        small_effort: Effort = "small",
-        span: int = 1,
+        self, key: Hashable, width: int, function: Callable, shapes: tuple = (), span: int = 1
     ) -> Compiled:
+        """Vmap `function(config, *arguments)` over the traced numbers and the first argument."""
+
         def for_member(numbers: dict[str, Any], *arguments: Any) -> Any:
             return function(with_numbers(self.config, numbers), *arguments)
 
+        def widen(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((width, *leaf.shape), leaf.dtype)
+
         def make() -> Compiled:
-            arguments = self.config.numbers(), *per_member
-            wide = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype), arguments
-            )
+            wide, shared = jax.tree.map(widen, (self.config.numbers(), *shapes[:1])), shapes[1:]
             vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
-            effort = small_effort if self.is_small else "large"
+            effort = ("once" if key == "initialise" else "small") if self.is_small else "large"
             return Compiled(vmapped, *wide, *shared, effort=effort, span=span)
 
         return self.once((key, width), make)
@@ -147,10 +123,8 @@ class Family:
             )
 
     def takes_opt_state_of(self, trained: "Family") -> bool:
-        is_same_kind = self.config.train.optimizer.name == trained.config.train.optimizer.name
-        return is_same_kind and jax.tree.map(np.shape, self.state) == jax.tree.map(
-            np.shape, trained.state
-        )
+        old, new = (jax.tree.map(np.shape, one.state) for one in (trained, self))
+        return old == new and len({one.config.train.optimizer.name for one in (trained, self)}) == 1
 
 
 def _blank_unless(finite: Any, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxattn.store import Arrays, GroupFolder, Manifest, RunFolder, State, Table
 from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families, Family
+from jaxattn.training.step import first_log
 
 _BLOCK_BYTES = 32 * 2**20
 _BLOCK_STEPS = 256  # Bounds the work that a kill loses, and the work of recomputing a step.
@@ -41,7 +43,7 @@ class Parent(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Each member takes one of `width` lanes. Spare lanes repeat the last member, and are dropped."""
+    """Each member takes one of `width` lanes. Spare lanes repeat the last member."""
 
     members: Sequence[int]
     configs: Sequence[Config]
@@ -90,10 +92,11 @@ class Group:
     def initial_state(self, device: Any) -> State:
         return self.unpad(self.family.initialiser(self.width)(device, self._pad(self.numbers)))
 
-    def first_stretch(self, device: Any, state: State) -> Stretch:
+    def first_stretch(self, state: State) -> Stretch:
         """`state` itself, as a stretch that holds the first step alone."""
-        numbers, state = self._pad((self.numbers, state))
-        rows = self.family.recorder(self.width)(device, numbers, state.params)
+        each = (jax.tree.map(itemgetter(lane), state.params) for lane in range(len(self.members)))
+        rows = state.params, stack([first_log(self.config, params) for params in each])
+        rows = jax.tree.map(lambda array: array[:, None], rows)
         return self._stretch(np.array([self.first_step]), rows, state)
 
     def unroll(self, device: Any, state: State, start: int, end: int) -> Iterator[Stretch]:
@@ -107,9 +110,8 @@ class Group:
 
     def measurer(self, probes: tuple[Probe, ...] | None = None) -> Compiled:
         """The compiled form of these probes, or of those that training records."""
-        return self.family.measurer(
-            self.width, self.family.recorded_probes if probes is None else probes
-        )
+        chosen = self.family.recorded_probes if probes is None else probes
+        return self.family.measurer(self.width, chosen)
 
     def measure(
         self, device: Any, probes: tuple[Probe, ...], params: Table, examples: Example
@@ -121,9 +123,8 @@ class Group:
             rows, lanes = pairs[:, start : start + self.width]
             numbers = {key: array[lanes] for key, array in self.numbers.items()}
             weights = {name: array[rows, lanes] for name, array in params.values.items()}
-            batches.append(
-                jax.device_get(compiled(device, *self._pad((numbers, weights)), examples))
-            )
+            results = compiled(device, *self._pad((numbers, weights)), examples)
+            batches.append(jax.device_get(results))
         if not batches:
             return Table.join([])
         values = {}

@@ -39,7 +39,7 @@ def default_group_size(family: Family, members: int) -> int:
 def extend(
     stored: Manifest, requested: Sequence[Requested], families: Families
 ) -> tuple[Manifest, list[Requested]]:
-    """The manifest with all of `requested` in it, and `requested` by member id. Ids are append-only."""
+    """The manifest with all of `requested` in it, and those by member id. Ids are append-only."""
     continued = _match(stored, requested)
     taken = set(map(id, continued))
     everyone = [*continued, *(member for member in requested if id(member) not in taken)]
@@ -97,9 +97,8 @@ def _new_groups(
     for number, member in list(enumerate(everyone))[len(stored.members) :]:
         config = member.config
         schedules = config.train.steps, config.checkpoint, config.evaluate
-        alike[config.family(), member.parent and member.parent.group.width, schedules].append(
-            number
-        )
+        parents_width = member.parent.group.width if member.parent else None
+        alike[config.family(), parents_width, schedules].append(number)
 
     groups = []
     for (family, inherited, _), numbers in alike.items():

@@ -27,14 +27,11 @@ def train_blocks(
     evaluated = config.evaluate.steps(group.first_step, config.train.steps)
     for stretch, ends_block in _stretches(group, device, stop):
         steps, params = stretch.log.steps, stretch.params
-        evaluations = group.measure(
-            device, probes, params.select(np.isin(steps, evaluated)), examples
-        )
+        due = params.select(np.isin(steps, evaluated))
         is_stored = steps % config.checkpoint.every == 0
         is_stored[-1] |= ends_block
-        parts.append(
-            (params if is_stored.all() else params.select(is_stored), stretch.log, evaluations)
-        )
+        stored = params if is_stored.all() else params.select(is_stored)  # This spares a copy.
+        parts.append((stored, stretch.log, group.measure(device, probes, due, examples)))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if ends_block:
             params, log, evaluations = map(Table.join, zip(*parts, strict=True))
@@ -52,19 +49,15 @@ def _stretches(group: Group, device: Any, stop: threading.Event) -> Iterator[tup
             at, state = first, first_state(group, device)
             if first == last:
                 require_continuity(group, device, state, last)
-            yield group.first_stretch(device, state), True
+            yield group.first_stretch(state), True
         else:
             at, state = first - 1, group.folder.block_at(first - 1).state()
         while at < last:
             end = min(last, (at // length + 1) * length)
             for stretch in group.unroll(device, state, at, end):
-                is_stopping, at, state = (
-                    stop.is_set(),
-                    int(stretch.log.steps[-1]),
-                    stretch.padded_state,
-                )
+                at, state = int(stretch.log.steps[-1]), stretch.padded_state
                 if at == last:
                     require_continuity(group, device, state, last)
-                yield stretch, is_stopping or at == end
+                yield stretch, (is_stopping := stop.is_set()) or at == end
                 if is_stopping:
                     return

@@ -24,12 +24,8 @@ def objective(
     params: Params, model: Model, config: Config, batch: Example, step: Int[Array, ""]
 ) -> tuple[Float[Array, ""], Terms]:
     """The task's mean loss plus the weighted penalties, and each of those terms unweighted."""
-    model, answers, penalties = (
-        model.with_params(params),
-        batch.answer.shape[1],
-        config.train.penalties,
-    )
-    logits, activations = model(batch, last=None if penalties else answers)
+    answers, penalties = batch.answer.shape[1], config.train.penalties
+    logits, activations = model.with_params(params)(batch, last=None if penalties else answers)
     total = example_losses(config.task, logits[:, -answers:], batch).mean()
     terms = {"train_loss": total}
     for penalty in penalties:

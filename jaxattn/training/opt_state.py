@@ -1,5 +1,6 @@
 """An optax state as named 32-bit arrays, which can be stored, and what it says about an update."""
 
+import math
 from typing import Any
 
 import jax
@@ -48,39 +49,37 @@ def holds(opt_state: optax.OptState, *kinds: type) -> bool:
     return any(isinstance(part, kinds) for part in parts)
 
 
-def extra_arguments(
-    opt_state: optax.OptState, value: Any, gradients: Params, value_fn: Any
-) -> dict:
-    """What optax's line searches, and Sophia, ask for besides the gradients."""
-    is_sophia = holds(
-        opt_state, optax.contrib.HutchinsonState
-    )  # A line search refuses its argument.
-    return {"value": value, "grad": gradients, "obj_fn" if is_sophia else "value_fn": value_fn}
+def optimise(
+    optimizer: Optimizer, rates: tuple, arrays: dict, params: Params, **line_search: Any
+) -> tuple[Params, optax.OptState]:
+    """One optax update from the stored `arrays`, at the learning rate and weight decay in `rates`.
+
+    `line_search` has the gradients as `grad`, and the objective's `value` and `value_fn`.
+    """
+    transformation = optax.with_extra_args_support(optimizer.build(*rates))
+    opt_state = from_arrays(arrays, transformation.init(params))
+    if holds(opt_state, optax.contrib.HutchinsonState):  # Sophia has its own word for it.
+        line_search["obj_fn"] = line_search.pop("value_fn")
+    return transformation.update(line_search["grad"], opt_state, params, **line_search)
 
 
 def arguments_read(optimizer: Optimizer, params: Params) -> list[bool]:
     """Whether an update depends on the learning rate, and on the weight decay, that it is given."""
 
-    def update(rate: Array, weight_decay: Array, arrays: dict[str, Array], params: Params) -> Any:
-        built = optax.with_extra_args_support(optimizer.build(rate, weight_decay))
-        opt_state = from_arrays(arrays, built.init(params))
-        extra = extra_arguments(opt_state, jnp.float32(1), params, optax.tree.norm)
-        return built.update(params, opt_state, params, **extra)[0]
+    def update(rates: tuple, arrays: dict[str, Array], params: Params) -> Params:
+        stand_ins = {"grad": params, "value": jnp.float32(1), "value_fn": optax.tree.norm}
+        return optimise(optimizer, rates, arrays, params, **stand_ins)[0]
 
-    arrays = jax.eval_shape(
-        lambda x, params: to_arrays(optimizer.build(x, x).init(params)), 1.0, params
-    )
-    return dce_jaxpr(jax.make_jaxpr(update)(1.0, 1.0, arrays, params).jaxpr, True)[1][:2]
+    arrays = jax.eval_shape(lambda at: to_arrays(optimizer.build(1.0, 1.0).init(at)), params)
+    return dce_jaxpr(jax.make_jaxpr(update)((1.0, 1.0), arrays, params).jaxpr, True)[1][:2]
 
 
 def rate_used(optimizer: Optimizer, params: Params, opt_state: optax.OptState, given: Any) -> Any:
-    """The learning rate of the update that left `opt_state`, or None if it cannot be known."""
+    """The learning rate of the update that left `opt_state`, or NaN if it cannot be known."""
     if injected := optax.tree.get_all_with_path(opt_state, "learning_rate", _is_number):
-        return injected[0][1].astype(jnp.float32) if len(injected) == 1 else None
-    is_given = (
-        not holds(opt_state, optax.ScaleByScheduleState) and arguments_read(optimizer, params)[0]
-    )
-    return given if is_given else None
+        return injected[0][1].astype(jnp.float32) if len(injected) == 1 else math.nan
+    has_schedule = holds(opt_state, optax.ScaleByScheduleState)
+    return math.nan if has_schedule or not arguments_read(optimizer, params)[0] else given
 
 
 def _is_number(path: tuple, value: Any) -> bool:

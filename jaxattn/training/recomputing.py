@@ -46,7 +46,7 @@ def parent_state(parent: Parent, device: Any, step: int) -> State:
 
 
 def first_state(group: Group, device: Any) -> State:
-    """A new group's state. A fork has its parents' weights, and their optimiser state if it fits."""
+    """A new group's state. A fork has its parents' weights, and any optimiser state that fits."""
     fresh, states = group.initial_state(device), []
     for lane, parent in enumerate(group.parents):
         state = parent_state(parent, device, group.first_step)

@@ -21,13 +21,7 @@ from jaxattn.store.checksum import checksum
 from jaxattn.training.batches import DROPOUT, INIT, stream_key, training_batch
 from jaxattn.training.config import Config
 from jaxattn.training.objective import objective, objective_and_gradients
-from jaxattn.training.opt_state import (
-    extra_arguments,
-    from_arrays,
-    holds,
-    rate_used,
-    to_arrays,
-)
+from jaxattn.training.opt_state import holds, optimise, rate_used, to_arrays
 
 
 def update(
@@ -54,13 +48,12 @@ def update(
         gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / norm), gradients)
 
     rate = train.rate(step)
-    optimizer = optax.with_extra_args_support(train.optimizer.build(rate, train.weight_decay))
-    opt_state = from_arrays(state.opt_state, optimizer.init(params))
     plain = replace(model, kernels=Kernels(kernels.precision))  # It can be differentiated twice.
-    extra = extra_arguments(
-        opt_state, value, gradients, lambda at: objective(at, plain, config, batch, step)[0]
+    line_search = {"grad": gradients, "value": value}
+    line_search["value_fn"] = lambda at: objective(at, plain, config, batch, step)[0]
+    updates, opt_state = optimise(
+        train.optimizer, (rate, train.weight_decay), state.opt_state, params, **line_search
     )
-    updates, opt_state = optimizer.update(gradients, opt_state, params, **extra)
     updates = config.model.zero_frozen(updates)  # Momentum and weight decay would move them.
     stepped = flatten_dict(optax.apply_updates(params, updates), sep=".")
     if is_users(type(train.optimizer)):
@@ -70,11 +63,7 @@ def update(
     skips_bad_steps = holds(opt_state, optax.ApplyIfFiniteState, optax.ZeroNansState)
     finite = (skips_bad_steps or jnp.isfinite(value) & jnp.isfinite(norm)) & is_finite(stepped)
     stepped = {name: jnp.where(finite, array, jnp.nan) for name, array in stepped.items()}
-    log = {
-        "gradient_norm": norm,
-        "learning_rate": jnp.nan if rate is None else rate,
-        "finite": finite,
-    }
+    log = {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
     return State(stepped, to_arrays(opt_state)), terms | log
 
 
@@ -93,9 +82,7 @@ def advance(
     """
 
     def with_row(rows: Any, index: Int[Array, ""], row: Any) -> Any:
-        return jax.tree.map(
-            lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, index, 0), rows, row
-        )
+        return jax.tree.map(lambda *x: jax.lax.dynamic_update_index_in_dim(*x, index, 0), rows, row)
 
     def body(index: Int[Array, ""], carry: tuple) -> tuple:
         before, params, logs = carry
@@ -104,21 +91,23 @@ def advance(
         # compute the update anew for each of its uses, and round each one differently.
         return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
 
-    blank = state.params, blank_log(config, state.params)
+    blank = state.params, blank_log(config)
     rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
     state, params, logs = jax.lax.fori_loop(0, count, body, (state, *rows))
-    return state, with_checksums(with_row(params, count - 1, state.params), logs)
+    params = with_row(params, count - 1, state.params)
+    return state, (params, logs | {"checksum": jax.vmap(checksum)(params)})
 
 
-def blank_log(config: Config, params: dict[str, Any]) -> dict[str, Any]:
+def blank_log(config: Config) -> dict[str, Any]:
     """The log of a step that no update led to."""
     names = *config.train.terms, "gradient_norm", "learning_rate"
-    return dict.fromkeys(names, np.float32(np.nan)) | {"finite": is_finite(params)}
+    return dict.fromkeys(names, np.float32(np.nan)) | {"finite": np.False_}
 
 
-def with_checksums(params: dict[str, Array], logs: dict[str, Array]) -> tuple[dict, dict]:
-    """Rows of parameters and of logs, with each row's checksum added to its log."""
-    return params, logs | {"checksum": jax.vmap(checksum)(params)}
+def first_log(config: Config, params: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The log of a member's first step, made on the host."""
+    finite = all(np.isfinite(array).all() for array in params.values())
+    return blank_log(config) | {"checksum": checksum(params), "finite": finite}
 
 
 def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:

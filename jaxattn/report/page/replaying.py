@@ -1,8 +1,10 @@
 """What a page shows that training did not record: scores by frequency, and one example."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from jaxattn.probes.contract import Measurements, by_layer
 from jaxattn.report.page import contents
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.tasks import Task
+from jaxattn.training.compiling import shapes_of
 
 SCORED_EXAMPLES = 32
 _MOST_QUERIES = 36
@@ -75,7 +78,7 @@ def replayed(
 
 def _shapes(settings: Mapping[str, Any], steps: Sequence[int]) -> str:
     model = dict(settings["model"])
-    position = model.pop("position", {})
+    position = model.pop("position") if isinstance(model.get("position"), dict) else {}
     planes = position.get("name"), position.get("planes"), len(position.get("angles") or ())
     shared = [settings[section] for section in ("task", "evaluate", "checkpoint")]
     return json.dumps([model, planes, shared, steps])
@@ -90,30 +93,31 @@ def _details(
     query = int(examples.tokens.shape[1] - examples.mask.shape[1] + answers[-1])
     keys = min(query + 1, contents.MOST_KEYS)
 
-    model, budget = settings["model"], contents.DETAIL_VALUES // sharing
-    heads = model.get("layers", 1) * model.get("heads", 1)
-    features = model.get("query_key_width") or model.get("width", 0) // model.get("heads", 1)
-    per_head = 3 * (features // 2 + 2) + keys + 1
-    queries = keys if keys <= _MOST_QUERIES and 24 * heads * (per_head + keys**2) <= budget else 1
-    frame_values = heads * (per_head + (queries - 1) * (keys + 1)) + _MOST_ANSWERS
-
     # Stored steps only, which are quick to read and the same on any machine.
     every = settings["checkpoint"]["every"]
     stored = sorted({max(step // every * every, run.steps[0]) for step in steps})
     if steps[-1] == settings["train"]["steps"]:
         stored = sorted({*stored, steps[-1]})
-    weights = sum(array.size for array in jax.tree.leaves(run.params(stored[0], members[0])))
+    model, budget = run.model(stored[0], members[0]), contents.DETAIL_VALUES // sharing
+    layers, activations = (
+        model.attention_layers(),
+        shapes_of(lambda: model(examples.as_batch()[:1])).activations,
+    )
+    heads = math.prod(jax.eval_shape(partial(by_layer, site="pattern"), activations).shape[1:3])
+    features = max((attention.geometry.query_key_width for attention in layers), default=0)
+    per_head = 3 * (features // 2 + 2) + keys + 1
+    queries = keys if keys <= _MOST_QUERIES and 24 * heads * (per_head + keys**2) <= budget else 1
+    frame_values = heads * (per_head + (queries - 1) * (keys + 1)) + _MOST_ANSWERS
+
+    weights = sum(array.size for array in jax.tree.leaves(model.params))
     affordable = max(2, min(_MOST_FRAMES, _MOST_WEIGHTS // weights) // sharing)
     if not (frames := contents.spread(stored, min(affordable, budget // frame_values))):
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
     scored = min(SCORED_EXAMPLES, len(examples))
     probes: list[Probe] = [_OneExample(index=index, query=query, queries=queries)]
-    if (
-        model["name"] == "transformer"
-        and query >= 2
-        and min(filter(None, model["windows"] or [3]), default=3) > 2
-    ):
+    is_alike = len({(one.encoding, one.geometry) for one in layers}) == 1
+    if is_alike and query >= 2 and min(one.window or 3 for one in layers) > 2:
         probes.append(PlaneScores(examples=scored, **_as_recorded(settings)))
     results = run.replay(probes, frames, members, progress=progress)
     words = [" ".join(task.vocabulary[p] for p in np.atleast_1d(t)) for t in examples.tokens[index]]

@@ -1,0 +1,161 @@
+"""Built-ins and the examples pass each suite, and each suite catches the slips that it is for."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from my_lab import AttentionOnAnswer, Largest, Recency
+from my_recipe import AttentionEntropy, GuardedLion, Halving, PostNorm
+from support import train_index
+
+import jaxattn
+from jaxattn import InputError
+from jaxattn.positions import APE, RoPE
+from jaxattn.tasks import CategoryPairs, Copy
+from jaxattn.training.optimizers import LBFGS, SGD, AdamW, Muon
+from jaxattn.training.schedules import WarmupThenDecay
+
+COPY = Copy(scale=2, test_scales=(2,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "arguments"),
+    [
+        (jaxattn.check_architecture, (jaxattn.Transformer(layers=1, position="ape"), COPY)),
+        (jaxattn.check_architecture, (jaxattn.PairBlock(), CategoryPairs())),
+        (jaxattn.check_architecture, (PostNorm(position=APE()), COPY)),
+        (jaxattn.check_encoding, (RoPE(),)),
+        (jaxattn.check_encoding, (Recency(),)),
+        (jaxattn.check_probe, (jaxattn.probes.Scores(),)),
+        (jaxattn.check_probe, (AttentionOnAnswer(), Largest())),
+        *((jaxattn.check_optimizer, (one(),)) for one in (AdamW, SGD, Muon, LBFGS, GuardedLion)),
+        (jaxattn.check_schedule, (Halving(),)),
+        (
+            jaxattn.check_schedule,
+            (WarmupThenDecay(shape="cosine", warmup_steps=9, decay_steps=99, final_ratio=0),),
+        ),
+        (jaxattn.check_penalty, (AttentionEntropy(),)),
+    ],
+    ids=lambda one: type(one[0]).__name__ if isinstance(one, tuple) else "",
+)
+def test_what_keeps_its_contract_passes(check, arguments):
+    assert check(*arguments) is None
+
+
+def architecture(body):
+    class Module(nn.Module):
+        signature: jaxattn.Signature
+
+        @nn.compact
+        def __call__(self, tokens, last=None):
+            hidden = nn.Embed(self.signature.vocabulary_size, 4)(tokens)
+            hidden = body(hidden, self.signature.geometry(4, 1), last)
+            return nn.Dense(self.signature.output_size, kernel_init=nn.initializers.zeros)(hidden)
+
+    class Own(jaxattn.Architecture):
+        def module(self, signature):
+            return Module(signature)
+
+    return Own()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x, *_: x - x.mean(axis=0, keepdims=True), "rest of its batch"),
+        (lambda x, *_: nn.SelfAttention(1)(x), "sees later tokens"),
+        (lambda x, _, last: x[:, :last], "with `last`"),
+        (lambda x, *_: jnp.log(x), "not finite"),
+        (lambda x, geometry, _: jaxattn.Attention(APE(), geometry)(x), "never added"),
+    ],
+)
+def test_a_faulty_architecture_is_caught(body, message):
+    with pytest.raises(InputError, match=message):
+        jaxattn.check_architecture(architecture(body), COPY)
+
+
+def test_an_undeclared_position_embedding_is_warned_of():
+    def body(hidden, geometry, last):
+        hidden += nn.Embed(99, 4)(jnp.arange(hidden.shape[1]))[None]
+        return jaxattn.Attention(RoPE(), geometry)(hidden)
+
+    with pytest.warns(UserWarning, match="declares no position embedding"):
+        jaxattn.check_architecture(architecture(body))
+
+
+def component(contract, method, function, **fields):
+    namespace = {"__module__": __name__, "__annotations__": fields, method: function}
+    return type("Mine", (contract,), namespace | dict.fromkeys(fields, 1.0))()
+
+
+def optimizer(build):
+    return component(jaxattn.Optimizer, "build", lambda self, rate, decay: build(rate))
+
+
+def schedule(factor):
+    return component(jaxattn.Schedule, "build", lambda self: factor)
+
+
+def penalty(value):
+    return component(
+        jaxattn.Penalty, "value", lambda self, model, seen, *_: value(seen["layer_0.pattern"])
+    )
+
+
+COUNTING = optax.GradientTransformation(lambda _: 0, lambda g, state, _: (g, state + 0.5))
+SLIPS = {
+    "not linear": (
+        jaxattn.check_encoding,
+        lambda: component(jaxattn.Encoding, "rotate", lambda self, x, *_: jnp.tanh(x)),
+    ),
+    "different results": (
+        jaxattn.check_probe,
+        lambda: component(
+            jaxattn.Probe, "measure", lambda *_: {"x": np.random.default_rng().normal()}
+        ),
+    ),
+    "scale_by_learning_rate": (jaxattn.check_optimizer, lambda: optimizer(optax.scale)),
+    "from int32": (jaxattn.check_optimizer, lambda: optimizer(lambda _: COUNTING)),
+    "needs 0 or more": (jaxattn.check_schedule, lambda: schedule(lambda count: 1 - count / 500)),
+    "jnp.where": (jaxattn.check_schedule, lambda: schedule(lambda count: 1 if count < 5 else 0.5)),
+    "gradient is not finite": (jaxattn.check_penalty, lambda: penalty(lambda x: jnp.sqrt(x).sum())),
+    "gradient is 0": (jaxattn.check_penalty, lambda: penalty(lambda x: (x > 0.5).mean())),
+    "one number": (jaxattn.check_penalty, lambda: penalty(lambda x: x)),
+    "as in MyPenalty": (jaxattn.check_penalty, lambda: AttentionEntropy),
+}
+
+
+@pytest.mark.parametrize("message", SLIPS)
+def test_a_slip_is_caught(message):
+    check, make = SLIPS[message]
+    with pytest.raises(InputError, match=message):
+        check(make())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda: {"train.optimizer": optimizer(optax.sgd)}, "weight_decay=0.01 has no effect"),
+        (lambda: {"train.optimizer": optimizer(lambda _: optax.sgd(0.1))}, "learning_rate is NaN"),
+        (
+            lambda: {
+                "train.schedule": schedule(optax.constant_schedule(3e-4)),
+                "train.warmup_steps": 100,
+            },
+            "peaks at 9e-06",
+        ),
+    ],
+)
+def test_training_warns_before_it_writes(changes, message, tmp_path):
+    with pytest.raises(UserWarning, match=message):  # Warnings are errors here.
+        train_index(tmp_path / "run", changes())
+    assert not (tmp_path / "run").exists()
+
+
+def test_training_refuses_a_model_that_sees_its_answers(tmp_path):
+    settings = {"task": COPY, "model": architecture(lambda x, *_: nn.SelfAttention(1)(x))}
+    with pytest.raises(InputError, match="give its answer away"):
+        jaxattn.train(settings, {"evaluate.probes": []}, tmp_path / "run", progress=False)
+    assert not (tmp_path / "run").exists()

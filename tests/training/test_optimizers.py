@@ -1,0 +1,147 @@
+"""Any optax transformation, against a plain loop that keeps its state as optax does."""
+
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_same_run, train_index
+
+import jaxattn
+from jaxattn.conformance.trials import as_in_training
+from jaxattn.model.kernels import CpuKernels
+from jaxattn.training import step
+from jaxattn.training.batches import training_batch
+from jaxattn.training.family import Family
+from jaxattn.training.opt_state import from_arrays, to_arrays
+
+RATE = optax.linear_schedule(1e-2, 4e-2, 3)  # The warm-up below.
+TRAIN = {"learning_rate": 4e-2, "warmup_steps": 4, "schedule": "constant", "clip_norm": None}
+# Each is given a number by jaxattn, and a schedule by the plain loop.
+RECIPES = {
+    "injected": lambda rate: optax.inject_hyperparams(optax.adam)(rate),
+    "guarded": lambda rate: optax.apply_if_finite(optax.inject_hyperparams(optax.sgd)(rate), 2),
+    "short moments": lambda rate: optax.adam(rate, mu_dtype=jnp.bfloat16),
+    "noisy": lambda rate: optax.noisy_sgd(rate, key=jax.random.key(1)),
+    "factored": lambda rate: optax.adafactor(rate, min_dim_size_to_factor=4),
+}
+
+
+class Recipe(jaxattn.Optimizer):
+    kind: str
+
+    def build(self, learning_rate, weight_decay):
+        return RECIPES[self.kind](learning_rate)
+
+
+class Bigram(jaxattn.Architecture):
+    def module(self, signature):
+        return nn.Embed(signature.vocabulary_size, signature.output_size)
+
+
+def family_of(optimizer, task="index", model=None, **train):
+    train = TRAIN | {"optimizer": optimizer, "batch": 16, "weight_decay": 0} | train
+    return Family(jaxattn.Config(task=task, model=model or Bigram(), train=train))
+
+
+def trained(family, steps=4):
+    def run(config):
+        take_step = partial(step.update, config, family.signature, CpuKernels("float32", True), 1)
+        start = step.initial_state(config, family.signature)
+        return start.params, *jax.lax.scan(take_step, start, jnp.arange(1, steps + 1))
+
+    return as_in_training(family.config, run)
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_an_optimiser_follows_a_plain_loop_and_logs_its_rate(kind):
+    family = family_of(Recipe(kind=kind))
+    (start, end, log), optimizer = trained(family), RECIPES[kind](RATE)
+
+    def loss(params, batch):
+        logits = params["embedding"][batch.tokens[:, -1]]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.answer[:, 0]).mean()
+
+    @jax.jit
+    def plain(params, opt_state, at):
+        gradients = jax.grad(loss)(params, training_batch(family.config, at))
+        updates, opt_state = optimizer.update(gradients, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    params, opt_state = start, optimizer.init(start)
+    for at in range(1, 5):
+        params, opt_state = plain(params, opt_state, at)
+    assert np.abs(params["embedding"] - start["embedding"]).max() > 1e-3
+    np.testing.assert_allclose(end.params["embedding"], params["embedding"], atol=1e-5)
+    np.testing.assert_allclose(log["learning_rate"], [1e-2, 2e-2, 3e-2, 4e-2], rtol=1e-6)
+    assert {array.dtype.itemsize for array in end.opt_state.values()} == {4}
+
+
+def test_a_state_of_any_leaves_comes_back_unchanged():
+    state = (jnp.array([True, False]), jnp.bfloat16(1.5), jnp.zeros((0, 3)), jnp.int8(-3))
+    for one in (state, jnp.float32(2)):
+        back = from_arrays(to_arrays(one), jax.tree.map(jnp.zeros_like, one))
+        jax.tree.map(partial(np.testing.assert_array_equal, strict=True), back, one)
+    assert set(to_arrays(state)) == {"0", "1", "3"}  # Orbax stores no empty array.
+
+
+def test_a_rate_of_the_optimisers_own_is_logged_if_injected_and_else_is_nan():
+    class Injected(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.4, 0, 4))
+
+    class Hidden(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.sgd(optax.linear_schedule(learning_rate, 0, 4))
+
+    class Fixed(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.sgd(0.1)
+
+    rates = [trained(family_of(kind()))[2]["learning_rate"] for kind in (Injected, Hidden, Fixed)]
+    np.testing.assert_allclose(rates, [[0.4, 0.3, 0.2, 0.1], *[[np.nan] * 4] * 2], rtol=1e-6)
+
+
+class SpoilsStepTwo(jaxattn.Penalty):
+    def value(self, model, activations, batch, step):
+        return model.params["embedding"].sum() * jnp.where(step == 2, jnp.nan, 0)
+
+
+@pytest.mark.parametrize(("kind", "finite"), [("guarded", [1, 1, 1]), ("injected", [1, 0, 0])])
+def test_a_bad_gradient_ends_a_member_unless_its_optimiser_skips_it(kind, finite):
+    _, end, log = trained(family_of(Recipe(kind=kind), penalties=[SpoilsStepTwo()]), steps=3)
+    assert log["finite"].tolist() == finite
+    assert np.isfinite(end.params["embedding"]).all() == finite[-1]
+
+
+@pytest.mark.slow
+def test_second_order_optimisers_get_the_objective():
+    class Sophia(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.contrib.sophia(learning_rate)
+
+    task, model = {"name": "index", "length": 4}, jaxattn.Transformer(layers=1, width=8)
+    with jax.numpy_rank_promotion("allow"):
+        _, _, log = trained(family_of(Sophia(), task, model, fixed_batch=True, learning_rate=1e-3))
+    assert (np.diff(log["train_loss"]) < 0).all()
+
+
+def test_muon_refuses_a_model_without_hidden_matrices():
+    with pytest.raises(jaxattn.InputError, match="no hidden `kernel`"):
+        trained(family_of("muon"))
+
+
+@pytest.mark.bits
+@pytest.mark.slow
+def test_wrapped_state_is_stored_resumed_and_forked(tmp_path):
+    changes = {"train.optimizer": Recipe(kind="guarded"), "train.weight_decay": 0}
+    changes |= {"checkpoint.every": 7}
+    whole = train_index(tmp_path / "whole", changes)
+    train_index(tmp_path / "cut", changes | {"train.steps": 10})
+    assert_same_run(whole, train_index(tmp_path / "cut", changes), [3, 20])
+    fork = whole.fork(9, {"train.learning_rate": 0}, out=tmp_path / "fork", progress=False)
+    np.testing.assert_equal(fork.params(20), whole.params(9))
+    assert fork.training_log.learning_rate.max() == 0
