@@ -1,3 +1,5 @@
+import gc
+import inspect
 import os
 import shutil
 import sys
@@ -13,6 +15,7 @@ OWN_CODE = Path(__file__).parent.parent / "scripts" / "examples" / "own_code"
 sys.path.insert(0, str(OWN_CODE))
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # By default, collecting takes a tenth of the time of tracing.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -38,6 +41,32 @@ def pytest_configure(config):
     for name, value in options.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_families(pytestconfig):
+    """Runs of one shape share their traced and compiled code, which is most of their cost."""
+    from jaxattn.training.family import Families
+
+    shared, unshared = Families(), Families.of
+    with pytest.MonkeyPatch.context() as patch:
+        if not pytestconfig.getoption("--optimised"):  # There, bits must survive compiling again.
+            patch.setattr(Families, "of", lambda _, config: unshared(shared, config))
+        yield unshared
+
+
+@pytest.fixture(autouse=True)
+def own_families(request, shared_families):
+    """A test traces its own code if it patches something, or is about a release."""
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    with pytest.MonkeyPatch.context() as patch:
+        if (
+            patches
+            or request.node.get_closest_marker("traces")
+            or request.path.parent.name == "release"
+        ):
+            patch.setattr("jaxattn.training.family.Families.of", shared_families)
+        yield
 
 
 @pytest.fixture

@@ -1,23 +1,26 @@
-"""Each member's timeline: the stored one where it still holds, or else a new one."""
+"""A run's timelines, and what follows from them. JAX and xarray load only where they are needed."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.caveats import has_false_outcome, warn_of_corrections
+from jaxattn.analysis.caveats import has_false_outcome, warn_of_corrections, warn_of_twins
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.timeline import Timeline, Timelines
+from jaxattn.errors import InputError
 from jaxattn.settings import validate
 from jaxattn.settings.phases import PhaseRules
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from jaxattn.analysis.replay import Replayer
 
 
 def timelines(
     records: Records, thresholds: Mapping[str, Any], make_replayer: Callable[[], "Replayer"] | None
 ) -> Timelines:
-    """JAX is loaded only if a member has to be tracked. A replayer locates its boundaries."""
+    """Stored timelines where they still hold, and else new ones, which a replayer locates."""
     members = records.members(None)
     rules = [validate(PhaseRules, records.rules(m).to_dict() | dict(thresholds)) for m in members]
     stored = {member: records.stored_timeline(member) for member in members}
@@ -41,3 +44,23 @@ def timelines(
 
         found |= zip(missing, in_parallel(work, missing), strict=True)
     return Timelines(found[member] for member in members)
+
+
+def transitions(records: Records, found: Sequence[Timeline], confidence: float) -> "xr.Dataset":
+    from jaxattn.analysis.seeds import transition_statistics
+
+    warn_of_twins(records)
+    return transition_statistics(found, confidence)
+
+
+def aligned(
+    records: Records, found: Sequence[Timeline], results: Any, offsets: Sequence[int]
+) -> "xr.Dataset":
+    import xarray as xr
+
+    from jaxattn.analysis.seeds import align
+
+    if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
+        raise InputError("results must be a dataset over member and step, as `replay` gives.")
+    members = map(records.member, results.member.values)
+    return align(results, [found[member].transition_step for member in members], offsets)

@@ -26,7 +26,7 @@ def execute(plan: Plan, progress: bool, tensorboard: bool = False) -> Estimate:
     if plan.stored or plan.is_unclaimed:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.
-    prepared, replayer = prepare(plan, reporter), Replayer.of_plan(plan)
+    prepared, replayer = prepare(plan, progress), Replayer.of_plan(plan)
     with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
         _train(plan, prepared, stop, reporter, board)
         store_timelines(replayer, [m for group in plan.own for m in group.members], stop, reporter)

@@ -47,7 +47,9 @@ class Prepared(NamedTuple):
     groups_at_once: int
 
 
-def prepare(plan: Plan, reporter: Reporter) -> Prepared:
+def prepare(plan: Plan, progress: bool) -> Prepared:
+    """Do all that can refuse a plan, and compile it."""
+    reporter = Reporter(progress)
     budget.require_room_for_weights(plan.groups)
     check_own_code(plan)
     budget.require_disk(plan.groups, plan.folder.nearest_existing())

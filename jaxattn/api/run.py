@@ -241,10 +241,7 @@ class Run:
             The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
             of `members`, and of those that are `censored`, `diverged` or `unfinished`.
         """
-        from jaxattn.analysis.seeds import transition_statistics
-
-        caveats.warn_of_twins(self._records)
-        return transition_statistics(self.phases(**thresholds), confidence)
+        return judging.transitions(self._records, self.phases(**thresholds), confidence)
 
     def aligned(
         self,
@@ -262,15 +259,8 @@ class Run:
         Returns:
             The same results, over `offset` in place of `step`.
         """
-        import xarray as xr
-
-        from jaxattn.analysis.seeds import align
-
-        results, timelines = self.metrics if results is None else results, self.phases(**thresholds)
-        if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
-            raise InputError("results must be a dataset over member and step, as `replay` gives.")
-        members = map(self._records.member, results.member.values)
-        return align(results, [timelines[member].transition_step for member in members], offsets)
+        results = self.metrics if results is None else results
+        return judging.aligned(self._records, self.phases(**thresholds), results, offsets)
 
     def replay(
         self,

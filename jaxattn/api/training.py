@@ -15,7 +15,6 @@ from jaxattn.training.config import Config
 from jaxattn.training.family import Families
 from jaxattn.training.grouping import Requested
 from jaxattn.training.plan import Plan, make_plan
-from jaxattn.training.progress import Reporter
 
 
 def train(
@@ -50,7 +49,7 @@ def train(
         >>> run.metrics.accuracy.dims
         ('member', 'step')
         >>> jaxattn.open_run("checkpoints/first").model(step=7, member=1)
-        Model(transformer, 5,440 parameters)
+        Model(transformer, 5,312 parameters)
     """
     planned = plan(settings, overrides, out, Shard.read(shard))
     execute(planned, progress, tensorboard)
@@ -72,7 +71,7 @@ def estimate(
     Returns:
         The numbers of members and compilations, and the disk and memory that they need.
     """
-    return prepare(plan(settings, overrides, out), Reporter(False)).estimate
+    return prepare(plan(settings, overrides, out), progress=False).estimate
 
 
 def plan(

@@ -56,16 +56,14 @@ def run(
     from jaxattn.api.preparation import prepare
     from jaxattn.api.run import open_planned
     from jaxattn.api.training import plan
-    from jaxattn.training.progress import Reporter
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
         planned = plan(source, overrides, out, share)
-        estimate = (
-            prepare(planned, Reporter(True)).estimate
-            if dry_run
-            else execute(planned, True, tensorboard)
-        )
+        if dry_run:
+            estimate = prepare(planned, progress=True).estimate
+        else:
+            estimate = execute(planned, progress=True, tensorboard=tensorboard)
     summary = asdict(estimate) | {"out": str(planned.folder.path)}
     if not dry_run and shard is None:
         _conclude(open_planned(planned), summary, report, as_json)

@@ -122,7 +122,7 @@ class Attention(nn.Module):
     def rotate(
         self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]
     ) -> Float[Array, "batch length head feature"]:
-        """Return queries or keys as the encoding transforms them at these positions."""
+        """Return `vectors`, which are queries or keys, as they are turned at `positions`."""
         return self.encoding.rotate(vectors, positions, self.geometry)
 
     def logits(
@@ -147,7 +147,7 @@ class Attention(nn.Module):
         return soft_cap(logits, self.logit_cap)
 
     def visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
-        """Return which keys each query sees."""
+        """Return which keys each query sees, among these `pairs` of positions."""
         distance = pairs.query - pairs.key
         earlier = distance >= (0 if self.attend_to_self else 1)
         return earlier if self.window is None else earlier & (distance < self.window)

@@ -87,5 +87,5 @@ class Architecture(Component):
         return True
 
     def zero_frozen(self, changes: Params) -> Params:
-        """Return gradients or updates with zeros for the parameters that must not train."""
+        """Return `changes`, which are gradients or updates, with zeros for frozen parameters."""
         return changes

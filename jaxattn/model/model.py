@@ -126,7 +126,7 @@ class Model:
         return jax.tree.map(lambda array: array[0], output) if is_single else output
 
     def with_params(self, params: Params) -> "Model":
-        """Return the same network with other parameters, given as nested dicts."""
+        """Return the same network with other `params`, given as nested dicts."""
         return replace(self, params=params)
 
     def with_edits(self, *edits: Edit) -> "Model":

@@ -133,7 +133,7 @@ class Probe(Component):
         examples = as_batch(examples)
         if not all(map(isinstance, (model, task, examples), (Model, Task | None, Example))):
             raise InputError(
-                "A probe is called on a Model, a Task and an Example, such as task.batch(key, 64)."
+                "A probe is called on a Model, a Task and an Example, such as run.examples."
             )
         results = self.measure(model, task, self.choose(examples))
         if not isinstance(results, Mapping):

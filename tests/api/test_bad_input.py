@@ -42,7 +42,7 @@ def test_python_calls_raise_input_error(run, tmp_path):
         "one for each of 2": lambda: model([[1, 2], [3, 4]], scale=[1, 2, 3]),
         "Give edits": lambda: model([1, 2], edits=Edit("final", 0.0)),
         "as in model": lambda: model.with_edits([Edit("final", 0.0)]),
-        "a Task and an Example": lambda: probes.Accuracy()(model, Largest(), run.examples),
+        "a Task and an Example": lambda: probes.Accuracy()(model, Largest(), run.examples.tokens),
         "needs a task": lambda: jaxattn.check_task(Largest),
         "needs a dataset": lambda: jaxattn.save(run.phases(), tmp_path / "phases.csv"),
         "needs a Matplotlib figure": lambda: report.save_figure(run.metrics, tmp_path / "figure"),

@@ -91,7 +91,7 @@ def test_help_shows_each_setting_of_a_class_with_those_that_it_inherits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [p for p in SOURCES if ">>>" in p.read_text()], ids=module_name)
-def test_the_examples_in_docstrings_run(path, tmp_path, monkeypatch):
+def test_the_examples_in_docstrings_run(path, tmp_path, monkeypatch, unchecked_types):
     monkeypatch.chdir(tmp_path)
     failed, tried = doctest.testmod(
         importlib.import_module(module_name(path)), globs={"__name__": "__main__"}

@@ -98,5 +98,5 @@ def test_settings_that_do_not_go_together_are_refused(changes, mend, tmp_path):
 
 
 def test_probes_of_the_transformer_say_that_they_need_it():
-    with pytest.raises(InputError, match="built with jaxattn.Attention"):
+    with pytest.raises(InputError, match=r"built with jaxattn\.Attention"):
         Scores()(theory.pair_solution(TASK, "mlp"), TASK, EXAMPLES)

@@ -52,7 +52,7 @@ def test_doses_share_a_compilation_and_part_at_the_start_step(doses):
 def test_the_log_has_the_unweighted_penalty_and_the_tasks_own_loss(doses):
     batch, log = training_batch(config_of(doses, 1), 10), doses.training_log.sel(member=1, step=10)
     logits, activations = jax.jit(lambda model: model(batch))(doses.model(9, 1))
-    expected = entropy(activations["layer_0.pattern"], axis=-1).mean()
+    expected = entropy(np.asarray(activations["layer_0.pattern"]), axis=-1).mean()
     assert log.penalty_attention_entropy == pytest.approx(expected, rel=1e-4)
     chosen = np.take_along_axis(jax.nn.log_softmax(logits[:, -1]), batch.answer, axis=1)
     assert log.train_loss == pytest.approx(-chosen.mean(), rel=1e-4)
