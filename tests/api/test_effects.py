@@ -211,6 +211,7 @@ def test_a_number_that_float32_rounds_out_of_range_is_refused(tmp_path):
         train_index(tmp_path, {"train.optimizer.beta2": 0.99999999})
 
 
+@pytest.mark.slow
 def test_a_shorter_fork_keeps_its_parents_rates_and_a_longer_one_is_warned(tmp_path):
     run = train_index(tmp_path / "run", {"train.schedule": "cosine"})
     for steps in (12, 20):

@@ -87,6 +87,7 @@ def test_missing_steps_are_recomputed_bit_for_bit(run, sparse):
     assert sparse.replay("scores", range(45, 56)).identical(run.replay("scores", range(45, 56)))
 
 
+@pytest.mark.slow
 def test_other_bits_raise_unless_that_is_allowed_or_the_step_was_stored(run, sparse, monkeypatch):
     sparse.store(range(135, 140), members=[0])
     before = digests(sparse.path)
@@ -134,6 +135,7 @@ def test_a_fork_can_sweep_and_can_be_extended(run, tmp_path):
     assert_same_bits(fork.params(300, 1), run.params(300, 1))
 
 
+@pytest.mark.slow
 def test_a_fork_under_another_optimiser_keeps_its_parents_apart(run, tmp_path):
     changes = {"train.optimizer": "sgd", "model.position.base": 7, "train.steps": 20}
     fork = run.fork(10, changes, out=tmp_path, progress=False)

@@ -102,6 +102,7 @@ def test_a_map_equals_a_loop_of_edits(site):
     )
     source, rows = RANDOM(changed).activations, np.arange(32)
 
+    @jax.jit
     def difference(edits):
         logits = RANDOM(PROGRAMS, edits=edits).logits[:, -1]
         return logits[rows, changed.answer[:, 0]] - logits[rows, PROGRAMS.answer[:, 0]]
@@ -194,6 +195,7 @@ def test_bad_interventions_are_refused(probe, task, message):
         jax.eval_shape(lambda examples: probe(HEAD, task, examples), SYMBOLS)
 
 
+@pytest.mark.slow
 def test_replay_patches_any_task_from_other_examples(run):
     found = run.replay({"name": "patch", "site": "embedding", "by": []}, [0, 300], [1, 2])
     assert found.patch_effect.dims == ("member", "step", "layer")
@@ -210,6 +212,7 @@ def test_a_typed_input_gets_each_checkpoints_answer(run):
         Largest().parse("17 ?")
 
 
+@pytest.mark.slow
 def test_a_fork_with_a_head_ablated_or_frozen(run, tmp_path):
     both = {"model.ablated_heads": [[0, 0]], "model.frozen_heads": [[0, 1]], "train.steps": 60}
     fork = run.fork(40, both, members=[1], out=tmp_path, progress=False)

@@ -75,7 +75,8 @@ OTHERS = [
 @pytest.mark.parametrize(
     ("encoding", "case"),
     [
-        *itertools.product(ENCODINGS, [BY_TOKEN, UNEQUAL]),
+        *itertools.product(ENCODINGS, [BY_TOKEN]),
+        *(pytest.param(encoding, UNEQUAL, marks=pytest.mark.slow) for encoding in ENCODINGS),
         *itertools.product([RoPE(base=9)], OTHERS),
     ],
 )

@@ -91,6 +91,7 @@ def test_bfloat16_trains_to_nearly_the_same_loss(run, tmp_path):
     assert {array.dtype.name for array in jax.tree.leaves(rounded.params(12, 0))} == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "changes", "probes"),
     [

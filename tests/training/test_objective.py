@@ -55,7 +55,7 @@ def test_the_log_has_the_unweighted_penalty_and_the_tasks_own_loss(doses):
     expected = entropy(np.asarray(activations["layer_0.pattern"]), axis=-1).mean()
     assert log.penalty_attention_entropy == pytest.approx(expected, rel=1e-4)
     chosen = np.take_along_axis(jax.nn.log_softmax(logits[:, -1]), batch.answer, axis=1)
-    assert log.train_loss == pytest.approx(-chosen.mean(), rel=1e-4)
+    assert log.train_loss == pytest.approx(-float(chosen.mean()), rel=1e-4)
 
 
 def test_the_gradient_is_that_of_the_weighted_sum_from_start_to_stop(doses):

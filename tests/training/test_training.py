@@ -224,6 +224,7 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_made(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.traces
 def test_the_users_jax_options_change_no_bits(run, tmp_path):
     options = {"jax_enable_x64": True, "jax_default_prng_impl": "rbg", "jax_debug_nans": True}
