@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxattn.conformance.trials import (
     SMALL_MODEL,
@@ -22,11 +23,11 @@ from jaxattn.conformance.trials import (
 from jaxattn.model.kernels import Kernels
 from jaxattn.settings import nest
 from jaxattn.training import step
-from jaxattn.training.compiling import pinned_numerics
+from jaxattn.training.compiling import pinned_numerics, shapes_of
 from jaxattn.training.config import MAX_STEPS, Config
 from jaxattn.training.family import Family
 from jaxattn.training.objective import objective
-from jaxattn.training.opt_state import arguments_read, rate_used
+from jaxattn.training.opt_state import arguments_read, holds, rate_used
 from jaxattn.training.optimizers import Optimizer
 from jaxattn.training.penalties import Penalty
 from jaxattn.training.schedules import Schedule
@@ -77,10 +78,22 @@ def optimizer_problems(family: Family) -> Iterator[str]:
     config, train, params = family.config, family.config.train, nest(family.state.params)
     name = train.optimizer.name
 
+    def initial(params: Any) -> Any:
+        return train.optimizer.build(jnp.float32(1), jnp.float32(1)).init(params)
+
     def logged_rate(params: Any) -> Any:
-        opt_state = train.optimizer.build(jnp.float32(1), jnp.float32(1)).init(params)
+        opt_state = initial(params)
         return None if rate_used(train.optimizer, params, opt_state, 1.0) is math.nan else 0
 
+    layout = shapes_of(initial, params)
+    if holds(layout, optax.LookaheadState):
+        yield "optax.lookahead needs two sets of weights, and a member has one. Leave it out"
+    if holds(layout, optax.contrib.ScheduleFreeState):
+        warnings.warn(
+            f"{name} is schedule-free. Metrics and replays measure the weights that it trains, and "
+            "not the averaged ones that it is meant to be evaluated at.",
+            stacklevel=1,
+        )
     with pinned_numerics():
         update = partial(step.update, config, family.signature, Kernels(), 1)
         after = jax.eval_shape(update, family.state, np.int32(1))[0].opt_state

@@ -118,6 +118,8 @@ def initial_state(config: Config, signature: Signature) -> State:
     params = Model.init(config.model, signature, stream_key(INIT, config.seed)).params
     _require_storable(params)
     optimizer = config.train.optimizer.build(config.train.learning_rate, config.train.weight_decay)
+    if not hasattr(optimizer, "init"):
+        raise InputError(f"{config.train.optimizer.name}: build must return an optax optimiser.")
     return State(flatten_dict(params, sep="."), to_arrays(optimizer.init(params)))
 
 

@@ -117,6 +117,11 @@ SLIPS = {
         ),
     ),
     "scale_by_learning_rate": (jaxattn.check_optimizer, lambda: optimizer(optax.scale)),
+    "two sets": (
+        jaxattn.check_optimizer,
+        lambda: optimizer(lambda rate: optax.lookahead(optax.sgd(rate), 2, 0.5)),
+    ),
+    "must return an optax": (jaxattn.check_optimizer, lambda: optimizer(lambda _: None)),
     "from int32": (jaxattn.check_optimizer, lambda: optimizer(lambda _: COUNTING)),
     "needs 0 or more": (jaxattn.check_schedule, lambda: schedule(lambda count: 1 - count / 500)),
     "jnp.where": (jaxattn.check_schedule, lambda: schedule(lambda count: 1 if count < 5 else 0.5)),
@@ -139,6 +144,7 @@ def test_a_slip_is_caught(message):
     [
         (lambda: {"train.optimizer": optimizer(optax.sgd)}, "weight_decay=0.01 has no effect"),
         (lambda: {"train.optimizer": optimizer(lambda _: optax.sgd(0.1))}, "learning_rate is NaN"),
+        (lambda: {"train.optimizer": optimizer(optax.contrib.schedule_free_sgd)}, "schedule-free"),
         (
             lambda: {
                 "train.schedule": schedule(optax.constant_schedule(3e-4)),
