@@ -111,7 +111,8 @@ class Compiled:
         )
 
     def working_bytes(self, device: Any) -> int:
-        use = self.executable(device).memory_analysis()
+        executable = self.executable(device)
+        use = self._once(executable, executable.memory_analysis)  # Each takes tens of milliseconds.
         sizes = ("argument_size_in_bytes", "output_size_in_bytes", "temp_size_in_bytes")
         return sum(getattr(use, size, 0) for size in sizes)
 
