@@ -23,7 +23,7 @@ def execute(plan: Plan, progress: bool, tensorboard: bool = False) -> Estimate:
     """Prepare the plan, train its unfinished groups, and find each member's phases."""
     path, reporter = plan.folder.path, Reporter(progress)
     board = TensorBoardLog(path / "tensorboard") if tensorboard else None
-    if plan.stored or plan.is_unclaimed:
+    if plan.stored or plan.lacks_manifest:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.
     prepared, replayer = prepare(plan, progress), Replayer.of_plan(plan)
@@ -81,7 +81,7 @@ def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
     elif found != plan.stored:
         raise StorageError(f"Another process has just written to {folder.path}. Try again.")
     here = describe_environment(worker_devices()[0].device_kind)
-    if (plan.unfinished or plan.is_unclaimed) and here not in manifest.environments:
+    if (plan.unfinished or plan.lacks_manifest) and here not in manifest.environments:
         manifest = manifest.model_copy(update={"environments": [*manifest.environments, here]})
     if is_alone:
         begun = {
@@ -89,7 +89,7 @@ def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
         }
         everyone = range(max(len(plan.configs), len(found.members) if found else 0))
         # Without a manifest, nothing says which release or thresholds made the timelines.
-        folder.remove_derived(m for m in everyone if plan.is_unclaimed or m not in begun)
+        folder.remove_derived(m for m in everyone if plan.lacks_manifest or m not in begun)
     folder.write_manifest(manifest)
     sources = {member.examples: member.examples_source for member in manifest.members}
     for index in prepared.examples.keys() - plan.stored_sets:

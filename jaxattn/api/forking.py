@@ -84,7 +84,7 @@ def plan_fork(
 
 
 def _inherit(trained: Config, child: Config, given: set[str], begun: Sequence[Member]) -> Config:
-    """Return `child`, with what would otherwise move unasked held as it was in the parent."""
+    """Pin `decay_steps` and `trained_lengths` to the parent's, lest an override move them too."""
     held = inherited_lengths(trained, child, given)
     decay_end = trained.filled().train.decay_steps or 0
     follows_steps = child.train.decay_steps is None and "train.decay_steps" not in given

@@ -67,7 +67,7 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
 
 def _one_for_each_compilation(groups: list[Group]) -> list[Group]:
     """Of the groups that share their compiled code, the last."""
-    return list({(group.family, group.width): group for group in groups}.values())
+    return list({(group.family, group.size): group for group in groups}.values())
 
 
 def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
@@ -83,13 +83,15 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
 
     jobs: list[Callable[[Any], Any]] = []
     for group in _one_for_each_compilation(plan.unfinished):
-        family, width = group.family, group.width
-        functions = family.advancer(width), group.measurer(), family.initialiser(width)
+        family, size = group.family, group.size
+        functions = family.advancer(size), group.measurer(), family.initialiser(size)
         jobs += [function.executable for function in functions]
+    # A set is drawn unless it is stored, no group trains on, and no own code has to be audited.
+    settled = plan.stored_sets - in_training
     sets = {
         group.examples_index: group
         for group in plan.groups
-        if group.examples_index not in plan.stored_sets - in_training or users_classes(group.config)
+        if group.examples_index not in settled or users_classes(group.config)
     }
     jobs += [partial(draw, index, group) for index, group in sets.items()]
     with reporter.bar("Compiling", len(jobs)) as advance:
@@ -102,7 +104,7 @@ def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
 
     def check(group: Group, device: Any) -> None:
         batch = examples[group.examples_index].as_batch()
-        if plan.is_unclaimed:
+        if plan.lacks_manifest:
             audit.check_origin(group, batch, device)
         else:
             audit.check_recorded(group, batch, device)
@@ -114,5 +116,5 @@ def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
     by_progress = sorted(begun, key=lambda group: len(group.folder.blocks()))
     chosen = {*plan.own, *_one_for_each_compilation(by_progress)}
     with_own_code = [group for group in begun if group in chosen and users_classes(group.config)]
-    in_parallel(check, begun if plan.is_unclaimed else with_own_code)
+    in_parallel(check, begun if plan.lacks_manifest else with_own_code)
     plan.families.audited.update((group.folder.path, group.family) for group in plan.own)

@@ -53,7 +53,7 @@ def architecture_problems(family: Family) -> Iterator[str]:
         yield "an example's logits depend on the rest of its batch. Never mix along the first axis"
     if not is_close(found["last_only"], logits[:, -batch.answer.shape[1] :]):
         yield "with `last`, its logits differ from those at the last positions without it"
-    if _holds_answers(task, batch) and not is_close(found["other_end"][:, :-1], logits[:, :-1]):
+    if _holds_answers(task, batch) and not is_close(*found["before_cuts"]):
         yield (
             f"a position sees later tokens, and those of {task.name} give its answer away. Make "
             "the attention causal"
@@ -73,14 +73,18 @@ def architecture_problems(family: Family) -> Iterator[str]:
 def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
     logits, activations = model(batch)
     tokens, size = batch.tokens, model.signature.vocabulary_size
-    others, other_end = (
-        tokens.at[at].set((tokens[at] + 1) % size) for at in np.s_[1:, (slice(None), -1)]
-    )
+    changed, length = (tokens + 1) % size, tokens.shape[1]
+    others = changed.at[0].set(tokens[0])
+    # Each example's tokens change from a cut of its own on, and its earlier logits must not.
+    cuts = np.linspace(length - 1, 1, len(tokens)).round()
+    is_before = np.arange(length)[None] < cuts[:, None]
+    cut = jnp.where(np.expand_dims(is_before, tuple(range(2, tokens.ndim))), tokens, changed)
+    both = model(replace(batch, tokens=cut)).logits, logits
     found = {
         "batch": batch,
         "logits": logits,
         "beside_others": model(replace(batch, tokens=others)).logits[0],
-        "other_end": model(replace(batch, tokens=other_end)).logits,
+        "before_cuts": [one * is_before[:, -one.shape[1] :, None] for one in both],
         "last_only": model(batch, last=batch.answer.shape[1]).logits,
         "drops_embedding": False,
     }
@@ -100,7 +104,8 @@ def _has_embedding(encoding: Encoding, geometry: Any) -> bool:
 def _holds_answers(task: Task, batch: Example) -> bool:
     """Whether each answer but the last is the next input token, as in next-token prediction."""
     answers, mask = batch.answer.shape[1], np.asarray(batch.mask)
-    counted = mask[:, :-1] & mask[:, 1:]
+    is_followed = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1] > 0  # By another answer.
+    counted = mask[:, :-1] & is_followed
     if batch.answer.dtype.kind == "f" or not counted.any():
         return False
     following = batch.tokens.reshape(*batch.tokens.shape[:2], -1)[:, 1 - answers :]

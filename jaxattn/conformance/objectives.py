@@ -73,7 +73,7 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
         )
 
 
-def optimizer_problems(family: Family) -> Iterator[str]:
+def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]:
     """The checks that compile nothing. Settings that the optimiser ignores get a warning."""
     config, train, params = family.config, family.config.train, nest(family.state.params)
     name = train.optimizer.name
@@ -97,7 +97,7 @@ def optimizer_problems(family: Family) -> Iterator[str]:
     with pinned_numerics():
         update = partial(step.update, config, family.signature, Kernels(), 1)
         after = jax.eval_shape(update, family.state, np.int32(1))[0].opt_state
-        reads_rate, reads_decay = arguments_read(train.optimizer, params)
+        reads_rate, reads_decay, reads_value = arguments_read(train.optimizer, params)
         is_logged = jax.eval_shape(logged_rate, params) is not None
     for key in family.state.opt_state.keys() | after.keys():
         old, new = (_described(one.get(key)) for one in (family.state.opt_state, after))
@@ -114,9 +114,15 @@ def optimizer_problems(family: Family) -> Iterator[str]:
         warnings.warn(
             f"train.learning_rate and train.schedule have no effect with {name}.", stacklevel=1
         )
-    if train.weight_decay and not reads_decay:
+    if reads_value and train.clip_norm is not None:
         warnings.warn(
-            f"train.weight_decay={train.weight_decay} has no effect with {name}, which ignores it. "
+            f"{name} compares the objective with its gradient, which is clipped. Set "
+            "train.clip_norm=null.",
+            stacklevel=1,
+        )
+    if weight_decay and not reads_decay:
+        warnings.warn(
+            f"train.weight_decay={weight_decay} has no effect with {name}, which ignores it. "
             "Use it in `build`, or set it to 0.",
             stacklevel=1,
         )

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import defaultdict
 
 import numpy as np
 
@@ -12,31 +13,41 @@ from jaxattn.errors import InputError
 from jaxattn.positions import Encoding
 from jaxattn.settings import is_users, users_classes
 from jaxattn.store import Table
+from jaxattn.training.config import Config
 from jaxattn.training.family import Family
 from jaxattn.training.plan import Plan
 from jaxattn.training.schedules import Schedule
 
 
 def check_own_code(plan: Plan) -> None:
-    for family in dict.fromkeys(group.family for group in plan.unfinished):
-        _check_family(family)
+    trainings = defaultdict(list)
+    for group in plan.unfinished:
+        trainings[group.family] += group.configs
+    for family, configs in trainings.items():
+        _check_family(family, configs)
     if any(users_classes(group.config) for group in plan.groups):
         _rehearse_results(plan)
 
 
-def _check_family(family: Family) -> None:
+def _check_family(family: Family, members: list[Config]) -> None:
     model, train = family.config.model, family.config.train
     if is_users(type(model)):
         refuse(model, architecture_problems(family))
     if is_users(type(train.optimizer)):
-        refuse(train.optimizer, optimizer_problems(family))
+        most_decay = max(member.train.weight_decay for member in members)
+        refuse(train.optimizer, optimizer_problems(family, most_decay))
     if isinstance(train.schedule, Schedule):
-        refuse(train.schedule, schedule_problems(family.config))
+        for member in {(one.train.schedule, one.train.steps): one for one in members}.values():
+            refuse(train.schedule, schedule_problems(member))
     # What follows may be meant, so it does not stop a run.
     doubts = [(one.name, penalty_problems(family, at)) for at, one in enumerate(train.penalties)]
     encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
     if rotating := [kind for kind in encodings if kind.rotate is not Encoding.rotate]:
         doubts.append((rotating[0].name, encoding_problems(family)))
+    has_params = [kind for kind in encodings if kind.init_bias is not Encoding.init_bias]
+    if has_params and getattr(model, "frozen_heads", None):
+        problem = "frozen_heads reaches only its parameter `table`, if heads are its second axis"
+        doubts.append((has_params[0].name, iter([problem])))
     for name, problems in doubts:
         for problem in problems:
             warnings.warn(f"{name}: {problem}.", stacklevel=1)

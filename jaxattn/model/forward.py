@@ -45,9 +45,15 @@ _OPEN: ContextVar[tuple[ForwardPass, Any] | None] = ContextVar("forward_pass", d
 
 
 def current_pass() -> ForwardPass:
-    """Return the open pass. Inside `nn.scan` and the like, no array may leave, so it is blank."""
-    opened = _OPEN.get()
-    return opened[0] if opened and opened[1] == get_opaque_trace_state() else ForwardPass()
+    """Return the open pass.
+
+    Inside `nn.scan`, `nn.remat` or `nn.vmap` it is a throwaway one with the same scale and
+    precision, since recording an activation there would leak a tracer.
+    """
+    forward, trace = _OPEN.get() or (ForwardPass(), None)
+    if trace == get_opaque_trace_state():
+        return forward
+    return ForwardPass(scale=forward.scale, kernels=Kernels(forward.kernels.precision))
 
 
 def site(name: str, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -179,7 +179,7 @@ class Model:
                 f"{name} must give logits of shape (batch, length, outputs), here "
                 f"{(batch, length, outputs)}, and gave {shape or type(logits).__name__}."
             )
-        # A traced token cannot raise an error, and must not pass for another or for none.
+        # Under jit a token that is out of range cannot raise an error, so its logits become NaN.
         is_known = ((tokens >= 0) & (tokens < self.signature.vocabulary_size)).reshape(batch, -1)
         logits = logits[:, -(last or 0) :].astype(jnp.float32)
         return jnp.where(is_known.all(axis=1)[:, None, None], logits, jnp.nan), forward

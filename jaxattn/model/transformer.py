@@ -143,7 +143,8 @@ class Transformer(Architecture):
             if inner[1] in ("key", "value"):
                 frozen = frozen.reshape(self.key_heads or self.heads, -1).any(axis=1)
             axis = {("output", "kernel"): 0, ("position", "table"): 1}.get(tuple(inner[1:]), -1)
-            if axis == -1 and inner[1] in ("output", "position"):
+            is_shared = axis == 1 and change.shape[1:2] != (self.heads,)
+            if is_shared or (axis == -1 and inner[1] in ("output", "position")):
                 return change  # It belongs to no one head.
             frozen = jnp.repeat(frozen, change.shape[axis] // len(frozen))
             return jnp.where(

@@ -59,7 +59,7 @@ def _evaluation_bytes(group: Group) -> float:
     results = group.measurer().result_shapes().values()
     # Booleans compress to little more than a bit each.
     sizes = (size_in_bytes(got) / (7 if got.values.dtype == bool else 1) for got in results)
-    return sum(sizes) / group.width
+    return sum(sizes) / group.size
 
 
 def require_disk(groups: Sequence[Group], near: Path) -> None:
@@ -78,7 +78,7 @@ def require_disk(groups: Sequence[Group], near: Path) -> None:
 
 def require_room_for_weights(groups: Sequence[Group]) -> None:
     """A quick refusal, before anything is compiled or allocated."""
-    needed = max(2 * c.width * size_in_bytes(c.family.state) for c in groups)
+    needed = max(2 * c.size * size_in_bytes(c.family.state) for c in groups)
     _require_memory(needed, available_memory())
 
 
@@ -100,7 +100,7 @@ def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, i
 
 
 def _device_bytes(group: Group, device: Any) -> int:
-    functions = group.family.advancer(group.width), group.measurer()
+    functions = group.family.advancer(group.size), group.measurer()
     return max(function.working_bytes(device) for function in functions)
 
 

@@ -41,7 +41,8 @@ class Training(Settings):
         clip_norm: The largest norm of a member's whole gradient. `null` turns clipping off.
         schedule: What the rate does after the warm-up: `cosine` or `linear` decay, or `constant`.
             A `Schedule` of your own replaces the warm-up too.
-        warmup_steps: The rate rises linearly to its peak over this many steps.
+        warmup_steps: The rate rises linearly to its peak over this many steps. A shorter run never
+            reaches the peak.
         decay_steps: The step at which decay ends. By default it is `steps`.
         final_rate_ratio: The rate after decay, as a share of the peak.
         penalties: Terms to add to the task's loss, each a `Penalty` of your own.

@@ -17,7 +17,14 @@ from jaxattn.probes import Accuracy, Labelled, Probe
 from jaxattn.settings import differences, nest, users_classes, with_numbers
 from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
-from jaxattn.training.compiling import Compiled, Memo, pinned_numerics, shapes_of, size_in_bytes
+from jaxattn.training.compiling import (
+    Compiled,
+    Effort,
+    Memo,
+    pinned_numerics,
+    shapes_of,
+    size_in_bytes,
+)
 from jaxattn.training.config import Config
 from jaxattn.training.devices import span_of
 
@@ -26,7 +33,7 @@ _STRETCH_BYTES, _STRETCH_STEPS = 8 * 2**20, 128
 
 
 class Family:
-    """One set of static settings. Its functions are vmapped over `width` members."""
+    """One set of static settings. Its functions are vmapped over `size` members."""
 
     def __init__(self, config: Config) -> None:
         self.config, self.once = config.filled(), Memo()
@@ -53,26 +60,30 @@ class Family:
             return CpuKernels(precision, own_gradients=training)
         return Kernels(precision)
 
-    def capacity(self, width: int) -> int:
+    def capacity(self, size: int) -> int:
         """The most steps that one call of `advancer` takes, and hands back."""
-        return max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (width * self.param_bytes)))
+        return max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (size * self.param_bytes)))
 
-    def initialiser(self, width: int) -> Compiled:
+    def initialiser(self, size: int) -> Compiled:
         """From each member's numbers to its state at step 0."""
         initialise = partial(step.initial_state, signature=self.signature)
-        return self._compiled("initialise", width, initialise)
+        return self._compiled("initialise", size, initialise)
 
-    def advancer(self, width: int) -> Compiled:
+    def restarter(self, size: int) -> Compiled:
+        """From (numbers, params) to a fresh optimiser state for those parameters."""
+        return self._compiled("restart", size, step.fresh_opt_state, (self.state.params,))
+
+    def advancer(self, size: int) -> Compiled:
         """From (numbers, state, start, count) to the later state, and each step's results."""
         span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
 
         def advance(config: Config, *arguments: Any) -> Any:
             take_step = partial(step.update, config, self.signature, kernels, span)
-            return step.advance(take_step, config, self.capacity(width), *arguments)
+            return step.advance(take_step, config, self.capacity(size), *arguments)
 
-        return self._compiled("advance", width, advance, (self.state, *np.zeros(2, "int32")), span)
+        return self._compiled("advance", size, advance, (self.state, *np.zeros(2, "int32")), span)
 
-    def measurer(self, width: int, probes: tuple[Probe, ...]) -> Compiled:
+    def measurer(self, size: int, probes: tuple[Probe, ...]) -> Compiled:
         """From (numbers, params, examples) to the probes' results."""
 
         def measure(config: Config, params: dict[str, Any], examples: Example) -> Any:
@@ -87,10 +98,10 @@ class Family:
                 results |= found
             return jax.tree.map(partial(_blank_unless, step.is_finite(params)), results)
 
-        return self._compiled(probes, width, measure, (self.state.params, self.example_shapes))
+        return self._compiled(probes, size, measure, (self.state.params, self.example_shapes))
 
     def _compiled(
-        self, key: Hashable, width: int, function: Callable, shapes: tuple = (), span: int = 1
+        self, key: Hashable, size: int, function: Callable, shapes: tuple = (), span: int = 1
     ) -> Compiled:
         """Vmap `function(config, *arguments)` over the traced numbers and the first argument."""
 
@@ -98,15 +109,16 @@ class Family:
             return function(with_numbers(self.config, numbers), *arguments)
 
         def widen(leaf: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((width, *leaf.shape), leaf.dtype)
+            return jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype)
 
         def make() -> Compiled:
             wide, shared = jax.tree.map(widen, (self.config.numbers(), *shapes[:1])), shapes[1:]
             vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
-            effort = ("once" if key == "initialise" else "small") if self.is_small else "large"
+            effort: Effort = "once" if key in ("initialise", "restart") else "small"
+            effort = effort if self.is_small else "large"
             return Compiled(vmapped, *wide, *shared, effort=effort, span=span)
 
-        return self.once((key, width), make)
+        return self.once((key, size), make)
 
     def require_weights_of(self, trained: "Family") -> None:
         old, new = ({k: v.shape for k, v in one.state.params.items()} for one in (trained, self))

@@ -18,7 +18,7 @@ from jaxattn.training.family import Families, Family
 from jaxattn.training.step import first_log
 
 _BLOCK_BYTES = 32 * 2**20
-_BLOCK_STEPS = 256  # Bounds the work that a kill loses, and the work of recomputing a step.
+_BLOCK_STEPS = 256  # Or `checkpoint.every`, if more. Bounds what a kill loses, and recomputing.
 
 
 class Stretch(NamedTuple):
@@ -43,12 +43,12 @@ class Parent(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Each member takes one of `width` lanes. Spare lanes repeat the last member."""
+    """Each member takes one of `size` lanes. Spare lanes repeat the last member."""
 
     members: Sequence[int]
     configs: Sequence[Config]
     family: Family
-    width: int
+    size: int
     folder: GroupFolder
     examples_index: int
     first_step: int
@@ -65,10 +65,10 @@ class Group:
         families: Families,
     ) -> "Group":
         """The group that a run's manifest lists at `index`."""
-        members, width = manifest.groups[index].members, manifest.groups[index].size
+        members, size = manifest.groups[index].members, manifest.groups[index].size
         configs, examples = list(map(config_of, members)), manifest.members[members[0]].examples
         rest = run.group(index), examples, manifest.first_step, manifest.earlier_releases
-        return cls(members, configs, families.of(configs[0]), width, *rest)
+        return cls(members, configs, families.of(configs[0]), size, *rest)
 
     @property
     def config(self) -> Config:
@@ -82,7 +82,7 @@ class Group:
     def block_length(self, every: int | None = None) -> int:
         """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
         every = every or self.config.checkpoint.every
-        step_bytes = self.width * self.family.param_bytes
+        step_bytes = self.size * self.family.param_bytes
         return every * max(1, min(_BLOCK_STEPS // every, _BLOCK_BYTES // step_bytes))
 
     def gaps(self) -> list[tuple[int, int]]:
@@ -90,7 +90,11 @@ class Group:
         return list(self.folder.gaps(self.first_step, self.config.train.steps))
 
     def initial_state(self, device: Any) -> State:
-        return self.unpad(self.family.initialiser(self.width)(device, self._pad(self.numbers)))
+        return self.unpad(self.family.initialiser(self.size)(device, self._pad(self.numbers)))
+
+    def fresh_opt_state(self, device: Any, params: Arrays) -> Arrays:
+        restart = self.family.restarter(self.size)
+        return self.unpad(restart(device, *self._pad((self.numbers, params))))
 
     def first_stretch(self, state: State) -> Stretch:
         """`state` itself, as a stretch that holds the first step alone."""
@@ -102,7 +106,7 @@ class Group:
     def unroll(self, device: Any, state: State, start: int, end: int) -> Iterator[Stretch]:
         """Train from `state`, which is at step `start`, to step `end`."""
         numbers, state = self._pad((self.numbers, state))
-        advance, capacity = self.family.advancer(self.width), self.family.capacity(self.width)
+        advance, capacity = self.family.advancer(self.size), self.family.capacity(self.size)
         for at in range(start, end, capacity):
             count = min(capacity, end - at)
             state, rows = advance(device, numbers, state, np.int32(at), np.int32(count))
@@ -111,7 +115,7 @@ class Group:
     def measurer(self, probes: tuple[Probe, ...] | None = None) -> Compiled:
         """The compiled form of these probes, or of those that training records."""
         chosen = self.family.recorded_probes if probes is None else probes
-        return self.family.measurer(self.width, chosen)
+        return self.family.measurer(self.size, chosen)
 
     def measure(
         self, device: Any, probes: tuple[Probe, ...], params: Table, examples: Example
@@ -119,8 +123,8 @@ class Group:
         """Apply probes at each (step, member) of `params`, filling the lanes with such pairs."""
         pairs = np.indices((len(params.steps), len(self.members))).reshape(2, -1)
         compiled, batches = self.measurer(probes), []
-        for start in range(0, pairs.shape[1], self.width):
-            rows, lanes = pairs[:, start : start + self.width]
+        for start in range(0, pairs.shape[1], self.size):
+            rows, lanes = pairs[:, start : start + self.size]
             numbers = {key: array[lanes] for key, array in self.numbers.items()}
             weights = {name: array[rows, lanes] for name, array in params.values.items()}
             results = compiled(device, *self._pad((numbers, weights)), examples)
@@ -138,8 +142,8 @@ class Group:
 
     def _pad(self, tree: Any) -> Any:
         def pad(array: Any) -> Any:
-            lanes = np.minimum(np.arange(self.width), len(array) - 1)
-            return array if len(array) == self.width else array[lanes]
+            lanes = np.minimum(np.arange(self.size), len(array) - 1)
+            return array if len(array) == self.size else array[lanes]
 
         return jax.tree.map(pad, tree)
 

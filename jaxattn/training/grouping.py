@@ -25,7 +25,7 @@ class Requested(NamedTuple):
 
 
 def default_group_size(family: Family, members: int) -> int:
-    """Choose a group's width. It ignores the number of devices, which so cannot change any bits.
+    """Choose a group's size. It ignores the number of devices, which so cannot change any bits.
 
     On a CPU, vmap gains little and many narrow groups keep the cores busy.
     """
@@ -97,8 +97,8 @@ def _new_groups(
     for number, member in list(enumerate(everyone))[len(stored.members) :]:
         config = member.config
         schedules = config.train.steps, config.checkpoint, config.evaluate
-        parents_width = member.parent.group.width if member.parent else None
-        alike[config.family(), parents_width, schedules].append(number)
+        parents_size = member.parent.group.size if member.parent else None
+        alike[config.family(), parents_size, schedules].append(number)
 
     groups = []
     for (family, inherited, _), numbers in alike.items():

@@ -30,10 +30,11 @@ def objective(
     terms = {"train_loss": total}
     for penalty in penalties:
         acts = penalty.acts_at(step)
-        # Multiplying by 0 would still let a NaN gradient through, and spoil a control.
+        # While a penalty is off, its gradient stops at its inputs. A weight of 0 is not enough:
+        # 0 times NaN is NaN, and the control of a sweep over weights would diverge.
         gate = partial(jax.tree.map, lambda x, acts=acts: jnp.where(acts, x, stop_gradient(x)))
-        plain = replace(model, params=gate(params), kernels=Kernels(model.kernels.precision))
-        value = penalty.value(plain, gate(activations), batch, step)
+        gated = replace(model, params=gate(params), kernels=Kernels(model.kernels.precision))
+        value = penalty.value(gated, gate(activations), batch, step)
         if getattr(value, "shape", None) != ():
             raise InputError(f"Penalty {penalty.name} must give one number, such as a mean.")
         terms[penalty.log_name] = value.astype(jnp.float32)

@@ -1,6 +1,7 @@
 """An optax state as named 32-bit arrays, which can be stored, and what it says about an update."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxattn.training.optimizers import Optimizer
 
 
 def to_arrays(opt_state: optax.OptState) -> dict[str, Any]:
-    """Optax's tuples do not survive storage, and checksums need words. No value changes."""
+    """Flatten an optax state to 32-bit arrays by path, for storage and checksums."""
 
     def as_words(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -50,28 +51,32 @@ def holds(opt_state: optax.OptState, *kinds: type) -> bool:
 
 
 def optimise(
-    optimizer: Optimizer, rates: tuple, arrays: dict, params: Params, **line_search: Any
+    transformation: optax.GradientTransformation,
+    gradients: Params,
+    arrays: dict[str, Array],
+    params: Params,
+    value: Array,
+    value_fn: Callable[[Params], Array],
 ) -> tuple[Params, optax.OptState]:
-    """One optax update from the stored `arrays`, at the learning rate and weight decay in `rates`.
-
-    `line_search` has the gradients as `grad`, and the objective's `value` and `value_fn`.
-    """
-    transformation = optax.with_extra_args_support(optimizer.build(*rates))
+    """One optax update from the stored state `arrays`. Line searches use `value` and `value_fn`."""
+    transformation = optax.with_extra_args_support(transformation)
     opt_state = from_arrays(arrays, transformation.init(params))
-    if holds(opt_state, optax.contrib.HutchinsonState):  # Sophia has its own word for it.
-        line_search["obj_fn"] = line_search.pop("value_fn")
-    return transformation.update(line_search["grad"], opt_state, params, **line_search)
+    is_sophia = holds(opt_state, optax.contrib.HutchinsonState)  # It has its own word for it.
+    extra = {"grad": gradients, "value": value, "obj_fn" if is_sophia else "value_fn": value_fn}
+    return transformation.update(gradients, opt_state, params, **extra)
 
 
 def arguments_read(optimizer: Optimizer, params: Params) -> list[bool]:
-    """Whether an update depends on the learning rate, and on the weight decay, that it is given."""
+    """Whether an update depends on the rate, the weight decay and the objective's value."""
 
-    def update(rates: tuple, arrays: dict[str, Array], params: Params) -> Params:
-        stand_ins = {"grad": params, "value": jnp.float32(1), "value_fn": optax.tree.norm}
-        return optimise(optimizer, rates, arrays, params, **stand_ins)[0]
+    def update(numbers: tuple, arrays: dict[str, Array], params: Params) -> Params:
+        rate, decay, value = numbers
+        transformation = optimizer.build(rate, decay)
+        return optimise(transformation, params, arrays, params, value, optax.tree.norm)[0]
 
     arrays = jax.eval_shape(lambda at: to_arrays(optimizer.build(1.0, 1.0).init(at)), params)
-    return dce_jaxpr(jax.make_jaxpr(update)((1.0, 1.0), arrays, params).jaxpr, True)[1][:2]
+    ones = 1.0, 1.0, jnp.float32(1)
+    return dce_jaxpr(jax.make_jaxpr(update)(ones, arrays, params).jaxpr, True)[1][:3]
 
 
 def rate_used(optimizer: Optimizer, params: Params, opt_state: optax.OptState, given: Any) -> Any:

@@ -107,7 +107,7 @@ class LBFGS(Optimizer):
 class Muon(Optimizer):
     """Muon on the hidden matrices, and on the rest AdamW with Nesterov momentum.
 
-    A hidden matrix is a two-dimensional `kernel` in any module but the one named `readout`.
+    A hidden matrix is a two-dimensional `kernel` in any module but one named `readout`.
 
     Attributes:
         momentum: The momentum of the hidden matrices.
@@ -140,8 +140,9 @@ class Muon(Optimizer):
 
     def _dimensions(self, params: Any) -> Any:
         def of_one(path: tuple, array: Any) -> optax.contrib.MuonDimensionNumbers | None:
-            first, last = path[0].key, path[-1].key
-            is_kernel = last == "kernel" and first not in ("readout", "position")
+            names = [entry.key for entry in path]
+            first, last = names[0], names[-1]
+            is_kernel = last == "kernel" and first != "position" and "readout" not in names
             is_hidden = is_kernel or first == last in ("query_key", "value")  # As in `pair_block`.
             is_chosen = self.orthogonalise and is_hidden and getattr(array, "ndim", 2) == 2
             return optax.contrib.MuonDimensionNumbers() if is_chosen else None

@@ -27,7 +27,8 @@ class Plan:
         own: Those of this process's `shard`.
         unfinished: Those of its own that lack steps.
         stored_sets: The evaluation sets that are stored, and that stored blocks depend on.
-        is_unclaimed: Whether there are blocks but no manifest. They must prove to be of this plan.
+        lacks_manifest: Whether the folder has blocks but no run.json. They are used only if
+            `audit.check_origin` can reproduce them.
     """
 
     folder: RunFolder
@@ -40,7 +41,7 @@ class Plan:
     own: list[Group]
     unfinished: list[Group]
     stored_sets: set[int]
-    is_unclaimed: bool
+    lacks_manifest: bool
 
 
 def make_plan(
@@ -63,7 +64,8 @@ def make_plan(
     before = stored or Manifest(origin=heading.origin)
     try:
         manifest, members = extend(before, requested, families)
-    except InputError as refusal:  # It may only be taking back an extension that never began.
+    except InputError as refusal:
+        # The manifest may list members or steps that were never trained. Match without those.
         before = without_untrained(before, list(map(folder.group, range(len(before.groups)))))
         try:
             manifest, members = extend(before, requested, families)
@@ -86,5 +88,8 @@ def make_plan(
     own = [group for index, group in enumerate(groups) if shard.owns(index)]
     in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
     stored_sets = {index for index in in_use if folder.examples_path(index).exists()}
-    progress = groups, own, list(filter(Group.gaps, own)), stored_sets, bool(begun and not stored)
-    return Plan(folder, manifest, stored, configs, families, shard, *progress)
+    unfinished, lacks_manifest = list(filter(Group.gaps, own)), bool(begun and not stored)
+    return Plan(
+        *(folder, manifest, stored, configs, families, shard),
+        *(groups, own, unfinished, stored_sets, lacks_manifest),
+    )

@@ -47,13 +47,16 @@ def parent_state(parent: Parent, device: Any, step: int) -> State:
 
 def first_state(group: Group, device: Any) -> State:
     """A new group's state. A fork has its parents' weights, and any optimiser state that fits."""
-    fresh, states = group.initial_state(device), []
-    for lane, parent in enumerate(group.parents):
-        state = parent_state(parent, device, group.first_step)
-        if not group.family.takes_opt_state_of(parent.group.family):
-            state = State(state.params, jax.tree.map(itemgetter(lane), fresh.opt_state))
-        states.append(state)
-    return stack(states) if states else fresh
+    if not group.parents:
+        return group.initial_state(device)
+    states = [parent_state(parent, device, group.first_step) for parent in group.parents]
+    fits = [group.family.takes_opt_state_of(parent.group.family) for parent in group.parents]
+    if not all(fits):
+        # Some optimisers copy the weights into their state, so it is made from the parents'.
+        fresh = group.fresh_opt_state(device, stack([state.params for state in states]))
+        for lane in np.flatnonzero(np.logical_not(fits)):
+            states[lane] = State(states[lane].params, jax.tree.map(itemgetter(lane), fresh))
+    return stack(states)
 
 
 def require_continuity(group: Group, device: Any, state: State, at: int) -> None:
@@ -77,9 +80,11 @@ def opens_alike(group: Group, device: Any, state: State, block: Block) -> bool:
     stretches = group.unroll(device, state, block.first - 1, min(block.first + 1, block.last))
     log = Table.join([stretch.log for stretch in stretches])
     recorded = block.table("log").select(slice(len(log.steps))).values
+    slack = dict.fromkeys([*group.config.train.terms, "gradient_norm"], 1e-5)
+    slack["learning_rate"] = 1e-6 * max(config.train.learning_rate for config in group.configs)
     return all(
-        name in recorded and np.allclose(log.values[name], recorded[name], 1e-3, 1e-5, True)
-        for name in (*group.config.train.terms, "gradient_norm")
+        name in recorded and np.allclose(log.values[name], recorded[name], 1e-3, slack[name], True)
+        for name in slack
     )
 
 

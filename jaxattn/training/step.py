@@ -45,14 +45,20 @@ def update(
     gradients = config.model.zero_frozen(gradients)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
-        gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / norm), gradients)
+        # A NaN factor would spread to every entry, and `optax.zero_nans` would then drop them all.
+        known = jax.tree.map(jnp.nan_to_num, gradients)
+        size = optax.tree.norm(known) if is_users(type(train.optimizer)) else norm
+        gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / size), gradients)
 
     rate = train.rate(step)
-    plain = replace(model, kernels=Kernels(kernels.precision))  # It can be differentiated twice.
-    line_search = {"grad": gradients, "value": value}
-    line_search["value_fn"] = lambda at: objective(at, plain, config, batch, step)[0]
+    twice_differentiable = replace(model, kernels=Kernels(kernels.precision))
     updates, opt_state = optimise(
-        train.optimizer, (rate, train.weight_decay), state.opt_state, params, **line_search
+        train.optimizer.build(rate, train.weight_decay),
+        gradients,
+        state.opt_state,
+        params,
+        value=value,
+        value_fn=lambda at: objective(at, twice_differentiable, config, batch, step)[0],
     )
     updates = config.model.zero_frozen(updates)  # Momentum and weight decay would move them.
     stepped = flatten_dict(optax.apply_updates(params, updates), sep=".")
@@ -87,8 +93,9 @@ def advance(
     def body(index: Int[Array, ""], carry: tuple) -> tuple:
         before, params, logs = carry
         after, log = take_step(before, start + index + 1)
-        # Parameters are kept one turn late, once the loop has carried them. Otherwise XLA may
-        # compute the update anew for each of its uses, and round each one differently.
+        # Each turn records the weights that it was given, in the row before its own. Recording the
+        # new ones would let XLA compute the update twice, and round the copies differently. The
+        # first turn writes to the last row, which is later overwritten or left unused.
         return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
 
     blank = state.params, blank_log(config)
@@ -117,10 +124,15 @@ def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
 def initial_state(config: Config, signature: Signature) -> State:
     params = Model.init(config.model, signature, stream_key(INIT, config.seed)).params
     _require_storable(params)
+    flat = flatten_dict(params, sep=".")
+    return State(flat, fresh_opt_state(config, flat))
+
+
+def fresh_opt_state(config: Config, params: dict[str, Array]) -> dict[str, Array]:
     optimizer = config.train.optimizer.build(config.train.learning_rate, config.train.weight_decay)
     if not hasattr(optimizer, "init"):
         raise InputError(f"{config.train.optimizer.name}: build must return an optax optimiser.")
-    return State(flatten_dict(params, sep="."), to_arrays(optimizer.init(params)))
+    return to_arrays(optimizer.init(unflatten_dict(params, sep=".")))
 
 
 def _require_storable(params: dict[str, Any]) -> None:

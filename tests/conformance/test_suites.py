@@ -1,6 +1,7 @@
 """Built-ins and the examples pass each suite, and each suite catches the slips that it is for."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -145,6 +146,7 @@ def test_a_slip_is_caught(message):
         (lambda: {"train.optimizer": optimizer(optax.sgd)}, "weight_decay=0.01 has no effect"),
         (lambda: {"train.optimizer": optimizer(lambda _: optax.sgd(0.1))}, "learning_rate is NaN"),
         (lambda: {"train.optimizer": optimizer(optax.contrib.schedule_free_sgd)}, "schedule-free"),
+        (lambda: {"train.optimizer": optimizer(optax.polyak_sgd)}, "which is clipped"),
         (
             lambda: {
                 "train.schedule": schedule(optax.constant_schedule(3e-4)),
@@ -165,3 +167,44 @@ def test_training_refuses_a_model_that_sees_its_answers(tmp_path):
     with pytest.raises(InputError, match="give its answer away"):
         jaxattn.train(settings, {"evaluate.probes": []}, tmp_path / "run", progress=False)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_leak_is_caught_between_answers_that_are_not_adjacent():
+    class Alternate(jaxattn.Task):
+        @property
+        def vocabulary(self):
+            return list("abcd")
+
+        def sample(self, key):
+            tokens = jax.random.randint(key, (7,), 0, 4)
+            return jaxattn.Example(tokens[:6], tokens[1:], jnp.arange(6) % 2 == 0)
+
+    reads_ahead = architecture(lambda x, *_: x.at[:, 0].set(x[:, 1]))
+    with pytest.raises(InputError, match="sees later tokens"):
+        jaxattn.check_architecture(reads_ahead, Alternate())
+
+
+def test_every_member_of_a_sweep_is_checked(tmp_path):
+    class Falling(jaxattn.Schedule):
+        slope: jaxattn.Traced[float] = 0.0
+
+        def build(self):
+            return lambda count: 1 - self.slope * count
+
+    changes = {"train.schedule": Falling(), "train.warmup_steps": 100}
+    with pytest.raises(InputError, match="needs 0 or more"):
+        train_index(tmp_path / "run", changes | {"sweep.train.schedule.slope": [0, 0.5]})
+    changes = {"train.optimizer": optimizer(optax.sgd), "sweep.train.weight_decay": [0, 0.1]}
+    with pytest.raises(UserWarning, match=r"weight_decay=0\.1 has no effect"):
+        train_index(tmp_path / "run", changes)
+
+
+def test_attention_under_remat_gets_the_scale():
+    class Hinted(jaxattn.Encoding):
+        def bias(self, params, queries, pairs, geometry):
+            return (pairs.key * pairs.scale)[:, None] * 1.0
+
+    def body(hidden, geometry, last):
+        return nn.remat(jaxattn.Attention)(Hinted(), geometry)(hidden)
+
+    assert jaxattn.check_architecture(architecture(body), COPY) is None

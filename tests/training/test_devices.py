@@ -109,8 +109,8 @@ def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     group = plan(preset, changes, tmp_path).groups[0]
     functions = (
-        group.family.initialiser(group.width),
-        group.family.advancer(group.width),
+        group.family.initialiser(group.size),
+        group.family.advancer(group.size),
         group.measurer(read_probes(probes.split())),
     )
     for compiled in functions:

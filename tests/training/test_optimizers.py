@@ -145,3 +145,39 @@ def test_wrapped_state_is_stored_resumed_and_forked(tmp_path):
     fork = whole.fork(9, {"train.learning_rate": 0}, out=tmp_path / "fork", progress=False)
     np.testing.assert_equal(fork.params(20), whole.params(9))
     assert fork.training_log.learning_rate.max() == 0
+
+
+def test_clipping_does_not_spread_a_nan_that_the_optimiser_drops():
+    class SpoilsOneEntry(jaxattn.Penalty):
+        def value(self, model, activations, batch, step):
+            return model.params["embedding"][0, 0] * jnp.nan
+
+    class DropsNans(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.chain(optax.zero_nans(), optax.sgd(learning_rate))
+
+    spoilt = family_of(DropsNans(), penalties=[SpoilsOneEntry()], clip_norm=0.01)
+    _, end, _ = trained(spoilt)
+    _, expected, _ = trained(family_of(DropsNans(), clip_norm=0.01))
+    np.testing.assert_allclose(end.params["embedding"], expected.params["embedding"], atol=1e-7)
+
+
+def test_muon_spares_a_readout_at_any_depth():
+    matrix = {"kernel": np.ones((2, 2))}
+    chosen = jaxattn.Config(task="index", train={"optimizer": "muon"}).train.optimizer._dimensions(
+        {"body": {"readout": matrix, "hidden": matrix}}
+    )["body"]
+    assert chosen["readout"]["kernel"] is None and chosen["hidden"]["kernel"] is not None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_fork_starts_another_optimiser_from_the_parents_weights(tmp_path):
+    class CopiesWeights(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            return optax.contrib.schedule_free_sgd(learning_rate)
+
+    parent = train_index(tmp_path / "parent")
+    changes = {"train.optimizer": CopiesWeights(), "train.learning_rate": 1e-6}
+    fork = parent.fork(15, changes, out=tmp_path / "fork", progress=False)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), fork.params(18), parent.params(15))
