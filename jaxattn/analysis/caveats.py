@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.settings.keys import differences, flatten
 
 _FIRST_RELEASE = "0.1.0"
+_FEW_EXAMPLES = 50
 # The probes that the first release read at the last position, padding or not.
 _READ_PADDING = {
     *("scores", "plane_scores", "discrepancy", "queries_and_keys", "previous_token", "induction"),
@@ -36,6 +38,20 @@ def warn_of_twins(records: Records) -> None:
             warnings.warn(
                 f"Members {[first, *others]} have the same weights, so {' and '.join(keys)} had no "
                 "effect on them. Count them as one.",
+                stacklevel=1,
+            )
+            return
+
+
+def warn_of_small_levels(timelines: Iterable[Timeline]) -> None:
+    """A level with few hard examples passes or fails its threshold by luck."""
+    for timeline in timelines:
+        by, counts = timeline.rules.by, timeline.hard_examples_by_level
+        if few := [f"{n} at {by} {at}" for at, n in counts.items() if n < _FEW_EXAMPLES]:
+            warnings.warn(
+                f"Under {_FEW_EXAMPLES} examples that no heuristic gets right decide the phases: "
+                f"{', '.join(few)}. So transition steps are rough, and a level with none is not "
+                "judged. Raise evaluate.examples.",
                 stacklevel=1,
             )
             return

@@ -4,12 +4,17 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.caveats import has_false_outcome, warn_of_corrections, warn_of_twins
+from jaxattn.analysis.caveats import (
+    has_false_outcome,
+    warn_of_corrections,
+    warn_of_small_levels,
+    warn_of_twins,
+)
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.timeline import Timeline, Timelines
 from jaxattn.errors import InputError
 from jaxattn.settings import validate
-from jaxattn.settings.phases import PhaseRules
+from jaxattn.settings.phases import AUTO, PhaseRules
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -18,11 +23,22 @@ if TYPE_CHECKING:
 
 
 def timelines(
-    records: Records, thresholds: Mapping[str, Any], make_replayer: Callable[[], "Replayer"] | None
+    records: Records,
+    thresholds: Mapping[str, Any],
+    make_replayer: Callable[[], "Replayer"],
+    locate: bool,
 ) -> Timelines:
-    """Stored timelines where they still hold, and else new ones, which a replayer locates."""
+    """Stored timelines where they still hold, and else new ones, which a replayer may locate."""
+
+    def rules_of(member: int) -> PhaseRules:
+        rules = validate(PhaseRules, records.rules(member).to_dict() | dict(thresholds))
+        if rules.by != AUTO:
+            return rules
+        task = make_replayer().config(member).task
+        return rules.model_copy(update={"by": task.difficulty_stratum})
+
     members = records.members(None)
-    rules = [validate(PhaseRules, records.rules(m).to_dict() | dict(thresholds)) for m in members]
+    rules = list(map(rules_of, members))
     stored = {member: records.stored_timeline(member) for member in members}
     found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
     warn_of_corrections(records)
@@ -36,13 +52,14 @@ def timelines(
         from jaxattn.analysis.tracker import track
         from jaxattn.training.workers import in_parallel
 
-        replayer = make_replayer() if make_replayer else None
+        replayer = make_replayer() if locate else None
 
         def work(member: int, device: Any) -> Timeline:
             usable = replayer if replayer and replayer.can_build(member) else None
             return track(records, member, rules[member], usable, device)
 
         found |= zip(missing, in_parallel(work, missing), strict=True)
+    warn_of_small_levels(found.values())
     return Timelines(found[member] for member in members)
 
 

@@ -27,9 +27,11 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Judge:
+    """`hard` marks the examples that no heuristic gets right, at each level of difficulty."""
+
     rules: PhaseRules
     chance: float
-    hard: Bool[np.ndarray, " example"]
+    hard: Bool[np.ndarray, "*level example"]
     conflicts: dict[str, Bool[np.ndarray, " example"]]
 
     def labels(
@@ -43,14 +45,15 @@ class Judge:
 
         correct = np.stack([verdict.correct for verdict in verdicts])
         agrees = np.stack([verdict.agrees for verdict in verdicts], axis=1)
-        rules = {SYSTEMATIC: share(correct, self.hard) >= self.rules.systematic}
+        levels = [share(correct, level) for level in np.atleast_2d(self.hard)]
+        rules = {SYSTEMATIC: np.min(levels, axis=0) >= self.rules.systematic}
         for index, conflict in enumerate(self.conflicts.values()):
             rules[FIRST_HEURISTIC + index] = share(agrees[index], conflict) >= self.rules.heuristic
         rules[CHANCE] = share(correct, True) <= self.chance + self.rules.chance_margin
         return np.select(list(rules.values()), list(rules), TRANSITION)
 
     def label(self, verdicts: Sequence[Verdict]) -> Int[np.ndarray, " step"]:
-        return self.labels(verdicts, np.ones((1, len(self.hard))))[0]
+        return self.labels(verdicts, np.ones((1, self.hard.shape[-1])))[0]
 
 
 Evaluate = Callable[[list[int]], dict[int, Verdict]]
@@ -155,7 +158,7 @@ def _interval(
         last += 1
     end = ends[last]
     seen = {step: verdict for step, verdict in seen.items() if starts[first][1] <= step < end}
-    steps, count = sorted(seen), len(judge.hard)
+    steps, count = sorted(seen), judge.hard.shape[-1]
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
     splits = _best_split(test(judge.labels([seen[step] for step in steps], draws.astype(float))))
     earliest = np.array([steps[0], *(step + 1 for step in steps)])[splits]

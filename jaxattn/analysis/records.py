@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
@@ -99,6 +100,21 @@ class Records:
         table = self.folder.group(group).table("evaluations", self.manifest.first_step, without)
         return table.select(np.isin(table.steps, self.scheduled_steps(group)))
 
+    def metrics(self, group: int) -> Table:
+        """The evaluations, without the verdict on each example."""
+        table = self.evaluations(group, PER_EXAMPLE)
+        if not (self.manifest.earlier_releases and len(table.steps)):
+            return table
+        # Those releases did not record accuracy on hard examples by level, but it follows.
+        examples = self.examples(self.manifest.groups[group].members[0])
+        correct, values, axes = self.evaluations(group).values["correct"], {}, dict(table.axes)
+        for name in examples.strata:
+            ((_, levels),) = axes[f"hard_accuracy_by_{name}"] = axes[f"accuracy_by_{name}"]
+            shares = shares_within(correct, examples.hard_by_level(name, levels))
+            is_diverged = np.isnan(table.values["accuracy"])[..., None]
+            values[f"hard_accuracy_by_{name}"] = np.where(is_diverged, np.nan, shares)
+        return Table(table.steps, table.values | values, axes)
+
     def log(self, group: int) -> Table:
         return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])
 
@@ -142,7 +158,8 @@ class Records:
             return None
         with reading(path, "Delete it: it is recomputed when it is missing."):
             content = json.loads(path.read_bytes())
-            timeline = Timeline.model_validate(content)
+            rules = {"by": None} | content["rules"]  # Before there was a choice.
+            timeline = Timeline.model_validate(content | {"rules": rules})
         if (checksum := self._last_checksum(member)) is None:
             return None
         # Format 1 kept only the swept settings, among which a fork has its parent's.
@@ -177,6 +194,15 @@ class Records:
             if block.last == last_step:
                 return int(block.checksums([last_step])[0, lane])
         return None
+
+
+def shares_within(
+    flags: Bool[np.ndarray, "*axes example"], sets: Bool[np.ndarray, "set example"]
+) -> Float[np.ndarray, "*axes set"]:
+    """The share of each set of examples that is flagged, or NaN for an empty set."""
+    counted = np.float32(sets)
+    with np.errstate(invalid="ignore"):
+        return flags @ counted.T / counted.sum(axis=1)
 
 
 def _is_integer(value: Any) -> bool:

@@ -36,6 +36,8 @@ class PureHead(_Result):
     """A segment in which a head is pure, to the nearest evaluation.
 
     `lead` is how many steps before the member's transition it began; negative if it lags.
+    `is_clear` says whether it stands clear of its shuffled control for most of the segment, and is
+    None if that control was not recorded.
     """
 
     layer: int
@@ -44,6 +46,22 @@ class PureHead(_Result):
     start: int
     end: int
     lead: int | None
+    is_clear: bool | None = None
+
+
+class HeadScores(_Result):
+    """One head's scores, beside those that it gets when its queries and keys are shuffled.
+
+    `clear_as` is the kind toward which it stands clear of that control, if it does.
+    """
+
+    layer: int
+    head: int
+    positional: float
+    symbolic: float
+    positional_shuffled: float
+    symbolic_shuffled: float
+    clear_as: Literal["positional", "symbolic"] | None
 
 
 class Timeline(_Result):
@@ -61,9 +79,14 @@ class Timeline(_Result):
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.
         pure_heads: The spans in which a head is purely positional or purely symbolic.
-        rules: The thresholds that found all this.
+        last_scores: Each head's scores at the last step, with their shuffled control.
+        rules: The rules that found all this. `rules.by` is the stratum whose worst level decided.
+        hard_examples: How many evaluation examples no heuristic gets right. These decide whether
+            it is `systematic`. None in a timeline that version 0.1.0 stored.
+        hard_examples_by_level: That count at each level of `rules.by`.
         learnt: For each stratum and value, the evaluation from which its accuracy stays at the
             `systematic` threshold or above.
+        learnt_hard: The same on the examples that no heuristic gets right.
     """
 
     member: int
@@ -78,7 +101,20 @@ class Timeline(_Result):
     located: bool = False
     pure_heads: list[PureHead] = []
     learnt: dict[str, dict[int, int | None]] = {}
-    rules: PhaseRules = PhaseRules()
+    rules: PhaseRules = PhaseRules(by=None)
+    learnt_hard: dict[str, dict[int, int | None]] = {}
+    hard_examples: int | None = None
+    hard_examples_by_level: dict[int, int] = {}
+    last_scores: list[HeadScores] = []
+
+    def describe_rule(self) -> str:
+        """Return a sentence that says what `systematic` means here, and what decided it."""
+        rule = f"Systematic means {100 * self.rules.systematic:g}% right where no shortcut works"
+        if self.rules.by:
+            counts = ", ".join(f"{n:,} at {at}" for at, n in self.hard_examples_by_level.items())
+            return f"{rule}, at every {self.rules.by}. Examples that decide: {counts}."
+        count = "" if self.hard_examples is None else f"{self.hard_examples:,} "
+        return f"{rule}, over all {count}such examples pooled."
 
     def __repr__(self) -> str:
         who = f"member {self.member}" + f" ({describe_settings(self.settings)})" * bool(

@@ -1,28 +1,27 @@
 """A member's timeline, from its recorded evaluations: phases, pure heads and learnt strata."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxattn.analysis.caveats import has_false_outcome
+from jaxattn.analysis.heads import last_scores, pure_heads
 from jaxattn.analysis.measuring import Subjects
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
-from jaxattn.analysis.records import Records
+from jaxattn.analysis.records import Records, shares_within
 from jaxattn.analysis.replay import Replayer
 from jaxattn.analysis.segments import held_segments
-from jaxattn.analysis.timeline import PureHead, Timeline
-from jaxattn.errors import MismatchError
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.errors import InputError, MismatchError, suggest
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.training.workers import in_parallel
 
 if TYPE_CHECKING:
-    from jaxattn.store import Table
+    from jaxattn.store import EvaluationSet, Table
     from jaxattn.training.progress import Reporter
-
-_MIXED, _POSITIONAL, _SYMBOLIC = range(3)
 
 
 def store_timelines(
@@ -69,8 +68,10 @@ def track(
     end = last_step + 1 if diverged_step is None else diverged_step
     evaluations = evaluations.select(evaluations.steps < end)
     hard, conflicts = conflict_sets(examples.as_batch())
+    by_level = _hard_by_level(examples, evaluations, rules.by)
+    deciding = [level for level in by_level.values() if level.any()] or [hard]
     sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
-    judge = Judge(rules, examples.chance, np.asarray(hard), sets)
+    judge = Judge(rules, examples.chance, np.stack(deciding), sets)
     recorded, located = _verdicts(evaluations), replayer is not None
     try:
         phases = find_phases(judge, recorded, end, evaluate if located else None)
@@ -91,8 +92,26 @@ def track(
         finished=last_step == records.manifest.members[member].last_step,
         located=located,
         pure_heads=list(pure_heads(evaluations, rules, end, transition)),
+        last_scores=list(last_scores(evaluations)),
         learnt={name: _learnt(evaluations, name, rules) for name in examples.strata},
+        learnt_hard={name: _learnt(evaluations, name, rules, examples) for name in examples.strata},
+        hard_examples=int(hard.sum()),
+        hard_examples_by_level={level: int(one.sum()) for level, one in by_level.items()},
     )
+
+
+def _hard_by_level(
+    examples: "EvaluationSet", evaluations: "Table", stratum: str | None
+) -> dict[int, np.ndarray]:
+    if stratum is None:
+        return {}
+    if stratum not in examples.strata:
+        raise InputError(
+            f"by: these examples have no stratum '{stratum}'. "
+            f"{suggest(stratum, [*examples.strata, 'null'])}"
+        )
+    ((_, levels),) = evaluations.axes[f"accuracy_by_{stratum}"]
+    return dict(zip(levels, examples.hard_by_level(stratum, levels), strict=True))
 
 
 def _verdicts(table: "Table") -> dict[int, Verdict]:
@@ -102,41 +121,18 @@ def _verdicts(table: "Table") -> dict[int, Verdict]:
     return dict(zip(table.steps.tolist(), verdicts, strict=True))
 
 
-def pure_heads(
-    evaluations: "Table", rules: PhaseRules, end: int, transition: int | None
-) -> Iterator[PureHead]:
-    names = ("positional", "symbolic", "swappable_attention")
-    if not all(name in evaluations.values for name in names):
-        return
-    positional, symbolic, swappable = (evaluations.values[name][:, 0] for name in names)
-    gap, steps = rules.purity, evaluations.steps.tolist()
-
-    def pure(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-        return (high >= 1 - gap) & (low <= gap) & (swappable >= gap)
-
-    kinds = [pure(positional, symbolic), pure(symbolic, positional)]
-    labels = np.select(kinds, [_POSITIONAL, _SYMBOLIC], _MIXED)
-    for layer, head in np.ndindex(labels.shape[1:]):
-        segments = held_segments(labels[:, layer, head].tolist(), rules.hold, between=_MIXED)
-        edges = [*(steps[index] for _, index in segments), end]
-        for (label, _), start, stop in zip(segments, edges, edges[1:], strict=False):
-            if label != _MIXED:
-                yield PureHead(
-                    layer=layer,
-                    head=head,
-                    kind="positional" if label == _POSITIONAL else "symbolic",
-                    start=start,
-                    end=stop,
-                    lead=None if transition is None else transition - start,
-                )
-
-
-def _learnt(evaluations: "Table", stratum: str, rules: PhaseRules) -> dict[int, int | None]:
+def _learnt(
+    evaluations: "Table", stratum: str, rules: PhaseRules, hard_of: "EvaluationSet | None" = None
+) -> dict[int, int | None]:
+    """When each level is learnt: on all its examples, or on the hard ones of a set."""
     name = f"accuracy_by_{stratum}"
-    ((_, values),) = evaluations.axes[name]
-    learnt: dict[int, int | None] = dict.fromkeys(values)
-    for value, accuracy in zip(values, evaluations.values[name][:, 0].T, strict=True):
+    ((_, levels),), accuracies = evaluations.axes[name], evaluations.values[name]
+    if hard_of is not None:
+        sets = hard_of.hard_by_level(stratum, levels)
+        accuracies = shares_within(evaluations.values["correct"], sets)
+    learnt: dict[int, int | None] = dict.fromkeys(levels)
+    for level, accuracy in zip(levels, accuracies[:, 0].T, strict=True):
         labels = (accuracy >= rules.systematic).tolist()
         for is_learnt, index in held_segments(labels, rules.hold, between=False)[-1:]:
-            learnt[value] = int(evaluations.steps[index]) if is_learnt else None
+            learnt[level] = int(evaluations.steps[index]) if is_learnt else None
     return learnt

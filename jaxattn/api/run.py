@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis import caveats, judging
-from jaxattn.analysis.records import PER_EXAMPLE, Records, sources
+from jaxattn.analysis.records import Records, sources
 from jaxattn.api.exporting import export_path, write_params
 from jaxattn.display import html_table
 from jaxattn.errors import InputError
@@ -115,7 +115,7 @@ class Run:
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
         caveats.warn_of_corrections(self._records)
-        return self._recorded("metrics", lambda g: self._records.evaluations(g, PER_EXAMPLE))
+        return self._recorded("metrics", self._records.metrics)
 
     @property
     def training_log(self) -> xr.Dataset:
@@ -223,12 +223,13 @@ class Run:
 
         Args:
             locate: If false, the model is never run, and new boundaries fall on evaluation steps.
-            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`.
+            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`
+                or `by="depth"`.
 
         Returns:
             A timeline for each member.
         """
-        return judging.timelines(self._records, thresholds, self._replayer if locate else None)
+        return judging.timelines(self._records, thresholds, self._replayer, locate)
 
     def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
         """Sum up the transition step over seeds, for each combination of the other swept settings.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.analysis import datasets
 from jaxattn.errors import InputError
@@ -19,6 +19,7 @@ from jaxattn.pretrained.layerwise import run_by_layer
 from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, tokenise
 from jaxattn.pretrained.trajectories import steps_of, trajectory
 from jaxattn.probes import PlaneScores, Scores
+from jaxattn.probes.shuffles import against_shuffles
 from jaxattn.settings.base import Settings, validate
 from jaxattn.training.progress import Reporter
 
@@ -32,6 +33,7 @@ class _Options(Settings):
     bos: bool | None
     planes: bool
     masked_planes: tuple[NonNegativeInt, ...]
+    shuffles: int = Field(ge=0, le=1000)
 
 
 def score(
@@ -49,6 +51,7 @@ def score(
     tokenizer: str | os.PathLike | None = None,
     out: str | os.PathLike | None = None,
     progress: bool = True,
+    shuffles: int = 8,
 ) -> xr.Dataset:
     """Measure how positional and how symbolic each head of a pretrained language model is.
 
@@ -80,6 +83,8 @@ def score(
         out: A folder that keeps each model's results as they finish, so that repeating the call
             resumes. By default nothing is kept.
         progress: Whether to show a progress bar.
+        shuffles: How many times each head is scored again with its query and key weights shuffled,
+            for `positional_shuffled`, `symbolic_shuffled` and `clearance`. Planes get one shuffle.
 
     Returns:
         A dataset. `positional`, `symbolic` and the other results by layer and head are means over
@@ -96,6 +101,7 @@ def score(
         "bos": bos,
         "planes": planes,
         "masked_planes": masked_planes,
+        "shuffles": shuffles,
     }
     options = validate(_Options, written)
     steps = steps_of([revision or _name(source) for source, revision in sources], steps)
@@ -178,6 +184,7 @@ def _kept_or_measured(
         "fixed_prefix": options.fixed_prefix,
         "bos": int(bos),
         "masked_planes": ",".join(map(str, options.masked_planes)),
+        "shuffles": options.shuffles,
     }
     if path:
         datasets.save(results, path)
@@ -207,6 +214,7 @@ def _one_prompt(
             temperature=options.temperature,
             fixed_prefix=prompt.fixed_prefix,
             block_size=prompt.block_sizes,
+            shuffles=options.shuffles if kind is Scores else min(options.shuffles, 1),
         )
         for kind in ((Scores, PlaneScores) if options.planes else (Scores,))
     )
@@ -253,10 +261,18 @@ def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
         for one in each
     ]
     joined = xr.concat(padded, "prompt", data_vars="all").assign_coords(prompt=range(len(each)))
+    clearance = None
+    if "shuffle" in joined.dims:
+        compared = [name for name in joined if str(name).startswith(("positional", "symbolic"))]
+        means = {str(name): joined[name].values.mean(axis=0) for name in compared}
+        clearance = against_shuffles(means, np).get("clearance")
+        joined = joined.assign(joined[compared].mean("shuffle", skipna=False)).drop_vars("shuffle")
     for name, values in list(joined.items()):
         if "layer" in values.dims and "position" not in values.dims:
             joined[name] = values.mean("prompt", skipna=False)
             joined[f"{name}_std"] = values.std("prompt", skipna=False)
+    if clearance is not None:
+        joined["clearance"] = ("layer", "head"), clearance
     if "plane_angle" in joined:
         joined["plane_angle"] = each[0].plane_angle
     return joined

@@ -9,13 +9,20 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from jaxattn.analysis.heads import clear_as
 from jaxattn.analysis.timeline import Phase, Timeline, describe_settings, describe_value, short_key
+from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from jaxattn.api.preparation import Estimate
-    from jaxattn.studies.claims import Claim
+
+_MOST_HEADS = 12
+_WHAT_IS_CLEAR = (
+    f"A head stands clear if it is {CLEARANCE:g} standard deviations more positional, or more "
+    "symbolic, than it is with its query and key weights shuffled."
+)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
@@ -51,8 +58,47 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     ]
     columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
     print_table(columns, rows, lines=True)
+    _print_last_scores(timelines)
+    judged = [timeline for timeline in timelines if timeline.phases]
+    for sentence in dict.fromkeys(timeline.describe_rule() for timeline in judged):
+        print(sentence)
+    if any(timeline.hard_examples is None for timeline in judged):
+        print("An earlier version judged these. Add by=auto to judge by the worst level instead.")
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
+
+
+def _print_last_scores(timelines: Sequence[Timeline]) -> None:
+    """Of a model with many heads, only those that stand clear are listed."""
+    rows = []
+    for timeline in (one for one in timelines if one.last_scores):
+        heads = timeline.last_scores
+        clear = [head for head in heads if head.clear_as]
+        cells = [
+            [
+                f"L{head.layer}H{head.head}",
+                f"{head.positional:.2f} ({head.positional_shuffled:.2f})",
+                f"{head.symbolic:.2f} ({head.symbolic_shuffled:.2f})",
+                f"as {head.clear_as}" if head.clear_as else "no",
+            ]
+            for head in (heads if len(heads) <= _MOST_HEADS else clear)
+        ]
+        columns = ["\n".join(cell[column] for cell in cells) for column in range(4)]
+        rows.append([f"{timeline.member}\n{len(clear)} of {len(heads)} clear", *columns])
+    if rows:
+        titles = ["head", "positional (shuffled)", "symbolic (shuffled)", "stands clear"]
+        print_table(["member, last step", *titles], rows, lines=True)
+        print(_WHAT_IS_CLEAR)
+
+
+def print_clear_heads(clearance: "xr.DataArray") -> None:
+    """Name the heads that stand furthest clear of their shuffled control, of each kind."""
+    heads = clearance.transpose("layer", "head").to_series().sort_values(key=abs, ascending=False)
+    for kind in ("positional", "symbolic"):
+        names = [f"L{at[0]}H{at[1]}" for at, value in heads.items() if clear_as(value) == kind]
+        listed = ", ".join(names[:_MOST_HEADS]) + ", ..." * (len(names) > _MOST_HEADS)
+        print(f"Clear as {kind}: {len(names)} of {len(heads)} heads. {listed}".strip())
+    print(_WHAT_IS_CLEAR)
 
 
 def _phase_name(phase: Phase) -> str:
@@ -66,6 +112,7 @@ def _span(interval: tuple[int, int] | None) -> str:
 def _pure_heads(timeline: Timeline) -> str:
     return "\n".join(
         f"L{head.layer}H{head.head} {head.kind} {head.start}-{head.end - 1}"
+        + {True: ", clear", False: ", as shuffled", None: ""}[head.is_clear]
         for head in sorted(timeline.pure_heads, key=lambda head: head.start)
     )
 
@@ -125,27 +172,6 @@ def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> Non
     print_table(["step", *(f"{m}: {describe_settings(swept[m])}" for m in members)], rows)
     for expected in outputs[(answers.is_expected == 1).any(["member", "step"]).values]:
         print(f"The right answer is {expected}.")
-
-
-def print_claims(claims: Sequence["Claim"]) -> None:
-    verdicts = {True: "holds", False: "FAILS", None: "reported"}
-    rows = [
-        [
-            claim.study,
-            claim.claim,
-            _measured(claim.measured),
-            "" if claim.threshold is None else f"{claim.comparison} {claim.threshold:g}",
-            verdicts[claim.holds],
-        ]
-        for claim in claims
-    ]
-    print_table(["study", "claim", "measured", "threshold", ""], rows, lines=True)
-
-
-def _measured(figure: float | dict[str, float]) -> str:
-    if isinstance(figure, dict):
-        return "\n".join(f"{name}: {value:.4g}" for name, value in figure.items())
-    return f"{figure:.4g}"
 
 
 def _step(value: float) -> str:

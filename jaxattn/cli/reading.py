@@ -49,7 +49,7 @@ def phases(
     trust_code: arg.TrustCode = False,
     as_json: arg.Json = False,
 ) -> None:
-    """Print each member's phases. KEY=VALUE changes a threshold, as in systematic=0.95."""
+    """Print each member's phases. KEY=VALUE changes a rule, as in systematic=0.95 or by=depth."""
     from jaxattn.cli import printing
 
     with working():

@@ -38,6 +38,7 @@ def score(
     steps: Annotated[str | None, typer.Option(metavar="0,500", help="If names lack them.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="If the model has none.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/scores/NAME.")] = None,
+    shuffles: Annotated[int, typer.Option(help="Of queries and keys, as the control.")] = 8,
     as_json: arg.Json = False,
 ) -> None:
     """Score the heads of a Hugging Face model. Several models or revisions are a trajectory."""
@@ -58,6 +59,7 @@ def score(
         masked_planes=_planes(mask_planes),
         tokenizer=tokenizer,
         out=out,
+        shuffles=shuffles,
     )
     if results.sizes.get("step") == 1:
         results = results.isel(member=0, step=0, drop=True)
@@ -113,17 +115,21 @@ def _as_json(results: "xr.Dataset", single_prompt: bool) -> dict[str, Any]:
 
 
 def _print(results: "xr.Dataset") -> None:
-    from jaxattn.cli.printing import print_table
+    from jaxattn.cli.printing import print_clear_heads, print_table
 
     along = "checkpoint" if "step" in results.dims else "layer"
-    names = ["positional", "symbolic", "entropy", "prefix_attention"]
+    scores = ["positional", "positional_shuffled", "symbolic", "symbolic_shuffled"]
+    names = [name for name in (*scores, "entropy", "prefix_attention") if name in results]
     means = results[names].groupby(along).mean(...).to_dataframe()[names]
     if along == "checkpoint":
         means = means.loc[list(dict.fromkeys(results.checkpoint.values))]
     rows = [[label, *(f"{value:.3f}" for value in row)] for label, *row in means.itertuples()]
-    print_table([along, *(f"mean {name.replace('_', ' ')}" for name in names)], rows)
+    titles = ["shuffled" if "_shuffled" in n else f"mean {n.replace('_', ' ')}" for n in names]
+    print_table([along, *titles], rows)
 
     last = results.isel(member=0, step=-1, missing_dims="ignore")
+    if "clearance" in last:
+        print_clear_heads(last.clearance)
     lengths = (last.token_id >= 0).sum("position")
     print(
         f"Prompts: {last.sizes['prompt']}, of up to {int(lengths.max())} tokens in "

@@ -148,16 +148,16 @@ def reproduce(
     out: Annotated[Path, typer.Option(help="For runs and figures.")] = Path("checkpoints"),
     as_json: arg.Json = False,
 ) -> None:
-    """Train a study, or all of them, and measure each claim. Exits with 1 if one fails."""
-    from jaxattn.cli import printing
+    """Train a study, or all of them, and judge each finding. Exits with 1 on a surprise."""
+    from jaxattn.cli.verdicts import print_claims
 
     with working():
         claims = jaxattn.reproduce(study, seed=seed, out=out)
     if as_json:
         print(json.dumps([claim.to_json() for claim in claims]))
     else:
-        printing.print_claims(claims)
-    if any(claim.holds is False for claim in claims):
+        print_claims(claims)
+    if any(claim.is_surprise for claim in claims):
         raise typer.Exit(1)
 
 

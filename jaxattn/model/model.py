@@ -143,7 +143,8 @@ class Model:
     def attention_layers(self) -> list[Attention]:
         """Return each `Attention` that the network calls, in order, bound to its weights.
 
-        They are for reading attention, so they leave out any `head_mask`.
+        They are for reading attention, so they leave out any `head_mask`. Each one's `name` is the
+        dotted path of its parameters.
         """
         called: list[Any] = []
         plain = Model(self.architecture, self.signature, self.params)
@@ -151,7 +152,9 @@ class Model:
         jax.eval_shape(lambda x: called.extend(plain._run(x, 1, (), None)[1].attentions), tokens)
         params = jax.tree.map(jnp.asarray, self.params)
         return [
-            one.clone(head_mask=None).bind({"params": reduce(getitem, one.path, params)})
+            one.clone(head_mask=None, name=".".join(one.path)).bind(
+                {"params": reduce(getitem, one.path, params)}
+            )
             for one in called
         ]
 

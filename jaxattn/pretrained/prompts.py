@@ -20,7 +20,7 @@ MAX_PROMPTS = 1000
 MAX_TOKENS = 4096
 MAX_BLOCKS = 1024
 _MAX_FILE_BYTES = 4_000_000
-_COLOURS = ("red", "green", "blue", "yellow", "black", "white", "pink", "purple", "brown", "orange")
+COLOURS = ("red", "green", "blue", "yellow", "black", "white", "pink", "purple", "brown", "orange")
 _SENTENCE_END = re.compile(r"[.!?][\"'”)]*(?:[ \t\r]*\n+|(?=\s))|\n+")
 
 BlockRule = Literal["sentence"] | int
@@ -43,6 +43,10 @@ class Prompt:
 
 class BuiltInPrompt(Prompt):
     """A prompt of ours, which by default is swapped by sentence and gets the model's usual BOS."""
+
+
+def first_names() -> list[str]:
+    return Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
 
 
 def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[Prompt]:
@@ -70,10 +74,9 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
             f"not {facts} and {count}."
         )
-    names = Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
-    generator, prompts = random.Random(seed), list[Prompt]()
+    names, generator, prompts = first_names(), random.Random(seed), list[Prompt]()
     for _ in range(count):
-        colour_of = {name: generator.choice(_COLOURS) for name in generator.sample(names, facts)}
+        colour_of = {name: generator.choice(COLOURS) for name in generator.sample(names, facts)}
         # The first name is never asked for, since it may be in the fixed prefix.
         query_name = generator.choice(list(colour_of)[1:])
         sentences = " ".join(f"{name} likes {colour}." for name, colour in colour_of.items())

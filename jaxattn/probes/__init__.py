@@ -1,6 +1,6 @@
 """Pure measurements of (model, task, examples)."""
 
-from jaxattn.probes.attention import Induction, Patterns, PreviousToken
+from jaxattn.probes.attention import Induction, Patterns, PreviousToken, RoleAttention
 from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
@@ -27,6 +27,7 @@ __all__ = [
     "PreviousToken",
     "Probe",
     "QueriesAndKeys",
+    "RoleAttention",
     "Scores",
     "Subspace",
     "WeightNorms",

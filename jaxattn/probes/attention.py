@@ -1,4 +1,4 @@
-"""Where heads look: raw patterns, and the previous-token and induction scores."""
+"""Where heads look: raw patterns, previous-token and induction scores, and the task's roles."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,10 @@ from pydantic import PositiveInt
 
 from jaxattn.examples import Example
 from jaxattn.model import Model
-from jaxattn.probes.contract import Labelled, Measurements, Probe, by_layer
-from jaxattn.probes.sites import unpadded
+from jaxattn.positions import Pairs
+from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, by_layer
+from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
+from jaxattn.probes.sites import role_positions, unpadded
 from jaxattn.tasks import Task
 
 
@@ -59,6 +61,50 @@ class Induction(Probe):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         return {"induction": _attention_on(_after_earlier_copies, model, examples)}
+
+
+class RoleAttention(SelectiveProbe):
+    """Measure how much each head attends to each of the task's roles, beside uniform attention.
+
+    The results are over layer, head and role. `role_attention` is the attention on the role's
+    positions. `role_attention_uniform` is what a head would give them if it spread its attention
+    evenly over the keys that it sees. Both are means over the examples that have the role, and are
+    NaN if none does.
+
+    Attributes:
+        at: The name of the role whose last position attends. If it is not set, the query does.
+    """
+
+    name = "role_attention"
+    at: str | None = None
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        layers, roles = attention_layers(model, self), map_over_examples(task.roles, examples)
+        positions = jnp.arange(examples.tokens.shape[1])
+
+        def on_roles(batch: Example) -> tuple[Array, Array, Array]:
+            own, queries = map_over_examples(task.roles, batch), batch.query_positions()
+            if self.at is not None:
+                queries = jnp.where(role_positions(own, self.at), positions[None], -1).max(axis=1)
+            rows = by_layer(model(batch).activations, "pattern")[
+                jnp.arange(len(batch)), :, :, queries
+            ]
+            pairs = Pairs.of(queries, positions)
+            visible = jnp.stack([layer.visible(pairs)[0] for layer in layers], axis=1)[:, :, None]
+            uniform = visible / jnp.maximum(visible.sum(axis=-1, keepdims=True), 1)
+            masks = jnp.stack(list(own.values()), axis=1)
+            actual, even = (
+                jnp.einsum("blhk,brk->blhr", one, masks.astype(float))
+                for one in jnp.broadcast_arrays(rows, uniform)
+            )
+            return actual, even, masks.any(axis=-1) & (has_answer(batch) & (queries >= 0))[:, None]
+
+        *shares, counted = examples.in_batches(on_roles, size=32)
+        means = (one.mean(axis=0, where=counted[:, None, None]) for one in shares)
+        return {
+            name: Labelled(mean, ["layer", "head", "role"], {"role": list(roles)})
+            for name, mean in zip(("role_attention", "role_attention_uniform"), means, strict=True)
+        }
 
 
 def _after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:

@@ -61,6 +61,7 @@ class Accuracy(Probe):
     - `loss` and `accuracy`: the means over the examples.
     - `accuracy_by_<stratum>`: the accuracy at each value of each of the task's strata.
     - `hard_accuracy`: the accuracy on the examples that no heuristic gets right.
+    - `hard_accuracy_by_<stratum>`: the same at each value of each stratum.
     - `heuristic_agreement`: for each heuristic, how often the model gives its answer, among the
       examples on which that answer is wrong. A task without heuristics lacks this result.
 
@@ -91,8 +92,10 @@ class Accuracy(Probe):
             "hard_accuracy": correct.mean(where=hard),
         }
         for name, values in task.strata.items():
-            shares = [correct.mean(where=examples.strata[name] == value) for value in values]
-            results[f"accuracy_by_{name}"] = Labelled(jnp.stack(shares), [name], {name: values})
+            levels = jnp.array(list(values))[:, None] == examples.strata[name][None]
+            for kind, sets in {"accuracy": levels, "hard_accuracy": levels & hard[None]}.items():
+                by_level = jnp.broadcast_to(correct, sets.shape).mean(axis=1, where=sets)
+                results[f"{kind}_by_{name}"] = Labelled(by_level, [name], {name: values})
         if self.per_example:
             results["correct"] = Labelled(correct, ["example"])
         if names := sorted(agrees):

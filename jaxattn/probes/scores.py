@@ -1,7 +1,7 @@
 """Positional and symbolic scores of whole heads, and of each RoPE plane."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -25,10 +25,14 @@ from jaxattn.probes.contract import (
     by_layer,
     shared_encoding,
 )
+from jaxattn.probes.shuffles import against_shuffles, fed_as, with_shuffled_heads
 from jaxattn.probes.sites import may_be_padded
 from jaxattn.probes.slots import QueryRow
 from jaxattn.probes.swaps import Spans, swap_scores
 from jaxattn.tasks import Task
+
+ModelFor = Callable[[Example], Model]  # The control's edits depend on the input that it is given.
+_CONTROLLED = ("positional", "symbolic", "share")
 
 
 class _SwapProbe(Probe):
@@ -42,6 +46,8 @@ class _SwapProbe(Probe):
         fixed_prefix: The number of leading tokens that are never swapped.
         block_size: Swap blocks of this many tokens, the last of which may be shorter, or blocks of
             these sizes.
+        shuffles: How many times to score each head again with the entries of its layer's query and
+            key matrices shuffled. The means are the control, under the suffix `_shuffled`.
     """
 
     examples: PositiveInt | None = 256
@@ -49,12 +55,35 @@ class _SwapProbe(Probe):
     query: int = -1
     fixed_prefix: NonNegativeInt = 0
     block_size: PositiveInt | tuple[PositiveInt, ...] = 1
+    shuffles: int = Field(default=0, ge=0, le=1000)
 
     @abstractmethod
     def _per_example(
-        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
         """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
+
+    def _with_control(
+        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        results = self._per_example(lambda _: model, layers, batch, blocks)
+        if not self.shuffles:
+            return results
+        activations = model(batch).activations
+
+        def of_shuffle(index: Int[Array, ""]) -> dict[str, Array]:
+            control = with_shuffled_heads(model, layers, index, self.shuffles)
+
+            def model_for(inputs: Example) -> Model:
+                return fed_as(
+                    control, activations if inputs is batch else model(inputs).activations
+                )
+
+            found = self._per_example(model_for, layers, batch, blocks)
+            return {f"{name}_shuffled": found[name] for name in found if name.endswith(_CONTROLLED)}
+
+        controls = jax.lax.map(of_shuffle, jnp.arange(self.shuffles))
+        return results | {name: jnp.moveaxis(each, 0, -1) for name, each in controls.items()}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         return self.of(model, examples)
@@ -69,6 +98,19 @@ class _SwapProbe(Probe):
         Returns:
             `Labelled` arrays by name, over layer and head.
         """
+        each = {name: got.values for name, got in self.by_shuffle(model, examples).items()}
+        return {name: _labelled(values) for name, values in against_shuffles(each).items()}
+
+    def by_shuffle(self, model: Model, examples: Any) -> dict[str, Labelled]:
+        """Score a model as `of` does, but keep each shuffle of the control apart.
+
+        Args:
+            model: A network that is built with `Attention`.
+            examples: A batch, all of which is used.
+
+        Returns:
+            The scores. Those with the suffix `_shuffled` have a last axis `shuffle`.
+        """
         layers, examples = attention_layers(model, self), as_batch(examples)
         self._require_visible(model.edits)
         longest = self.blocks(examples.tokens.shape[1])
@@ -76,14 +118,14 @@ class _SwapProbe(Probe):
         def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
             (last,) = example[None].query_positions()
             blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
-            results = self._per_example(model, layers, example[None], blocks)
+            results = self._with_control(model, layers, example[None], blocks)
             has_pair = _swappable(layers, blocks).sum(axis=-1).min() >= 2
             return {name: one[0] for name, one in results.items()}, has_pair & (self.query <= last)
 
         def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
             if may_be_padded(batch):
                 return jax.vmap(of_one)(batch)
-            return self._per_example(model, layers, batch, longest), jnp.ones(len(batch), bool)
+            return self._with_control(model, layers, batch, longest), jnp.ones(len(batch), bool)
 
         if _swappable(layers, longest).sum(axis=-1).min() < 2:
             narrowest = min(filter(None, (attention.window for attention in layers)))
@@ -93,9 +135,9 @@ class _SwapProbe(Probe):
             )
         results, scored = examples.in_batches(of_batch, size=32)
         return {
-            name: Labelled(
+            name: _labelled(
                 jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
-                ["layer", "head", "plane"][: values.ndim - 1],
+                ["shuffle"] * name.endswith("_shuffled"),
             )
             for name, values in results.items()
         }
@@ -128,6 +170,12 @@ class _SwapProbe(Probe):
         return Spans(tuple(edges), query)
 
 
+def _labelled(values: Array, last_axes: Sequence[str] = ()) -> Labelled:
+    return Labelled(
+        values, [*["layer", "head", "plane"][: values.ndim - len(last_axes)], *last_axes]
+    )
+
+
 def _swappable(
     layers: list[Attention], blocks: Spans
 ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
@@ -148,6 +196,11 @@ class Scores(_SwapProbe):
     query's attention in nats, and its `swappable_attention`: the share on the slots that move.
     With a `fixed_prefix`, `prefix_attention` is the share on that.
 
+    Much of a score is the encoding's geometry, and not learning. So `positional_shuffled` and
+    `symbolic_shuffled` give what the head scores with its query and key weights shuffled.
+    `clearance` is how far its positional minus its symbolic score lies from theirs, in their
+    standard deviations. A head stands clear as positional from 3 up, and as symbolic from -3 down.
+
     Attributes:
         level: `layer` swaps the hidden vectors that enter each layer, in closed form. `input` swaps
             the tokens and reruns the whole model, once for each pair.
@@ -163,14 +216,15 @@ class Scores(_SwapProbe):
 
     name = "scores"
     level: Literal["layer", "input"] = "layer"
+    shuffles: int = Field(default=8, ge=0, le=1000)
 
     def _sites_past_the_formula(self) -> tuple[str, ...]:
         return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
 
     def _per_example(
-        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
-        swappable, query = _swappable(layers, blocks), blocks.query
+        swappable, query, model = _swappable(layers, blocks), blocks.query, model_for(batch)
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
@@ -179,7 +233,7 @@ class Scores(_SwapProbe):
             )
             moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
         else:
-            moved = _moved_at_input(model, batch, blocks)
+            moved = _moved_at_input(model_for, batch, blocks)
         means = blocks.mean(attention)
         positional, symbolic = swap_scores(blocks.pooled(moved), means, self.temperature, swappable)
         results = {
@@ -196,7 +250,7 @@ class Scores(_SwapProbe):
 
 
 def _moved_at_input(
-    model: Model, batch: Example, blocks: Spans
+    model_for: ModelFor, batch: Example, blocks: Spans
 ) -> Float[Array, "batch layer head token block"]:
     """`Spans.moved`, from reruns. Scores only compare logits that come from the same rerun."""
     length, query = batch.tokens.shape[1], blocks.query
@@ -208,7 +262,7 @@ def _moved_at_input(
 
     def logits(order: Array) -> Float[Array, "batch layer head slot"]:
         reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
-        return by_layer(model(reordered).activations, "logits")[..., query, :]
+        return by_layer(model_for(reordered)(reordered).activations, "logits")[..., query, :]
 
     reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
     return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]
@@ -233,8 +287,9 @@ class PlaneScores(_SwapProbe):
         return results
 
     def _per_example(
-        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
+        model = model_for(batch)
         swappable, activations = _swappable(layers, blocks), model(batch).activations
         rows = QueryRow.in_each_layer(
             model, layers, batch, activations, blocks.query, blocks.edges[-1]

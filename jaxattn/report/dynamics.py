@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.style import (
+    CONTROL_COLOUR,
     PHASE_COLOURS,
     colour,
     escape_math,
@@ -18,8 +20,9 @@ from jaxattn.report.style import (
     prepare_axes,
     step_axis,
 )
+from jaxattn.settings.phases import CLEARANCE
 
-_MAX_NAMED_HEADS = 8
+_MAX_NAMED_HEADS, _MAX_NAMED_LEVELS = 8, 5
 _SCORES = ("positional", "symbolic")
 
 
@@ -27,7 +30,8 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     """Plot one member's accuracy and use of shortcuts through training, over bands for its phases.
 
     If the task has heuristics, one line shows the accuracy where none of them works, and a dashed
-    line for each shows how often the model gives that heuristic's wrong answer.
+    line for each shows how often the model gives that heuristic's wrong answer. Thin lines split
+    the first by the levels of difficulty whose worst decides the phases.
 
     Args:
         metrics: Results of the `accuracy` probe through training, such as `run.metrics`.
@@ -41,11 +45,15 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     checks.require(timeline, Timeline, "timeline")
     curves = checks.one_member(metrics, timeline.member)
     shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in curves else []
+    by = timeline.rules.by
+    levels = curves.get(f"hard_accuracy_by_{by}")
     curves = checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
     ax = prepare_axes(ax)
     curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
     _draw_phases(ax, timeline)
     ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
+    if by and levels is not None:
+        _draw_levels(ax, checks.only_axes(levels, "step", by), "hard, " * bool(shortcuts) + by)
     if shortcuts:
         ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
         for index, name in enumerate(curves.heuristic.values):
@@ -62,7 +70,8 @@ def plot_head_scores(
     """Plot one score of each of a member's heads through training, over bands for its phases.
 
     Colours tell layers apart, and dashes tell heads apart. A dot marks where a head turns pure:
-    high in this score and low in the other of `positional` and `symbolic`.
+    high in this score and low in the other of `positional` and `symbolic`. It is hollow unless
+    the head stands clear of its shuffled control. A grey band holds all the heads' controls.
 
     Args:
         metrics: Results through training, such as `run.metrics`.
@@ -88,7 +97,13 @@ def plot_head_scores(
         for pure in timeline.pure_heads:
             if (pure.layer, pure.head, pure.kind) == (layer, head, score) and values.size:
                 height = np.interp(pure.start, curves.step, values)
-                ax.plot(pure.start, height, "o", color=style["color"], mec="black", zorder=3)
+                fill = "white" if pure.is_clear is False else style["color"]
+                ax.plot(pure.start, height, "o", color=fill, mec="black", zorder=3)
+    if (control := curves.get(f"{score}_shuffled")) is not None:
+        low, high = control.min(["layer", "head"]), control.max(["layer", "head"])
+        ax.fill_between(
+            curves.step, low, high, color=CONTROL_COLOUR, alpha=0.35, lw=0, label="shuffled"
+        )
     ax.set(ylim=(0, 1.04), ylabel=f"{escape_math(score)} score")
     legend(ax)
     return figure_of(ax)
@@ -97,8 +112,9 @@ def plot_head_scores(
 def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) -> Figure:
     """Plot how each of a member's heads moves between positional and symbolic in training.
 
-    Each path runs from a ring at the first step to a dot at the last. For a single model, use
-    `plot_head_plane`.
+    Each path runs from a ring at the first step to a dot at the last. Grey crosses are the last
+    step's shuffled controls, and a head that stands clear of its control has a black edge. For a
+    single model, use `plot_head_plane`.
 
     Args:
         metrics: Results of the `scores` probe through training, such as `run.metrics`.
@@ -108,7 +124,8 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     Returns:
         The figure.
     """
-    curves = checks.select_variables(checks.one_member(metrics, member), _SCORES, "scores")
+    own = checks.one_member(metrics, member)
+    curves = checks.select_variables(own, _SCORES, "scores")
     ax, curves = prepare_axes(ax, (3.6, 3.4)), checks.only_axes(curves, "step", "layer", "head")
     for layer, head, style in _head_styles(curves.positional):
         path = curves.sel(layer=layer, head=head).dropna("step")
@@ -116,10 +133,33 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
         ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
         ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
         ax.plot(x[-1:], y[-1:], "o", color=style["color"], mec="white", markersize=7, zorder=3)
+    for step in curves.dropna("step", how="all").step.values[-1:]:
+        draw_controls(ax, own.sel(step=[step]), size=55)
     limits = (-0.03, 1.04)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     legend(ax)
     return figure_of(ax)
+
+
+def draw_controls(ax: Axes, scores: xr.Dataset, size: float) -> None:
+    """In the plane of the two scores, mark any shuffled controls, and the heads clear of them."""
+    if "positional_shuffled" in scores:
+        at = (scores[f"{name}_shuffled"].values.ravel() for name in _SCORES)
+        ax.scatter(*at, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
+    if "clearance" in scores:
+        is_clear = abs(scores.clearance.values) >= CLEARANCE
+        at = (scores[name].values[is_clear] for name in _SCORES)
+        ax.scatter(*at, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
+
+
+def _draw_levels(ax: Axes, accuracy: xr.DataArray, name: str) -> None:
+    """Darker lines are harder levels. Of many levels, only the first and last are named."""
+    levels = accuracy[accuracy.dims[1]].values
+    shades = colormaps["Purples"](np.linspace(0.45, 1, len(levels)))
+    for index, (level, shade) in enumerate(zip(levels, shades, strict=True)):
+        is_named = len(levels) <= _MAX_NAMED_LEVELS or level in (levels[0], levels[-1])
+        label = escape_math(f"{name} {level}") if is_named else None
+        ax.plot(accuracy.step, accuracy[:, index], color=shade, linewidth=0.8, label=label)
 
 
 def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:

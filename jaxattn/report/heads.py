@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
-from jaxattn.report.dynamics import plot_head_paths, plot_head_scores
+from jaxattn.report.dynamics import draw_controls, plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
 from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepare_axes
 
@@ -19,6 +19,8 @@ _SCORES = ("positional", "symbolic")
 def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = None) -> Figure:
     """Plot each head as a dot at its positional and symbolic score, coloured by layer.
 
+    Grey crosses are the shuffled controls. A head that stands clear of its own has a black edge.
+
     Args:
         scores: Results of the `Scores` probe, called directly or replayed, or of `jaxattn.score`.
             Every member and step in them gets its dots, so select one of each for a single model.
@@ -27,11 +29,14 @@ def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = 
     Returns:
         The figure.
     """
-    scores = checks.with_axes(checks.select_variables(scores, _SCORES, "scores"), "layer")
+    given = checks.dataset(scores)
+    scores = checks.with_axes(checks.select_variables(given, _SCORES, "scores"), "layer")
     ax, heads = prepare_axes(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    draw_controls(ax, given, size=18)
+    legend(ax, loc="lower left")
     limits = (-0.03, 1.04)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     return figure_of(ax)
@@ -41,6 +46,7 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
     """Plot the scores of each RoPE plane, and its share of the logit, against the plane's angle.
 
     The lines are means over all the heads in the results. To see one head, select it first.
+    Dotted lines are the shuffled controls, if the results have them.
 
     Args:
         scores: Results of the `PlaneScores` probe for one model, or of `jaxattn.score`. They may
@@ -50,7 +56,7 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
     Returns:
         The figure.
     """
-    names = [*_SCORES, "share"]
+    names, given = [*_SCORES, "share"], checks.dataset(scores)
     scores = checks.select_variables(
         scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores"
     )
@@ -60,6 +66,9 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
         values = values.mean([dim for dim in values.dims if dim != "plane"])
         label = "share of the logit" if name == "share" else name
         ax.plot(angles, values, "o-", markersize=3, color=colour(index), label=label)
+        if (control := given.get(f"plane_{name}_shuffled")) is not None:
+            control = control.mean([dim for dim in control.dims if dim != "plane"])
+            ax.plot(angles, control, ":", color=colour(index), label="shuffled" * (name == "share"))
     ax.set_xscale("log" if (angles > 0).all() else "linear")
     ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
     legend(ax)
@@ -120,7 +129,8 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
             ax.get_legend().remove()
             ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
     if is_trajectory:
-        trajectory, (first, *others) = scores[list(_SCORES)], next(rows)
+        by_head = [name for name in scores if set(scores[name].dims) == set(scores.positional.dims)]
+        trajectory, (first, *others) = scores[by_head], next(rows)
         plot_head_paths(trajectory, member, first)
         timeline = Timeline(member=member, settings={}, outcome="pending")
         for name, ax in zip(_SCORES, others, strict=True):

@@ -53,7 +53,7 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
             plot_head_scores(metrics, timeline, "symbolic", column[2])
             plot_head_paths(metrics, timeline.member, column[3])
     for index, row in enumerate(axes):
-        _share_labels(row, with_legend=index < 2)
+        _share_labels(row, with_legend=index != 2)
     return plot_transitions(timelines, bottom)
 
 

@@ -17,6 +17,7 @@ from jaxattn.store.files import atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+CONTROL_COLOUR = "#8C8C8C"
 PHASE_COLOURS = {
     "chance": "#E4E4E4",
     "heuristic": "#FBDDB5",

@@ -4,6 +4,10 @@ from pydantic import Field
 
 from jaxattn.settings.base import Settings
 
+AUTO = "auto"
+# A head stands clear of its shuffled control from this many of that control's standard deviations.
+CLEARANCE = 3.0
+
 
 class PhaseRules(Settings):
     """The thresholds that divide a member's training into phases.
@@ -11,6 +15,8 @@ class PhaseRules(Settings):
     Attributes:
         systematic: A member is `systematic` from this accuracy on the examples that no heuristic
             gets right.
+        by: The stratum, such as `depth`, at whose worst level that accuracy is taken. `auto` is the
+            task's own measure of difficulty, and `null` pools all levels.
         heuristic: A member follows a heuristic if it gives this share of that heuristic's wrong
             answers.
         chance_margin: A member is at `chance` up to this much accuracy above the task's chance
@@ -21,6 +27,7 @@ class PhaseRules(Settings):
     """
 
     systematic: float = Field(default=0.9, gt=0, le=1)
+    by: str | None = AUTO
     heuristic: float = Field(default=0.5, gt=0, le=1)
     chance_margin: float = Field(default=0.1, ge=0, le=1)
     hold: int = Field(default=3, ge=1)

@@ -11,4 +11,6 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
             if (settings["model"]["name"], optimizer["name"]) == ("pair_block", "muon"):
                 optimizer["orthogonalise"] = False  # Muon found no matrix in this model.
         manifest["format_version"] = 2
+    for member in manifest["members"]:
+        member["settings"]["phases"].setdefault("by", None)  # Before there was a choice.
     return manifest

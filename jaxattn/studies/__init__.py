@@ -6,9 +6,11 @@ from numbers import Integral
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.paths import local_path
-from jaxattn.studies.claims import Claim, Study
+from jaxattn.studies.claims import Claim
+from jaxattn.studies.study import Study
 
 STUDIES = ("binding", "frequencies", "multihop", "lengths", "pairs", "pretrained")
+LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
 
 
 def reproduce(
@@ -25,22 +27,24 @@ def reproduce(
 
     Args:
         study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs` and `pretrained`. By
-            default all are run. The last downloads a language model.
+            default all are run. The last downloads language models. `binding-characters` takes
+            far longer than those, and is run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`
             and its `figures`.
         progress: Whether to show progress, and to say where the figures are.
 
     Returns:
-        Each claim with what was measured. A claim that fails raises no error: see its `holds`.
+        Each claim with what was measured, its control, and the verdict on its paper's finding. A
+        claim that fails raises no error: see its `holds` and `expected`.
     """
-    if study is not None and str(study).lower() not in STUDIES:
-        raise InputError(f"Unknown study '{study}'. {suggest(str(study), STUDIES)}")
+    if study is not None and str(study).lower() not in (names := (*STUDIES, *LONG_STUDIES)):
+        raise InputError(f"Unknown study '{study}'. {suggest(str(study), names)}")
     if not isinstance(seed, Integral) or not 0 <= seed <= 1_000_000:
         raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")
     claims = []
     for name in [study.lower()] if study else STUDIES:
         conducted = Study(name, seed, local_path(out) / f"{name}-{seed}", progress)
-        importlib.import_module(f"jaxattn.studies.{name}").conduct(conducted)
+        importlib.import_module(f"jaxattn.studies.{name.replace('-', '_')}").conduct(conducted)
         claims += conducted.conclude()
     return claims

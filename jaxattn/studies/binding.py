@@ -1,17 +1,26 @@
 """How transformers learn variable binding. After Wu, Geiger and Millière (2505.20896)."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import jax
 import numpy as np
 import xarray as xr
 
 import jaxattn
 from jaxattn import probes, report, tasks
-from jaxattn.studies.claims import Study
+from jaxattn.randomness import seeded_key
+from jaxattn.studies.findings import Finding
+from jaxattn.studies.study import Study, trained_and_untrained
 
 SEEDS = 4
 BASE = "model.position.base"
 PHASES = ["chance", "heuristic", "systematic"]
 # Programs that no shortcut solves, and whose value has somewhere to travel.
 LONG_WAY = ("depth>=2", "answer_line>2")
+FRESH_PROGRAMS = 65_536
 EARLY_STEPS = 1500  # How far the heads are followed through training.
 SPARSE = {"checkpoint.every": 10}
 LARGER = {"train.group_size": 1}  # At width 64, a wider vmap outgrows a core's cache.
@@ -23,14 +32,17 @@ MUON |= {"evaluate.probes": [], "evaluate.growth": 0.25}
 def conduct(study: Study) -> None:
     run = study.train("binding", SPARSE | {f"sweep.{BASE}": [100, 1]}, seeds=SEEDS)
     members = [member for member, swept in enumerate(run.members) if swept[BASE] == 100]
-    phases(study, run, members)
-    along_the_chain(study, run, members)
-    subspaces(study, run, members)
-    through_training(study, run, members[0])
-    state(study, run, members)
-    generalisation(study, run, members)
-    characters(study)
-    larger_programs(study)
+    on_phases, on_chain = study.on(Finding.THREE_PHASES), study.on(Finding.CHAIN)
+    phases(on_phases, run, members)
+    at_the_transition(on_phases, run, members)
+    along_the_chain(on_chain, run, members)
+    subspaces(study.on(Finding.SUBSPACES), run, members)
+    through_training(on_chain, run, members[0])
+    state(on_chain, run, members)
+    persistence(study.on(Finding.PERSISTENCE), run, members)
+    generalisation(on_phases, run, members)
+    characters(on_phases)
+    larger_programs(on_phases)
 
 
 def at_the_end(
@@ -43,45 +55,80 @@ def median(results: xr.Dataset) -> xr.Dataset:
     return results.median("member", skipna=False)
 
 
+def share_in_three_phases(timelines: Sequence[jaxattn.Timeline]) -> float:
+    orders = [[p.name for p in one.phases if p.name != "transition"] for one in timelines]
+    return float(np.mean([[name for name, _ in groupby(order)] == PHASES for order in orders]))
+
+
+def line_1_by_depth(examples: Any) -> dict[str, float]:
+    """The accuracy of answering with the constant on line 1."""
+    is_right, depths = examples.heuristics["line_1"] == examples.answer, examples.strata["depth"]
+    return {f"line 1, depth {n}": is_right[depths == n].mean() for n in np.unique(depths)}
+
+
 def phases(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     timelines = run.phases()
-    orders = [[p.name for p in timelines[m].phases if p.name != "transition"] for m in members]
-    in_order = np.mean([order == PHASES for order in orders])
-    study.check("1. Base 100: share of seeds that go through the three phases", in_order, ">", 0.5)
+    slow, fast = ([t for t in timelines if (t.member in members) == wanted] for wanted in (1, 0))
+    study.check(
+        "1. Base 100: share of seeds that go through the three phases",
+        *(share_in_three_phases(slow), ">", 0.5, {"base 1": share_in_three_phases(fast)}),
+        condition="with a whole line as one token",
+    )
     steps = run.transitions()["median"].swap_dims(condition=BASE)
-    delay = steps.sel({BASE: 1}) - steps.sel({BASE: 100})
-    study.check("2. Transition step at base 1 - at base 100 (inf is never)", delay, ">", 0)
+    delay, claim = steps.sel({BASE: 1}) - steps.sel({BASE: 100}), "2. Transition step"
+    spread = {"the range of seeds at base 100": np.ptp([t.transition_step or np.nan for t in slow])}
+    study.check(
+        f"{claim} at base 1 - at base 100 (inf is never)", delay, ">", 0, spread, role="context"
+    )
     study.report("2. Median transition step", steps)
     study.draw("phases", report.plot_overview(run.metrics, timelines))
+
+
+def at_the_transition(study: Study, run: jaxattn.Run, members: list[int]) -> None:
+    """The step was chosen on the evaluation set, so fresh programs are the fair test of it."""
+    fresh = {"evaluate.examples": FRESH_PROGRAMS, "evaluate.seed": 1}
+    rules = {"by depth": run.phases(), "pooled": run.phases(by=None)}
+    steps = {rule: {m: own[m].transition_step or 0 for m in members} for rule, own in rules.items()}
+    worst = {}
+    for rule, own in steps.items():
+        each = [run.replay("accuracy", [step], [m], overrides=fresh) for m, step in own.items()]
+        worst[rule] = np.median([one.hard_accuracy_by_depth.min() for one in each])
+    error = np.sqrt(0.9 * 0.1 / min(rules["by depth"][0].hard_examples_by_level.values()))
+    claim = "1. At the transition step, accuracy on fresh hard programs of the worst depth"
+    study.report(claim, {"by depth": worst["by depth"]}, {"pooled": worst["pooled"]})
+    gap, pooled = (abs(one - 0.9) / error for one in worst.values())
+    claim = "1. Its distance from 0.9, in standard errors of the evaluation set"
+    study.check(claim, gap, "<=", 2, {"under the pooled rule": pooled}, role="context")
 
 
 def larger_programs(study: Study) -> None:
     run = study.train("binding-deep", LARGER, seeds=3)
     final = median(run.metrics.isel(step=-1))
-    worst = final.accuracy_by_depth.min(skipna=False)
-    study.check("3. 16 lines, 26 variables: accuracy at the worst depth", worst, ">=", 0.99)
+    worst, claim = final.accuracy_by_depth.min(skipna=False), "3. 16 lines, 26 variables: accuracy"
+    study.check(f"{claim} at the worst depth", worst, ">=", 0.99, line_1_by_depth(run.examples))
+    study.report(f"{claim} where no shortcut works", final.hard_accuracy_by_depth)
     figure, axes = report.panels(1, 3)
     report.plot_behaviour(run.metrics, run.phases()[0], axes[0])
     axes[0].legend(loc="upper left", fontsize="xx-small", frameon=False)
     for stratum, ax in zip(("depth", "answer_line"), axes[1:], strict=True):
-        accuracy = median(run.metrics)[f"accuracy_by_{stratum}"].transpose(stratum, ...)
+        accuracy = median(run.metrics)[f"hard_accuracy_by_{stratum}"].transpose(stratum, ...)
         report.plot_map(accuracy, (0, 1), ax)
     study.draw("deep", figure)
 
 
 def characters(study: Study) -> None:
-    runs = {
-        "with": study.train("binding-char", LARGER, seeds=SEEDS),
-        "without": study.train(
-            "binding-char", LARGER | {"model.convolution": 0}, seeds=2, label="binding-char-plain"
-        ),
-    }
-    reached = np.mean([timeline.outcome == "systematic" for timeline in runs["with"].phases()])
-    study.check("4. Character tokens: share of seeds that end systematic", reached, ">", 0.5)
-    curves = {f"{name} the convolution": run.metrics.hard_accuracy for name, run in runs.items()}
-    finals = {name: curve.isel(step=-1).median(skipna=False) for name, curve in curves.items()}
-    study.report("4. Character tokens: accuracy where no shortcut works", finals)
-    study.draw("characters", report.plot_curves(curves, "step"))
+    """`binding-characters` is the same without the convolution, which takes far longer."""
+    run = study.train("binding-char", LARGER, seeds=SEEDS)
+    reached = np.mean([timeline.outcome == "systematic" for timeline in run.phases()])
+    worst = run.metrics.hard_accuracy_by_depth.min("depth")
+    study.check(
+        "4. Character tokens: share of seeds that end systematic",
+        *(reached, ">", 0.5, {"untrained": (worst.isel(step=0) >= 0.9).mean()}),
+        condition="with characters as tokens, if a convolution joins them",
+    )
+    final = median(run.metrics).hard_accuracy_by_depth.isel(step=-1)
+    study.report("4. Character tokens: accuracy where no shortcut works", final)
+    study.draw("characters", report.plot_overview(run.metrics, run.phases()))
 
 
 def along_the_chain(study: Study, demo: jaxattn.Run, members: list[int]) -> None:
@@ -95,13 +142,22 @@ def along_the_chain(study: Study, demo: jaxattn.Run, members: list[int]) -> None
         )
         return median(at_the_end(run, probe, chosen)).patch_moved.sel(layer=0)
 
-    run = study.train("binding", SPARSE | MUON, seeds=6, label="binding-muon")
-    shares, claim = moved(run, None, "root"), "5. Answers moved by a patch after the first layer"
-    study.check(f"{claim}, at the chain's second line", shares.sel(role="depth_2"), ">=", 0.7)
-    for role in ("root", "query", "off_chain"):
-        study.check(f"{claim}, at {role}", shares.sel(role=role), "<=", 0.1)
-    study.report(f"{claim}, when a distractor's constant changes", moved(run, None, "distractor"))
-    study.report(f"{claim}, under the demo's recipe", moved(demo, members, "root"))
+    muon = study.train("binding", SPARSE | MUON, seeds=6, label="binding-muon")
+    for run, chosen, recipe in [(muon, None, ""), (demo, members, ", under the demo's AdamW")]:
+        shares, distracted = (moved(run, chosen, kind) for kind in ("root", "distractor"))
+        claim, second = (
+            "5. Answers moved by a patch after the first layer",
+            shares.sel(role="depth_2"),
+        )
+        check = partial(
+            study.check, condition=None if recipe else "under Muon with zero initial keys"
+        )
+        control = {"if a distractor's constant changes": distracted.sel(role="depth_2")}
+        check(f"{claim}, at the chain's second line{recipe}", second, ">=", 0.7, control)
+        for role in ("root", "query", "off_chain"):
+            share, control = shares.sel(role=role), {"the second line": second}
+            expected = not recipe or role != "root"
+            check(f"{claim}, at {role}{recipe}", share, "<=", 0.1, control, expected=expected)
 
 
 def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
@@ -110,10 +166,28 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
         "constants": probes.Subspace(concept="answer", rank=9),
         "names": probes.Subspace(concept="name", rank=task.variables - 1, counterfactual="query"),
     }
-    constants, names = (at_the_end(run, probe, members) for probe in found.values())
-    last = median(constants.isel(layer=-1))
-    ratio = last.subspace_moved / last.random_moved
-    study.check("6. Answers moved within the constants' subspace / a random one", ratio, ">=", 3)
+
+    def both_ends(probe: probes.Subspace, **changes: Any) -> xr.Dataset:
+        return run.replay(probe.model_copy(update=changes), [0, run.steps[-1]], members)
+
+    def check(claim: str, results: xr.Dataset, layer: int, **options: Any) -> None:
+        own = median(results.isel(layer=layer))
+        ratio, untrained = trained_and_untrained(own.subspace_moved / own.random_moved)
+        study.check(f"6. Answers moved within the {claim}", ratio, ">=", 3, untrained, **options)
+
+    constants, names = (both_ends(probe) for probe in found.values())
+    # After the last layer, the readout alone would explain it.
+    check("constants' subspace / a random one", constants, -1, role="context")
+    check("constants' subspace / a random one, a layer before the last", constants, -2)
+    check("names' subspace / a random one, after the first layer", names, 0)
+    crossed = median(both_ends(found["names"], counterfactual="root").isel(step=-1, layer=-2))
+    constants, names = constants.isel(step=-1), names.isel(step=-1)
+    within = median(constants.isel(layer=-2)).subspace_moved
+    study.check(
+        "6. A changed constant, a layer before the last: moved within the names' / the constants'",
+        crossed.subspace_moved / within,
+        *("<=", 1 / 3, {"the whole vector": crossed.whole_moved / within}),
+    )
 
     figure, axes = report.panels(2, 3)
     for name, results, row in zip(found, (constants, names), axes, strict=True):
@@ -134,7 +208,8 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
         constants.subspace_basis, names.subspace_basis.rename(direction="other"), dim="feature"
     )
     shared = (cosines**2).sum("other").mean("direction").median("member", skipna=False)
-    study.report("6. Share of the constants' subspace inside the names' (random: 11/32)", shared)
+    random = {"a random subspace": names.sizes["direction"] / names.sizes["feature"]}
+    study.report("6. Share of the constants' subspace inside the names'", shared, random)
 
 
 def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
@@ -161,7 +236,14 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
         f"layer {layer}, head {head}": course.sel(layer=layer, head=head)
         for layer, head in np.ndindex(course.shape[1:])
     }
-    figure, axes = report.panels(2, 1)
+    # The chain's second line reads the root, which is what a head has to learn first.
+    probe = probes.RoleAttention(at="depth_2", where=LONG_WAY)
+    looks = run.replay(probe, early, [member]).isel(member=0, layer=0).sel(role="root")
+    on_root = {f"layer 0, head {n}": looks.role_attention.sel(head=n) for n in looks["head"].values}
+    on_root["uniform attention"] = looks.role_attention_uniform
+    figure, axes = report.panels(3, 1)
+    report.plot_curves(on_root, "step", axes[2])
+    axes[2].set_ylabel("attention from line 2 of the chain\nto its root")
     report.plot_behaviour(run.metrics, run.phases()[member], axes[0])
     report.plot_curves(heads, "step", axes[1])
     for ax in axes:
@@ -171,19 +253,57 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
 
 def state(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     accuracy = median(at_the_end(run, probes.LinearProbe(concept="state"), members)).probe_accuracy
-    study.report("7. Linear probe at the query: accuracy on each variable's value", accuracy)
+    examples = jax.tree.map(jax.numpy.asarray, run.examples.as_batch())
+    values = np.asarray(jax.jit(jax.vmap(run.member_task(0).concepts))(examples)["state"])
+    control = {
+        "line 1's constant": (values == run.examples.heuristics["line_1"])[values >= 0].mean()
+    }
+    study.report(
+        "7. Linear probe at the query: accuracy on each variable's value", accuracy, control
+    )
+
+
+def persistence(study: Study, run: jaxattn.Run, members: list[int]) -> None:
+    """If the shortcut lies beneath the final mechanism, removing a head may uncover it."""
+    whole, model = run.metrics.sel(member=members).isel(step=-1), run.settings["model"]
+    claim = "8. Accuracy where no shortcut works, at the end"
+    start = {"untrained": median(run.metrics.sel(member=members, step=0)).hard_accuracy}
+    study.check(claim, median(whole).hard_accuracy, ">=", 0.9, start, role="premise")
+    ablated = [
+        at_the_end(run, probes.Accuracy(), members, {"model.ablated_heads": [list(head)]})
+        for head in np.ndindex(model["layers"], model["heads"])
+    ]
+    follows = xr.concat([one.heuristic_agreement for one in ablated], "ablated").max("ablated")
+    follows, before = (
+        median(xr.Dataset({"share": x})).share for x in (follows, whole.heuristic_agreement)
+    )
+    control = {
+        "line 2's": follows.sel(heuristic="line_2"),
+        "no ablation": before.sel(heuristic="line_1"),
+    }
+    study.check(
+        "8. With one head ablated, at the most: share of line 1's wrong answers that are given",
+        *(follows.sel(heuristic="line_1"), ">=", 0.5, control),
+        condition="for the most telling of six heads",
+    )
 
 
 def generalisation(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     def under(trained: jaxattn.Run, chosen: list[int] | None, **task: int | str) -> xr.Dataset:
         return median(at_the_end(trained, probes.Accuracy(), chosen, under={"task": task}))
 
+    guess = {"guessing": run.examples.chance}
     longer = {f"{n} lines": under(run, members, lines=n).hard_accuracy for n in (8, 12, 16)}
-    study.report("7. Trained on 8 lines: accuracy where no shortcut works", longer)
-    deeper = under(run, members, depth=5)
-    study.report("7. Trained to depth 3: accuracy", deeper.accuracy_by_depth)
+    study.report("7. Trained on 8 lines: accuracy where no shortcut works", longer, guess)
+    deeper, batch = under(run, members, depth=5), partial(tasks.Binding(depth=5).batch, size=4096)
+    shortcut = line_1_by_depth(jax.device_get(jax.jit(batch)(seeded_key(study.seed))))
+    study.report("7. Trained to depth 3: accuracy", deeper.accuracy_by_depth, shortcut)
+    claim = "7. Trained to depth 3: accuracy where no shortcut works"
+    study.report(claim, deeper.hard_accuracy_by_depth, guess)
 
     withheld = SPARSE | {BASE: 100, "task.pairs": "seen", "evaluate.probes": []}
-    trained = study.train("binding", withheld, seeds=SEEDS, label="binding-withheld")
-    pairs = {kind: under(trained, None, pairs=kind).accuracy for kind in ("seen", "unseen")}
-    study.report("7. Accuracy on variable-digit pairs", pairs)
+    trained = study.train(
+        "binding", withheld | {"evaluate.growth": 0.25}, seeds=SEEDS, label="binding-withheld"
+    )
+    pairs = {kind: under(trained, None, pairs=kind).hard_accuracy for kind in ("seen", "unseen")}
+    study.report("7. Variable-digit pairs: accuracy where no shortcut works", pairs, guess)

@@ -1,34 +1,22 @@
-"""What a study is written with: its runs, claims and figures."""
-
-from __future__ import annotations
+"""A study's results, and the verdict that they give on a paper's finding."""
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import pydantic
 
-import jaxattn
-from jaxattn.analysis.timeline import Timeline, describe_settings
-from jaxattn.store.files import atomically
-from jaxattn.training.progress import Reporter
-
-if TYPE_CHECKING:
-    import xarray as xr
-    from matplotlib.figure import Figure
-
 Comparison = Literal[">=", ">", "<=", "<"]
-_COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+Role = Literal["evidence", "premise", "context"]
+Verdict = Literal["reproduced", "partly", "not reproduced", "untested"]
+COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
 class Claim(pydantic.BaseModel):
     """One result of a study: a figure that was measured, and whether it meets its threshold.
 
-    Some figures are only reported. They have no `comparison`, `threshold` or `holds`.
+    Some figures are only reported. They have no `comparison`, `threshold`, `holds` or `expected`.
 
     Attributes:
         study: The name of the study.
@@ -36,8 +24,16 @@ class Claim(pydantic.BaseModel):
         measured: The figure, or several by name if they are only reported.
         comparison: How the figure must compare with the threshold, as in `measured >= threshold`.
         threshold: The value with which the figure is compared.
-        holds: Whether the comparison is true. It is false if the figure is NaN, and None if the
-            figure is only reported.
+        holds: Whether the comparison is true. It is false if the figure is NaN.
+        expected: Whether it is known to hold. A check that is known to fail stays in its study.
+        control: What a baseline gets, by its name: shuffled weights, a shortcut or a placebo.
+        control_holds: Whether that meets the threshold too.
+        finding: The paper's finding that this bears on.
+        role: `evidence` counts toward the verdict. A `premise`, such as that the model learnt its
+            task, must hold for there to be a verdict. `context` does neither.
+        condition: What makes this check easier than the paper's, if anything does.
+        verdict: The verdict on the finding, from all of its claims: `reproduced`, `partly`,
+            `not reproduced` or `untested`.
     """
 
     model_config = pydantic.ConfigDict(frozen=True)
@@ -48,60 +44,59 @@ class Claim(pydantic.BaseModel):
     comparison: Comparison | None = None
     threshold: float | None = None
     holds: bool | None = None
+    expected: bool | None = None
+    control: dict[str, float] | None = None
+    control_holds: bool | None = None
+    finding: str | None = None
+    role: Role = "context"
+    condition: str | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def is_surprise(self) -> bool:
+        """Whether a check failed that should hold, or held though it is known to fail."""
+        return self.holds != self.expected
 
     def to_json(self) -> dict[str, Any]:
-        """With null for NaN and infinity, which JSON lacks."""
+        """Return it as plain data, with null for NaN and infinity, which JSON lacks."""
         return json.loads(self.model_dump_json())
 
 
-@dataclass
-class Study:
-    name: str
-    seed: int
-    folder: Path
-    progress: bool
-    claims: list[Claim] = field(default_factory=list)
+class Judgement(NamedTuple):
+    """A verdict, and what keeps it from being `reproduced`."""
 
-    def train(
-        self, preset: str, overrides: Mapping[str, Any], *, seeds: int, label: str | None = None
-    ) -> jaxattn.Run:
-        """A preset over several seeds, none of which another `seed` of the study shares."""
-        swept = {"sweep.seed": range(self.seed * seeds, (self.seed + 1) * seeds)}
-        out = self.folder / (label or preset)
-        return jaxattn.train(preset, {**overrides, **swept}, out, progress=self.progress)
-
-    def check(
-        self, claim: str, measured: SupportsFloat, comparison: Comparison, threshold: float
-    ) -> None:
-        """NaN fails every comparison, so a figure that is missing never passes."""
-        holds = _COMPARE[comparison](float(measured), threshold)
-        self._add(claim, float(measured), comparison=comparison, threshold=threshold, holds=holds)
-
-    def report(self, claim: str, measured: Mapping[str, SupportsFloat] | xr.DataArray) -> None:
-        """Named figures, or an array, whose figures are named by their labels."""
-        if not isinstance(measured, Mapping):
-            cells = measured.stack(cell=measured.dims).to_series().items()
-            measured = {
-                describe_settings(dict(zip(map(str, measured.dims), at, strict=True))): value
-                for at, value in cells
-            }
-        self._add(claim, {name: float(value) for name, value in measured.items()})
-
-    def draw(self, name: str, figure: Figure) -> None:
-        jaxattn.report.save_figure(figure, self.folder / "figures" / name)
-
-    def conclude(self) -> list[Claim]:
-        self.claims.sort(key=lambda claim: claim.claim.partition(".")[0])
-        with atomically(self.folder / "claims.json") as scratch:
-            scratch.write_text(json.dumps([claim.to_json() for claim in self.claims], indent=1))
-        Reporter(self.progress).say(f"Figures: {(self.folder / 'figures').resolve()}")
-        return self.claims
-
-    def _add(self, claim: str, measured: Any, **verdict: Any) -> None:
-        self.claims.append(Claim(study=self.name, claim=claim, measured=measured, **verdict))
+    verdict: Verdict
+    reasons: list[str]
 
 
-def learnt_at(timelines: Sequence[Timeline], stratum: str, value: int) -> np.ndarray:
-    """Each member's step. One that never learns this value counts as later than any that does."""
-    steps = [timeline.learnt[stratum][value] for timeline in timelines]
-    return np.array([np.inf if step is None else step for step in steps])
+def judge(claims: Sequence[Claim]) -> Judgement:
+    """The verdict that these claims give on their finding."""
+    if unmet := [one for one in claims if one.role == "premise" and not one.holds]:
+        return Judgement("untested", [f"a premise fails: {title(one)}" for one in unmet])
+    if not (evidence := [claim for claim in claims if claim.role == "evidence"]):
+        return Judgement("untested", ["it has no check"])
+    held = [claim for claim in evidence if claim.holds]
+    reasons = [
+        *dict.fromkeys(f"holds {claim.condition}" for claim in held if claim.condition),
+        *(f"fails: {title(claim)}" for claim in evidence if not claim.holds),
+        *(f"its control passes too: {title(claim)}" for claim in held if claim.control_holds),
+        *(f"no control: {title(claim)}" for claim in held if not claim.control),
+    ]
+    return Judgement(
+        "not reproduced" if not held else "partly" if reasons else "reproduced", reasons
+    )
+
+
+def by_finding(claims: Iterable[Claim]) -> dict[str, list[Claim]]:
+    """Each finding's claims. Where two studies bear on one, the later study settles it."""
+    groups: dict[str, list[Claim]] = {}
+    for claim in claims:
+        if claim.finding:
+            earlier = [one for one in groups.get(claim.finding, []) if one.study == claim.study]
+            groups[claim.finding] = [*earlier, claim]
+    return groups
+
+
+def title(claim: Claim) -> str:
+    """A claim's words, without the number that orders it."""
+    return claim.claim.partition(". ")[2] or claim.claim

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,99 +11,170 @@ import xarray as xr
 import jaxattn
 from jaxattn import report, tasks, theory
 from jaxattn.randomness import seeded_key
-from jaxattn.studies.claims import Study, learnt_at
+from jaxattn.settings.phases import CLEARANCE
+from jaxattn.studies.findings import Finding
+from jaxattn.studies.study import Study, learnt_at, trained_and_untrained
 
 SEEDS = 4
 TRAINED_LENGTH = 17
 # Extra tokens, and how many examples are evaluated with them.
 EXAMPLES = {0: 1024, 30: 1024, 100: 1024, 300: 256, 1000 - TRAINED_LENGTH: 128}
+DECOYS = 3
+IN_TURN = 0.2  # Of the steps that 4 hops take to learn, the share that follows the learning of 1.
+# The paper's recipe with half its layers and half its width, which two cores can train.
+GPT_J = {"model.layers": 6, "model.width": 64, "model.mlp_width": 256, "train.steps": 2500}
+GPT_J |= {"train.learning_rate": 2e-3, "train.warmup_steps": 250, "evaluate.growth": 0.5}
+GPT_J |= {"evaluate.examples": 1024, "evaluate.probes": [], "checkpoint.every": 10}
 
 
 def conduct(study: Study) -> None:
     runs = {name: study.train(name, {}, seeds=SEEDS) for name in ("number", "letter")}
-    learning(study, runs)
-    longer_inputs(study, runs)
-    mechanisms(study)
+    for finding in (Finding.HEAD_KINDS, Finding.HOP_ORDER, Finding.SYMBOLIC_REACH):
+        both_are_learnt(study.on(finding), runs)
+    head_kinds(study.on(Finding.HEAD_KINDS), runs)
+    hop_order(study.on(Finding.HOP_ORDER), runs)
+    longer_inputs(study.on(Finding.SYMBOLIC_REACH), runs)
+    why_number_fails(study.on(Finding.SYMBOLIC_REACH), runs["number"])
+    mechanisms(study.on(Finding.BOUNDS))
 
 
-def pure_at_the_end(run: jaxattn.Run, kind: str) -> float:
-    """How many heads of this kind the median member ends with."""
-    last = run.steps[-1]
-    counts = [sum(h.kind == kind and h.end > last for h in t.pure_heads) for t in run.phases()]
-    return float(np.median(counts))
+def median(values: xr.DataArray) -> xr.DataArray:
+    return values.median("member", skipna=False)
 
 
-def learning(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+def shortcut_accuracy(examples: Any) -> float:
+    return float(np.mean(examples.heuristics["unique_letter"] == examples.answer))
+
+
+def both_are_learnt(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for name, run in runs.items():
-        worst = run.metrics.accuracy_by_hops.isel(step=-1).median("member", skipna=False).min()
-        study.check(f"1. {name.capitalize()}: accuracy at its worst hop count", worst, ">=", 0.97)
-    number, letter = runs.values()
-    study.check("2. Number: pure positional heads", pure_at_the_end(number, "positional"), ">=", 1)
-    study.check("2. Letter: pure symbolic heads", pure_at_the_end(letter, "symbolic"), ">=", 1)
-    study.check("2. Letter: pure positional heads", pure_at_the_end(letter, "positional"), "<=", 0)
-    lag = np.median(learnt_at(number.phases(), "hops", 4)) - np.median(
-        learnt_at(number.phases(), "hops", 1)
-    )
-    study.check("3. Number: steps from learning 1 hop to learning 4", lag, ">", 0)
+        worst, control = trained_and_untrained(median(run.metrics.accuracy_by_hops).min("hops"))
+        shortcut = {"shortcut": shortcut_accuracy(run.examples)} if name == "letter" else {}
+        claim = f"1. {name.capitalize()}: accuracy at its worst hop count"
+        study.check(claim, worst, ">=", 0.97, control | shortcut, role="premise")
 
+
+def head_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+    def pure(name: str, high: str, low: str, suffix: str = "") -> xr.DataArray:
+        """How many heads of one kind the median member ends with."""
+        last = runs[name].metrics.isel(step=-1)
+        is_pure = (last[high + suffix] >= 0.9) & (last[low + suffix] <= 0.1)
+        return median((is_pure & (last.swappable_attention >= 0.1)).sum(["layer", "head"]))
+
+    kinds = {"number": ("positional", "symbolic"), "letter": ("symbolic", "positional")}
     figure, axes = report.panels(2, 3)
-    for (name, run), row in zip(runs.items(), axes, strict=True):
-        steps = {
-            f"{hops} hops": np.median(learnt_at(run.phases(), "hops", hops)) for hops in range(1, 5)
-        }
-        study.report(f"6. {name.capitalize()}: the step at which each hop count is learnt", steps)
-        metrics, timeline = run.metrics, run.phases()[0]
+    for (name, run), sign, row in zip(runs.items(), (1, -1), axes, strict=True):
+        kind, metrics, timeline = kinds[name], run.metrics, run.phases()[0]
+        claim, shuffled = f"2. {name.capitalize()}", {"shuffled": pure(name, *kind, "_shuffled")}
+        study.check(f"{claim}: pure {kind[0]} heads", pure(name, *kind), ">=", 1, shuffled)
+        clear = median((sign * metrics.clearance >= CLEARANCE).sum(["layer", "head"]))
+        count, untrained = trained_and_untrained(clear)
+        study.check(f"{claim}: heads that stand clear as {kind[0]}", count, ">=", 1, untrained)
+
         report.plot_strata(metrics, timeline, "hops", row[0])
         row[0].set_title(name)
         for score, ax in zip(("positional", "symbolic"), row[1:], strict=True):
             report.plot_head_scores(metrics, timeline, score, ax)
-            medians = metrics[score].isel(step=-1, head=0).median("member").values
-            by_layer = {f"layer {layer}": value for layer, value in enumerate(medians)}
-            study.report(f"6. {name.capitalize()}: final {score} score", by_layer)
+            last = (
+                median(metrics[one].isel(step=-1, head=0)) for one in (score, f"{score}_shuffled")
+            )
+            study.report(f"6. {name.capitalize()}: final {score} score, and shuffled", *last)
+        on_chain = run.replay("role_attention", [run.steps[-1]]).isel(step=0, head=0)
+        roles = on_chain.sel(role=["hop_1", "target"])
+        claim = f"6. {name.capitalize()}: the query's attention by role, and uniform attention"
+        study.report(claim, median(roles.role_attention), median(roles.role_attention_uniform))
     study.draw("hops-and-heads", figure)
+    number, letter = (pure(name, *kinds["number"]) for name in runs)
+    study.check("2. Letter: pure positional heads", letter, "<=", 0, {"Number": number})
 
 
-def by_length(run: jaxattn.Run) -> xr.Dataset:
-    results = [
-        run.replay(
-            ["accuracy", {"name": "discrepancy", "examples": 32}],
-            [run.steps[-1]],
-            overrides={"task.extra_tokens": extra, "evaluate.examples": examples},
-        ).expand_dims(length=[TRAINED_LENGTH + extra])
-        for extra, examples in EXAMPLES.items()
-    ]
-    return xr.concat(results, "length").isel(step=0, head=0)
+def hop_order(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+    steps, shares = {}, {}
+    for name, run in runs.items():
+        own = steps[name] = {n: np.median(learnt_at(run.phases(), "hops", n)) for n in range(1, 5)}
+        shares[name] = 1 - own[1] / own[4]
+        claim = f"6. {name.capitalize()}: the step at which each hop count is learnt"
+        study.report(claim, {f"{hops} hops": step for hops, step in own.items()})
+    lag, other = (own[4] - own[1] for own in steps.values())
+    claim = "steps from learning 1 hop to learning 4"
+    study.check(f"3. Number: {claim}", lag, ">", 0, {"Letter": other}, role="context")
+    claim, (number, letter) = f"{claim}, as a share of all", shares.values()
+    study.check(f"3. Number: {claim}", number, ">=", IN_TURN, {"Letter": letter})
+    study.check(f"3. Letter: {claim}", letter, "<", IN_TURN, {"Number": number})
+
+
+def with_extra_tokens(run: jaxattn.Run, extra: int, probes: Any, changes: dict) -> xr.Dataset:
+    changes = changes | {"task.extra_tokens": extra, "evaluate.examples": EXAMPLES[extra]}
+    found = run.replay(probes, [run.steps[-1]], overrides=changes).isel(step=0)
+    return found.expand_dims(length=[TRAINED_LENGTH + extra])
 
 
 def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    results = {name: by_length(run) for name, run in runs.items()}
-    accuracy = {name: got.accuracy.median("member", skipna=False) for name, got in results.items()}
-    lead = (accuracy["letter"] - accuracy["number"]).sel(length=TRAINED_LENGTH + 100)
-    study.check("4. With 100 extra tokens: letter - number accuracy", lead, ">=", 0.2)
-
-    long = jax.jit(partial(tasks.Letter(extra_tokens=100).batch, size=1024))(seeded_key(study.seed))
-    examples = runs["letter"].examples
-    shortcut = examples.heuristics["unique_letter"] == examples.answer
-    baseline = {f"{h} hops": shortcut[examples.strata["hops"] == h].mean() for h in range(1, 5)}
-    baseline["100 extra tokens"] = np.mean(long.heuristics["unique_letter"] == long.answer)
-    study.report("6. Letter: accuracy of picking a target with a unique letter", baseline)
+    probes = ["accuracy", {"name": "discrepancy", "examples": 32}]
+    changes = {"number": {}, "letter": {"task.decoys": DECOYS}}
+    results = {
+        name: xr.concat(
+            [with_extra_tokens(run, n, probes, changes[name]) for n in EXAMPLES], "length"
+        )
+        for name, run in runs.items()
+    }
+    accuracy = {name: median(got.accuracy) for name, got in results.items()}
+    number, letter = (one.sel(length=TRAINED_LENGTH + 100) for one in accuracy.values())
+    undecoyed = median(with_extra_tokens(runs["letter"], 100, "accuracy", {}).accuracy).squeeze()
+    claim, shortcuts = "4. With 100 extra tokens: letter - number accuracy", {}
+    for decoys in (0, DECOYS):
+        batch = partial(tasks.Letter(extra_tokens=100, decoys=decoys).batch, size=1024)
+        shortcuts[decoys] = shortcut_accuracy(jax.jit(batch)(seeded_key(study.seed)))
+    control = {"Letter's shortcut": shortcuts[0] - number}
+    study.check(claim, undecoyed - number, ">=", 0.2, control, role="context")
+    # With decoys the shortcut still gets a quarter, so the lead must be wider than that.
+    claim = "4. With 100 extra tokens and decoys: letter - number accuracy"
+    study.check(
+        claim, letter - number, ">=", 0.5, {"Letter's shortcut": shortcuts[DECOYS] - number}
+    )
+    study.report(
+        "4. Letter with 100 extra tokens: accuracy, and that of its shortcut",
+        {"no decoys": undecoyed, "decoys": letter},
+        {"no decoys": shortcuts[0], "decoys": shortcuts[DECOYS]},
+    )
 
     figure, axes = report.panels(1, 3)
+    axes[0].axhline(shortcuts[DECOYS], color="black", linestyle=":", label="letter's shortcut")
     report.plot_curves({name: got.accuracy for name, got in results.items()}, "length", axes[0])
     for (name, got), ax in zip(results.items(), axes[1:], strict=True):
-        weakest = got.discrepancy.min("layer").median("member")
-        for what, values in [
-            ("accuracy", accuracy[name]),
-            ("weakest layer's discrepancy", weakest),
-        ]:
-            figures = {f"{n} tokens": value for n, value in values.to_series().items()}
-            study.report(f"6. {name.capitalize()}: {what} by length", figures)
-        layers = {f"layer {layer}": got.discrepancy.sel(layer=layer) for layer in got.layer.values}
-        report.plot_curves(layers, "length", ax)
+        gaps = got.discrepancy.isel(head=0)
+        study.report(f"6. {name.capitalize()}: accuracy by length", accuracy[name])
+        claim = f"6. {name.capitalize()}: weakest layer's discrepancy by length"
+        study.report(claim, median(gaps.min("layer")))
+        report.plot_curves(
+            {f"layer {n}": gaps.sel(layer=n) for n in gaps.layer.values}, "length", ax
+        )
         ax.set(title=name, yscale="log")
     for ax in axes:
         ax.set_xscale("log")
     study.draw("length", figure)
+
+
+def why_number_fails(study: Study, run: jaxattn.Run) -> None:
+    """The paper's Number model is 0.74 right at 100 tokens. Is it our recipe, or the far keys?"""
+
+    def accuracy(trained: jaxattn.Run, extra: int, changes: dict) -> xr.DataArray:
+        return median(with_extra_tokens(trained, extra, "accuracy", changes).accuracy).squeeze()
+
+    near = {"model.windows": [TRAINED_LENGTH] * run.settings["model"]["layers"]}
+    study.report(
+        "4. Number with 100 extra tokens: accuracy if keys further than in training are hidden",
+        {"hidden": accuracy(run, 100, near)},
+        {"seen": accuracy(run, 100, {})},
+    )
+    gpt_j = study.train("number-paper", GPT_J, seeds=3, label="number-gpt-j")
+    claim = "4. Number under the paper's recipe at half size: accuracy"
+    fitted, untrained = trained_and_untrained(median(gpt_j.metrics.accuracy))
+    study.report(f"{claim} at 17 tokens", {"trained": fitted}, untrained)
+    measured, guess = accuracy(gpt_j, 100, {}), {"guessing": gpt_j.examples.chance}
+    study.check(
+        f"{claim} with 100 extra tokens", measured, ">=", 0.5, guess, role="context", expected=False
+    )
 
 
 def mechanisms(study: Study) -> None:
@@ -112,20 +184,29 @@ def mechanisms(study: Study) -> None:
         (tasks.Letter, theory.solve_letter, theory.retrieval_discrepancy(lengths)),
     ]
     for (kind, solve, gaps), ax in zip(cases, axes, strict=True):
-        name = kind.name.capitalize()
-        solved = [
-            share_solved(kind(extra_tokens=n - TRAINED_LENGTH), solve, study.seed)
-            for n in (17, 100)
-        ]
+        claim = f"5. {kind.name.capitalize()} mechanism"
+        lengthened = [kind(extra_tokens=n - TRAINED_LENGTH) for n in (17, 100)]
+        solved = min(share_solved(task, solve, study.seed) for task in lengthened)
+        guess = {"guessing a target": 1 / kind().targets}
         study.check(
-            f"5. {name} mechanism: chains solved at 17 and 100 tokens", min(solved), ">=", 1
+            f"{claim}: chains solved at 17 and 100 tokens", solved, ">=", 1, guess, role="premise"
         )
-        ratio = (gaps / gaps.bound).max("length").drop_vars("bound")
-        claim = f"5. {name} mechanism: discrepancy / bound up to 100 tokens"
-        study.check(f"{claim}, worst input", ratio.worst, "<=", 1)
-        study.report(
-            f"{claim}, other inputs", {str(k): v for k, v in ratio.items() if k != "worst"}
+        ratio = (gaps / gaps.bound).max("length")
+        claim = f"{claim}: discrepancy / bound up to 100 tokens"
+        # The paper states its bounds for the best input.
+        study.check(
+            f"{claim}, best input",
+            ratio.best,
+            "<=",
+            1,
+            {"worst input": ratio.worst},
+            expected=False,
         )
+        best = {"best input": ratio.best}
+        study.check(f"{claim}, worst input", ratio.worst, "<=", 1, best, role="context")
+        if "worst_single_match" in ratio:
+            claim, drawn = f"{claim}, worst input that the task draws", ratio.worst_single_match
+            study.check(claim, drawn, "<=", 1, best, role="context", expected=False)
 
         report.plot_curves({str(k).replace("_", " "): v for k, v in gaps.items()}, "length", ax)
         ax.set(title=f"{kind.name} mechanism", yscale="log", ylabel="discrepancy")

@@ -1,5 +1,7 @@
 """Positional and symbolic heads in a real language model. After Urrutia et al. (2511.11579)."""
 
+import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,65 +12,136 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import pretrained, report
-from jaxattn.studies.claims import Study
+from jaxattn.pretrained.prompts import COLOURS, first_names
+from jaxattn.settings.phases import CLEARANCE
+from jaxattn.studies.findings import Finding
+from jaxattn.studies.study import Study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-PROMPTS = 4
+OTHER_MODELS = ("HuggingFaceTB/SmolLM2-360M", *(f"EleutherAI/pythia-{n}m" for n in (14, 70, 160)))
+PROMPTS, EASY_PROMPTS = 4, 24
+EARLY_IS_POSITIONAL: tuple[str, ...] = ()  # The models in which it is known to hold.
+FACTS, SHOTS = 4, 3  # Of an easy prompt.
 
 
 def conduct(study: Study) -> None:
     model = pretrained.load(MODEL)
-    prompts = {
-        facts: pretrained.name_colour_prompts(facts, PROMPTS, study.seed) for facts in (16, 32)
-    }
-    score = partial(jaxattn.score, out=study.folder, progress=study.progress)
+    prompts = {n: pretrained.name_colour_prompts(n, PROMPTS, study.seed) for n in (16, 32)}
+    # One shuffle, since a mean over several would be less noisy than the model's own scores.
+    score = partial(jaxattn.score, out=study.folder, progress=study.progress, shuffles=1)
+    by_blocks = {facts: score(model, prompts[facts], planes=facts == 16) for facts in prompts}
+    scrambled = score(with_random_queries_and_keys(model, study.seed), prompts[16], planes=False)
+    anticorrelation(study.on(Finding.ANTICORRELATION), by_blocks, scrambled)
+    by_tokens = score(model, prompts[16], blocks=1)
+    planes(study.on(Finding.SLOW_PLANES), by_tokens, by_blocks[16])
+    masked_planes(study.on(Finding.SLOW_PLANES), model, partial(score, planes=False, shuffles=0))
+    layers(study.on(Finding.EARLY_LAYERS), partial(score, planes=False, shuffles=8))
 
-    by_blocks = {facts: score(model, prompts[facts]) for facts in prompts}
-    for facts, scores in by_blocks.items():
+
+def and_shuffled(measure: Callable[[xr.Dataset], Any], scores: xr.Dataset) -> tuple[Any, dict]:
+    """A figure of the scores, and as its control the same of the shuffled scores."""
+    names = {name: str(name).removesuffix("_shuffled") for name in scores}
+    control = xr.Dataset({plain: scores[name] for name, plain in names.items() if name != plain})
+    return measure(scores), {"shuffled": measure(control)}
+
+
+def anticorrelation(study: Study, by_facts: dict[int, xr.Dataset], scrambled: xr.Dataset) -> None:
+    def correlation(scores: xr.Dataset) -> xr.DataArray:
+        return xr.corr(scores.positional, scores.symbolic)
+
+    def margin(scores: xr.Dataset) -> xr.DataArray:
+        own, control = and_shuffled(correlation, scores)
+        return own - control["shuffled"]
+
+    for facts, scores in by_facts.items():
         claim = f"1. Correlation of the two scores over heads, {facts} facts"
-        study.check(claim, xr.corr(scores.positional, scores.symbolic), "<=", -0.7)
-    study.draw("scores", report.plot_scores(by_blocks[32]))
+        own, control = and_shuffled(correlation, scores)
+        study.check(claim, own, "<=", -0.7, control)
+    claim = "1. That correlation - the shuffled heads', 16 facts"
+    study.check(claim, margin(by_facts[16]), "<=", -0.1, {"a scrambled model": margin(scrambled)})
 
-    trained = score(model, prompts[16], blocks=1)
-    control = score(with_random_queries_and_keys(model, study.seed), prompts[16], blocks=1)
-    gaps = slow_against_fast(trained)
-    study.check("2. Slowest - fastest quarter of planes: symbolic", gaps["symbolic"], ">=", 0.1)
-    study.check(
-        "2. Slowest - fastest quarter of planes: positional", gaps["positional"], "<=", -0.1
-    )
-    study.report("2. The same with random queries and keys", slow_against_fast(control))
-    study.report("2. The same for the trained model by blocks", slow_against_fast(by_blocks[16]))
-    figure, axes = report.panels(1, 2)
-    for (title, scores), ax in zip(
-        {"trained": trained, "random": control}.items(), axes, strict=True
-    ):
-        report.plot_frequencies(scores, ax)
-        ax.set_title(f"{title} queries and keys")
-    study.draw("frequencies", figure)
 
-    size = model.architecture.layers // 3
-    for name in ("positional", "symbolic"):
-        thirds = by_blocks[32][name].coarsen(layer=size).construct(layer=("third", "within"))
-        medians = thirds.median(["within", "head"]).values
-        by_layers = {
-            f"layers {size * n} to {size * (n + 1) - 1}": value for n, value in enumerate(medians)
-        }
-        study.report(f"3. Median {name} score, 32 facts", by_layers)
+def planes(study: Study, by_tokens: xr.Dataset, by_blocks: xr.Dataset) -> None:
+    quarter = by_tokens.sizes["plane"] // 4
 
-    quarter, probabilities = model.planes // 4, {"no planes": trained.answer_probability.mean()}
+    def slow_minus_fast(name: str, scores: xr.Dataset) -> xr.DataArray:
+        values = scores[f"plane_{name}"]
+        return values.tail(plane=quarter).mean() - values.head(plane=quarter).mean()
+
+    def use_by_kind(scores: xr.Dataset) -> xr.DataArray:
+        lean = scores.positional - scores.symbolic
+        slow = scores.plane_share.tail(plane=2 * quarter).sum("plane")
+        low, high = lean.quantile([0.25, 0.75]).values
+        return slow.where(lean <= low).mean() - slow.where(lean >= high).mean()
+
+    claim = "2. Slowest - fastest quarter of planes"
+    gap, control = and_shuffled(partial(slow_minus_fast, "symbolic"), by_tokens)
+    study.check(f"{claim}: symbolic", gap, ">=", 0.1, control)
+    gap, control = and_shuffled(partial(slow_minus_fast, "positional"), by_tokens)
+    study.check(f"{claim}: positional", gap, "<=", -0.1, control)
+    for swapped, scores in {"tokens": by_tokens, "sentences": by_blocks}.items():
+        gap, control = and_shuffled(use_by_kind, scores)
+        claim = f"2. Slow planes' share of the logit, symbolic - positional heads, by {swapped}"
+        study.check(claim, gap, ">=", 0.1, control)
+    study.draw("frequencies", report.plot_frequencies(by_tokens))
+
+
+def masked_planes(study: Study, model: pretrained.LanguageModel, score: Callable) -> None:
+    quarter, prompts, found = model.planes // 4, easy_prompts(model, study.seed), {}
     for name, first in {"fastest quarter": 0, "slowest quarter": model.planes - quarter}.items():
         masked = score(
-            model, prompts[16], planes=False, masked_planes=range(first, first + quarter)
+            model, prompts, blocks="sentence", masked_planes=range(first, first + quarter)
         )
-        probabilities[name] = masked.masked_answer_probability.mean()
-    study.report("3. The answer's probability with planes masked, 16 facts", probabilities)
+        found[name] = masked.masked_answer_probability.mean()
+    claim = "2. The answer's probability with planes masked, on easy prompts"
+    study.report(claim, found, {"none masked": masked.answer_probability.mean()})
 
 
-def slow_against_fast(scores: xr.Dataset) -> dict[str, Any]:
-    quarter = scores.sizes["plane"] // 4
-    planes = scores[["plane_positional", "plane_symbolic"]]
-    gap = planes.tail(plane=quarter).mean() - planes.head(plane=quarter).mean()
-    return {"positional": gap.plane_positional, "symbolic": gap.plane_symbolic}
+def layers(study: Study, score: Callable) -> None:
+    def early_minus_late(scores: xr.Dataset) -> xr.DataArray:
+        half = scores.sizes["layer"] // 2
+        return (
+            scores.positional.head(layer=half).median()
+            - scores.positional.tail(layer=half).median()
+        )
+
+    accuracy, clear, (figure, axes) = {}, {}, report.panels(1, 1 + len(OTHER_MODELS))
+    for source, ax in zip((MODEL, *OTHER_MODELS), axes, strict=True):
+        model, name = pretrained.load(source), source.rpartition("/")[2]
+        scores = score(model, easy_prompts(model, study.seed), blocks="sentence")
+        accuracy[name] = (scores.top_token.isel(rank=0) == scores.answer).mean()
+        clear[name] = (abs(scores.clearance) >= CLEARANCE).mean()
+        gap, control = and_shuffled(early_minus_late, scores)
+        claim = f"3. Median positional score, first - second half of the layers: {name}"
+        study.check(claim, gap, ">=", 0.1, control, expected=name in EARLY_IS_POSITIONAL)
+        curves = {"trained": scores.positional, "shuffled": scores.positional_shuffled}
+        report.plot_curves(curves, "layer", ax)
+        ax.set(title=name, ylabel="positional score")
+        if source == MODEL:
+            study.draw("scores", report.plot_scores(scores))
+    study.draw("layers", figure)
+    guess = {"guessing a colour of the last example": 1 / FACTS}
+    study.report("3. Accuracy on the easy prompts", accuracy, guess)
+    best = max(accuracy.values())
+    study.check(
+        "3. The best model's accuracy on the easy prompts", best, ">=", 0.5, guess, role="premise"
+    )
+    study.report("3. Share of heads that stand clear of their shuffles", clear)
+
+
+def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.Prompt]:
+    """A few solved examples, and then one to solve. Names of one token give them all one length."""
+    draws, encode = random.Random(seed), partial(model.tokenizer.encode, add_special_tokens=False)
+    names, prompts = [name for name in first_names() if len(encode(f" {name}").ids) == 1], []
+    for _ in range(EASY_PROMPTS):
+        people, text, answer = draws.sample(names, FACTS * (SHOTS + 1)), "", ""
+        for start in range(0, len(people), FACTS):
+            likes = dict(zip(people[start:], draws.sample(COLOURS, FACTS), strict=False))
+            asked, facts = draws.choice(list(likes)), (f" {a} likes {b}." for a, b in likes.items())
+            text += f"{answer}.\n" * bool(start) + "".join(facts) + f" So {asked} likes"
+            answer = f" {likes[asked]}"
+        prompts.append(pretrained.Prompt(text, answer))
+    return prompts
 
 
 def with_random_queries_and_keys(

@@ -97,6 +97,15 @@ class Task(Component):
         return {}
 
     @property
+    def difficulty_stratum(self) -> str | None:
+        """The stratum that says how hard an example is. Its worst level decides the phases.
+
+        By default it is the first of `depth`, `hops` and `scale` that the task has. With None, all
+        examples are pooled.
+        """
+        return next((name for name in ("depth", "hops", "scale") if name in self.strata), None)
+
+    @property
     def relation(self) -> Relation | None:
         """The label of each pair of positions that the `IPE` encoding uses, if the task has one."""
         return None

@@ -1,11 +1,12 @@
 """Index, Retrieval and Partial induction. After Urrutia et al. (2511.11579), with our tokens."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from jaxattn.examples import Example
@@ -31,6 +32,22 @@ class _Lookup(Task):
     def strata(self) -> dict[str, Sequence[int]]:
         """The one stratum, `answer_position`: where in the context the answer lies, from 0."""
         return {"answer_position": range(self.length)}
+
+    def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
+        """Name the positions of the `query`, and of the `target` that holds the answer.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            A mask over the positions for each role.
+        """
+        is_target = jnp.arange(len(example.tokens)) == self._target(jnp.asarray(example.tokens))
+        return super().roles(example) | {"target": is_target}
+
+    @abstractmethod
+    def _target(self, tokens: Int[Array, "length *part"]) -> Int[Array, ""]:
+        """The position that holds the answer."""
 
 
 class Index(_Lookup):
@@ -64,6 +81,9 @@ class Index(_Lookup):
             answer=context[self.extra_tokens + position],
             strata={"answer_position": position},
         )
+
+    def _target(self, tokens: Int[Array, "length *part"]) -> Int[Array, ""]:
+        return self.extra_tokens + tokens[-1] - self.symbols
 
 
 class Retrieval(_Lookup):
@@ -106,6 +126,10 @@ class Retrieval(_Lookup):
             answer=values[self.extra_tokens + position],
             strata={"answer_position": position},
         )
+
+    def _target(self, tokens: Int[Array, "length *part"]) -> Int[Array, ""]:
+        is_match = tokens[:, 0] == tokens[-1, 0] - self.symbols
+        return jnp.max(is_match * jnp.arange(len(tokens)))
 
     def _match_mask(self, noise: Float[Array, " length"]) -> Bool[Array, " length"]:
         """Choose the positions of the context that hold the queried symbol."""

@@ -1,12 +1,13 @@
 """The multi-hop Number and Letter tasks of Urrutia et al. (2605.31558)."""
 
 import string
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from jaxattn.examples import ABSTAIN, Example
@@ -42,6 +43,28 @@ class _MultiHop(Task):
     def strata(self) -> dict[str, Sequence[int]]:
         """The one stratum, `hops`: the length of the example's chain."""
         return {"hops": range(1, self.hops + 1)}
+
+    def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
+        """Name the positions of an example by their place on its chain.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            A mask over the positions for each role. `query` is the last. `hop_1`, `hop_2`, ... are
+            where that many hops lead, and the last of them is also the `target`.
+        """
+        tokens, positions = jnp.asarray(example.tokens), jnp.arange(len(example.tokens))
+        roles, at = super().roles(example), positions[-1]
+        for hop in range(1, self.hops + 1):
+            is_pointer = at >= len(tokens) - self.pointers - 1
+            at = jnp.where(is_pointer, self._follow(tokens, at), at)
+            roles[f"hop_{hop}"] = (positions == at) & is_pointer
+        return roles | {"target": positions == at}
+
+    @abstractmethod
+    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
+        """The position to which the pointer `at` this one leads."""
 
     @property
     def _slots(self) -> Int[Array, " length"]:
@@ -99,6 +122,9 @@ class Number(_MultiHop):
         )
         return Example(tokens, answer=jnp.sum(tokens * (chain_step == hops)), strata={"hops": hops})
 
+    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
+        return at - (tokens[at] - self.letters + 1)
+
 
 class Letter(_MultiHop):
     """Follow pointers that name the letter to go to, and answer with the target reached.
@@ -115,16 +141,22 @@ class Letter(_MultiHop):
     Attributes:
         letters: The number of different letters, which must exceed `hops` and be at most 26.
         integers: The number of different integers that a target can hold.
+        decoys: How many other targets have a letter that no other target has. With `extra_tokens`
+            and no decoys, the shortcut is always right.
     """
 
     name = "letter"
     letters: int = Field(default=8, ge=2, le=26)
     integers: int = Field(default=8, ge=1, le=1024)
+    decoys: int = Field(default=0, ge=0)
 
     @pydantic.model_validator(mode="after")
     def _letters_are_left_over(self) -> "Letter":
-        if self.letters <= self.hops:
-            raise ValueError(f"{self.hops} hops need at least {self.hops + 1} letters.")
+        if self.letters <= (taken := self.hops + self.decoys):
+            decoys = f" and {self.decoys} decoys" * bool(self.decoys)
+            raise ValueError(f"{self.hops} hops{decoys} need at least {taken + 1} letters.")
+        if self.decoys >= self.targets:
+            raise ValueError(f"{self.decoys} decoys need at least {self.decoys + 1} targets.")
         return self
 
     @property
@@ -146,7 +178,10 @@ class Letter(_MultiHop):
         hops, chain_step = self._chain(noise[0])
         # The first `hops` shuffled letters make the chain. Everything else comes from the rest.
         off_chain = hops + uniform_index(self.letters - hops, noise[1:3])
-        left = letter_order[jnp.where(chain_step >= 1, chain_step - 1, off_chain[0])]
+        others = off_chain[0]
+        if self.decoys:
+            others = self._with_decoys(others, hops, chain_step, jax.random.fold_in(key, 1))
+        left = letter_order[jnp.where(chain_step >= 1, chain_step - 1, others)]
         right_letter = letter_order[jnp.where(chain_step >= 0, chain_step, off_chain[1])]
         integer, is_target = uniform_index(self.integers, noise[2]), slots < self.targets
         right = self.letters + jnp.where(is_target, self.letters + integer, right_letter)
@@ -163,3 +198,21 @@ class Letter(_MultiHop):
             strata={"hops": hops},
             heuristics={"unique_letter": guess},
         )
+
+    def _with_decoys(
+        self,
+        others: Int[Array, " length"],
+        hops: Int[Array, ""],
+        chain_step: Int[Array, " length"],
+        key: PRNGKeyArray,
+    ) -> Int[Array, " length"]:
+        """Give the last few letters to one target each, among those that could be the answer."""
+        slots, shared = self._slots, self.letters - self.decoys
+        noise = jax.random.uniform(key, (2, len(slots)))
+        is_target = slots < self.targets
+        rank = jnp.argsort(jnp.argsort(noise[0] + ~(is_target & (slots >= 0) & (chain_step < 0))))
+        repeated = hops + uniform_index(shared - hops, noise[1])
+        return jnp.where(rank < self.decoys, shared + rank, jnp.where(is_target, repeated, others))
+
+    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
+        return jnp.argmax(tokens[:, 0] == tokens[at, 1] - self.letters)

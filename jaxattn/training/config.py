@@ -9,10 +9,11 @@ import pydantic
 from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from jaxattn.errors import InputError, suggest
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
 from jaxattn.settings import HostOnly, Settings, Static, Traced, tracing
-from jaxattn.settings.phases import PhaseRules
+from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.tasks import Task
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
@@ -182,6 +183,16 @@ class Config(Settings):
     data_seed: Traced[Seed | None] = None
     trained_lengths: tuple[PositiveInt, PositiveInt] | None = None
     sweep: Any = None
+
+    def judged_by(self) -> str | None:
+        """Return the stratum whose worst level decides the phases, or None if all are pooled."""
+        name = self.task.difficulty_stratum if self.phases.by == AUTO else self.phases.by
+        if name is not None and name not in self.task.strata:
+            raise InputError(
+                f"phases.by: the task {self.task.name} has no stratum '{name}'. "
+                f"{suggest(name, [*self.task.strata, 'null'])}"
+            )
+        return name
 
     def to_dict(self) -> dict[str, Any]:
         plain = super().to_dict()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxattn.errors import InputError
-from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate
+from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, with_numbers
 from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families, Family
@@ -43,6 +43,7 @@ def extend(
     continued = _match(stored, requested)
     taken = set(map(id, continued))
     everyone = [*continued, *(member for member in requested if id(member) not in taken)]
+    everyone = [_with_rule(member, stored) for member in everyone]
 
     sets: dict[str, int] = {}
     members = [
@@ -61,6 +62,14 @@ def extend(
             )
     groups = [*stored.groups, *_new_groups(stored, everyone, families)]
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
+
+
+def _with_rule(member: Requested, stored: Manifest) -> Requested:
+    """Name the stratum that decides its phases. Unless told otherwise, a pooled run stays so."""
+    config, rules = member.config, [one.settings["phases"]["by"] for one in stored.members]
+    stays_pooled = rules and not any(rules) and "by" not in config.phases.model_fields_set
+    named = with_numbers(config, {"phases.by": None if stays_pooled else config.judged_by()})
+    return member._replace(config=named)
 
 
 def without_untrained(stored: Manifest, folders: Sequence[GroupFolder]) -> Manifest:
@@ -114,7 +123,7 @@ def _new_groups(
 
 def _identity(settings: dict[str, Any], parent: Any) -> Flat:
     """What must stay the same for a stored step to stay true."""
-    return flatten(settings) | {"parent": parent}
+    return flatten(settings) | {"parent": parent, "phases.by": None}
 
 
 def _stored_identity(member: Member) -> Flat:

@@ -122,7 +122,7 @@ def short_run(preset: str, steps: int) -> Iterator[jaxattn.Run]:
 
 def score_vs_literal(repeats: int, checkpoints: int = 10) -> Ratios:
     with short_run("binding-deep", 40) as run:
-        probe, steps = Scores(), run.steps[-checkpoints:]
+        probe, steps = Scores(shuffles=0), run.steps[-checkpoints:]
         peers = [jobs.peer_of(run, step, 0) for step in steps]
         tokens = jobs.as_tensor(run.examples.tokens[: probe.examples])
         ways = {

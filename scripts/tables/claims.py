@@ -1,35 +1,92 @@
-"""The table of docs/claims.md, from what `jaxattn reproduce` left in a folder at seeds 0 and 1.
+"""The scoreboard of docs/claims.md and the README's counts, from docs/claims.json.
 
-python scripts/tables/claims.py [OUT]
+python scripts/tables/claims.py [OUT]    # With OUT, first take the claims of seed 0 from there.
+python scripts/tables/claims.py --check  # Change nothing, and fail if the docs are out of date.
 """
 
 import json
+import re
 import sys
+from collections import Counter
 from pathlib import Path
+from typing import get_args
 
-from jaxattn.studies import STUDIES
+from jaxattn.studies import LONG_STUDIES, STUDIES
+from jaxattn.studies.claims import Claim, Verdict, by_finding, judge, title
+from jaxattn.studies.findings import Finding
 
-
-def checked_claims(folder: Path) -> dict[str, dict]:
-    path = folder / "claims.json"
-    claims = json.loads(path.read_text()) if path.exists() else []
-    return {claim["claim"]: claim for claim in claims if claim["holds"] is not None}
-
-
-def cell(claim: dict | None) -> str:
-    if claim is None:
-        return ""
-    if claim["measured"] is None:  # JSON has neither infinity nor NaN, and NaN never holds.
-        return "inf" if claim["holds"] else "**fails**"
-    return f"{claim['measured']:.3g}" + ("" if claim["holds"] else " **fails**")
+ROOT = Path(__file__).parents[2]
+RECORD = ROOT / "docs" / "claims.json"
 
 
-out = Path(sys.argv[1] if len(sys.argv) > 1 else "checkpoints")
-print("| Study | Claim | Threshold | Seed 0 | Seed 1 |\n|---|---|---|---|---|")
-for study in STUDIES:
-    first, second = (checked_claims(out / f"{study}-{seed}") for seed in (0, 1))
-    for name, claim in (first | second).items():
-        threshold = f"{claim['comparison']} {claim['threshold']:g}"
-        figures = cell(first.get(name)), cell(second.get(name))
-        cells = f"[{study}]({study}.md)", name.replace("|", r"\|"), threshold, *figures
-        print("|", " | ".join(cells), "|")
+def record(out: Path) -> None:
+    paths = (out / f"{study}-0" / "claims.json" for study in (*STUDIES, *LONG_STUDIES))
+    rows = [json.dumps(row) for path in paths for row in json.loads(path.read_text())]
+    RECORD.write_text("[\n" + ",\n".join(rows) + "\n]\n")
+
+
+def number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.3g}"
+
+
+def table(*rows: list[str]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
+
+
+def scoreboard(groups: dict[str, list[Claim]]) -> str:
+    rows = []
+    for finding in Finding:
+        claims = groups[finding.text]
+        verdict, reasons = judge(claims)
+        held = [claim.holds for claim in claims if claim.role == "evidence"]
+        page = f"[{finding.paper}]({claims[0].study.partition('-')[0]}.md)"
+        kinds = Counter(reason.partition(": ")[0] for reason in reasons)
+        why = "; ".join(
+            f"{count} of them pass on a control too" if kind.startswith("its control") else kind
+            for kind, count in kinds.items()
+            if kind != "fails"
+        )
+        rows.append([page, finding.text, f"**{verdict}**", f"{sum(held)} of {len(held)}", why])
+    return table(["Paper", "Finding", "Verdict", "Checks that hold", "Conditions"], *rows)
+
+
+def checks(claims: list[Claim]) -> str:
+    def row(claim: Claim) -> list[str]:
+        controls = (f"{name}: {number(value)}" for name, value in (claim.control or {}).items())
+        return [
+            title(claim) + f" ({claim.role})" * (claim.role != "evidence"),
+            number(claim.measured) + " **fails**" * (not claim.holds),
+            f"{claim.comparison} {claim.threshold:g}",
+            "; ".join(controls) + " **passes too**" * bool(claim.control_holds),
+        ]
+
+    parts = []
+    for finding in Finding:
+        own = [one for one in claims if one.finding == finding.text and one.holds is not None]
+        heading = ["Check", "Measured", "Threshold", "Control"]
+        parts.append(f"### {finding.text}\n\n{table(heading, *map(row, own))}")
+    return "\n\n".join(parts)
+
+
+def main(argument: str | None = None) -> None:
+    if argument not in (None, "--check"):
+        record(Path(argument))
+    claims = [Claim.model_construct(**row) for row in json.loads(RECORD.read_text())]
+    groups = by_finding(claims)
+    verdicts = Counter(judge(own).verdict for own in groups.values())
+    counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict))
+    parts = {"counts": counts, "scoreboard": f"\n{scoreboard(groups)}\n"}
+    parts["checks"] = f"\n{checks(claims)}\n"
+    for path in (ROOT / "README.md", ROOT / "docs" / "claims.md"):
+        old = path.read_text(encoding="utf-8")
+        marked = r"(<!-- (\w+) -->).*?(<!-- end -->)"
+        new = re.sub(marked, lambda found: found[1] + parts[found[2]] + found[3], old, flags=re.S)
+        if new != old and argument == "--check":
+            sys.exit(f"{path} is out of date. Run scripts/tables/claims.py.")
+        elif new != old:
+            path.write_text(new, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

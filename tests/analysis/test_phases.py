@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxattn.analysis.heads import pure_heads
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
 from jaxattn.analysis.segments import held_segments
-from jaxattn.analysis.tracker import pure_heads
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store.tables import Table
 

@@ -53,6 +53,7 @@ def literal_scores(model, tokens, layer, probe, edges, edits=()):
 
 
 def measured(probe, model, tokens):
+    probe = probe.model_copy(update={"shuffles": 0})  # They have tests of their own.
     results = jax.jit(lambda tokens: probe(model, Largest(), examples_of(tokens)))(tokens)
     return {name: np.asarray(result.values) for name, result in results.items()}
 

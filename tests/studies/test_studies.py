@@ -1,34 +1,71 @@
 import json
-import sys
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
+from support import ROOT, python
 
 import jaxattn
 from jaxattn import report
 from jaxattn.api.sources import read_source
-from jaxattn.cli import main
 from jaxattn.studies import frequencies
-from jaxattn.studies.claims import Study
+from jaxattn.studies.findings import Finding
+from jaxattn.studies.study import Study
 
 
-@pytest.mark.parametrize(("measured", "status"), [(0.96, 0), (0.94, 1), (float("nan"), 1)])
-def test_reproduce_exits_with_1_unless_every_claim_holds(
-    measured, status, tmp_path, monkeypatch, capsys
+@pytest.mark.parametrize(
+    ("measured", "expected", "status"),
+    [(0.96, True, 0), (0.94, True, 1), (float("nan"), True, 1), (0.94, False, 0), (0.96, False, 1)],
+)
+def test_reproduce_exits_with_1_only_on_a_surprise(
+    measured, expected, status, monkeypatch, command
 ):
     def conduct(study):
-        study.check("accuracy", measured, ">=", 0.95)
+        study = study.on(Finding.TWO_PLANES)
+        study.check("accuracy", measured, ">=", 0.95, {"guessing": 0.1}, expected=expected)
         study.report("seed", {"given": study.seed})
 
     monkeypatch.setattr(frequencies, "conduct", conduct)
-    arguments = ["reproduce", "frequencies", "--seed", "4", "--out", str(tmp_path), "--json"]
-    monkeypatch.setattr(sys, "argv", ["jaxattn", *arguments])
-    with pytest.raises(SystemExit) as ended:
-        main()
-    checked, reported = json.loads(capsys.readouterr().out)
-    assert (ended.value.code, checked["holds"], checked["threshold"]) == (status, not status, 0.95)
+    code, out, _ = command("reproduce", "frequencies", "--seed", "4", "--json")
+    (checked, reported), holds = json.loads(out), measured > 0.95
+    assert (code, checked["holds"], checked["expected"]) == (status, holds, expected)
+    assert (checked["finding"], checked["control"]) == (Finding.TWO_PLANES.text, {"guessing": 0.1})
+    assert checked["verdict"] == reported["verdict"] == "not " * (not holds) + "reproduced"
     assert (reported["holds"], reported["measured"]) == (None, {"given": 4})
+    printed = command("reproduce", "frequencies")[1]
+    assert printed.index(Finding.TWO_PLANES.text) < printed.index("guessing: 0.1")
+
+
+GOOD = {"measured": 1, "control": {"shuffled": 0}}
+
+
+@pytest.mark.parametrize(
+    ("checks", "verdict"),
+    [
+        ([GOOD], "reproduced"),
+        ([GOOD, GOOD | {"measured": 0, "role": "context"}], "reproduced"),
+        ([GOOD, GOOD | {"measured": 0}], "partly"),
+        ([GOOD | {"condition": "on shorter inputs"}], "partly"),
+        ([GOOD | {"control": {"guessing": 0, "shuffled": 1}}], "partly"),
+        ([GOOD | {"control": None}], "partly"),
+        ([GOOD | {"role": "premise"}, GOOD | {"measured": 0}], "not reproduced"),
+        ([GOOD | {"role": "premise", "measured": 0}, GOOD], "untested"),
+        ([GOOD | {"role": "context"}], "untested"),
+    ],
+)
+def test_a_verdict_follows_from_the_checks(checks, verdict, tmp_path):
+    study = Study("pairs", 0, tmp_path, progress=False).on(Finding.STALLING)
+    for check in checks:
+        study.check("a claim", comparison=">=", threshold=1, **check)
+    assert {claim.verdict for claim in study.conclude()} == {verdict}
+
+
+def test_the_scoreboard_is_computed_from_the_stored_claims():
+    assert python(ROOT / "scripts/tables/claims.py", "--check").returncode == 0
+    claims = json.loads((ROOT / "docs/claims.json").read_text())
+    assert {claim["finding"] for claim in claims} == {finding.text for finding in Finding}
+    assert all(claim["control"] for claim in claims if claim["holds"] is not None)
 
 
 def test_an_unknown_study_gets_the_nearest_name(tmp_path):
@@ -37,10 +74,21 @@ def test_an_unknown_study_gets_the_nearest_name(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_hand_built_heads_are_pure(tmp_path):
-    study = Study("frequencies", 0, tmp_path, progress=False)
+@pytest.mark.parametrize("is_scrambled", [False, True])
+def test_scrambled_heads_do_not_earn_the_verdict_of_the_hand_built_ones(
+    is_scrambled, tmp_path, monkeypatch
+):
+    def scrambled(build):
+        draws = np.random.default_rng(0)
+        return lambda task: jax.tree.map(
+            lambda array: draws.permutation(array.ravel()).reshape(array.shape), build(task)
+        )
+
+    for name in ("index_head", "retrieval_head", "partial_induction_head") * is_scrambled:
+        monkeypatch.setattr(jaxattn.theory, name, scrambled(getattr(jaxattn.theory, name)))
+    study = Study("frequencies", 0, tmp_path, progress=False).on(Finding.PURE_HEADS)
     frequencies.hand_built_heads(study)
-    assert [claim.holds for claim in study.claims] == [True] * 7
+    assert (study.conclude()[0].verdict == "reproduced") != is_scrambled
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from jaxattn.pretrained import name_colour_prompts
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
 from jaxattn.studies import Study, binding, lengths, multihop, pretrained
+from jaxattn.studies.findings import Finding
 from jaxattn.training.config import Config
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -37,7 +38,9 @@ TINY = BRIEF | {"model.layers": 1, "model.width": 16, "model.heads": 1, "model.m
 
 @pytest.fixture
 def reproduce(tmp_path, monkeypatch):
-    def at_toy_size(name, *, figures, toy=None, stand_ins=None, untrained=(), undefined=()):
+    def at_toy_size(
+        name, *, figures, toy=None, stand_ins=None, untrained=(), undefined=(), needs_no_training=()
+    ):
         """Run the study, and compare its claims with the documented ones.
 
         Each recipe takes seconds to compile, so a run is reused where the study cannot tell.
@@ -46,8 +49,9 @@ def reproduce(tmp_path, monkeypatch):
             figures: The names of those that it must draw.
             toy: Settings that are laid over each of the study's recipes.
             stand_ins: Patterns of labels, and the earlier run that is given in their place.
-            untrained: How the claims begin that need no training, and so must hold.
+            untrained: How the claims begin that need no training, and so must be as expected.
             undefined: How those begin that may be NaN when nothing is learnt.
+            needs_no_training: The only findings that may come out as reproduced.
         """
 
         @dataclass
@@ -75,9 +79,11 @@ def reproduce(tmp_path, monkeypatch):
         claims = jaxattn.reproduce(name, out=tmp_path, progress=False)
 
         checks = [claim for claim in claims if claim.holds is not None]
-        assert [(c.claim, f"{c.comparison} {c.threshold:g}") for c in checks] == documented(name)
+        assert list(map(terms, checks)) == list(map(terms, documented(name)))
         for start in untrained:
-            assert {claim.holds for claim in checks if claim.claim.startswith(start)} == {True}
+            assert {one.is_surprise for one in checks if one.claim.startswith(start)} == {False}
+        earned = {claim.finding for claim in claims if claim.verdict == "reproduced"}
+        assert earned == {finding.text for finding in needs_no_training}
         for claim in claims:
             values = claim.measured.values() if claim.holds is None else [claim.measured]
             assert values, claim
@@ -89,19 +95,31 @@ def reproduce(tmp_path, monkeypatch):
 
 
 def documented(study):
-    lines = (ROOT / "docs" / "claims.md").read_text(encoding="utf-8").splitlines()
-    return [tuple(line.split(" | ")[1:3]) for line in lines if line.startswith(f"| [{study}]")]
+    rows = json.loads((ROOT / "docs" / "claims.json").read_text(encoding="utf-8"))
+    own = [row for row in rows if row["study"] == study and row["holds"] is not None]
+    return [jaxattn.Claim.model_construct(**row) for row in own]
+
+
+def terms(claim):
+    """All that the code decides about a check, and measuring does not."""
+    names = "claim", "comparison", "threshold", "expected", "finding", "role", "condition"
+    return [getattr(claim, name) for name in names]
 
 
 def test_binding(reproduce, monkeypatch):
     monkeypatch.setattr(binding, "EARLY_STEPS", STEPS)
+    monkeypatch.setattr(binding, "FRESH_PROGRAMS", 64)
     reproduce(
         "binding",
-        toy=TINY | {"evaluate.probes": []},
+        toy=TINY | {"evaluate.probes": [], "model.layers": 2},
         stand_ins={"binding-.*": "binding"},
-        undefined=("2. Transition step", "6. Answers moved within"),
+        undefined=("2. Transition step", "6. A", "7. Trained to depth 3"),
         figures="phases subspaces patch-maps heads-through-training characters deep",
     )
+
+
+def test_binding_characters(reproduce):
+    reproduce("binding-characters", toy=TINY, figures="phases")
 
 
 def test_frequencies(reproduce):
@@ -110,11 +128,13 @@ def test_frequencies(reproduce):
         toy=BRIEF,
         stand_ins={
             "retrieval|.*-edge": "index",
-            "one-plane-longer": "partial-induction",
+            "partial-induction-longer": "partial-induction",
             "retrieval-planes": "index-planes",
         },
-        untrained=["1."],
-        figures="queries-and-keys answer-position accuracy-by-angle scores-by-plane",
+        untrained=["1.", "4. Hand-built"],
+        undefined=("3. The lower",),
+        needs_no_training=[Finding.PURE_HEADS],
+        figures="peak-attention queries-and-keys answer-position accuracy-by-angle scores-by-plane",
     )
 
 
@@ -124,6 +144,7 @@ def test_multihop(reproduce, monkeypatch):
     reproduce(
         "multihop",
         toy=TINY,
+        stand_ins={"number-gpt-j": "number"},
         untrained=["5."],
         undefined=("3.",),
         figures="hops-and-heads length discrepancy-bounds",
@@ -137,12 +158,12 @@ def test_lengths(reproduce, monkeypatch):
         "lengths",
         toy=TINY | {"task.test_scales": [5, 20], "evaluate.examples": 8},
         stand_ins={
-            "|".join([*lengths.SEVEN, "addition-base-10"]): "copy",
+            "|".join([*lengths.SEVEN, ".*-base-10"]): "copy",
             ".*-aligned|parity-control": "reverse-aligned",
             "select-.*": "select-first",
         },
         untrained=["5."],
-        figures="ideal ideal-labels aligned convergence learned-labels control",
+        figures="hint ideal ideal-labels aligned convergence learned-labels control",
     )
 
 
@@ -151,7 +172,8 @@ def test_pairs(reproduce):
         "pairs",
         toy=BRIEF | {"train.steps": 50, "train.learning_rate": 1e-2, "evaluate.every": 25},
         stand_ins={".*": "pairs"},
-        untrained=["1.", "2."],
+        untrained=["1.", "2. Point"],
+        needs_no_training=[Finding.EXACT_SOLUTIONS],
         figures="resemblance weights loss-by-variant",
     )
 

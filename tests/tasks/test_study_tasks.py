@@ -75,3 +75,27 @@ def test_the_unique_letter_shortcut_scores_as_guessing_among_unique_letters_does
     assert (batch.heuristics["unique_letter"] == batch.answer).mean() == pytest.approx(
         np.mean(odds), abs=0.02
     )
+
+
+def test_decoys_keep_the_chain_and_leave_the_shortcut_a_guess():
+    task = Letter(extra_tokens=100, decoys=3)
+    batch = jax.device_get(jax.jit(lambda key: task.batch(key, 600))(jax.random.key(0)))
+    for index in range(60):
+        *words, _, answer = task.describe(batch[index]).split()
+        assert solve_letter(task, words) == (answer, batch.strata["hops"][index])
+        counts = Counter(word[0] for word in words[:108])
+        unique = [at for at, word in enumerate(words[:108]) if counts[word[0]] == 1]
+        assert len(unique) == 4 and min(unique) >= 100
+    shortcut = np.mean(batch.heuristics["unique_letter"] == batch.answer)
+    assert shortcut == pytest.approx(0.25, abs=0.06)
+
+
+@pytest.mark.parametrize("task", [Number(extra_tokens=3), Letter(extra_tokens=3)])
+def test_the_roles_of_a_chain_end_on_the_answer(task):
+    batch = jax.jit(lambda key: task.batch(key, 40))(jax.random.key(0))
+    roles, batch = jax.device_get((jax.jit(jax.vmap(task.roles))(batch), batch))
+    for index, hops in enumerate(batch.strata["hops"]):
+        *words, _, answer = task.describe(batch[index]).split()
+        assert [roles[f"hop_{n}"][index].sum() for n in range(1, 5)] == [n < hops for n in range(4)]
+        assert words[roles["target"][index].argmax()] == answer
+        assert (roles["target"][index] == roles[f"hop_{hops}"][index]).all()

@@ -7,10 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
+from jaxattn.settings.phases import CLEARANCE
+
 # At up to seven bytes for a number, and with plotly's 5 MB, a page stays below 15 MB.
 CURVE_VALUES, DETAIL_VALUES = 400_000, 800_000
 MOST_KEYS = 128
 _MOST_STEPS = 400
+_SCORES = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled", "clearance")
 
 Item = TypeVar("Item")
 
@@ -28,7 +31,7 @@ class Page:
     notes: list[str] = field(default_factory=list)
 
     def drawn(self) -> dict[str, Any]:
-        return {"members": self.members, "conditions": self.conditions}
+        return {"members": self.members, "conditions": self.conditions, "clear": CLEARANCE}
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
@@ -63,13 +66,13 @@ def head_axes(results: xr.Dataset) -> list[list[int]]:
 
 def course(curves: dict[str, xr.DataArray], own: xr.Dataset, budget: int) -> dict[str, Any]:
     """One member's curves and head scores, at as many of its steps as the budget allows."""
-    scores = [name for name in ("positional", "symbolic") if name in own]
-    is_by_head = len(scores) == 2 and {"layer", "head"} <= set(own.positional.dims)
+    scores = [name for name in _SCORES if name in own]
+    is_by_head = scores[:2] == list(_SCORES[:2]) and {"layer", "head"} <= set(own.positional.dims)
     heads = own[scores].dropna("layer", how="all").dropna("head", how="all") if is_by_head else None
     count = heads.sizes["layer"] * heads.sizes["head"] if heads is not None else 0
-    if 2 * (2 * count + len(curves) + 1) > budget:
+    if 2 * (len(scores) * count + len(curves) + 1) > budget:
         count = 0
-    most = min(_MOST_STEPS, budget // (2 * count + len(curves) + 1))
+    most = min(_MOST_STEPS, budget // (len(scores) * count + len(curves) + 1))
     steps = spread(own.step.values.tolist(), most)
     found = {
         "steps": steps,

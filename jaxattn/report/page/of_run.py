@@ -15,7 +15,7 @@ from jaxattn.report.page.contents import CURVE_VALUES, Page, course, shortened, 
 from jaxattn.report.page.replaying import replayed
 
 _MOST_MEMBERS = 256
-_MOST_HEURISTICS = 6
+_MOST_HEURISTICS = _MOST_LEVELS = 6
 
 
 def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page:
@@ -27,6 +27,8 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
         notes.append(
             f"{len(chosen)} of the {len(timelines)} members have curves. --members chooses others."
         )
+    rules = dict.fromkeys(one.describe_rule() for one in timelines if one.phases)
+    notes += [shortened(rule, 400) for rule in list(rules)[:3]]
     if any(timeline.phases and not timeline.located for timeline in timelines):
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
 
@@ -35,7 +37,9 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
         own = metrics.sel(member=timeline.member, step=slice(timeline.last_step))
         own = own.dropna("step", how="all")
         if own.sizes["step"]:
-            entries[timeline.member] |= course(_curves(own), own, CURVE_VALUES // len(begun))
+            entries[timeline.member] |= course(
+                _curves(own, timeline), own, CURVE_VALUES // len(begun)
+            )
     shown = {m: entry["steps"] for m, entry in enumerate(entries) if entry.get("steps")}
     details, reasons = replayed(run, shown, progress)
     for member, detail in details.items():
@@ -85,16 +89,21 @@ def _entry(timeline: Timeline) -> dict[str, Any]:
         "heuristicEnd": timeline.heuristic_end,
         "diverged": timeline.diverged_step,
         "last": timeline.last_step,
+        "levels": min(len(timeline.hard_examples_by_level), _MOST_LEVELS),
     }
 
 
-def _curves(own: xr.Dataset) -> dict[str, xr.DataArray]:
+def _curves(own: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
     curves = {"accuracy": own.accuracy}
     if "heuristic_agreement" in own:
         agreements = own.heuristic_agreement.dropna("heuristic", how="all")
         curves["where no shortcut works"] = own.hard_accuracy
         for name in agreements.heuristic.values[:_MOST_HEURISTICS]:
             curves[f"follows {name}"] = agreements.sel(heuristic=name)
+    if by := timeline.rules.by:
+        hard = "hard, " * ("heuristic_agreement" in own)
+        for level in spread(list(timeline.hard_examples_by_level), _MOST_LEVELS):
+            curves[f"{hard}{by} {level}"] = own[f"hard_accuracy_by_{by}"].sel({by: level})
     return curves
 
 

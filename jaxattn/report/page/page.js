@@ -151,10 +151,15 @@ function drawTransitions() {
 
 function drawBehaviour(member, row) {
   const percent = (share) => (share == null ? "none" : `${(100 * share).toFixed(1)}%`);
+  // The last few curves are the levels of difficulty, from the easiest.
+  const firstLevel = member.curves.length - (member.levels ?? 0);
+  const line = (index) => (index < firstLevel
+    ? { color: index ? colour(index - 1) : "black", dash: index > 1 ? "dash" : "solid" }
+    : { color: `hsl(265 45% ${75 - (55 * (index - firstLevel + 1)) / member.levels}%)`, width: 1 });
   const curves = member.curves.map(([name, values], index) => ({
     name: `${literal(name)}: ${percent(values[row])}`, x: member.steps.map(placed), y: values,
     mode: values.length > 12 ? "lines" : "lines+markers", hoverinfo: "x+y",
-    line: { color: index ? colour(index - 1) : "black", dash: index > 1 ? "dash" : "solid" },
+    line: line(index),
   }));
   const behind = phaseBands([[member, 0, 1.02]]).map((trace) => ({ ...trace, ...quiet }));
   draw("behaviour", [...behind, ...curves, cursor([0, 1.02])], {
@@ -170,6 +175,17 @@ function drawPlane(member, row) {
   const isDeep = Math.max(...layers) >= 6;
   const path = (score) => member[score].slice(0, row + 1).map((all) => all[state.head]);
   const sides = ["top center", "bottom center", "middle left", "top right", "middle right", "bottom left"];
+  const clearance = member.clearance?.[row] ?? [];
+  const isClear = (at) => Math.abs(clearance[at] ?? 0) >= data.clear;
+  const clear = names.map((name, at) => [name, at]).filter(([, at]) => isClear(at))
+    .map(([name, at]) => `${name} as ${clearance[at] > 0 ? "positional" : "symbolic"}`);
+  byId("clear").textContent = !clearance.some((one) => one != null) ? "No shuffled control was recorded."
+    : "Crosses are the heads with their query and key weights shuffled. Diamonds stand clear of that: " +
+      `${clear.length > 12 ? `${clear.length} of ${names.length}` : clear.join(", ") || "none"}.`;
+  const controls = member.positional_shuffled ? [{
+    ...quiet, x: member.positional_shuffled[row], y: member.symbolic_shuffled[row], mode: "markers",
+    cliponaxis: false, marker: { symbol: "x-thin", size: 7, line: { color: "#8c8c8c", width: 1.2 } },
+  }] : [];
   const unit = { range: [-0.04, 1.08] };
   draw("plane", [
     { ...quiet, x: path("positional"), y: path("symbolic"), mode: "lines", line: { color: "#999", width: 1 } },
@@ -179,11 +195,13 @@ function drawPlane(member, row) {
       cliponaxis: false, hoverinfo: "x+y+text",
       marker: {
         size: range(names.length).map((at) => (at === state.head ? 16 : isFew ? 11 : 7)),
+        symbol: range(names.length).map((at) => (isClear(at) ? "diamond" : "circle")),
         color: layers.flatMap((layer) => heads.map(() => (isDeep ? layer : colour(layer)))),
         line: { color: "black", width: range(names.length).map((at) => (at === state.head ? 2 : 0)) },
         ...(isDeep && { colorscale: "Viridis", colorbar: { title: { text: "layer" }, thickness: 10 } }),
       },
     },
+    ...controls,
   ], {
     height: 360,
     xaxis: { ...unit, title: { text: "positional" } },
@@ -265,6 +283,7 @@ function choose(change) {
   byId("outcome").textContent = member.outcome;
   for (const span of document.querySelectorAll("span.head")) span.textContent = names[state.head] ?? "a head";
 
+  byId("clear").textContent = "";
   if (data.conditions) drawTimeline();
   if (steps.length) {
     drawBehaviour(member, row);
