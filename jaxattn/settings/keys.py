@@ -86,7 +86,16 @@ def into_lists(flat: Flat) -> Flat:
 def agree(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     """Whether all that was `stored` still holds. A later release may have added settings."""
     now = flatten(current)
-    return all(key in now and now[key] == value for key, value in flatten(stored).items())
+    return all(key in now and _agrees(value, now[key]) for key, value in flatten(stored).items())
+
+
+def _agrees(stored: Any, current: Any) -> bool:
+    """A list may hold sections, such as probes, which may have gained settings too."""
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) == len(current) and all(map(_agrees, stored, current))
+    if isinstance(stored, Mapping) and isinstance(current, Mapping):
+        return agree(stored, current)
+    return stored == current
 
 
 def differences(old: Flat, new: Flat) -> dict[str, tuple[Any, Any]]:

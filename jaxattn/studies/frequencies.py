@@ -1,6 +1,7 @@
 """Which RoPE angles suit which task. After Urrutia et al. (2511.11579)."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -136,13 +137,12 @@ def answer_positions(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for (name, edges), sign, ax in zip(EDGES.items(), (1, -1), axes, strict=True):
         small = study.train(name, SMALL | {f"sweep.{ANGLE}": edges}, seeds=6, label=f"{name}-edge")
         shape = "the U, outer - middle" if sign > 0 else "the inverted U, middle - outer"
+        check = partial(study.check, condition="at the best of several angles")
         for run, size in [(small, ""), (runs[name], ", at 32 tokens")]:
             outer, middle = outer_and_middle(run.metrics.accuracy_by_answer_position)
             gap, untrained = trained_and_untrained(by_angle(sign * (outer - middle)).max(ANGLE))
             claim = f"4. {name.capitalize()}: {shape} quarters{size}"
-            study.check(
-                claim, gap, ">=", 0.03, untrained, condition="at the best of several angles"
-            )
+            check(claim, gap, ">=", 0.03, untrained, expected=not size or name != "index")
 
         accuracy = final(small).accuracy_by_answer_position
         curves = {f"base angle {angle:g}": part for angle, part in accuracy.groupby(ANGLE)}
@@ -151,55 +151,47 @@ def answer_positions(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     study.draw("answer-position", figure)
 
 
+def attention_on_the_answer(
+    task: jaxattn.Task, model: jaxattn.Model, factor: complex, seed: int
+) -> xr.DataArray:
+    """By the answer's position, after `factor` has scaled and turned the query in its plane."""
+    params, batch = flatten_dict(model.params, sep="."), task.batch(seeded_key(seed), 4096)
+    turn = np.array([[factor.real, factor.imag], [-factor.imag, factor.real]], np.float32)
+    changed = model.with_params(unflatten_dict(params | {QUERY: params[QUERY] @ turn}, sep="."))
+    rows = changed(batch, last=1).activations["layer_0.pattern"][:, 0, -1]
+    at = np.asarray(batch.strata["answer_position"])
+    peaks = xr.DataArray(np.asarray(rows)[np.arange(len(at)), at], {"answer_position": at})
+    return peaks.groupby("answer_position").mean().rename("attention on the answer")
+
+
 def peak_attention(study: Study) -> None:
     """The hand-built heads, with queries short enough that their attention is not saturated."""
     index, retrieval, (figure, axes) = tasks.Index(), tasks.Retrieval(), report.panels(1, 2)
-    full_turn, slow = 2 * np.pi / index.length, 0.25 * np.pi / retrieval.length
-
-    def on_target(task: jaxattn.Task, model: jaxattn.Model, factor: complex) -> xr.DataArray:
-        """`factor` scales and turns the query in its plane."""
-        params, batch = (
-            flatten_dict(model.params, sep="."),
-            task.batch(seeded_key(study.seed), 4096),
-        )
-        turn = np.float32([[factor.real, factor.imag], [-factor.imag, factor.real]])
-        params[QUERY] = params[QUERY] @ turn
-        changed = model.with_params(unflatten_dict(params, sep="."))
-        rows = changed(batch, last=1).activations["layer_0.pattern"][:, 0, -1]
-        at = np.asarray(batch.strata["answer_position"])
-        peaks = xr.DataArray(np.asarray(rows)[np.arange(len(at)), at], {"answer_position": at})
-        return peaks.groupby("answer_position").mean().rename("attention on the answer")
-
-    still = theory.retrieval_head(retrieval)
-    turning = replace(
-        still, architecture=with_numbers(still.architecture, {"position.angles": (slow,)})
-    )
-    to_middle = np.exp(-1j * slow * (retrieval.length + 1) / 2)
-    curves = {
-        "Index": {
-            "half a turn": on_target(index, theory.index_head(index), 0.001),
-            "a full turn, which has no ends": on_target(
-                index, theory.index_head(index, full_turn), 0.004
-            ),
-        },
-        "Retrieval": {
-            "turned to the middle": on_target(retrieval, turning, 0.1 * to_middle),
-            "angle 0": on_target(retrieval, still, 0.1),
-            "not turned": on_target(retrieval, turning, 0.1),
-        },
+    on_index = partial(attention_on_the_answer, index, seed=study.seed)
+    full_turn = theory.index_head(index, 2 * np.pi / index.length)
+    of_index = {
+        "half a turn": on_index(theory.index_head(index), 0.001),
+        "a full turn, which has no ends": on_index(full_turn, 0.004),
     }
-    for (name, own), power, ax in zip(curves.items(), (1, -1), axes, strict=True):
-        ratios = {label: np.divide(*outer_and_middle(one)) ** power for label, one in own.items()}
-        measured, shape = (
-            ratios.pop(next(iter(own))),
-            "outer / middle" if power > 0 else "middle / outer",
-        )
-        condition = (
-            None if power > 0 else "for a hand-built Retrieval head that is turned to the middle"
-        )
+    on_retrieval = partial(attention_on_the_answer, retrieval, seed=study.seed)
+    still, angle = theory.retrieval_head(retrieval), 0.25 * np.pi / retrieval.length
+    architecture = with_numbers(still.architecture, {"position.angles": (angle,)})
+    turning, to_middle = replace(still, architecture=architecture), (retrieval.length + 1) / 2
+    of_retrieval = {
+        "turned to the middle": on_retrieval(turning, 0.1 * np.exp(-1j * angle * to_middle)),
+        "angle 0": on_retrieval(still, 0.1),
+        "not turned": on_retrieval(turning, 0.1),
+    }
+    turned = "for a hand-built Retrieval head that is turned to the middle"
+    cases = [
+        ("Index", of_index, "outer / middle", 1, None),
+        ("Retrieval", of_retrieval, "middle / outer", -1, turned),
+    ]
+    for (name, curves, shape, power, condition), ax in zip(cases, axes, strict=True):
+        ratios = {k: np.divide(*outer_and_middle(curve)) ** power for k, curve in curves.items()}
         claim = f"4. Hand-built {name} head: attention on the answer, {shape} quarters"
-        study.check(claim, measured, ">=", 1.1, ratios, condition=condition)
-        report.plot_curves(own, "answer_position", ax)
+        study.check(claim, ratios.pop(next(iter(curves))), ">=", 1.1, ratios, condition=condition)
+        report.plot_curves(curves, "answer_position", ax)
         ax.set_title(f"hand-built {name} head")
     study.draw("peak-attention", figure)
 
@@ -217,22 +209,20 @@ def two_planes(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     claim = "5. Partial induction: two planes - the best single plane"
     brief = study.train("partial-induction", {}, seeds=SEEDS).metrics.accuracy
     gain, untrained = lead(brief)
-    study.check(claim, gain, ">=", 0.1, untrained, condition="within a short budget")
+    # A lead after 1,500 steps shows that a second plane helps, and not that it is needed.
+    study.check(claim, gain, ">=", 0.1, untrained, role="context")
     longer = {"train.steps": 6000, "evaluate.probes": []}
     run = study.train("partial-induction", longer, seeds=SEEDS, label="partial-induction-longer")
     gain, untrained = lead(run.metrics.accuracy)
     study.check(f"{claim}, at convergence", gain, ">=", 0.1, untrained, expected=False)
     doubled = run.replay("accuracy", [0, run.steps[-1]], overrides={"task.extra_tokens": 32})
     gain, untrained = lead(doubled.accuracy)
-    condition = "on inputs twice as long as in training"
-    study.check(f"{claim}, at 64 tokens", gain, ">=", 0.1, untrained, condition=condition)
+    study.check(f"{claim}, at 64 tokens", gain, ">=", 0.1, untrained, expected=False)
+    for length, results in [(64, doubled), (32, run.metrics)]:
+        single, double = split(results.accuracy.isel(step=-1))
+        claim = f"5. Partial induction at convergence, {length} tokens: one plane"
+        study.report(claim, by_angle(single), {"two planes": double.median()})
 
-    single, double = split(run.metrics.accuracy.isel(step=-1))
-    study.report(
-        "5. Partial induction at convergence: one plane",
-        by_angle(single),
-        {"two planes": double.median()},
-    )
     figure, ax = report.panels(1, 1)
     ax.axhline(double.median(), color="black", linestyle=":", label="partial induction, 2 planes")
     curves = {name: final(run).accuracy for name, run in runs.items()}

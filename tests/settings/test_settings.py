@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jaxattn import Config, InputError
 from jaxattn.api.sources import presets, read_source
 from jaxattn.positions import RoPE
+from jaxattn.settings import agree
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.files import MAX_FILE_BYTES, read_assignments
 from jaxattn.settings.sweep import expand
@@ -220,3 +221,13 @@ def test_resolved_settings_give_the_same_members_again(preset, changes):
 def test_every_preset_resolves_and_says_what_it_is(name):
     assert resolve(name).members
     assert presets()[name].startswith("# ")
+
+
+def test_stored_settings_agree_with_those_that_a_later_release_has_added_to():
+    stored = {"evaluate": {"probes": [{"name": "scores", "query": -1}]}}
+    for probes, expected in [
+        ([{"name": "scores", "query": -1, "shuffles": 8}], True),
+        ([{"name": "scores", "query": 3, "shuffles": 8}], False),
+        ([], False),
+    ]:
+        assert agree(stored, {"evaluate": {"probes": probes}}) == expected
