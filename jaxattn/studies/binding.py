@@ -125,6 +125,7 @@ def characters(study: Study) -> None:
         "4. Character tokens: share of seeds that end systematic",
         *(reached, ">", 0.5, {"untrained": (worst.isel(step=0) >= 0.9).mean()}),
         condition="with characters as tokens, if a convolution joins them",
+        expected=False,  # Its 1,500 steps are too few for depth 3 in half of the seeds.
     )
     final = median(run.metrics).hard_accuracy_by_depth.isel(step=-1)
     study.report("4. Character tokens: accuracy where no shortcut works", final)
@@ -178,17 +179,22 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     constants, names = (both_ends(probe) for probe in found.values())
     # After the last layer, the readout alone would explain it.
     check("constants' subspace / a random one", constants, -1, role="context")
-    check("constants' subspace / a random one, a layer before the last", constants, -2)
+    claim, early = "constants' subspace / a random one", "a layer before the last"
+    check(f"{claim}, {early}", constants, -2, expected=False)
+    on_chain = both_ends(found["constants"], site="layer_0.output", at="depth_2", where="depth>=2")
+    check(f"{claim}, at the chain's second line after the first layer", on_chain, 0)
     check("names' subspace / a random one, after the first layer", names, 0)
-    crossed = median(both_ends(found["names"], counterfactual="root").isel(step=-1, layer=-2))
-    constants, names = constants.isel(step=-1), names.isel(step=-1)
-    within = median(constants.isel(layer=-2)).subspace_moved
-    study.check(
-        "6. A changed constant, a layer before the last: moved within the names' / the constants'",
-        crossed.subspace_moved / within,
-        *("<=", 1 / 3, {"the whole vector": crossed.whole_moved / within}),
-    )
 
+    # There the usual fit separates the classes along directions that the model does not read.
+    sparser = both_ends(found["constants"], penalty=1e-2)
+    check(f"{claim}, {early}, from a sparser fit", sparser, -2, role="context")
+    crossed = both_ends(found["names"], counterfactual="root")
+    outside, inside = (median(one.isel(step=-1, layer=-2)) for one in (crossed, sparser))
+    claim = f"6. A changed constant, {early}: answers moved within the names' subspace / by all"
+    control = {"the constants' subspace": inside.subspace_moved / inside.whole_moved}
+    study.check(claim, outside.subspace_moved / outside.whole_moved, "<=", 1 / 3, control)
+
+    constants, names = constants.isel(step=-1), names.isel(step=-1)
     figure, axes = report.panels(2, 3)
     for name, results, row in zip(found, (constants, names), axes, strict=True):
         shares = results[["subspace_moved", "random_moved", "whole_moved"]]
