@@ -82,9 +82,9 @@ def judge(claims: Sequence[Claim]) -> Judgement:
         *(f"its control passes too: {title(claim)}" for claim in held if claim.control_holds),
         *(f"no control: {title(claim)}" for claim in held if not claim.control),
     ]
-    return Judgement(
-        "not reproduced" if not held else "partly" if reasons else "reproduced", reasons
-    )
+    if len(held) < len(evidence) and all(claim.control_holds for claim in held):
+        return Judgement("not reproduced", reasons)
+    return Judgement("partly" if reasons else "reproduced", reasons)
 
 
 def by_finding(claims: Iterable[Claim]) -> dict[str, list[Claim]]:

@@ -20,7 +20,6 @@ from jaxattn.studies.study import Study
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 OTHER_MODELS = ("HuggingFaceTB/SmolLM2-360M", *(f"EleutherAI/pythia-{n}m" for n in (14, 70, 160)))
 PROMPTS, EASY_PROMPTS = 4, 24
-EARLY_IS_POSITIONAL: tuple[str, ...] = ()  # The models in which it is known to hold.
 FACTS, SHOTS = 4, 3  # Of an easy prompt.
 
 
@@ -113,7 +112,7 @@ def layers(study: Study, score: Callable) -> None:
         clear[name] = (abs(scores.clearance) >= CLEARANCE).mean()
         gap, control = and_shuffled(early_minus_late, scores)
         claim = f"3. Median positional score, first - second half of the layers: {name}"
-        study.check(claim, gap, ">=", 0.1, control, expected=name in EARLY_IS_POSITIONAL)
+        study.check(claim, gap, ">=", 0.1, control, expected=name.startswith("pythia"))
         curves = {"trained": scores.positional, "shuffled": scores.positional_shuffled}
         report.plot_curves(curves, "layer", ax)
         ax.set(title=name, ylabel="positional score")

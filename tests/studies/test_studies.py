@@ -49,6 +49,7 @@ GOOD = {"measured": 1, "control": {"shuffled": 0}}
         ([GOOD | {"condition": "on shorter inputs"}], "partly"),
         ([GOOD | {"control": {"guessing": 0, "shuffled": 1}}], "partly"),
         ([GOOD | {"control": None}], "partly"),
+        ([GOOD | {"control": {"shuffled": 1}}, GOOD | {"measured": 0}], "not reproduced"),
         ([GOOD | {"role": "premise"}, GOOD | {"measured": 0}], "not reproduced"),
         ([GOOD | {"role": "premise", "measured": 0}, GOOD], "untested"),
         ([GOOD | {"role": "context"}], "untested"),
