@@ -69,7 +69,7 @@ def track(
     evaluations = evaluations.select(evaluations.steps < end)
     hard, conflicts = conflict_sets(examples.as_batch())
     by_level = _hard_by_level(examples, evaluations, rules.by)
-    deciding = [level for level in by_level.values() if level.any()] or [hard]
+    deciding = [level for level in by_level.values() if level.any()] or [np.asarray(hard)]
     sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
     judge = Judge(rules, examples.chance, np.stack(deciding), sets)
     recorded, located = _verdicts(evaluations), replayer is not None

@@ -20,7 +20,7 @@ from jaxattn.training.schedules import Schedule
 
 
 def check_own_code(plan: Plan) -> None:
-    trainings = defaultdict(list)
+    trainings: dict[Family, list[Config]] = defaultdict(list)
     for group in plan.unfinished:
         trainings[group.family] += group.configs
     for family, configs in trainings.items():

@@ -81,7 +81,7 @@ def _one_layer(
     activations = model(tokens).activations
     output = activations["layer_0.output"]
     logits = plain(tokens[:, -1:], edits=[Edit("layer_0.output", output[:, -1:])]).logits
-    found = {}
+    found: dict[str, Labelled] = {}
     for probe in probes:  # A head's shuffles are summed up later, over all the prompts.
         found |= (probe.by_shuffle if isinstance(probe, Scores) else probe.of)(model, examples)
     found["attention"] = Labelled(

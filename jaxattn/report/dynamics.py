@@ -144,12 +144,12 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
 def draw_controls(ax: Axes, scores: xr.Dataset, size: float) -> None:
     """In the plane of the two scores, mark any shuffled controls, and the heads clear of them."""
     if "positional_shuffled" in scores:
-        at = (scores[f"{name}_shuffled"].values.ravel() for name in _SCORES)
-        ax.scatter(*at, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
+        x, y = (scores[f"{name}_shuffled"].values.ravel() for name in _SCORES)
+        ax.scatter(x, y, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
     if "clearance" in scores:
         is_clear = abs(scores.clearance.values) >= CLEARANCE
-        at = (scores[name].values[is_clear] for name in _SCORES)
-        ax.scatter(*at, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
+        x, y = (scores[name].values[is_clear] for name in _SCORES)
+        ax.scatter(x, y, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
 
 
 def _draw_levels(ax: Axes, accuracy: xr.DataArray, name: str) -> None:

@@ -243,8 +243,8 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
         for layer, head in np.ndindex(course.shape[1:])
     }
     # The chain's second line reads the root, which is what a head has to learn first.
-    probe = probes.RoleAttention(at="depth_2", where=LONG_WAY)
-    looks = run.replay(probe, early, [member]).isel(member=0, layer=0).sel(role="root")
+    by_role = probes.RoleAttention(at="depth_2", where=LONG_WAY)
+    looks = run.replay(by_role, early, [member]).isel(member=0, layer=0).sel(role="root")
     on_root = {f"layer 0, head {n}": looks.role_attention.sel(head=n) for n in looks["head"].values}
     on_root["uniform attention"] = looks.role_attention_uniform
     figure, axes = report.panels(3, 1)

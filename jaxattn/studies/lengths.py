@@ -191,8 +191,8 @@ def convergence(
 
 def hint_on_the_same_inputs(study: Study) -> None:
     """The hinted form is also the shorter, so only this comparison is of the hint alone."""
-    changes = {ENCODING: "rpe", f"sweep.{HINT}": [None, 3], "task.test_scales": [5, 10]}
-    changes |= {"evaluate.growth": 0, "evaluate.every": 100}
+    changes: dict[str, Any] = {ENCODING: "rpe", f"sweep.{HINT}": [None, 3]}
+    changes |= {"task.test_scales": [5, 10], "evaluate.growth": 0, "evaluate.every": 100}
     accuracy = by_scale(trained(study, "addition", changes, "-rpe")).sel(scale=5)
     has_hint = accuracy[HINT].notnull().values
     curves = {"with the hint": accuracy[has_hint], "without": accuracy[~has_hint]}

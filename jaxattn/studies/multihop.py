@@ -22,9 +22,12 @@ EXAMPLES = {0: 1024, 30: 1024, 100: 1024, 300: 256, 1000 - TRAINED_LENGTH: 128}
 DECOYS = 3
 IN_TURN = 0.2  # Of the steps that 4 hops take to learn, the share that follows the learning of 1.
 # The paper's recipe with half its layers and half its width, which two cores can train.
-GPT_J = {"model.layers": 6, "model.width": 64, "model.mlp_width": 256, "train.steps": 2500}
-GPT_J |= {"train.learning_rate": 2e-3, "train.warmup_steps": 250, "evaluate.growth": 0.5}
-GPT_J |= {"evaluate.examples": 1024, "evaluate.probes": [], "checkpoint.every": 10}
+GPT_J = {
+    "model": {"layers": 6, "width": 64, "mlp_width": 256},
+    "train": {"steps": 2500, "learning_rate": 2e-3, "warmup_steps": 250},
+    "evaluate": {"growth": 0.5, "examples": 1024, "probes": []},
+    "checkpoint.every": 10,
+}
 
 
 def conduct(study: Study) -> None:

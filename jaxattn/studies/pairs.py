@@ -75,7 +75,7 @@ def exact_solutions(study: Study) -> None:
         def error(key: jax.Array, task: tasks.CategoryPairs = task) -> dict[str, jax.Array]:
             examples = task.batch(key, 1024)
             outputs = {name: theory.pair_solution(task, name)(examples) for name in SOLUTIONS}
-            answers = {name: output.logits[:, 1:, 0] for name, output in outputs.items()}
+            answers = {str(name): one.logits[:, 1:, 0] for name, one in outputs.items()}
             answers["mean"] = examples.answer.mean()
             return {name: abs(one - examples.answer).max() for name, one in answers.items()}
 

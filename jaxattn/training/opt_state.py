@@ -53,7 +53,7 @@ def holds(opt_state: optax.OptState, *kinds: type) -> bool:
 def optimise(
     transformation: optax.GradientTransformation,
     gradients: Params,
-    arrays: dict[str, Array],
+    arrays: dict[str, Any],
     params: Params,
     value: Array,
     value_fn: Callable[[Params], Array],

@@ -128,7 +128,7 @@ def initial_state(config: Config, signature: Signature) -> State:
     return State(flat, fresh_opt_state(config, flat))
 
 
-def fresh_opt_state(config: Config, params: dict[str, Array]) -> dict[str, Array]:
+def fresh_opt_state(config: Config, params: dict[str, Array]) -> dict[str, Any]:
     optimizer = config.train.optimizer.build(config.train.learning_rate, config.train.weight_decay)
     if not hasattr(optimizer, "init"):
         raise InputError(f"{config.train.optimizer.name}: build must return an optax optimiser.")
