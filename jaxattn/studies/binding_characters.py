@@ -20,6 +20,10 @@ def conduct(study: Study) -> None:
         share_in_three_phases(timelines),
         *(">", 0.5, {"systematic after a tenth of the steps": (early >= 0.9).mean()}),
     )
+    ends = np.array([timeline.heuristic_end or np.inf for timeline in timelines])
+    claim = "1. Characters, no convolution: share of seeds that take the shortcut and drop it again"
+    control = {"within a tenth of the steps": np.mean(ends < run.steps[-1] // 10)}
+    study.check(claim, np.isfinite(ends).mean(), ">", 0.5, control)
     final = median(metrics.isel(step=-1))
     study.report("2. Final accuracy", final.accuracy_by_depth, line_1_by_depth(run.examples))
     claim, guess = "2. Final accuracy where no shortcut works", {"guessing": run.examples.chance}
