@@ -142,25 +142,6 @@ def fork(
     _conclude(child, summary, report, as_json)
 
 
-def reproduce(
-    study: Annotated[str | None, typer.Argument(metavar="[STUDY]")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses another set of seeds.")] = 0,
-    out: Annotated[Path, typer.Option(help="For runs and figures.")] = Path("checkpoints"),
-    as_json: arg.Json = False,
-) -> None:
-    """Train a study, or all of them, and judge each finding. Exits with 1 on a surprise."""
-    from jaxattn.cli.verdicts import print_claims
-
-    with working():
-        claims = jaxattn.reproduce(study, seed=seed, out=out)
-    if as_json:
-        print(json.dumps([claim.to_json() for claim in claims]))
-    else:
-        print_claims(claims)
-    if any(claim.is_surprise for claim in claims):
-        raise typer.Exit(1)
-
-
 def _conclude(run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
     from jaxattn.cli import printing
     from jaxattn.report import plot_overview, plot_scales, save_figure, write_report

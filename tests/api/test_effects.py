@@ -92,6 +92,7 @@ MEANINGS = {
     "evaluate.seed": (1, NETWORK),
     "evaluate.probes": (["weight_norms"], TRAINING),
     "phases.systematic": (0.8, TRAINING),
+    "phases.by": ("answer_position", TRAINING),
     "phases.heuristic": (0.8, TRAINING),
     "phases.chance_margin": (0.2, TRAINING),
     "phases.hold": (2, TRAINING),
@@ -100,7 +101,7 @@ MEANINGS = {
     "data_seed": (1, TRAINING),
     "trained_lengths": ([9, 9], UNUSED),  # Nothing in this model depends on a length.
 }
-ON_RESUME = {"train.steps": ACTS, "train.decay_steps": WARNS}
+ON_RESUME = {"phases.by": ACTS, "train.steps": ACTS, "train.decay_steps": WARNS}
 
 
 @pytest.fixture(scope="module")

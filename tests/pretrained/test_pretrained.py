@@ -52,9 +52,16 @@ def test_scores_by_layer_equal_the_usual_probes_on_the_whole_model(folder):
         )
 
     for name, each in jax.jit(jax.vmap(whole))(found.token_id.values).items():
-        np.testing.assert_allclose(found[name], np.mean(each.values, axis=0), atol=1e-4)
+        if name == "clearance":  # It is worked out from the means.
+            continue
+        # A layer at a time, each layer gets the shuffles of the first.
+        at = 0 if name.endswith("_shuffled") else slice(None)
+        np.testing.assert_allclose(found[name][at], np.mean(each.values, axis=0)[at], atol=1e-4)
         if name != "plane_angle":
-            np.testing.assert_allclose(found[f"{name}_std"], np.std(each.values, axis=0), atol=1e-4)
+            deviations = found[f"{name}_std"][at], np.std(each.values, axis=0)[at]
+            np.testing.assert_allclose(*deviations, atol=1e-4)
+    lean = found.positional - found.symbolic - found.positional_shuffled + found.symbolic_shuffled
+    assert (np.sign(found.clearance) == np.sign(lean)).all()
     tokens, kept = found.token_id[0].values, np.array([True, False, True, False])
     edits = [jaxattn.Edit(f"layer_{layer}.query", 0.0, ~kept) for layer in range(2)]
     for name, made in [("answer_probability", []), ("masked_answer_probability", edits)]:

@@ -63,6 +63,8 @@ def test_a_padded_batch_gives_the_mean_over_its_examples_cut_to_length(probe, se
     measure, examples = measuring(probe, random_model(**settings)), padded(0)
     alone = [measure(cut(examples, row, length)) for row, length in enumerate(LENGTHS)]
     for name, values in measure(examples).items():
+        if name == "clearance":  # It is worked out from the means.
+            continue
         summed_up = np.min if name.startswith("worst") else np.mean
         np.testing.assert_allclose(values, summed_up([one[name] for one in alone], 0), atol=1e-4)
 

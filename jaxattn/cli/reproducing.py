@@ -1,12 +1,41 @@
-"""What `reproduce` prints: the verdict on each finding, and then the claims behind it."""
+"""The `reproduce` command. It prints the verdict on each finding, and then the claims."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from jaxattn.cli.printing import print_table
-from jaxattn.studies.claims import Claim, by_finding, judge
+import typer
+
+import jaxattn
+from jaxattn.cli import arguments as arg
+from jaxattn.cli.working import working
+
+if TYPE_CHECKING:
+    from jaxattn.studies.claims import Claim
 
 
-def print_claims(claims: Sequence[Claim]) -> None:
+def reproduce(
+    study: Annotated[str | None, typer.Argument(metavar="[STUDY]")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses another set of seeds.")] = 0,
+    out: Annotated[Path, typer.Option(help="For runs and figures.")] = Path("checkpoints"),
+    as_json: arg.Json = False,
+) -> None:
+    """Train a study, or all of them, and judge each finding. Exits with 1 on a surprise."""
+    with working():
+        claims = jaxattn.reproduce(study, seed=seed, out=out)
+    if as_json:
+        print(json.dumps([claim.to_json() for claim in claims]))
+    else:
+        print_claims(claims)
+    if any(claim.is_surprise for claim in claims):
+        raise typer.Exit(1)
+
+
+def print_claims(claims: Sequence["Claim"]) -> None:
+    from jaxattn.cli.printing import print_table
+    from jaxattn.studies.claims import by_finding, judge
+
     judged = {finding: judge(own) for finding, own in by_finding(claims).items()}
     numbers = {finding: f"F{number}" for number, finding in enumerate(judged, 1)}
     rows = [[numbers[f], f, verdict, "\n".join(why)] for f, (verdict, why) in judged.items()]
@@ -25,7 +54,7 @@ def print_claims(claims: Sequence[Claim]) -> None:
     print_table(["study", "claim", "measured", "control", "threshold", ""], rows, lines=True)
 
 
-def _result(claim: Claim) -> str:
+def _result(claim: "Claim") -> str:
     if claim.holds is None:
         return "reported"
     if claim.is_surprise:
