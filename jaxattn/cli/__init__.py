@@ -12,8 +12,9 @@ import typer
 import jaxattn
 from jaxattn.cli.caching import keep_compilations
 from jaxattn.cli.reading import ask, metrics, phases, replay, report, store, transitions
+from jaxattn.cli.reproducing import reproduce
 from jaxattn.cli.scoring import score
-from jaxattn.cli.training import fork, presets, reproduce, run
+from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
 from jaxattn.errors import InputError, JaxattnError
 
