@@ -74,7 +74,7 @@ def test_the_scales_of_one_model_need_no_timelines():
 
 
 def test_a_head_is_a_dot_at_its_scores(two_planes):
-    (dots,) = report.plot_head_plane(two_planes).axes[0].collections
+    dots, *_ = report.plot_head_plane(two_planes).axes[0].collections
     scores = [two_planes[name].values.item() for name in ("positional", "symbolic")]
     np.testing.assert_allclose(dots.get_offsets(), [scores])
 

@@ -138,7 +138,7 @@ def test_frequencies(reproduce):
     )
 
 
-@pytest.mark.filterwarnings("ignore:invalid value encountered in scalar subtract")  # inf - inf
+@pytest.mark.filterwarnings("ignore:invalid value encountered in scalar")  # inf - inf, inf / inf
 def test_multihop(reproduce, monkeypatch):
     monkeypatch.setattr(multihop, "EXAMPLES", {0: 64, 100: 32})
     reproduce(
@@ -179,9 +179,11 @@ def test_pairs(reproduce):
 
 
 def test_pretrained(reproduce, monkeypatch, tmp_path):
-    monkeypatch.setattr(pretrained, "MODEL", save_language_model(tmp_path / "model"))
+    model = jaxattn.pretrained.load(save_language_model(tmp_path / "model"))
+    monkeypatch.setattr(jaxattn.pretrained, "load", lambda name: model)
     monkeypatch.setattr(pretrained, "PROMPTS", 1)
-    reproduce("pretrained", figures="scores frequencies")
+    monkeypatch.setattr(pretrained, "EASY_PROMPTS", 1)
+    reproduce("pretrained", figures="scores frequencies layers")
 
 
 def save_language_model(folder):
