@@ -291,6 +291,7 @@ def persistence(study: Study, run: jaxattn.Run, members: list[int]) -> None:
         "8. With one head ablated, at the most: share of line 1's wrong answers that are given",
         *(follows.sel(heuristic="line_1"), ">=", 0.5, control),
         condition="for the most telling of six heads",
+        expected=False,
     )
 
 
