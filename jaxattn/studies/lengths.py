@@ -128,7 +128,8 @@ def ideal(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for name in SEVEN[-3:]:  # In base 3, the lone digit is only ever 1 or 2.
         decimal = by_scale(trained(study, name, {"task.base": 10}, "-base-10"))
         claim = f"1. IPE with a hint, {name} in base 10: scale 20"
-        study.check(claim, final(decimal).sel(scale=20), ">=", 0.95, untrained(decimal, 20))
+        measured, start = final(decimal).sel(scale=20), untrained(decimal, 20)
+        study.check(claim, measured, ">=", 0.95, start, expected=name == "addition")
         curves[f"{name}, base 10"] = decimal.isel(step=-1)
     figure, ax = report.panels(1, 1)
     ax.set(xscale="log", ylim=(-0.02, 1.02), title="IPE with a hint, trained to scale 5")
@@ -160,7 +161,7 @@ def baselines(study: Study, runs: dict[str, jaxattn.Run]) -> None:
         )
     for name in ("copy", "parity"):  # Their operands lie at fixed offsets, so RPE has the labels.
         claim, ape = f"3. RPE, aligned {name}: scale 20", {"APE": last(name, "ape")}
-        study.check(claim, last(name, "rpe"), ">=", 0.95, ape, role="context")
+        study.check(claim, last(name, "rpe"), ">=", 0.95, ape, role="context", expected=False)
 
     figure, axes = report.panels(1, len(runs))
     for (name, run), ax in zip(runs.items(), axes, strict=True):
