@@ -43,7 +43,7 @@ def scoreboard(groups: dict[str, list[Claim]]) -> str:
         page = f"[{finding.paper}]({claims[0].study.partition('-')[0]}.md)"
         kinds = Counter(reason.partition(": ")[0] for reason in reasons)
         why = "; ".join(
-            f"{count} of them pass on a control too" if kind.startswith("its control") else kind
+            f"the control passes too in {count}" if kind.startswith("its control") else kind
             for kind, count in kinds.items()
             if kind != "fails"
         )
