@@ -7,33 +7,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import xarray as xr
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.analysis import datasets
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 from jaxattn.pretrained import LanguageModel, Prompt, load, name_colour_prompts
-from jaxattn.pretrained.layerwise import run_by_layer
-from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, Tokenised, tokenise
+from jaxattn.pretrained.measuring import ScoringOptions, over_prompts, score_prompt
+from jaxattn.pretrained.prompts import MAX_PROMPTS, BuiltInPrompt, tokenise
 from jaxattn.pretrained.trajectories import steps_of, trajectory
-from jaxattn.probes import PlaneScores, Scores
-from jaxattn.probes.shuffles import against_shuffles
-from jaxattn.settings.base import Settings, validate
+from jaxattn.settings.base import validate
 from jaxattn.training.progress import Reporter
 
 ModelSource = str | os.PathLike | LanguageModel
-
-
-class _Options(Settings):
-    blocks: Literal["sentence"] | PositiveInt
-    temperature: PositiveFloat
-    fixed_prefix: NonNegativeInt
-    bos: bool | None
-    planes: bool
-    masked_planes: tuple[NonNegativeInt, ...]
-    shuffles: int = Field(ge=0, le=1000)
 
 
 def score(
@@ -103,7 +89,7 @@ def score(
         "masked_planes": masked_planes,
         "shuffles": shuffles,
     }
-    options = validate(_Options, written)
+    options = validate(ScoringOptions, written)
     steps = steps_of([revision or _name(source) for source, revision in sources], steps)
     results: list[xr.Dataset] = []
     names_by_digest: dict[str, str] = {}
@@ -160,7 +146,7 @@ def _kept_or_measured(
     model: LanguageModel,
     digest: str,
     prompts: list[Prompt],
-    options: _Options,
+    options: ScoringOptions,
     out: Path | None,
     reporter: Reporter,
 ) -> xr.Dataset:
@@ -175,8 +161,8 @@ def _kept_or_measured(
     masked = model.without_planes(options.masked_planes) if options.masked_planes else None
     layers = len(prompts) * model.architecture.layers * (2 if masked else 1)
     with reporter.bar("Scoring layers", layers) as advance:
-        each = [_one_prompt(model, masked, one, options, advance) for one in tokenised]
-    results = _over_prompts(each).assign_coords(text=("prompt", [one.text for one in prompts]))
+        each = [score_prompt(model, masked, one, options, advance) for one in tokenised]
+    results = over_prompts(each).assign_coords(text=("prompt", [one.text for one in prompts]))
     results.attrs = {
         "prompt_count": len(prompts),
         "blocks": str(options.blocks),
@@ -200,79 +186,3 @@ def _usual_bos(model: LanguageModel, prompts: Sequence[Prompt]) -> bool:
             stacklevel=4,
         )
     return is_expected and _are_built_in(prompts)
-
-
-def _one_prompt(
-    model: LanguageModel,
-    masked: LanguageModel | None,
-    prompt: Tokenised,
-    options: _Options,
-    advance: Any,
-) -> xr.Dataset:
-    probes = tuple(
-        kind(
-            temperature=options.temperature,
-            fixed_prefix=prompt.fixed_prefix,
-            block_size=prompt.block_sizes,
-            shuffles=options.shuffles if kind is Scores else min(options.shuffles, 1),
-        )
-        for kind in ((Scores, PlaneScores) if options.planes else (Scores,))
-    )
-    log_probabilities, found = run_by_layer(model.model, prompt.ids, probes, advance)
-    results = xr.Dataset(
-        {
-            name: xr.DataArray(got.values, [(dim, list(labels)) for dim, labels in got.axes])
-            for name, got in found.items()
-        }
-    )
-    if "prefix_attention" not in results:
-        results["prefix_attention"] = xr.zeros_like(results.entropy)
-    top = np.argsort(-log_probabilities)[:5]
-    answer = int(top[0]) if prompt.answer is None else prompt.answer
-    results = results.assign(
-        token_id=("position", list(prompt.ids)),
-        token=("position", [_text(model, token) for token in prompt.ids]),
-        block=("position", prompt.block_of_each_token()),
-        top_token_id=("rank", top),
-        top_token=("rank", [_text(model, int(token)) for token in top]),
-        top_log_probability=("rank", log_probabilities[top]),
-        answer=_text(model, answer),
-        answer_is_given=int(prompt.answer is not None),
-        answer_probability=np.exp(log_probabilities[answer]),
-    )
-    if masked:
-        without, _ = run_by_layer(masked.model, prompt.ids, on_layer=advance)
-        results["masked_answer_probability"] = np.exp(without[answer])
-    return results
-
-
-def _text(model: LanguageModel, token: int) -> str:
-    # netCDF cannot hold a null character.
-    return model.tokenizer.decode([token], skip_special_tokens=False).replace("\0", "\\0")
-
-
-def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Average the heads' results over the prompts. The rest stays by prompt, padded with -1."""
-    longest = max(one.sizes["position"] for one in each)
-    padded = [
-        one.assign_coords(position=range(one.sizes["position"])).reindex(
-            position=range(longest), fill_value={"token_id": -1, "block": -1, "token": ""}
-        )
-        for one in each
-    ]
-    joined = xr.concat(padded, "prompt", data_vars="all").assign_coords(prompt=range(len(each)))
-    clearance = None
-    if "shuffle" in joined.dims:
-        compared = [name for name in joined if str(name).startswith(("positional", "symbolic"))]
-        means = {str(name): joined[name].values.mean(axis=0) for name in compared}
-        clearance = against_shuffles(means, np).get("clearance")
-        joined = joined.assign(joined[compared].mean("shuffle", skipna=False)).drop_vars("shuffle")
-    for name, values in list(joined.items()):
-        if "layer" in values.dims and "position" not in values.dims:
-            joined[name] = values.mean("prompt", skipna=False)
-            joined[f"{name}_std"] = values.std("prompt", skipna=False)
-    if clearance is not None:
-        joined["clearance"] = ("layer", "head"), clearance
-    if "plane_angle" in joined:
-        joined["plane_angle"] = each[0].plane_angle
-    return joined

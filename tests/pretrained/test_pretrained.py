@@ -15,7 +15,6 @@ from safetensors.numpy import load_file, save_file
 
 import jaxattn
 from jaxattn import InputError, pretrained
-from jaxattn.api import scoring
 from jaxattn.cli import main
 from jaxattn.model import Signature
 from jaxattn.pretrained.configs import describe
@@ -85,7 +84,7 @@ def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     assert printed["step"] == [2, 10, 30] and 1 not in printed["token_ids"][0]
     assert (out / "scores.png").is_file()
 
-    monkeypatch.setattr(scoring, "run_by_layer", None)
+    monkeypatch.setattr("jaxattn.pretrained.measuring.run_by_layer", None)
     again = jaxattn.score([folder, early], TEXT, bos=False, out=out, progress=False)
     assert again.positional.dims == ("member", "step", "layer", "head")
     assert again.positional[0].values.tolist() == printed["positional"][:2]
