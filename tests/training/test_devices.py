@@ -30,7 +30,7 @@ call, used = Compiled.__call__, set()
 
 def watched(self, device, *arguments):
     result = call(self, device, *arguments)
-    if hasattr(arguments[1:] and arguments[1], "optimizer"):
+    if hasattr(arguments[1:] and arguments[1], "opt_state"):
         devices = next(iter(result[0].params.values())).sharding.device_set
         used.add(tuple(sorted(one.id for one in devices)))
     return result
