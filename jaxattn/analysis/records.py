@@ -102,18 +102,21 @@ class Records:
 
     def metrics(self, group: int) -> Table:
         """The evaluations, without the verdict on each example."""
-        table = self.evaluations(group, PER_EXAMPLE)
-        if not (self.manifest.earlier_releases and len(table.steps)):
+        table = self.evaluations(
+            group, ["agrees"] if self.manifest.earlier_releases else PER_EXAMPLE
+        )
+        if "correct" not in table.values:
             return table
         # Those releases did not record accuracy on hard examples by level, but it follows.
         examples = self.examples(self.manifest.groups[group].members[0])
-        correct, values, axes = self.evaluations(group).values["correct"], {}, dict(table.axes)
+        values, axes = dict(table.values), dict(table.axes)
+        correct, _ = values.pop("correct"), axes.pop("correct")
         for name in examples.strata:
             ((_, levels),) = axes[f"hard_accuracy_by_{name}"] = axes[f"accuracy_by_{name}"]
             shares = shares_within(correct, examples.hard_by_level(name, levels))
             is_diverged = np.isnan(table.values["accuracy"])[..., None]
             values[f"hard_accuracy_by_{name}"] = np.where(is_diverged, np.nan, shares)
-        return Table(table.steps, table.values | values, axes)
+        return Table(table.steps, values, axes)
 
     def log(self, group: int) -> Table:
         return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])

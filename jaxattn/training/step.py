@@ -45,9 +45,10 @@ def update(
     gradients = config.model.zero_frozen(gradients)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
-        # A NaN factor would spread to every entry, and `optax.zero_nans` would then drop them all.
-        known = jax.tree.map(jnp.nan_to_num, gradients)
-        size = optax.tree.norm(known) if is_users(type(train.optimizer)) else norm
+        size = norm
+        if is_users(type(train.optimizer)):
+            # A NaN factor would spread to every entry, and `optax.zero_nans` would drop them all.
+            size = optax.tree.norm(jax.tree.map(jnp.nan_to_num, gradients))
         gradients = optax.tree.scale(jnp.minimum(1, train.clip_norm / size), gradients)
 
     rate = train.rate(step)
