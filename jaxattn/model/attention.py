@@ -1,4 +1,4 @@
-"""Causal multi-head attention under any position encoding."""
+"""Multi-head attention under any position encoding."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxattn.positions import Encoding, Geometry, Pairs
 
 
 class Attention(nn.Module):
-    """Causal multi-head attention, for use in any Linen module.
+    """Multi-head attention, for use in any Linen module.
 
         logits = rotate(W_q x) . rotate(W_k x) / sqrt(query_key_width) + bias
         output = W_o (softmax(logits over the visible keys) W_v x)
@@ -26,7 +26,7 @@ class Attention(nn.Module):
     Attributes:
         encoding: The position encoding. Its `rotate` and `bias` act here. Its `embed` is for the
             enclosing module to add, with `add_positions`.
-        geometry: The widths and the number of query heads.
+        geometry: The widths, the number of query heads, and whether attention is causal.
         value_width: The width of each head's values. By default it is `width / heads`.
         key_heads: Fewer than `heads` shares each key and value among adjacent query heads.
         use_bias: Whether the four projections have biases.
@@ -84,7 +84,7 @@ class Attention(nn.Module):
         *,
         last: int | None = None,
     ) -> Float[Array, "batch query width"]:
-        """Attend from every position to those before it.
+        """Attend from every position to those that it sees.
 
         Args:
             hidden: The vector at each position.
@@ -110,7 +110,8 @@ class Attention(nn.Module):
 
         products = kernels.einsum("bqhf,bkhf->bhqk", queries, keys)
         logits = site(f"{layer}.logits", self.logits(products, queries, pairs))
-        visible = self.visible(pairs)[:, None]  # A query that sees no key attends to nothing.
+        # A query that sees no key attends to nothing.
+        visible = self.visible(pairs, forward.is_padding)[:, None]
         pattern = kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
         pattern = dropout(self, site(f"{layer}.pattern", pattern), self.dropout)
 
@@ -146,11 +147,21 @@ class Attention(nn.Module):
             logits = logits * jnp.log(pairs.query[None] + 1) / math.log(max(geometry.length, 2))
         return soft_cap(logits, self.logit_cap)
 
-    def visible(self, pairs: Pairs) -> Bool[Array, "1 query key"]:
-        """Return which keys each query sees, among these `pairs` of positions."""
+    def visible(
+        self, pairs: Pairs, is_padding: Bool[Array, "batch key"] | None = None
+    ) -> Bool[Array, "#batch query key"]:
+        """Return which keys each query sees, among these `pairs` of positions.
+
+        An encoder does not see the keys marked in `is_padding`. A causal query precedes them.
+        """
         distance = pairs.query - pairs.key
-        earlier = distance >= (0 if self.attend_to_self else 1)
-        return earlier if self.window is None else earlier & (distance < self.window)
+        distance = distance if self.geometry.causal else abs(distance)
+        visible = distance >= (0 if self.attend_to_self else 1)
+        if self.window is not None:
+            visible &= distance < self.window
+        if is_padding is None or self.geometry.causal:
+            return visible
+        return visible & ~is_padding[:, None]
 
     def _per_query_head(self, shared: Float[Array, "batch length key_head feature"]) -> Array:
         copies = self.geometry.heads // shared.shape[2]

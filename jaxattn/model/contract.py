@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from jaxattn.positions import Geometry, Relation
 from jaxattn.settings import Component
@@ -23,6 +26,7 @@ class Signature:
             where a position's embedding is the sum of several.
         relation: The task's relation between positions, which the encoding `ipe` reads.
         held_out_length: The length of the evaluation examples, which may be longer.
+        padding_token: The token that pads shorter examples, which an encoder does not attend to.
     """
 
     vocabulary_size: int
@@ -30,22 +34,33 @@ class Signature:
     token_shape: tuple[int, ...]
     relation: Relation | None = None
     held_out_length: int = 0
+    padding_token: int | None = None
 
     @property
     def lengths(self) -> tuple[int, int]:
         """The lengths of a training example and of an evaluation example."""
         return self.token_shape[0], self.held_out_length
 
-    def geometry(self, width: int, heads: int, query_key_width: int | None = None) -> Geometry:
+    def is_padding(
+        self, tokens: Int[Array | np.ndarray, "batch length *part"]
+    ) -> Bool[Array, "batch length"]:
+        """Return which positions of a batch of `tokens` are padding."""
+        parts = jnp.reshape(tokens, (*tokens.shape[:2], -1))
+        return jnp.all(parts == (-1 if self.padding_token is None else self.padding_token), axis=-1)
+
+    def geometry(
+        self, width: int, heads: int, query_key_width: int | None = None, causal: bool = True
+    ) -> Geometry:
         """Return the `Geometry` of an `Attention` for this task.
 
         Args:
             width: The width of the vectors that it reads and writes.
             heads: The number of heads.
             query_key_width: The width of each head's queries and keys; by default `width / heads`.
+            causal: Whether a query sees only the positions up to its own.
         """
         sizes = width, heads, query_key_width or width // heads, self.token_shape[0]
-        return Geometry(*sizes, self.relation, self.held_out_length)
+        return Geometry(*sizes, self.relation, self.held_out_length, causal)
 
 
 class Architecture(Component):

@@ -12,7 +12,7 @@ from typing import Any
 
 import flax.linen as nn
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.model.edits import Edit
@@ -27,6 +27,7 @@ class ForwardPass:
     length: int = 0
     scale: Int[Array, " batch"] | None = None
     kernels: Kernels = field(default_factory=Kernels)
+    is_padding: Bool[Array, "batch length"] | None = None
     activations: dict[str, Array] = field(default_factory=dict)
     attentions: list[nn.Module] = field(default_factory=list)
 
@@ -47,13 +48,14 @@ _OPEN: ContextVar[tuple[ForwardPass, Any] | None] = ContextVar("forward_pass", d
 def current_pass() -> ForwardPass:
     """Return the open pass.
 
-    Inside `nn.scan`, `nn.remat` or `nn.vmap` it is a throwaway one with the same scale and
-    precision, since recording an activation there would leak a tracer.
+    Inside `nn.scan`, `nn.remat` or `nn.vmap` it is a throwaway one with the same scale,
+    padding and precision, since recording an activation there would leak a tracer.
     """
     forward, trace = _OPEN.get() or (ForwardPass(), None)
     if trace == get_opaque_trace_state():
         return forward
-    return ForwardPass(scale=forward.scale, kernels=Kernels(forward.kernels.precision))
+    kernels = Kernels(forward.kernels.precision)
+    return ForwardPass(scale=forward.scale, kernels=kernels, is_padding=forward.is_padding)
 
 
 def site(name: str, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

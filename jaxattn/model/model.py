@@ -168,7 +168,8 @@ class Model:
             raise InputError(f"scale needs one number, or one for each of {batch} examples.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), batch)
         edits, kernels = [*self.edits, *_checked_edits(edits)], self.kernels.for_pass(batch, length)
-        forward, module = ForwardPass(edits, length, scale, kernels), self.module
+        forward = ForwardPass(edits, length, scale, kernels, self.signature.is_padding(tokens))
+        module = self.module
         with forward.opened():
             logits = module(tokens, **_keywords(module, scale, last, self.dropout_key is not None))
 
@@ -188,9 +189,8 @@ class Model:
         return jnp.where(is_known.all(axis=1)[:, None, None], logits, jnp.nan), forward
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
-        key: Hashable = id(
-            self.architecture
-        )  # In a sweep it holds tracers, which cannot be compared.
+        # In a sweep the architecture holds tracers, which cannot be compared.
+        key: Hashable = id(self.architecture)
         with suppress(TypeError):
             key = hash(self.architecture), self.architecture
         static = _Static(key, self.architecture, self.signature, self.kernels)

@@ -19,7 +19,7 @@ HeadList = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]  # As (layer, head)
 
 
 class Transformer(Architecture):
-    """A pre-norm causal decoder, for trained, hand-built and pretrained weights alike.
+    """A pre-norm transformer, for trained, hand-built and pretrained weights alike.
 
     Embeddings start at unit variance and projections at variance 1 / fan-in. The outputs of
     attention and of the MLP start divided by sqrt(2 * layers).
@@ -46,9 +46,10 @@ class Transformer(Architecture):
         tied_readout: Whether to read out through the token embeddings.
         embedding_scale: A factor on the token embeddings.
         residual: False drops the skip connection around attention.
+        causal: False makes an encoder, in which a query sees later positions too, but no padding.
         attend_to_self: Whether a query sees its own position.
         windows: For each layer, how many positions a query sees, counting its own, or `null` for
-            all.
+            all. An encoder sees as far each way.
         length_scaling: Whether to multiply query i's logits by log(i + 1) / log(training length).
         logit_cap: Squashes each attention logit x to cap * tanh(x / cap).
         readout_cap: Squashes each output logit in the same way.
@@ -81,6 +82,7 @@ class Transformer(Architecture):
     tied_readout: bool = False
     embedding_scale: PositiveFloat = 1.0
     residual: bool = True
+    causal: bool = True
     attend_to_self: bool = True
     windows: tuple[PositiveInt | None, ...] | None = None
     length_scaling: bool = False
@@ -112,6 +114,8 @@ class Transformer(Architecture):
                     f"there is no head [{layer}, {head}]. Layers run from 0 to {self.layers - 1} "
                     f"and heads from 0 to {self.heads - 1}."
                 )
+        if self.length_scaling and not self.causal:
+            raise ValueError("length_scaling counts a causal query's keys. Turn it off.")
         if self.tied_readout and self.readout_bias:
             raise ValueError("a tied readout has no bias. Make one of the two false.")
         return self
@@ -155,7 +159,7 @@ class Transformer(Architecture):
 
     def geometry(self, signature: Signature) -> Geometry:
         """Return the sizes of each layer's attention, for a task with this `signature`."""
-        return signature.geometry(self.width, self.heads, self.query_key_width)
+        return signature.geometry(self.width, self.heads, self.query_key_width, self.causal)
 
     def keeps_positions(self, layer: int) -> bool:
         return self.residual or layer == 0

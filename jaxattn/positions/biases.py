@@ -31,14 +31,15 @@ class ALiBi(Encoding):
         power = 2 ** int(math.log2(geometry.heads))
         slope_ranks = np.append(np.arange(power) + 1, np.arange(geometry.heads - power) + 0.5)
         slopes = jnp.asarray(2 ** (-8 * slope_ranks / power), jnp.float32)
-        return slopes[None, :, None, None] * (pairs.key - pairs.query)[:, None]
+        offsets = (pairs.key - pairs.query)[:, None]
+        return slopes[None, :, None, None] * (offsets if geometry.causal else -abs(offsets))
 
 
 class T5(Encoding):
     """A learned number for each layer, head and bucket of distances, added to the logits.
 
     This is the encoding of Raffel et al. (arXiv 1910.10683), except that each layer has a table of
-    its own. The tables start at zero.
+    its own. The tables start at zero. In an encoder, later keys have as many buckets again.
 
     Attributes:
         buckets: The number of buckets. The first half hold one distance each, and the rest widen
@@ -58,7 +59,7 @@ class T5(Encoding):
         return self
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        return {"table": jnp.zeros((self.buckets, geometry.heads))}
+        return {"table": jnp.zeros((self.buckets * (1 if geometry.causal else 2), geometry.heads))}
 
     def bias(
         self,
@@ -67,8 +68,12 @@ class T5(Encoding):
         pairs: Pairs,
         geometry: Geometry,
     ) -> Float[Array, "1 head query key"]:
-        by_distance = params["table"][self.bucket_of(np.arange(pairs.key.size + 1))]
-        return jnp.moveaxis(by_distance[jnp.maximum(pairs.query - pairs.key, 0)], -1, 1)
+        distances, buckets = pairs.query - pairs.key, self.bucket_of(np.arange(pairs.key.size + 1))
+        if geometry.causal:
+            distances = jnp.maximum(distances, 0)
+        else:  # A negative distance counts from the end.
+            buckets = np.append(buckets, self.buckets + buckets[:0:-1])
+        return jnp.moveaxis(params["table"][buckets][distances], -1, 1)
 
     def bucket_of(self, distances: Int[np.ndarray, " distance"]) -> Int[np.ndarray, " distance"]:
         """Find the bucket into which each distance falls.

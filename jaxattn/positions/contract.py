@@ -20,6 +20,8 @@ class Geometry:
         relation: The task's positional relation function, if it has one.
         held_out_length: The length of the evaluation examples, which learned tables must cover too.
             It may be 0 if they are no longer than the training examples.
+        causal: Whether a query sees only the positions up to its own. If not, an encoding is also
+            asked about keys that follow their query.
     """
 
     width: int
@@ -28,6 +30,7 @@ class Geometry:
     length: int
     relation: Relation | None = None
     held_out_length: int = 0
+    causal: bool = True
 
     @property
     def longest(self) -> int:

@@ -25,7 +25,7 @@ class Pairs(NamedTuple):
         scale: Each example's `Example.scale`, or None if the examples have none.
     """
 
-    query: Int[Array, "1 query 1"]
+    query: Int[Array, "#batch query 1"]
     key: Int[Array, "1 1 key"]
     scale: Int[Array, "batch 1 1"] | None = None
 
@@ -79,6 +79,7 @@ class Relation:
             given whole arrays if it can take them. If it cannot, as when it has an `if`, it is
             tabulated one pair at a time, for up to 319 positions.
         count: The number of labels. Every label must be in `range(count)`.
+        causal: If false, keys that follow their query are labelled too, as an encoder needs.
 
     Example:
         >>> import jax.numpy as jnp
@@ -90,6 +91,7 @@ class Relation:
 
     label: Callable[..., Any]
     count: int
+    causal: bool = True
 
     def __call__(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
         """Label every pair of positions.
@@ -98,8 +100,8 @@ class Relation:
             pairs: The positions, with the examples' scales if `label` takes a scale.
 
         Returns:
-            The labels. A key that follows its query gets 0. A label that is out of range becomes
-            `count`, for which no table has a row.
+            The labels. A key that follows its query gets 0, if the relation is causal. A label
+            that is out of range becomes `count`, for which no table has a row.
 
         Raises:
             InputError: If `label` takes a scale and `pairs` has none.
@@ -116,7 +118,7 @@ class Relation:
             raise
         except (TypeError, ValueError):
             labels = self._labels_from_table(pairs)
-        labels = jnp.where(pairs.key > pairs.query, 0, labels)  # The causal mask hides these.
+        labels = jnp.where((pairs.key > pairs.query) & self.causal, 0, labels)
         return jnp.where((labels < 0) | (labels > self.count), self.count, labels).astype(jnp.int32)
 
     def _labels_from_table(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
@@ -127,7 +129,7 @@ class Relation:
                 f"Past {_MAX_TABLE_SIZE - 1} positions, a relation function must work on whole "
                 "arrays. Use jnp.where in place of `if`."
             )
-        queries, keys = np.tril_indices(size)
+        queries, keys = np.tril_indices(size, 0 if self.causal else size)
         scales = [(n,) for n in range(1, size)] if takes_scale(self.label) else [()]
         table = np.zeros((len(scales), size, size), np.int32)
         for plane, scale in zip(table, scales, strict=True):

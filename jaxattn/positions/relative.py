@@ -6,6 +6,7 @@ RPE and IPE differ only in the label, and LBPE learns it.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +92,13 @@ class _ByRelation(LabelledEncoding):
         pairs: Pairs,
         geometry: Geometry,
     ) -> Float[Array, "batch head query key"]:
-        labels = self.relation(geometry)(pairs)[:, None]
+        relation = self.relation(geometry)
+        if relation.causal and not geometry.causal:
+            raise InputError(
+                f"{self.name}'s relation has no label for keys that follow their query, which "
+                "model.causal=false needs. Make it a Relation(..., causal=False), or choose rpe."
+            )
+        labels = relation(pairs)[:, None]
         # A label out of range gives NaN, never a neighbour's row.
         return jnp.take_along_axis(_logits_by_label(params, queries), labels, axis=-1, mode="fill")
 
@@ -103,7 +110,8 @@ class RPE(_ByRelation):
 
         logit = q_i . (k_j + R[D]) / sqrt(query_key_width)
 
-    Each layer and head has its own table R. After Chen et al. (arXiv 2510.04130).
+    Each layer and head has its own table R. In an encoder, later keys have rows of their own.
+    After Chen et al. (arXiv 2510.04130).
 
     Attributes:
         max_length: The number of distances in the table; a longer input is an error. If it is not
@@ -127,7 +135,16 @@ class RPE(_ByRelation):
             whole, rest = jnp.divmod(distance(query, key), scale)
             return hint * whole + jnp.minimum(rest, hint - 1)
 
-        return Relation(in_scales if self.scale_hint else distance, hint * rows)
+        label: Callable[..., Array] = in_scales if self.scale_hint else distance
+        earlier = Relation(label, hint * rows)
+        if geometry.causal:
+            return earlier
+
+        def either_way(query: Array, key: Array, *scale: Array) -> Array:
+            return label(abs(query - key), 0 * key, *scale) + earlier.count * (key > query)
+
+        hinted = (lambda i, j, scale: either_way(i, j, scale)) if self.scale_hint else either_way
+        return Relation(hinted, 2 * earlier.count, causal=False)
 
 
 class IPE(_ByRelation):

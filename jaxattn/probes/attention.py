@@ -8,10 +8,9 @@ from pydantic import PositiveInt
 
 from jaxattn.examples import Example
 from jaxattn.model import Model
-from jaxattn.positions import Pairs
 from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, by_layer
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
-from jaxattn.probes.sites import role_positions, unpadded
+from jaxattn.probes.sites import role_positions, unpadded, visible_keys
 from jaxattn.tasks import Task
 
 
@@ -89,8 +88,7 @@ class RoleAttention(SelectiveProbe):
             rows = by_layer(model(batch).activations, "pattern")[
                 jnp.arange(len(batch)), :, :, queries
             ]
-            pairs = Pairs.of(queries, positions)
-            visible = jnp.stack([layer.visible(pairs)[0] for layer in layers], axis=1)[:, :, None]
+            visible = visible_keys(model, layers, batch, queries)
             uniform = visible / jnp.maximum(visible.sum(axis=-1, keepdims=True), 1)
             masks = jnp.stack(list(own.values()), axis=1)
             actual, even = (
@@ -118,7 +116,7 @@ def _attention_on(targets: Callable[[Example], Array], model: Model, examples: E
 
     def totals(batch: Example) -> tuple[Array, Array]:
         patterns = by_layer(model(batch).activations, "pattern")
-        is_target = targets(batch) & unpadded(batch)[:, :, None]
+        is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
         return attention, is_target.any(axis=-1).sum(axis=-1)
 

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
-from jaxattn.positions import Pairs, RoPE
+from jaxattn.positions import RoPE
 from jaxattn.probes.contract import (
     Labelled,
     Measurements,
@@ -16,7 +16,7 @@ from jaxattn.probes.contract import (
     by_layer,
     shared_encoding,
 )
-from jaxattn.probes.sites import at_queries, may_be_padded, unpadded
+from jaxattn.probes.sites import at_queries, may_be_padded, unpadded, visible_keys
 from jaxattn.tasks import Task
 
 
@@ -46,9 +46,7 @@ class Discrepancy(Probe):
         def gaps(batch: Example) -> Array:
             activations = model(batch, last=None if may_be_padded(batch) else 1).activations
             logits = by_layer(at_queries(activations, batch), "logits")
-            pairs = Pairs.of(batch.query_positions(), jnp.arange(logits.shape[-1]))
-            by_key = [attention.visible(pairs)[0] for attention in layers]
-            visible = jnp.stack(by_key, axis=1)[:, :, None]
+            visible = visible_keys(model, layers, batch, batch.query_positions())
             top = logits.max(axis=-1, keepdims=True, where=visible, initial=-jnp.inf)
             return discrepancy(jnp.where(visible, logits, top))
 
@@ -75,7 +73,7 @@ class QueriesAndKeys(Probe):
         activations, planes = model(examples).activations, encoding.plane_features(geometry)
         queries = by_layer(at_queries(activations, examples), "rotated_query")[..., planes]
         keys = by_layer(activations, "rotated_key")[..., planes]
-        keys = jnp.where(unpadded(examples)[:, None, :, None, None, None], keys, jnp.nan)
+        keys = jnp.where(unpadded(model, examples)[:, None, :, None, None, None], keys, jnp.nan)
         inner, labels = ["head", "plane", "axis"], {"axis": ["x", "y"]}
         return {
             "rotated_query": Labelled(queries, ["example", "layer", *inner], labels),

@@ -126,7 +126,7 @@ class _Intervention(SelectiveProbe):
             site: jnp.broadcast_to(replacement(site, originals[site]), originals[site].shape)
             for site in sites.values()
         }
-        cells = self._cells(task, examples, sites, next(iter(values.items())))
+        cells = self._cells(model, task, examples, sites, next(iter(values.items())))
 
         def logits_with_edit(cell: tuple[Array, Array, Array]) -> Logits:
             layers, positions, heads = cell
@@ -172,7 +172,12 @@ class _Intervention(SelectiveProbe):
         return values
 
     def _cells(
-        self, task: Task, examples: Example, sites: dict[int, str], first: tuple[str, Array]
+        self,
+        model: Model,
+        task: Task,
+        examples: Example,
+        sites: dict[int, str],
+        first: tuple[str, Array],
     ) -> Cells:
         has_heads = first[1].ndim == 4
         by = [self.by] if isinstance(self.by, str) else self.by
@@ -180,7 +185,7 @@ class _Intervention(SelectiveProbe):
         if "head" in by and not has_heads:
             raise InputError(f"The site {self.site} has no heads. Set by=position or by=role.")
         roles = map_over_examples(task.roles, examples)
-        within = role_positions(roles, self.at) if self.at else unpadded(examples)
+        within = role_positions(roles, self.at) if self.at else unpadded(model, examples)
         heads = by_position(*first).shape[2] if has_heads else 1
         return Cells.cut(by, list(sites), heads, roles, within)
 
@@ -266,11 +271,13 @@ class Ablate(_Intervention):
                 examples, mask=has_answer(donors)[:, None] & jnp.asarray(examples.mask)
             )
 
+        is_present = unpadded(model, examples) & has_answer(examples)[:, None]
+
         def replacement(site: str, clean: Array) -> Array:
             if self.source == "resample":
                 return model(donors, last=examples.answer.shape[1]).activations[site]
             rows = by_position(site, clean)
-            present = (unpadded(examples) & has_answer(examples)[:, None])[:, -rows.shape[1] :]
+            present = is_present[:, -rows.shape[1] :]
             shares = present / jnp.maximum(present.sum(axis=0, keepdims=True), 1)
             mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
             return by_position(site, mean) * (self.source == "mean")

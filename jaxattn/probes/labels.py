@@ -16,7 +16,7 @@ class Labels(Probe):
     """Which row of its table RPE, IPE or LBPE gives to each query and key of the first example.
 
     `label` is the heaviest row, and `label_weight` the weight of each `row`. Only LBPE has
-    weights between 0 and 1. Both are NaN where the key follows the query.
+    weights between 0 and 1. Both are NaN where the key follows a causal query.
     """
 
     name = "labels"
@@ -36,7 +36,8 @@ class Labels(Probe):
         weights = jnp.concatenate(
             [encoding.label_weights(table, pairs, geometry) for table in tables]
         )
-        is_seen, axes = pairs.key <= pairs.query, ["layer", "query", "key"]
+        is_seen = (pairs.key <= pairs.query) | (not geometry.causal)
+        axes = ["layer", "query", "key"]
         return {
             "label": Labelled(jnp.where(is_seen, weights.argmax(axis=-1), jnp.nan), axes),
             "label_weight": Labelled(

@@ -26,7 +26,7 @@ from jaxattn.probes.contract import (
     shared_encoding,
 )
 from jaxattn.probes.shuffles import against_shuffles, fed_as, with_shuffled_heads
-from jaxattn.probes.sites import may_be_padded
+from jaxattn.probes.sites import may_be_padded, unpadded
 from jaxattn.probes.slots import QueryRow
 from jaxattn.probes.swaps import Spans, swap_scores
 from jaxattn.tasks import Task
@@ -36,7 +36,9 @@ _CONTROLLED = ("positional", "symbolic", "share")
 
 
 class _SwapProbe(Probe):
-    """A probe that asks what becomes of a query's attention when two earlier slots are swapped.
+    """A probe that asks what becomes of a query's attention when two other slots are swapped.
+
+    Those are earlier slots. In an encoder later ones swap too, unless `block_size` is set.
 
     Attributes:
         temperature: How the pairs of slots are weighted. Small values put all the weight on the
@@ -113,14 +115,16 @@ class _SwapProbe(Probe):
         """
         layers, examples = attention_layers(model, self), as_batch(examples)
         self._require_visible(model.edits)
-        longest = self.blocks(examples.tokens.shape[1])
+        is_encoder = not all(attention.geometry.causal for attention in layers)
+        longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
 
         def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
             (last,) = example[None].query_positions()
             blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
+            is_inside = (blocks.query >= 0) & unpadded(model, example[None])[0, blocks.query]
             results = self._with_control(model, layers, example[None], blocks)
-            has_pair = _swappable(layers, blocks).sum(axis=-1).min() >= 2
-            return {name: one[0] for name, one in results.items()}, has_pair & (self.query <= last)
+            has_pair = _swappable_in(model, layers, example[None], blocks).sum(axis=-1).min() >= 2
+            return {name: one[0] for name, one in results.items()}, has_pair & is_inside
 
         def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
             if may_be_padded(batch):
@@ -153,9 +157,14 @@ class _SwapProbe(Probe):
     def _sites_past_the_formula(self) -> tuple[str, ...]:
         return BY_QUERY_AND_KEY
 
-    def blocks(self, length: int) -> Spans:
-        """Return the slots or blocks that are swapped in an input of this `length`."""
+    def blocks(self, length: int, surround: bool = False) -> Spans:
+        """Return the slots or blocks that are swapped in an input of this `length`.
+
+        With `surround`, they lie on both sides of the query.
+        """
         query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
+        if surround and 0 <= query < length and length - start > 2:
+            return Spans(tuple(range(start, length + 1)), query, surround)
         if isinstance(self.block_size, int):
             edges = [*range(start, query, self.block_size), query]
         else:
@@ -179,10 +188,21 @@ def _labelled(values: Array, last_axes: Sequence[str] = ()) -> Labelled:
 def _swappable(
     layers: list[Attention], blocks: Spans
 ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
-    """The blocks that lie before the query, and wholly inside each layer's window."""
-    reach = np.array([attention.window or np.inf for attention in layers])
+    """The blocks that the query sees, but for its own, and that lie wholly inside a window."""
+    reach = np.array([[attention.window or np.inf] for attention in layers])
+    sees_later = np.array([[blocks.surround and not one.geometry.causal] for one in layers])
     distances = blocks.query - np.array([blocks.edges[:-1]])
-    return ((distances > 0) & (distances < reach[:, None]))[None, :, None]
+    is_seen = (distances > 0) | ((distances < 0) & sees_later)
+    return (is_seen & (abs(distances) < reach))[None, :, None]
+
+
+def _swappable_in(
+    model: Model, layers: list[Attention], batch: Example, blocks: Spans
+) -> Bool[np.ndarray | Array, "#batch layer 1 block"]:
+    if not blocks.surround:
+        return _swappable(layers, blocks)
+    is_padding = model.signature.is_padding(batch.tokens)[:, None, None, blocks.edges[0] :]
+    return _swappable(layers, blocks) & ~is_padding
 
 
 class Scores(_SwapProbe):
@@ -224,7 +244,8 @@ class Scores(_SwapProbe):
     def _per_example(
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
-        swappable, query, model = _swappable(layers, blocks), blocks.query, model_for(batch)
+        query, model = blocks.query, model_for(batch)
+        swappable = _swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
@@ -290,7 +311,8 @@ class PlaneScores(_SwapProbe):
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
         model = model_for(batch)
-        swappable, activations = _swappable(layers, blocks), model(batch).activations
+        swappable = _swappable_in(model, layers, batch, blocks)
+        activations = model(batch).activations
         rows = QueryRow.in_each_layer(
             model, layers, batch, activations, blocks.query, blocks.edges[-1]
         )

@@ -7,11 +7,12 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.examples import Example
-from jaxattn.model import BY_QUERY_AND_KEY
+from jaxattn.model import BY_QUERY_AND_KEY, Attention, Model
+from jaxattn.positions import Pairs
 
 Axis = Literal["head", "position", "role"]
 
@@ -39,9 +40,20 @@ def may_be_padded(examples: Example) -> bool:
     return examples.mask is not None and examples.mask.size > len(examples)
 
 
-def unpadded(examples: Example) -> Bool[Array, "batch length"]:
-    """Each example's positions up to and including its query."""
+def unpadded(model: Model, examples: Example) -> Bool[Array, "batch length"]:
+    """Each example's positions up to and including its query. An encoder reads later ones too."""
+    if not all(layer.geometry.causal for layer in model.attention_layers()):
+        return ~model.signature.is_padding(examples.tokens)
     return jnp.arange(examples.tokens.shape[1])[None] <= examples.query_positions()[:, None]
+
+
+def visible_keys(
+    model: Model, layers: Sequence[Attention], batch: Example, queries: Int[Array, " batch"]
+) -> Bool[Array, "batch layer 1 key"]:
+    """The keys that each layer sees from one position of each example."""
+    pairs = Pairs(queries[:, None, None], jnp.arange(batch.tokens.shape[1])[None, None])
+    is_padding = model.signature.is_padding(batch.tokens)
+    return jnp.stack([layer.visible(pairs, is_padding) for layer in layers], axis=1)
 
 
 def at_queries(

@@ -8,7 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -34,6 +34,7 @@ class QueryRow:
     rotated_keys: Float[Array, "batch length head feature"]
     keys: Float[Array, "batch token #slot head feature"]
     is_rotated: bool
+    is_padding: Bool[Array, "batch length"]
 
     @classmethod
     def in_each_layer(
@@ -46,6 +47,7 @@ class QueryRow:
         slots: int,
     ) -> list["QueryRow"]:
         rows, scale = [], None if batch.scale is None else jnp.asarray(batch.scale)
+        is_padding = model.signature.is_padding(batch.tokens)
         for layer, attention in enumerate(layers):
             key, rotated_key = f"layer_{layer}.key", f"layer_{layer}.rotated_key"
             if activations[key].shape[:2] != batch.tokens.shape[:2]:
@@ -56,7 +58,7 @@ class QueryRow:
                 keys = _edited_in_each_slot(keys, attention, edits, batch.tokens.shape[1])
             rotated_query = activations[f"layer_{layer}.rotated_query"][:, query]
             vectors = rotated_query, activations[rotated_key], keys
-            rows.append(cls(attention, query, scale, *vectors, is_rotated=bool(edits)))
+            rows.append(cls(attention, query, scale, *vectors, bool(edits), is_padding))
         return rows
 
     def slot_logits(
@@ -76,11 +78,11 @@ class QueryRow:
         self, features: Int[Array, " kept"] | slice
     ) -> tuple[Float[Array, "batch head key"], Float[Array, "batch head"]]:
         """The attention if heads had only these features, and its logits' standard deviation."""
-        count, query = self.keys.shape[1] + 1, self.rotated_query[:, None]
-        keys, pairs = self.rotated_keys[:, :count], self._pairs(count)
+        query, keys = self.rotated_query[:, None], self.rotated_keys[:, : self.keys.shape[1] + 1]
+        pairs = self._pairs(keys.shape[1])
         products = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], keys[..., features])
         logits = self.attention.logits(products, query, pairs)[:, :, 0]
-        visible = self.attention.visible(pairs)
+        visible = self.attention.visible(pairs, self.is_padding[:, : keys.shape[1]])
         return jax.nn.softmax(logits, where=visible), logits.std(axis=-1, where=visible)
 
     def _pairs(self, keys: int) -> Pairs:

@@ -71,22 +71,28 @@ class Spans:
     forward takes its partner's end, and one that moves back takes its partner's start.
 
     The blocks are cut off at `query`. It is traced where each example has a query of its own.
+    In an encoder they may `surround` it instead, and are then single slots, among them its own.
     """
 
     edges: tuple[int, ...]
     query: int | Int[Array, ""]
+    surround: bool = False
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
     @property
+    def _end(self) -> int | Int[Array, ""]:
+        return self.edges[-1] if self.surround else self.query
+
+    @property
     def _xp(self) -> Any:
-        """NumPy while the query is static, so that all that follows from it is a constant."""
-        return np if isinstance(self.query, int) else jnp
+        """NumPy while the end is static, so that all that follows from it is a constant."""
+        return np if isinstance(self._end, int) else jnp
 
     @property
     def bounds(self) -> Int[np.ndarray | Array, " edge"]:
-        return self._xp.minimum(np.array(self.edges), self.query)
+        return self._xp.minimum(np.array(self.edges), self._end)
 
     @property
     def sizes(self) -> Int[np.ndarray | Array, " block"]:
@@ -123,7 +129,7 @@ class Spans:
         """M for whole blocks. Mean attention needs the log-mean-exp of logits, not their mean."""
         xp = self._xp
         if xp is jnp:  # An encoding may give anything, even NaN, for a key after the query.
-            is_before = (self._tokens() < self.query)[:, None] & (self.sizes > 0)[None]
+            is_before = (self._tokens() < self._end)[:, None] & (self.sizes > 0)[None]
             moved = jnp.where(jnp.broadcast_to(is_before, moved.shape), moved, 0)
         if len(self) == moved.shape[-2]:
             return moved
@@ -142,5 +148,5 @@ class Spans:
 
     def _shares(self) -> Float[np.ndarray | Array, "token block"]:
         belongs = self.owners()[:, None] == np.arange(len(self))
-        counted = (self._tokens() < self.query)[:, None] & belongs
+        counted = (self._tokens() < self._end)[:, None] & belongs
         return (counted / self._xp.maximum(self.sizes, 1)[None]).astype(np.float32)
