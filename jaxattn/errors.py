@@ -45,12 +45,12 @@ def suggest(given: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 
 
-def extra(name: str) -> ModuleType:
-    """Import a module of the `pretrained` extra, or say how to install it."""
+def extra(name: str, group: str = "pretrained") -> ModuleType:
+    """Import a module of an optional `group` of dependencies, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
         raise InputError(
-            f"This needs {name}, from the `pretrained` extra. In a clone of jaxattn, run: "
-            "pip install '.[pretrained]'"
+            f"This needs {name}, from the `{group}` extra. In a clone of jaxattn, run: "
+            f"pip install '.[{group}]'"
         ) from None

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, Shaped
 
 ABSTAIN = -1
@@ -81,6 +82,14 @@ class Example:
         if self.mask is None:
             return jnp.full(len(self), last)
         return last - jnp.argmax(jnp.reshape(self.mask, (len(self), -1))[:, ::-1], axis=1)
+
+    def are_hard(self) -> Bool[Array, " batch"]:
+        """Return whether each example of a batch is one that no heuristic gets right."""
+        is_hard: Any = np.ones(len(self), bool)
+        for guess in self.heuristics.values():
+            is_wrong = (guess != self.answer) | (guess == ABSTAIN)
+            is_hard = is_hard & (is_wrong & self.mask).any(axis=1)
+        return is_hard
 
     def in_batches(self, function: Callable[[Self], _Result], size: int = 128) -> _Result:
         """Compute `function(self)` on a few examples at a time, to bound its memory.

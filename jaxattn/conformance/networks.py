@@ -24,6 +24,7 @@ from jaxattn.positions import Encoding
 from jaxattn.probes import Probe
 from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
+from jaxattn.tasks.checks import holds_answers
 from jaxattn.training.config import Config
 from jaxattn.training.family import Family
 
@@ -53,7 +54,7 @@ def architecture_problems(family: Family) -> Iterator[str]:
         yield "an example's logits depend on the rest of its batch. Never mix along the first axis"
     if not is_close(found["last_only"], logits[:, -batch.answer.shape[1] :]):
         yield "with `last`, its logits differ from those at the last positions without it"
-    if _holds_answers(task, batch) and not is_close(*found["before_cuts"]):
+    if holds_answers(task, batch) and not is_close(*found["before_cuts"]):
         yield (
             f"a position sees later tokens, and those of {task.name} give its answer away. Make "
             "the attention causal"
@@ -99,19 +100,6 @@ def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
 def _has_embedding(encoding: Encoding, geometry: Any) -> bool:
     params = encoding.init_embedding(seeded_key(0), geometry)
     return encoding.embed(params, jnp.arange(geometry.length), geometry) is not None
-
-
-def _holds_answers(task: Task, batch: Example) -> bool:
-    """Whether each answer but the last is the next input token, as in next-token prediction."""
-    answers, mask = batch.answer.shape[1], np.asarray(batch.mask)
-    is_followed = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1] > 0  # By another answer.
-    counted = mask[:, :-1] & is_followed
-    if batch.answer.dtype.kind == "f" or not counted.any():
-        return False
-    following = batch.tokens.reshape(*batch.tokens.shape[:2], -1)[:, 1 - answers :]
-    answer_text = np.array(list(task.outputs))[batch.answer[:, :-1, None]]
-    is_given = (np.array(list(task.vocabulary))[following] == answer_text).any(axis=-1)
-    return bool(is_given[counted].all())
 
 
 def check_encoding(encoding: Encoding, task: Task | None = None) -> None:

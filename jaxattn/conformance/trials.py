@@ -12,6 +12,7 @@ from jaxattn.model import Model, Transformer
 from jaxattn.randomness import seeded_key
 from jaxattn.settings import Component, nest, with_numbers
 from jaxattn.tasks import Index
+from jaxattn.training.batches import example_batch
 from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
 from jaxattn.training.family import Family
@@ -56,7 +57,8 @@ def on_a_model(family: Family, function: Callable[[Config, Model, Example], Any]
 
     def run(config: Config) -> Any:
         model = Model(config.model, family.signature, nest(jax.tree.map(jax.numpy.asarray, params)))
-        return function(config, model, config.task.batch(seeded_key(0), 8))
+        batch = example_batch(config.task, seeded_key(0), 8)
+        return function(config, model, jax.tree.map(jax.numpy.asarray, batch))
 
     return as_in_training(family.config, run)
 

@@ -11,10 +11,11 @@ import jax
 import numpy as np
 
 from jaxattn.errors import InputError, extra
+from jaxattn.hub import ModelFiles
 from jaxattn.model import Model, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
-from jaxattn.pretrained.files import ModelFiles, count_weights, read_tensors
+from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
 from jaxattn.training.memory import available_memory, require_memory
 

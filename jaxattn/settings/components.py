@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -19,19 +19,23 @@ from jaxattn.settings.base import Settings, sections
 
 @dataclass(frozen=True)
 class CodePolicy:
-    """How to find the class in `my_file:MyClass`.
+    """How to find what settings name: the class in `my_file:MyClass`, or a task's data.
 
     Attributes:
         may_import: Whether its file may be imported.
         folder: Where to look for the file first.
         trusted: Files that may be imported in any case, since the user has done so before.
         namesakes: The classes that one sweep has met so far under each name.
+        stored_data: For the settings of a run, reads its own copy of the data with a digest.
+        read_data: The data that has been read so far, so that members share it.
     """
 
     may_import: bool = True
     folder: Path | None = None
     trusted: tuple[Path, ...] = ()
     namesakes: dict[str, dict[type, Any]] | None = field(default=None, compare=False)
+    stored_data: Callable[[str], Any] | None = field(default=None, compare=False)
+    read_data: dict[Hashable, Any] = field(default_factory=dict, compare=False)
 
 
 _definition_order = itertools.count()

@@ -24,8 +24,9 @@ def read_text(path: Path, most_bytes: int) -> str:
     """A file in UTF-8 or UTF-16, with or without a BOM."""
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
+            size = path.stat().st_size  # It is 0 for a pipe.
+            content = b"" if size > most_bytes else file.read(most_bytes + 1)
+        if max(size, len(content)) > most_bytes:
             raise InputError(f"{path} is over {most_bytes:,} bytes. Is it the right file?")
         return content.decode(json.detect_encoding(content))
     except OSError as error:

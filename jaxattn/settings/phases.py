@@ -1,6 +1,8 @@
 """The thresholds that define phases. Training stores them and analysis applies them."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 
 from jaxattn.settings.base import Settings
 
@@ -13,10 +15,18 @@ class PhaseRules(Settings):
     """The thresholds that divide a member's training into phases.
 
     Attributes:
-        systematic: A member is `systematic` from this accuracy on the examples that no heuristic
-            gets right.
+        systematic: A member is `systematic` from this accuracy, on all examples and on those that
+            no heuristic gets right.
         by: The stratum, such as `depth`, at whose worst level that accuracy is taken. `auto` is the
             task's own measure of difficulty, and `null` pools all levels.
+        metric: The recorded result that decides, such as `token_accuracy` or `loss`. `auto` is the
+            task's own, which is `accuracy` except for text.
+        above: A member is `systematic` once that result is at least this. A result with axes,
+            such as `induction`, needs one such entry. For an accuracy, the default is `systematic`.
+        below: The same for a result that falls. For the loss, the default is the best baseline's.
+        memorised: A member has `memorised` if its training accuracy reaches `systematic`, and its
+            held-out accuracy is at least this much lower.
+        adopt_shortcuts: Whether the rules that `jaxattn shortcuts` finds count as heuristics.
         heuristic: A member follows a heuristic if it gives this share of that heuristic's wrong
             answers.
         chance_margin: A member is at `chance` up to this much accuracy above the task's chance
@@ -32,3 +42,14 @@ class PhaseRules(Settings):
     chance_margin: float = Field(default=0.1, ge=0, le=1)
     hold: int = Field(default=3, ge=1)
     purity: float = Field(default=0.1, gt=0, lt=0.5)
+    metric: str = AUTO
+    above: float | None = None
+    below: float | None = None
+    memorised: float = Field(default=0.2, gt=0, le=1)
+    adopt_shortcuts: bool = False
+
+    @model_validator(mode="after")
+    def _one_threshold(self) -> Self:
+        if self.above is not None and self.below is not None:
+            raise ValueError("above and below are both set. Make one null.")
+        return self

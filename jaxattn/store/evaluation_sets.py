@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EvaluationSet(Sequence[str]):
-    """A sequence of examples as text. The attributes hold the same examples as arrays."""
+    """A sequence of examples as text. The attributes hold the same examples as arrays.
+
+    Attributes:
+        metric: The result that decides the task's phases by default.
+        baselines: What simple models get on these examples, as in `{"loss": {"bigram": 2.5}}`.
+        counts: Of a finite task, the numbers of `training` and `held_out` examples, and their
+            `overlap`: the held-out ones that also occur in training.
+        about: Of a finite task, a sentence on its data.
+    """
 
     text: list[str]
     chance: float
@@ -27,6 +35,10 @@ class EvaluationSet(Sequence[str]):
     scale: np.ndarray | None = None
     strata: dict[str, np.ndarray] = field(default_factory=dict)
     heuristics: dict[str, np.ndarray] = field(default_factory=dict)
+    metric: str = "accuracy"
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    about: str = ""
 
     def __len__(self) -> int:
         return len(self.text)
@@ -36,6 +48,16 @@ class EvaluationSet(Sequence[str]):
 
     def __repr__(self) -> str:
         return "\n".join([f"{len(self)} evaluation examples, such as:", *self.text[:5]])
+
+    def describe_data(self) -> str:
+        """Return how many examples a finite task has, and how many are on both sides."""
+        if not self.counts:
+            return ""
+        overlap = f"{self.counts['overlap']:,} of the {self.counts['held_out']:,} held-out examples"
+        if not self.counts["overlap"]:
+            return f"{self.about} No held-out example occurs in training."
+        apart = " Phases are judged without them." * ("seen_in_training" in self.heuristics)
+        return f"{self.about} {overlap} also occur in training, which flatters the results.{apart}"
 
     def as_batch(self) -> "Example":
         """Return the same examples as the batch that models and probes take."""
@@ -75,7 +97,8 @@ class EvaluationSet(Sequence[str]):
 
     def write(self, path: Path, source: Mapping[str, Any]) -> None:
         """`source` holds the settings that the examples were drawn under."""
-        index = {"text": self.text, "chance": self.chance, "source": source}
+        plain = "text", "chance", "metric", "baselines", "counts", "about"
+        index = {name: getattr(self, name) for name in plain} | {"source": source}
         with atomically(path) as scratch:
             write_arrays(scratch, index, self.arrays())
 

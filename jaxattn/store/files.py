@@ -81,11 +81,12 @@ def reading(path: Path, mend: str) -> Iterator[None]:
         raise StorageError(f"{path} is damaged ({_brief(error)}). {mend}") from error
 
 
-def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any], compress: bool = True) -> None:
     """An .npz file of plain arrays, with JSON that describes them under `index`."""
     described = np.frombuffer(json.dumps(index).encode(), np.uint8)
     with path.open("wb") as file:
-        np.savez_compressed(file, allow_pickle=False, index=described, **arrays)
+        save = np.savez_compressed if compress else np.savez
+        save(file, allow_pickle=False, index=described, **arrays)
 
 
 @contextmanager

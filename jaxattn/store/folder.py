@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxattn.data import Encoded, TaskData
 from jaxattn.errors import InputError, StorageError, suggest
 from jaxattn.paths import local_path
 from jaxattn.store.blocks import GroupFolder
-from jaxattn.store.files import atomically, reading, remove
+from jaxattn.store.files import atomically, open_arrays, reading, remove, write_arrays
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
 from jaxattn.store.migrations import upgraded
 
@@ -39,6 +40,25 @@ class RunFolder:
 
     def phases_path(self, member: int) -> Path:
         return self.path / "phases" / f"{member}.json"
+
+    def data_path(self, digest: str) -> Path:
+        if not digest.isalnum():
+            raise StorageError(f"{self._manifest} is damaged: {digest!r:.40} is no digest. {_MEND}")
+        return self.path / "data" / f"{digest}.npz"
+
+    def read_data(self, digest: str) -> Encoded:
+        """The run's own copy of a task's data."""
+        path, mend = self.data_path(digest), "Delete it, and repeat the command that made the run."
+        with reading(path, mend), open_arrays(path) as (index, arrays):
+            encoded = Encoded({name: arrays[name] for name in arrays if name != "index"}, index)
+            if encoded.digest() != digest:
+                raise ValueError("it is not the data that its name says")
+        return encoded
+
+    def write_data(self, data: TaskData) -> None:
+        if not (path := self.data_path(data.digest)).exists():
+            with atomically(path) as scratch:  # Compressing would take longer than reading did.
+                write_arrays(scratch, data.encoded.index, data.encoded.arrays, compress=False)
 
     def groups_with_blocks(self) -> list[int]:
         names = (path.name for path in self.path.glob("groups/*"))

@@ -33,7 +33,13 @@ class Member(_Record):
     def examples_source(self) -> dict[str, Any]:
         """The settings that decide its evaluation set."""
         evaluate = {key: self.settings["evaluate"][key] for key in ("examples", "seed")}
-        return {"task": self.settings["task"], "evaluate": evaluate}
+        return {"task": without_paths(self.settings["task"]), "evaluate": evaluate}
+
+
+def without_paths(task: dict[str, Any]) -> dict[str, Any]:
+    """A task's data is known by its digest, so the file that it came from may move."""
+    paths = ("path", "held_out_path") if "data" in task and "held_out_path" in task else ()
+    return {key: value for key, value in task.items() if key not in paths}
 
 
 class GroupRecord(_Record):

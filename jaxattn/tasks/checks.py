@@ -90,15 +90,24 @@ def check_examples(task: Task, examples: Example, held_out: bool = True) -> None
 
 def check_heuristics(task: Task, examples: Example) -> None:
     """Require some examples that no heuristic gets right, since phases are judged on those."""
-    is_ignored = ~np.asarray(examples.mask)
-    is_solved_by = [
-        ((one == examples.answer) | is_ignored).all(axis=1) for one in examples.heuristics.values()
-    ]
-    if np.any(is_solved_by, axis=0).all():
+    if not examples.are_hard().any():
         raise InputError(
             f"Task {task.name}: its heuristics get every example right, so no model can be told "
             "from them. Make the task harder, or drop a heuristic."
         )
+
+
+def holds_answers(task: Task, batch: Example) -> bool:
+    """Whether each answer but the last is the next input token, as in next-token prediction."""
+    answers, mask = batch.answer.shape[1], np.asarray(batch.mask)
+    is_followed = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1] > 0  # By another answer.
+    counted = mask[:, :-1] & is_followed
+    if batch.answer.dtype.kind == "f" or not counted.any():
+        return False
+    following = batch.tokens.reshape(*batch.tokens.shape[:2], -1)[:, 1 - answers :]
+    places = {text: output for output, text in enumerate(task.outputs)}
+    as_output = np.array([places.get(text, ABSTAIN) for text in task.vocabulary])
+    return bool((as_output[following] == batch.answer[:, :-1, None]).any(axis=-1)[counted].all())
 
 
 def _example_problems(task: Task, examples: Example) -> Iterator[str]:

@@ -106,6 +106,31 @@ class Task(Component):
         return next((name for name in ("depth", "hops", "scale") if name in self.strata), None)
 
     @property
+    def phase_metric(self) -> str | None:
+        """The recorded result that decides the phases, unless `phases.metric` names another.
+
+        None, the default, stands for `accuracy`, or for `token_accuracy` if the examples ask for
+        the next token at every position.
+        """
+        return None
+
+    @property
+    def padding_token(self) -> int | None:
+        """The token that pads shorter examples, if one does. An encoder does not attend to it."""
+        return None
+
+    def baseline_results(self, examples: Example) -> dict[str, dict[str, float]]:
+        """Say what simple models get, to be shown beside the trained ones.
+
+        Args:
+            examples: The evaluation set, held in NumPy arrays.
+
+        Returns:
+            For each result, each baseline's figure, as in `{"loss": {"bigram": 2.5}}`.
+        """
+        return {}
+
+    @property
     def relation(self) -> Relation | None:
         """The label of each pair of positions that the `IPE` encoding uses, if the task has one."""
         return None

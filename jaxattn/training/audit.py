@@ -4,7 +4,6 @@ Own code is judged by what it computes and not by its text. So a new comment pas
 a file that it imports does not.
 """
 
-import re
 from collections.abc import Collection, Iterator
 from itertools import pairwise, takewhile
 from typing import Any
@@ -14,14 +13,13 @@ import numpy as np
 from jaxattn.errors import ChangedCodeError, InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Probe
+from jaxattn.probes.behaviour import is_added_later
 from jaxattn.settings import is_users, users_classes
 from jaxattn.store import Block, Table
 from jaxattn.training.group import Group
 from jaxattn.training.recomputing import first_state, opens_alike
 
 _BEHAVIOUR = ("loss", "accuracy")
-# Results that version 0.1.0 did not record, though its probes were the same.
-_ADDED_LATER = re.compile(r"hard_accuracy_by_.*|.*_shuffled|clearance")
 # Room for another device's rounding, which may also turn the odd answer.
 _RELATIVE, _ABSOLUTE, _TURNED = 1e-3, 1e-4, 0.01
 
@@ -82,7 +80,7 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
                 yield f"training gives other weights from step {stretch.log.steps[0]}"
     probes = group.family.recorded_probes
     given = group.measurer(probes).result_shapes()
-    names = _recorded_names(group) | {name for name in given if not _ADDED_LATER.fullmatch(name)}
+    names = _recorded_names(group) | {name for name in given if not is_added_later(name)}
     for name in _changed_results(group, probes, names, examples, device):
         yield f"'{name}' is not measured as it was recorded"
 

@@ -12,7 +12,9 @@ from jaxattn.examples import Example
 from jaxattn.model import Signature
 from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.config import Config
+from jaxattn.training.epochs import rows_at
 
 # Separate streams, so that equal seeds do not give equal random numbers.
 INIT, TRAIN, EVALUATE, DROPOUT = range(4)
@@ -22,23 +24,43 @@ def stream_key(stream: int, seed: Any) -> Array:
     return jax.random.fold_in(seeded_key(seed), stream)
 
 
+def example_batch(task: Task, key: Array, size: int, held_out: bool = False) -> Example:
+    """Up to `size` examples. A finite task's are taken on the host, so its data stays there."""
+    if isinstance(task, FiniteTask):
+        return task.subset(size, held_out=held_out)
+    return task.batch(key, size, held_out=held_out)
+
+
 def signature_of(task: Task) -> Signature:
     trained, held_out = (
-        jax.eval_shape(partial(task.batch, size=1, held_out=held_out), jax.random.key(0)).tokens
-        for held_out in (False, True)
+        jax.eval_shape(partial(example_batch, task, size=1, held_out=side), jax.random.key(0))
+        for side in (False, True)
     )
-    sizes = len(task.vocabulary), len(task.outputs)
-    return Signature(*sizes, trained.shape[1:], task.relation, held_out.shape[1])
+    sizes = len(task.vocabulary), len(task.outputs), trained.tokens.shape[1:]
+    return Signature(*sizes, task.relation, held_out.tokens.shape[1], task.padding_token)
 
 
-def training_batch(config: Config, step: Int[Array, ""]) -> Example:
-    """The batch of the update that leads to `step`: a pure function of the data seed and step."""
-    task, size = config.task, config.train.batch
+def training_data(task: Task) -> Any:
+    """The arrays that the compiled step takes as an argument. An endless task has none."""
+    return task.side(held_out=False) if isinstance(task, FiniteTask) else None
+
+
+def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Example:
+    """The batch of the update that leads to `step`: a pure function of the data seed and step.
+
+    Without `data`, a finite task's own arrays are compiled in.
+    """
+    task, size, step = config.task, config.batch_size, 1 if config.train.fixed_batch else step
+    if isinstance(task, FiniteTask):
+        data = jax.tree.map(jnp.asarray, training_data(task)) if data is None else data
+        count, key = task.count(held_out=False), stream_key(TRAIN, config.data_seed)
+        is_whole = config.train.batch == "all"
+        return task.take(data, jnp.arange(count) if is_whole else rows_at(key, step, size, count))
 
     def draw(seed: Array, step: Array) -> Example:
         return task.batch(jax.random.fold_in(stream_key(TRAIN, seed), step), size)
 
-    return _once_for_equal_seeds(draw)(config.data_seed, 1 if config.train.fixed_batch else step)
+    return _once_for_equal_seeds(draw)(config.data_seed, step)
 
 
 def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
@@ -62,5 +84,9 @@ def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
 
 
 def evaluation_batch(config: Config) -> Example:
+    if isinstance(config.task, FiniteTask):
+        return config.task.subset(
+            config.evaluate.examples, held_out=True, seed=config.evaluate.seed
+        )
     key = stream_key(EVALUATE, config.evaluate.seed)
     return config.task.batch(key, config.evaluate.examples, held_out=True)

@@ -10,6 +10,7 @@ import psutil
 from rich.filesize import decimal
 
 from jaxattn.errors import InputError
+from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.compiling import Compiled, size_in_bytes
 from jaxattn.training.group import Group
 from jaxattn.training.memory import available_memory, require_memory
@@ -29,7 +30,9 @@ def disk_bytes(groups: Sequence[Group], every: int | None = None, todo: bool = F
         group.config.evaluation_key(): math.prod(group.family.example_shapes.tokens.shape)
         for group in groups
     }
-    return total + (0 if todo else _EXAMPLE_BYTES * sum(sets.values()))
+    own = {group.config.task.data for group in groups if isinstance(group.config.task, OwnData)}
+    copies = sum(size_in_bytes(data.encoded.arrays) for data in own)
+    return total + (0 if todo else _EXAMPLE_BYTES * sum(sets.values()) + copies)
 
 
 def _group_bytes(group: Group, every: int | None, todo: bool) -> int:

@@ -16,6 +16,7 @@ from jaxattn.settings import HostOnly, Settings, Static, Traced, tracing
 from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.tasks import Task
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 from jaxattn.training.penalties import Penalty
 from jaxattn.training.schedules import Schedule, WarmupThenDecay
@@ -34,7 +35,8 @@ class Training(Settings):
 
     Attributes:
         steps: The number of updates.
-        batch: The number of examples in each update.
+        batch: The number of examples in each update. A finite task is gone through by epochs, and
+            `all` is each of its training examples once.
         fixed_batch: Whether to train on the first batch at every step.
         learning_rate: The peak learning rate.
         optimizer: The optimiser.
@@ -55,7 +57,7 @@ class Training(Settings):
     """
 
     steps: HostOnly[Steps] = 1000
-    batch: PositiveInt = 64
+    batch: PositiveInt | Literal["all"] = 64
     fixed_batch: bool = False
     learning_rate: Traced[NonNegativeFloat] = 1e-3
     optimizer: Optimizer = AdamW()
@@ -82,11 +84,12 @@ class Training(Settings):
     def _settings_agree(self) -> Self:
         if len(set(self.terms)) < len(self.terms):
             raise ValueError("two penalties have one name in the log. Give each its own label.")
-        if self.batch % self.batch_shards:
+        if self.batch != "all" and self.batch % self.batch_shards:
             raise ValueError(
                 f"batch_shards ({self.batch_shards}) must divide batch ({self.batch})."
             )
-        is_plain = self.fixed_batch and self.clip_norm is None and not self.weight_decay
+        is_one_batch = self.fixed_batch or self.batch == "all"
+        is_plain = is_one_batch and self.clip_norm is None and not self.weight_decay
         if isinstance(self.optimizer, LBFGS) and not is_plain:
             raise ValueError(
                 "lbfgs searches along the exact gradient of one batch. Set "
@@ -98,9 +101,12 @@ class Training(Settings):
 
     def idle(self) -> dict[str, str]:
         of_decay = () if self.decays else ("decay_steps", "final_rate_ratio")
+        idle = {"fixed_batch": "batch=all"} if self.batch == "all" else {}
         if isinstance(self.schedule, Schedule):
-            return dict.fromkeys(("warmup_steps", *of_decay), f"schedule={self.schedule.name}")
-        return dict.fromkeys(of_decay, "schedule=constant")
+            return idle | dict.fromkeys(
+                ("warmup_steps", *of_decay), f"schedule={self.schedule.name}"
+            )
+        return idle | dict.fromkeys(of_decay, "schedule=constant")
 
     @property
     def decays(self) -> bool:
@@ -138,7 +144,8 @@ class Evaluation(EvaluationSchedule):
     """What is measured during training, on which examples, and at which steps.
 
     Attributes:
-        examples: The size of the evaluation set, which all members of a task share.
+        examples: The size of the evaluation set, which all members of a task share. A finite task
+            gives at most all of its held-out examples.
         seed: The seed that draws the evaluation set.
         probes: The probes to record, besides `accuracy`.
     """
@@ -183,6 +190,27 @@ class Config(Settings):
     data_seed: Traced[Seed | None] = None
     trained_lengths: tuple[PositiveInt, PositiveInt] | None = None
     sweep: Any = None
+
+    @property
+    def batch_size(self) -> int:
+        """The number of examples in each update."""
+        if self.train.batch != "all":
+            return self.train.batch
+        if not isinstance(self.task, FiniteTask):
+            raise InputError(
+                f"train.batch=all needs a finite set of examples, and the task {self.task.name} "
+                "draws new ones without end. Give a number, or list them in the task `dataset`."
+            )
+        if (count := self.task.count(held_out=False)) % self.train.batch_shards:
+            raise InputError(f"train.batch_shards must divide the {count} training examples.")
+        return count
+
+    @property
+    def evaluation_size(self) -> int:
+        """The number of examples in the evaluation set."""
+        if isinstance(self.task, FiniteTask):
+            return min(self.evaluate.examples, self.task.count(held_out=True))
+        return self.evaluate.examples
 
     def judged_by(self) -> str | None:
         """Return the stratum whose worst level decides the phases, or None if all are pooled."""

@@ -1,13 +1,18 @@
 """Drawing a family's evaluation set, and comparing it with the one that a run stored."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxattn.errors import ChangedCodeError
+from jaxattn.errors import ChangedCodeError, InputError
+from jaxattn.examples import Example
+from jaxattn.model import Transformer
 from jaxattn.store import EvaluationSet
-from jaxattn.tasks.checks import check_examples
+from jaxattn.tasks import Task
+from jaxattn.tasks.checks import check_examples, holds_answers
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.batches import evaluation_batch
 from jaxattn.training.compiling import Compiled
 from jaxattn.training.family import Family
@@ -15,15 +20,41 @@ from jaxattn.training.family import Family
 
 def draw_examples(family: Family, device: Any) -> EvaluationSet:
     def draw() -> EvaluationSet:
-        task = family.config.task
-        batch = jax.device_get(Compiled(lambda: evaluation_batch(family.config))(device))
+        task, take = family.config.task, partial(evaluation_batch, family.config)
+        batch = take() if isinstance(task, FiniteTask) else jax.device_get(Compiled(take)(device))
         check_examples(task, batch)
         text = [task.describe(batch[index]) for index in range(len(batch))]
         guessing = np.mean(float(len(task.outputs)) ** -batch.mask.sum(axis=1))
         chance = guessing if task.chance is None else task.chance
-        return EvaluationSet(text, float(chance), **vars(batch))
+        examples = EvaluationSet(text, float(chance), **vars(batch), **_facts(task, batch))
+        require_no_leak(family, examples)
+        return examples
 
     return family.once("evaluation set", draw)
+
+
+def _facts(task: Task, batch: Example) -> dict[str, Any]:
+    """What judging and showing the results needs to know of the task, so as to do without it."""
+    is_language = batch.answer.shape == batch.tokens.shape and np.asarray(batch.mask)[:, 0].all()
+    usual = "token_accuracy" if is_language and holds_answers(task, batch) else "accuracy"
+    facts = {"metric": task.phase_metric or usual, "baselines": task.baseline_results(batch)}
+    if isinstance(task, FiniteTask):
+        counts = {"training": task.count(False), "held_out": task.count(True)}
+        return facts | {
+            "counts": counts | {"overlap": task.overlap()},
+            "about": task.describe_data(),
+        }
+    return facts
+
+
+def require_no_leak(family: Family, examples: EvaluationSet) -> None:
+    task, model = family.config.task, family.config.model
+    is_encoder = isinstance(model, Transformer) and not model.causal
+    if is_encoder and holds_answers(task, examples.as_batch()):
+        raise InputError(
+            f"model.causal=false lets a position see the next token, which in the task {task.name} "
+            "is its answer. Keep the model causal, or ask for one label (task.answers=labels)."
+        )
 
 
 def redraw_examples(

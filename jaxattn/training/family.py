@@ -14,9 +14,10 @@ from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.model.kernels import CpuKernels, Kernels
 from jaxattn.probes import Accuracy, Labelled, Probe
+from jaxattn.probes.behaviour import is_added_later
 from jaxattn.settings import differences, nest, users_classes, with_numbers
 from jaxattn.training import step
-from jaxattn.training.batches import evaluation_batch, signature_of
+from jaxattn.training.batches import evaluation_batch, signature_of, training_data
 from jaxattn.training.compiling import (
     Compiled,
     Effort,
@@ -26,7 +27,7 @@ from jaxattn.training.compiling import (
     size_in_bytes,
 )
 from jaxattn.training.config import Config
-from jaxattn.training.devices import span_of
+from jaxattn.training.devices import sharding_at, span_of
 
 _SMALL_MODEL_BYTES = 4 * 2**20
 _STRETCH_BYTES, _STRETCH_STEPS = 8 * 2**20, 128
@@ -53,6 +54,11 @@ class Family:
     def example_shapes(self) -> Example:
         return shapes_of(lambda: evaluation_batch(self.config))
 
+    @cached_property
+    def data_shapes(self) -> Any:
+        data = training_data(self.config.task)
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), data)
+
     def kernels(self, training: bool = False) -> Kernels:
         """Probes always compute in float32."""
         precision = self.config.train.precision if training else "float32"
@@ -74,14 +80,22 @@ class Family:
         return self._compiled("restart", size, step.fresh_opt_state, (self.state.params,))
 
     def advancer(self, size: int) -> Compiled:
-        """From (numbers, state, start, count) to the later state, and each step's results."""
+        """From (numbers, state, start, count, data) to the later state, and each step's results."""
         span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
 
-        def advance(config: Config, *arguments: Any) -> Any:
-            take_step = partial(step.update, config, self.signature, kernels, span)
-            return step.advance(take_step, config, self.capacity(size), *arguments)
+        def advance(config: Config, state: Any, start: Any, count: Any, data: Any) -> Any:
+            take_step = partial(step.update, config, self.signature, kernels, span, data=data)
+            return step.advance(take_step, config, self.capacity(size), state, start, count)
 
-        return self._compiled("advance", size, advance, (self.state, *np.zeros(2, "int32")), span)
+        shapes = self.state, *np.zeros(2, "int32"), self.data_shapes
+        return self._compiled("advance", size, advance, shapes, span)
+
+    def data_on(self, device: Any) -> Any:
+        """The task's training examples, which go to each device once."""
+        sharding = sharding_at(device, span_of(self.config.train.batch_shards))
+        return self.once(
+            sharding, lambda: jax.device_put(training_data(self.config.task), sharding)
+        )
 
     def measurer(self, size: int, probes: tuple[Probe, ...]) -> Compiled:
         """From (numbers, params, examples) to the probes' results."""
@@ -90,7 +104,8 @@ class Family:
             model = Model(config.model, self.signature, nest(params), kernels=self.kernels())
             results: dict[str, Labelled] = {}
             for found in (probe(model, config.task, examples) for probe in probes):
-                if repeated := results.keys() & found.keys():
+                # A user's probe may have had a name before a built-in result took it.
+                if repeated := {n for n in results.keys() & found.keys() if not is_added_later(n)}:
                     raise InputError(
                         f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always "
                         "recorded."

@@ -107,9 +107,10 @@ class Group:
         """Train from `state`, which is at step `start`, to step `end`."""
         numbers, state = self._pad((self.numbers, state))
         advance, capacity = self.family.advancer(self.size), self.family.capacity(self.size)
+        data = self.family.data_on(device)
         for at in range(start, end, capacity):
             count = min(capacity, end - at)
-            state, rows = advance(device, numbers, state, np.int32(at), np.int32(count))
+            state, rows = advance(device, numbers, state, np.int32(at), np.int32(count), data)
             yield self._stretch(np.arange(at + 1, at + count + 1), rows, state)
 
     def measurer(self, probes: tuple[Probe, ...] | None = None) -> Compiled:

@@ -10,6 +10,7 @@ import jax
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, with_numbers
 from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
+from jaxattn.store.manifest import without_paths
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families, Family
 from jaxattn.training.group import Parent
@@ -123,14 +124,16 @@ def _new_groups(
 
 def _identity(settings: dict[str, Any], parent: Any) -> Flat:
     """What must stay the same for a stored step to stay true."""
-    return flatten(settings) | {"parent": parent, "phases.by": None}
+    return flatten(settings | {"task": without_paths(settings["task"])}) | {
+        "parent": parent,
+        "phases.by": None,
+    }
 
 
 def _stored_identity(member: Member) -> Flat:
     try:
-        settings = (
-            validate(Config, member.settings, CodePolicy(may_import=False)).filled().to_dict()
-        )
+        policy = CodePolicy(may_import=False, stored_data=str)  # Only the data's digest matters.
+        settings = validate(Config, member.settings, policy).filled().to_dict()
     except InputError:  # It names code that the new settings do not, so it will not match anyway.
         settings = member.settings
     return _identity(settings, member.parent)
@@ -165,6 +168,12 @@ def _match(stored: Manifest, requested: Sequence[Requested]) -> list[Requested]:
 
 def _refusal(stored: Manifest, number: int, identity: Flat, asked: Sequence[Flat]) -> InputError:
     changes = min((differences(identity, other) for other in asked), key=len)
+    if set(changes) == {"task.data"}:
+        path = stored.members[number].settings["task"].get("path")
+        return InputError(
+            f"The data has changed since this run was stored from {path or 'arrays'}. Restore it, "
+            "or train in another folder. The run has its own copy, so it still replays and forks."
+        )
     if changes.get("data_seed") == changes.get("seed"):
         changes.pop("data_seed", None)
     if set(changes) == {"train.steps", "train.decay_steps"}:

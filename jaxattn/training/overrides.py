@@ -19,6 +19,7 @@ from jaxattn.model import Model
 from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Accuracy, Probe
 from jaxattn.settings import CodePolicy, Overlay, differences, expand, flatten, host_only_keys, nest
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
 from jaxattn.training.compiling import Memo, pinned_numerics
@@ -61,6 +62,19 @@ def inherited_lengths(trained: Config, changed: Config, given: set[str]) -> dict
     with pinned_numerics():
         old, new = (signature_of(config.task).lengths for config in (trained, changed))
     return {} if old == new else {"trained_lengths": old}
+
+
+def warn_of_trained_examples(trained: Config, changed: Config) -> None:
+    """Under another split or file, examples that were trained on may pass for held-out ones."""
+    old, new = trained.task, changed.task
+    if old != new and isinstance(old, FiniteTask) and isinstance(new, FiniteTask):
+        examples = evaluation_batch(changed)
+        if count := int(np.sum(old.are_trained_on(examples) & ~new.are_trained_on(examples))):
+            warnings.warn(
+                f"{count:,} of the {len(examples):,} examples that are now held out were trained "
+                "on before, so results on them flatter the model.",
+                stacklevel=2,
+            )
 
 
 def replay_uses(probes: Sequence[Probe]) -> list[Use]:
@@ -155,4 +169,4 @@ def _rates(config: Config, first_step: int) -> bytes:
 def _update(config: Config) -> Any:
     family = Family(config)
     update = partial(step.update, family.config, family.signature, Kernels(config.train.precision))
-    return _lowered(partial(update, 1), family.state, np.int32(1))
+    return _lowered(partial(update, 1), family.state, np.int32(1), family.data_shapes)

@@ -6,8 +6,10 @@ Making one reads the folder, and neither writes nor compiles anything.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from jaxattn.data import TaskData
 from jaxattn.errors import InputError
 from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
+from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families
 from jaxattn.training.group import Group
@@ -42,6 +44,11 @@ class Plan:
     unfinished: list[Group]
     stored_sets: set[int]
     lacks_manifest: bool
+
+    @property
+    def data(self) -> set[TaskData]:
+        """The user's data that the members train on, of which the folder keeps a copy."""
+        return {config.task.data for config in self.configs if isinstance(config.task, OwnData)}
 
 
 def make_plan(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxattn.probes import Probe
 from jaxattn.settings import Settings, check_rounding, sections
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.config import Config
 
 
@@ -17,8 +18,22 @@ def check_settings(configs: Sequence[Config], is_fork: bool) -> None:
             warnings.warn(f"{name} starts after the last update, so never acts.", stacklevel=2)
     if not is_fork:
         warn_of_idle_settings(configs)
-    for evaluate in dict.fromkeys(config.evaluate for config in configs):
-        warn_of_few_examples(evaluate.probes, evaluate.examples)
+    for probes, size in dict.fromkeys(
+        (one.evaluate.probes, one.evaluation_size) for one in configs
+    ):
+        warn_of_few_examples(probes, size)
+    for config in configs:
+        _check_batches(config)
+
+
+def _check_batches(config: Config) -> None:
+    size, task = config.batch_size, config.task
+    if isinstance(task, FiniteTask) and config.train.fixed_batch and size < task.count(False):
+        warnings.warn(
+            f"train.fixed_batch trains on only {size} of the {task.count(False):,} training "
+            "examples. For all of them, set train.batch=all.",
+            stacklevel=2,
+        )
 
 
 def warn_of_idle_settings(members: Sequence[Settings]) -> None:

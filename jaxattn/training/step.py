@@ -31,12 +31,13 @@ def update(
     span: int,
     state: State,
     step: Int[Array, ""],
+    data: Any = None,
 ) -> tuple[State, dict[str, Array]]:
     """The state at `step` from the one before, and that update's log.
 
     Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
     """
-    train, batch = config.train, training_batch(config, step)
+    train, batch = config.train, training_batch(config, step, data)
     params = unflatten_dict(state.params, sep=".")
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
     model = Model(config.model, signature, params, (), dropout_key, kernels)

@@ -1,0 +1,119 @@
+"""Next-token prediction on the user's own text."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+from pydantic import Field
+
+from jaxattn.data import Encoded, statistics
+from jaxattn.data.corpus import read_corpus
+from jaxattn.data.tokenizing import Tokenizer
+from jaxattn.errors import InputError
+from jaxattn.examples import ABSTAIN, Example
+from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.own_data import Locate, OwnData
+
+
+class Text(OwnData, FiniteTask):
+    """Predict each next token of a text file, which is cut into windows of one length.
+
+    The vocabulary is the tokens that occur. The loss and token accuracy of a unigram and a bigram
+    model are given as baselines. The tokens are stored with the run.
+
+    Attributes:
+        tokenizer: `characters`, `words`, or a Hugging Face tokenizer by its name, folder or file.
+        length: The number of tokens in a window. Windows do not overlap.
+        train_share: The share of the text, from its start, that is trained on. Its end is held out.
+    """
+
+    name = "text"
+    tokenizer: str = "characters"
+    length: int = Field(default=64, ge=3, le=16_384)
+    train_share: float = Field(default=0.9, gt=0, lt=1)
+
+    reading_keys = ("path", "held_out_path", "tokenizer")
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        """The tokens that occur in the text."""
+        return self.data.encoded.index["vocabulary"]
+
+    @property
+    def phase_metric(self) -> str:
+        """The loss, which must fall below the bigram model's."""
+        return "loss"
+
+    def idle(self) -> dict[str, str]:
+        return {"train_share": "held_out_path"} if self.held_out_path else {}
+
+    def side(self, held_out: bool) -> Int[np.ndarray, " token"]:
+        arrays = self.data.encoded.arrays
+        cut = round(self.train_share * len(arrays["text"]))
+        sides = np.split(arrays["text"], [cut])
+        if "held_out" in arrays:
+            sides = [arrays["text"], arrays["held_out"]]
+        if min(map(len, sides)) <= 2 * self.length:
+            raise InputError(
+                f"{self.path} gives {len(sides[0]):,} tokens to train on and {len(sides[1]):,} to "
+                f"hold out, and each needs two windows of {self.length}. Lower task.length, or "
+                "give more text."
+            )
+        return sides[held_out]
+
+    def count(self, held_out: bool) -> int:
+        return (len(self.side(held_out)) - 1) // self.length
+
+    def take(
+        self, side: Int[Array | np.ndarray, " token"], rows: Int[Array | np.ndarray, "*batch"]
+    ) -> Example:
+        offsets = np.arange(self.length + 1).reshape(*[1] * rows.ndim, -1)
+        window = side[rows[..., None] * self.length + offsets].astype("int32")
+        return Example(window[..., :-1], window[..., 1:], window[..., 1:] >= 0)
+
+    def are_trained_on(self, examples: Example) -> Bool[np.ndarray, " batch"]:
+        return statistics.occur_in(np.asarray(examples.tokens), self.side(False))
+
+    def overlap(self) -> int:
+        def count() -> int:
+            windows = self.side(True)[: self.count(True) * self.length].reshape(-1, self.length)
+            return int(statistics.occur_in(windows, self.side(False)).sum())
+
+        return self.data.derived(("overlap", self.train_share, self.length), count)
+
+    def baseline_results(self, examples: Example) -> dict[str, dict[str, float]]:
+        """Return what a unigram and a bigram model of the training text get on the `examples`."""
+        counts = self.data.derived(
+            ("pairs", self.train_share),
+            lambda: statistics.count_pairs(self.side(False), len(self.vocabulary)),
+        )
+        return statistics.ngram_baselines(
+            counts, *map(np.asarray, (examples.tokens, examples.answer))
+        )
+
+    def describe_data(self) -> str:
+        return (
+            f"{self.count(False):,} training and {self.count(True):,} held-out windows of "
+            f"{self.length} tokens. They are {self._tokenizer().unit}, of "
+            f"{len(self.vocabulary):,} kinds."
+        )
+
+    def describe(self, example: Example) -> str:
+        parts = ([self.vocabulary[i] for i in ids] for ids in (example.tokens, example.answer[-1:]))
+        return " -> ".join(map(self._tokenizer().join, parts))
+
+    def parse(self, text: str) -> Example:
+        """Read `text` as the file was read. The model then predicts the token after it."""
+        return Example(
+            jnp.array(self._tokenizer().ids(text, self.vocabulary)), jnp.array([ABSTAIN])
+        )
+
+    def _tokenizer(self) -> Tokenizer:
+        definition = self.data.encoded.index["tokenizer"]
+        return self.data.derived("tokenizer", lambda: Tokenizer(definition))
+
+    def _read(self, locate: Locate) -> Encoded:
+        names = {"text": self.path, "held_out": self.held_out_path}
+        paths = {side: locate(name) for side, name in names.items() if name is not None}
+        return read_corpus(paths, Tokenizer.named(self.tokenizer, locate(self.tokenizer)))

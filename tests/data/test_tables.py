@@ -1,0 +1,127 @@
+"""Tables of text, as people save them."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxattn import InputError
+from jaxattn.tasks import Dataset
+
+ROWS = [(f"é {n} b" + " c" * (n % 3), "odd" if n % 2 else "even") for n in range(20)]
+CLEAN = "input,answer\n" + "".join(f"{text},{label}\n" for text, label in ROWS)
+LINES = "".join(json.dumps({"prompt": text, "label": label}) + "\n" for text, label in ROWS)
+
+
+def read(folder, content, name="table.csv", **settings):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Dataset(path=path, **settings)
+
+
+def described(task, sides=(False, True)):
+    batches = (task.take(task.side(side), np.arange(task.count(side))) for side in sides)
+    return sorted(task.describe(batch[row]) for batch in batches for row in range(len(batch)))
+
+
+def test_each_row_comes_back_and_is_asked_at_its_last_token(tmp_path):
+    task = read(tmp_path, CLEAN)
+    assert described(task) == sorted(f"{text} -> {label}" for text, label in ROWS)
+    assert (task.count(False), task.count(True), task.outputs) == (16, 4, ["even", "odd"])
+    batch = task.subset(16, held_out=False)
+    lengths = (batch.tokens != task.padding_token).sum(axis=1)
+    np.testing.assert_array_equal(batch.query_positions(), lengths - 1)
+    assert set(lengths) == {3, 4, 5}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CLEAN.replace(",", ";")),
+        ("a.TSV", CLEAN.replace(",", "\t")),
+        ("a.csv", CLEAN.replace(",", " , ").replace("input", "Input").replace("answer", "LABEL")),
+        ("a.csv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.csv", CLEAN.replace("\n", "\r")),
+        ("a.csv", CLEAN.encode("utf-16")),
+        ("a.csv", "My data\n\n" + CLEAN.replace("\n", "\n,\n\n")),
+        ("a.csv", "sep=;\n" + CLEAN.replace(",", ";")),
+        ("a.csv", CLEAN.replace("é", "e\u0301").replace(" b", "\xa0b")),
+        ("a.csv", ",answer,input,\n" + "".join(f'0,{b},"{a}",\n' for a, b in ROWS)),
+        ("a.jsonl", LINES),
+        ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
+        ("a.ndjson", "\n".join(json.dumps({"X": a.split(), "Y": b}) for a, b in ROWS)),
+    ],
+    ids=lambda value: value if len(value) < 10 else "",
+)
+def test_a_file_as_people_save_it_is_the_same_data(name, content, tmp_path):
+    assert read(tmp_path, content, name).data == read(tmp_path, CLEAN).data
+    assert read(tmp_path, CLEAN.replace("odd", "even", 1)).data != read(tmp_path, CLEAN).data
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "no rows"),
+        ("a.csv", "input,answer\n", "no rows"),
+        ("a.csv", "a,b\n1,2\n", r"cannot find .* \['a', 'b'\].*task.input_column"),
+        ("a.csv", "text,prompt,label\na,b,c\n", "'text' and 'prompt' could each be the input"),
+        ("a.csv", CLEAN + "a, b,odd\n", "line 22: this row has 3 cells"),
+        ("a.csv", CLEAN + "a b\n", "line 22: this row has 1 cells"),
+        ("a.csv", CLEAN + "a b,\n", "line 22: the answer is empty"),
+        ("a.csv", CLEAN + '"a b,odd\n', "line 22.*quotes"),
+        ("a.csv", CLEAN + CLEAN, "line 22: the header is repeated"),
+        ("a.csv", CLEAN + "a " * 5000 + ",odd", "line 22: it has 5,000 tokens"),
+        ("a.csv", "input,answer,split\na,b,maybe\n", "line 2: the split is 'maybe'"),
+        ("a.csv", "input,answer,strata.n\na,b,1.5\n", "line 2: strata.n is '1.5'"),
+        ("a.jsonl", LINES + "{oops}", "line 21 is not a JSON object"),
+        ("a.jsonl", '{"input": {"a": 1}, "answer": 1}', "line 1: .* is not text"),
+        ("a.jsonl", '{"input": "a", "answer": NaN}', "line 1: nan is not text"),
+        ("a.xlsx", CLEAN, "Save a spreadsheet as CSV"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_an_ambiguous_file_or_a_bad_row_is_named(name, content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_columns_with_other_names_can_be_chosen(tmp_path):
+    content = CLEAN.replace("input,answer", "The sum,Parity")
+    task = read(tmp_path, content, input_column="the sum", answer_column="parity")
+    assert task.data == read(tmp_path, CLEAN).data
+
+
+def test_one_label_in_two_spellings_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="'Odd' and 'odd' count as two labels"):
+        read(tmp_path, CLEAN.replace("odd", "Odd", 1))
+
+
+@given(st.lists(st.text("abc", min_size=1, max_size=6), min_size=10, max_size=20, unique=True))
+def test_answers_of_any_length_are_predicted_in_turn(tmp_path_factory, words):
+    content = "input,answer\n" + "".join(f"{word},{word[::-1]}\n" for word in words)
+    task = read(tmp_path_factory.mktemp("rows"), content, answers="sequences")
+    assert described(task) == sorted(f"{word} -> {word[::-1]}" for word in words)
+    batch = task.subset(20, held_out=False)
+    for tokens, answer, mask in zip(batch.tokens, batch.answer, batch.mask, strict=True):
+        read_there = [task.vocabulary[token] for token in tokens[-len(mask) :][mask]]
+        assert read_there == ["⟨answer⟩", *(task.outputs[one] for one in answer[mask][:-1])]
+
+
+def test_a_split_is_given_by_a_column_or_a_second_file_or_is_seeded(tmp_path):
+    sides = ["Train"] * 15 + ["TEST"] * 5
+    marked = "".join(f"{a},{b},{side}\n" for (a, b), side in zip(ROWS, sides, strict=True))
+    by_column, lines = read(tmp_path, "input,answer,split\n" + marked), CLEAN.splitlines(True)
+    assert described(by_column, [True]) == sorted(f"{a} -> {b}" for a, b in ROWS[15:])
+    (second := tmp_path / "test.jsonl").write_text("".join(LINES.splitlines(True)[15:]))
+    assert read(tmp_path, "".join(lines[:16]), held_out_path=second).data == by_column.data
+    seeded = [described(read(tmp_path, CLEAN, split_seed=seed), [True]) for seed in (0, 0, 1)]
+    assert seeded[0] == seeded[1] != seeded[2]
+
+
+def test_rows_on_both_sides_are_counted_and_are_not_hard(tmp_path):
+    rows = [f"{a},{b},train" for a, b in ROWS[:15]] + [f"{a},{b},test" for a, b in ROWS[12:]]
+    task = read(tmp_path, "\n".join(["input,answer,split", *rows]))
+    assert task.overlap() == 3
+    assert task.side(True).are_hard().tolist() == [False] * 3 + [True] * 5
