@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxattn.analysis.datasets import as_dataset as as_dataset
     from jaxattn.analysis.datasets import save as save
     from jaxattn.analysis.timeline import Phase as Phase
+    from jaxattn.analysis.timeline import Shortcut as Shortcut
     from jaxattn.analysis.timeline import Timeline as Timeline
     from jaxattn.api.cluster import submit as submit
     from jaxattn.api.preparation import Estimate as Estimate
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "analysis.datasets": ["as_dataset", "save"],
-    "analysis.timeline": ["Phase", "Timeline"],
+    "analysis.timeline": ["Phase", "Shortcut", "Timeline"],
     "api.cluster": ["submit"],
     "api.preparation": ["Estimate"],
     "api.run": ["Run", "open_run"],

@@ -11,7 +11,7 @@ from jaxattn.analysis.caveats import (
     warn_of_twins,
 )
 from jaxattn.analysis.records import Records
-from jaxattn.analysis.timeline import Timeline, Timelines
+from jaxattn.analysis.timeline import Shortcut, Timeline, Timelines
 from jaxattn.errors import InputError
 from jaxattn.settings import validate
 from jaxattn.settings.phases import AUTO, PhaseRules
@@ -31,7 +31,12 @@ def timelines(
     """Stored timelines where they still hold, and else new ones, which a replayer may locate."""
 
     def rules_of(member: int) -> PhaseRules:
-        rules = validate(PhaseRules, records.rules(member).to_dict() | dict(thresholds))
+        # A stored threshold belongs to the stored metric.
+        is_new = thresholds.keys() & {"metric", "above", "below"}
+        stored = records.rules(member).to_dict() | dict.fromkeys(
+            ("above", "below") if is_new else ()
+        )
+        rules = validate(PhaseRules, stored | dict(thresholds))
         if rules.by != AUTO:
             return rules
         task = make_replayer().config(member).task
@@ -61,6 +66,22 @@ def timelines(
         found |= zip(missing, in_parallel(work, missing), strict=True)
     warn_of_small_levels(found.values())
     return Timelines(found[member] for member in members)
+
+
+def shortcuts(
+    replayer: "Replayer", members: Sequence[int], thresholds: Mapping[str, Any], exact: bool
+) -> list[Shortcut]:
+    from jaxattn.analysis.shortcuts import find_shortcuts
+    from jaxattn.training.workers import in_parallel
+
+    if idle := thresholds.keys() - {"heuristic", "hold"}:
+        raise InputError(f"{min(idle)} has no bearing on shortcuts. Only heuristic and hold do.")
+
+    def work(member: int, device: Any) -> list[Shortcut]:
+        rules = validate(PhaseRules, replayer.records.rules(member).to_dict() | dict(thresholds))
+        return find_shortcuts(replayer, member, rules, device, exact).shortcuts
+
+    return [shortcut for own in in_parallel(work, members) for shortcut in own]
 
 
 def transitions(records: Records, found: Sequence[Timeline], confidence: float) -> "xr.Dataset":

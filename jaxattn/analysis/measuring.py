@@ -13,7 +13,7 @@ from jaxattn.probes import Probe
 from jaxattn.settings import Settings, validate
 from jaxattn.store import Table
 from jaxattn.training.budget import plan_replay
-from jaxattn.training.evaluation import draw_examples, with_new_strata
+from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.group import Group
 from jaxattn.training.preflight import warn_of_few_examples, warn_of_idle_settings
 from jaxattn.training.progress import Reporter
@@ -52,6 +52,7 @@ class Subjects(NamedTuple):
             examples = with_new_strata(family, replayer.records.examples(members[0]), device)
         else:
             examples = draw_examples(family, device)
+        require_no_leak(family, examples)
         measured = replace(trained, members=members, configs=configs, family=family)
         return cls(trained, measured, examples.as_batch())
 
@@ -83,7 +84,7 @@ def replay(
     }
     configs = [replayer.changed(member, overrides) for member in members]
     warn_of_idle_settings(probes)
-    warn_of_few_examples(probes, min(config.evaluate.examples for config in configs))
+    warn_of_few_examples(probes, min(config.evaluation_size for config in configs))
 
     fair_share = -(-sum(map(len, at.values())) // len(worker_devices()))
     size = max(1, min(_STEPS_PER_JOB, fair_share))

@@ -1,6 +1,6 @@
 """Phases, defined by behaviour: labelling steps, and locating each boundary to the step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxattn.analysis.criteria import Criterion
 from jaxattn.analysis.segments import held_segments
 from jaxattn.analysis.timeline import Phase
 from jaxattn.settings.phases import PhaseRules
 
-CHANCE, TRANSITION, SYSTEMATIC, FIRST_HEURISTIC = range(4)
-_NAMES: Any = ("chance", "transition", "systematic", "heuristic")
+CHANCE, TRANSITION, SYSTEMATIC, MEMORISED, FIRST_HEURISTIC = range(5)
+_NAMES: Any = ("chance", "transition", "systematic", "memorised", "heuristic")
 _STEPS_PER_LOOK = 12
 _RESAMPLES = 200
 
@@ -23,6 +24,7 @@ class Verdict(NamedTuple):
 
     correct: Bool[np.ndarray, " example"]
     agrees: Bool[np.ndarray, "heuristic example"]
+    results: Mapping[str, np.ndarray] = {}  # All else that was measured.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Judge:
     chance: float
     hard: Bool[np.ndarray, "*level example"]
     conflicts: dict[str, Bool[np.ndarray, " example"]]
+    criterion: Criterion | None = None
 
     def labels(
         self, verdicts: Sequence[Verdict], weights: Float[np.ndarray, "sample example"]
@@ -43,13 +46,29 @@ class Judge:
             counted = weights * within
             return counted @ flags.T / np.maximum(counted.sum(axis=1, keepdims=True), 1)
 
+        def recorded(name: str) -> np.ndarray:
+            return np.array([verdict.results.get(name, np.nan) for verdict in verdicts])
+
         correct = np.stack([verdict.correct for verdict in verdicts])
         agrees = np.stack([verdict.agrees for verdict in verdicts], axis=1)
-        levels = [share(correct, level) for level in np.atleast_2d(self.hard)]
-        rules = {SYSTEMATIC: np.min(levels, axis=0) >= self.rules.systematic}
+        accuracy, hard = share(correct, True), np.atleast_2d(self.hard)
+        if self.criterion is None:
+            worst = np.min([accuracy, *(share(correct, level) for level in hard)], axis=0)
+            is_solved = worst >= self.rules.systematic
+            is_guessing = accuracy <= self.chance + self.rules.chance_margin
+            fit, held_out = recorded("train_accuracy"), share(correct, hard.any(axis=0))
+        else:
+            is_solved, is_guessing = (
+                np.broadcast_to([bound.holds(one.results) for one in verdicts], accuracy.shape)
+                for bound in (self.criterion.systematic, self.criterion.chance)
+            )
+            fit, held_out = recorded("train_token_accuracy"), recorded("token_accuracy")
+
+        rules = {SYSTEMATIC: is_solved}
         for index, conflict in enumerate(self.conflicts.values()):
             rules[FIRST_HEURISTIC + index] = share(agrees[index], conflict) >= self.rules.heuristic
-        rules[CHANCE] = share(correct, True) <= self.chance + self.rules.chance_margin
+        rules[MEMORISED] = (fit >= self.rules.systematic) & (held_out <= fit - self.rules.memorised)
+        rules[CHANCE] = is_guessing
         return np.select(list(rules.values()), list(rules), TRANSITION)
 
     def label(self, verdicts: Sequence[Verdict]) -> Int[np.ndarray, " step"]:
@@ -98,6 +117,10 @@ def find_phases(
             starts.append((TRANSITION, left))
         starts.append((new, start))
 
+    def has_interval(index: int) -> bool:
+        """Only verdicts on single held-out examples can be resampled."""
+        return index > 0 and judge.criterion is None and starts[index][0] != MEMORISED
+
     names, ends = list(judge.conflicts), [*(start for _, start in starts[1:]), end]
     return [
         Phase(
@@ -105,7 +128,9 @@ def find_phases(
             heuristic=names[label - FIRST_HEURISTIC] if label >= FIRST_HEURISTIC else None,
             start=start,
             end=ends[index],
-            start_interval=_interval(judge, seen, starts, ends, index) if index else None,
+            start_interval=_interval(judge, seen, starts, ends, index)
+            if has_interval(index)
+            else None,
         )
         for index, (label, start) in enumerate(starts)
     ]

@@ -101,21 +101,29 @@ class Records:
         return table.select(np.isin(table.steps, self.scheduled_steps(group)))
 
     def metrics(self, group: int) -> Table:
-        """The evaluations, without the verdict on each example."""
+        """The evaluations, with any baselines, and without the verdict on each example."""
         table = self.evaluations(
             group, ["agrees"] if self.manifest.earlier_releases else PER_EXAMPLE
         )
-        if "correct" not in table.values:
+        if not len(table.steps):
             return table
-        # Those releases did not record accuracy on hard examples by level, but it follows.
         examples = self.examples(self.manifest.groups[group].members[0])
         values, axes = dict(table.values), dict(table.axes)
-        correct, _ = values.pop("correct"), axes.pop("correct")
-        for name in examples.strata:
-            ((_, levels),) = axes[f"hard_accuracy_by_{name}"] = axes[f"accuracy_by_{name}"]
-            shares = shares_within(correct, examples.hard_by_level(name, levels))
-            is_diverged = np.isnan(table.values["accuracy"])[..., None]
-            values[f"hard_accuracy_by_{name}"] = np.where(is_diverged, np.nan, shares)
+        if "correct" in values:
+            # Those releases did not record these results, but they follow.
+            correct, _ = values.pop("correct"), axes.pop("correct")
+            for name in examples.strata:
+                ((_, levels),) = axes[f"hard_accuracy_by_{name}"] = axes[f"accuracy_by_{name}"]
+                shares = shares_within(correct, examples.hard_by_level(name, levels))
+                is_diverged = np.isnan(table.values["accuracy"])[..., None]
+                values[f"hard_accuracy_by_{name}"] = np.where(is_diverged, np.nan, shares)
+            if examples.mask.sum() == len(examples):
+                known = values.get("token_accuracy", values["accuracy"])
+                values["token_accuracy"] = np.where(np.isnan(known), values["accuracy"], known)
+        for name, figures in examples.baselines.items():
+            shape = *values["loss"].shape, len(figures)
+            values[f"baseline_{name}"] = np.broadcast_to(list(figures.values()), shape)
+            axes[f"baseline_{name}"] = [("baseline", list(figures))]
         return Table(table.steps, values, axes)
 
     def log(self, group: int) -> Table:

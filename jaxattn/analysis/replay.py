@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.records import Records, sources
@@ -33,7 +34,8 @@ class Replayer:
         families: Families | None = None,
         configs: Sequence[Config] = (),
     ) -> None:
-        self.records, self.policy, self.families = records, policy, families or Families()
+        self.records, self.families = records, families or Families()
+        self.policy = replace(policy, stored_data=cache(records.folder.read_data))
         self._configs = dict(enumerate(configs))
         self._lock = threading.Lock()  # Importing the user's file is not safe from two threads.
 
@@ -95,6 +97,7 @@ class Replayer:
         keys, uses = changes.keys_in(overrides), changes.replay_uses(probes)
         for member in {self.config(one).family(): one for one in members if keys}.values():
             trained, changed = self.config(member), self.changed(member, overrides)
+            changes.warn_of_trained_examples(trained, changed)
             changes.warn_of_no_effect(trained, changed, keys, uses, self.families.outcomes)
 
     def store(self, steps: Mapping[int, Sequence[int]]) -> None:

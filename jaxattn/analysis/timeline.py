@@ -17,19 +17,58 @@ class Phase(_Result):
     """A span of steps in which a member behaves in one way.
 
     Attributes:
-        name: `chance` while it guesses, `heuristic` while it follows a shortcut, `systematic` once
-            it solves the examples that no shortcut does, and `transition` between these.
+        name: `chance` while it guesses, `heuristic` while it follows a shortcut, `memorised` while
+            it fits only its training examples, `systematic` once it solves the examples that no
+            shortcut does, and `transition` between these.
         start: The first step of the phase.
         end: The step after its last.
         heuristic: In a `heuristic` phase, the name of the shortcut.
         start_interval: The 95% interval of `start`, over resamplings of the evaluation examples.
+            None where training accuracy or another metric decides it.
     """
 
-    name: Literal["chance", "heuristic", "transition", "systematic"]
+    name: Literal["chance", "heuristic", "transition", "systematic", "memorised"]
     start: int
     end: int
     heuristic: str | None = None
     start_interval: tuple[int, int] | None = None
+
+
+class Shortcut(_Result):
+    """A simple rule that explains a member's wrong answers over a span of steps.
+
+    Attributes:
+        member: The member's id.
+        rule: `constant` always gives one answer. `copy` answers with the token at `position`, and
+            `table` maps that token to an answer. `commonest` gives the input's commonest token.
+        position: Counted from 0, or if negative from the end, where -1 is the answering position.
+        part: Which part of that position it reads, if tokens have several.
+        answer: The answer of a `constant` rule.
+        start: The first evaluation at which the member follows the rule.
+        end: The next evaluation at which it does not, or the step after its last.
+        agreement: How often the member gives the rule's answer where that is wrong, as the median
+            over those evaluations.
+        agreement_shuffled: The same with the member's answers shuffled among those examples. For a
+            constant, which shuffling cannot change, it is that of a uniform guess.
+        accuracy: How often the rule is right on the evaluation examples.
+    """
+
+    member: int
+    rule: Literal["constant", "copy", "commonest", "table"]
+    position: int | None = None
+    part: int | None = None
+    answer: str | None = None
+    start: int
+    end: int
+    agreement: float
+    agreement_shuffled: float
+    accuracy: float
+
+    def describe(self) -> str:
+        """Return the rule in a few words, as in `copy position 0`."""
+        place = f"position {self.position}" + f", part {self.part}" * (self.part is not None)
+        words = {"constant": f"always {self.answer}", "commonest": "the commonest token"}
+        return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
 
 
 class PureHead(_Result):
@@ -87,6 +126,11 @@ class Timeline(_Result):
         learnt: For each stratum and value, the evaluation from which its accuracy stays at the
             `systematic` threshold or above.
         learnt_hard: The same on the examples that no heuristic gets right.
+        criterion: What `systematic` means, if another result than accuracy decides it.
+        last_results: The loss and the other recorded results at the last step, with any baselines.
+            Of a result with axes, it has the highest entry.
+        shortcuts: The rules that were found and counted as heuristics, under `adopt_shortcuts`.
+        data: For a finite task, how many examples it has, and how many are on both sides.
     """
 
     member: int
@@ -106,9 +150,15 @@ class Timeline(_Result):
     hard_examples: int | None = None
     hard_examples_by_level: dict[int, int] = {}
     last_scores: list[HeadScores] = []
+    criterion: str | None = None
+    last_results: dict[str, float] = {}
+    shortcuts: list[Shortcut] = []
+    data: str = ""
 
     def describe_rule(self) -> str:
         """Return a sentence that says what `systematic` means here, and what decided it."""
+        if self.criterion:
+            return f"Systematic means {self.criterion}."
         rule = f"Systematic means {100 * self.rules.systematic:g}% right where no shortcut works"
         if self.rules.by:
             counts = ", ".join(f"{n:,} at {at}" for at, n in self.hard_examples_by_level.items())

@@ -1,26 +1,33 @@
 """A member's timeline, from its recorded evaluations: phases, pure heads and learnt strata."""
 
+from __future__ import annotations
+
 import threading
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxattn.analysis.caveats import has_false_outcome
+from jaxattn.analysis.criteria import criterion_of
 from jaxattn.analysis.heads import last_scores, pure_heads
+from jaxattn.analysis.levels import hard_by_level, learnt_at
 from jaxattn.analysis.measuring import Subjects
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
-from jaxattn.analysis.records import Records, shares_within
-from jaxattn.analysis.replay import Replayer
-from jaxattn.analysis.segments import held_segments
+from jaxattn.analysis.recorded import last_results
+from jaxattn.analysis.shortcuts import Found, answers_at, find_shortcuts
 from jaxattn.analysis.timeline import Timeline
-from jaxattn.errors import InputError, MismatchError, suggest
+from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.training.workers import in_parallel
 
 if TYPE_CHECKING:
-    from jaxattn.store import EvaluationSet, Table
+    from jaxattn.analysis.records import Records
+    from jaxattn.analysis.replay import Replayer
+    from jaxattn.store import Table
     from jaxattn.training.progress import Reporter
 
 
@@ -55,24 +62,37 @@ def track(
     if not len(evaluations.steps):
         return Timeline(**known, outcome="pending")
 
+    last_step, examples = int(evaluations.steps[-1]), records.examples(member)
+    criterion = criterion_of(rules, examples, evaluations.values)
+    diverged_step = records.diverged_step(member)
+    end = last_step + 1 if diverged_step is None else diverged_step
+    evaluations = evaluations.select(evaluations.steps < end)
     subjects = Subjects.of(replayer, [member], {}, device) if replayer else None
+    adopted = _adopted(replayer, member, rules, device)
+    named = sorted(examples.heuristics)
+    examples = replace(examples, heuristics=examples.heuristics | adopted.guesses)
+
+    def verdicts(table: "Table") -> dict[int, Verdict]:
+        found = _verdicts(table)
+        if subjects and adopted.guesses:
+            guesses = np.stack(list(adopted.guesses.values()))
+            for step, said in zip(found, answers_at(subjects, device, list(found)), strict=True):
+                agrees = ((guesses == said) | ~examples.mask).all(axis=-1)
+                found[step] = found[step]._replace(agrees=np.vstack([found[step].agrees, agrees]))
+        return found
 
     def evaluate(steps: list[int]) -> dict[int, Verdict]:
         assert subjects
         # The probes of training, so that its compilation and its very bits are reused.
         probes = subjects.trained.family.recorded_probes
-        return _verdicts(subjects.measure(device, probes, steps, exact=True))
+        return verdicts(subjects.measure(device, probes, steps, exact=True))
 
-    last_step, examples = int(evaluations.steps[-1]), records.examples(member)
-    diverged_step = records.diverged_step(member)
-    end = last_step + 1 if diverged_step is None else diverged_step
-    evaluations = evaluations.select(evaluations.steps < end)
     hard, conflicts = conflict_sets(examples.as_batch())
-    by_level = _hard_by_level(examples, evaluations, rules.by)
+    by_level = {} if criterion else hard_by_level(examples, evaluations, rules.by)
     deciding = [level for level in by_level.values() if level.any()] or [np.asarray(hard)]
-    sets = {name: np.asarray(conflicts[name]) for name in sorted(conflicts)}
-    judge = Judge(rules, examples.chance, np.stack(deciding), sets)
-    recorded, located = _verdicts(evaluations), replayer is not None
+    sets = {name: np.asarray(conflicts[name]) for name in (*named, *adopted.guesses)}
+    judge = Judge(rules, examples.chance, np.stack(deciding), sets, criterion)
+    recorded, located = verdicts(evaluations), replayer is not None
     try:
         phases = find_phases(judge, recorded, end, evaluate if located else None)
     except MismatchError:  # The steps between evaluations were not stored, and differ here.
@@ -93,46 +113,34 @@ def track(
         located=located,
         pure_heads=list(pure_heads(evaluations, rules, end, transition)),
         last_scores=list(last_scores(evaluations)),
-        learnt={name: _learnt(evaluations, name, rules) for name in examples.strata},
-        learnt_hard={name: _learnt(evaluations, name, rules, examples) for name in examples.strata},
+        learnt={name: learnt_at(evaluations, name, rules) for name in examples.strata},
+        learnt_hard={
+            name: learnt_at(evaluations, name, rules, examples) for name in examples.strata
+        },
         hard_examples=int(hard.sum()),
         hard_examples_by_level={level: int(one.sum()) for level, one in by_level.items()},
+        criterion=criterion and criterion.description,
+        last_results={} if diverged_step is not None else last_results(evaluations, examples),
+        shortcuts=adopted.shortcuts,
+        data=examples.describe_data(),
     )
 
 
-def _hard_by_level(
-    examples: "EvaluationSet", evaluations: "Table", stratum: str | None
-) -> dict[int, np.ndarray]:
-    if stratum is None:
-        return {}
-    if stratum not in examples.strata:
-        raise InputError(
-            f"by: these examples have no stratum '{stratum}'. "
-            f"{suggest(stratum, [*examples.strata, 'null'])}"
+def _adopted(replayer: Replayer | None, member: int, rules: PhaseRules, device: Any) -> Found:
+    if rules.adopt_shortcuts and replayer is None:
+        warnings.warn(
+            "No shortcuts were adopted, since finding them runs the model. Let phases be located, "
+            "and trust the run's code if it has any.",
+            stacklevel=1,
         )
-    ((_, levels),) = evaluations.axes[f"accuracy_by_{stratum}"]
-    return dict(zip(levels, examples.hard_by_level(stratum, levels), strict=True))
+    if rules.adopt_shortcuts and replayer:
+        return find_shortcuts(replayer, member, rules, device)
+    return Found([], {})
 
 
 def _verdicts(table: "Table") -> dict[int, Verdict]:
     correct = table.values["correct"][:, 0]
     none = np.zeros((len(correct), 1, 0, correct.shape[1]), bool)
-    verdicts = map(Verdict, correct, table.values.get("agrees", none)[:, 0])
+    results = ({k: v[row, 0] for k, v in table.values.items()} for row in range(len(correct)))
+    verdicts = map(Verdict, correct, table.values.get("agrees", none)[:, 0], results)
     return dict(zip(table.steps.tolist(), verdicts, strict=True))
-
-
-def _learnt(
-    evaluations: "Table", stratum: str, rules: PhaseRules, hard_of: "EvaluationSet | None" = None
-) -> dict[int, int | None]:
-    """When each level is learnt: on all its examples, or on the hard ones of a set."""
-    name = f"accuracy_by_{stratum}"
-    ((_, levels),), accuracies = evaluations.axes[name], evaluations.values[name]
-    if hard_of is not None:
-        sets = hard_of.hard_by_level(stratum, levels)
-        accuracies = shares_within(evaluations.values["correct"], sets)
-    learnt: dict[int, int | None] = dict.fromkeys(levels)
-    for level, accuracy in zip(levels, accuracies[:, 0].T, strict=True):
-        labels = (accuracy >= rules.systematic).tolist()
-        for is_learnt, index in held_segments(labels, rules.hold, between=False)[-1:]:
-            learnt[level] = int(evaluations.steps[index]) if is_learnt else None
-    return learnt

@@ -91,6 +91,8 @@ def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
         # Without a manifest, nothing says which release or thresholds made the timelines.
         folder.remove_derived(m for m in everyone if plan.lacks_manifest or m not in begun)
     folder.write_manifest(manifest)
+    for data in plan.data:
+        folder.write_data(data)
     sources = {member.examples: member.examples_source for member in manifest.members}
     for index in prepared.examples.keys() - plan.stored_sets:
         prepared.examples[index].write(folder.examples_path(index), sources[index])

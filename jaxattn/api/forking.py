@@ -21,7 +21,13 @@ from jaxattn.training import audit
 from jaxattn.training.config import Config
 from jaxattn.training.group import Parent
 from jaxattn.training.grouping import Requested
-from jaxattn.training.overrides import fork_uses, inherited_lengths, keys_in, warn_of_no_effect
+from jaxattn.training.overrides import (
+    fork_uses,
+    inherited_lengths,
+    keys_in,
+    warn_of_no_effect,
+    warn_of_trained_examples,
+)
 from jaxattn.training.plan import Plan, make_plan
 from jaxattn.training.recomputing import parent_state
 from jaxattn.training.workers import in_parallel
@@ -123,6 +129,7 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
     trained = parent.config(member)
     old, new = parent.families.of(trained), parent.families.of(config)
     new.require_weights_of(old)
+    warn_of_trained_examples(trained, config)
     is_same_kind = config.train.optimizer.name == trained.train.optimizer.name
     if is_same_kind and not new.takes_opt_state_of(old):
         warnings.warn(

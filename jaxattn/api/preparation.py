@@ -1,5 +1,6 @@
 """Checking that a plan fits, compiling it, and auditing what is stored. Nothing is written."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
+from jaxattn.analysis.criteria import criterion_of
 from jaxattn.analysis.records import Records
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.settings import users_classes
@@ -60,6 +62,7 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
     )
     examples = _compile_and_draw(plan, reporter)
     memory, at_once = budget.plan_memory(plan.unfinished, worker_devices())
+    _check_judging(plan, examples, reporter)
     _audit(plan, examples)
     sizes = len(plan.configs), len(plan.groups), compilations
     return Prepared(Estimate(plan.manifest.settings, *sizes, disk, memory), examples, at_once)
@@ -97,6 +100,18 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
     with reporter.bar("Compiling", len(jobs)) as advance:
         in_parallel(lambda job, _: (job(worker_devices()[0]), advance(1)), jobs)
     return examples
+
+
+def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Reporter) -> None:
+    """Say what the data is, and refuse now any phases that could not be judged after training."""
+    for group in plan.unfinished:
+        for rules in {config.phases for config in group.configs}:
+            criterion_of(rules, examples[group.examples_index], group.measurer().result_shapes())
+    for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
+        if one.counts["overlap"]:
+            warnings.warn(one.describe_data(), stacklevel=1)
+        else:
+            reporter.say(one.describe_data())
 
 
 def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from jaxattn.analysis.replay import Replayer
-    from jaxattn.analysis.timeline import Timeline
+    from jaxattn.analysis.timeline import Shortcut, Timeline
     from jaxattn.model import Model
     from jaxattn.probes import Probe
     from jaxattn.tasks import Task
@@ -223,13 +223,35 @@ class Run:
 
         Args:
             locate: If false, the model is never run, and new boundaries fall on evaluation steps.
-            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`
-                or `by="depth"`.
+            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`,
+                `by="depth"`, or `metric="loss", below=1.5`.
 
         Returns:
             A timeline for each member.
         """
         return judging.timelines(self._records, thresholds, self._replayer, locate)
+
+    def shortcuts(
+        self, members: Iterable[int] | None = None, *, exact: bool = True, **thresholds: Any
+    ) -> list[Shortcut]:
+        """Find which simple rule each member follows, and over which steps.
+
+        The task need not name any heuristic. The rules tried are one constant answer, the token at
+        each position, copied or mapped through a table, and the commonest token. A member follows
+        one if it gives the rule's answer where that is wrong. `phases(adopt_shortcuts=True)` judges
+        the phases with what is found.
+
+        Args:
+            members: The members to examine. By default all.
+            exact: As in `params`.
+            **thresholds: `heuristic`, the least agreement, and `hold`, as in `phases`.
+
+        Returns:
+            A row for each span of evaluations in which a member follows one rule.
+        """
+        return judging.shortcuts(
+            self._replayer(), self._records.members(members), thresholds, exact
+        )
 
     def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
         """Sum up the transition step over seeds, for each combination of the other swept settings.

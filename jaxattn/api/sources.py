@@ -1,11 +1,13 @@
-"""Where settings come from: a preset, a file, a dict or a `Config`."""
+"""Where settings come from: a preset, a file of settings or of data, a dict or a `Config`."""
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxattn.data.tables import SUFFIXES
 from jaxattn.errors import InputError, suggest
 from jaxattn.paths import local_path
 from jaxattn.settings import Settings
@@ -52,4 +54,17 @@ def read_source(source: SettingsSource | Source) -> Source:
         raise InputError(
             f"There is no file {path}. {suggest(str(path), [*nearby[:20], *presets()])}"
         )
+    if task := _task_for(path):
+        recipe = read_file(_PRESETS / "for_files" / f"{task}.yaml")
+        return Source(recipe | {"task": {"name": task, "path": str(path)}}, path.stem)
     return Source(read_file(path), path.stem, path.resolve().parent)
+
+
+def _task_for(path: Path) -> str | None:
+    """The task that reads a file of data. Settings may be kept in a .txt file too."""
+    if path.suffix.lower() != ".txt":
+        return "dataset" if path.suffix.lower() in SUFFIXES else None
+    with suppress(InputError):
+        if {key.partition(".")[0] for key in read_file(path)} & {"task", "model", "train", "sweep"}:
+            return None
+    return "text"

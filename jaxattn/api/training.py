@@ -29,7 +29,8 @@ def train(
     """Train a sweep and store every step. On a folder that holds it already, resume or extend it.
 
     Args:
-        settings: A preset's name, a YAML or JSON file, a dict, or a `Config`.
+        settings: A preset's name, a YAML or JSON file, a dict, or a `Config`. A table, an .npz
+            file or a text file is trained on, with a default recipe.
         overrides: Values by dotted key, as in `{"train.steps": 500, "sweep.seed": [0, 1]}`.
         out: The run folder. By default `checkpoints/<name of the preset or file>`.
         progress: Whether to report on standard error.

@@ -11,7 +11,7 @@ import typer
 
 import jaxattn
 from jaxattn.cli.caching import keep_compilations
-from jaxattn.cli.reading import ask, metrics, phases, replay, report, store, transitions
+from jaxattn.cli.reading import ask, metrics, phases, replay, report, shortcuts, store, transitions
 from jaxattn.cli.reproducing import reproduce
 from jaxattn.cli.scoring import score
 from jaxattn.cli.training import fork, presets, run
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_OF_RUNS = run, presets, report, phases, transitions, metrics, replay, ask, fork, store
+_OF_RUNS = run, presets, report, phases, shortcuts, transitions, metrics, replay, ask, fork, store
 for command in (*_OF_RUNS, score, reproduce):
     app.command()(interruptible(command))
 

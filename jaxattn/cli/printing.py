@@ -1,7 +1,7 @@
 """Tables for the terminal."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -10,7 +10,14 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from jaxattn.analysis.heads import clear_as
-from jaxattn.analysis.timeline import Phase, Timeline, describe_settings, describe_value, short_key
+from jaxattn.analysis.timeline import (
+    Phase,
+    Shortcut,
+    Timeline,
+    describe_settings,
+    describe_value,
+    short_key,
+)
 from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
@@ -18,7 +25,7 @@ if TYPE_CHECKING:
 
     from jaxattn.api.preparation import Estimate
 
-_MOST_HEADS = 12
+_MOST_HEADS, _MOST_COLUMNS = 12, 6
 _WHAT_IS_CLEAR = (
     f"A head stands clear if it is {CLEARANCE:g} standard deviations more positional, or more "
     "symbolic, than it is with its query and key weights shuffled."
@@ -58,14 +65,49 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     ]
     columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
     print_table(columns, rows, lines=True)
+    _print_last_results(timelines)
     _print_last_scores(timelines)
     judged = [timeline for timeline in timelines if timeline.phases]
-    for sentence in dict.fromkeys(timeline.describe_rule() for timeline in judged):
+    sentences = [*(one.data for one in judged), *(one.describe_rule() for one in judged)]
+    for sentence in filter(None, dict.fromkeys(sentences)):
         print(sentence)
     if any(timeline.hard_examples is None for timeline in judged):
         print("An earlier version judged these. Add by=auto to judge by the worst level instead.")
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
+
+
+def _print_last_results(timelines: Sequence[Timeline]) -> None:
+    """Members go across, a few at a time, since results have long names."""
+    measured = [timeline for timeline in timelines if timeline.last_results]
+    for start in range(0, len(measured), _MOST_COLUMNS):
+        some = measured[start : start + _MOST_COLUMNS]
+        rows = [
+            [name, *(f"{one.last_results.get(name, math.nan):.4g}" for one in some)]
+            for name in dict.fromkeys(name for one in some for name in one.last_results)
+        ]
+        print_table(["at the last step", *(f"member {one.member}" for one in some)], rows)
+
+
+def print_shortcuts(found: Sequence[Shortcut], members: Mapping[int, Mapping[str, Any]]) -> None:
+    rows = []
+    for member, swept in members.items():
+        cells = [
+            [
+                one.describe(),
+                f"{one.start}-{one.end - 1}",
+                f"{one.agreement:.2f} ({one.agreement_shuffled:.2f})",
+                f"{one.accuracy:.2f}",
+            ]
+            for one in found
+            if one.member == member
+        ]
+        columns = map("\n".join, zip(*cells or [["none", "", "", ""]], strict=True))
+        rows.append([f"{member}\n{describe_settings(swept, chr(10))}".strip(), *columns])
+    titles = ["member", "rule", "steps", "agreement (shuffled)", "the rule's accuracy"]
+    print_table(titles, rows, lines=True)
+    print("Agreement is how often a member gives the rule's answer where that is wrong.")
+    print("Positions count from 0, or back from the answering position, which is -1.")
 
 
 def _print_last_scores(timelines: Sequence[Timeline]) -> None:

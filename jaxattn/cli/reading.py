@@ -65,6 +65,28 @@ def phases(
         printing.print_timelines(timelines)
 
 
+def shortcuts(
+    path: arg.RunPath,
+    assignments: arg.Assignments = None,
+    members: arg.Members = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+    as_json: arg.Json = False,
+) -> None:
+    """Say which simple rule each member follows, and over which steps."""
+    from jaxattn.cli import printing
+
+    with working():
+        run, chosen = jaxattn.open_run(path, trust_code=trust_code), arg.read_members(members)
+        found = run.shortcuts(chosen, exact=not inexact, **_thresholds(assignments))
+    if as_json:
+        print(json.dumps([shortcut.model_dump() for shortcut in found]))
+    else:
+        printing.print_shortcuts(
+            found, {m: run.members[m] for m in chosen or range(len(run.members))}
+        )
+
+
 def transitions(
     path: arg.RunPath,
     assignments: arg.Assignments = None,

@@ -35,7 +35,7 @@ def run(
     tensorboard: arg.TensorBoard = False,
     as_json: arg.Json = False,
 ) -> None:
-    """Train a sweep. On the same folder again, resume or extend it."""
+    """Train a sweep from a preset, a settings file or a file of data. Repeat it to resume."""
     from jaxattn.api.sources import read_source
     from jaxattn.cli import printing
     from jaxattn.store.shards import Shard

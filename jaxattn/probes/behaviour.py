@@ -1,5 +1,7 @@
 """What the model answers: loss, accuracy, and agreement with each heuristic."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Shaped
@@ -10,6 +12,7 @@ from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import per_answer
+from jaxattn.tasks.finite import FiniteTask
 
 
 def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
@@ -32,6 +35,14 @@ def _at_every_answer(
     return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
 
 
+def gives_tokens(
+    task: Task, logits: Float[Array, "batch answer output"], answer: Shaped[Array, "batch answer"]
+) -> Bool[Array, "batch answer"]:
+    """Return whether the model gives `answer`, position by position."""
+    is_answer = ~jnp.isnan(logits).any(axis=-1)  # The argmax of NaN is the first class.
+    return per_answer(task.matches, logits, answer) & is_answer
+
+
 def gives_answer(
     task: Task,
     logits: Float[Array, "batch answer output"],
@@ -39,18 +50,22 @@ def gives_answer(
     examples: Example,
 ) -> Bool[Array, " batch"]:
     """Return whether the model gives `answer` at every position that counts in `examples`."""
-    is_answer = ~jnp.isnan(logits).any(axis=-1)  # The argmax of NaN is the first class.
-    return _at_every_answer(per_answer(task.matches, logits, answer) & is_answer, examples)
+    return _at_every_answer(gives_tokens(task, logits, answer), examples)
 
 
 def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
     """Find the examples that no heuristic gets right, and those that each answers wrongly."""
-    hard, conflicts = jnp.ones(len(examples), bool), {}
-    for name, guess in examples.heuristics.items():
-        answers = _at_every_answer(jnp.asarray(guess != ABSTAIN), examples)
-        right = answers & _at_every_answer(jnp.asarray(guess == examples.answer), examples)
-        hard, conflicts[name] = hard & ~right, answers & ~right
-    return hard, conflicts
+    conflicts = {
+        name: _at_every_answer(jnp.asarray(guess != ABSTAIN), examples)
+        & ~_at_every_answer(jnp.asarray(guess == examples.answer), examples)
+        for name, guess in examples.heuristics.items()
+    }
+    return jnp.asarray(examples.are_hard()), conflicts
+
+
+def is_added_later(result: str) -> bool:
+    """Whether version 0.1.0 did not record this result, though its probes were the same."""
+    return bool(re.fullmatch(r"hard_accuracy_by_.*|.*_shuffled|clearance|token_accuracy", result))
 
 
 class Accuracy(Probe):
@@ -59,6 +74,9 @@ class Accuracy(Probe):
     An example counts as right only if its whole answer is right. The results are:
 
     - `loss` and `accuracy`: the means over the examples.
+    - `token_accuracy`: the share of all answer positions that are right.
+    - `train_accuracy` and `train_token_accuracy`: the same on a finite task's training examples,
+      or on a fixed sample of them if they are over 4,096 examples or 65,536 tokens.
     - `accuracy_by_<stratum>`: the accuracy at each value of each of the task's strata.
     - `hard_accuracy`: the accuracy on the examples that no heuristic gets right.
     - `hard_accuracy_by_<stratum>`: the same at each value of each stratum.
@@ -81,16 +99,23 @@ class Accuracy(Probe):
             agrees = {
                 k: gives_answer(task, logits, guess, batch) for k, guess in batch.heuristics.items()
             }
-            correct = gives_answer(task, logits, batch.answer, batch)
-            return example_losses(task, logits, batch), correct, agrees
+            is_right = gives_tokens(task, logits, batch.answer)
+            return example_losses(task, logits, batch), is_right, agrees
 
-        losses, correct, agrees = examples.in_batches(judge)
+        losses, is_right, agrees = examples.in_batches(judge)
+        correct = _at_every_answer(is_right, examples)
         hard, conflicts = conflict_sets(examples)
         results: dict[str, Labelled | Array] = {
             "loss": losses.mean(),
             "accuracy": correct.mean(),
             "hard_accuracy": correct.mean(where=hard),
+            "token_accuracy": is_right.mean(where=jnp.asarray(examples.mask)),
         }
+        if isinstance(task, FiniteTask):
+            trained = task.training_sample()
+            fits = trained.in_batches(lambda batch: judge(batch)[1])
+            results["train_accuracy"] = _at_every_answer(fits, trained).mean()
+            results["train_token_accuracy"] = fits.mean(where=trained.mask)
         for name, values in task.strata.items():
             levels = jnp.array(list(values))[:, None] == examples.strata[name][None]
             for kind, sets in {"accuracy": levels, "hard_accuracy": levels & hard[None]}.items():
@@ -106,6 +131,14 @@ class Accuracy(Probe):
                 stacked = jnp.stack([agrees[name] for name in names])
                 results["agrees"] = Labelled(stacked, ["heuristic", "example"], labels)
         return results
+
+
+class TopAnswers(Probe):
+    """Give the model's likeliest output at each answer position of each example."""
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        top = examples.in_batches(lambda batch: answer_logits(model, batch).argmax(axis=-1))
+        return {"top_answer": Labelled(top, ["example", "place"])}
 
 
 class Answer(Probe):

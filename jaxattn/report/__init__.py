@@ -6,7 +6,7 @@ also takes what a probe returns when it is called directly, as `probe(model, tas
 """
 
 from jaxattn.report.curves import plot_curves, plot_scales, plot_strata
-from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores
+from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores, plot_result
 from jaxattn.report.heads import plot_frequencies, plot_head_plane, plot_scores
 from jaxattn.report.maps import plot_map, plot_subspace
 from jaxattn.report.overview import plot_overview
@@ -27,6 +27,7 @@ __all__ = [
     "plot_overview",
     "plot_plane_scores",
     "plot_queries_and_keys",
+    "plot_result",
     "plot_scales",
     "plot_scores",
     "plot_strata",

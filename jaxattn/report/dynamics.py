@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
+from jaxattn.report.results import baselines_of, further_accuracies, lines_of
 from jaxattn.report.style import (
     CONTROL_COLOUR,
     PHASE_COLOURS,
@@ -31,7 +32,8 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
 
     If the task has heuristics, one line shows the accuracy where none of them works, and a dashed
     line for each shows how often the model gives that heuristic's wrong answer. Thin lines split
-    the first by the levels of difficulty whose worst decides the phases.
+    the first by the levels of difficulty whose worst decides the phases. Dotted lines are on a
+    finite task's training examples.
 
     Args:
         metrics: Results of the `accuracy` probe through training, such as `run.metrics`.
@@ -47,19 +49,56 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in curves else []
     by = timeline.rules.by
     levels = curves.get(f"hard_accuracy_by_{by}")
-    curves = checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
+    own, curves = curves, checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
     ax = prepare_axes(ax)
     curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
     _draw_phases(ax, timeline)
     ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
+    for index, (label, line) in enumerate(further_accuracies(own).items()):
+        style = "-" if label == "by token" else "-." if label.endswith("model") else ":"
+        ax.plot(line.step, line, style, color=colour((6, 2, 2, 7, 4)[index % 5]), label=label)
     if by and levels is not None:
         _draw_levels(ax, checks.only_axes(levels, "step", by), "hard, " * bool(shortcuts) + by)
     if shortcuts:
         ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
         for index, name in enumerate(curves.heuristic.values):
             agreement, label = curves.heuristic_agreement[:, index], f"follows {escape_math(name)}"
-            ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
+            if agreement.notnull().any():
+                ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
     ax.set(ylim=(0, 1.02), ylabel="share of examples")
+    legend(ax)
+    return figure_of(ax)
+
+
+def plot_result(
+    metrics: xr.Dataset, timeline: Timeline, name: str = "loss", ax: Axes | None = None
+) -> Figure:
+    """Plot any recorded result of one member through training, over bands for its phases.
+
+    A result with axes has a line for each entry, or if those are over eight, for their highest,
+    mean and lowest. Dashed lines are the task's baselines, such as a bigram model's loss.
+
+    Args:
+        metrics: Results through training, such as `run.metrics`.
+        timeline: The timeline of the member to show, such as `run.phases()[0]`.
+        name: The result, such as `loss`, `induction` or `sharpness`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(metrics)
+    checks.require(timeline, Timeline, "timeline")
+    own = checks.one_member(metrics, timeline.member)
+    checks.require_choice(name, own, "result")
+    ax = prepare_axes(ax)
+    _draw_phases(ax, timeline, in_legend=False)
+    lines, baselines = lines_of(own, name), baselines_of(own, name)
+    for index, (label, line) in enumerate((lines | baselines).items()):
+        shown = escape_math(label) if len(lines) + len(baselines) > 1 else None
+        style = "--" if label in baselines else "-"
+        ax.plot(own.step, line, style, color=colour(index), linewidth=1.1, label=shown)
+    ax.set_ylabel(escape_math(name).replace("_", " "))
     legend(ax)
     return figure_of(ax)
 

@@ -21,6 +21,7 @@ CONTROL_COLOUR = "#8C8C8C"
 PHASE_COLOURS = {
     "chance": "#E4E4E4",
     "heuristic": "#FBDDB5",
+    "memorised": "#F0D3E3",
     "transition": "#FFFBE6",
     "systematic": "#CBE4F5",
 }

@@ -1,6 +1,6 @@
 """What a page holds, as plain data, and the limits that keep it small."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ _MOST_STEPS = 400
 _SCORES = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled", "clearance")
 
 Item = TypeVar("Item")
+Lines = Mapping[str, xr.DataArray]
 
 
 @dataclass
@@ -53,6 +54,10 @@ def numbers(array: Any) -> Any:
     return rounded.tolist()
 
 
+def _significant(line: xr.DataArray) -> list[float | None]:
+    return [float(f"{value:.4g}") if np.isfinite(value) else None for value in line.values]
+
+
 def by_head(array: xr.DataArray) -> Any:
     """Over step, then every head of every layer, then any other axes."""
     values = array.transpose("step", "layer", "head", ...).values
@@ -64,19 +69,28 @@ def head_axes(results: xr.Dataset) -> list[list[int]]:
     return [results[dim].values.tolist() for dim in ("layer", "head")]
 
 
-def course(curves: dict[str, xr.DataArray], own: xr.Dataset, budget: int) -> dict[str, Any]:
-    """One member's curves and head scores, at as many of its steps as the budget allows."""
+def course(
+    curves: Lines, own: xr.Dataset, budget: int, results: Mapping[str, Lines] | None = None
+) -> dict[str, Any]:
+    """One member's curves, other results and head scores, at as many steps as the budget allows."""
+    results = results or {}
+    lines = 1 + len(curves) + 2 * sum(map(len, results.values()))  # Those have more digits.
     scores = [name for name in _SCORES if name in own]
     is_by_head = scores[:2] == list(_SCORES[:2]) and {"layer", "head"} <= set(own.positional.dims)
     heads = own[scores].dropna("layer", how="all").dropna("head", how="all") if is_by_head else None
     count = heads.sizes["layer"] * heads.sizes["head"] if heads is not None else 0
-    if 2 * (len(scores) * count + len(curves) + 1) > budget:
+    if 2 * (len(scores) * count + lines) > budget:
         count = 0
-    most = min(_MOST_STEPS, budget // (len(scores) * count + len(curves) + 1))
+    most = min(_MOST_STEPS, budget // (len(scores) * count + lines))
     steps = spread(own.step.values.tolist(), most)
+
+    def drawn(named: Lines, rounded: Callable[[Any], Any]) -> list:
+        return [[shortened(name), rounded(line.sel(step=steps))] for name, line in named.items()]
+
     found = {
         "steps": steps,
-        "curves": [[shortened(name), numbers(one.sel(step=steps))] for name, one in curves.items()],
+        "curves": drawn(curves, numbers),
+        "results": [[shortened(name), drawn(one, _significant)] for name, one in results.items()],
     }
     if heads is not None and count:
         found["headAxes"] = head_axes(heads)

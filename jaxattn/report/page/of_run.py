@@ -7,14 +7,16 @@ import numpy as np
 import xarray as xr
 import yaml
 
+from jaxattn.analysis.recorded import further_results
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
 from jaxattn.api.run import Run
 from jaxattn.errors import InputError
 from jaxattn.report.page.contents import CURVE_VALUES, Page, course, shortened, spread
 from jaxattn.report.page.replaying import replayed
+from jaxattn.report.results import baselines_of, further_accuracies, lines_of
 
-_MOST_MEMBERS = 256
+_MOST_MEMBERS, _MOST_RESULTS = 256, 12
 _MOST_HEURISTICS = _MOST_LEVELS = 6
 
 
@@ -28,7 +30,8 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
             f"{len(chosen)} of the {len(timelines)} members have curves. --members chooses others."
         )
     rules = dict.fromkeys(one.describe_rule() for one in timelines if one.phases)
-    notes += [shortened(rule, 400) for rule in list(rules)[:3]]
+    data = dict.fromkeys(one.data for one in timelines if one.data)
+    notes += [shortened(note, 400) for note in (*list(data)[:3], *list(rules)[:3])]
     if any(timeline.phases and not timeline.located for timeline in timelines):
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
 
@@ -37,9 +40,8 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
         own = metrics.sel(member=timeline.member, step=slice(timeline.last_step))
         own = own.dropna("step", how="all")
         if own.sizes["step"]:
-            entries[timeline.member] |= course(
-                _curves(own, timeline), own, CURVE_VALUES // len(begun)
-            )
+            curves, budget = _curves(own, timeline), CURVE_VALUES // len(begun)
+            entries[timeline.member] |= course(curves, own, budget, _results(own))
     shown = {m: entry["steps"] for m, entry in enumerate(entries) if entry.get("steps")}
     details, reasons = replayed(run, shown, progress)
     for member, detail in details.items():
@@ -100,11 +102,17 @@ def _curves(own: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
         curves["where no shortcut works"] = own.hard_accuracy
         for name in agreements.heuristic.values[:_MOST_HEURISTICS]:
             curves[f"follows {name}"] = agreements.sel(heuristic=name)
+    curves |= further_accuracies(own)
     if by := timeline.rules.by:
         hard = "hard, " * ("heuristic_agreement" in own)
         for level in spread(list(timeline.hard_examples_by_level), _MOST_LEVELS):
             curves[f"{hard}{by} {level}"] = own[f"hard_accuracy_by_{by}"].sel({by: level})
     return curves
+
+
+def _results(own: xr.Dataset) -> dict[str, dict[str, xr.DataArray]]:
+    names = further_results(map(str, own))[:_MOST_RESULTS]
+    return {name: lines_of(own, name) | baselines_of(own, name) for name in names}
 
 
 def _summary(timelines: Sequence[Timeline]) -> str:

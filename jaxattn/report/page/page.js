@@ -167,6 +167,30 @@ function drawBehaviour(member, row) {
   }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
 }
 
+// The loss, and whatever other probes recorded: a panel for each.
+function drawResults(member, row) {
+  const results = member.results ?? [];
+  const panels = byId("results");
+  for (const at of range(results.length).slice(panels.children.length)) {
+    panels.insertAdjacentHTML("beforeend", `<section><h2></h2><div id="result-${at}"></div></section>`);
+  }
+  [...panels.children].forEach((panel, at) => (panel.hidden = at >= results.length));
+  results.forEach(([title, lines], at) => {
+    panels.children[at].firstChild.textContent = title.replaceAll("_", " ");
+    const values = lines.flatMap(([, line]) => line).filter((value) => value != null);
+    const [low, high] = [Math.min(0, ...values), 1.04 * Math.max(1e-9, ...values)];
+    const curves = lines.map(([name, line], index) => ({
+      name: `${literal(name)}: ${line[row] ?? "none"}`, x: member.steps.map(placed), y: line,
+      mode: line.length > 12 ? "lines" : "lines+markers", hoverinfo: "x+y+name",
+      line: { color: colour(index), dash: name.endsWith(" model") ? "dash" : "solid" },
+    }));
+    const behind = phaseBands([[member, low, high]]).map((trace) => ({ ...trace, ...quiet }));
+    draw(`result-${at}`, [...behind, ...curves, cursor([low, high])], {
+      height: 280, showlegend: true, xaxis: stepAxis(), yaxis: { range: [low, high] },
+    }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
+  });
+}
+
 function drawPlane(member, row) {
   if (!member.headAxes) return explain("plane", "This member has no recorded head scores.");
   const [layers, heads] = member.headAxes;
@@ -291,6 +315,7 @@ function choose(change) {
   } else {
     ["behaviour", "plane"].forEach((id) => explain(id, "The page has no curves for this member."));
   }
+  drawResults(member, row);
   drawDetail(member);
 }
 
