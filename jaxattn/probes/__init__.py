@@ -3,6 +3,7 @@
 from jaxattn.probes.attention import Induction, Patterns, PreviousToken, RoleAttention
 from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.contract import Labelled, Probe
+from jaxattn.probes.curvature import Sharpness
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
 from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
@@ -29,6 +30,7 @@ __all__ = [
     "QueriesAndKeys",
     "RoleAttention",
     "Scores",
+    "Sharpness",
     "Subspace",
     "WeightNorms",
 ]

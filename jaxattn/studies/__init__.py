@@ -9,7 +9,7 @@ from jaxattn.paths import local_path
 from jaxattn.studies.claims import Claim
 from jaxattn.studies.study import Study
 
-STUDIES = ("binding", "frequencies", "multihop", "lengths", "pairs", "pretrained")
+STUDIES = ("binding", "frequencies", "multihop", "lengths", "pairs", "classics", "pretrained")
 LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
 
 
@@ -26,9 +26,9 @@ def reproduce(
     Repeating the call resumes any training that is unfinished.
 
     Args:
-        study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs` and `pretrained`. By
-            default all are run. The last downloads language models. `binding-characters` takes
-            far longer than those, and is run only by name.
+        study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics` and
+            `pretrained`. By default all are run. The last downloads language models.
+            `binding-characters` takes far longer than those, and is run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`
             and its `figures`.

@@ -1,4 +1,4 @@
-"""What the five papers report. A study attaches each of its claims to one of these."""
+"""What papers report. A study attaches each of its claims to one of these."""
 
 from enum import Enum
 
@@ -34,6 +34,11 @@ class Finding(Enum):
     EXACT_SOLUTIONS = "Pairs", "The table can be held exactly in the MLP, the logits or the values"
     STALLING = "Pairs", "A softmax or a normalisation frees descent from points where it stalls"
     UNCONSTRAINED = "Pairs", "The model whose attention is unconstrained does best"
+
+    # From outside the five papers.
+    GROKKING = "Classics", "Under weight decay, a model memorises first and generalises much later"
+    INDUCTION_HEADS = "Classics", "Recall rests on a previous-token head and an induction head"
+    INDUCTION_KINDS = "Classics", "The first of those heads is positional, and the second symbolic"
 
     @property
     def paper(self) -> str:

@@ -16,12 +16,17 @@ from jaxattn.studies.claims import Claim, Verdict, by_finding, judge, title
 from jaxattn.studies.findings import Finding
 
 ROOT = Path(__file__).parents[2]
+PAPERS = "Scores", "Multi-hop", "Binding", "Lengths", "Pairs"  # The README counts their findings.
 RECORD = ROOT / "docs" / "claims.json"
 
 
 def record(out: Path) -> None:
-    paths = (out / f"{study}-0" / "claims.json" for study in (*STUDIES, *LONG_STUDIES))
-    rows = [json.dumps(row) for path in paths for row in json.loads(path.read_text())]
+    """A study that is not under `out` keeps its recorded claims."""
+    rows = []
+    for study in (*STUDIES, *LONG_STUDIES):
+        path = out / f"{study}-0" / "claims.json"
+        found = json.loads((path if path.exists() else RECORD).read_text())
+        rows += [json.dumps(row) for row in found if row["study"] == study]
     RECORD.write_text("[\n" + ",\n".join(rows) + "\n]\n")
 
 
@@ -74,7 +79,7 @@ def main(argument: str | None = None) -> None:
         record(Path(argument))
     claims = [Claim.model_construct(**row) for row in json.loads(RECORD.read_text())]
     groups = by_finding(claims)
-    verdicts = Counter(judge(own).verdict for own in groups.values())
+    verdicts = Counter(judge(groups[one.text]).verdict for one in Finding if one.paper in PAPERS)
     counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict))
     parts = {"counts": counts, "scoreboard": f"\n{scoreboard(groups)}\n"}
     parts["checks"] = f"\n{checks(claims)}\n"

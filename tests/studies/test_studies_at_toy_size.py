@@ -16,7 +16,7 @@ from jaxattn.api.sources import read_source
 from jaxattn.pretrained import name_colour_prompts
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
-from jaxattn.studies import Study, binding, lengths, multihop, pretrained
+from jaxattn.studies import Study, binding, classics, lengths, multihop, pretrained
 from jaxattn.studies.findings import Finding
 from jaxattn.training.config import Config
 
@@ -175,6 +175,16 @@ def test_pairs(reproduce):
         untrained=["1.", "2. Point"],
         needs_no_training=[Finding.EXACT_SOLUTIONS],
         figures="resemblance weights loss-by-variant",
+    )
+
+
+def test_classics(reproduce, monkeypatch):
+    monkeypatch.setattr(classics, "CURVATURE_STEPS", 2)
+    reproduce(
+        "classics",
+        toy=BRIEF | {"model.width": 16},
+        untrained=["3. The best induction score in layer 1, untrained"],
+        figures="grokking decay-and-share through-grokking induction",
     )
 
 

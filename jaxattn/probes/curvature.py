@@ -1,0 +1,79 @@
+"""The curvature of the loss around a model's weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+from pydantic import Field, PositiveInt
+
+from jaxattn.examples import Example
+from jaxattn.model import Model
+from jaxattn.model.kernels import Kernels
+from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.probes.contract import Measurements, Probe
+from jaxattn.randomness import seeded_key
+from jaxattn.tasks import Task
+from jaxattn.tasks.finite import FiniteTask
+
+Vector = Float[Array, " parameter"]
+
+
+class Sharpness(Probe):
+    """Measure the top eigenvalue of the Hessian of the task's loss, by the Lanczos method.
+
+    The result is `sharpness`, which approaches that eigenvalue from below as `iterations` grow.
+    The Hessian has an eigenvalue within `sharpness_error` of it, so a large error calls for more.
+    Weight decay and penalties are not part of the loss.
+
+    Attributes:
+        iterations: The number of products with the Hessian. Each keeps a vector of all weights.
+        on: Whose loss it is, on a finite task: the `training` examples or the `held_out` ones. Any
+            other task gives its evaluation examples.
+    """
+
+    name = "sharpness"
+    examples: PositiveInt | None = 1024
+    iterations: int = Field(default=24, ge=2, le=1024)
+    on: Literal["training", "held_out"] = "training"
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        if self.on == "training" and isinstance(task, FiniteTask):
+            examples = task.training_sample(self.examples or task.count(held_out=False))
+        weights, unravel = ravel_pytree(model.params)
+
+        def loss(flat: Vector) -> Float[Array, ""]:
+            moved = replace(model, params=unravel(flat), kernels=Kernels())
+            return example_losses(task, answer_logits(moved, examples), examples).mean()
+
+        _, times_hessian = jax.linearize(jax.grad(loss), weights)
+        start = jax.random.normal(seeded_key(0), weights.shape)
+        value, error = top_eigenvalue(times_hessian, start, min(self.iterations, len(weights)))
+        return {"sharpness": value, "sharpness_error": error}
+
+
+def top_eigenvalue(
+    product: Callable[[Vector], Vector], start: Vector, iterations: int
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The highest eigenvalue of a symmetric matrix, and the norm of its eigenvector's residual."""
+
+    def extend(carry: tuple[Array, Vector], at: Array) -> tuple:
+        basis, vector = carry
+        basis, image = basis.at[at].set(vector), product(vector)
+        rest = image
+        for _ in range(2):  # Once leaves too much rounding in float32.
+            rest -= (basis @ rest) @ basis
+        # Once the basis spans all that the start reaches, what is left is rounding.
+        size = jnp.linalg.norm(rest)
+        size *= size > 1e-6 * jnp.linalg.norm(image)
+        return (basis, jnp.where(size > 0, rest / size, 0)), (vector @ image, size)
+
+    first = jnp.zeros((iterations, len(start))), start / jnp.linalg.norm(start)
+    _, (diagonal, beside) = jax.lax.scan(extend, first, jnp.arange(iterations))
+    small = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
+    # One matrix at a time, since a batched decomposition can hang on a CPU.
+    values, vectors = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.eigh(x))(small)
+    return values[-1], abs(beside[-1] * vectors[-1, -1])
