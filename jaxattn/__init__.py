@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from jaxattn.training.optimizers import Optimizer as Optimizer
     from jaxattn.training.penalties import Penalty as Penalty
     from jaxattn.training.schedules import Schedule as Schedule
+    from jaxattn.training.steering import Steering as Steering
 
 _EXPORTS = {
     "analysis.datasets": ["as_dataset", "save"],
@@ -99,6 +100,7 @@ _EXPORTS = {
     "training.optimizers": ["Optimizer"],
     "training.penalties": ["Penalty"],
     "training.schedules": ["Schedule"],
+    "training.steering": ["Steering"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.records import Records, sources
 from jaxattn.errors import InputError
+from jaxattn.model import Model, Params
 from jaxattn.settings import CodePolicy, expand, users_classes, validate
 from jaxattn.store import Contents, Table, writing
 from jaxattn.training import audit
@@ -17,6 +18,8 @@ from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.family import Families
 from jaxattn.training.group import Group
 from jaxattn.training.recomputing import recompute
+from jaxattn.training.steering import steered
+from jaxattn.training.timetable import require_steerable
 from jaxattn.training.workers import in_parallel, worker_devices
 
 if TYPE_CHECKING:
@@ -65,7 +68,8 @@ class Replayer:
     def audited(self, member: int, device: Any = None) -> Group:
         """The member's group, once the user's code is known to compute what it did in training."""
         group = self.group_of(member)
-        is_own = users_classes(group.config.task) or users_classes(group.config.model)
+        config = group.config
+        is_own = any(map(users_classes, (config.task, config.model, *config.train.steering)))
         key = group.folder.path, group.family
         if is_own and key not in self.families.audited and group.folder.blocks():
             device = device or worker_devices()[0]
@@ -88,7 +92,16 @@ class Replayer:
         lengths = changes.inherited_lengths(trained, config, changes.keys_in(overrides))
         config = config.model_copy(update=lengths)
         self.families.of(config).require_weights_of(self.families.of(trained))
+        require_steerable(self.families.of(config), [config])
         return config
+
+    def model(self, member: int, params: Params, step: int, overrides: Mapping[str, Any]) -> Model:
+        self.audited(member)
+        config = self.changed(member, overrides)
+        self.warn_of_idle_overrides([member], overrides, ())
+        model = Model(config.model, self.families.of(config).signature, params)
+        acting = [one for one in config.train.steering if one.acts_at(step + 1)]
+        return steered(model, acting, config.task, step)
 
     def warn_of_idle_overrides(
         self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence["Probe"]

@@ -71,6 +71,24 @@ class Shortcut(_Result):
         return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
 
 
+class Intervention(_Result):
+    """A span of steps over which a member's training is changed.
+
+    Attributes:
+        kind: An item of `train.steering`, of `train.penalties`, or a stage of `train.curriculum`.
+        name: What it does, in a few words.
+        start: It acts on the updates after this step.
+        end: It acts up to the update that leads to this step.
+        strength: Its strength, or a penalty's weight.
+    """
+
+    kind: Literal["steering", "penalty", "stage"]
+    name: str
+    start: int
+    end: int
+    strength: float
+
+
 class PureHead(_Result):
     """A segment in which a head is pure, to the nearest evaluation.
 
@@ -131,6 +149,7 @@ class Timeline(_Result):
             Of a result with axes, it has the highest entry.
         shortcuts: The rules that were found and counted as heuristics, under `adopt_shortcuts`.
         data: For a finite task, how many examples it has, and how many are on both sides.
+        interventions: When its steering, penalties and stages act. None of strength 0 is listed.
     """
 
     member: int
@@ -154,6 +173,16 @@ class Timeline(_Result):
     last_results: dict[str, float] = {}
     shortcuts: list[Shortcut] = []
     data: str = ""
+    interventions: list[Intervention] = []
+
+    def describe_steering(self) -> str:
+        """Return a sentence that warns of results under steering, or nothing if there are none."""
+        if not any(one.kind == "steering" for one in self.interventions):
+            return ""
+        return (
+            "While steering is in force, results and phases are those of the steered model. For "
+            "its weights alone, replay with train.steering=[]."
+        )
 
     def describe_rule(self) -> str:
         """Return a sentence that says what `systematic` means here, and what decided it."""

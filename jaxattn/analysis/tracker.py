@@ -13,6 +13,7 @@ import numpy as np
 from jaxattn.analysis.caveats import has_false_outcome
 from jaxattn.analysis.criteria import criterion_of
 from jaxattn.analysis.heads import last_scores, pure_heads
+from jaxattn.analysis.interventions import interventions_of
 from jaxattn.analysis.levels import hard_by_level, learnt_at
 from jaxattn.analysis.measuring import Subjects
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
@@ -54,10 +55,12 @@ def track(
     """Find a member's timeline. With a replayer, its boundaries are located to the step."""
     group, lane = records.manifest.place(member)
     evaluations = records.evaluations(group).select(members=[lane])
+    train = records.manifest.members[member].settings["train"]
     known: dict[str, Any] = {
         "member": member,
         "settings": records.manifest.swept(member),
         "rules": rules,
+        "interventions": interventions_of(train, records.manifest.first_step),
     }
     if not len(evaluations.steps):
         return Timeline(**known, outcome="pending")

@@ -130,6 +130,13 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
     old, new = parent.families.of(trained), parent.families.of(config)
     new.require_weights_of(old)
     warn_of_trained_examples(trained, config)
+    for key in ("steering", "curriculum"):
+        for at, one in enumerate(getattr(config.train, key)):
+            if one not in getattr(trained.train, key) and (one.stop or step + 1) <= step:
+                raise InputError(
+                    f"train.{key}.{at} stops at step {one.stop}, and the fork begins at {step}, so "
+                    "it would never act. A fork's steps keep their numbers, so stop it later."
+                )
     is_same_kind = config.train.optimizer.name == trained.train.optimizer.name
     if is_same_kind and not new.takes_opt_state_of(old):
         warnings.warn(

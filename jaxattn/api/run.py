@@ -176,15 +176,11 @@ class Run:
 
         Returns:
             A model. Call it on tokens for logits and named activations, or give it to a probe.
+            It is under whatever steering is in force at that step.
         """
-        from jaxattn.model import Model
-
         member, replayer = self._records.member(member), self._replayer()
         params = self.params(step, member, exact=exact)
-        replayer.audited(member)
-        config = replayer.changed(member, overrides or {})
-        replayer.warn_of_idle_overrides([member], overrides or {}, ())
-        return Model(config.model, replayer.families.of(config).signature, params)
+        return replayer.model(member, params, int(step), overrides or {})
 
     def export(
         self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True

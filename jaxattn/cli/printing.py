@@ -65,16 +65,29 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     ]
     columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
     print_table(columns, rows, lines=True)
+    _print_interventions(timelines)
     _print_last_results(timelines)
     _print_last_scores(timelines)
     judged = [timeline for timeline in timelines if timeline.phases]
     sentences = [*(one.data for one in judged), *(one.describe_rule() for one in judged)]
+    sentences += [one.describe_steering() for one in judged]
     for sentence in filter(None, dict.fromkeys(sentences)):
         print(sentence)
     if any(timeline.hard_examples is None for timeline in judged):
         print("An earlier version judged these. Add by=auto to judge by the worst level instead.")
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
+
+
+def _print_interventions(timelines: Sequence[Timeline]) -> None:
+    members: dict[tuple, list[int]] = {}
+    for timeline in timelines:
+        for one in timeline.interventions:
+            row = one.name, f"{one.strength:g}", one.start, one.end
+            members.setdefault(row, []).append(timeline.member)
+    if members:
+        rows = [[*row, ", ".join(map(str, own))] for row, own in members.items()]
+        print_table(["in training", "strength", "from step", "to step", "members"], rows)
 
 
 def _print_last_results(timelines: Sequence[Timeline]) -> None:

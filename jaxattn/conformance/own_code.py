@@ -40,7 +40,8 @@ def _check_family(family: Family, members: list[Config]) -> None:
         for member in {(one.train.schedule, one.train.steps): one for one in members}.values():
             refuse(train.schedule, schedule_problems(member))
     # What follows may be meant, so it does not stop a run.
-    doubts = [(one.name, penalty_problems(family, at)) for at, one in enumerate(train.penalties)]
+    own = [(at, one) for at, one in enumerate(train.penalties) if is_users(type(one))]
+    doubts = [(one.name, penalty_problems(family, at)) for at, one in own]
     encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
     if rotating := [kind for kind in encodings if kind.rotate is not Encoding.rotate]:
         doubts.append((rotating[0].name, encoding_problems(family)))

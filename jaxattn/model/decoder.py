@@ -107,8 +107,11 @@ class DecoderLayer(nn.Module):
         inputs, normed = inputs[:, -(last or 0) :], normed[:, -(last or 0) :]
         hidden = inputs + attended if settings.residual else attended
         if settings.mlp_width:
+            read = site(f"{layer}.mlp_input", hidden if settings.block == "sequential" else inputs)
             if settings.block != "parallel":
-                normed = self.mlp_norm(hidden if settings.block == "sequential" else inputs)
+                normed = self.mlp_norm(read)
+            elif read is not inputs:  # It was edited, so attention's norm of it is out of date.
+                normed = self.attention_norm(read)
             hidden = hidden + dropout(self, self._mlp(normed, layer), settings.dropout)
         return site(f"{layer}.output", hidden)
 

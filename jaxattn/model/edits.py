@@ -22,6 +22,8 @@ class Edit:
         value: The new values. They broadcast to the activation's shape, and may be traced.
         mask: Where to use them. It broadcasts too, and may be traced.
         basis: Orthonormal columns. If given, only those directions of the last axis are replaced.
+        keep: If given, this multiple of the activation is added to `value`. So 1 makes the edit an
+            addition, and a `value` of 0 makes it a scaling.
 
     Example:
         >>> import jax.numpy as jnp, jaxattn
@@ -34,6 +36,7 @@ class Edit:
     value: Any
     mask: Any = True
     basis: Any = None
+    keep: Any = None
 
     def apply(self, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Return `activation` with this edit made."""
@@ -45,6 +48,8 @@ class Edit:
                 f"has {jnp.shape(self.value)} and its mask {jnp.shape(self.mask)}. A probe runs a "
                 "few examples at a time, so a model's edits must be alike for all examples."
             ) from None
+        if self.keep is not None:
+            value = value + self.keep * activation
         if self.basis is not None:
             basis, width = jnp.asarray(self.basis), activation.shape[-1]
             if basis.ndim != 2 or len(basis) != width:

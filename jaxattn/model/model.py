@@ -1,7 +1,7 @@
 """A network joined to its weights."""
 
 import inspect
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxattn.display import shapes_table
 from jaxattn.errors import InputError
-from jaxattn.examples import Example
+from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model.attention import Attention
 from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.edits import Edit
@@ -51,6 +51,7 @@ class _Static:
     architecture: Architecture = field(compare=False)
     signature: Signature
     kernels: Kernels
+    steering: Callable | None
 
 
 @jax.tree_util.register_pytree_node_class
@@ -68,6 +69,7 @@ class Model:
         edits: Edits that it makes in every call, before that call's own.
         dropout_key: The random key for dropout. Only training sets it.
         kernels: How products and norms are computed. Only training sets it.
+        steering: Gives the edits for a batch that `train.steering` makes at this step, if any does.
 
     Example:
         >>> import jax, jaxattn
@@ -85,6 +87,7 @@ class Model:
     edits: tuple[Edit, ...] = ()
     dropout_key: PRNGKeyArray | None = None
     kernels: Kernels = field(default_factory=Kernels)
+    steering: Callable[[Example], Sequence[Edit]] | None = None
 
     @classmethod
     def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
@@ -117,11 +120,15 @@ class Model:
         Returns:
             The logits and the named activations. They have a batch axis if the input has one.
         """
-        if isinstance(inputs, Example) or hasattr(inputs, "as_batch"):
-            inputs, scale = inputs.tokens, inputs.scale if scale is None else scale
+        examples = inputs.as_batch() if hasattr(inputs, "as_batch") else inputs
+        if isinstance(examples, Example):
+            inputs, scale = examples.tokens, examples.scale if scale is None else scale
         tokens = _checked_tokens(inputs, self.signature)
         is_single = tokens.ndim == len(self.signature.token_shape)
-        logits, forward = self._run(tokens[None] if is_single else tokens, scale, edits, last)
+        tokens, edits = tokens[None] if is_single else tokens, [*self.edits, *_checked_edits(edits)]
+        if self.steering:
+            edits = [*self.steering(_as_batch(examples, tokens, is_single)), *edits]
+        logits, forward = self._run(tokens, scale, edits, last)
         output = Output(logits, forward.activations)
         return jax.tree.map(lambda array: array[0], output) if is_single else output
 
@@ -167,7 +174,7 @@ class Model:
         if np.shape(scale) not in ((), (1,), (batch,)):
             raise InputError(f"scale needs one number, or one for each of {batch} examples.")
         scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), batch)
-        edits, kernels = [*self.edits, *_checked_edits(edits)], self.kernels.for_pass(batch, length)
+        kernels = self.kernels.for_pass(batch, length)
         forward = ForwardPass(edits, length, scale, kernels, self.signature.is_padding(tokens))
         module = self.module
         with forward.opened():
@@ -193,17 +200,19 @@ class Model:
         key: Hashable = id(self.architecture)
         with suppress(TypeError):
             key = hash(self.architecture), self.architecture
-        static = _Static(key, self.architecture, self.signature, self.kernels)
+        static = _Static(key, self.architecture, self.signature, self.kernels, self.steering)
         return (self.params, self.edits, self.dropout_key), static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: Sequence) -> "Model":
         params, edits, key = children
-        return cls(static.architecture, static.signature, params, edits, key, static.kernels)
+        rest = static.kernels, static.steering
+        return cls(static.architecture, static.signature, params, edits, key, *rest)
 
     def __repr__(self) -> str:
         count = sum(map(np.size, jax.tree.leaves(self.params)))
         edited = "".join(f", edited at {edit.site}" for edit in self.edits)
+        edited += ", steered" * bool(self.steering)
         return f"Model({self.architecture.name}, {count:,} parameters{edited})"
 
     def _repr_html_(self) -> str:
@@ -214,6 +223,13 @@ def _keywords(module: nn.Module, scale: Any, last: int | None, train: bool) -> d
     """Those of the optional keywords that the module's `__call__` names."""
     offered = {"scale": scale, "last": last, "train": train}
     return {key: offered[key] for key in offered.keys() & inspect.signature(module).parameters}
+
+
+def _as_batch(given: Any, tokens: Array, is_single: bool) -> Example:
+    """The input as a task's methods take it. Bare tokens ask for an answer at their end."""
+    if not isinstance(given, Example):
+        return Example(tokens, jnp.full((len(tokens), 1), ABSTAIN))
+    return jax.tree.map(lambda array: jnp.asarray(array)[None if is_single else ...], given)
 
 
 def _checked_tokens(inputs: Any, signature: Signature) -> Array:
@@ -236,7 +252,7 @@ def _checked_tokens(inputs: Any, signature: Signature) -> Array:
         values = np.asarray(tokens)
         if (outside := values[(values < 0) | (values >= size)]).size:
             raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
-    return jnp.asarray(tokens)
+    return jnp.asarray(tokens, jnp.int32)
 
 
 def _checked_edits(edits: Any) -> list[Edit]:

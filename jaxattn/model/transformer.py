@@ -12,10 +12,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxattn.errors import InputError
 from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.decoder import Decoder
+from jaxattn.model.heads import HeadList, entries_of_heads, heads_among, require_heads
 from jaxattn.positions import Encoding, Geometry, RoPE
 from jaxattn.settings import Traced
-
-HeadList = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]  # As (layer, head).
 
 
 class Transformer(Architecture):
@@ -108,12 +107,8 @@ class Transformer(Architecture):
     def _settings_agree(self) -> "Transformer":
         if self.windows is not None and len(self.windows) != self.layers:
             raise ValueError(f"windows needs a size, or null, for each of {self.layers} layers.")
-        for layer, head in (*(self.ablated_heads or ()), *(self.frozen_heads or ())):
-            if layer >= self.layers or head >= self.heads:
-                raise ValueError(
-                    f"there is no head [{layer}, {head}]. Layers run from 0 to {self.layers - 1} "
-                    f"and heads from 0 to {self.heads - 1}."
-                )
+        named = *(self.ablated_heads or ()), *(self.frozen_heads or ())
+        require_heads(named, [self.heads] * self.layers)
         if self.length_scaling and not self.causal:
             raise ValueError("length_scaling counts a causal query's keys. Turn it off.")
         if self.tied_readout and self.readout_bias:
@@ -131,8 +126,7 @@ class Transformer(Architecture):
 
     def heads_among(self, heads: Any, layer: int) -> Bool[Array, " head"]:
         """Return which heads of layer `layer` are among `heads`, which may be traced."""
-        layers, numbers = jnp.asarray(heads, int).reshape(-1, 2).T[..., None]
-        return jnp.any((layers == layer) & (numbers == jnp.arange(self.heads)[None]), axis=0)
+        return heads_among(heads, layer, self.heads)
 
     def zero_frozen(self, changes: Params) -> Params:
         """Zero the `changes` to frozen heads' projections, shared keys and values included."""
@@ -144,16 +138,8 @@ class Transformer(Architecture):
             if inner[:1] != ["attention"]:
                 return change
             frozen = self.heads_among(self.frozen_heads, int(layer.removeprefix("layer_")))
-            if inner[1] in ("key", "value"):
-                frozen = frozen.reshape(self.key_heads or self.heads, -1).any(axis=1)
-            axis = {("output", "kernel"): 0, ("position", "table"): 1}.get(tuple(inner[1:]), -1)
-            is_shared = axis == 1 and change.shape[1:2] != (self.heads,)
-            if is_shared or (axis == -1 and inner[1] in ("output", "position")):
-                return change  # It belongs to no one head.
-            frozen = jnp.repeat(frozen, change.shape[axis] // len(frozen))
-            return jnp.where(
-                jax.lax.broadcast_in_dim(frozen, change.shape, [axis % change.ndim]), 0, change
-            )
+            entries = entries_of_heads(inner[1:], change.shape, frozen, self.key_heads)
+            return change if entries is None else jnp.where(entries, 0, change)
 
         return jax.tree.map_with_path(zeroed, changes)
 

@@ -4,9 +4,12 @@ from jaxattn.probes.attention import Induction, Patterns, PreviousToken, RoleAtt
 from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.curvature import Sharpness
+from jaxattn.probes.edges import AblateEdges, Circuit, Edges
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
+from jaxattn.probes.head_weights import HeadWeights
 from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
+from jaxattn.probes.lens import LogitLens
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
 from jaxattn.probes.scores import PlaneScores, Scores
@@ -14,13 +17,18 @@ from jaxattn.probes.weights import WeightNorms
 
 __all__ = [
     "Ablate",
+    "AblateEdges",
     "Accuracy",
     "Answer",
+    "Circuit",
     "Discrepancy",
+    "Edges",
+    "HeadWeights",
     "Induction",
     "Labelled",
     "Labels",
     "LinearProbe",
+    "LogitLens",
     "PairSolution",
     "Patch",
     "Patterns",

@@ -163,12 +163,9 @@ class Probe(Component):
 
 
 def as_batch(examples: Any) -> Any:
-    """Return a run's `examples` as an `Example`. Anything else is returned as it is."""
-    return (
-        jax.tree.map(jnp.asarray, examples.as_batch())
-        if hasattr(examples, "as_batch")
-        else examples
-    )
+    """Return a run's `examples` or an `Example` in JAX arrays, and anything else as it is."""
+    batch = examples.as_batch() if hasattr(examples, "as_batch") else examples
+    return jax.tree.map(jnp.asarray, batch) if isinstance(batch, Example) else batch
 
 
 def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch layer ..."]:

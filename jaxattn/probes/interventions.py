@@ -13,15 +13,15 @@ from scipy.linalg import orth
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model
-from jaxattn.probes.behaviour import example_losses, gives_answer
+from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import (
-    SelectiveProbe,
     counterfactuals_of,
     has_answer,
     map_over_examples,
     other_examples,
 )
+from jaxattn.probes.metrics import Logits, MetricProbe
 from jaxattn.probes.sites import (
     Axis,
     Cells,
@@ -32,8 +32,6 @@ from jaxattn.probes.sites import (
     unpadded,
 )
 from jaxattn.tasks import Task
-
-Logits = Float[Array, "batch answer output"]
 
 
 class _CausalMap(NamedTuple):
@@ -54,7 +52,7 @@ class _CausalMap(NamedTuple):
     clean_target_share: Float[Array, ""]
 
 
-class _Intervention(SelectiveProbe):
+class _Intervention(MetricProbe):
     """A probe that replaces one cell of an activation at a time, and reruns the model for each.
 
     A cell is one entry of the map that results, such as one head of one layer.
@@ -71,38 +69,12 @@ class _Intervention(SelectiveProbe):
         subspace: Vectors along the site's last axis, whose span is then all that is replaced: h
             becomes `h + U U^T (h' - h)`, for an orthonormal basis U of the span. If it is not set,
             all directions are replaced.
-        metric: The quantity whose change is measured. `logit_difference` is the new answer's logit
-            minus the original answer's, and `loss` and `accuracy` are those on the original answer.
     """
 
     site: str = "head_output"
     by: Axis | tuple[Axis, ...] | None = None
     at: str | None = None
     subspace: tuple[tuple[float, ...], ...] | None = None
-    metric: Literal["logit_difference", "loss", "accuracy"]
-
-    def per_example(
-        self, task: Task, logits: Logits, examples: Example, targets: Example
-    ) -> Float[Array, " batch"]:
-        """Compute the metric for each example. Override this to measure a metric of your own.
-
-        Args:
-            task: The task from which the examples come.
-            logits: The model's outputs at the answer positions, with or without an intervention.
-            examples: The original examples.
-            targets: Their counterfactuals when patching, and the examples themselves when ablating.
-
-        Returns:
-            One number for each example. A cell's effect is the mean change in it.
-        """
-        if self.metric == "loss":
-            return example_losses(task, logits, examples)
-        if self.metric == "accuracy":
-            return gives_answer(task, logits, examples.answer, examples).astype(jnp.float32)
-        if examples.answer.dtype.kind == "f":
-            raise InputError(f"Task {task.name} has no classes to compare. Set metric=loss.")
-        new, old = (jax.nn.one_hot(one.answer, logits.shape[-1]) for one in (targets, examples))
-        return jnp.sum(logits * (new - old) * jnp.asarray(targets.mask)[..., None], axis=(1, 2))
 
     def _causal_map(
         self,
@@ -161,15 +133,6 @@ class _Intervention(SelectiveProbe):
             summary(clean.logits, has_answer(targets))[1],
         )
         return _CausalMap(effect, normalised, hits, gap, clean_target_share)
-
-    def _metric(self, task: Task, logits: Logits, examples: Example, targets: Example) -> Array:
-        values = self.per_example(task, logits, examples, targets)
-        if jnp.shape(values) != (len(examples),):
-            raise InputError(
-                f"Probe {self.name}: per_example must give one value for each of {len(examples)} "
-                f"examples, not the shape {jnp.shape(values)}."
-            )
-        return values
 
     def _cells(
         self,

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import BY_QUERY_AND_KEY, Attention, Edit, Model
+from jaxattn.model import BY_QUERY_AND_KEY, Attention, Model
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import (
     Labelled,
@@ -114,7 +114,7 @@ class _SwapProbe(Probe):
             The scores. Those with the suffix `_shuffled` have a last axis `shuffle`.
         """
         layers, examples = attention_layers(model, self), as_batch(examples)
-        self._require_visible(model.edits)
+        self._require_visible(model)
         is_encoder = not all(attention.geometry.causal for attention in layers)
         longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
 
@@ -146,8 +146,8 @@ class _SwapProbe(Probe):
             for name, values in results.items()
         }
 
-    def _require_visible(self, edits: Sequence[Edit]) -> None:
-        for edit in edits:
+    def _require_visible(self, model: Model) -> None:
+        for edit in model.edits:
             if edit.site.endswith(self._sites_past_the_formula()):
                 raise InputError(
                     f"Scores follow from queries and keys, so they cannot see an edit of "
@@ -221,6 +221,8 @@ class Scores(_SwapProbe):
     `clearance` is how far its positional minus its symbolic score lies from theirs, in their
     standard deviations. A head stands clear as positional from 3 up, and as symbolic from -3 down.
 
+    Under `train.steering`, a head is scored on its own attention, before any bias or clamp.
+
     Attributes:
         level: `layer` swaps the hidden vectors that enter each layer, in closed form. `input` swaps
             the tokens and reruns the whole model, once for each pair.
@@ -253,6 +255,14 @@ class Scores(_SwapProbe):
                 model, layers, batch, activations, query, blocks.edges[-1]
             )
             moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
+            if model.steering:
+                own = [row.attention_and_spread(keys=attention.shape[-1])[0] for row in rows]
+                attention = jnp.stack(own, axis=1)
+        elif model.steering:
+            raise InputError(
+                "Scores with level=input cannot tell a head's own attention from its steering. "
+                "Use level=layer, or replay with train.steering=[]."
+            )
         else:
             moved = _moved_at_input(model_for, batch, blocks)
         means = blocks.mean(attention)

@@ -3,7 +3,7 @@
 It is computed from the sites that `Attention` declares, and with that layer's own logit function.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Edit, Model
+from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Pairs
 
 _ALL = slice(None)
@@ -75,14 +76,17 @@ class QueryRow:
         return self.attention.logits(products, self.rotated_query[:, None], self._pairs(slots))
 
     def attention_and_spread(
-        self, features: Int[Array, " kept"] | slice
+        self, features: Int[Array, " kept"] | slice = _ALL, keys: int | None = None
     ) -> tuple[Float[Array, "batch head key"], Float[Array, "batch head"]]:
         """The attention if heads had only these features, and its logits' standard deviation."""
-        query, keys = self.rotated_query[:, None], self.rotated_keys[:, : self.keys.shape[1] + 1]
-        pairs = self._pairs(keys.shape[1])
-        products = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], keys[..., features])
+        query, seen = (
+            self.rotated_query[:, None],
+            self.rotated_keys[:, : keys or self.keys.shape[1] + 1],
+        )
+        pairs = self._pairs(seen.shape[1])
+        products = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], seen[..., features])
         logits = self.attention.logits(products, query, pairs)[:, :, 0]
-        visible = self.attention.visible(pairs, self.is_padding[:, : keys.shape[1]])
+        visible = self.attention.visible(pairs, self.is_padding[:, : seen.shape[1]])
         return jax.nn.softmax(logits, where=visible), logits.std(axis=-1, where=visible)
 
     def _pairs(self, keys: int) -> Pairs:
@@ -95,7 +99,7 @@ def _keys_by_slot(
     """Keys before any edit. A position embedding stays in its slot, and all else moves."""
     key, inputs = f"layer_{layer}.key", f"layer_{layer}.input"
     others = tuple(edit for edit in model.edits if edit.site != key)
-    unedited = Model(model.architecture, model.signature, model.params, others)
+    unedited = replace(model, edits=others, kernels=Kernels())
     if "position_embedding" not in activations or not model.architecture.keeps_positions(layer):
         seen = activations if len(others) == len(model.edits) else unedited(batch).activations
         return seen[key][:, :slots, None]

@@ -29,17 +29,22 @@ def swap_scores(
     in_place = jnp.diagonal(slot_logits, axis1=-2, axis2=-1)
     before = _second_component(in_place[..., None, :] - in_place[..., :, None])
     after = _second_component(slot_logits - slot_logits.mT)
-    weights = _pair_weights(attention, temperature, swappable)
-    total = _sum_of_pairs(weights) / 2
+    weights = _pair_weights(jax.lax.stop_gradient(attention), temperature, swappable)
+    total = jnp.maximum(_sum_of_pairs(weights) / 2, 0.5)  # It is 0 without a pair, else from 1.
     return (
         _sum_of_pairs(weights * before * after) / total,
         _sum_of_pairs(weights * before * after.mT) / total,
     )
 
 
+@jax.custom_jvp
 def _second_component(gap: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
     """The second component of the unit vector along (1, exp(gap)), computed without overflow."""
     return jnp.sqrt(jax.nn.sigmoid(2 * gap))
+
+
+# The root's own derivative is infinite where the sigmoid has saturated at 0.
+_second_component.defjvps(lambda change, value, _: change * value * (1 - value**2))
 
 
 def _pair_weights(

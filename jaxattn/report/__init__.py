@@ -5,6 +5,7 @@ xarray objects, such as `run.metrics` or what `run.replay` returns. A figure tha
 also takes what a probe returns when it is called directly, as `probe(model, task, examples)`.
 """
 
+from jaxattn.report.circuits import plot_circuit, plot_edges
 from jaxattn.report.curves import plot_curves, plot_scales, plot_strata
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores, plot_result
 from jaxattn.report.heads import plot_frequencies, plot_head_plane, plot_scores
@@ -13,12 +14,15 @@ from jaxattn.report.overview import plot_overview
 from jaxattn.report.page import write_report
 from jaxattn.report.planes import plot_plane_scores, plot_queries_and_keys
 from jaxattn.report.style import panels, save_figure
-from jaxattn.report.transitions import plot_transitions
+from jaxattn.report.transitions import plot_doses, plot_transitions
 
 __all__ = [
     "panels",
     "plot_behaviour",
+    "plot_circuit",
     "plot_curves",
+    "plot_doses",
+    "plot_edges",
     "plot_frequencies",
     "plot_head_paths",
     "plot_head_plane",

@@ -12,6 +12,7 @@ from jaxattn.analysis.seeds import final_by_condition
 from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.errors import InputError
 from jaxattn.report import checks
+from jaxattn.report.bands import draw_interventions
 from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes, step_axis
 
 _MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
@@ -156,6 +157,7 @@ def plot_strata(
     }
     ax.set_yticks(list(ticks), list(ticks.values()))
     ax.set(ylim=(0, max(ticks) + 0.07), ylabel="accuracy")
+    draw_interventions(ax, timeline)
     step_axis(ax, int(accuracy.step[0]), int(accuracy.step[-1]))
     legend(ax, loc="lower left")
     return figure_of(ax)

@@ -10,16 +10,15 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
+from jaxattn.report.bands import draw_phases
 from jaxattn.report.results import baselines_of, further_accuracies, lines_of
 from jaxattn.report.style import (
     CONTROL_COLOUR,
-    PHASE_COLOURS,
     colour,
     escape_math,
     figure_of,
     legend,
     prepare_axes,
-    step_axis,
 )
 from jaxattn.settings.phases import CLEARANCE
 
@@ -52,7 +51,7 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     own, curves = curves, checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
     ax = prepare_axes(ax)
     curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
-    _draw_phases(ax, timeline)
+    draw_phases(ax, timeline)
     ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
     for index, (label, line) in enumerate(further_accuracies(own).items()):
         style = "-" if label == "by token" else "-." if label.endswith("model") else ":"
@@ -92,7 +91,7 @@ def plot_result(
     own = checks.one_member(metrics, timeline.member)
     checks.require_choice(name, own, "result")
     ax = prepare_axes(ax)
-    _draw_phases(ax, timeline, in_legend=False)
+    draw_phases(ax, timeline, in_legend=False)
     lines, baselines = lines_of(own, name), baselines_of(own, name)
     for index, (label, line) in enumerate((lines | baselines).items()):
         shown = escape_math(label) if len(lines) + len(baselines) > 1 else None
@@ -129,7 +128,7 @@ def plot_head_scores(
         checks.select_variables(curves, [score], "scores")
     checks.require_choice(score, curves, "score")
     ax, scores = prepare_axes(ax), checks.only_axes(curves[score], "step", "layer", "head")
-    _draw_phases(ax, timeline, in_legend=False)
+    draw_phases(ax, timeline, in_legend=False)
     for layer, head, style in _head_styles(scores):
         values = scores.sel(layer=layer, head=head)
         ax.plot(curves.step, values, linewidth=1.1, **style)
@@ -209,15 +208,3 @@ def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
             label = f"layer {layer}, head {head}" if name_each else f"layer {layer}" * (place == 0)
             dashes = ("-", "--", ":", "-.")[head % 4]
             yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}
-
-
-def _draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
-    names = set()
-    for phase in timeline.phases:
-        label = phase.name if in_legend and phase.name not in names else None
-        ax.axvspan(phase.start, phase.end, color=PHASE_COLOURS[phase.name], lw=0, label=label)
-        names.add(phase.name)
-    if timeline.diverged_step is not None:
-        ax.axvline(timeline.diverged_step, color=colour(1), linestyle=":", label="diverged")
-    if timeline.phases:
-        step_axis(ax, timeline.phases[0].start, timeline.last_step or 0)

@@ -9,8 +9,15 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
-from jaxattn.report.checks import timeline_list
-from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
+from jaxattn.report.checks import require_choice, timeline_list
+from jaxattn.report.style import (
+    CONTROL_COLOUR,
+    colour,
+    escape_math,
+    figure_of,
+    legend,
+    prepare_axes,
+)
 
 
 def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:
@@ -54,6 +61,51 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
             mark(x, median, "median of seeds", "_", color="black", ms=16, mew=2)
     ax.set(ylim=(0, None), ylabel="step")
     legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure_of(ax)
+
+
+def plot_doses(timelines: Sequence[Timeline], dose: str, ax: Axes | None = None) -> Figure:
+    """Plot the transition step against the strength of an intervention, beside its placebos.
+
+    Each combination of the other swept settings, such as the offset at which a bias aims, has a
+    line through the medians of its seeds. Bars are the intervals of `run.transitions`, and faint
+    dots are single seeds. A triangle marks what lies beyond the last step. The grey line is the
+    control, at a dose of 0.
+
+    Args:
+        timelines: The members' timelines, from `run.phases()`.
+        dose: The swept number to put on the x axis, such as `train.steering.0.strength`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    conditions = by_condition(timeline_list(timelines))
+    numbers = [{k for k, v in one.items() if type(v) in (int, float)} for one, _ in conditions]
+    require_choice(dose, set.intersection(*numbers) if numbers else (), "swept number")
+    ax, doses = prepare_axes(ax), sorted({settings[dose] for settings, _ in conditions})
+    arms: dict[str, dict[int, list[Timeline]]] = {}
+    for settings, members in sorted(conditions, key=lambda condition: condition[0][dose]):
+        rest = describe_settings({key: settings[key] for key in settings if key != dose})
+        arms.setdefault(rest, {})[doses.index(settings[dose])] = members
+    for index, (label, arm) in enumerate(arms.items()):
+        shift, shade, medians = 0.08 * (index - (len(arms) - 1) / 2), colour(index), []
+        for place, members in arm.items():
+            x, found = place + shift, summarise(members)
+            last = max(member.last_step or 0 for member in members)
+            steps = [np.inf if m.transition_step is None else m.transition_step for m in members]
+            ax.plot([x] * len(steps), steps, ".", color=shade, alpha=0.4)
+            ax.vlines(x, min(found["low"], last), min(found["high"], last), color=shade, lw=1)
+            if not np.isfinite(steps).all():
+                fill = shade if np.isinf(found["median"]) else "white"
+                ax.plot(x, last, "^", color=shade, mfc=fill, clip_on=False)
+            if doses[place] == 0:
+                ax.axhline(min(found["median"], last), color=CONTROL_COLOUR, ls="--", lw=0.8)
+            medians.append(found["median"])
+        ax.plot(np.add(list(arm), shift), medians, "o-", color=shade, label=escape_math(label))
+    ax.set_xticks(range(len(doses)), list(map(describe_value, doses)))
+    ax.set(xlabel=escape_math(short_key(dose)), ylabel="transition step", ylim=(0, None))
+    legend(ax)
     return figure_of(ax)
 
 

@@ -109,13 +109,14 @@ def through_grokking(study: Study, run: jaxattn.Run) -> None:
     firsts = {f"decay {decay}": members_with(run, DECAY, decay)[0] for decay in (1, 0)}
     curvature = run.replay(probes.Sharpness(), steps, firsts.values())
     figure, axes = report.panels(2, 4)
-    ends = {}
+    spectra = {name: fourier_shares(run, member, steps.tolist()) for name, member in firsts.items()}
+    ends, most = {}, max(float(spectrum.max()) for spectrum in spectra.values())
     for (name, member), row in zip(firsts.items(), axes, strict=True):
-        timeline, spectrum = run.phases()[member], fourier_shares(run, member, steps.tolist())
+        timeline, spectrum = run.phases()[member], spectra[name]
         report.plot_behaviour(run.metrics, timeline, row[0])
         report.plot_result(run.metrics, timeline, "total_weight_norm", row[1])
         report.plot_result(curvature, timeline, "sharpness", row[2])
-        report.plot_map(spectrum, (0, float(spectrum.max())), row[3])
+        report.plot_map(spectrum, (0, most), row[3])
         row[0].set_title(name)
         row[2].set_yscale("log")
         top = np.sort(spectrum, axis=0)[-TOP_FREQUENCIES:].sum(axis=0)
@@ -124,8 +125,8 @@ def through_grokking(study: Study, run: jaxattn.Run) -> None:
         for at, when in ((0, "untrained"), (-1, name)):
             ends[when] = norms[at], own.sharpness[at], own.sharpness_error[at], top[at]
     study.draw("through-grokking", figure)
-    spectrum = f"share of the embedding's variance in {TOP_FREQUENCIES} frequencies"
-    for at, what in enumerate(("weight norm", "sharpness", "the sharpness's error", spectrum)):
+    share = f"share of the embedding's variance in {TOP_FREQUENCIES} frequencies"
+    for at, what in enumerate(("weight norm", "sharpness", "the sharpness's error", share)):
         figures = {when: values[at] for when, values in ends.items()}
         study.report(
             f"6. First seed, at the end: {what}", {"decay 1": figures.pop("decay 1")}, figures
@@ -150,13 +151,22 @@ def induction_heads(study: Study, run: jaxattn.Run) -> None:
 
     ranks = np.argsort(-metrics.previous_token.sel(step=last, layer=0).values, axis=1)
     top, rest = (
-        np.median([cost(member, own[part]) for member, own in enumerate(ranks)])
-        for part in (slice(ABLATED), slice(-ABLATED, None))
+        {
+            f"{count} heads": np.median([cost(m, own[:count]) for m, own in enumerate(order)])
+            for count in range(ABLATED, ranks.shape[1] + 1)
+        }
+        for order in (ranks, ranks[:, ::-1])
     )
     claim = (
         f"4. Share of the accuracy lost without the {ABLATED} best previous-token heads of layer 0"
     )
-    study.check(claim, top, ">=", 0.5, {"as many other heads": rest})
+    lost, control = top[f"{ABLATED} heads"], {"as many other heads": rest[f"{ABLATED} heads"]}
+    # All four heads of that layer learn to look one back, so any two can stand in for the others.
+    study.check(claim, lost, ">=", 0.5, control, expected=False)
+    study.report("4. The same without more of the best, beside as many of the worst", top, rest)
+    scores = metrics.previous_token.sel(layer=0).min("head").median("member", skipna=False)
+    lowest, untrained = trained_and_untrained(scores)
+    study.report("4. The lowest previous-token score in layer 0", {"trained": lowest}, untrained)
     study.draw("induction", report.plot_overview(metrics, run.phases()))
 
 
@@ -172,4 +182,5 @@ def head_kinds(study: Study, run: jaxattn.Run) -> None:
         lean, shuffled = ((own[high + x] - own[low + x]).median() for x in ("", "_shuffled"))
         claim = f"5. The strongest {name.replace('_', '-')} head"
         study.check(f"{claim}: {high} - {low}", lean, ">", 0, {"shuffled": shuffled})
+        study.report(f"{claim}: {high} - {low}, by seed", own[high] - own[low])
         study.report(f"{claim}: its clearance of that control", {"median": own.clearance.median()})

@@ -55,7 +55,7 @@ class Dataset(OwnData, TabularTask):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _gather_arrays(cls, written: Any, info: pydantic.ValidationInfo) -> Any:
+    def _gather_arrays(cls, written: Any, info: Any) -> Any:
         if not isinstance(written, Mapping) or not written.keys() & {"tokens", "answer"}:
             return written
         if written.get("path") or written.get("held_out_path"):

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import pydantic
 
@@ -44,7 +44,7 @@ class OwnData(Settings):
         return str(given) if isinstance(given, Path) else given
 
     @pydantic.model_validator(mode="after")
-    def _hold_the_data(self, info: pydantic.ValidationInfo) -> Self:
+    def _hold_the_data(self, info: Any) -> "OwnData":
         policy, given = info.context or CodePolicy(), self.data
         source = {key: getattr(self, key) for key in self.reading_keys}
         if isinstance(given, TaskData) and (given.source == source or self.path is None):

@@ -1,7 +1,6 @@
 """In-context recall, which takes an induction head. After Singh et al. (2404.07129)."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +32,7 @@ class Recall(Task):
     labels: int = Field(default=16, ge=2, le=1024)
 
     @pydantic.model_validator(mode="after")
-    def _pairs_can_differ(self) -> Self:
+    def _pairs_can_differ(self) -> "Recall":
         if self.pairs > min(self.items, self.labels):
             raise ValueError(f"pairs ({self.pairs}) cannot exceed items or labels.")
         return self

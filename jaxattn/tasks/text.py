@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Integer
 from pydantic import Field
 
 from jaxattn.data import Encoded, statistics
@@ -48,7 +48,7 @@ class Text(OwnData, FiniteTask):
     def idle(self) -> dict[str, str]:
         return {"train_share": "held_out_path"} if self.held_out_path else {}
 
-    def side(self, held_out: bool) -> Int[np.ndarray, " token"]:
+    def side(self, held_out: bool) -> Integer[np.ndarray, " token"]:
         arrays = self.data.encoded.arrays
         cut = round(self.train_share * len(arrays["text"]))
         sides = np.split(arrays["text"], [cut])
@@ -66,7 +66,7 @@ class Text(OwnData, FiniteTask):
         return (len(self.side(held_out)) - 1) // self.length
 
     def take(
-        self, side: Int[Array | np.ndarray, " token"], rows: Int[Array | np.ndarray, "*batch"]
+        self, side: Integer[Array | np.ndarray, " token"], rows: Int[Array | np.ndarray, "*batch"]
     ) -> Example:
         offsets = np.arange(self.length + 1).reshape(*[1] * rows.ndim, -1)
         window = side[rows[..., None] * self.length + offsets].astype("int32")

@@ -17,7 +17,7 @@ from jaxattn.training.config import Config
 from jaxattn.training.epochs import rows_at
 
 # Separate streams, so that equal seeds do not give equal random numbers.
-INIT, TRAIN, EVALUATE, DROPOUT = range(4)
+INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM = range(5)
 
 
 def stream_key(stream: int, seed: Any) -> Array:

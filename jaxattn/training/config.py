@@ -17,9 +17,11 @@ from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
+from jaxattn.training.curriculum import Stage, require_in_order
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 from jaxattn.training.penalties import Penalty
 from jaxattn.training.schedules import Schedule, WarmupThenDecay
+from jaxattn.training.steering import Steering, require_no_overlap
 
 MAX_STEPS = 10_000_000
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -48,7 +50,9 @@ class Training(Settings):
             reaches the peak.
         decay_steps: The step at which decay ends. By default it is `steps`.
         final_rate_ratio: The rate after decay, as a share of the peak.
-        penalties: Terms to add to the task's loss, each a `Penalty` of your own.
+        penalties: Terms to add to the task's loss, each from a start step to a stop.
+        steering: Changes to chosen heads, each from a start step to a stop.
+        curriculum: Stages that train on other settings of the task, in order.
         group_size: How many members train under one `vmap`. By default 1 to 4 on a CPU, and up to
             32 on an accelerator.
         batch_shards: Cut each batch into this many parts, for several devices or for less memory.
@@ -68,6 +72,8 @@ class Training(Settings):
     decay_steps: Traced[Steps | None] = None
     final_rate_ratio: Traced[Annotated[float, Field(ge=0, le=1)]] = 0.0
     penalties: tuple[Penalty, ...] = ()
+    steering: tuple[Steering, ...] = ()
+    curriculum: tuple[Stage, ...] = ()
     group_size: int | None = Field(default=None, ge=1, le=1024)
     batch_shards: int = Field(default=1, ge=1, le=1024)
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -84,6 +90,8 @@ class Training(Settings):
     def _settings_agree(self) -> Self:
         if len(set(self.terms)) < len(self.terms):
             raise ValueError("two penalties have one name in the log. Give each its own label.")
+        require_no_overlap(self.steering)
+        require_in_order(self.curriculum)
         if self.batch != "all" and self.batch % self.batch_shards:
             raise ValueError(
                 f"batch_shards ({self.batch_shards}) must divide batch ({self.batch})."
@@ -204,6 +212,11 @@ class Config(Settings):
         if (count := self.task.count(held_out=False)) % self.train.batch_shards:
             raise InputError(f"train.batch_shards must divide the {count} training examples.")
         return count
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The run's own task, and then that of each stage of its curriculum."""
+        return [self.task, *(stage.applied_to(self.task) for stage in self.train.curriculum)]
 
     @property
     def evaluation_size(self) -> int:

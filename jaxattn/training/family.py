@@ -56,8 +56,15 @@ class Family:
 
     @cached_property
     def data_shapes(self) -> Any:
-        data = training_data(self.config.task)
-        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), data)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._data())
+
+    def _data(self) -> list[Any]:
+        return list(map(training_data, self.config.tasks))
+
+    def model(self, config: Config, params: dict[str, Any], at: Any) -> Model:
+        """A member's network with its weights of step `at`, as probes measure it."""
+        model = Model(config.model, self.signature, nest(params), kernels=self.kernels())
+        return step.steered(model, config.train.steering, config.task, at)
 
     def kernels(self, training: bool = False) -> Kernels:
         """Probes always compute in float32."""
@@ -93,15 +100,13 @@ class Family:
     def data_on(self, device: Any) -> Any:
         """The task's training examples, which go to each device once."""
         sharding = sharding_at(device, span_of(self.config.train.batch_shards))
-        return self.once(
-            sharding, lambda: jax.device_put(training_data(self.config.task), sharding)
-        )
+        return self.once(sharding, lambda: jax.device_put(self._data(), sharding))
 
     def measurer(self, size: int, probes: tuple[Probe, ...]) -> Compiled:
-        """From (numbers, params, examples) to the probes' results."""
+        """From (numbers, (params, their step), examples) to the probes' results."""
 
-        def measure(config: Config, params: dict[str, Any], examples: Example) -> Any:
-            model = Model(config.model, self.signature, nest(params), kernels=self.kernels())
+        def measure(config: Config, weights: tuple, examples: Example) -> Any:
+            model = self.model(config, *weights)
             results: dict[str, Labelled] = {}
             for found in (probe(model, config.task, examples) for probe in probes):
                 # A user's probe may have had a name before a built-in result took it.
@@ -111,9 +116,10 @@ class Family:
                         "recorded."
                     )
                 results |= found
-            return jax.tree.map(partial(_blank_unless, step.is_finite(params)), results)
+            return jax.tree.map(partial(_blank_unless, step.is_finite(weights[0])), results)
 
-        return self._compiled(probes, size, measure, (self.state.params, self.example_shapes))
+        weights = self.state.params, np.int32(0)
+        return self._compiled(probes, size, measure, (weights, self.example_shapes))
 
     def _compiled(
         self, key: Hashable, size: int, function: Callable, shapes: tuple = (), span: int = 1

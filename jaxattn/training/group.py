@@ -128,7 +128,8 @@ class Group:
             rows, lanes = pairs[:, start : start + self.size]
             numbers = {key: array[lanes] for key, array in self.numbers.items()}
             weights = {name: array[rows, lanes] for name, array in params.values.items()}
-            results = compiled(device, *self._pad((numbers, weights)), examples)
+            steps = params.steps[rows].astype(np.int32)
+            results = compiled(device, *self._pad((numbers, (weights, steps))), examples)
             batches.append(jax.device_get(results))
         if not batches:
             return Table.join([])

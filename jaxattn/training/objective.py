@@ -25,7 +25,8 @@ def objective(
 ) -> tuple[Float[Array, ""], Terms]:
     """The task's mean loss plus the weighted penalties, and each of those terms unweighted."""
     answers, penalties = batch.answer.shape[1], config.train.penalties
-    logits, activations = model.with_params(params)(batch, last=None if penalties else answers)
+    last = None if any(penalty.reads_activations for penalty in penalties) else answers
+    logits, activations = model.with_params(params)(batch, last=last)
     total = example_losses(config.task, logits[:, -answers:], batch).mean()
     terms = {"train_loss": total}
     for penalty in penalties:

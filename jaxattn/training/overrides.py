@@ -7,6 +7,7 @@ lowers them, differ without it. That holds for the settings of a user's own clas
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,9 @@ import numpy as np
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import Model
 from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Accuracy, Probe
-from jaxattn.settings import CodePolicy, Overlay, differences, expand, flatten, host_only_keys, nest
+from jaxattn.settings import CodePolicy, Overlay, differences, expand, flatten, host_only_keys
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
@@ -26,7 +26,7 @@ from jaxattn.training.compiling import Memo, pinned_numerics
 from jaxattn.training.config import Config, Training
 from jaxattn.training.family import Family
 
-_NETWORK = ("task.", "model.", "trained_lengths")
+_NETWORK = ("task.", "model.", "trained_lengths", "train.steering")
 _EXAMPLES = ("task.", "evaluate.examples", "evaluate.seed")
 _SCHEDULE = {"learning_rate", "schedule", "warmup_steps", "decay_steps", "final_rate_ratio"}
 _MOST_RATES = 4096
@@ -153,10 +153,11 @@ def _examples(config: Config) -> Any:
 def _measurement(config: Config, probe: Probe) -> Any:
     family = Family(config)
 
-    def measure(params: dict[str, Any], examples: Example) -> Any:
-        return probe(Model(config.model, family.signature, nest(params)), config.task, examples)
+    def measure(params: dict[str, Any], at: Any, examples: Example) -> Any:
+        model = replace(family.model(config, params, at), kernels=Kernels())
+        return probe(model, config.task, examples)
 
-    return _lowered(measure, family.state.params, family.example_shapes)
+    return _lowered(measure, family.state.params, np.int32(0), family.example_shapes)
 
 
 def _rates(config: Config, first_step: int) -> bytes:

@@ -1,18 +1,24 @@
-"""The contract of a term that is added to the task's loss."""
+"""Terms that are added to the task's loss: the contract, and those for the heads' attention."""
 
 from abc import abstractmethod
-from typing import Self
+from typing import Annotated, ClassVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.alias_generators import to_snake
 
 from jaxattn.examples import Example
 from jaxattn.model import Model
+from jaxattn.model.heads import HeadList, heads_among
+from jaxattn.probes import Scores
+from jaxattn.probes.contract import by_layer
+from jaxattn.probes.sites import unpadded
 from jaxattn.settings import Component, Traced
+from jaxattn.training.timing import Timed
 
 
-class Penalty(Component):
+class Penalty(Timed, Component):
     """A term of the training objective: the task's loss plus `weight * value` for each penalty.
 
     List penalties under `train.penalties`. `run.training_log` holds each one's unweighted value at
@@ -20,8 +26,6 @@ class Penalty(Component):
 
     Attributes:
         weight: The factor on the penalty's value. At 0 it is only logged, as for a control.
-        start: It acts on the updates after this step.
-        stop: It acts up to the update that leads to this step. By default it never stops.
         label: Its name in the log. By default that of its class, in snake case.
 
     Example:
@@ -34,15 +38,9 @@ class Penalty(Component):
     """
 
     weight: Traced[float] = 1.0
-    start: Traced[NonNegativeInt] = 0
-    stop: Traced[NonNegativeInt | None] = None
     label: str | None = Field(default=None, pattern=r"^\w+$")
 
-    @model_validator(mode="after")
-    def _stops_after_it_starts(self) -> Self:
-        if self.stop is not None and self.stop <= self.start:
-            raise ValueError(f"stop ({self.stop}) must come after start ({self.start}).")
-        return self
+    reads_activations: ClassVar[bool] = True  # Else the last layer is run at the answers only.
 
     @abstractmethod
     def value(
@@ -67,4 +65,78 @@ class Penalty(Component):
 
     def acts_at(self, step: Int[Array, ""]) -> Bool[Array, ""]:
         """Return whether the penalty takes part in the update that leads to `step`."""
-        return (step > self.start) & (self.stop is None or step <= self.stop) & (self.weight != 0)
+        return jnp.logical_and(self.is_due(step), self.weight != 0)
+
+
+class HeadPenalty(Penalty):
+    """A penalty that is a mean over some heads.
+
+    Attributes:
+        heads: The heads, as in `[[layer, head], ...]`. By default all.
+    """
+
+    heads: Traced[Annotated[HeadList, Field(min_length=1)] | None] = None
+
+    def _mean(self, values: Float[Array, "layer head"]) -> Float[Array, ""]:
+        if self.heads is None:
+            return values.mean()
+        layers, count = values.shape
+        chosen = [heads_among(self.heads, layer, count) for layer in range(layers)]
+        return values.mean(where=jnp.stack(chosen))
+
+
+class _ScorePenalty(HeadPenalty):
+    """A penalty on the head scores. The weights of the pairs of slots count as constants.
+
+    Attributes:
+        examples: How many examples of each batch are scored.
+        temperature: That of the probe `scores`. A higher one spreads the gradient over more pairs.
+        query: The position whose attention is scored, as in that probe.
+    """
+
+    examples: PositiveInt = 16
+    temperature: PositiveFloat = 0.1
+    query: int = -1
+
+    reads_activations = False
+
+    def _lean(self, model: Model, batch: Example) -> Float[Array, ""]:
+        """The heads' mean positional score minus their mean symbolic score."""
+        probe = Scores(shuffles=0, temperature=self.temperature, query=self.query)
+        scores = probe.of(model, batch[: self.examples])
+        return self._mean(scores["positional"].values - scores["symbolic"].values)
+
+
+class Positional(_ScorePenalty):
+    """Push heads toward attending by position: their symbolic score minus their positional one."""
+
+    name = "positional"
+
+    def value(
+        self, model: Model, activations: dict[str, Array], batch: Example, step: Int[Array, ""]
+    ) -> Float[Array, ""]:
+        return -self._lean(model, batch)
+
+
+class Symbolic(_ScorePenalty):
+    """Push heads toward attending by symbol: their positional score minus their symbolic one."""
+
+    name = "symbolic"
+
+    def value(
+        self, model: Model, activations: dict[str, Array], batch: Example, step: Int[Array, ""]
+    ) -> Float[Array, ""]:
+        return self._lean(model, batch)
+
+
+class Entropy(HeadPenalty):
+    """The mean entropy of the heads' attention in nats. A negative weight spreads it out."""
+
+    name = "entropy"
+
+    def value(
+        self, model: Model, activations: dict[str, Array], batch: Example, step: Int[Array, ""]
+    ) -> Float[Array, ""]:
+        patterns = by_layer(activations, "pattern")
+        entropy = -jnp.sum(patterns * jnp.log(jnp.maximum(patterns, 1e-12)), axis=-1)
+        return self._mean(entropy.mean(axis=(0, 3), where=unpadded(model, batch)[:, None, None]))

@@ -1,6 +1,6 @@
 """A plan: what a folder is to hold, and which of its groups are still to be trained.
 
-Making one reads the folder, and neither writes nor compiles anything.
+Making one reads the folder, and writes nothing.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from jaxattn.training.family import Families
 from jaxattn.training.group import Group
 from jaxattn.training.grouping import Requested, extend, without_untrained
 from jaxattn.training.preflight import check_settings
+from jaxattn.training.timetable import require_possible
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def make_plan(
         parents = [parent for member in record.members if (parent := members[member].parent)]
         group = Group.of(folder, manifest, index, configs.__getitem__, families)
         groups.append(replace(group, parents=parents))
+    for family in dict.fromkeys(group.family for group in groups):
+        require_possible(family, [c for one in groups if one.family is family for c in one.configs])
     own = [group for index, group in enumerate(groups) if shard.owns(index)]
     in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
     stored_sets = {index for index in in_use if folder.examples_path(index).exists()}

@@ -1,8 +1,9 @@
 """One member's mathematics: initialisation, one update, and a stretch of updates."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,10 +19,12 @@ from jaxattn.model.kernels import Kernels
 from jaxattn.settings import is_users
 from jaxattn.store import State
 from jaxattn.store.checksum import checksum
-from jaxattn.training.batches import DROPOUT, INIT, stream_key, training_batch
+from jaxattn.training.batches import CURRICULUM, DROPOUT, INIT, stream_key, training_batch
 from jaxattn.training.config import Config
+from jaxattn.training.curriculum import stage_at
 from jaxattn.training.objective import objective, objective_and_gradients
 from jaxattn.training.opt_state import holds, optimise, rate_used, to_arrays
+from jaxattn.training.steering import restrained, steered
 
 
 def update(
@@ -31,16 +34,45 @@ def update(
     span: int,
     state: State,
     step: Int[Array, ""],
-    data: Any = None,
+    data: Sequence[Any] | None = None,
 ) -> tuple[State, dict[str, Array]]:
     """The state at `step` from the one before, and that update's log.
 
-    Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
+    `data` has the arrays of each of `config.tasks`. Without it they are compiled in.
     """
+    tasks, stages = config.tasks, config.train.curriculum
+
+    def on_task(at: int, *_: Any) -> tuple[State, dict[str, Array]]:
+        own = config.model_copy(update={"task": tasks[at]})
+        seen = replace(signature, relation=tasks[at].relation) if at else signature
+        return _update(own, seen, kernels, span, state, step, data and data[at])
+
+    if not stages:
+        return on_task(0)
+    key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
+    due, result = stage_at(stages, step, jax.random.uniform(key)), (state, blank_log(config))
+    for at in range(len(tasks)):
+        # Under vmap a switch would run every stage. A loop of one turn or none runs only those
+        # that some member is in.
+        result = jax.lax.fori_loop(0, (due == at).astype(int), partial(on_task, at), result)
+    return result
+
+
+def _update(
+    config: Config,
+    signature: Signature,
+    kernels: Kernels,
+    span: int,
+    state: State,
+    step: Int[Array, ""],
+    data: Any,
+) -> tuple[State, dict[str, Array]]:
+    """Clipping happens here, inside the vmap, so one member's NaN cannot reach another."""
     train, batch = config.train, training_batch(config, step, data)
     params = unflatten_dict(state.params, sep=".")
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
     model = Model(config.model, signature, params, (), dropout_key, kernels)
+    model = steered(model, train.steering, config.task, step - 1)
 
     (value, terms), gradients = objective_and_gradients(model, config, batch, step, span)
     gradients = config.model.zero_frozen(gradients)
@@ -63,6 +95,7 @@ def update(
         value_fn=lambda at: objective(at, twice_differentiable, config, batch, step)[0],
     )
     updates = config.model.zero_frozen(updates)  # Momentum and weight decay would move them.
+    updates = restrained(updates, model, train.steering, step)
     stepped = flatten_dict(optax.apply_updates(params, updates), sep=".")
     if is_users(type(train.optimizer)):
         rate = rate_used(train.optimizer, params, opt_state, rate)

@@ -1,7 +1,7 @@
 """Runs on a user's own data, from the first command to a replay somewhere else."""
 
-import json
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +10,7 @@ from support import ROOT, assert_same_bits, assert_same_run
 
 import jaxattn
 from jaxattn import InputError
+from jaxattn.settings import flatten
 
 DIGITS = np.random.default_rng(0).permutation(10_000)[:200, None] // 10 ** np.arange(4) % 10
 TABLE = "input,answer\n" + "".join(f"{' '.join(map(str, row))},{row[0] % 3}\n" for row in DIGITS)
@@ -23,7 +24,7 @@ SMALL = {
 
 
 def train(source, out, changes=None):
-    return jaxattn.train(source, SMALL | (changes or {}), out, progress=False)
+    return jaxattn.train(source, flatten(SMALL) | (changes or {}), out, progress=False)
 
 
 @pytest.fixture
@@ -101,8 +102,8 @@ def test_a_table_becomes_phases_scores_and_a_report_in_one_command(command, tabl
     status, out, _ = command("run", "digits.csv", "train.steps=200")
     assert status == 0 and "systematic" in out and "L1H3" in out and "160 training" in out
     assert (tmp_path / "checkpoints" / "digits" / "report.html").exists()
-    _, out, _ = command("ask", "checkpoints/digits", "4 0 0 7", "--json")
-    assert json.loads(out)[0]["answer"] == "1"
+    _, out, _ = command("ask", "checkpoints/digits", "4 0 0 7", "--steps", "200")
+    assert re.search(r"200 +1 \(\d+%\)", out)
     status, _, errors = command("ask", "checkpoints/digits", "4 x 0 7")
     assert status == 2 and "'x' is not in this run's data" in errors
 

@@ -57,7 +57,7 @@ def test_a_long_file_is_read_in_pieces_as_its_tokenizer_would_read_it_whole(tmp_
     ("content", "settings", "message"),
     [
         (" \n", {}, "is empty"),
-        (b"\x00\x01\x02" * 99, {}, "not text"),
+        (b"\x00\x01\x02" * 99, {}, "not text|not UTF-8"),
         (TEXT, {"length": 500}, "Lower task.length"),
     ],
     ids=["empty", "binary", "short"],

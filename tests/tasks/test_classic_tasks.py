@@ -28,7 +28,7 @@ def test_recall_and_its_counterfactuals_ask_for_the_label_after_the_item():
         for row in range(100):
             *pairs, query, _, answer = task.describe(examples[row]).split()
             assert len(set(pairs)) == 6 and pairs[pairs.index(query) + 1] == answer
-    assert all((other.answer != batch.answer).all() for other in others.values())
+    assert all((other.answer != batch.answer[:, 0]).all() for other in others.values())
     targets = jax.vmap(task.roles)(batch)["target"]
     np.testing.assert_array_equal(batch.tokens[targets], batch.answer[:, 0])
 

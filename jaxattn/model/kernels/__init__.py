@@ -15,6 +15,9 @@ class CpuKernels(Kernels):
 
     own_gradients: bool = False
 
+    def for_gradients(self) -> Kernels:
+        return CpuKernels(self.precision, own_gradients=True)
+
     def for_pass(self, batch: int, length: int) -> Kernels:
         if batch >= _LEAST_BATCH and length <= _MOST_POSITIONS and self.precision == "float32":
             return _ByTokenAndBatchLast(own_gradients=self.own_gradients)

@@ -17,6 +17,10 @@ class Kernels:
         """Return the kernels that are fastest for one pass at this batch size and length."""
         return self
 
+    def for_gradients(self) -> "Kernels":
+        """Return the kernels that are fastest if only reverse-mode gradients are taken."""
+        return self
+
     def einsum(self, spec: str, left: Array, right: Array) -> Array:
         """In `spec`, `b` is the batch, and `q` and `k` are positions."""
         if self.precision == "float32":

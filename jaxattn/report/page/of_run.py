@@ -31,6 +31,7 @@ def page_of_run(run: Run, members: Iterable[int] | None, progress: bool) -> Page
         )
     rules = dict.fromkeys(one.describe_rule() for one in timelines if one.phases)
     data = dict.fromkeys(one.data for one in timelines if one.data)
+    notes += {one.describe_steering() for one in timelines} - {""}
     notes += [shortened(note, 400) for note in (*list(data)[:3], *list(rules)[:3])]
     if any(timeline.phases and not timeline.located for timeline in timelines):
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
@@ -87,6 +88,9 @@ def _entry(timeline: Timeline) -> dict[str, Any]:
         "label": shortened(label, 80),
         "outcome": _outcome(timeline),
         "phases": [[phase.name, phase.start, phase.end] for phase in timeline.phases],
+        "acts": [
+            [shortened(one.name, 60), one.start, one.end] for one in timeline.interventions[:8]
+        ],
         "transition": timeline.transition_step,
         "heuristicEnd": timeline.heuristic_end,
         "diverged": timeline.diverged_step,

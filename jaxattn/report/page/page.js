@@ -74,6 +74,13 @@ const phaseBands = (rows) => Object.keys(data.phases)
     .filter(([name]) => name === phase).map(([, start, end]) => [start, end, bottom, top]))))
   .filter((trace) => trace.x.length);
 
+// Bars just above `top` for the member's steering, penalties and stages.
+const acts = (member, top) => (member.acts ?? []).map(([name, start, end], at) => ({
+  name: literal(name), x: [start, end].map(placed), y: [0, 0].fill(top * (1.03 + 0.03 * at)),
+  mode: "lines", line: { color: colour(data.lines.length - 1 + at), width: 6 }, hoverinfo: "x+name",
+}));
+const roomForActs = (member, top) => top * (member.acts?.length ? 1.03 + 0.03 * member.acts.length : 1);
+
 function headNames(member) {
   const [layers, heads] = member.detail?.headAxes ?? member.headAxes ?? [[], []];
   return layers.flatMap((layer) => heads.map((head) => `L${layer}H${head}`));
@@ -162,8 +169,8 @@ function drawBehaviour(member, row) {
     line: line(index),
   }));
   const behind = phaseBands([[member, 0, 1.02]]).map((trace) => ({ ...trace, ...quiet }));
-  draw("behaviour", [...behind, ...curves, cursor([0, 1.02])], {
-    height: 360, showlegend: true, xaxis: stepAxis(), yaxis: { range: [0, 1.02] },
+  draw("behaviour", [...behind, ...curves, ...acts(member, 1.02), cursor([0, 1.02])], {
+    height: 360, showlegend: true, xaxis: stepAxis(), yaxis: { range: [0, roomForActs(member, 1.02)] },
   }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
 }
 
@@ -185,8 +192,9 @@ function drawResults(member, row) {
       line: { color: colour(index), dash: name.endsWith(" model") ? "dash" : "solid" },
     }));
     const behind = phaseBands([[member, low, high]]).map((trace) => ({ ...trace, ...quiet }));
-    draw(`result-${at}`, [...behind, ...curves, cursor([low, high])], {
-      height: 280, showlegend: true, xaxis: stepAxis(), yaxis: { range: [low, high] },
+    const bars = acts(member, high).map((trace) => ({ ...trace, showlegend: false }));
+    draw(`result-${at}`, [...behind, ...curves, ...bars, cursor([low, high])], {
+      height: 280, showlegend: true, xaxis: stepAxis(), yaxis: { range: [low, roomForActs(member, high)] },
     }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
   });
 }

@@ -1,0 +1,44 @@
+"""When a member's steering, penalties and stages act, read from its stored settings."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic.alias_generators import to_snake
+
+from jaxattn.analysis.timeline import Intervention, describe_settings
+
+_MOST_HEADS = 3
+
+
+def interventions_of(train: Mapping[str, Any], first_step: int) -> list[Intervention]:
+    """Those that act on some update from `first_step` on."""
+    found = []
+    for kind, name, start, own in _scheduled(train):
+        start, end = max(start, first_step), min(own["stop"] or train["steps"], train["steps"])
+        if (strength := own["weight" if kind == "penalty" else "strength"]) and start < end:
+            found.append(
+                Intervention(kind=kind, name=name, start=start, end=end, strength=strength)
+            )
+    return found
+
+
+def _scheduled(train: Mapping[str, Any]) -> Iterator[tuple[Any, str, int, Mapping[str, Any]]]:
+    for one in train.get("steering", ()):
+        offset = None if one.get("offset") is None else f"offset {one['offset']}"
+        aim = f" to {aim}" if (aim := one.get("role") or offset) else ""
+        yield "steering", f"{_name(one)} {_heads(one['heads'])}{aim}", one["start"], one
+    for one in train.get("penalties", ()):
+        yield "penalty", f"{one['label'] or _name(one)} penalty", one["start"], one
+    end = 0
+    for one in train.get("curriculum", ()):
+        start, end = end if one["start"] is None else one["start"], one["stop"]
+        yield "stage", f"stage: {describe_settings(one['task'])}", start, one
+
+
+def _name(component: Mapping[str, Any]) -> str:
+    return to_snake(component["name"].rpartition(":")[2])
+
+
+def _heads(heads: list[list[int]]) -> str:
+    named = ", ".join(f"L{layer}H{head}" for layer, head in heads)
+    return named if len(heads) <= _MOST_HEADS else f"{len(heads)} heads"

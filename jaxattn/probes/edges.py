@@ -1,0 +1,261 @@
+"""Which head feeds which: the effect of every edge, and the smallest circuit that is faithful."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from pydantic import Field
+
+from jaxattn.errors import InputError, suggest
+from jaxattn.examples import Example
+from jaxattn.model import Edit, Model
+from jaxattn.probes.behaviour import Accuracy, answer_logits, gives_answer
+from jaxattn.probes.contract import Labelled, Measurements, Probe
+from jaxattn.probes.counterfactuals import counterfactuals_of, has_answer
+from jaxattn.probes.graph import Activations, ByEdge, Graph
+from jaxattn.probes.metrics import MetricProbe
+from jaxattn.probes.sites import unpadded
+from jaxattn.randomness import seeded_key
+from jaxattn.tasks import Task
+
+EdgeSet = Bool[Array, "source target"]
+_INPUT = "layer_0.input"
+_MOST_SIZES = 128
+
+
+class Edges(MetricProbe):
+    """The effect of each edge: what one head, MLP or the embedding tells one later part.
+
+    An edge runs from a `source`, such as `embedding`, `L0H1` or `L0MLP`, to a `target`, such as
+    `L1H0.query`, `L1H0.key`, `L1H0.value`, `L1MLP` or `readout`. To patch it, that target alone is
+    given what the source wrote on a counterfactual input. The results are:
+
+    - `edge_effect`: over source and target, the mean change in the metric. NaN where no edge is.
+    - `edge_gap`: the mean change when the whole input is the counterfactual.
+    - `edge_examples`: how many examples count, as in `patch`.
+
+    An edge has an effect only if the counterfactual changes what it carries.
+
+    Attributes:
+        method: `exact` reruns the model for each edge. `attribution` estimates them all at once, as
+            the change in the source's output times the gradient at the target's input, averaged
+            along the way between the two inputs (EAP-IG: Hanna et al., arXiv 2403.17806).
+        points: At how many evenly spread points of that way the gradient is taken.
+        counterfactual: As in `patch`: one of the task's, by default its first, or `other_example`.
+        metric: The quantity whose change is measured: `logit_difference`, which is the new answer's
+            logit minus the original answer's, or the `loss` on the original answer.
+
+    Example:
+        >>> import jax, jaxattn
+        >>> task = jaxattn.tasks.Index(length=4)
+        >>> model, examples = jaxattn.theory.index_head(task), task.batch(jax.random.key(0), 8)
+        >>> found = jaxattn.probes.Edges(method="exact")(model, task, examples)
+        >>> effects = found["edge_effect"].to_xarray()
+        >>> round(effects.sel(source="L0H0", target="readout").item(), 2)
+        2.0
+    """
+
+    name = "edges"
+    method: Literal["attribution", "exact"] = "attribution"
+    points: int = Field(default=5, ge=1, le=1000)
+    counterfactual: str | None = None
+    metric: Literal["logit_difference", "loss"] = "logit_difference"
+
+    def idle(self) -> dict[str, str]:
+        return {"points": "method=exact"} if self.method == "exact" else {}
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        others = counterfactuals_of(task, examples, self.counterfactual)
+        return self._effects(Graph.of(model, self.name), task, examples, others)
+
+    def _effects(self, graph: Graph, task: Task, examples: Example, others: Example) -> dict:
+        def of_pairs(batch: Example, changed: Example) -> tuple[ByEdge, Array]:
+            last = batch.answer.shape[1]
+            clean, other = (graph.model(one, last=last) for one in (batch, changed))
+            before, after = (self._metric(task, x.logits, batch, changed) for x in (clean, other))
+
+            def metric(model: Model) -> tuple[Float[Array, " batch"], Activations]:
+                logits, activations = model(batch, last=last)
+                return self._metric(task, logits, batch, changed) - before, activations
+
+            method = self._exact if self.method == "exact" else self._attributed
+            return method(graph, metric, clean.activations, other.activations), after - before
+
+        effects, gaps = _in_pairs(of_pairs, examples, others)
+        counts = has_answer(others)
+        mean = jnp.where(graph.is_edge, effects.mean(axis=0, where=counts[:, None, None]), jnp.nan)
+        return {
+            "edge_effect": by_edge(graph, mean),
+            "edge_gap": gaps.mean(where=counts),
+            "edge_examples": counts.sum(),
+        }
+
+    def _exact(self, graph: Graph, metric: Callable, _: Activations, other: Activations) -> ByEdge:
+        written, blank = graph.written(other), jnp.zeros(graph.is_edge.shape, bool)
+        edges = np.nonzero(graph.is_edge)
+        each = jax.lax.map(
+            lambda e: metric(graph.patched(blank.at[e].set(True), written))[0], edges
+        )
+        return jnp.zeros((each.shape[1], *blank.shape)).at[:, *edges].set(each.T)
+
+    def _attributed(
+        self, graph: Graph, metric: Callable, clean: Activations, other: Activations
+    ) -> ByEdge:
+        changes = jax.tree.map(jnp.subtract, graph.written(other), graph.written(clean))
+
+        def at_point(share: Float[Array, ""]) -> ByEdge:
+            between = Edit(_INPUT, clean[_INPUT] + share * (other[_INPUT] - clean[_INPUT]))
+
+            def total(model: Model) -> tuple[Array, Activations]:
+                values, activations = metric(model.with_edits(between))
+                return values.sum(), activations
+
+            return graph.products(changes, graph.gradients(total, clean))
+
+        return jax.lax.map(at_point, (jnp.arange(self.points) + 0.5) / self.points).mean(axis=0)
+
+
+class Circuit(Edges):
+    """Find a small set of edges that does the model's work when all others are patched.
+
+    A circuit's faithfulness is the share of the metric that it keeps: 1 for the whole model, and 0
+    with every edge patched. Edges are added by the size of their effect until the circuit is
+    faithful. Then each is dropped, from the weakest, if the rest stay so. That is a greedy search,
+    so a smaller circuit may exist. Besides the results of `edges`, it gives:
+
+    - `in_circuit`: over source and target, whether an edge is in the circuit.
+    - `circuit_size` and `circuit_faithfulness`, on the examples that chose the circuit.
+    - `circuit_accuracy`: how often it gives the original answer, beside the `model_accuracy`.
+    - `random_faithfulness`: the mean for sets of as many random edges.
+
+    Where `edge_gap` is near 0, as it is early in training, the circuit explains only noise.
+
+    Attributes:
+        faithfulness: The share of the metric that the circuit must keep.
+        prune: Whether to try dropping each edge, which takes a run of the model for each.
+        draws: The number of random sets of edges.
+    """
+
+    name = "circuit"
+    faithfulness: float = Field(default=0.9, gt=0, le=1)
+    prune: bool = True
+    draws: int = Field(default=8, ge=1, le=1000)
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        graph = Graph.of(model, self.name)
+        others = counterfactuals_of(task, examples, self.counterfactual)
+        results, is_edge = self._effects(graph, task, examples, others), jnp.asarray(graph.is_edge)
+
+        @jax.jit  # So that it is traced once.
+        def outcome(kept: EdgeSet) -> tuple[Array, Array]:
+            def of_pairs(batch: Example, changed: Example) -> tuple[Array, Array]:
+                written = graph.written(model(changed, last=batch.answer.shape[1]).activations)
+                logits = answer_logits(graph.patched(~kept, written), batch)
+                is_right = gives_answer(task, logits, batch.answer, batch)
+                return self._metric(task, logits, batch, changed), is_right
+
+            metric, is_right = _in_pairs(of_pairs, examples, others)
+            return metric.mean(where=has_answer(others)), is_right.mean(where=has_answer(others))
+
+        (whole, empty), (accuracy, _) = jax.lax.map(outcome, jnp.stack([is_edge, ~is_edge]))
+
+        def faithfulness(metric: Array) -> Array:
+            return (metric - empty) / (whole - empty)
+
+        def is_faithful(kept: EdgeSet) -> Bool[Array, ""]:
+            return faithfulness(outcome(kept)[0]) >= self.faithfulness
+
+        ranks = _ranks(jnp.where(is_edge, jnp.nan_to_num(abs(results["edge_effect"].values)), -1))
+        found = self._search(is_faithful, ranks, int(graph.is_edge.sum()))
+        noise = jax.random.uniform(seeded_key(0), (self.draws, *is_edge.shape))
+        random = jax.vmap(_ranks)(jnp.where(is_edge[None], noise, -1)) < found.sum()
+        metrics, accuracies = jax.lax.map(outcome, jnp.concatenate([found[None], random]))
+        return results | {
+            "in_circuit": by_edge(graph, found),
+            "circuit_size": found.sum(),
+            "circuit_faithfulness": faithfulness(metrics[0]),
+            "random_faithfulness": faithfulness(metrics[1:].mean()),
+            "circuit_accuracy": accuracies[0],
+            "model_accuracy": accuracy,
+        }
+
+    def _search(
+        self, is_faithful: Callable, ranks: Int[Array, "source target"], edges: int
+    ) -> EdgeSet:
+        """Of a large graph, only some sizes are tried, on a logarithmic scale."""
+        spread = np.unique(np.geomspace(1, edges, _MOST_SIZES).round())
+        sizes = jnp.asarray(spread if edges > _MOST_SIZES else range(1, edges + 1), int)
+
+        def is_too_small(at: Array) -> Array:
+            return (at < len(sizes) - 1) & ~is_faithful(ranks < sizes[at])
+
+        size = sizes[jax.lax.while_loop(is_too_small, lambda at: at + 1, 0)]
+
+        def without_weakest(turn: Array, kept: EdgeSet) -> EdgeSet:
+            fewer = kept & (ranks != size - 1 - turn)
+            return jnp.where(is_faithful(fewer), fewer, kept)
+
+        kept = ranks < size
+        return jax.lax.fori_loop(0, size, without_weakest, kept) if self.prune else kept
+
+
+class AblateEdges(Probe):
+    """Give the results of `accuracy`, under the prefix `ablated_`, with some edges ablated.
+
+    Each of those edges carries its source's mean output over the examples that reach each position.
+
+    Attributes:
+        edges: The edges, each as a source and a target, as in `[[L0H0, L1H0.value]]`.
+    """
+
+    name = "ablate_edges"
+    examples: int | None = Field(default=1024, ge=1)
+    edges: tuple[tuple[str, str], ...]
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        graph = Graph.of(model, self.name)
+        chosen = np.zeros_like(graph.is_edge)
+        for source, target in self.edges:
+            for name, known in ((source, graph.sources), (target, graph.targets)):
+                if name not in known:
+                    raise InputError(f"The model has no part '{name}'. {suggest(name, known)}")
+            at = graph.sources.index(source), graph.targets.index(target)
+            if not graph.is_edge[at]:
+                raise InputError(f"{target} does not read {source}. Name the source first.")
+            chosen[at] = True
+        found = Accuracy().measure(without_edges(graph, chosen, examples), task, examples)
+        return {f"ablated_{name}": result for name, result in found.items()}
+
+
+def without_edges(graph: Graph, ablated: EdgeSet | np.ndarray, examples: Example) -> Model:
+    """The model in which these edges carry their sources' mean outputs on the `examples`."""
+    activations = graph.model(examples, last=examples.answer.shape[1]).activations
+    is_present = unpadded(graph.model, examples)[None, :, :, None]
+    means = [
+        jnp.nan_to_num(one.mean(1, keepdims=True, where=is_present[:, :, -one.shape[2] :]))
+        for one in graph.written(activations)
+    ]
+    return graph.patched(jnp.asarray(ablated), means)
+
+
+def by_edge(graph: Graph, values: Array) -> Labelled:
+    return Labelled(
+        values, ["source", "target"], {"source": graph.sources, "target": graph.targets}
+    )
+
+
+def _ranks(values: Float[Array, "source target"]) -> Int[Array, "source target"]:
+    return jnp.argsort(jnp.argsort(-values.ravel())).reshape(values.shape)
+
+
+def _in_pairs(function: Callable, examples: Example, others: Example) -> tuple[Array, Array]:
+    """`function` of some examples and their counterfactuals, a few at a time."""
+
+    def of_rows(numbered: Example) -> tuple[Array, Array]:
+        return function(examples[numbered.strata["row"]], others[numbered.strata["row"]])
+
+    return replace(examples, strata={"row": jnp.arange(len(examples))}).in_batches(of_rows, size=64)

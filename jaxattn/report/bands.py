@@ -1,0 +1,46 @@
+"""What lies behind a member's curves: its phases, and when its training is changed."""
+
+from matplotlib.axes import Axes
+from matplotlib.transforms import offset_copy
+
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.report.style import PHASE_COLOURS, colour, escape_math, figure_of, step_axis
+
+_BAR_POINTS = 3.5
+
+
+def draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
+    names = set()
+    for phase in timeline.phases:
+        label = phase.name if in_legend and phase.name not in names else None
+        ax.axvspan(phase.start, phase.end, color=PHASE_COLOURS[phase.name], lw=0, label=label)
+        names.add(phase.name)
+    if timeline.diverged_step is not None:
+        ax.axvline(timeline.diverged_step, color=colour(1), linestyle=":", label="diverged")
+    draw_interventions(ax, timeline, in_legend)
+    if timeline.phases:
+        step_axis(ax, timeline.phases[0].start, timeline.last_step or 0)
+
+
+def draw_interventions(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
+    """A bar above the axes for each. Those that do not overlap share a row."""
+    ends: list[int] = []
+    for index, one in enumerate(timeline.interventions):
+        row = next((at for at, end in enumerate(ends) if end <= one.start), len(ends))
+        ends[row : row + 1] = [one.end]
+        height = _BAR_POINTS * (row + 0.7)
+        ax.plot(
+            [one.start, one.end],
+            [1, 1],
+            transform=offset_copy(
+                ax.get_xaxis_transform(), figure_of(ax), y=height, units="points"
+            ),
+            color=colour(index + 3),
+            linewidth=_BAR_POINTS - 0.5,
+            solid_capstyle="butt",
+            clip_on=False,
+            scaley=False,
+            label=escape_math(one.name) if in_legend else None,
+        )
+    if ends and ax.get_title():
+        ax.set_title(ax.get_title(), size=ax.title.get_fontsize(), pad=6 + _BAR_POINTS * len(ends))

@@ -1,0 +1,89 @@
+"""Training on other settings of the task, stage by stage."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+import pydantic
+from jaxtyping import Array, Float, Int
+from pydantic import Field, NonNegativeInt
+
+from jaxattn.errors import InputError
+from jaxattn.settings import CodePolicy, Settings, Traced, flatten, nest, validate
+from jaxattn.tasks import Task
+
+
+class Stage(Settings):
+    """Some steps that train on other settings of the task. Evaluation keeps the run's own.
+
+    Attributes:
+        task: The task's settings that differ in this stage, as in `{lines: 4}`.
+        start: The stage has the updates after this step. By default it starts where the one before
+            stops, or at 0.
+        stop: It has the updates up to the one that leads to this step.
+        strength: The share of those updates, chosen by the data seed, that use the stage's
+            settings. The others use the run's own, so 0 is the control.
+    """
+
+    task: Any  # Pairs of a dotted key and its value, since settings are hashed.
+    start: Traced[NonNegativeInt | None] = None
+    stop: Traced[NonNegativeInt]
+    strength: Traced[Annotated[float, Field(ge=0, le=1)]] = 1.0
+
+    @pydantic.field_validator("task")
+    @classmethod
+    def _as_pairs(cls, written: Any) -> Any:
+        if not isinstance(written, Mapping) or not written:
+            raise ValueError("needs the task's settings that differ, as in {lines: 4}.")
+        return tuple(sorted((key, _frozen(value)) for key, value in flatten(written).items()))
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = super().to_dict()
+        return plain | {"task": nest(dict(plain["task"]))}
+
+    def written(self) -> dict[str, Any]:
+        return super().written() | {"task": self.to_dict()["task"]}
+
+    def applied_to(self, task: Task) -> Task:
+        """Return the run's `task` with this stage's settings."""
+        fixed = {"name", "data", *getattr(task, "reading_keys", ())}
+        for key in (key for key, _ in self.task if key in fixed):
+            raise InputError(f"a stage cannot change task.{key}. Fork the run instead.")
+        written = nest(flatten(task.written()) | dict(self.task))
+        return validate(Task, written, CodePolicy(may_import=False))
+
+
+def _frozen(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
+
+
+def starts(stages: Sequence[Stage]) -> list[Any]:
+    ends = [0, *(stage.stop for stage in stages)]
+    return [end if one.start is None else one.start for one, end in zip(stages, ends, strict=False)]
+
+
+def require_in_order(stages: Sequence[Stage]) -> None:
+    for at, (stage, start) in enumerate(zip(stages, starts(stages), strict=True)):
+        if stage.stop <= start:
+            raise ValueError(
+                f"stage {at} of the curriculum is empty: it starts at step {start} and stops at "
+                f"{stage.stop}. A stop is a step of the run, and not a length."
+            )
+        if at and start < stages[at - 1].stop:
+            raise ValueError(
+                f"stages {at - 1} and {at} of the curriculum overlap: one stops at step "
+                f"{stages[at - 1].stop}, and the next starts at {start}. List them in order."
+            )
+
+
+def stage_at(
+    stages: Sequence[Stage], step: Int[Array, ""], chance: Float[Array, ""]
+) -> Int[Array, ""]:
+    """The stage of the update that leads to `step`, from 1, or 0 for the run's own task.
+
+    `chance` is uniform between 0 and 1.
+    """
+    pairs = zip(stages, starts(stages), strict=True)
+    acts = [(step > start) & (step <= one.stop) & (chance < one.strength) for one, start in pairs]
+    return jnp.argmax(jnp.stack([jnp.bool_(False), *acts]))

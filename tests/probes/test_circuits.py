@@ -1,0 +1,248 @@
+"""Edges, the logit lens and heads' weights, against a plain interpreter and hand-built heads."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn
+from jaxattn import Edit, InputError, as_dataset, probes
+from jaxattn.positions import APE, NoEncoding, RoPE
+from jaxattn.training.batches import signature_of
+
+TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
+EXAMPLES = jax.jit(lambda: TASK.batch(jax.random.key(0), 12))()
+WIRING = {
+    ("embedding", "L0H0.value"),
+    ("L0H0", "L1H1.key"),
+    ("L1H1", "readout"),
+}
+VARIANTS = [
+    {"mlp_width": 6, "norm": "layer", "attention_bias": True, "mlp_bias": True, "key_heads": 1},
+    {"mlp_width": 6, "block": "parallel", "position": APE(), "readout_bias": True},
+    {"mlp_width": 6, "residual": False, "norm": "none"},
+]
+
+
+def measured(probe, model, examples=EXAMPLES, task=TASK):
+    return as_dataset(jax.jit(lambda: probe(model, task, examples))())
+
+
+def random_model(**settings):
+    plain = {"layers": 2, "heads": 2, "width": 8, "activation": "relu", "position": NoEncoding()}
+    architecture, noise = jaxattn.Transformer(**plain | settings), np.random.default_rng(0)
+    model = jax.jit(
+        lambda: jaxattn.Model.init(architecture, signature_of(TASK), jax.random.key(0))
+    )()
+    return jax.tree.map(lambda x: np.float32(x + 0.2 * noise.normal(size=x.shape)), model)
+
+
+def interpret(model, tokens, patched=(), others=None):
+    """The logits and each source's output. Each target adds up its own copy of the stream."""
+    settings, params = model.architecture, jax.tree.map(np.float64, model.params)
+
+    def norm(x, own):
+        if settings.norm == "none":
+            return x
+        x = x - x.mean(-1, keepdims=True) * (settings.norm == "layer")
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * own["scale"] + own.get(
+            "bias", 0
+        )
+
+    def dense(x, own):
+        return x @ own["kernel"] + own.get("bias", 0)
+
+    def read(target, stream):
+        return sum((others if (one, target) in patched else out)[one] for one in stream)
+
+    positions = params["position"]["table"][: tokens.shape[1]] if "position" in params else 0
+    out, stream = {"embedding": params["tokens"]["embedding"][tokens] + positions}, ["embedding"]
+    for n in range(settings.layers):
+        layer, inputs = params[f"layer_{n}"], stream
+        attention, stream = layer["attention"], list(stream) * settings.residual
+        for h in range(settings.heads):
+            shared = h * (settings.key_heads or settings.heads) // settings.heads
+            q, k, v = (
+                dense(
+                    norm(read(f"L{n}H{h}.{part}", inputs), layer.get("attention_norm")),
+                    attention[part],
+                )[..., 4 * at : 4 * at + 4]
+                for part, at in (("query", h), ("key", shared), ("value", shared))
+            )
+            weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / 2))
+            mixed = weights / weights.sum(-1, keepdims=True) @ v
+            out[f"L{n}H{h}"] = mixed @ attention["output"]["kernel"][4 * h : 4 * h + 4]
+        out[f"bias {n}"] = attention["output"].get("bias", 0)
+        stream += [f"bias {n}", *(f"L{n}H{h}" for h in range(settings.heads))]
+        is_parallel = settings.block == "parallel"
+        seen = read(f"L{n}MLP", inputs if is_parallel else stream)
+        inner = dense(
+            norm(seen, layer.get("attention_norm" if is_parallel else "mlp_norm")), layer["mlp_in"]
+        )
+        out[f"L{n}MLP"] = dense(np.maximum(inner, 0), layer["mlp_out"])
+        stream = [*stream, f"L{n}MLP"]
+    return dense(norm(read("readout", stream), params.get("final_norm")), params["readout"])[
+        :, -1
+    ], out
+
+
+def induction_circuit():
+    """L0H0 copies the previous token, and L1H1 matches the query with it. The others are noise."""
+    size, length = len(TASK.vocabulary), 2 * TASK.pairs + 1
+    width = 2 * size + length + TASK.labels
+    token, before, place, answer = np.split(np.eye(width), np.cumsum([size, size, length]), axis=1)
+    sizes = {"query_key_width": size, "value_width": size, "width": width}
+    model = random_model(**sizes, norm="none", position=APE())
+    params = jax.tree.map(lambda x: 0.01 * x, model.params)
+    params["tokens"]["embedding"], params["readout"]["kernel"] = token.T, 10 * answer
+    params["position"]["table"] = place.T
+
+    def wire(layer, head, query, key, value, output):
+        own, columns = params[f"layer_{layer}"]["attention"], slice(head * size, (head + 1) * size)
+        for part, kernel in {"query": 60 * query, "key": key, "value": value}.items():
+            own[part]["kernel"][:, columns] = kernel @ np.eye(kernel.shape[1], size)
+        own["output"]["kernel"][columns] = np.eye(size, output.shape[1]) @ output.T
+
+    wire(0, 0, place @ np.eye(length, k=-1), place, token, before)
+    wire(1, 1, token, before, token, answer)
+    return model.with_params(jax.tree.map(np.float32, params))
+
+
+def edges_of(values):
+    return values.to_series().dropna().to_dict()
+
+
+@pytest.mark.parametrize("settings", VARIANTS)
+def test_exact_effects_are_those_of_a_plain_loop(settings):
+    model = random_model(**settings)
+    found = measured(probes.Edges(method="exact", counterfactual="other_example"), model)
+    tokens, answers = np.asarray(EXAMPLES.tokens), np.asarray(EXAMPLES.answer[:, 0])
+    rows, new = np.arange(len(tokens)), np.roll(answers, -1)
+    others = interpret(model, np.roll(tokens, -1, axis=0))[1]
+
+    def metric(*patched):
+        logits = interpret(model, tokens, patched, others)[0]
+        return (logits[rows, new] - logits[rows, answers])[new != answers].mean()
+
+    effects = edges_of(found.edge_effect)
+    for edge in np.ndindex(found.edge_effect.shape):
+        edge = found.source.values[edge[0]], found.target.values[edge[1]]
+        assert effects.get(edge, 0) == pytest.approx(metric(edge) - metric(), abs=2e-5), edge
+    assert found.edge_gap == pytest.approx(metric(*effects) - metric(), abs=2e-5)
+
+
+@pytest.mark.parametrize("settings", [VARIANTS[0], {"output_norms": True, "position": RoPE()}])
+def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
+    """That is the completeness of integrated gradients, which needs every path's gradient."""
+    found = measured(probes.Edges(points=400), random_model(**settings))
+    assert found.edge_effect.sel(source="embedding").sum() == pytest.approx(
+        found.edge_gap.item(), rel=0.02
+    )
+
+
+def test_both_methods_and_the_search_find_the_wiring_of_hand_built_heads():
+    model, exact = induction_circuit(), probes.Edges(method="exact")
+    found = measured(probes.Circuit(), model)
+    for effects in (edges_of(one.edge_effect) for one in (found, measured(exact, model))):
+        assert set(sorted(effects, key=effects.get)[-3:]) == WIRING
+    assert {edge for edge, kept in edges_of(found.in_circuit).items() if kept} == WIRING
+    assert found.circuit_size == 3 and found.circuit_accuracy == found.model_accuracy == 1
+    assert found.circuit_faithfulness > 0.99 and found.random_faithfulness < 0.1
+
+
+def test_a_change_of_the_query_goes_through_the_query_edge_alone():
+    found = measured(probes.Circuit(counterfactual="query", prune=False), induction_circuit())
+    kept = {edge for edge, kept in edges_of(found.in_circuit).items() if kept}
+    assert kept == {("embedding", "L1H1.query"), ("L1H1", "readout")}
+
+
+def test_ablating_an_edge_of_the_circuit_breaks_it_and_another_does_not():
+    def accuracy(*edges):
+        return measured(probes.AblateEdges(edges=edges), induction_circuit()).ablated_accuracy
+
+    assert accuracy(("L0H0", "L1H1.key")) < 0.7 and accuracy(("L0H0", "L1H1.query")) == 1
+    with pytest.raises(InputError, match=r"L0H0.key does not read L1H1"):
+        accuracy(("L1H1", "L0H0.key"))
+    with pytest.raises(InputError, match="no part 'L2H0'"):
+        accuracy(("L2H0", "readout"))
+
+
+def test_edges_see_a_models_edits_and_refuse_those_that_hide_the_sources():
+    model = induction_circuit()
+    blind = measured(probes.Edges(), model.with_edits(Edit("layer_1.key", 0.0)))
+    assert blind.edge_effect.sel(source="L0H0", target="L1H1.key") == 0
+    with pytest.raises(InputError, match="no sum of what heads"):
+        measured(probes.Edges(), model.with_edits(Edit("layer_0.output", 0.0)))
+    with pytest.raises(InputError, match="only the built-in transformer"):
+        measured(probes.Edges(), replace(model, architecture=jaxattn.PairBlock()))
+
+
+@pytest.mark.parametrize("settings", VARIANTS[:2])
+def test_the_lens_and_the_contributions_are_those_of_the_formula(settings):
+    model = random_model(**settings)
+    found, (logits, out) = measured(probes.LogitLens(), model), interpret(model, EXAMPLES.tokens)
+    rows, answers = np.arange(len(EXAMPLES)), np.asarray(EXAMPLES.answer[:, 0])
+    assert found.answer_logit == pytest.approx(
+        (logits[rows, answers] - logits.mean(1)).mean(), 1e-4
+    )
+
+    def centred(x):
+        return x[:, -1] - x[:, -1].mean(-1, keepdims=True) * (settings.get("norm") == "layer")
+
+    scale = (centred(sum(out.values())) ** 2).mean(-1, keepdims=True) ** -0.5
+    heads = {f"L{n}H{h}": found.head_contribution[n, h] for n, h in np.ndindex(2, 2)}
+    others = {"L1MLP": found.mlp_contribution[1], "embedding": found.embedding_contribution}
+    for source, contribution in (heads | others).items():
+        normed = centred(out[source]) * scale * model.params["final_norm"]["scale"]
+        own = normed @ model.params["readout"]["kernel"]
+        assert contribution == pytest.approx((own[rows, answers] - own.mean(1)).mean(), abs=1e-5)
+    shorter = replace(model, architecture=model.architecture.model_copy(update={"layers": 1}))
+    losses = [measured(probes.Accuracy(), one).loss for one in (shorter, model)]
+    np.testing.assert_allclose(found.lens_loss, losses, rtol=1e-5)
+
+
+def test_only_the_induction_head_writes_the_answer():
+    found = measured(probes.LogitLens(), induction_circuit())
+    np.testing.assert_allclose(found.head_contribution, [[0, 0], [0, 7.5]], atol=0.05)
+    assert found.lens_accuracy[0] < 0.6 and found.lens_accuracy[1] == 1
+
+
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+def test_the_circuits_give_the_models_own_logits_and_outputs(norm):
+    model = random_model(norm=norm, position=RoPE(base=5), key_heads=1)
+    if norm == "layer":
+        model.params["layer_1"]["attention_norm"]["bias"] = np.zeros(8, np.float32)
+    found = measured(probes.HeadWeights(offsets=(-1, 0, 3)), model)
+    seen = jax.device_get(jax.jit(model)(EXAMPLES.tokens[0]).activations)
+    inputs = seen["layer_1.input"]
+    inputs = inputs / np.sqrt(
+        (inputs.var(-1) if norm == "layer" else (inputs**2).mean(-1))[:, None]
+    )
+    qk, ov = found.qk_circuit.sel(layer=1), found.ov_circuit.sel(layer=1).values
+    for offset in (-1, 0, 3):
+        logits = inputs[4] @ qk.sel(offset=offset).values @ inputs[4 - offset]
+        np.testing.assert_allclose(logits, seen["layer_1.logits"][:, 4, 4 - offset], atol=1e-4)
+    written = seen["layer_1.attention_output"]
+    written = written - written.mean(-1, keepdims=True) * (norm == "layer")
+    np.testing.assert_allclose((seen["layer_1.pattern"] @ inputs @ ov).sum(0), written, atol=1e-4)
+
+    np.testing.assert_allclose(found.qk_spectrum[1], np.linalg.svdvals(qk)[..., :4], atol=1e-5)
+    np.testing.assert_allclose(found.ov_spectrum[1], np.linalg.svdvals(ov)[..., :4], atol=1e-5)
+    first, later = found.ov_circuit.values[0, 1], qk.sel(head=0, offset=3).values
+    for name, reader in {"query": later, "key": later.T, "value": ov[0]}.items():
+        scores = found[f"{name}_composition"].isel(offset=-1, missing_dims="ignore")
+        norms = [np.linalg.norm(one) for one in (first @ reader, first, reader)]
+        assert scores[0, 1, 1, 0] == pytest.approx(norms[0] / norms[1] / norms[2], 1e-4)
+        assert scores.sel(source_layer=1).isnull().all() and scores.sel(layer=0).isnull().all()
+
+
+def test_hand_built_heads_compose_through_the_key_and_copy_tokens():
+    found = measured(probes.HeadWeights(basis="tokens"), induction_circuit())
+    pair = found.sel(source_layer=0, source_head=0, layer=1, head=1, offset=0)
+    assert pair.key_composition == pytest.approx(len(TASK.vocabulary) ** -0.5, 1e-4)
+    assert pair.key_composition > 1.5 * found.random_composition
+    assert pair.query_composition < 1e-5 and pair.value_composition < 1e-5
+    np.testing.assert_allclose(pair.ov_circuit, 10 * jnp.eye(9, 4), atol=1e-5)
+    assert pair.ov_circuit.sel(value_input="y2", written="y2") == 10
