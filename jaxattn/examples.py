@@ -102,11 +102,15 @@ class Example:
         Returns:
             What `function` returns, with the rows of all the examples in their order.
         """
-        count = len(self)
-        size = max(1, min(size, _ATTENTION_CELLS // self.tokens.shape[1] ** 2))
-        if count <= size:
+        count, rows = len(self), rows_by_batch(self, size)
+        if len(rows) == 1:
             return function(self)
-        batches = -(-count // size)
-        rows = jnp.minimum(jnp.arange(batches * size), count - 1).reshape(batches, size)
+        rows = jnp.minimum(rows, count - 1)
         results = jax.lax.map(function, jax.tree.map(lambda array: jnp.asarray(array)[rows], self))
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
+
+
+def rows_by_batch(examples: Example, most: int) -> Int[Array, "batch row"]:
+    """Indices for equal batches of a size that fits in memory. The last may run past the end."""
+    size = max(1, min(most, len(examples), _ATTENTION_CELLS // examples.tokens.shape[1] ** 2))
+    return jnp.arange(-(-len(examples) // size) * size).reshape(-1, size)

@@ -42,7 +42,8 @@ def store_timelines(
 
     def locate(member: int, device: Any) -> None:
         if not stop.is_set():
-            records.store_timeline(track(records, member, records.rules(member), replayer, device))
+            locator = replayer if replayer.config(member).evaluate.locate else None
+            records.store_timeline(track(records, member, records.rules(member), locator, device))
             advance(1)
 
     with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:

@@ -1,8 +1,7 @@
 """Which head feeds which: the effect of every edge, and the smallest circuit that is faithful."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.examples import Example
+from jaxattn.examples import Example, rows_by_batch
 from jaxattn.model import Edit, Model
 from jaxattn.probes.behaviour import Accuracy, answer_logits, gives_answer
 from jaxattn.probes.contract import Labelled, Measurements, Probe
@@ -61,7 +60,7 @@ class Edges(MetricProbe):
 
     name = "edges"
     method: Literal["attribution", "exact"] = "attribution"
-    points: int = Field(default=5, ge=1, le=1000)
+    points: int = Field(default=3, ge=1, le=1000)
     counterfactual: str | None = None
     metric: Literal["logit_difference", "loss"] = "logit_difference"
 
@@ -73,50 +72,50 @@ class Edges(MetricProbe):
         return self._effects(Graph.of(model, self.name), task, examples, others)
 
     def _effects(self, graph: Graph, task: Task, examples: Example, others: Example) -> dict:
-        def of_pairs(batch: Example, changed: Example) -> tuple[ByEdge, Array]:
+        def of_pairs(batch: Example, changed: Example, weights: Array) -> tuple[ByEdge, Array]:
             last = batch.answer.shape[1]
             clean, other = (graph.model(one, last=last) for one in (batch, changed))
             before, after = (self._metric(task, x.logits, batch, changed) for x in (clean, other))
 
-            def metric(model: Model) -> tuple[Float[Array, " batch"], Activations]:
+            def metric(model: Model) -> tuple[Float[Array, ""], Activations]:
                 logits, activations = model(batch, last=last)
-                return self._metric(task, logits, batch, changed) - before, activations
+                return weights @ (self._metric(task, logits, batch, changed) - before), activations
 
             method = self._exact if self.method == "exact" else self._attributed
-            return method(graph, metric, clean.activations, other.activations), after - before
+            effects = method(graph, metric, clean.activations, other.activations)
+            return effects, weights @ (after - before)
 
-        effects, gaps = _in_pairs(of_pairs, examples, others)
-        counts = has_answer(others)
-        mean = jnp.where(graph.is_edge, effects.mean(axis=0, where=counts[:, None, None]), jnp.nan)
+        effects, gap = _mean_over_pairs(of_pairs, examples, others)
         return {
-            "edge_effect": by_edge(graph, mean),
-            "edge_gap": gaps.mean(where=counts),
-            "edge_examples": counts.sum(),
+            "edge_effect": by_edge(graph, jnp.where(graph.is_edge, effects, jnp.nan)),
+            "edge_gap": gap,
+            "edge_examples": has_answer(others).sum(),
         }
 
     def _exact(self, graph: Graph, metric: Callable, _: Activations, other: Activations) -> ByEdge:
         written, blank = graph.written(other), jnp.zeros(graph.is_edge.shape, bool)
+
+        def effect(edge: tuple[Array, ...]) -> Array:
+            return metric(graph.patched(blank.at[edge].set(True), written))[0]
+
         edges = np.nonzero(graph.is_edge)
-        each = jax.lax.map(
-            lambda e: metric(graph.patched(blank.at[e].set(True), written))[0], edges
-        )
-        return jnp.zeros((each.shape[1], *blank.shape)).at[:, *edges].set(each.T)
+        return jnp.zeros(blank.shape).at[edges].set(jax.lax.map(effect, edges))
 
     def _attributed(
         self, graph: Graph, metric: Callable, clean: Activations, other: Activations
     ) -> ByEdge:
         changes = jax.tree.map(jnp.subtract, graph.written(other), graph.written(clean))
 
-        def at_point(share: Float[Array, ""]) -> ByEdge:
+        def at_point(share: Float[Array, ""]) -> list[Array]:
             between = Edit(_INPUT, clean[_INPUT] + share * (other[_INPUT] - clean[_INPUT]))
+            return graph.gradients(lambda model: metric(model.with_edits(between)), clean)
 
-            def total(model: Model) -> tuple[Array, Activations]:
-                values, activations = metric(model.with_edits(between))
-                return values.sum(), activations
+        def add(sums: list[Array], share: Array) -> tuple[list[Array], None]:
+            return jax.tree.map(jnp.add, sums, at_point(share)), None
 
-            return graph.products(changes, graph.gradients(total, clean))
-
-        return jax.lax.map(at_point, (jnp.arange(self.points) + 0.5) / self.points).mean(axis=0)
+        shares = (jnp.arange(self.points) + 0.5) / self.points
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(at_point, shares[0]))
+        return graph.products(changes, jax.lax.scan(add, zeros, shares)[0]) / self.points
 
 
 class Circuit(Edges):
@@ -152,14 +151,13 @@ class Circuit(Edges):
 
         @jax.jit  # So that it is traced once.
         def outcome(kept: EdgeSet) -> tuple[Array, Array]:
-            def of_pairs(batch: Example, changed: Example) -> tuple[Array, Array]:
+            def of_pairs(batch: Example, changed: Example, weights: Array) -> tuple[Array, Array]:
                 written = graph.written(model(changed, last=batch.answer.shape[1]).activations)
                 logits = answer_logits(graph.patched(~kept, written), batch)
                 is_right = gives_answer(task, logits, batch.answer, batch)
-                return self._metric(task, logits, batch, changed), is_right
+                return weights @ self._metric(task, logits, batch, changed), weights @ is_right
 
-            metric, is_right = _in_pairs(of_pairs, examples, others)
-            return metric.mean(where=has_answer(others)), is_right.mean(where=has_answer(others))
+            return _mean_over_pairs(of_pairs, examples, others)
 
         (whole, empty), (accuracy, _) = jax.lax.map(outcome, jnp.stack([is_edge, ~is_edge]))
 
@@ -252,10 +250,14 @@ def _ranks(values: Float[Array, "source target"]) -> Int[Array, "source target"]
     return jnp.argsort(jnp.argsort(-values.ravel())).reshape(values.shape)
 
 
-def _in_pairs(function: Callable, examples: Example, others: Example) -> tuple[Array, Array]:
-    """`function` of some examples and their counterfactuals, a few at a time."""
+def _mean_over_pairs(function: Callable, examples: Example, others: Example) -> Any:
+    """Average over the pairs that count. `function` sums over a few pairs, with given weights."""
+    counts = has_answer(others)
+    pairs = jax.tree.map(jnp.asarray, (examples, others))
 
-    def of_rows(numbered: Example) -> tuple[Array, Array]:
-        return function(examples[numbered.strata["row"]], others[numbered.strata["row"]])
+    def of_rows(rows: Int[Array, " batch"]) -> Any:
+        weights = jnp.take(counts, rows, fill_value=False).astype(jnp.float32)
+        return function(*(one[jnp.minimum(rows, len(counts) - 1)] for one in pairs), weights)
 
-    return replace(examples, strata={"row": jnp.arange(len(examples))}).in_batches(of_rows, size=64)
+    sums = jax.lax.map(of_rows, rows_by_batch(examples, 64))
+    return jax.tree.map(lambda each: each.sum(axis=0) / counts.sum(), sums)

@@ -21,7 +21,7 @@ from jaxattn.probes.parts import Parts
 
 Activations = Mapping[str, Array]
 Written = list[Float[Array, "..."]]  # For each writer, over source, batch, position and width.
-ByEdge = Float[Array, "*batch source target"]
+ByEdge = Float[Array, "source target"]
 PROJECTIONS = ("query", "key", "value")
 _SUMS = (".input", ".attention_output", ".mlp_input", ".output")
 
@@ -139,7 +139,7 @@ class Graph:
     def gradients(
         self, metric: Callable[[Model], tuple[Array, Activations]], like: Activations
     ) -> list[Float[Array, "..."]]:
-        """The gradient of `metric` at each reader's inputs, over target, batch, position, width."""
+        """The gradient of `metric` at each reader's inputs, over target, width, position, batch."""
 
         def nudged(nudges: dict[str, Array]) -> tuple[Array, Activations]:
             model = self._with_first_edits(lambda reader: lambda x, _: x + nudges[reader.site])
@@ -147,26 +147,35 @@ class Graph:
 
         zeros = {reader.site: jnp.zeros_like(like[reader.site]) for reader in self.readers}
         at_sites, activations = jax.grad(nudged, has_aux=True)(zeros)
+        return [self._at_inputs(one, at_sites[one.site], activations) for one in self.readers]
 
-        def at_inputs(reader: Reader) -> Array:
-            gradient = at_sites[reader.site]
-            if reader.part not in PROJECTIONS:
-                return gradient[None]
-            inputs = activations[f"layer_{reader.layer}.input"][:, -gradient.shape[1] :]
-            _, through_norm = jax.vjp(self.parts.norm("attention_norm", reader.layer), inputs)
-            weights = self.parts.projection(reader.layer, reader.part)
-            return jax.vmap(through_norm)(jnp.einsum("bphf,whf->hbpw", gradient, weights))[0]
+    def _at_inputs(self, reader: Reader, gradient: Array, activations: Activations) -> Array:
+        """Take each head's gradient back through its projection and the norm."""
+        if reader.part not in PROJECTIONS:
+            return gradient.T[None]
+        norm = self.parts.norm("attention_norm", reader.layer)
+        inputs = activations[f"layer_{reader.layer}.input"][:, -gradient.shape[1] :]
+        einsum = self.model.kernels.for_pass(*gradient.shape[:2]).einsum
+        scale = norm.scale(inputs)
+        unit = norm.centre(inputs) * scale
 
-        return list(map(at_inputs, self.readers))
+        def of_head(own: Array, weights: Array) -> Array:
+            back = einsum("bkf,fw->bkw", own * scale, weights.T)
+            if norm.kind != "none":  # A norm ignores any change along its input.
+                back -= unit * einsum("bkw,bkw->bk", back, unit)[..., None] / unit.shape[-1]
+            return back.T
+
+        weights = self.parts.folded(reader.layer, reader.part)
+        return jnp.stack([*map(of_head, jnp.unstack(gradient, axis=2), weights.swapaxes(0, 1))])
 
     def products(self, changes: Written, gradients: Sequence[Array]) -> ByEdge:
-        """For each example and edge, the change at its source times the gradient at its target."""
-        found = jnp.zeros((gradients[0].shape[1], len(self.sources), len(self.targets)))
+        """For each edge, the change at its source times the gradient at its target."""
+        found = jnp.zeros(self.is_edge.shape)
         for reader, gradient in zip(self.readers, gradients, strict=True):
             for at in reader.writers:
-                change = changes[at][:, :, -gradient.shape[2] :]
-                product = jnp.einsum("sbpw,tbpw->bst", change, gradient)
-                found = found.at[:, self.writers[at].sources, reader.targets].set(product)
+                change = changes[at][:, :, -gradient.shape[2] :].transpose(0, 3, 2, 1)
+                product = jax.lax.collapse(change, 1) @ jax.lax.collapse(gradient, 1).T
+                found = found.at[self.writers[at].sources, reader.targets].set(product)
         return found
 
     def _with_first_edits(self, function_for: Callable[[Reader], Callable]) -> Model:

@@ -100,11 +100,8 @@ def _circuits(
     parts: Parts, layer: int, attention: Attention, offsets: list[int]
 ) -> tuple[_Product, _Product]:
     """Over head, for QK then offset, width and feature."""
-    norm, width = parts.norm("attention_norm", layer), parts.settings.width
-    queries, keys, values = (
-        jnp.einsum("vw,whf->vhf", norm.fold(jnp.eye(width)), parts.projection(layer, part))
-        for part in ("query", "key", "value")
-    )
+    norm = parts.norm("attention_norm", layer)
+    queries, keys, values = (parts.folded(layer, part) for part in ("query", "key", "value"))
 
     def turned(vectors: Array, positions: list[int]) -> Factor:
         repeated = jnp.repeat(vectors[:, None], len(positions), axis=1)

@@ -66,6 +66,11 @@ class Parts:
         shared = heads if part == "query" else self.settings.key_heads or heads
         return jnp.repeat(array.reshape(*array.shape[:-1], shared, -1), heads // shared, axis=-2)
 
+    def folded(self, layer: int, part: str) -> Float[Array, "width head feature"]:
+        """A projection's kernel, with the gain and the centring of the norm before it."""
+        fold = self.norm("attention_norm", layer).fold(jnp.eye(self.settings.width))
+        return jnp.einsum("vw,whf->vhf", fold, self.projection(layer, part))
+
     def output(self, layer: int) -> Float[Array, "head feature width"]:
         kernel = self.params[f"layer_{layer}"]["attention"]["output"]["kernel"]
         return kernel.reshape(self.settings.heads, -1, self.settings.width)

@@ -5,6 +5,7 @@ Nothing here needs training. The hand-built models are ordinary `Model`s, which 
 
 from jaxattn.theory.bounds import exclusion_sides, index_discrepancy, retrieval_discrepancy
 from jaxattn.theory.heads import index_head, partial_induction_head, retrieval_head
+from jaxattn.theory.induction import induction_circuit
 from jaxattn.theory.mechanisms import solve_letter, solve_number
 from jaxattn.theory.pair_solutions import pair_solution
 from jaxattn.theory.pola import fit_pola, linear_complexity
@@ -17,6 +18,7 @@ __all__ = [
     "fit_pola",
     "index_discrepancy",
     "index_head",
+    "induction_circuit",
     "linear_complexity",
     "pair_solution",
     "partial_induction_head",

@@ -156,11 +156,14 @@ class Evaluation(EvaluationSchedule):
             gives at most all of its held-out examples.
         seed: The seed that draws the evaluation set.
         probes: The probes to record, besides `accuracy`.
+        locate: Whether training ends by locating each phase's boundary to the step. Otherwise it
+            falls on the next evaluation, which saves a large sweep much of its time.
     """
 
     examples: int = Field(default=4096, ge=1, le=1_000_000)
     seed: Seed = 0
     probes: Static[tuple[Probe, ...]] = (Scores(),)
+    locate: HostOnly[bool] = True
 
 
 class Config(Settings):

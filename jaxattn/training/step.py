@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -42,19 +41,22 @@ def update(
     """
     tasks, stages = config.tasks, config.train.curriculum
 
-    def on_task(at: int, *_: Any) -> tuple[State, dict[str, Array]]:
+    def on_task(at: int, state: State, step: Array) -> tuple[State, dict[str, Array]]:
         own = config.model_copy(update={"task": tasks[at]})
         seen = replace(signature, relation=tasks[at].relation) if at else signature
         return _update(own, seen, kernels, span, state, step, data and data[at])
 
     if not stages:
-        return on_task(0)
+        return on_task(0, state, step)
     key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
     due, result = stage_at(stages, step, jax.random.uniform(key)), (state, blank_log(config))
     for at in range(len(tasks)):
         # Under vmap a switch would run every stage. A loop of one turn or none runs only those
-        # that some member is in.
-        result = jax.lax.fori_loop(0, (due == at).astype(int), partial(on_task, at), result)
+        # that some member is in. The turn reads the loop's own values, or XLA would hoist it out.
+        def turn(zero: Array, carry: tuple, at: int = at) -> tuple:
+            return on_task(at, carry[0], step + zero)
+
+        result = jax.lax.fori_loop(0, (due == at).astype(int), turn, result)
     return result
 
 

@@ -18,7 +18,7 @@ from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
 from benchmarking.timing import medians
 from jaxattn.api import execution
 from jaxattn.api.training import plan
-from jaxattn.probes import Scores
+from jaxattn.probes import Edges, Scores
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families
 from jaxattn.training.plan import Plan
@@ -149,6 +149,24 @@ def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     return {"patch_vs_loop": loop / ours}
 
 
+def edges_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
+    """Attribution is an estimate, so its correlation with the loop's exact effects is shown too."""
+    with short_run("binding", 200) as run:
+        steps, inputs = run.steps[-checkpoints:], jobs.patching_inputs(run, 0)
+        peers = [jobs.peer_of(run, step, 0) for step in steps]
+        ways = {
+            "jaxattn": lambda: run.replay("edges", steps).edge_effect.values[0],
+            "jaxattn, exact": lambda: run.replay(Edges(method="exact"), steps).edge_effect[0],
+            "a loop with hooks": lambda: [peer_probes.edge_map(peer, *inputs) for peer in peers],
+        }
+        ours, _, loop = medians("edges: ms per checkpoint", ways, repeats, checkpoints).values()
+        estimated, exact, looped = (np.asarray(way()) for way in ways.values())
+    np.testing.assert_allclose(exact, looped, atol=1e-4)
+    is_edge = np.isfinite(looped)
+    print(f"  correlation {np.corrcoef(estimated[is_edge], looped[is_edge])[0, 1]:.3f}")
+    return {"edges_vs_loop": loop / ours}
+
+
 _binding, _index = partial(training, "binding", steps=128), partial(training, "index", steps=512)
 CASES: dict[str, Callable[[int], Ratios]] = {
     "binding_vs_eager": _binding,
@@ -159,4 +177,5 @@ CASES: dict[str, Callable[[int], Ratios]] = {
     "checkpoint_overhead": checkpoint_overhead,
     "score_vs_literal": score_vs_literal,
     "patch_vs_loop": patch_vs_loop,
+    "edges_vs_loop": edges_vs_loop,
 }

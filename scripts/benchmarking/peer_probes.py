@@ -1,12 +1,13 @@
-"""Scores and patching in PyTorch, done literally: by running layers or the model again."""
+"""Scores, patching and edges in PyTorch, done literally: by running layers or the model again."""
 
 import itertools
+from contextlib import ExitStack
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from benchmarking.peer_model import Peer
+from benchmarking.peer_model import Layer, Peer
 
 _EXAMPLES_AT_ONCE = 8  # With all their swaps. More outgrows the cache, and is slower.
 
@@ -63,3 +64,54 @@ def patch_map(
         with sites[layer].register_forward_hook(patch):
             effects[layer, head] = difference(model(clean[0])) - before
     return effects
+
+
+@torch.inference_mode()
+def edge_map(
+    model: Peer, clean: tuple[Tensor, Tensor], changed: tuple[Tensor, Tensor]
+) -> Float[Tensor, "source target"]:
+    """Each edge's exact effect, from a forward pass for each. It is NaN where there is no edge."""
+
+    def difference() -> Tensor:
+        logits = model(clean[0])
+        return (logits.gather(1, changed[1]) - logits.gather(1, clean[1])).mean()
+
+    (inputs, written), (_, others) = (_streams(model, one[0]) for one in (clean, changed))
+    changes, heads = list(map(torch.sub, others, written)), model.layers[0].heads
+    targets = list(itertools.product(range(len(inputs)), ("query", "key", "value"), range(heads)))
+    before, effects = difference(), torch.full((len(changes), len(targets) + 1), torch.nan)
+    for target, (at, part, head) in enumerate(targets):
+        layer, linear = model.layers[at], getattr(model.layers[at], part)
+        for source, change in enumerate(changes[: 1 + at * heads]):
+            stream, weights = inputs[at] + change, linear.weight.chunk(heads)[head]
+
+            def patch(
+                _: object, __: object, out: Tensor, own: tuple = (layer, stream, weights, head)
+            ) -> None:
+                normed = own[0].attention_norm(own[1][:, -out.shape[1] :])
+                out.chunk(heads, dim=-1)[own[3]].copy_(normed @ own[2].T)
+
+            with linear.register_forward_hook(patch):
+                effects[source, target] = difference() - before
+    for source, change in enumerate(changes):
+        with model.final_norm.register_forward_pre_hook(lambda _, x, c=change: x[0] + c[:, -1]):
+            effects[source, -1] = difference() - before
+    return effects
+
+
+def _streams(model: Peer, tokens: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Each layer's input, and what the embedding and each head write."""
+    inputs: list[Tensor] = []
+    written = [model.embedded(tokens)]
+    with ExitStack() as hooks:
+        for layer in model.layers:
+
+            def keep(_: object, __: object, heads: Tensor, own: Layer = layer) -> None:
+                written.extend(
+                    heads.transpose(0, 1) @ own.output.weight.T.unflatten(0, (own.heads, 1, -1))
+                )
+
+            hooks.enter_context(layer.head_output.register_forward_hook(keep))
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
+        model(tokens)
+    return inputs, written

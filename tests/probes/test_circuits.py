@@ -89,25 +89,7 @@ def interpret(model, tokens, patched=(), others=None):
 
 
 def induction_circuit():
-    """L0H0 copies the previous token, and L1H1 matches the query with it. The others are noise."""
-    size, length = len(TASK.vocabulary), 2 * TASK.pairs + 1
-    width = 2 * size + length + TASK.labels
-    token, before, place, answer = np.split(np.eye(width), np.cumsum([size, size, length]), axis=1)
-    sizes = {"query_key_width": size, "value_width": size, "width": width}
-    model = random_model(**sizes, norm="none", position=APE())
-    params = jax.tree.map(lambda x: 0.01 * x, model.params)
-    params["tokens"]["embedding"], params["readout"]["kernel"] = token.T, 10 * answer
-    params["position"]["table"] = place.T
-
-    def wire(layer, head, query, key, value, output):
-        own, columns = params[f"layer_{layer}"]["attention"], slice(head * size, (head + 1) * size)
-        for part, kernel in {"query": 60 * query, "key": key, "value": value}.items():
-            own[part]["kernel"][:, columns] = kernel @ np.eye(kernel.shape[1], size)
-        own["output"]["kernel"][columns] = np.eye(size, output.shape[1]) @ output.T
-
-    wire(0, 0, place @ np.eye(length, k=-1), place, token, before)
-    wire(1, 1, token, before, token, answer)
-    return model.with_params(jax.tree.map(np.float32, params))
+    return jaxattn.theory.induction_circuit(TASK)
 
 
 def edges_of(values):
@@ -136,7 +118,7 @@ def test_exact_effects_are_those_of_a_plain_loop(settings):
 @pytest.mark.parametrize("settings", [VARIANTS[0], {"output_norms": True, "position": RoPE()}])
 def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
     """That is the completeness of integrated gradients, which needs every path's gradient."""
-    found = measured(probes.Edges(points=400), random_model(**settings))
+    found = measured(probes.Edges(points=400), random_model(**settings, activation="gelu"))
     assert found.edge_effect.sel(source="embedding").sum() == pytest.approx(
         found.edge_gap.item(), rel=0.02
     )
@@ -241,8 +223,9 @@ def test_the_circuits_give_the_models_own_logits_and_outputs(norm):
 def test_hand_built_heads_compose_through_the_key_and_copy_tokens():
     found = measured(probes.HeadWeights(basis="tokens"), induction_circuit())
     pair = found.sel(source_layer=0, source_head=0, layer=1, head=1, offset=0)
-    assert pair.key_composition == pytest.approx(len(TASK.vocabulary) ** -0.5, 1e-4)
-    assert pair.key_composition > 1.5 * found.random_composition
+    # Half of the key's squared norm reads the first position, which no head writes.
+    assert pair.key_composition == pytest.approx((2 * len(TASK.vocabulary)) ** -0.5, 1e-4)
+    assert pair.key_composition > found.random_composition
     assert pair.query_composition < 1e-5 and pair.value_composition < 1e-5
     np.testing.assert_allclose(pair.ov_circuit, 10 * jnp.eye(9, 4), atol=1e-5)
     assert pair.ov_circuit.sel(value_input="y2", written="y2") == 10

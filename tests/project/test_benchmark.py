@@ -59,3 +59,6 @@ def test_literal_scores_and_patching_with_hooks_agree_with_ours(tmp_path):
     np.testing.assert_allclose(literal, [final.positional, final.symbolic], atol=1e-4)
     effects = peer_probes.patch_map(peer, *jobs.patching_inputs(run, 0))
     np.testing.assert_allclose(effects, run.replay("patch", [30]).patch_effect[0, 0], atol=1e-5)
+    edges = peer_probes.edge_map(peer, *jobs.patching_inputs(run, 0))
+    ours = run.replay({"name": "edges", "method": "exact"}, [30]).edge_effect[0, 0]
+    np.testing.assert_allclose(edges, ours, atol=1e-5)
