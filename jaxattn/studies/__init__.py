@@ -9,7 +9,8 @@ from jaxattn.paths import local_path
 from jaxattn.studies.claims import Claim
 from jaxattn.studies.study import Study
 
-STUDIES = ("binding", "frequencies", "multihop", "lengths", "pairs", "classics", "pretrained")
+_OF_PAPERS = "binding", "frequencies", "multihop", "lengths", "pairs"
+STUDIES = (*_OF_PAPERS, "classics", "steering", "pretrained")
 LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
 
 
@@ -26,8 +27,8 @@ def reproduce(
     Repeating the call resumes any training that is unfinished.
 
     Args:
-        study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics` and
-            `pretrained`. By default all are run. The last downloads language models.
+        study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics`,
+            `steering` and `pretrained`. By default all are run. The last downloads models.
             `binding-characters` takes far longer than those, and is run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`

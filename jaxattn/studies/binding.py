@@ -39,7 +39,6 @@ def conduct(study: Study) -> None:
     subspaces(study.on(Finding.SUBSPACES), run, members)
     through_training(on_chain, run, members[0])
     state(on_chain, run, members)
-    persistence(study.on(Finding.PERSISTENCE), run, members)
     generalisation(on_phases, run, members)
     characters(on_phases)
     larger_programs(on_phases)
@@ -266,32 +265,6 @@ def state(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     }
     study.report(
         "7. Linear probe at the query: accuracy on each variable's value", accuracy, control
-    )
-
-
-def persistence(study: Study, run: jaxattn.Run, members: list[int]) -> None:
-    """If the shortcut lies beneath the final mechanism, removing a head may uncover it."""
-    whole, model = run.metrics.sel(member=members).isel(step=-1), run.settings["model"]
-    claim = "8. Accuracy where no shortcut works, at the end"
-    start = {"untrained": median(run.metrics.sel(member=members, step=0)).hard_accuracy}
-    study.check(claim, median(whole).hard_accuracy, ">=", 0.9, start, role="premise")
-    ablated = [
-        at_the_end(run, probes.Accuracy(), members, {"model.ablated_heads": [list(head)]})
-        for head in np.ndindex(model["layers"], model["heads"])
-    ]
-    follows = xr.concat([one.heuristic_agreement for one in ablated], "ablated").max("ablated")
-    follows, before = (
-        median(xr.Dataset({"share": x})).share for x in (follows, whole.heuristic_agreement)
-    )
-    control = {
-        "line 2's": follows.sel(heuristic="line_2"),
-        "no ablation": before.sel(heuristic="line_1"),
-    }
-    study.check(
-        "8. With one head ablated, at the most: share of line 1's wrong answers that are given",
-        *(follows.sel(heuristic="line_1"), ">=", 0.5, control),
-        condition="for the most telling of six heads",
-        expected=False,
     )
 
 

@@ -40,6 +40,13 @@ class Finding(Enum):
     INDUCTION_HEADS = "Classics", "Recall rests on a previous-token head and an induction head"
     INDUCTION_KINDS = "Classics", "The first of those heads is positional, and the second symbolic"
 
+    # The scores' paper leaves the second of these open. The last three test our own methods.
+    BIAS_HELPS = "Steering", "A bias toward the previous token brings induction sooner"
+    IMPOSED_KINDS = "Steering", "Imposing a type on the heads helps a model to learn or generalise"
+    CURRICULUM = "Steering", "A curriculum takes character tokens off their plateau"
+    ATTRIBUTION = "Steering", "Edge attribution agrees with exact path patching"
+    UNNAMED_SHORTCUT = "Steering", "A shortcut can be found without being named"
+
     @property
     def paper(self) -> str:
         return self.value[0]

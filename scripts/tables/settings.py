@@ -12,6 +12,7 @@ from typing import Any
 
 import jaxattn
 from jaxattn.settings import Component, Settings, Traced, is_users
+from jaxattn.training.curriculum import Stage
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 TABLES = re.compile(r"(<!-- keys of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -20,10 +21,12 @@ CONTRACTS = {
     "model": jaxattn.Architecture,
     "model.position": jaxattn.Encoding,
     "train.optimizer": jaxattn.Optimizer,
+    "train.penalties": jaxattn.Penalty,
+    "train.steering": jaxattn.Steering,
     "evaluate.probes": jaxattn.Probe,
 }
 SECTIONS = {name: field.annotation for name, field in jaxattn.Config.model_fields.items()}
-SECTIONS |= {"config": jaxattn.Config, "train.penalties": jaxattn.Penalty}
+SECTIONS |= {"config": jaxattn.Config, "train.curriculum": Stage}
 
 
 def built_in(contract: type[Component]) -> list[type[Component]]:

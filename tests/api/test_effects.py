@@ -83,6 +83,8 @@ MEANINGS = {
     "train.decay_steps": (15, (WARNS, REFUSED)),  # The schedule is constant.
     "train.final_rate_ratio": (0.5, (WARNS, REFUSED)),
     "train.penalties": (["my_recipe:AttentionEntropy"], TRAINING),
+    "train.steering": ([{"name": "ablate", "heads": [[0, 0]]}], NETWORK),
+    "train.curriculum": ([{"stop": 18, "task": {"extra_tokens": 2}}], TRAINING),
     "train.group_size": (2, TRAINING),
     "train.batch_shards": (2, TRAINING),
     "train.precision": ("bfloat16", TRAINING),
@@ -92,6 +94,7 @@ MEANINGS = {
     "evaluate.examples": (8, NETWORK),
     "evaluate.seed": (1, NETWORK),
     "evaluate.probes": (["weight_norms"], TRAINING),
+    "evaluate.locate": (False, TRAINING),
     "phases.systematic": (0.8, TRAINING),
     "phases.by": ("answer_position", TRAINING),
     "phases.heuristic": (0.8, TRAINING),

@@ -16,7 +16,16 @@ from jaxattn.api.sources import read_source
 from jaxattn.pretrained import name_colour_prompts
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
-from jaxattn.studies import Study, binding, classics, lengths, multihop, pretrained
+from jaxattn.studies import (
+    Study,
+    binding,
+    circuits,
+    classics,
+    lengths,
+    multihop,
+    pretrained,
+    steering,
+)
 from jaxattn.studies.findings import Finding
 from jaxattn.training.config import Config
 
@@ -185,6 +194,22 @@ def test_classics(reproduce, monkeypatch):
         toy=BRIEF | {"model.width": 16},
         untrained=["3. The best induction score in layer 1, untrained"],
         figures="grokking decay-and-share through-grokking induction",
+    )
+
+
+def test_steering(reproduce, monkeypatch):
+    monkeypatch.setattr(steering, "WEIGHTS", (0.5,))
+    monkeypatch.setattr(steering, "DOSES", (4,))
+    monkeypatch.setattr(steering, "RECIPES", {"binding": steering.RECIPES["binding"], "number": {}})
+    monkeypatch.setitem(steering.LONGER, "number", steering.LONGER["binding"])
+    monkeypatch.setattr(circuits, "DRAWS", 1)
+    reproduce(
+        "steering",
+        toy=TINY,
+        stand_ins={"number-.*": "binding-penalised", "binding-(curriculum|unstaged)": "binding"},
+        untrained=["5. Hand-built"],
+        needs_no_training=[Finding.ATTRIBUTION],
+        figures="bias penalties curriculum circuits edges",
     )
 
 

@@ -279,3 +279,8 @@ def test_a_stage_of_a_finite_task_trains_on_its_own_examples_and_never_on_held_o
     logits = run.model(0)(few).logits[:, -1:]
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, few.answer).mean()
     assert len(few) == 5 and run.training_log.train_loss[0, 1] == pytest.approx(float(loss), 1e-5)
+
+
+def test_a_sweep_can_leave_its_boundaries_on_evaluation_steps(doses, tmp_path):
+    (timeline,) = train(tmp_path, {"evaluate.locate": False, "train.group_size": 2}).phases()
+    assert not timeline.located and doses.phases()[0].located
