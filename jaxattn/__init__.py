@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from jaxattn.analysis.timeline import Phase as Phase
     from jaxattn.analysis.timeline import Shortcut as Shortcut
     from jaxattn.analysis.timeline import Timeline as Timeline
+    from jaxattn.api.checkpoints import Checkpoints as Checkpoints
+    from jaxattn.api.checkpoints import open_checkpoints as open_checkpoints
     from jaxattn.api.cluster import submit as submit
     from jaxattn.api.preparation import Estimate as Estimate
     from jaxattn.api.run import Run as Run
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "analysis.datasets": ["as_dataset", "save"],
     "analysis.timeline": ["Phase", "Shortcut", "Timeline"],
+    "api.checkpoints": ["Checkpoints", "open_checkpoints"],
     "api.cluster": ["submit"],
     "api.preparation": ["Estimate"],
     "api.run": ["Run", "open_run"],

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Bool, Int, Shaped
+
+if TYPE_CHECKING:  # Examples are held in NumPy's arrays as often as in JAX's.
+    Array = Any
+else:
+    from jaxtyping import Array
 
 ABSTAIN = -1
 """A heuristic's answer where it has none."""

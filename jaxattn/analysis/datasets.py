@@ -1,8 +1,9 @@
 """Results as labelled xarray datasets, and those as CSV or netCDF files."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +134,16 @@ def as_netcdf(results: xr.Dataset) -> xr.Dataset:
 def load(path: Path, mend: str) -> xr.Dataset:
     with reading(path, mend):
         return xr.load_dataset(path, engine="h5netcdf")
+
+
+def kept(out: Path | None, request: str, measure: Callable[[], xr.Dataset]) -> xr.Dataset:
+    """Measure, unless the folder `out` has kept the results of this same request."""
+    if out is None:
+        return measure()
+    path = out / "finished" / f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.nc"
+    if not path.is_file():
+        save(measure(), path)
+    return load(path, "Delete it: it is recomputed when it is missing.")
 
 
 def _long_form(results: xr.Dataset) -> Any:

@@ -123,7 +123,7 @@ def track(
         },
         hard_examples=int(hard.sum()),
         hard_examples_by_level={level: int(one.sum()) for level, one in by_level.items()},
-        criterion=criterion and criterion.description,
+        criterion=criterion.description if criterion else None,
         last_results={} if diverged_step is not None else last_results(evaluations, examples),
         shortcuts=adopted.shortcuts,
         data=examples.describe_data(),

@@ -88,10 +88,12 @@ class _Job:
     out: Path
     shard: Shard
     tensorboard: bool
+    wandb: bool = False
 
     def __call__(self) -> None:
         try:
-            execute(plan(self.source, self.overrides, self.out, self.shard), True, self.tensorboard)
+            planned = plan(self.source, self.overrides, self.out, self.shard)
+            execute(planned, True, self.tensorboard, self.wandb)
         except Interrupted:
             # Saved. A job that ends by itself may not be requeued, so leave the ending to Slurm.
             time.sleep(_GRACE_SECONDS)
@@ -111,6 +113,7 @@ def submit(
     *,
     slurm: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
+    wandb: bool = False,
 ) -> Submission:
     """Queue what `train` would run as a Slurm array job, and return at once.
 
@@ -127,6 +130,7 @@ def submit(
             option of `sbatch`, as in `{"partition": "gpu", "exclusive": True}`, and is left out if
             its value is False or None.
         tensorboard: Whether the jobs also write logs for TensorBoard.
+        wandb: Whether they log each member as a run of Weights & Biases.
 
     Returns:
         The queued job's number (`job`), the numbers of `jobs` and of `members`, the run's folder
@@ -157,7 +161,7 @@ def submit(
         array_parallelism=count,
         additional_parameters=options.flags,
     )
-    jobs = [_Job(source, overrides, run, Shard(n, count), tensorboard) for n in range(count)]
+    jobs = [_Job(source, overrides, run, Shard(n, count), tensorboard, wandb) for n in range(count)]
     try:
         first, *_ = executor.submit_array(jobs)
     except submitit.core.utils.FailedJobError as refusal:

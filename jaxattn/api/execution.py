@@ -12,24 +12,30 @@ from jaxattn.api.preparation import Estimate, Prepared, prepare
 from jaxattn.errors import Interrupted, StorageError
 from jaxattn.store import Contents, Manifest, busy, describe_environment, writing
 from jaxattn.training.group import Group
+from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plan import Plan
 from jaxattn.training.progress import Reporter
-from jaxattn.training.tensorboard import TensorBoardLog
 from jaxattn.training.workers import in_parallel, stop_on_signals, worker_devices
 
 
-def execute(plan: Plan, progress: bool, tensorboard: bool = False) -> Estimate:
+def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool = False) -> Estimate:
     """Prepare the plan, train its unfinished groups, and find each member's phases."""
     path, reporter = plan.folder.path, Reporter(progress)
-    board = TensorBoardLog(path / "tensorboard") if tensorboard else None
+    asked = [TensorBoard] * tensorboard, [WeightsAndBiases] * wandb
+    logbooks = [Logbook(kind(plan.folder)) for kinds in asked for kind in kinds]
     if plan.stored or plan.lacks_manifest:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.
     prepared, replayer = prepare(plan, progress), Replayer.of_plan(plan)
     with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
-        _train(plan, prepared, stop, reporter, board)
-        store_timelines(replayer, [m for group in plan.own for m in group.members], stop, reporter)
+        try:
+            _train(plan, prepared, stop, reporter, logbooks)
+            members = [member for group in plan.own for member in group.members]
+            store_timelines(replayer, members, stop, reporter)
+        finally:
+            for logbook in logbooks:
+                logbook.close(wait=not stop.is_set())
     if stop.is_set():
         raise Interrupted(f"Stopped and saved in {path}. Repeat the command to resume.")
     warn_of_twins(replayer.records)
@@ -41,12 +47,15 @@ def _train(
     prepared: Prepared,
     stop: threading.Event,
     reporter: Reporter,
-    board: TensorBoardLog | None,
+    logbooks: list[Logbook],
 ) -> None:
+    def log(group: Group, is_last: bool = False) -> None:
+        for logbook in logbooks:
+            logbook.follow(group, is_last)
+
     def write(group: Group, block: Contents) -> None:
         group.folder.write(block)
-        if board:
-            board.add(group, block.log, block.evaluations)
+        log(group)
 
     def train(group: Group, device: Any) -> None:
         pending: list[Future] = []  # At most one block waits for the writer, so memory stays flat.
@@ -57,10 +66,10 @@ def _train(
             pending.append(writer.submit(write, group, block))
         if pending:
             pending.pop().result()
+        log(group, is_last=True)
 
-    if board:
-        for group in plan.own:
-            board.rewrite(group)
+    for group in (group for group in plan.own if not group.gaps()):
+        log(group, is_last=True)
     total = sum(
         len(group.members) * (last - max(first - 1, group.first_step))
         for group in plan.unfinished

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis import caveats, judging
 from jaxattn.analysis.records import Records, sources
-from jaxattn.api.exporting import export_path, write_params
+from jaxattn.api.exporting import Format, export_target, write_for_transformers, write_params
 from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, nest, source_files
@@ -183,7 +183,13 @@ class Run:
         return replayer.model(member, params, int(step), overrides or {})
 
     def export(
-        self, step: int, member: int | None = None, *, path: str | os.PathLike, exact: bool = True
+        self,
+        step: int,
+        member: int | None = None,
+        *,
+        path: str | os.PathLike,
+        exact: bool = True,
+        format: Format | None = None,
     ) -> Path:
         """Write one member's parameters at one step.
 
@@ -193,12 +199,19 @@ class Run:
             path: A new name. One that ends in `.safetensors` or `.npz` gets that format, with
                 dotted names. Any other becomes the folder of an ordinary Orbax checkpoint.
             exact: As in `params`.
+            format: `orbax`, `safetensors` or `npz`, if the name does not say. `transformers` writes
+                a folder with a tokenizer, from which that library computes the same logits. If no
+                standard architecture can express the model, the error names the setting in the way.
 
         Returns:
             The path that was written.
         """
-        target = export_path(path)
-        write_params(target, self._flat_params(step, member, exact))
+        target, chosen = export_target(path, format)
+        if chosen == "transformers":
+            model = self.model(step, member, exact=exact)
+            write_for_transformers(target, model, self.member_task(member))
+        else:
+            write_params(target, chosen, self._flat_params(step, member, exact))
         return target
 
     def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
@@ -321,6 +334,7 @@ class Run:
         exact: bool = True,
         progress: bool = True,
         tensorboard: bool = False,
+        wandb: bool = False,
     ) -> Run:
         """Train on from one step in a new folder, under changed settings.
 
@@ -335,6 +349,7 @@ class Run:
             exact: As in `params`.
             progress: Whether to report on standard error.
             tensorboard: Whether to log each member under `<out>/tensorboard`.
+            wandb: Whether to log each member as a run of Weights & Biases.
 
         Returns:
             The new run.
@@ -344,7 +359,7 @@ class Run:
 
         parents = self._records.members(members)
         plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
-        execute(plan, progress, tensorboard)
+        execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)
 
     def _flat_params(self, step: int, member: int | None, exact: bool) -> dict[str, Any]:

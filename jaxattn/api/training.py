@@ -24,6 +24,7 @@ def train(
     *,
     progress: bool = True,
     tensorboard: bool = False,
+    wandb: bool = False,
     shard: str | None = None,
 ) -> Run:
     """Train a sweep and store every step. On a folder that holds it already, resume or extend it.
@@ -35,6 +36,7 @@ def train(
         out: The run folder. By default `checkpoints/<name of the preset or file>`.
         progress: Whether to report on standard error.
         tensorboard: Whether to log each member under `<out>/tensorboard`.
+        wandb: Whether to log each member as a run of Weights & Biases.
         shard: As in `"0/4"`: train only a share of the groups, beside processes with the others.
 
     Returns:
@@ -53,7 +55,7 @@ def train(
         Model(transformer, 5,312 parameters)
     """
     planned = plan(settings, overrides, out, Shard.read(shard))
-    execute(planned, progress, tensorboard)
+    execute(planned, progress, tensorboard, wandb)
     return open_planned(planned)
 
 

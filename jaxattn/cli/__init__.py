@@ -11,9 +11,19 @@ import typer
 
 import jaxattn
 from jaxattn.cli.caching import keep_compilations
-from jaxattn.cli.reading import ask, metrics, phases, replay, report, shortcuts, store, transitions
+from jaxattn.cli.reading import (
+    ask,
+    export,
+    metrics,
+    phases,
+    replay,
+    report,
+    shortcuts,
+    store,
+    transitions,
+)
 from jaxattn.cli.reproducing import reproduce
-from jaxattn.cli.scoring import score
+from jaxattn.cli.scoring import checkpoints, score
 from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
 from jaxattn.errors import InputError, JaxattnError
@@ -25,7 +35,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _OF_RUNS = run, presets, report, phases, shortcuts, transitions, metrics, replay, ask, fork, store
-for command in (*_OF_RUNS, score, reproduce):
+for command in (*_OF_RUNS, export, score, checkpoints, reproduce):
     app.command()(interruptible(command))
 
 

@@ -9,6 +9,7 @@ import typer
 from jaxattn.errors import InputError
 
 if TYPE_CHECKING:
+    from jaxattn.api.checkpoints import Checkpoints
     from jaxattn.api.run import Run
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
@@ -29,6 +30,11 @@ Inexact = Annotated[
 ]
 Report = Annotated[bool, typer.Option(help="Write OUT/report.html at the end.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard.")]
+Wandb = Annotated[bool, typer.Option("--wandb", help="Log each member to Weights & Biases.")]
+AllowPickle = Annotated[
+    bool,
+    typer.Option("--allow-pickle", help="Read pytorch_model.bin, through torch's safe loader."),
+]
 
 
 def read_settings(assignments: list[str] | None) -> dict[str, Any]:
@@ -37,11 +43,11 @@ def read_settings(assignments: list[str] | None) -> dict[str, Any]:
     return read_assignments(assignments or [])
 
 
-def steps_in(run: "Run", text: str | None) -> range | None:
+def steps_in(run: "Run | Checkpoints", text: str | None) -> range | None:
     """Like a Python slice, except that a step outside the run is an error later, not clipped."""
     if text is None:
         return None
-    first, last = run.steps.start, run.steps.stop - 1
+    first, last = run.steps[0] if run.steps else 0, run.steps[-1] if run.steps else -1
     try:
         parts = [int(part) if part.strip() else None for part in text.split(":")]
         start, stop, stride = parts + [None] * (3 - len(parts))

@@ -233,3 +233,19 @@ def _step(value: float) -> str:
     return (
         "unknown" if math.isnan(value) else "not reached" if math.isinf(value) else f"{value:.10g}"
     )
+
+
+def print_series(results: "xr.Dataset") -> None:
+    """A row for each result: its value at each step, or that of the entry that ends strongest."""
+    import numpy as np
+
+    from jaxattn.analysis.highlights import highlights
+
+    own = results.isel(member=0)
+    shown = sorted({*np.linspace(0, own.sizes["step"] - 1, 6).round().astype(int)})
+    rows = [
+        [name.replace("_", " "), label * (label != name), *(f"{x:.3g}" for x in line.values[shown])]
+        for name, lines in highlights(own, most=1).items()
+        for label, line in lines.items()
+    ]
+    print_table(["result", "of", *(f"step {step}" for step in own.step.values[shown])], rows)

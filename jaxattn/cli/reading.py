@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -15,11 +15,15 @@ from jaxattn.paths import local_path
 if TYPE_CHECKING:
     import xarray as xr
 
+    from jaxattn.api.checkpoints import Checkpoints
     from jaxattn.api.run import Run
 
 
 def report(
-    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a folder from `score`.")],
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="RUN", help="A run, or a folder from `score` or `checkpoints`."),
+    ],
     out: Annotated[Path | None, typer.Option(help="By default, RUN/report.html.")] = None,
     members: arg.Members = None,
     trust_code: arg.TrustCode = False,
@@ -27,8 +31,10 @@ def report(
     """Write one HTML file that scrubs through training, and works offline."""
     path = local_path(path)
     scores = path if path.suffix == ".nc" and not path.is_dir() else path / "scores.nc"
-    results: Run | xr.Dataset
-    if scores.is_file() and not (path / "run.json").exists():
+    results: Run | Checkpoints | xr.Dataset
+    if _is_series(path):
+        results, folder = jaxattn.open_checkpoints(path), path
+    elif scores.is_file() and not (path / "run.json").exists():
         from jaxattn.analysis.datasets import load
 
         results, folder = load(scores, "Run `jaxattn score` again."), scores.parent
@@ -119,8 +125,12 @@ def replay(
     out: arg.Results = None,
     inexact: arg.Inexact = False,
     trust_code: arg.TrustCode = False,
+    on: Annotated[
+        str | None, typer.Option(metavar="prompts|repeats", help="For checkpoints.")
+    ] = None,
+    allow_pickle: arg.AllowPickle = False,
 ) -> None:
-    """Apply a probe to a run's steps.
+    """Apply a probe to the steps of a run, or of a folder from `checkpoints`.
 
     KEY=VALUE sets the probe's settings. A dotted key, such as task.extra_tokens=100, changes what
     the weights are run under.
@@ -129,8 +139,24 @@ def replay(
 
     if out:
         check_output_path(out)
-    run = jaxattn.open_run(path, trust_code=trust_code)
     written = arg.read_settings(assignments)
+    if _is_series(local_path(path)):
+        series = jaxattn.open_checkpoints(path, allow_pickle=allow_pickle)
+        among = arg.steps_in(series, steps)
+        chosen = None if among is None else [step for step in series.steps if step in among]
+        with working():
+            results = series.replay(
+                written | {"name": probe},
+                chosen,
+                arg.read_members(members),
+                on=cast(Any, on),
+                progress=True,
+            )
+        _deliver(results, out)
+        return
+    if on or allow_pickle:
+        raise InputError("--on and --allow-pickle are for a folder from `jaxattn checkpoints`.")
+    run = jaxattn.open_run(path, trust_code=trust_code)
     overrides = {key: written.pop(key) for key in list(written) if "." in key}
     with working():
         results = run.replay(
@@ -175,6 +201,33 @@ def store(
     with working():
         run.store(chosen, arg.read_members(members))
     print(f"{len(chosen)} steps are stored in {run.path}.")
+
+
+def export(
+    path: arg.RunPath,
+    step: Annotated[int, typer.Option(help="The step whose weights to write.")],
+    out: Annotated[Path, typer.Option(help="A new file or folder.")],
+    member: Annotated[int | None, typer.Option(help="If the run has several.")] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="orbax|safetensors|transformers", help="By default, as OUT's name says."
+        ),
+    ] = None,
+    inexact: arg.Inexact = False,
+    trust_code: arg.TrustCode = False,
+) -> None:
+    """Write one member's weights at one step, for other tools to load."""
+    with working():
+        run = jaxattn.open_run(path, trust_code=trust_code)
+        written = run.export(step, member, path=out, exact=not inexact, format=cast(Any, format))
+    print(f"Wrote {written}.")
+
+
+def _is_series(path: Path) -> bool:
+    from jaxattn.store.folder import SERIES_FILE
+
+    return (path / SERIES_FILE).is_file()
 
 
 def _thresholds(assignments: list[str] | None) -> dict[str, Any]:

@@ -1,6 +1,10 @@
-"""The `score` command."""
+"""The commands that measure Hugging Face models: `score` and `checkpoints`."""
 
+import itertools
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -9,6 +13,7 @@ from pydantic_core import to_json
 
 import jaxattn
 from jaxattn.cli import arguments as arg
+from jaxattn.cli.working import working
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 
@@ -17,26 +22,89 @@ if TYPE_CHECKING:
 
     from jaxattn.pretrained import Prompt
 
+Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names or folders.")]
+Text = Annotated[str | None, typer.Option(help="One prompt of your own.")]
+Prompts = Annotated[Path | None, typer.Option(help="A text, CSV, TSV, JSON, JSONL or YAML file.")]
+Fields = Annotated[
+    list[str] | None,
+    typer.Option("--field", metavar="text=NAME", help="The file's own name for a prompt's field."),
+]
+Facts = Annotated[int | None, typer.Option(help="In each built-in prompt: 16.")]
+Count = Annotated[
+    int | None, typer.Option(help="Of a file's first prompts, or of built-in ones (usually 4).")
+]
+Bos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Put BOS first.")]
+Revisions = Annotated[str | None, typer.Option(metavar="A,B", help="Of one model.")]
+Steps = Annotated[str | None, typer.Option(metavar="0,500", help="If names lack them.")]
+Tokenizer = Annotated[str | None, typer.Option(help="If the model has none.")]
+
+
+def checkpoints(
+    models: Models,
+    probe: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="By default scores, accuracy, previous_token, induction."
+        ),
+    ] = None,
+    text: Text = None,
+    prompts: Prompts = None,
+    fields: Fields = None,
+    facts: Facts = None,
+    count: Count = None,
+    bos: Bos = None,
+    revisions: Revisions = None,
+    steps: Steps = None,
+    tokenizer: Tokenizer = None,
+    allow_pickle: arg.AllowPickle = False,
+    out: Annotated[Path | None, typer.Option(help="By default, checkpoints/series/NAME.")] = None,
+    report: arg.Report = True,
+    as_json: arg.Json = False,
+) -> None:
+    """Replay a Hugging Face model's checkpoints. `replay` and `report` then take the folder OUT."""
+    from jaxattn.api.checkpoints import USUAL_PROBES
+    from jaxattn.cli.printing import print_series
+
+    above = models[0] if len(models) == 1 else str(local_path(models[-1]).resolve().parent)
+    with _folder(out, "series", above) as out, working():
+        series = jaxattn.open_checkpoints(
+            models if len(models) > 1 else models[0],
+            _prompts(text, prompts, fields, facts, count),
+            revisions=_names(revisions),
+            steps=arg.read_numbers("--steps", steps),
+            bos=bos,
+            tokenizer=tokenizer,
+            allow_pickle=allow_pickle,
+            out=out,
+        )
+        results = series.replay(probe or USUAL_PROBES, progress=True)
+        page = jaxattn.report.write_report(series, out / "report.html") if report else None
+    if as_json:
+        print(to_json(_as_json(results, single_prompt=False), inf_nan_mode="null").decode())
+    else:
+        print_series(results)
+        print(f"Results: {out / 'latest'}" + (f"\nReport: {page.resolve()}" if page else ""))
+
 
 def score(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names or folders.")],
-    text: Annotated[str | None, typer.Option(help="One prompt of your own.")] = None,
-    prompts: Annotated[Path | None, typer.Option(help="A file with a prompt on each line.")] = None,
-    facts: Annotated[int | None, typer.Option(help="In each built-in prompt: 16.")] = None,
-    count: Annotated[
-        int | None, typer.Option(help="Of built-in prompts: 4, or 1 past 64 facts.")
-    ] = None,
+    models: Models,
+    text: Text = None,
+    prompts: Prompts = None,
+    fields: Fields = None,
+    facts: Facts = None,
+    count: Count = None,
     blocks: Annotated[
         str | None, typer.Option(metavar="N|sentence", help="What is swapped.")
     ] = None,
     temperature: float = 1e-4,
     fixed_prefix: Annotated[int, typer.Option(help="Leading tokens that never move.")] = 1,
-    bos: Annotated[bool | None, typer.Option("--bos/--no-bos", help="Put BOS first.")] = None,
+    bos: Bos = None,
     planes: Annotated[bool, typer.Option(help="Score each RoPE plane too.")] = True,
     mask_planes: Annotated[str | None, typer.Option(metavar="A:B", help="From A up to B.")] = None,
-    revisions: Annotated[str | None, typer.Option(metavar="A,B", help="Of one model.")] = None,
-    steps: Annotated[str | None, typer.Option(metavar="0,500", help="If names lack them.")] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="If the model has none.")] = None,
+    revisions: Revisions = None,
+    steps: Steps = None,
+    tokenizer: Tokenizer = None,
+    allow_pickle: arg.AllowPickle = False,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/scores/NAME.")] = None,
     shuffles: Annotated[int, typer.Option(help="Of queries and keys, as the control.")] = 8,
     as_json: arg.Json = False,
@@ -44,23 +112,23 @@ def score(
     """Score the heads of a Hugging Face model. Several models or revisions are a trajectory."""
     from jaxattn.report import plot_scores, save_figure
 
-    listed = [name.strip() for name in revisions.split(",")] if revisions else None
-    out = local_path(out or Path("checkpoints", "scores", local_path(models[-1]).resolve().name))
-    results = jaxattn.score(
-        models if len(models) > 1 else models[0],
-        _prompts(text, prompts, facts, count),
-        revisions=listed,
-        steps=arg.read_numbers("--steps", steps),
-        blocks=cast(Any, blocks),  # The library converts it.
-        temperature=temperature,
-        fixed_prefix=fixed_prefix,
-        bos=bos,
-        planes=planes,
-        masked_planes=_planes(mask_planes),
-        tokenizer=tokenizer,
-        out=out,
-        shuffles=shuffles,
-    )
+    with _folder(out, "scores", models[-1]) as out:
+        results = jaxattn.score(
+            models if len(models) > 1 else models[0],
+            _prompts(text, prompts, fields, facts, count),
+            revisions=_names(revisions),
+            steps=arg.read_numbers("--steps", steps),
+            blocks=cast(Any, blocks),  # The library converts it.
+            temperature=temperature,
+            fixed_prefix=fixed_prefix,
+            bos=bos,
+            planes=planes,
+            masked_planes=_planes(mask_planes),
+            tokenizer=tokenizer,
+            out=out,
+            shuffles=shuffles,
+            allow_pickle=allow_pickle,
+        )
     if results.sizes.get("step") == 1:
         results = results.isel(member=0, step=0, drop=True)
     jaxattn.save(results, out / "scores.nc")
@@ -74,16 +142,50 @@ def score(
         print(f"Results: {out / 'scores.nc'}\nFigure: {figure} (and .svg, .pdf)")
 
 
+def _names(text: str | None) -> list[str] | None:
+    return [name.strip() for name in text.split(",")] if text else None
+
+
+@contextmanager
+def _folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
+    """By default `checkpoints/KIND/NAME`, or `NAME-2` if another model of that name has that."""
+    from jaxattn.store.files import atomically
+
+    if out:
+        yield local_path(out)
+        return
+    path = local_path(source)
+    whole = os.fsencode(path.resolve() if path.exists() else source)
+    for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
+        folder = Path("checkpoints", kind, path.resolve().name + suffix)
+        if not (marker := folder / "source.txt").is_file() or marker.read_bytes() == whole:
+            break
+    try:
+        yield folder
+    finally:
+        if folder.is_dir():
+            with atomically(marker) as scratch:
+                scratch.write_bytes(whole)
+
+
 def _prompts(
-    text: str | None, path: Path | None, facts: int | None, count: int | None
+    text: str | None,
+    path: Path | None,
+    fields: list[str] | None,
+    facts: int | None,
+    count: int | None,
 ) -> "str | list[Prompt]":
-    given = [text is not None, path is not None, facts is not None or count is not None]
+    if fields and (path is None or not all("=" in one for one in fields)):
+        raise InputError("--field goes with --prompts, as in --field text=story.")
+    is_built_in = facts is not None or (count is not None and path is None)
+    given = [text is not None, path is not None, is_built_in]
     if sum(given) > 1:
         raise InputError("Give one of --text, --prompts, and the built-in --facts and --count.")
     if text is not None:
         return text
     if path is not None:
-        return jaxattn.pretrained.read_prompts(path)
+        named = {key: name for key, _, name in (one.partition("=") for one in fields or ())}
+        return jaxattn.pretrained.read_prompts(path, fields=named, count=count)
     facts = 16 if facts is None else facts
     usual_count = 1 if facts > 64 else 4
     return jaxattn.pretrained.name_colour_prompts(facts, usual_count if count is None else count)

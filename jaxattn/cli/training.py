@@ -33,6 +33,7 @@ def run(
     ] = None,
     report: arg.Report = True,
     tensorboard: arg.TensorBoard = False,
+    wandb: arg.Wandb = False,
     as_json: arg.Json = False,
 ) -> None:
     """Train a sweep from a preset, a settings file or a file of data. Repeat it to resume."""
@@ -49,7 +50,7 @@ def run(
     if slurm is not None and shard is not None:
         raise InputError("--slurm gives each job its shard. Drop --shard.")
     if slurm is not None and not dry_run:
-        _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, as_json)
+        _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, wandb, as_json)
         return
     from jaxattn.api.cluster import read_slurm_options
     from jaxattn.api.execution import execute
@@ -63,7 +64,7 @@ def run(
         if dry_run:
             estimate = prepare(planned, progress=True).estimate
         else:
-            estimate = execute(planned, progress=True, tensorboard=tensorboard)
+            estimate = execute(planned, progress=True, tensorboard=tensorboard, wandb=wandb)
     summary = asdict(estimate) | {"out": str(planned.folder.path)}
     if not dry_run and shard is None:
         _conclude(open_planned(planned), summary, report, as_json)
@@ -90,10 +91,13 @@ def _submit(
     out: Path | None,
     slurm: dict[str, Any],
     tensorboard: bool,
+    wandb: bool,
     as_json: bool,
 ) -> None:
     with working():
-        queued = jaxattn.submit(settings, overrides, out, slurm=slurm, tensorboard=tensorboard)
+        queued = jaxattn.submit(
+            settings, overrides, out, slurm=slurm, tensorboard=tensorboard, wandb=wandb
+        )
     if as_json:
         print(json.dumps(asdict(queued), default=str))
     else:
@@ -126,6 +130,7 @@ def fork(
     trust_code: arg.TrustCode = False,
     report: arg.Report = True,
     tensorboard: arg.TensorBoard = False,
+    wandb: arg.Wandb = False,
     as_json: arg.Json = False,
 ) -> None:
     """Restart from any step, with the optimiser state, under changed settings."""
@@ -137,6 +142,7 @@ def fork(
             members=arg.read_members(members),
             exact=not inexact,
             tensorboard=tensorboard,
+            wandb=wandb,
         )
     summary = {"settings": child.settings, "members": len(child.members), "out": str(child.path)}
     _conclude(child, summary, report, as_json)

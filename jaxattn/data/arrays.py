@@ -21,7 +21,8 @@ _MOST_IDS = 1_000_000
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if sum(entry.file_size for entry in arrays.zip.infolist()) > 16 * MOST_CELLS:
+            entries = arrays.zip.infolist() if arrays.zip else []
+            if sum(entry.file_size for entry in entries) > 16 * MOST_CELLS:
                 raise InputError(f"its arrays are over {16 * MOST_CELLS:,} bytes")
             return dict(arrays)
     except OSError as error:

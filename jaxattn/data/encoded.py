@@ -3,13 +3,15 @@
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 
-class Encoded(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Encoded:
     """Arrays, and an `index` of plain data that says what they mean, such as the vocabulary."""
 
     arrays: dict[str, np.ndarray]

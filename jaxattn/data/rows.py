@@ -83,7 +83,7 @@ def _placed(
 
 
 def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
-    longest, row = int(lengths.max()), rows[lengths.argmax()]
+    longest, row = int(lengths.max()), rows[int(lengths.argmax())]
     if longest > MOST_TOKENS:
         raise row.refusal(
             f"it has {longest:,} tokens, and the limit is {MOST_TOKENS:,}. Shorten it"

@@ -1,6 +1,5 @@
 """Reading a CSV or JSON Lines table of inputs and answers as rows of text."""
 
-import csv
 import io
 import itertools
 import json
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxattn.data.delimited import plain_name, read_delimited
 from jaxattn.errors import InputError
 from jaxattn.settings.files import read_text
 
@@ -21,7 +21,6 @@ _USUAL_NAMES = {
     "answer": ("answer", "label", "target", "output", "completion", "y"),
     "split": ("split", "held_out"),
 }
-_SEPARATORS, _MOST_TITLE_ROWS = ",;\t|", 10
 
 Columns = Mapping[str, str | None]  # The name that the user gave for `input` and for `answer`.
 
@@ -48,14 +47,10 @@ def read_table(path: Path, named: Columns) -> list[Row]:
     return rows
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
 def _roles(header: Sequence[str], named: Columns) -> dict[str, list[int]]:
     """The columns that could play each role."""
-    names = list(map(_plain, header))
-    given = {role: _plain(name) for role, name in named.items() if name}
+    names = list(map(plain_name, header))
+    given = {role: plain_name(name) for role, name in named.items() if name}
     roles: dict[str, list[int]] = {role: [] for role in _USUAL_NAMES}
     for at, name in enumerate(names):
         usual = [
@@ -85,46 +80,19 @@ def _columns(place: str, header: Sequence[str], named: Columns) -> dict[str, int
 
 
 def _delimited(path: Path, text: str, named: Columns) -> Iterator[Row]:
-    separator, skipped = _find_header(text, named)
-    records = itertools.islice(_records(path, text, separator), skipped, None)
+    def recognise(cells: Sequence[str]) -> int:
+        return sum(bool(found) for role, found in _roles(cells, named).items() if role in named)
+
+    records = read_delimited(path, text, recognise)
     for place, header in itertools.islice(records, 1):
         columns = _columns(place, header, named)
-        width = max(at for at, name in enumerate(header, 1) if name)
         for place, cells in records:
-            if cells == header:
-                raise InputError(f"{place}: the header is repeated. Delete this line.")
-            if len(cells) <= max(columns.values()) or any(cells[width:]):
+            if len(cells) <= max(columns.values()):
                 raise InputError(
-                    f"{place}: this row has {len(cells)} cells, and the header {width}. Fill in "
-                    f"what is missing, or put quotes around text that holds {separator!r}."
+                    f"{place}: this row has {len(cells)} cells, and the header {len(header)}. Fill "
+                    "in what is missing."
                 )
             yield Row(place, {role: cells[at] for role, at in columns.items()})
-
-
-def _find_header(text: str, named: Columns) -> tuple[str, int]:
-    """The separator under which a header names the most roles, and the rows above that header."""
-
-    def fits(separator: str) -> Iterator[tuple[tuple[int, int, int], str, int]]:
-        lines = (csv.reader([line], delimiter=separator) for line in text[:50_000].splitlines())
-        filled = (cells for (cells,) in lines if "".join(cells).strip())
-        for at, cells in enumerate(itertools.islice(filled, _MOST_TITLE_ROWS)):
-            roles = _roles(cells, named)
-            yield (sum(bool(roles[role]) for role in named), -at, len(cells)), separator, at
-
-    _, separator, at = max(itertools.chain(*map(fits, _SEPARATORS)), default=((), ",", 0))
-    return separator, at
-
-
-def _records(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
-    lines = io.StringIO(text, newline=None)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield f"{path}, line {line}", stripped
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Check its quotes.") from None
 
 
 def _json_lines(path: Path, text: str, named: Columns) -> Iterator[Row]:

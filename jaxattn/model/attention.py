@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.model.forward import current_pass, site
-from jaxattn.model.layers import Dense, dropout, soft_cap
+from jaxattn.model.layers import Dense, HeadNorm, QueryKeyNorm, dropout, soft_cap
 from jaxattn.positions import Encoding, Geometry, Pairs
 
 
@@ -39,6 +39,9 @@ class Attention(nn.Module):
         key_gain: Scales the initial key projection.
         output_gain: Scales the initial output projection.
         dropout: The dropout rate of the pattern. It acts only if the module has a `dropout` key.
+        query_key_norm: An RMS norm on queries and keys, over each `head` or the whole `layer`. The
+            sites `raw_query` and `raw_key` then hold them before it.
+        norm_epsilon: What that norm adds to the mean square.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxattn
@@ -62,6 +65,8 @@ class Attention(nn.Module):
     key_gain: float = 1.0
     output_gain: float = 1.0
     dropout: float = 0.0
+    query_key_norm: QueryKeyNorm = "none"
+    norm_epsilon: float = 1e-6
 
     def setup(self) -> None:
         heads, width, features = (
@@ -76,6 +81,8 @@ class Attention(nn.Module):
         self.key = Dense((key_heads, features), self.use_bias, self.key_gain)
         self.value = Dense((key_heads, self.value_width or width // heads), self.use_bias)
         self.output = Dense((width,), self.use_bias, self.output_gain)
+        self.query_norm = HeadNorm(self.query_key_norm, heads, self.norm_epsilon)
+        self.key_norm = HeadNorm(self.query_key_norm, key_heads, self.norm_epsilon)
 
     def __call__(
         self,
@@ -102,8 +109,11 @@ class Attention(nn.Module):
         at_queries = at_keys[-(last or 0) :]
         pairs = Pairs.of(at_queries, at_keys, forward.scale if scale is None else scale)
 
-        queries = site(f"{layer}.query", self.query(hidden, last))
-        keys = site(f"{layer}.key", self._per_query_head(self.key(hidden)))
+        queries, keys = self.query(hidden, last), self._per_query_head(self.key(hidden))
+        if self.query_key_norm != "none":
+            queries = self.query_norm(site(f"{layer}.raw_query", queries))
+            keys = self.key_norm(site(f"{layer}.raw_key", keys))
+        queries, keys = site(f"{layer}.query", queries), site(f"{layer}.key", keys)
         values = site(f"{layer}.value", self._per_query_head(self.value(hidden)))
         queries = site(f"{layer}.rotated_query", self.rotate(queries, at_queries))
         keys = site(f"{layer}.rotated_key", self.rotate(keys, at_keys))

@@ -72,8 +72,10 @@ class DecoderLayer(nn.Module):
     def setup(self) -> None:
         settings, ablated = self.settings, self.settings.ablated_heads
         gain = (2 * settings.layers) ** -0.5
-        norm = partial(Norm, settings.norm, settings.norm_epsilon)
-        output_norm = norm if settings.output_norms else partial(Norm, "none", 0.0)
+        norm, output_norm = (
+            partial(Norm, settings.norm if is_used else "none", settings.norm_epsilon)
+            for is_used in (settings.input_norms, settings.output_norms)
+        )
         self.attention_norm, self.attention_output_norm = norm(), output_norm()
         self.attention = Attention(
             settings.position,
@@ -89,6 +91,8 @@ class DecoderLayer(nn.Module):
             key_gain=settings.key_gain,
             output_gain=gain,
             dropout=settings.dropout,
+            query_key_norm=settings.query_key_norm,
+            norm_epsilon=settings.norm_epsilon,
         )
         if settings.mlp_width:
             widen = partial(Dense, (settings.mlp_width,), settings.mlp_bias)

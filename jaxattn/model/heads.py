@@ -34,9 +34,9 @@ def entries_of_heads(
 
     That includes keys and values that they share. It is None if it belongs to no one head.
     """
-    axis = {("output", "kernel"): 0, ("position", "table"): 1}.get(tuple(path), -1)
+    axis = {"output.kernel": 0, "position.table": 1}.get(".".join(path), -1)
     is_shared = axis == 1 and shape[1:2] != chosen.shape
-    if is_shared or (axis == -1 and path[0] in ("output", "position")):
+    if is_shared or (axis == -1 and path[0] not in ("query", "key", "value")):
         return None
     if path[0] in ("key", "value"):
         chosen = chosen.reshape(key_heads or len(chosen), -1).any(axis=1)

@@ -1,6 +1,7 @@
 """Projections, norms and dropout, with the parameters of their Flax namesakes."""
 
 import math
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxattn.model.forward import current_pass
+
+QueryKeyNorm = Literal["none", "head", "layer"]
 
 
 class Dense(nn.Module):
@@ -42,6 +45,23 @@ class Norm(nn.Module):
         centred = hidden if self.kind == "rms" else hidden - hidden.mean(axis=-1, keepdims=True)
         normed = current_pass().kernels.rms_norm(centred, gain, self.epsilon)
         return normed if self.kind == "rms" else _add_bias(self, normed)
+
+
+class HeadNorm(nn.Module):
+    """An RMS norm of queries or keys: of each head, or of the `layer`'s distinct `heads` as one."""
+
+    kind: QueryKeyNorm
+    heads: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, vectors: Float[Array, "batch length head feature"]) -> Array:
+        *_, heads, features = vectors.shape
+        rows, axes = (self.heads, (2, 3)) if self.kind == "layer" else (1, (3,))
+        gain = self.param("scale", nn.initializers.ones, (rows * features,), "float32")
+        gain = jnp.repeat(gain.reshape(1, 1, rows, features), heads // rows, axis=2)
+        mean_square = jnp.square(vectors).mean(axis=axes, keepdims=True)
+        return vectors * jax.lax.rsqrt(mean_square + self.epsilon) * gain
 
 
 def _add_bias(module: nn.Module, array: Float[Array, "*axes"]) -> Float[Array, "*axes"]:

@@ -52,6 +52,7 @@ class _Static:
     signature: Signature
     kernels: Kernels
     steering: Callable | None
+    encode: Callable | None
 
 
 @jax.tree_util.register_pytree_node_class
@@ -70,6 +71,7 @@ class Model:
         dropout_key: The random key for dropout. Only training sets it.
         kernels: How products and norms are computed. Only training sets it.
         steering: Gives the edits for a batch that `train.steering` makes at this step, if any does.
+        encode: Turns text into tokens. A pretrained model has it, and so takes strings.
 
     Example:
         >>> import jax, jaxattn
@@ -88,6 +90,7 @@ class Model:
     dropout_key: PRNGKeyArray | None = None
     kernels: Kernels = field(default_factory=Kernels)
     steering: Callable[[Example], Sequence[Edit]] | None = None
+    encode: Callable[[str], Sequence[int]] | None = None
 
     @classmethod
     def init(cls, architecture: Architecture, signature: Signature, key: PRNGKeyArray) -> "Model":
@@ -111,7 +114,8 @@ class Model:
         """Run the network on a batch, or on one sequence.
 
         Args:
-            inputs: Token indices, an `Example`, or a run's `examples`.
+            inputs: Token indices, an `Example`, or a run's `examples`. A pretrained model also
+                takes a string, or a list of strings of equally many tokens.
             scale: Each input's size, for encodings with a scale hint. Examples bring their own.
             edits: Changes to activations, applied in order.
             last: Compute the outputs of the last few positions only, which is faster. The final
@@ -123,6 +127,8 @@ class Model:
         examples = inputs.as_batch() if hasattr(inputs, "as_batch") else inputs
         if isinstance(examples, Example):
             inputs, scale = examples.tokens, examples.scale if scale is None else scale
+        elif encode := self.encode:
+            inputs = jax.tree.map(lambda x: encode(x) if isinstance(x, str) else x, inputs)
         tokens = _checked_tokens(inputs, self.signature)
         is_single = tokens.ndim == len(self.signature.token_shape)
         tokens, edits = tokens[None] if is_single else tokens, [*self.edits, *_checked_edits(edits)]
@@ -200,13 +206,14 @@ class Model:
         key: Hashable = id(self.architecture)
         with suppress(TypeError):
             key = hash(self.architecture), self.architecture
-        static = _Static(key, self.architecture, self.signature, self.kernels, self.steering)
+        rest = self.kernels, self.steering, self.encode
+        static = _Static(key, self.architecture, self.signature, *rest)
         return (self.params, self.edits, self.dropout_key), static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: Sequence) -> "Model":
         params, edits, key = children
-        rest = static.kernels, static.steering
+        rest = static.kernels, static.steering, static.encode
         return cls(static.architecture, static.signature, params, edits, key, *rest)
 
     def __repr__(self) -> str:

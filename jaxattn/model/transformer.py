@@ -13,6 +13,7 @@ from jaxattn.errors import InputError
 from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.decoder import Decoder
 from jaxattn.model.heads import HeadList, entries_of_heads, heads_among, require_heads
+from jaxattn.model.layers import QueryKeyNorm
 from jaxattn.positions import Encoding, Geometry, RoPE
 from jaxattn.settings import Traced
 
@@ -37,8 +38,10 @@ class Transformer(Architecture):
             GPT-J does, and `parallel_two_norms` off two, as GPT-NeoX does.
         norm: The norm before attention, the MLP and the readout: `rms`, `layer` or `none`.
         norm_epsilon: What a norm adds to the mean square before it takes the root.
-        output_norms: Whether to also normalise the outputs of attention and the MLP, as Gemma 2
-            does.
+        input_norms: Whether to normalise the inputs of attention and the MLP. OLMo 2 does not.
+        output_norms: Whether to normalise their outputs, as Gemma 2 and OLMo 2 do.
+        query_key_norm: An RMS norm on queries and keys before they are rotated: over each `head`,
+            as in Qwen 3, over the whole `layer`, as in OLMo 2, or `none`.
         attention_bias: Whether attention's projections have biases.
         mlp_bias: Whether the MLP's projections have biases.
         readout_bias: Whether the readout has a bias.
@@ -74,7 +77,9 @@ class Transformer(Architecture):
     block: Literal["sequential", "parallel", "parallel_two_norms"] = "sequential"
     norm: Literal["rms", "layer", "none"] = "rms"
     norm_epsilon: PositiveFloat = 1e-6
+    input_norms: bool = True
     output_norms: bool = False
+    query_key_norm: QueryKeyNorm = "none"
     attention_bias: bool = False
     mlp_bias: bool = False
     readout_bias: bool = False
@@ -117,7 +122,12 @@ class Transformer(Architecture):
 
     def idle(self) -> dict[str, str]:
         of_mlp = () if self.mlp_width else ("mlp_gate", "mlp_bias", "activation", "block")
-        of_norm = ("norm_epsilon", "output_norms") if self.norm == "none" else ()
+        of_norm = [
+            "input_norms",
+            "output_norms",
+            *["norm_epsilon"] * (self.query_key_norm == "none"),
+        ]
+        of_norm *= self.norm == "none"
         return dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
 
     def window(self, layer: int) -> int | None:

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from jaxattn.errors import InputError, extra
 from jaxattn.hub import ModelFiles
-from jaxattn.model import Model, Transformer
+from jaxattn.model import Model, Output, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
 from jaxattn.pretrained.tensors import count_weights, read_tensors
@@ -26,19 +27,30 @@ class LanguageModel:
 
     Attributes:
         name: The name or folder that it was loaded from, followed by `@revision` if one was given.
-        model: The network and its weights. It is an ordinary `Model`, which takes token indices and
-            has all the usual activation sites and edits.
+        model: The network and its weights. It is an ordinary `Model`, which takes strings or token
+            indices, and has all the usual activation sites and edits. Calling this calls that.
         tokenizer: Its `tokenizers.Tokenizer`, with truncation and padding turned off.
-        bos_token: The index of its beginning-of-sequence token, or None if its config names none.
+        bos_token: The index of its beginning-of-sequence token, or None if it has none.
+        is_main: Whether it is a revision that shares a file of weights with its main branch.
     """
 
     name: str
     model: Model
     tokenizer: Any
     bos_token: int | None
+    is_main: bool = False
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r})"
+
+    def __call__(self, inputs: Any, **options: Any) -> Output:
+        """Run the model on `inputs`, such as a string, with the `options` of a `Model`'s call."""
+        return self.model(inputs, **options)
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether its tokenizer puts the beginning-of-sequence token before a text."""
+        return _added_first(self.tokenizer) is not None
 
     @property
     def architecture(self) -> Transformer:
@@ -48,9 +60,9 @@ class LanguageModel:
 
     @property
     def planes(self) -> int:
-        """The number of RoPE planes in each head."""
-        rope = self.architecture.position
-        assert isinstance(rope, RoPE)
+        """The number of RoPE planes in each head, which is 0 under another encoding."""
+        if not isinstance(rope := self.architecture.position, RoPE):
+            return 0
         return len(rope.plane_features(self.architecture.geometry(self.model.signature)))
 
     def without_planes(self, planes: Iterable[int]) -> "LanguageModel":
@@ -67,6 +79,8 @@ class LanguageModel:
             InputError: If the model has no such plane.
         """
         masked, valid = set(planes), range(self.planes)
+        if not valid:
+            raise InputError(f"{self.name} does not use RoPE, so it has no planes to mask.")
         if outside := masked.difference(valid):
             raise InputError(f"{self.name} has the planes 0 to {valid[-1]}, not {min(outside)}.")
         mask = tuple(int(plane not in masked) for plane in valid)
@@ -83,10 +97,16 @@ class LanguageModel:
         Returns:
             A SHA-256 digest in hexadecimal.
         """
-        digest = hashlib.sha256(json.dumps(self.architecture.to_dict()).encode())
-        for array in jax.tree.leaves(self.model.params):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
+        whole = json.dumps([self.architecture.to_dict(), self.tensor_digests], sort_keys=True)
+        return hashlib.sha256(whole.encode()).hexdigest()
+
+    @cached_property
+    def tensor_digests(self) -> dict[str, str]:
+        """The SHA-256 digest of each parameter, by its dotted name."""
+        return {
+            name: hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+            for name, array in flatten_dict(self.model.params, sep=".").items()
+        }
 
 
 def load(
@@ -94,17 +114,20 @@ def load(
     revision: str | None = None,
     *,
     tokenizer: str | os.PathLike | None = None,
+    allow_pickle: bool = False,
 ) -> LanguageModel:
     """Load a language model from the Hugging Face Hub or from a folder, with float32 weights.
 
-    The model types `llama`, `qwen2`, `gemma2`, `gpt_neox` and `gptj` are supported. The weights
-    must be safetensors: pickled weights and a model's own code are never loaded.
+    The model types `gpt2`, `llama`, `mistral`, `qwen2`, `qwen3`, `olmo2`, `gemma2`, `gpt_neox` and
+    `gptj` are supported. A model's own code is never loaded.
 
     Args:
         source: A name on the Hub, such as `EleutherAI/pythia-14m`, or a folder with config.json.
         revision: A branch, tag or commit of a model on the Hub. By default, its main branch.
         tokenizer: Another name or folder to take tokenizer.json from, for a checkpoint that was
-            saved without one.
+            saved without one. By default it is then looked for in the folder above.
+        allow_pickle: Whether to read `pytorch_model.bin` if there are no safetensors. That goes
+            through the `weights_only` loader of torch 2.6 or later, from the `pickle` extra.
 
     Returns:
         The model with its tokenizer.
@@ -115,15 +138,53 @@ def load(
     """
     files = ModelFiles(source, revision)
     name = f"{source}@{revision}" if revision else str(source)
-    description = describe(files.read_json(files.require("config.json")), name)
-    loaded_tokenizer = _load_tokenizer(ModelFiles(tokenizer) if tokenizer else files)
-    shards = files.shards()
+    config = files.read_json(files.require("config.json"))
+    description, holder = describe(config, name), _tokenizer_files(files, tokenizer)
+    loaded_tokenizer, shards = _load_tokenizer(holder), files.shards(allow_pickle)
     weight_bytes = 4 * sum(map(count_weights, shards))
     advice = "Use a smaller model or a larger machine."
     require_memory(name, weight_bytes, available_memory(), advice)
     tensors = (tensor for shard in shards for tensor in read_tensors(shard))
-    model = convert(description, tensors, name)
-    return LanguageModel(name, model, loaded_tokenizer, description.bos_token)
+    encode = text_encoder(loaded_tokenizer, _added_first(loaded_tokenizer))
+    model = replace(convert(description, tensors, name), encode=encode)
+    bos = _bos_token(loaded_tokenizer, holder.optional_json("tokenizer_config.json"), config)
+    is_main = revision not in (None, "main") and any(map(files.is_on_main, shards))
+    return LanguageModel(name, model, loaded_tokenizer, bos, is_main)
+
+
+def _tokenizer_files(files: ModelFiles, named: str | os.PathLike | None) -> ModelFiles:
+    """A Trainer often saves its tokenizer once, above its checkpoints."""
+    if named:
+        return ModelFiles(named)
+    if files.folder and not files.find("tokenizer.json"):
+        above = ModelFiles(files.folder.resolve().parent)
+        return above if above.find("tokenizer.json") else files
+    return files
+
+
+def _added_first(tokenizer: Any) -> int | None:
+    if not (added := tokenizer.encode("").ids):
+        return None
+    encoded = tokenizer.encode("a")  # What is added may also be an end marker.
+    return added[0] if encoded.special_tokens_mask[0] else None
+
+
+def _bos_token(tokenizer: Any, settings: dict[str, Any], config: dict[str, Any]) -> int | None:
+    """What the tokenizer puts first, or else what it names, or else what the config names."""
+    named = settings.get("bos_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    found = _added_first(tokenizer), tokenizer.token_to_id(str(named)) if named else None
+    return next((one for one in (*found, config.get("bos_token_id")) if isinstance(one, int)), None)
+
+
+def text_encoder(tokenizer: Any, bos: int | None) -> Callable[[str], list[int]]:
+    """It puts any `bos` token first, unless the text does so itself."""
+
+    def encode(text: str) -> list[int]:
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    return encode
 
 
 def _load_tokenizer(files: ModelFiles) -> Any:

@@ -26,8 +26,9 @@ def run_by_layer(
     tokens: Sequence[int],
     probes: tuple[Scores | PlaneScores, ...] = (),
     on_layer: Callable[[int], None] = lambda _: None,
-) -> tuple[Float[np.ndarray, " vocabulary"], dict[str, Labelled]]:
-    """The next token's log-probabilities, and every layer's probe results and last `attention`."""
+    last: int = 1,
+) -> tuple[Float[np.ndarray, "last vocabulary"], dict[str, Labelled]]:
+    """The log-probabilities after the `last` tokens, and each layer's results and `attention`."""
     whole = model.architecture
     assert isinstance(whole, Transformer)
     if model.edits or whole.ablated_heads:
@@ -39,11 +40,14 @@ def run_by_layer(
     with pinned_numerics():
         ids, results, device = jnp.array([tokens]), [], worker_devices()[0]
         hidden = jnp.asarray(shared["tokens"]["embedding"])[ids] * whole.embedding_scale
+        geometry, positions = whole.geometry(model.signature), jnp.arange(len(tokens))
+        added = whole.position.embed(shared.get("position", {}), positions, geometry)
+        hidden = hidden if added is None else hidden + added[None]
         for layer in range(whole.layers):
             single = whole.model_copy(update={"layers": 1, "windows": (whole.window(layer),)})
             params = shared | {"layer_0": model.params[f"layer_{layer}"]}
             shapes = jax.tree.structure(params), tuple(map(np.shape, jax.tree.leaves(params)))
-            compiled = _compiled(single, model.signature, probes, len(tokens), *shapes)
+            compiled = _compiled(single, model.signature, probes, len(tokens), last, *shapes)
             hidden, logits, found = compiled(device, params, ids, hidden)
             results.append(jax.device_get(found))
             on_layer(1)
@@ -57,13 +61,14 @@ def _compiled(
     signature: Signature,
     probes: tuple[Scores | PlaneScores, ...],
     length: int,
+    last: int,
     structure: Any,
     shapes: tuple[tuple[int, ...], ...],
 ) -> Compiled:
     floats = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     params = structure.unflatten(map(floats, shapes))
     inputs = jax.ShapeDtypeStruct((1, length), jnp.int32), floats((1, length, architecture.width))
-    function = partial(_one_layer, architecture, signature, probes)
+    function = partial(_one_layer, architecture, signature, probes, last)
     return Compiled(function, params, *inputs, effort="large")
 
 
@@ -71,23 +76,24 @@ def _one_layer(
     architecture: Transformer,
     signature: Signature,
     probes: tuple[Scores | PlaneScores, ...],
+    last: int,
     params: dict[str, Any],
     tokens: Int[Array, "1 length"],
     hidden: Float[Array, "1 length width"],
-) -> tuple[Float[Array, "1 length width"], Float[Array, " vocabulary"], dict[str, Labelled]]:
+) -> tuple[Float[Array, "1 length width"], Float[Array, "last vocabulary"], dict[str, Labelled]]:
     """The layer's output, the last logits if it were the final layer, and the probes' results."""
     plain = Model(architecture, signature, params)
     model, examples = plain.with_edits(Edit("layer_0.input", hidden)), Example(tokens, tokens)
     activations = model(tokens).activations
     output = activations["layer_0.output"]
-    logits = plain(tokens[:, -1:], edits=[Edit("layer_0.output", output[:, -1:])]).logits
+    logits = plain(tokens[:, -last:], edits=[Edit("layer_0.output", output[:, -last:])]).logits
     found: dict[str, Labelled] = {}
     for probe in probes:  # A head's shuffles are summed up later, over all the prompts.
         found |= (probe.by_shuffle if isinstance(probe, Scores) else probe.of)(model, examples)
     found["attention"] = Labelled(
         activations["layer_0.pattern"][:, :, -1], ["layer", "head", "position"]
     )
-    return output, logits[0, 0], found
+    return output, logits[0], found
 
 
 def _joined(layers: Sequence[Labelled]) -> Labelled:

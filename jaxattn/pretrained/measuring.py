@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.pretrained.language_model import LanguageModel
 from jaxattn.pretrained.layerwise import run_by_layer
-from jaxattn.pretrained.prompts import Tokenised
+from jaxattn.pretrained.tokenising import Tokenised
 from jaxattn.probes import PlaneScores, Scores
 from jaxattn.probes.shuffles import against_shuffles
 from jaxattn.settings.base import Settings
@@ -39,9 +39,9 @@ def score_prompt(
             block_size=prompt.block_sizes,
             shuffles=options.shuffles if kind is Scores else min(options.shuffles, 1),
         )
-        for kind in ((Scores, PlaneScores) if options.planes else (Scores,))
+        for kind in ((Scores, PlaneScores) if options.planes and model.planes else (Scores,))
     )
-    log_probabilities, found = run_by_layer(model.model, prompt.ids, probes, advance)
+    (log_probabilities,), found = run_by_layer(model.model, prompt.ids, probes, advance)
     results = xr.Dataset(
         {
             name: xr.DataArray(got.values, [(dim, list(labels)) for dim, labels in got.axes])
@@ -51,7 +51,14 @@ def score_prompt(
     if "prefix_attention" not in results:
         results["prefix_attention"] = xr.zeros_like(results.entropy)
     top = np.argsort(-log_probabilities)[:5]
-    answer = int(top[0]) if prompt.answer is None else prompt.answer
+    answer = prompt.answer or (int(top[0]),)
+
+    def probability_under(one: LanguageModel) -> float:
+        if one is model and len(answer) == 1:
+            return np.exp(log_probabilities[answer[0]])
+        rows, _ = run_by_layer(one.model, prompt.ids + answer[:-1], last=len(answer))
+        return np.exp(rows[np.arange(len(answer)), answer].sum())
+
     results = results.assign(
         token_id=("position", list(prompt.ids)),
         token=("position", [_text(model, token) for token in prompt.ids]),
@@ -59,19 +66,19 @@ def score_prompt(
         top_token_id=("rank", top),
         top_token=("rank", [_text(model, int(token)) for token in top]),
         top_log_probability=("rank", log_probabilities[top]),
-        answer=_text(model, answer),
-        answer_is_given=int(prompt.answer is not None),
-        answer_probability=np.exp(log_probabilities[answer]),
+        answer=_text(model, *answer),
+        answer_is_given=int(bool(prompt.answer)),
+        answer_probability=probability_under(model),
+        first_token_probability=np.exp(log_probabilities[answer[0]]),
     )
     if masked:
-        without, _ = run_by_layer(masked.model, prompt.ids, on_layer=advance)
-        results["masked_answer_probability"] = np.exp(without[answer])
+        results["masked_answer_probability"] = probability_under(masked)
     return results
 
 
-def _text(model: LanguageModel, token: int) -> str:
+def _text(model: LanguageModel, *tokens: int) -> str:
     # netCDF cannot hold a null character.
-    return model.tokenizer.decode([token], skip_special_tokens=False).replace("\0", "\\0")
+    return model.tokenizer.decode(tokens, skip_special_tokens=False).replace("\0", "\\0")
 
 
 def over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:

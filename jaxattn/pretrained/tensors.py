@@ -1,6 +1,7 @@
-"""Reading safetensors files."""
+"""Reading weights from safetensors files, and on request from PyTorch's own."""
 
 import math
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,24 +11,36 @@ import numpy as np
 
 from jaxattn.errors import InputError, extra
 
+_SAFE_TORCH = "2.6"  # Before it, `weights_only` could run code (CVE-2025-32434).
+
 
 def count_weights(shard: Path) -> int:
-    """Count the numbers in a safetensors file without loading them."""
+    """Count the numbers in a file, if possible without loading them."""
+    if shard.suffix != ".safetensors":
+        return sum(tensor.numel() for tensor in _unpickled(shard).values())
     with _open_safetensors(shard) as file:
         return sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
 
 
 def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yield a file's tensors one at a time, as float32. Importing JAX taught NumPy bfloat16."""
+    if shard.suffix != ".safetensors":
+        for name, tensor in _unpickled(shard).items():
+            _require_floats(name, tensor.is_floating_point() and tensor.element_size() > 1)
+            yield name, tensor.detach().float().numpy().copy()
+        return
     with _open_safetensors(shard) as file:
         names = list(file.keys())
     for name in names:
         # Opened anew each time: pages of a mapped file count as memory until it is closed.
         with _open_safetensors(shard) as file:
-            kind = file.get_slice(name).get_dtype()
-            if name.endswith(".weight") and kind not in ("F64", "F32", "F16", "BF16"):
-                raise InputError(f"{name} is {kind}. Use weights that are not quantised.")
+            _require_floats(name, file.get_slice(name).get_dtype() in ("F64", "F32", "F16", "BF16"))
             yield name, file.get_tensor(name).astype(np.float32)
+
+
+def _require_floats(name: str, is_float: bool) -> None:
+    if name.endswith(".weight") and not is_float:
+        raise InputError(f"{name} is quantised. Use weights of 16 bits or more.")
 
 
 @contextmanager
@@ -38,3 +51,21 @@ def _open_safetensors(shard: Path) -> Iterator[Any]:
             yield file
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"Cannot read {shard} ({error}). Save or fetch it again.") from None
+
+
+def _unpickled(shard: Path) -> dict[str, Any]:
+    torch = extra("torch", "pickle")
+    if torch.__version__ < _SAFE_TORCH:  # It compares as a version, and not as text.
+        raise InputError(
+            f"torch {torch.__version__} can run code from {shard}. Install {_SAFE_TORCH} or later."
+        )
+    try:
+        found = torch.load(shard, "cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+    except Exception as error:  # A damaged pickle can raise anything.
+        found = error
+    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
+        raise InputError(
+            f"{shard} is damaged, or holds more than named tensors ({type(found).__name__}). Fetch "
+            "it again, or save the model with save_pretrained."
+        )
+    return found

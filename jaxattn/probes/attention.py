@@ -59,7 +59,7 @@ class Induction(Probe):
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        return {"induction": _attention_on(_after_earlier_copies, model, examples)}
+        return {"induction": _attention_on(after_earlier_copies, model, examples)}
 
 
 class RoleAttention(SelectiveProbe):
@@ -105,7 +105,7 @@ class RoleAttention(SelectiveProbe):
         }
 
 
-def _after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:
+def after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:
     parts = batch.tokens.reshape(*batch.tokens.shape[:2], -1)
     earlier_copy = jnp.tril(jnp.all(parts[:, :, None] == parts[:, None], axis=-1), k=-1)
     return jnp.roll(earlier_copy, 1, axis=-1)

@@ -14,6 +14,8 @@ from jaxattn.tasks import Task
 from jaxattn.tasks.checks import per_answer
 from jaxattn.tasks.finite import FiniteTask
 
+_MOST_LOGITS = 2**26  # In one batch, which a large vocabulary makes smaller.
+
 
 def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
     """Run the model, and return its logits at the answer positions only."""
@@ -102,7 +104,9 @@ class Accuracy(Probe):
             is_right = gives_tokens(task, logits, batch.answer)
             return example_losses(task, logits, batch), is_right, agrees
 
-        losses, is_right, agrees = examples.in_batches(judge)
+        logits_of_one = examples.answer.shape[1] * model.signature.output_size
+        size = min(128, _MOST_LOGITS // logits_of_one)
+        losses, is_right, agrees = examples.in_batches(judge, size)
         correct = _at_every_answer(is_right, examples)
         hard, conflicts = conflict_sets(examples)
         results: dict[str, Labelled | Array] = {

@@ -72,7 +72,9 @@ def top_eigenvalue(
         return (basis, jnp.where(size > 0, rest / size, 0)), (vector @ image, size)
 
     first = jnp.zeros((iterations, len(start))), start / jnp.linalg.norm(start)
-    (basis, _), (diagonal, beside) = jax.lax.scan(extend, first, jnp.arange(iterations))
+    entries: tuple[Array, Array]
+    (basis, _), entries = jax.lax.scan(extend, first, jnp.arange(iterations))
+    diagonal, beside = entries
     diagonal = jnp.where(basis.any(axis=1), diagonal, diagonal[0])  # A spare row must not add a 0.
     small = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
     # One matrix at a time, since a batched decomposition can hang on a CPU.

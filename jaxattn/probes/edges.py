@@ -24,6 +24,7 @@ from jaxattn.tasks import Task
 EdgeSet = Bool[Array, "source target"]
 _INPUT = "layer_0.input"
 _MOST_SIZES = 128
+_MOST_GRADIENTS = 2**25  # The numbers that a batch's gradients may hold.
 
 
 class Edges(MetricProbe):
@@ -85,7 +86,7 @@ class Edges(MetricProbe):
             effects = method(graph, metric, clean.activations, other.activations)
             return effects, weights @ (after - before)
 
-        effects, gap = _mean_over_pairs(of_pairs, examples, others)
+        effects, gap = _mean_over_pairs(of_pairs, graph, examples, others)
         return {
             "edge_effect": by_edge(graph, jnp.where(graph.is_edge, effects, jnp.nan)),
             "edge_gap": gap,
@@ -157,7 +158,7 @@ class Circuit(Edges):
                 is_right = gives_answer(task, logits, batch.answer, batch)
                 return weights @ self._metric(task, logits, batch, changed), weights @ is_right
 
-            return _mean_over_pairs(of_pairs, examples, others)
+            return _mean_over_pairs(of_pairs, graph, examples, others)
 
         (whole, empty), (accuracy, _) = jax.lax.map(outcome, jnp.stack([is_edge, ~is_edge]))
 
@@ -191,7 +192,7 @@ class Circuit(Edges):
         def is_too_small(at: Array) -> Array:
             return (at < len(sizes) - 1) & ~is_faithful(ranks < sizes[at])
 
-        size = sizes[jax.lax.while_loop(is_too_small, lambda at: at + 1, 0)]
+        size = sizes[jax.lax.while_loop(is_too_small, lambda at: at + 1, jnp.int32(0))]
 
         def without_weakest(turn: Array, kept: EdgeSet) -> EdgeSet:
             fewer = kept & (ranks != size - 1 - turn)
@@ -250,7 +251,7 @@ def _ranks(values: Float[Array, "source target"]) -> Int[Array, "source target"]
     return jnp.argsort(jnp.argsort(-values.ravel())).reshape(values.shape)
 
 
-def _mean_over_pairs(function: Callable, examples: Example, others: Example) -> Any:
+def _mean_over_pairs(function: Callable, graph: Graph, examples: Example, others: Example) -> Any:
     """Average over the pairs that count. `function` sums over a few pairs, with given weights."""
     counts = has_answer(others)
     pairs = jax.tree.map(jnp.asarray, (examples, others))
@@ -259,5 +260,6 @@ def _mean_over_pairs(function: Callable, examples: Example, others: Example) -> 
         weights = jnp.take(counts, rows, fill_value=False).astype(jnp.float32)
         return function(*(one[jnp.minimum(rows, len(counts) - 1)] for one in pairs), weights)
 
-    sums = jax.lax.map(of_rows, rows_by_batch(examples, 64))
-    return jax.tree.map(lambda each: each.sum(axis=0) / counts.sum(), sums)
+    each = len(graph.targets) * examples.tokens.shape[1] * graph.parts.settings.width
+    sums = jax.lax.map(of_rows, rows_by_batch(examples, min(64, _MOST_GRADIENTS // each)))
+    return jax.tree.map(lambda one: one.sum(axis=0) / counts.sum(), sums)

@@ -44,7 +44,7 @@ class Reader(NamedTuple):
 
     @property
     def part(self) -> str:
-        return self.site.partition(".")[2]
+        return self.site.partition(".")[2].removeprefix("raw_")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,10 @@ class Graph:
             heads, before = [f"L{layer}H{n}" for n in range(settings.heads)], len(graph.writers)
             inputs = range(first, before)
             for part in PROJECTIONS:
-                graph._add_reader(part, layer, [f"{head}.{part}" for head in heads], inputs)
+                is_normed = settings.query_key_norm != "none" and part != "value"
+                graph._add_reader(
+                    "raw_" * is_normed + part, layer, [f"{head}.{part}" for head in heads], inputs
+                )
             graph._add_writer("head_output", layer, heads)
             first = 0 if settings.residual else before
             if settings.mlp_width:

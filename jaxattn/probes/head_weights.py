@@ -1,6 +1,6 @@
 """Each head's QK and OV circuits, and how heads compose (Elhage et al., 2021)."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,8 @@ class HeadWeights(Probe):
 
     For vectors x at the query and y at the key, each divided by its norm's scale, a head's logit is
     `x @ qk_circuit @ y`, and it writes `y @ ov_circuit`. Under RoPE the first depends on the
-    `offset` from the key to the query. Biases, an encoding's included, are left out.
+    `offset` from the key to the query. Biases, an encoding's included, are left out. Under a
+    `query_key_norm`, the logit is also divided by that norm's scales of the query and the key.
 
     - `qk_circuit`: over layer, head, offset, `query_input` and `key_input`.
     - `ov_circuit`: over layer, head, `value_input` and `written`.
@@ -68,7 +69,8 @@ class HeadWeights(Probe):
         each = [_circuits(parts, *one, offsets) for one in enumerate(model.attention_layers())]
         qk, ov = jax.tree.map(lambda *layers: jnp.stack(layers), *each)
         (by_query, by_key, qk_spectrum), (by_value, written, ov_spectrum) = qk.sides(), ov.sides()
-        labels, heads = {"offset": offsets}, ["layer", "head"]
+        labels: dict[str, Any] = {"offset": offsets}
+        heads = ["layer", "head"]
         pairs = ["source_layer", "source_head", *heads]
         results = {
             "qk_spectrum": Labelled(qk_spectrum, [*heads, "offset", "qk_rank"], labels),
@@ -101,7 +103,10 @@ def _circuits(
 ) -> tuple[_Product, _Product]:
     """Over head, for QK then offset, width and feature."""
     norm = parts.norm("attention_norm", layer)
-    queries, keys, values = (parts.folded(layer, part) for part in ("query", "key", "value"))
+    queries, keys, values = (
+        parts.folded(layer, part) * parts.head_gain(layer, part)[None]
+        for part in ("query", "key", "value")
+    )
 
     def turned(vectors: Array, positions: list[int]) -> Factor:
         repeated = jnp.repeat(vectors[:, None], len(positions), axis=1)

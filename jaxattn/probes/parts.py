@@ -25,7 +25,7 @@ class Norm:
         return vectors - vectors.mean(axis=-1, keepdims=True) if self.kind == "layer" else vectors
 
     def fold(self, vectors: Vectors) -> Vectors:
-        return self.centre(vectors) * self._param("scale", 1.0, vectors)
+        return self.centre(vectors) * self.param("scale", 1.0, vectors)
 
     def scale(self, vectors: Vectors) -> Float[Array, "*axes 1"]:
         if self.kind == "none":
@@ -34,9 +34,9 @@ class Norm:
         return jax.lax.rsqrt(mean_square + self.epsilon)
 
     def __call__(self, vectors: Vectors) -> Vectors:
-        return self.fold(vectors) * self.scale(vectors) + self._param("bias", 0.0, vectors)
+        return self.fold(vectors) * self.scale(vectors) + self.param("bias", 0.0, vectors)
 
-    def _param(self, name: str, default: float, like: Vectors) -> Array:
+    def param(self, name: str, default: float, like: Vectors) -> Array:
         return jnp.broadcast_to(self.params.get(name, default), like.shape)
 
 
@@ -68,8 +68,14 @@ class Parts:
 
     def folded(self, layer: int, part: str) -> Float[Array, "width head feature"]:
         """A projection's kernel, with the gain and the centring of the norm before it."""
-        fold = self.norm("attention_norm", layer).fold(jnp.eye(self.settings.width))
-        return jnp.einsum("vw,whf->vhf", fold, self.projection(layer, part))
+        norm, kernel = self.norm("attention_norm", layer), self.projection(layer, part).T
+        return norm.centre(kernel * norm.param("scale", 1.0, kernel)).T
+
+    def head_gain(self, layer: int, part: str) -> Float[Array, "head feature"]:
+        """The gain of the norm on each head's `query` or `key`, or 1 without one."""
+        own, shape = self.params[f"layer_{layer}"]["attention"], self.projection(layer, part).shape
+        gain = own.get(f"{part}_norm", {"scale": jnp.ones(shape[2])})["scale"].reshape(-1, shape[2])
+        return jnp.repeat(gain, shape[1] // len(gain), axis=0)
 
     def output(self, layer: int) -> Float[Array, "head feature width"]:
         kernel = self.params[f"layer_{layer}"]["attention"]["output"]["kernel"]

@@ -41,7 +41,7 @@ def read_file(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")  # As pasted from a web page.
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON allows tabs between values; YAML does not.
-    settings = _parse(text, str(path))
+    settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. `jaxattn presets binding` prints an example.")
     return settings
@@ -57,11 +57,11 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if key in settings:
             raise InputError(f"{key} is given twice. Keep one.")
         has_hash = re.match(r"[^\"'\[{].*\s#", value)  # YAML would drop the rest as a comment.
-        settings[key] = value if has_hash else _parse(value, key)
+        settings[key] = value if has_hash else parse_yaml(value, key)
     return settings
 
 
-def _parse(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str) -> Any:
     try:
         node = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

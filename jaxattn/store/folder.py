@@ -14,6 +14,7 @@ from jaxattn.store.manifest import FORMAT_VERSION, Manifest
 from jaxattn.store.migrations import upgraded
 
 _MEND = "Repeat the command that made the run, which mends it."
+SERIES_FILE = "checkpoints.json"  # In place of run.json, for other people's checkpoints.
 _FIGURES = [
     "report.html",
     *(f"{name}.{suffix}" for name in ("overview", "scales") for suffix in ("png", "svg", "pdf")),

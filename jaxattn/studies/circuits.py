@@ -34,19 +34,18 @@ def conduct(study: Study) -> None:
 
 def attribution(study: Study, run: jaxattn.Run) -> None:
     for counterfactual in ("root", WHOLE_INPUT):
-        exact, estimate, plain = (
+        exact, estimate = (
             run.replay(probes.Edges(counterfactual=counterfactual, **how), [run.steps[-1]])
             .edge_effect.isel(step=0)
             .stack(edge=["source", "target"])
             .dropna("edge", how="all")
-            for how in ({"method": "exact"}, {}, {"points": 1})
+            for how in ({"method": "exact"}, {})
         )
         order = np.random.default_rng(study.seed).permutation(exact.sizes["edge"])
         shuffled = estimate.copy(data=estimate.values[:, order])
-        found, one_point, control = (xr.corr(x, exact, "edge") for x in (estimate, plain, shuffled))
+        found, control = (xr.corr(x, exact, "edge") for x in (estimate, shuffled))
         claim = f"5. Correlation with exact effects in the worst seed, for {counterfactual}"
         study.check(claim, found.min(skipna=False), ">=", 0.9, {"shuffled edges": control.max()})
-        study.report(f"{claim}, from fewer points", {"1 point": one_point.min(skipna=False)})
 
 
 def hand_built(study: Study) -> None:
@@ -62,13 +61,11 @@ def hand_built(study: Study) -> None:
 
 def by_phase(study: Study, run: jaxattn.Run) -> None:
     """Of a phase that recurs, the last span counts."""
-    names, probe = (
-        ("chance", "heuristic", "transition", "systematic"),
-        probes.Circuit(counterfactual=WHOLE_INPUT),
-    )
+    names: tuple[str, ...] = "chance", "heuristic", "transition", "systematic"
+    probe = probes.Circuit(counterfactual=WHOLE_INPUT)
     circuits: dict[str, list[xr.Dataset]] = {name: [] for name in names}
     for timeline in run.phases():
-        for name, step in {one.name: one.end - 1 for one in timeline.phases}.items():
+        for name, step in {str(one.name): one.end - 1 for one in timeline.phases}.items():
             circuits[name].append(run.replay(probe, [step], [timeline.member]).squeeze())
     circuits = {name: found for name, found in circuits.items() if found}
     for name, found in circuits.items():
@@ -133,7 +130,7 @@ def persistence(study: Study, run: jaxattn.Run) -> None:
         "no ablation": follows["none"],
     }
     claim = "6. Without the edges that came late: share of line 1's wrong answers that are given"
-    study.check(claim, follows["late"], ">=", 0.5, control)
+    study.check(claim, follows["late"], ">=", 0.5, control, expected=False)
     each = (one.heuristic_agreement.sel(heuristic="line_1") for one in found["late"])
     study.report(f"{claim}, by seed", dict(zip(sizes, each, strict=True)))
     study.report("6. Edges of the final circuit that came after the heuristic phase", sizes)

@@ -21,7 +21,7 @@ PLAIN = {"evaluate.probes": [], "evaluate.locate": False, "evaluate.examples": 1
 PLAIN |= {"checkpoint.every": 100, "evaluate.every": 20, "evaluate.growth": 0.04}
 # Number and Letter stop early, but keep their presets' schedule.
 RECIPES: dict[str, dict[str, Any]] = {
-    "binding": {"model.position.base": 100},
+    "binding": {"model.position.base": 100, "evaluate.examples": 4096},
     "number": {"train.steps": 1000, "train.decay_steps": 2000},
     "letter": {"train.steps": 500, "train.decay_steps": 2000},
 }
@@ -37,7 +37,7 @@ SOONER, FURTHER = 1.2, 0.05  # The least speed-up, and the least gain in accurac
 def conduct(study: Study) -> None:
     circuits.conduct(study)
     previous_token_bias(study.on(Finding.BIAS_HELPS))
-    penalised = {"train.penalties": [{"name": "symbolic", "weight": 0}]}
+    penalised: dict[str, Any] = {"train.penalties": [{"name": "symbolic", "weight": 0}]}
     penalised |= {f"sweep.{WEIGHT}": sorted({0, *WEIGHTS, *(-one for one in WEIGHTS)})}
     runs = {
         name: study.train(name, PLAIN | recipe | penalised, seeds=SEEDS, label=f"{name}-penalised")
@@ -68,7 +68,8 @@ def report_turns(study: Study, claim: str, arms: dict[str, list[jaxattn.Timeline
 def previous_token_bias(study: Study) -> None:
     bias = {"name": "bias", "heads": [[0, 0]], "offset": 1}
     arms = [{OFFSET: [1], STRENGTH: [0, *DOSES]}, {OFFSET: [2], STRENGTH: DOSES}]
-    changes = {"task.pairs": 8, "train.steps": 2000, "train.steering": [bias], "sweep": arms}
+    changes = {"task.pairs": 8, "train.steering": [bias], "sweep": arms}
+    changes |= {"evaluate.locate": True, "checkpoint.every": 4}
     run = study.train("induction", PLAIN | changes, seeds=3, label="induction-biased")
     control = with_settings(run, {STRENGTH: 0})
     biased, placebo = (with_settings(run, {OFFSET: n, STRENGTH: DOSES[-1]}) for n in (1, 2))
@@ -140,13 +141,13 @@ def imposed_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
         below.set_xlabel("← positional      weight      symbolic →")
     study.draw("penalties", figure)
 
-    for changes, least, helps, harms in [
+    for paired, least, helps, harms in [
         (np.log(speed_ups), np.log(SOONER), "turns sooner", "later"),
         (np.array(gains), FURTHER, "is better on longer inputs", "worse"),
     ]:
         helped, harmed = (
             np.sum((own > 0).all(axis=1) & (np.median(own, axis=1) >= least))
-            for own in (changes, -changes)
+            for own in (paired, -paired)
         )
         claim = f"3. Pairs of a task and a penalty under which every seed {helps}"
         study.check(claim, helped, ">=", 1, {f"every seed is {harms}": harmed}, expected=False)
@@ -167,6 +168,7 @@ def curriculum(study: Study) -> None:
         accuracies[name] = final.median("member", skipna=False)
         report.plot_strata(run.metrics, run.phases()[0], "depth", ax)
         ax.set(title=name, xscale="linear", xlim=(0, run.steps[-1]))
+        ax.legend(loc="lower right", fontsize="xx-small", frameon=False)
     claim = "4. Character tokens, no convolution: share of seeds that end systematic"
     study.check(claim, shares.pop("curriculum"), ">", 0.5, shares)
     claim = "4. Final accuracy where no shortcut works, with the curriculum and without"

@@ -50,7 +50,8 @@ def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Ex
 
     Without `data`, a finite task's own arrays are compiled in.
     """
-    task, size, step = config.task, config.batch_size, 1 if config.train.fixed_batch else step
+    task, size = config.task, config.batch_size
+    step = jnp.ones_like(step) if config.train.fixed_batch else step
     if isinstance(task, FiniteTask):
         data = jax.tree.map(jnp.asarray, training_data(task)) if data is None else data
         count, key = task.count(held_out=False), stream_key(TRAIN, config.data_seed)

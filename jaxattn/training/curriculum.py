@@ -50,7 +50,7 @@ class Stage(Settings):
         for key in (key for key, _ in self.task if key in fixed):
             raise InputError(f"a stage cannot change task.{key}. Fork the run instead.")
         written = nest(flatten(task.written()) | dict(self.task))
-        return validate(Task, written, CodePolicy(may_import=False))
+        return validate(Task, written, CodePolicy(may_import=False))  # type: ignore[type-abstract]
 
 
 def _frozen(value: Any) -> Any:

@@ -24,7 +24,7 @@ def draw_examples(family: Family, device: Any) -> EvaluationSet:
         batch = take() if isinstance(task, FiniteTask) else jax.device_get(Compiled(take)(device))
         check_examples(task, batch)
         text = [task.describe(batch[index]) for index in range(len(batch))]
-        guessing = np.mean(float(len(task.outputs)) ** -batch.mask.sum(axis=1))
+        guessing = np.mean(float(len(task.outputs)) ** -np.asarray(batch.mask).sum(axis=1))
         chance = guessing if task.chance is None else task.chance
         examples = EvaluationSet(text, float(chance), **vars(batch), **_facts(task, batch))
         require_no_leak(family, examples)

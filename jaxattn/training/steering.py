@@ -120,7 +120,7 @@ class Aimed(Steering):
         positions = jnp.arange(batch.tokens.shape[1])
         roles = map_over_examples(task.roles, batch) if self.role or self.at else {}
         if self.role is None:
-            keys = (positions[:, None] - positions[None] == self.offset)[None]
+            keys = jnp.equal(positions[:, None] - positions[None], jnp.asarray(self.offset))[None]
         else:
             keys = role_positions(roles, self.role)[:, None]
         return keys & visible & (role_positions(roles, self.at)[..., None] if self.at else True)
@@ -170,7 +170,7 @@ def steered(model: Model, steering: Sequence[Steering], task: Task, step: Step) 
     layers = model.attention_layers()
 
     def edits(batch: Example) -> list[Edit]:
-        found = []
+        found: list[Edit] = []
         for layer, attention in enumerate(layers):
             visible = visible_in(model, attention, batch)
             for one in steering:

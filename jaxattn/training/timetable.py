@@ -52,7 +52,7 @@ def require_steerable(family: Family, members: Sequence[Config]) -> None:
 
 
 def _require_heads_and_aim(family: Family, one: Any) -> None:
-    config, counts = family.config, []
+    config, counts = family.config, list[int]()
 
     def unsteered() -> Model:
         return Model.init(config.model, family.signature, seeded_key(0))

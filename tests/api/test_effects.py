@@ -44,6 +44,8 @@ MEANINGS = {
     "model.mlp_bias": (True, UNUSED),
     "model.norm": ("none", SHAPE),
     "model.norm_epsilon": (0.1, NETWORK),
+    "model.input_norms": (False, SHAPE),
+    "model.query_key_norm": ("head", SHAPE),
     "model.output_norms": (True, SHAPE),
     "model.attention_bias": (True, SHAPE),
     "model.readout_bias": (True, SHAPE),

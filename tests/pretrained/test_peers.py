@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from language_models import save_tokenizer
+from language_models import save_model, save_tokenizer
 
 import jaxattn
 from jaxattn import positions, pretrained
@@ -58,6 +58,14 @@ MODELS = {
         {"intermediate_size": 24, "use_parallel_residual": False, "attention_bias": False}
         | rope(9.0, partial_rotary_factor=0.75),
     ),
+    "mistral": ("mistral", GATED | rope(60.0) | {"sliding_window": 4, "head_dim": 6}),
+    "qwen3": ("qwen3", GATED | rope(60.0) | {"head_dim": 12, "attention_bias": True}),
+    "olmo2": ("olmo2", GATED | rope(30.0, rope_type="dynamic", factor=2.0)),
+    "gpt2": ("gpt2", {"n_positions": 16}),
+    "gpt2 scaled by layer": (
+        "gpt2",
+        {"n_inner": 24, "scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False},
+    ),
     "gptj": ("gptj", {"rotary_dim": 4, "n_inner": 24}),
 }
 
@@ -82,8 +90,38 @@ def test_logits_and_attention_match_transformers(name, tmp_path):
     np.testing.assert_allclose(logits, expected.logits[0], atol=2e-4)
     for layer, pattern in enumerate(expected.attentions):
         np.testing.assert_allclose(activations[f"layer_{layer}.pattern"], pattern[0], atol=2e-5)
-    by_layer, _ = run_by_layer(model, tokens.tolist())
-    np.testing.assert_allclose(by_layer, expected.logits[0, -1].log_softmax(0), atol=2e-4)
+    by_layer, _ = run_by_layer(model, tokens.tolist(), last=2)
+    np.testing.assert_allclose(by_layer, expected.logits[0, -2:].log_softmax(1), atol=2e-4)
+
+
+class NotTensors:
+    pass
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_pickled_weights_are_read_only_on_request(is_sharded, tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import load_file
+
+    folder = save_model(tmp_path / "model")
+    expected, tensors = pretrained.load(folder).digest(), load_file(folder / "model.safetensors")
+    files = {
+        name: f"pytorch_model{f'-{at % 2}' * is_sharded}.bin" for at, name in enumerate(tensors)
+    }
+    for at, file in enumerate(sorted(set(files.values()))):
+        own = {name: tensors[name] for name in tensors if files[name] == file}
+        torch.save(own, folder / file, _use_new_zipfile_serialization=not at)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(jaxattn.InputError, match="--allow-pickle"):
+        pretrained.load(folder)
+    assert pretrained.load(folder, allow_pickle=True).digest() == expected
+    torch.save({"weight": NotTensors()}, folder / file)
+    with pytest.raises(jaxattn.InputError, match=r"more than named tensors \(UnpicklingError"):
+        pretrained.load(folder, allow_pickle=True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    with pytest.raises(jaxattn.InputError, match=r"Install 2\.6"):
+        pretrained.load(folder, allow_pickle=True)
 
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "pretrained_scores.json").read_text())

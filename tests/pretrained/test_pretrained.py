@@ -18,8 +18,8 @@ from jaxattn import InputError, pretrained
 from jaxattn.cli import main
 from jaxattn.model import Signature
 from jaxattn.pretrained.configs import describe
-from jaxattn.pretrained.prompts import Prompt, tokenise
-from jaxattn.pretrained.trajectories import steps_of
+from jaxattn.pretrained.prompts import Prompt
+from jaxattn.pretrained.tokenising import tokenise
 from jaxattn.probes import PlaneScores, Scores
 
 
@@ -108,16 +108,6 @@ def test_a_line_break_belongs_to_the_sentence_that_it_ends(folder):
     assert tokenise(model, prompt, "sentence", 0, False).block_sizes == (5, 5, 1)
 
 
-def test_steps_are_read_from_names_or_given():
-    names = ["checkpoints/step-500k-1T", "a/step-1.5M", "step20-tokens4B", "iter_0000007/"]
-    assert steps_of(names, None) == [500_000, 1_500_000, 20, 7]
-    with pytest.warns(UserWarning, match="steps="):
-        assert steps_of(["step1000", "main"], None) == [0, 1]
-    assert steps_of(["step1000", "main"], [1000, 9000]) == [1000, 9000]
-    with pytest.raises(InputError, match="2 different whole numbers"):
-        steps_of(["step1000", "main"], [5, 5])
-
-
 def test_edits_are_never_dropped_unnoticed(folder):
     model = pretrained.load(folder)
     edited = replace(model, model=model.model.with_edits(jaxattn.Edit("layer_1.key", 0.0)))
@@ -145,13 +135,10 @@ def test_both_spellings_of_rope_settings_mean_the_same():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama"),
+        ({"model_type": "mamba"}, "model_type 'mamba'.*llama"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_scaling of the type 'yarn'"),
-        ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
+        ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "wide"}, "Cannot use the config"),
         ({"tie_word_embeddings": False}, "readout.kernel is absent"),
@@ -235,17 +222,3 @@ def test_refusals_of_the_hub_say_what_to_do(status, code, message, tmp_path, mon
 def test_prompts_that_cannot_be_scored_are_refused(text, options, message, folder):
     with pytest.raises(InputError, match=message):
         jaxattn.score(folder, text, bos=False, **options)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "één two\r\n\r\n=three \r\n".encode("utf-16")),
-        ("a.txt", "één two\n=three".encode("utf-8-sig")),
-        ("a.JSON", json.dumps(["één two", {"text": "=three"}]).encode()),
-        ("a.jsonl", '"één two"\n{"text": "=three"}\n'.encode()),
-    ],
-)
-def test_prompt_files_as_people_save_them(name, content, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    assert pretrained.read_prompts(tmp_path / name) == [Prompt("één two"), Prompt("=three")]

@@ -24,6 +24,7 @@ VARIANTS = [
     {"mlp_width": 6, "block": "parallel", "position": APE(), "readout_bias": True},
     {"mlp_width": 6, "residual": False, "norm": "none"},
 ]
+AS_OLMO = {"input_norms": False, "query_key_norm": "layer", "key_heads": 1}
 
 
 def measured(probe, model, examples=EXAMPLES, task=TASK):
@@ -115,13 +116,29 @@ def test_exact_effects_are_those_of_a_plain_loop(settings):
     assert found.edge_gap == pytest.approx(metric(*effects) - metric(), abs=2e-5)
 
 
-@pytest.mark.parametrize("settings", [VARIANTS[0], {"output_norms": True, "position": RoPE()}])
+@pytest.mark.parametrize(
+    "settings", [VARIANTS[0], {"output_norms": True, "position": RoPE()}, AS_OLMO]
+)
 def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
     """That is the completeness of integrated gradients, which needs every path's gradient."""
     found = measured(probes.Edges(points=400), random_model(**settings, activation="gelu"))
     assert found.edge_effect.sel(source="embedding").sum() == pytest.approx(
         found.edge_gap.item(), rel=0.02
     )
+
+
+@pytest.mark.parametrize("kind", ["head", "layer"])
+def test_a_norm_on_keys_comes_after_their_patch_and_into_the_qk_circuit(kind):
+    model = random_model(query_key_norm=kind, layers=1, heads=1, norm="none")
+    found = measured(probes.Edges(method="exact", counterfactual="other_example"), model)
+    patched = measured(probes.Patch(site="key", counterfactual="other_example"), model)
+    effect = found.edge_effect.sel(source="embedding", target="L0H0.key")
+    assert effect == pytest.approx(patched.patch_effect.item(), abs=1e-5)
+    seen = jax.device_get(jax.jit(model)(EXAMPLES.tokens[0]).activations)
+    inputs, qk = seen["layer_0.input"], measured(probes.HeadWeights(), model).qk_circuit[0, 0, 0]
+    query, key = (np.sqrt((seen[f"layer_0.raw_{x}"] ** 2).mean(-1)) for x in ("query", "key"))
+    logits = inputs @ qk.values @ inputs.T / (query * key.T)
+    np.testing.assert_allclose(logits, seen["layer_0.logits"][0], atol=1e-4)
 
 
 def test_both_methods_and_the_search_find_the_wiring_of_hand_built_heads():

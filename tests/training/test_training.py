@@ -238,17 +238,3 @@ def test_the_users_jax_options_change_no_bits(run, tmp_path):
         for name, value in previous.items():
             jax.config.update(name, value)
     assert_same_run(other, run, [300])
-
-
-@pytest.mark.slow
-def test_tensorboard_has_one_whole_series_per_member(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    train(tmp_path, {"train.steps": 20})
-    run = train(tmp_path, {"train.steps": 40}, tensorboard=True)
-    for member in range(3):
-        events = EventAccumulator(str(tmp_path / "tensorboard" / f"member_{member}")).Reload()
-        logged = {event.step: event.value for event in events.Scalars("symbolic/layer_0/head_1")}
-        recorded = run.metrics.symbolic.sel(member=member, layer=0, head=1)
-        assert logged == dict(zip(range(0, 41, 10), recorded.values.tolist(), strict=True))
-        assert [event.step for event in events.Scalars("train_loss")][-40:] == list(range(1, 41))

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import xarray as xr
@@ -13,13 +14,17 @@ from plotly.offline import get_plotlyjs
 from jaxattn.api.run import Run
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
+from jaxattn.report.page.contents import Page
 from jaxattn.report.page.of_scores import page_of_scores
 from jaxattn.report.style import COLOURS, PHASE_COLOURS
 from jaxattn.store.files import atomically
 
+if TYPE_CHECKING:
+    from jaxattn.api.checkpoints import Checkpoints
+
 
 def write_report(
-    results: Run | xr.Dataset,
+    results: "Run | Checkpoints | xr.Dataset",
     path: str | os.PathLike,
     *,
     members: Iterable[int] | None = None,
@@ -28,7 +33,8 @@ def write_report(
     """Write an interactive report as one HTML file, which needs no network or server.
 
     Args:
-        results: A `Run`, finished or not, or the dataset that `jaxattn.score` returns.
+        results: A `Run`, finished or not, the dataset that `jaxattn.score` returns, or the
+            `Checkpoints` from `open_checkpoints`, whose page shows each probe's latest replay.
         path: The file to write, whose name must end in `.html`.
         members: The members of a run whose curves and heads are shown. By default, up to 256 that
             are spread evenly over the sweep. The phases of every member are shown in any case.
@@ -47,7 +53,7 @@ def write_report(
     else:
         if members is not None:
             warnings.warn("members has no effect on the report of scores.", stacklevel=2)
-        page = page_of_scores(results)
+        page = _page_of_pretrained(results, progress)
 
     files = resources.files(__name__)
     template, style, script = (
@@ -62,3 +68,11 @@ def write_report(
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
     return path
+
+
+def _page_of_pretrained(results: Any, progress: bool) -> Page:
+    if not hasattr(results, "replay"):
+        return page_of_scores(results)
+    from jaxattn.report.page.of_checkpoints import page_of_checkpoints
+
+    return page_of_checkpoints(results, progress)

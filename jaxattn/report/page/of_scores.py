@@ -21,11 +21,8 @@ _CURVES = {
 def page_of_scores(scores: xr.Dataset) -> contents.Page:
     given, scores = scores, _checked(scores)
     names = np.broadcast_to(scores.checkpoint.values, scores.sizes["step"]).tolist()
-    curves = {
-        label: scores[name].mean("prompt") for name, label in _CURVES.items() if name in scores
-    }
     member = {"label": contents.shortened(names[-1], 80), "outcome": "", "phases": []}
-    member |= contents.course(curves, scores, contents.CURVE_VALUES)
+    member |= contents.course(answer_curves(scores), scores, contents.CURVE_VALUES)
 
     first = scores.isel(prompt=0)
     length = int((first.token_id.isel(step=0) >= 0).sum())
@@ -64,6 +61,10 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
         versions=[library_versions()],
         notes=notes,
     )
+
+
+def answer_curves(scores: xr.Dataset) -> dict[str, xr.DataArray]:
+    return {label: scores[name].mean("prompt") for name, label in _CURVES.items() if name in scores}
 
 
 def _checked(scores: xr.Dataset) -> xr.Dataset:

@@ -189,13 +189,33 @@ function drawResults(member, row) {
     const curves = lines.map(([name, line], index) => ({
       name: `${literal(name)}: ${line[row] ?? "none"}`, x: member.steps.map(placed), y: line,
       mode: line.length > 12 ? "lines" : "lines+markers", hoverinfo: "x+y+name",
-      line: { color: colour(index), dash: name.endsWith(" model") ? "dash" : "solid" },
+      line: { color: colour(index), dash: /( model|^uniform|^shuffled|^the whole input)$/.test(name) ? "dash" : "solid" },
     }));
     const behind = phaseBands([[member, low, high]]).map((trace) => ({ ...trace, ...quiet }));
     const bars = acts(member, high).map((trace) => ({ ...trace, showlegend: false }));
     draw(`result-${at}`, [...behind, ...curves, ...bars, cursor([low, high])], {
       height: 280, showlegend: true, xaxis: stepAxis(), yaxis: { range: [low, roomForActs(member, high)] },
     }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
+  });
+}
+
+// Results by layer and head, at the chosen step.
+function drawHeadMaps(member, row) {
+  const panels = byId("maps");
+  (member.maps ?? []).forEach(([title, [layers, heads], values], at) => {
+    if (!panels.children[at]) panels.insertAdjacentHTML("beforeend", `<section><h2></h2><div id="map-${at}"></div></section>`);
+    panels.children[at].firstChild.textContent = `${title.replaceAll("_", " ")}, by head`;
+    const reach = values.flat().reduce((most, value) => Math.max(most, Math.abs(value)), 1e-9);
+    const isSigned = values.flat().some((value) => value < 0);
+    draw(`map-${at}`, [{
+      type: "heatmap", x: heads, y: layers, colorbar: { thickness: 10 }, colorscale: isSigned ? "RdBu" : "Cividis",
+      z: layers.map((_, layer) => values[row].slice(layer * heads.length, (layer + 1) * heads.length)),
+      zmin: isSigned ? -reach : 0, zmax: reach, hovertemplate: "L%{y}H%{x}: %{z}<extra></extra>",
+    }], {
+      height: 280,
+      xaxis: { title: { text: "head" }, showgrid: false, dtick: Math.ceil(heads.length / 16) },
+      yaxis: { title: { text: "layer" }, showgrid: false, dtick: Math.ceil(layers.length / 12) },
+    });
   });
 }
 
@@ -324,6 +344,7 @@ function choose(change) {
     ["behaviour", "plane"].forEach((id) => explain(id, "The page has no curves for this member."));
   }
   drawResults(member, row);
+  drawHeadMaps(member, row);
   drawDetail(member);
 }
 

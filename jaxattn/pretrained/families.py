@@ -1,0 +1,218 @@
+"""Each family of Hugging Face models: what its config means, and how it names its tensors."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxattn.pretrained.reader import Reader
+
+Written = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    """A `model_type`. The same description serves to load a model and to write one.
+
+    Attributes:
+        title: How the name of its class in `transformers` begins.
+        read: Gives the transformer's settings, the `context`, and any `query_scales` by layer.
+        body: The prefix of all tensors but the readout's.
+        layers: The prefix of a layer's tensors, before its number.
+        outer: Our name for each of its modules outside the layers.
+        inner: The same inside a layer. `attention.fused` holds queries, keys and values.
+        fused_by: Whether that tensor is ordered by `head`, or by `part`.
+        is_transposed: Whether the layers' matrices have their outputs first.
+        norm_offset: What a norm adds to its stored gain.
+        lacks: The parameters of a layer that the settings call for, but that it holds at zero.
+    """
+
+    title: str
+    read: Callable[[Reader], Written]
+    body: str
+    layers: str
+    outer: Mapping[str, str]
+    inner: Mapping[str, str]
+    fused_by: Literal["head", "part"] = "head"
+    is_transposed: bool = True
+    norm_offset: float = 0
+    lacks: tuple[str, ...] = ()
+
+
+def _sizes(reader: Reader, is_tied: bool = False) -> Written:
+    return {
+        "layers": reader.take("num_hidden_layers"),
+        "width": reader.take("hidden_size"),
+        "heads": reader.take("num_attention_heads"),
+        "mlp_width": reader.take("intermediate_size"),
+        "context": reader.take("max_position_embeddings", 2048),
+        "tied_readout": reader.take("tie_word_embeddings", is_tied),
+    }
+
+
+def _gated(reader: Reader, head_width: int = 0, epsilon: float = 1e-6, **sizes: bool) -> Written:
+    """What Llama and its descendants share."""
+    found = _sizes(reader, **sizes)
+    head_width = reader.take("head_dim", head_width) or found["width"] // found["heads"]
+    return found | {
+        "key_heads": reader.take("num_key_value_heads", None),
+        "query_key_width": head_width,
+        "value_width": head_width,
+        "mlp_gate": True,
+        "norm_epsilon": reader.take("rms_norm_eps", epsilon),
+        "position": reader.rope(head_width, reader.take("rope_theta", 10_000)),
+    }
+
+
+def _llama(reader: Reader) -> Written:
+    return _gated(reader) | {
+        "activation": reader.activation("hidden_act", "silu"),
+        "attention_bias": reader.take("attention_bias", False),
+        "mlp_bias": reader.take("mlp_bias", False),
+    }
+
+
+def _mistral(reader: Reader) -> Written:
+    found = _gated(reader)
+    return found | {
+        "activation": reader.activation("hidden_act", "silu"),
+        "windows": reader.windows(reader.take("sliding_window", 4096), [True] * found["layers"]),
+    }
+
+
+def _qwen2(reader: Reader, head_width: int = 0) -> Written:
+    found = _gated(reader, head_width)
+    window, first = reader.take("sliding_window", 4096), reader.take("max_window_layers", 28)
+    window = window if reader.take("use_sliding_window", False) else None
+    return found | {
+        "activation": reader.activation("hidden_act", "silu"),
+        "attention_bias": True,
+        "windows": reader.windows(window, [n >= first for n in range(found["layers"])]),
+    }
+
+
+def _qwen3(reader: Reader) -> Written:
+    own = {"attention_bias": reader.take("attention_bias", False), "query_key_norm": "head"}
+    return _qwen2(reader, head_width=128) | own
+
+
+def _olmo2(reader: Reader) -> Written:
+    return _gated(reader, epsilon=1e-5) | {
+        "activation": reader.activation("hidden_act", "silu"),
+        "attention_bias": reader.take("attention_bias", False),
+        "input_norms": False,
+        "output_norms": True,
+        "query_key_norm": "layer",
+    }
+
+
+def _gemma2(reader: Reader) -> Written:
+    found = _gated(reader, head_width=256, is_tied=True)
+    scale = math.sqrt(found["value_width"] / reader.take("query_pre_attn_scalar", 256))
+    sliding = [layer % 2 == 0 for layer in range(found["layers"])]
+    return found | {
+        "activation": reader.activation("hidden_activation", "gelu_pytorch_tanh"),
+        "attention_bias": reader.take("attention_bias", False),
+        "output_norms": True,
+        "embedding_scale": math.sqrt(found["width"]),
+        "query_scales": [scale] * found["layers"],
+        "logit_cap": reader.take("attn_logit_softcapping", 50),
+        "readout_cap": reader.take("final_logit_softcapping", 30),
+        "windows": reader.windows(reader.take("sliding_window", 4096), sliding),
+    }
+
+
+def _gpt_neox(reader: Reader) -> Written:
+    found = _sizes(reader)
+    base = reader.take("rotary_emb_base", reader.take("rope_theta", 10_000))
+    share = reader.take("rotary_pct", reader.take("partial_rotary_factor", 0.25))
+    is_parallel = reader.take("use_parallel_residual", True)
+    return found | {
+        "activation": reader.activation("hidden_act", "gelu"),
+        "block": "parallel_two_norms" if is_parallel else "sequential",
+        "norm": "layer",
+        "norm_epsilon": reader.take("layer_norm_eps", 1e-5),
+        "attention_bias": reader.take("attention_bias", True),
+        "mlp_bias": True,
+        "position": reader.rope(found["width"] // found["heads"], base, share),
+    }
+
+
+def _gpt(reader: Reader, is_tied: bool) -> Written:
+    """What GPT-2 and GPT-J share."""
+    return {
+        "layers": reader.take("n_layer"),
+        "width": reader.take("n_embd"),
+        "heads": reader.take("n_head"),
+        "mlp_width": reader.take("n_inner", None) or 4 * reader.take("n_embd"),
+        "context": reader.take("n_positions"),
+        "tied_readout": reader.take("tie_word_embeddings", is_tied),
+        "activation": reader.activation("activation_function", "gelu_new"),
+        "norm": "layer",
+        "norm_epsilon": reader.take("layer_norm_epsilon", 1e-5),
+        "mlp_bias": True,
+    }
+
+
+def _gpt2(reader: Reader) -> Written:
+    found = _gpt(reader, is_tied=True)
+    is_scaled = reader.take("scale_attn_weights", True)
+    scale = 1.0 if is_scaled else math.sqrt(found["width"] / found["heads"])
+    by_layer = reader.take("scale_attn_by_inverse_layer_idx", False)
+    return found | {
+        "attention_bias": True,
+        "query_scales": [scale / (n + 1 if by_layer else 1) for n in range(found["layers"])],
+        "position": {"name": "ape", "max_length": found["context"]},
+    }
+
+
+def _gptj(reader: Reader) -> Written:
+    rotary_width = reader.take("rotary_dim", 64)
+    rope = {"base": 10_000, "planes": rotary_width and rotary_width // 2, "pairing": "interleaved"}
+    own = {"block": "parallel", "readout_bias": True, "position": rope}
+    return _gpt(reader, is_tied=False) | own
+
+
+def _projections(prefix: str, output: str) -> dict[str, str]:
+    parts = {"q": "query", "k": "key", "v": "value", output: "output"}
+    return {f"{prefix}.{theirs}_proj": f"attention.{ours}" for theirs, ours in parts.items()}
+
+
+_NORMS = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
+_LLAMA = _NORMS | _projections("self_attn", "o")
+_LLAMA |= {"mlp.gate_proj": "mlp_gate", "mlp.up_proj": "mlp_in", "mlp.down_proj": "mlp_out"}
+_LLAMA |= {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"}
+_WITH_OUTPUT_NORMS = _LLAMA | {
+    "post_attention_layernorm": "attention_output_norm",
+    "pre_feedforward_layernorm": "mlp_norm",
+    "post_feedforward_layernorm": "mlp_output_norm",
+}
+_NEOX = _NORMS | {
+    "attention.query_key_value": "attention.fused",
+    "attention.dense": "attention.output",
+    "mlp.dense_h_to_4h": "mlp_in",
+    "mlp.dense_4h_to_h": "mlp_out",
+}
+_GPT2 = {"ln_1": "attention_norm", "attn.c_attn": "attention.fused", "ln_2": "mlp_norm"}
+_GPT2 |= {"attn.c_proj": "attention.output", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
+_GPTJ = {"ln_1": "attention_norm", "mlp.fc_in": "mlp_in", "mlp.fc_out": "mlp_out"}
+_GPTJ |= _projections("attn", "out")
+
+_READOUT = {"lm_head": "readout"}
+_AS_LLAMA = "model", "layers", _READOUT | {"embed_tokens": "tokens", "norm": "final_norm"}
+_AS_GPT = "transformer", "h", _READOUT | {"wte": "tokens", "wpe": "position", "ln_f": "final_norm"}
+_NEOX_OUTER = {"embed_in": "tokens", "final_layer_norm": "final_norm", "embed_out": "readout"}
+
+# An export takes the first that can express its model.
+FAMILIES = {
+    "llama": Family("Llama", _llama, *_AS_LLAMA, _LLAMA),
+    "qwen2": Family("Qwen2", _qwen2, *_AS_LLAMA, _LLAMA, lacks=("attention.output.bias",)),
+    "mistral": Family("Mistral", _mistral, *_AS_LLAMA, _LLAMA),
+    "ministral": Family("Ministral", _mistral, *_AS_LLAMA, _LLAMA),
+    "qwen3": Family("Qwen3", _qwen3, *_AS_LLAMA, _LLAMA),
+    "olmo2": Family("Olmo2", _olmo2, *_AS_LLAMA, _WITH_OUTPUT_NORMS),
+    "gemma2": Family("Gemma2", _gemma2, *_AS_LLAMA, _WITH_OUTPUT_NORMS, norm_offset=1),
+    "gpt2": Family("GPT2", _gpt2, *_AS_GPT, _GPT2, fused_by="part", is_transposed=False),
+    "gpt_neox": Family("GPTNeoX", _gpt_neox, "gpt_neox", "layers", _READOUT | _NEOX_OUTER, _NEOX),
+    "gptj": Family("GPTJ", _gptj, *_AS_GPT, _GPTJ),
+}

@@ -1,0 +1,130 @@
+"""Members that leave: as plain files, and as folders from which `transformers` computes alike."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from language_models import TEXT, save_tokenizer
+from safetensors.numpy import load_file
+from support import train_index
+
+import jaxattn
+from jaxattn import InputError, pretrained
+from jaxattn.api.exporting import write_for_transformers
+from jaxattn.pretrained.standard import standardise
+from jaxattn.training.batches import signature_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Only .* answers")
+
+TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
+LAYER = {"norm": "layer", "mlp_width": 6}
+GATED = {"mlp_width": 6, "mlp_gate": True}
+NORMED_AFTER = {"input_norms": False, "output_norms": True}
+TURNED = {"base": 9, "pairing": "interleaved", "plane_mask": [[1, 0], [1, 1], [0, 1], [1, 1]]}
+EXPRESSIBLE = [
+    ("llama", {}),
+    ("llama", {"mlp_width": 6, "activation": "relu", "attention_bias": True, "key_heads": 2}),
+    ("llama", {"position": TURNED, "embedding_scale": 0.3, "ablated_heads": [[1, 2]]}),
+    ("llama", {"position": {"base_angle": 2}, "value_width": 3, "query_key_width": 6}),
+    ("llama", GATED | {"position": "none", "activation": "gelu_exact"}),
+    ("mistral", {"windows": [3, 3]}),
+    ("ministral", GATED | {"windows": [3, None]}),
+    ("qwen3", {"query_key_norm": "head", "position": {"pairing": "interleaved"}}),
+    ("olmo2", GATED | NORMED_AFTER | {"query_key_norm": "layer", "key_heads": 2}),
+    ("gemma2", GATED | {"output_norms": True, "logit_cap": 1, "readout_cap": 2}),
+    ("gpt2", LAYER | {"position": "ape", "key_heads": 1, "mlp_bias": True}),
+    ("gpt2", {"norm": "layer", "position": "sinusoidal"}),
+    ("gpt_neox", LAYER | {"block": "parallel", "position": {"base": 5, "planes": 1}}),
+    ("gptj", LAYER | {"block": "parallel", "readout_bias": True}),
+]
+
+
+def random_model(task=TASK, **settings):
+    architecture = jaxattn.Transformer(**{"layers": 2, "heads": 4, "width": 16} | settings)
+    shapes = jax.eval_shape(
+        lambda: jaxattn.Model.init(architecture, signature_of(task), jax.random.key(0))
+    )
+    draws = np.random.default_rng(0)
+    return jax.tree.map(lambda x: np.float32(draws.normal(0.1, 0.5, x.shape)), shapes)
+
+
+def through_transformers(folder, text):
+    import torch
+    import transformers
+
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(info.values())
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    with torch.no_grad():
+        logits = model(ids).logits[0].numpy()
+    assert set(logits.argmax(axis=-1)) <= set(model.config.output_token_ids)
+    return logits[:, model.config.output_token_ids]
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(("family", "settings"), EXPRESSIBLE)
+def test_transformers_computes_the_same_logits(family, settings, tmp_path):
+    model, text = random_model(**settings), "x3 y1 x0 y2 x4 y0 x0"
+    write_for_transformers(tmp_path / "out", model, TASK)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == family
+    expected = jax.jit(model)(TASK.parse(text)).logits
+    np.testing.assert_allclose(through_transformers(tmp_path / "out", text), expected, atol=1e-4)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("kind", ["parts", "characters", "tokenizer", "table"])
+def test_the_tokenizer_reads_a_tasks_own_text(kind, tmp_path):
+    (tmp_path / "a.txt").write_text(f"{TEXT}\n" * 40)
+    (tmp_path / "a.csv").write_text("input,answer\n" + "ab,odd\nbab,even\n" * 10)
+    save_tokenizer(tmp_path)
+    tasks, book = jaxattn.tasks, {"path": tmp_path / "a.txt", "length": 8}
+    task, typed, text = {
+        "parts": lambda: (tasks.Binding(), "a=3 b=a #b:", None),
+        "characters": lambda: (tasks.Text(**book), "Bob likes\nA", "Bob likes\nA"),
+        "tokenizer": lambda: (tasks.Text(**book, tokenizer=tmp_path), "Bob likes.", "Bob likes."),
+        "table": lambda: (tasks.Dataset(path=tmp_path / "a.csv"), "bab", "bab"),
+    }[kind]()
+    model, example = random_model(task, tied_readout=kind == "characters"), task.parse(typed)
+    text = text or " ".join(",".join(task.vocabulary[i] for i in row) for row in example.tokens)
+    write_for_transformers(tmp_path / "out", model, task)
+    expected = jax.jit(model)(example.tokens).logits
+    np.testing.assert_allclose(through_transformers(tmp_path / "out", text), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"position": "alibi"}, "model.position=.*alibi"),
+        ({"position": "ape"}, "model.position=.*ape"),
+        ({"position": {"angles": [1, 0.5, 0.1]}, "query_key_width": 6}, "model.position"),
+        ({"convolution": 2}, "model.convolution=2"),
+        ({"norm": "none"}, "model.norm=none"),
+        ({"causal": False}, "model.causal=False"),
+        ({"windows": [2, 3]}, "model.windows"),
+        ({"windows": [2, 2], "attention_bias": True}, "model.windows|model.attention_bias"),
+        ({"readout_bias": True}, "model.readout_bias=True"),
+    ],
+)
+def test_the_setting_in_the_way_is_named(settings, named):
+    with pytest.raises(InputError, match=named):
+        standardise(random_model(**settings), 9)
+
+
+def test_the_command_writes_each_format(tmp_path, command):
+    run = train_index(tmp_path / "run")
+    options = "export", run.path, "--step", "3", "--out"
+    assert command(*options, tmp_path / "plain", "--format", "safetensors")[0] == 0
+    saved = load_file(tmp_path / "plain")["readout.kernel"]
+    np.testing.assert_array_equal(saved, run.params(3)["readout"]["kernel"])
+    assert command(*options, tmp_path / "orbax")[0] == 0
+    assert (tmp_path / "orbax" / "_METADATA").is_file()
+    for name, format in [("plain", "safetensors"), ("a.npz", "orbax"), ("b", "onnx")]:
+        assert command(*options, tmp_path / name, "--format", format)[0] == 2
+    with pytest.warns(UserWarning, match="output_token_ids"):
+        folder = run.export(3, path=tmp_path / "standard", format="transformers")
+    loaded, tokens = pretrained.load(folder), run.examples.tokens[0]
+    logits = [jax.jit(model)(tokens).logits for model in (run.model(3), loaded.model)]
+    np.testing.assert_allclose(logits[1][:, : logits[0].shape[1]], logits[0], atol=1e-4)

@@ -1,0 +1,91 @@
+"""GPT-2 against hooks in `transformers`, and a series that its Trainer saved."""
+
+import json
+
+import numpy as np
+import pytest
+from language_models import save_tokenizer
+from support import python
+
+import jaxattn
+from jaxattn.pretrained import Prompt
+from jaxattn.pretrained.examples import of_repeats
+
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+GPT_2 = "openai-community/gpt2"
+SENTENCE = "When {} and {} met, {} gave it to"
+INDIRECT_OBJECTS = [
+    Prompt(SENTENCE.format(a, b, b), f" {a}", SENTENCE.format(a, b, a), f" {b}")
+    for a, b in [("Mary", "John"), ("Tom", "Anna")]
+]
+
+
+def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
+    import torch
+    import transformers
+
+    try:
+        loaded = jaxattn.pretrained.load(GPT_2)
+    except jaxattn.InputError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))
+    series = jaxattn.open_checkpoints(loaded, INDIRECT_OBJECTS)
+    found = series.replay([{"name": "induction", "examples": 4}, "patch"]).squeeze()
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT_2, attn_implementation="eager")
+    model.requires_grad_(False)
+
+    repeats = torch.tensor(of_repeats(loaded, bos=False).held.tokens[:4]).long()
+    patterns = torch.stack(model.transformer(repeats, output_attentions=True).attentions)
+    induction = patterns.diagonal(-49, -2, -1)[..., 1:].mean(dim=(1, 3)).numpy()
+    np.testing.assert_allclose(found.induction, induction, atol=1e-4)
+    # Olsson et al.'s method finds these five in GPT-2 small.
+    top = found.induction.to_series().nlargest(5).index
+    assert set(top) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
+
+    clean, old, changed, new = (
+        torch.tensor([loaded.tokenizer.encode(text).ids for text in texts])
+        for texts in zip(*(vars(one).values() for one in INDIRECT_OBJECTS), strict=True)
+    )
+
+    def difference(tokens):
+        logits = model(tokens, logits_to_keep=1).logits[:, -1]
+        return (logits.gather(1, new) - logits.gather(1, old)).mean().item()
+
+    effects, before = np.zeros((12, 12)), difference(clean)
+    for layer, block in enumerate(model.transformer.h):
+        kept = []
+        with block.attn.c_proj.register_forward_pre_hook(lambda _, x, k=kept: k.append(x[0])):
+            difference(changed)
+        for head in range(12):
+            own = torch.arange(768) // 64 == head
+            hook = lambda _, x, own=own, k=kept: torch.where(own, k[0], x[0])  # noqa: E731
+            with block.attn.c_proj.register_forward_pre_hook(hook):
+                effects[layer, head] = difference(clean) - before
+    np.testing.assert_allclose(found.patch_effect, effects, atol=2e-3)
+    assert abs(effects).max() > 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_trainers_checkpoints_replay_into_one_report(tmp_path):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 16, "vocab_size": 8}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    ids, out = [1, 2, 4, 5, 7, 3, 4, 6], tmp_path / "trainer"
+    steps = {"max_steps": 30, "save_steps": 10, "learning_rate": 1e-2, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(out, **steps, report_to=[], use_cpu=True)
+    rows = [{"input_ids": ids, "labels": ids}] * 8
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    save_tokenizer(out)
+
+    text = "--text", "Ana likes red. Bob likes green"
+    done = python("-m", "jaxattn", "checkpoints", out, *text, "--json", cwd=tmp_path)
+    found, tokens = json.loads(done.stdout), torch.tensor([ids])
+    assert found["step"] == [10, 20, 30] and found["loss"][0] > found["loss"][2]
+    loss = model.eval()(tokens, labels=tokens).loss.item()
+    assert found["loss"][2] == pytest.approx(loss, abs=1e-5)
+    assert "checkpoint-30" in (tmp_path / "checkpoints/series/trainer/report.html").read_text()
