@@ -9,6 +9,7 @@ import xarray as xr
 _BASELINES = {
     "patch_effect": ("patch_gap", "the whole input"),
     "edge_effect": ("edge_gap", "the whole input"),
+    "edge_gap_estimate": ("edge_gap", "the whole input"),
     "ablation_effect": ("ablation_gap", "all at once"),
     "patch_moved": ("unpatched_moved", "unpatched"),
     "ablation_accuracy": ("unablated_accuracy", "unablated"),

@@ -19,7 +19,11 @@ def read_delimited(
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield the header and then each row, with its place. No row is wider than the header."""
     separator, skipped = _find_header(text, recognise)
-    records = itertools.islice(_records(path, text, separator, strip), skipped, None)
+    lines = (line for line in text[:50_000].splitlines() if line.strip(f"{separator} \t"))
+    # A space after each separator of the header is no part of the cells.
+    is_spaced = f"{separator} " in next(itertools.islice(lines, skipped, None), "")
+    rows = itertools.islice(_records(path, text, separator, strip or is_spaced), skipped, None)
+    records = ((at, [x.strip() for x in cells] if strip else cells) for at, cells in rows)
     for place, header in itertools.islice(records, 1):
         yield place, header
         width = max(at for at, name in enumerate(header, 1) if name.strip())
@@ -47,13 +51,18 @@ def _find_header(text: str, recognise: Recognise) -> tuple[str, int]:
     return separator, at
 
 
-def _records(path: Path, text: str, separator: str, strip: bool) -> Iterator[tuple[str, list[str]]]:
+def _records(
+    path: Path, text: str, separator: str, is_spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
     lines = io.StringIO(text, newline=None)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=strip, strict=True), 1
+    reader, line = (
+        csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True),
+        1,
+    )
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield f"{path}, line {line}", stripped if strip else cells
+            if "".join(cells).strip():
+                yield f"{path}, line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check its quotes.") from None

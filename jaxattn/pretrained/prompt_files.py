@@ -65,6 +65,7 @@ def _entries(path: Path, named: Mapping[str, str]) -> Entries:
     if kind in (".xlsx", ".xls", ".parquet", ".arrow", ".pkl", ".gz", ".zip"):
         raise InputError(f"{path} is not text. Save it as CSV or JSON Lines.")
     text = read_text(path, _MOST_YAML_BYTES if kind in (".yaml", ".yml") else _MOST_BYTES)
+    text = text.replace("\xa0", " ")  # As pasted from a web page.
     if "\0" in text:
         raise InputError(f"{path} is not a list of prompts. Save it as text, one on each line.")
     lines = (
@@ -113,7 +114,9 @@ def _rows(path: Path, text: str, named: Mapping[str, str]) -> Entries:
     records = read_delimited(path, text, recognise, strip=False)
     for _, header in islice(records, 1):
         for place, cells in records:
-            yield place, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+            if recognise(header[len(cells) :]):
+                raise InputError(f"{place}: this row lacks cells that the header has. Add them.")
+            yield place, dict(zip(header, cells, strict=False))
 
 
 def _candidates(field: str, keys: Sequence[str], named: Mapping[str, str]) -> list[str]:

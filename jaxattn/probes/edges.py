@@ -36,6 +36,8 @@ class Edges(MetricProbe):
 
     - `edge_effect`: over source and target, the mean change in the metric. NaN where no edge is.
     - `edge_gap`: the mean change when the whole input is the counterfactual.
+    - `edge_gap_estimate`: under attribution, the sum over the edges that leave the embedding. With
+      enough `points` it equals `edge_gap`.
     - `edge_examples`: how many examples count, as in `patch`.
 
     An edge has an effect only if the counterfactual changes what it carries.
@@ -87,7 +89,8 @@ class Edges(MetricProbe):
             return effects, weights @ (after - before)
 
         effects, gap = _mean_over_pairs(of_pairs, graph, examples, others)
-        return {
+        estimate = {"edge_gap_estimate": effects[0].sum()} if self.method == "attribution" else {}
+        return estimate | {
             "edge_effect": by_edge(graph, jnp.where(graph.is_edge, effects, jnp.nan)),
             "edge_gap": gap,
             "edge_examples": has_answer(others).sum(),

@@ -191,6 +191,7 @@ PAIR = [Prompt("a, b", " 7", "c, d", " e")]
         ("a.yaml", '- " één\n  two"\n- input: =three\n', PLAIN),
         ("a.tsv", "My prompts\n\nid\tSentence\n1\t één two\n2\t=three\n", PLAIN),
         ("a.csv", ',clean,corrupted,answer,wrong answer\n0,"a, b","c, d", 7, e\n', PAIR),
+        ("a.csv", 'text, corrupt, answer, incorrect\n"a,\xa0b", "c, d", " 7", " e"', PAIR),
         ("a.csv", "Clean;Corrupt;Correct;Incorrect\r\na, b;c, d; 7; e\r\n;;;\r\n", PAIR),
         (
             "a.json",
@@ -220,6 +221,7 @@ def test_prompt_files_as_people_save_them(name, content, expected, tmp_path):
         ("a.jsonl", '{"story": "a"}', r"cannot find the text among \['story'\].*--field"),
         ("a.csv", "prompt,input\na,b", "'prompt' and 'input' could each be the text"),
         ("a.csv", "id,text\n1,a, b", "line 2: this row has 3 cells"),
+        ("a.csv", "text,answer\na", "line 2: this row lacks cells"),
         ("a.csv", "text,answer\n,b", "line 2: the prompt is empty"),
         ("a.yaml", "- text: {a: b}", "prompt 1: 'text' must be text"),
         ("a.txt", "a\n" * 1001, "--count"),

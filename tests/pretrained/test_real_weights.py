@@ -40,7 +40,6 @@ def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
     patterns = torch.stack(model.transformer(repeats, output_attentions=True).attentions)
     induction = patterns.diagonal(-49, -2, -1)[..., 1:].mean(dim=(1, 3)).numpy()
     np.testing.assert_allclose(found.induction, induction, atol=1e-4)
-    # Olsson et al.'s method finds these five in GPT-2 small.
     top = found.induction.to_series().nlargest(5).index
     assert set(top) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
 

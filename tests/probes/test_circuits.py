@@ -125,6 +125,7 @@ def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
     assert found.edge_effect.sel(source="embedding").sum() == pytest.approx(
         found.edge_gap.item(), rel=0.02
     )
+    assert found.edge_gap_estimate == pytest.approx(found.edge_gap.item(), rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["head", "layer"])

@@ -22,7 +22,9 @@ BLOCK = re.compile(r"(<!-- needs: .*? -->\n)?```(sh|python)\n(.*?)```", re.S)
 # What the reference pages take for granted.
 PRELUDE = "import jax, jaxattn\nrun = jaxattn.open_run('checkpoints/binding')\n"
 # The other presets train at their full length in `jaxattn reproduce`.
-OTHER_PRESET = re.compile(r"^jaxattn run (number|pairs|addition|grokking|induction|index(?! train))\b", re.M)
+OTHER_PRESET = re.compile(
+    r"^jaxattn run (number|pairs|addition|grokking|induction|index(?! train))\b", re.M
+)
 AS_FOR_A_USER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 
 
