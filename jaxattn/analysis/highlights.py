@@ -5,6 +5,8 @@ import re
 import numpy as np
 import xarray as xr
 
+from jaxattn.analysis.timeline import describe_value
+
 # A result's baseline, by the result's name or by the suffix that the baseline adds to it.
 _BASELINES = {
     "patch_effect": ("patch_gap", "the whole input"),
@@ -36,7 +38,7 @@ def highlights(own: xr.Dataset, most: int) -> dict[str, dict[str, xr.DataArray]]
         places = [
             dict(zip(dims, np.unravel_index(at, last.shape), strict=True)) for at in strongest
         ]
-        lines = {_label(values.isel(at), dims) or name: values.isel(at) for at in places}
+        lines = {entry_label(values.isel(at), dims) or name: values.isel(at) for at in places}
         baselines = [(f"{name}_{suffix}", suffix) for suffix in _SUFFIXES]
         for key, label in [*baselines, _BASELINES.get(name, ("", ""))]:
             if key in own:
@@ -45,9 +47,9 @@ def highlights(own: xr.Dataset, most: int) -> dict[str, dict[str, xr.DataArray]]
     return found
 
 
-def _label(line: xr.DataArray, dims: list) -> str:
+def entry_label(line: xr.DataArray, dims: list) -> str:
     at = {dim: line[dim].item() for dim in dims}
     if list(at) == ["source", "target"]:
         return "{source} → {target}".format(**at)
     head = [f"L{at.pop('layer')}H{at.pop('head')}"] if {"layer", "head"} <= at.keys() else []
-    return ", ".join(head + [f"{dim} {value}" for dim, value in at.items()])
+    return ", ".join(head + [f"{dim} {describe_value(value)}" for dim, value in at.items()])

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxattn.analysis.replay import Replayer, params_at
+from jaxattn.analysis.replay import Replayer
+from jaxattn.analysis.step_weights import params_at
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Probe

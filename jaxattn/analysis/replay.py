@@ -1,29 +1,29 @@
 """Bringing a stored run back to life: its settings, its groups, and any step's weights."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.records import Records, sources
+from jaxattn.analysis.records import Records
+from jaxattn.analysis.step_weights import params_at, store_missing
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Params
-from jaxattn.settings import CodePolicy, expand, users_classes, validate
-from jaxattn.store import Contents, Table, writing
+from jaxattn.settings import CodePolicy, users_classes, validate
+from jaxattn.store import writing
 from jaxattn.training import audit
 from jaxattn.training import overrides as changes
 from jaxattn.training.config import Config
 from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.family import Families
 from jaxattn.training.group import Group
-from jaxattn.training.recomputing import recompute
 from jaxattn.training.steering import steered
-from jaxattn.training.timetable import require_steerable
 from jaxattn.training.workers import in_parallel, worker_devices
 
 if TYPE_CHECKING:
     from jaxattn.probes import Probe
+    from jaxattn.store import Table
     from jaxattn.training.plan import Plan
 
 
@@ -78,22 +78,14 @@ class Replayer:
             self.families.audited.add(key)
         return group
 
-    def recomputed(self, member: int, step: int, exact: bool) -> Table:
+    def recomputed(self, member: int, step: int, exact: bool) -> "Table":
         group, device = self.audited(member), worker_devices()[0]
         return next(params_at(group, device, [step], [group.members.index(member)], exact))
 
     def changed(self, member: int, overrides: Mapping[str, Any]) -> Config:
         """A member's settings with overrides that its trained weights can be run under."""
         trained = self.config(member)
-        if not overrides:
-            return trained
-        changes.require_replayable(overrides)
-        (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
-        lengths = changes.inherited_lengths(trained, config, changes.keys_in(overrides))
-        config = config.model_copy(update=lengths)
-        self.families.of(config).require_weights_of(self.families.of(trained))
-        require_steerable(self.families.of(config), [config])
-        return config
+        return changes.for_replay(trained, overrides, self.families) if overrides else trained
 
     def model(self, member: int, params: Params, step: int, overrides: Mapping[str, Any]) -> Model:
         self.audited(member)
@@ -118,25 +110,7 @@ class Replayer:
 
         def store_group(index: int, device: Any) -> None:
             members = self.records.manifest.groups[index].members
-            # A close copy is no step of the run, so it is never stored.
-            group = replace(self.audited(members[0], device), earlier_releases=())
-            for block, chosen, is_stored in sources(group.folder, steps[index]):
-                if not is_stored:
-                    log, lanes = block.table("log"), list(range(len(members)))
-                    for params, _ in recompute(group, device, block, chosen, lanes, exact=True):
-                        rows = log.select(params.steps - block.first)
-                        group.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)
+            store_missing(self.audited(members[0], device), device, steps[index])
 
         with writing(self.records.folder.path):
             in_parallel(store_group, list(steps))
-
-
-def params_at(
-    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool
-) -> Iterator[Table]:
-    """The parameters at `steps`, at most a block at a time, in no set order."""
-    for block, chosen, is_stored in sources(group.folder, steps):
-        if is_stored:
-            yield block.params(chosen, lanes)
-        else:
-            yield from (table for table, _ in recompute(group, device, block, chosen, lanes, exact))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxattn.analysis.caveats import has_false_outcome
 from jaxattn.analysis.criteria import criterion_of
 from jaxattn.analysis.heads import last_scores, pure_heads
 from jaxattn.analysis.interventions import interventions_of
@@ -23,31 +20,11 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import conflict_sets
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.training.workers import in_parallel
 
 if TYPE_CHECKING:
     from jaxattn.analysis.records import Records
     from jaxattn.analysis.replay import Replayer
     from jaxattn.store import Table
-    from jaxattn.training.progress import Reporter
-
-
-def store_timelines(
-    replayer: Replayer, members: Sequence[int], stop: threading.Event, reporter: "Reporter"
-) -> None:
-    """Track and store the timeline of each of these members that lacks a sound one."""
-    records = replayer.records
-    stored = {member: records.stored_timeline(member) for member in members}
-    missing = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
-
-    def locate(member: int, device: Any) -> None:
-        if not stop.is_set():
-            locator = replayer if replayer.config(member).evaluate.locate else None
-            records.store_timeline(track(records, member, records.rules(member), locator, device))
-            advance(1)
-
-    with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
-        in_parallel(locate, missing)
 
 
 def track(

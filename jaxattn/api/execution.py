@@ -1,13 +1,14 @@
 """Carrying out a plan. Nothing is written until every check has passed."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from jaxattn.analysis.caveats import warn_of_twins
+from jaxattn.analysis.caveats import has_false_outcome, warn_of_twins
 from jaxattn.analysis.replay import Replayer
-from jaxattn.analysis.tracker import store_timelines
+from jaxattn.analysis.tracker import track
 from jaxattn.api.preparation import Estimate, Prepared, prepare
 from jaxattn.errors import Interrupted, StorageError
 from jaxattn.store import Contents, Manifest, busy, describe_environment, writing
@@ -78,6 +79,24 @@ def _train(
     # One writer thread: Orbax does not expect saves to overlap.
     with ThreadPoolExecutor(1) as writer, reporter.bar("Training", total) as advance:
         in_parallel(train, plan.unfinished, worker_devices()[: prepared.groups_at_once], stop)
+
+
+def store_timelines(
+    replayer: Replayer, members: Sequence[int], stop: threading.Event, reporter: Reporter
+) -> None:
+    """Track and store the timeline of each of these members that lacks a sound one."""
+    records = replayer.records
+    stored = {member: records.stored_timeline(member) for member in members}
+    missing = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
+
+    def locate(member: int, device: Any) -> None:
+        if not stop.is_set():
+            locator = replayer if replayer.config(member).evaluate.locate else None
+            records.store_timeline(track(records, member, records.rules(member), locator, device))
+            advance(1)
+
+    with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
+        in_parallel(locate, missing)
 
 
 def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:

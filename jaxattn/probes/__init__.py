@@ -2,14 +2,12 @@
 
 from jaxattn.probes.attention import Induction, Patterns, PreviousToken, RoleAttention
 from jaxattn.probes.behaviour import Accuracy, Answer
+from jaxattn.probes.circuits import AblateEdges, Circuit, Edges, HeadWeights, LogitLens
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.curvature import Sharpness
-from jaxattn.probes.edges import AblateEdges, Circuit, Edges
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
-from jaxattn.probes.head_weights import HeadWeights
 from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
-from jaxattn.probes.lens import LogitLens
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
 from jaxattn.probes.scores import PlaneScores, Scores

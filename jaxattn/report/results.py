@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from jaxattn.analysis.timeline import describe_settings
+from jaxattn.analysis.highlights import entry_label
 
 _MOST_LINES = 8
 
@@ -17,7 +17,7 @@ def lines_of(own: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
     lines = {}
     for at in np.ndindex(*(values.sizes[dim] for dim in dims)):
         line = values.isel(dict(zip(dims, at, strict=True)))
-        lines[describe_settings({dim: line[dim].item() for dim in dims}) or name] = line
+        lines[entry_label(line, dims) or name] = line
     return {label: line for label, line in lines.items() if line.notnull().any()}
 
 

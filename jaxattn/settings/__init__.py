@@ -3,6 +3,7 @@
 from jaxattn.settings.base import Settings, sections, validate
 from jaxattn.settings.components import CodePolicy, Component, is_users, source_files, users_classes
 from jaxattn.settings.keys import Flat, agree, differences, flatten, look_up, nest
+from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.settings.sweep import MAX_MEMBERS, Overlay, expand
 from jaxattn.settings.tracing import (
     HostOnly,
@@ -18,6 +19,7 @@ __all__ = [
     "MAX_MEMBERS",
     "CodePolicy",
     "Component",
+    "EvaluationSchedule",
     "Flat",
     "HostOnly",
     "Overlay",

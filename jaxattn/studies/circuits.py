@@ -8,8 +8,8 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import probes, report, theory
-from jaxattn.probes.edges import without_edges
-from jaxattn.probes.graph import Graph
+from jaxattn.probes.circuits.edges import without_edges
+from jaxattn.probes.circuits.graph import Graph
 from jaxattn.randomness import seeded_key
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study

@@ -22,11 +22,11 @@ class FiniteTask(Task):
 
     @abstractmethod
     def side(self, held_out: bool) -> Any:
-        """Return a pytree of NumPy arrays that holds the training or the held-out examples."""
+        """Return a pytree of NumPy arrays that holds the training or the `held_out` examples."""
 
     @abstractmethod
     def count(self, held_out: bool) -> int:
-        """Return the number of training or held-out examples."""
+        """Return the number of training or `held_out` examples."""
 
     @abstractmethod
     def take(self, side: Any, rows: Int[Array | np.ndarray, "*batch"]) -> Example:

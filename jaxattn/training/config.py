@@ -12,9 +12,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from jaxattn.errors import InputError, suggest
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
-from jaxattn.settings import HostOnly, Settings, Static, Traced, tracing
+from jaxattn.settings import EvaluationSchedule, HostOnly, Settings, Static, Traced, tracing
 from jaxattn.settings.phases import AUTO, PhaseRules
-from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.curriculum import Stage, require_in_order

@@ -24,7 +24,8 @@ from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
 from jaxattn.training.compiling import Memo, pinned_numerics
 from jaxattn.training.config import Config, Training
-from jaxattn.training.family import Family
+from jaxattn.training.family import Families, Family
+from jaxattn.training.timetable import require_steerable
 
 _NETWORK = ("task.", "model.", "trained_lengths", "train.steering")
 _EXAMPLES = ("task.", "evaluate.examples", "evaluate.seed")
@@ -45,6 +46,15 @@ def keys_in(overrides: Mapping[str, Any]) -> set[str]:
     overlay = Overlay.read(Config, overrides)
     keys = {*overlay.values, *overlay.swept_keys, *overlay.inner_swept_keys}
     return keys | {"train.schedule"} if "train.schedule.name" in keys else keys
+
+
+def for_replay(trained: Config, overrides: Mapping[str, Any], families: Families) -> Config:
+    require_replayable(overrides)
+    (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
+    config = config.model_copy(update=inherited_lengths(trained, config, keys_in(overrides)))
+    families.of(config).require_weights_of(families.of(trained))
+    require_steerable(families.of(config), [config])
+    return config
 
 
 def require_replayable(overrides: Mapping[str, Any]) -> None:

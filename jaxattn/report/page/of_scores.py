@@ -64,7 +64,10 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
 
 
 def answer_curves(scores: xr.Dataset) -> dict[str, xr.DataArray]:
-    return {label: scores[name].mean("prompt") for name, label in _CURVES.items() if name in scores}
+    labels = dict(_CURVES)
+    if not np.all(scores.get("answer_is_given", True)):
+        labels["answer_probability"] += ", or else of the model's own guess"
+    return {label: scores[name].mean("prompt") for name, label in labels.items() if name in scores}
 
 
 def _checked(scores: xr.Dataset) -> xr.Dataset:

@@ -57,6 +57,7 @@ function sparseTicks(labels, most) {
   return { tickmode: "array", tickvals: kept, ticktext: kept.map((at) => literal(labels[at])) };
 }
 
+const isBaseline = (name) => /( model|^uniform|^shuffled|^the whole input)$/.test(name);
 const quiet = { showlegend: false, hoverinfo: "skip" };
 const cursor = (y) => ({
   ...quiet, x: y.map(() => placed(state.step)), y, mode: "lines", line: { color: "black", width: 1.5 },
@@ -174,6 +175,15 @@ function drawBehaviour(member, row) {
   }, (point) => choose({ wanted: member.steps[point.pointIndex] }));
 }
 
+// A single checkpoint has no curves.
+function drawBars(id, lines) {
+  const values = lines.map(([, [value]]) => value);
+  draw(id, [{
+    type: "bar", orientation: "h", x: values, y: lines.map(([name]) => literal(name)), text: values,
+    marker: { color: lines.map(([name]) => (isBaseline(name) ? "#ccc" : colour(0))) },
+  }], { height: 50 + 26 * lines.length, yaxis: { type: "category", autorange: "reversed" } });
+}
+
 // The loss, and whatever other probes recorded: a panel for each.
 function drawResults(member, row) {
   const results = member.results ?? [];
@@ -184,12 +194,13 @@ function drawResults(member, row) {
   [...panels.children].forEach((panel, at) => (panel.hidden = at >= results.length));
   results.forEach(([title, lines], at) => {
     panels.children[at].firstChild.textContent = title.replaceAll("_", " ");
+    if (member.steps.length === 1) return drawBars(`result-${at}`, lines);
     const values = lines.flatMap(([, line]) => line).filter((value) => value != null);
-    const [low, high] = [Math.min(0, ...values), 1.04 * Math.max(1e-9, ...values)];
+    const [low, high] = [Math.min(0, ...values), 1.04 * (Math.max(0, ...values) || 1)];
     const curves = lines.map(([name, line], index) => ({
       name: `${literal(name)}: ${line[row] ?? "none"}`, x: member.steps.map(placed), y: line,
       mode: line.length > 12 ? "lines" : "lines+markers", hoverinfo: "x+y+name",
-      line: { color: colour(index), dash: /( model|^uniform|^shuffled|^the whole input)$/.test(name) ? "dash" : "solid" },
+      line: { color: colour(index), dash: isBaseline(name) ? "dash" : "solid" },
     }));
     const behind = phaseBands([[member, low, high]]).map((trace) => ({ ...trace, ...quiet }));
     const bars = acts(member, high).map((trace) => ({ ...trace, showlegend: false }));

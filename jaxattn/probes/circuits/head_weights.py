@@ -9,8 +9,8 @@ from pydantic import Field
 
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
+from jaxattn.probes.circuits.parts import Parts
 from jaxattn.probes.contract import Labelled, Measurements, Probe
-from jaxattn.probes.parts import Parts
 from jaxattn.tasks import Task
 
 Factor = Float[Array, "... width feature"]

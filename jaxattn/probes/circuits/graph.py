@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxattn.errors import InputError
 from jaxattn.model import Edit, Model
 from jaxattn.model.forward import current_pass
-from jaxattn.probes.parts import Parts
+from jaxattn.probes.circuits.parts import Parts
 
 Activations = Mapping[str, Array]
 Written = list[Float[Array, "..."]]  # For each writer, over source, batch, position and width.

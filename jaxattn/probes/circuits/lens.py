@@ -8,9 +8,9 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model
 from jaxattn.probes.behaviour import example_losses, gives_answer
+from jaxattn.probes.circuits.graph import Graph
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer
-from jaxattn.probes.graph import Graph
 from jaxattn.tasks import Task
 
 

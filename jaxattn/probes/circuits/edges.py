@@ -13,9 +13,9 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.examples import Example, rows_by_batch
 from jaxattn.model import Edit, Model
 from jaxattn.probes.behaviour import Accuracy, answer_logits, gives_answer
+from jaxattn.probes.circuits.graph import Activations, ByEdge, Graph
 from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.probes.counterfactuals import counterfactuals_of, has_answer
-from jaxattn.probes.graph import Activations, ByEdge, Graph
 from jaxattn.probes.metrics import MetricProbe
 from jaxattn.probes.sites import unpadded
 from jaxattn.randomness import seeded_key
