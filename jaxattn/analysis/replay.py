@@ -15,7 +15,6 @@ from jaxattn.store import writing
 from jaxattn.training import audit
 from jaxattn.training import overrides as changes
 from jaxattn.training.config import Config
-from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.family import Families
 from jaxattn.training.group import Group
 from jaxattn.training.steering import steered
@@ -73,8 +72,7 @@ class Replayer:
         key = group.folder.path, group.family
         if is_own and key not in self.families.audited and group.folder.blocks():
             device = device or worker_devices()[0]
-            examples = redraw_examples(group.family, self.records.examples(member), device)
-            audit.check_network(group, examples.as_batch(), device)
+            audit.check_network(group, self.records.examples(member), device)
             self.families.audited.add(key)
         return group
 

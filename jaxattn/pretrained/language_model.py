@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
@@ -19,6 +20,9 @@ from jaxattn.pretrained.configs import describe
 from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
 from jaxattn.training.memory import available_memory, require_memory
+
+# The defaults of settings that came after the first release, whose digests must stay as they were.
+_LATER = {"input_norms": True, "query_key_norm": "none", "causal": True}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,8 +101,16 @@ class LanguageModel:
         Returns:
             A SHA-256 digest in hexadecimal.
         """
-        whole = json.dumps([self.architecture.to_dict(), self.tensor_digests], sort_keys=True)
-        return hashlib.sha256(whole.encode()).hexdigest()
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        written = self.architecture.to_dict().items()
+        settings = {k: v for k, v in written if k not in _LATER or v != _LATER[k]}
+        digest = hashlib.sha256(json.dumps(settings).encode())
+        for array in jax.tree.leaves(self.model.params):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
 
     @cached_property
     def tensor_digests(self) -> dict[str, str]:

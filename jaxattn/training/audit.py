@@ -15,7 +15,8 @@ from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Probe
 from jaxattn.probes.behaviour import is_added_later
 from jaxattn.settings import is_users, users_classes
-from jaxattn.store import Block, Table
+from jaxattn.store import Block, EvaluationSet, Table
+from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.group import Group
 from jaxattn.training.recomputing import first_state, opens_alike
 
@@ -24,8 +25,9 @@ _BEHAVIOUR = ("loss", "accuracy")
 _RELATIVE, _ABSOLUTE, _TURNED = 1e-3, 1e-4, 0.01
 
 
-def check_network(group: Group, examples: Example, device: Any) -> None:
-    """The stored weights must still give the recorded loss and accuracy."""
+def check_network(group: Group, stored: EvaluationSet, device: Any) -> None:
+    """The task must draw the stored examples, and the weights give the recorded results."""
+    examples = redraw_examples(group.family, stored, device).as_batch()
     for name in _changed_results(group, (Accuracy(),), _BEHAVIOUR, examples, device):
         raise _changed(group, f"the stored weights no longer give the recorded {name}")
     # Untrained weights can hide an edit, as where a parameter starts at zero.

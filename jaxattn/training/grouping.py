@@ -168,7 +168,7 @@ def _match(stored: Manifest, requested: Sequence[Requested]) -> list[Requested]:
 
 def _refusal(stored: Manifest, number: int, identity: Flat, asked: Sequence[Flat]) -> InputError:
     changes = min((differences(identity, other) for other in asked), key=len)
-    if set(changes) == {"task.data"}:
+    if {key for key in changes if key.startswith("task.")} == {"task.data"}:
         path = stored.members[number].settings["task"].get("path")
         return InputError(
             f"The data has changed since this run was stored from {path or 'arrays'}. Restore it, "

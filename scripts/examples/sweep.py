@@ -7,6 +7,7 @@ overrides = {
     "train.steps": 1500,
     "train.group_size": 2,
     "checkpoint.every": 10,
+    "evaluate.probes": [],  # Phases need no head scores.
 }
 run = jaxattn.train("binding", overrides, out="checkpoints/sweep")
 

@@ -3,6 +3,7 @@
 import jaxattn
 
 overrides = {"model.position.base": 100, "train.steps": 1000, "checkpoint.every": 10}
+overrides["evaluate.probes"] = []  # No head scores, which take longest to compile.
 run = jaxattn.train("binding", overrides, out="checkpoints/one")
 
 for step in (100, 1000):

@@ -215,7 +215,7 @@ from jaxattn.api.exporting import write_params
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 try:
-    write_params(Path({str(tmp_path)!r}, "out"), {{n: numpy.ones(10**6) for n in "abc"}})
+    write_params(Path({str(tmp_path)!r}, "out"), "orbax", {{n: numpy.ones(10**6) for n in "abc"}})
 except jaxattn.StorageError as error:
     print(error)
 """

@@ -43,8 +43,8 @@ def test_a_run_keeps_its_data_and_needs_no_file_afterwards(table, tmp_path):
 
     trained = run.member_task().side(held_out=False)
     said = np.argmax(run.model(10)(trained.tokens).logits[:, -1], axis=-1)
-    fit = np.mean(said == trained.answer[:, 0])
-    assert len(said) == 160 and run.metrics.train_accuracy.sel(step=10) == pytest.approx(fit)
+    fit = float(np.mean(said == trained.answer[:, 0]))
+    assert len(said) == 160 and run.metrics.train_accuracy.sel(step=10).item() == pytest.approx(fit)
     assert run.replay("accuracy", [10]).train_accuracy.item() == pytest.approx(fit)
     assert pickle.loads(pickle.dumps(run.member_task())).count(held_out=True) == 40
 
@@ -113,7 +113,8 @@ def test_a_table_becomes_phases_scores_and_a_report_in_one_command(command, tabl
 def test_a_language_model_is_judged_against_a_bigram_model(tmp_path):
     book = tmp_path / "book.txt"
     book.write_bytes(b"".join(path.read_bytes() for path in sorted(ROOT.glob("jaxattn/*/*.py"))))
-    run = train(book, tmp_path / "run", {"task.length": 16, "model.width": 32, "train.steps": 400})
+    sizes = {"task.length": 16, "model.width": 32, "train.steps": 400, "evaluate.every": 50}
+    run = train(book, tmp_path / "run", sizes)
     (timeline,), last = run.phases(), run.metrics.isel(member=0, step=-1)
     assert [phase.name for phase in timeline.phases] == ["chance", "transition", "systematic"]
     bigram = last.baseline_loss.sel(baseline="bigram").item()

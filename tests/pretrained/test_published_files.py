@@ -135,7 +135,7 @@ def test_checkpoints_that_repeat_one_another_in_part_get_a_warning(folder):
 @pytest.fixture
 def cached(folder, tmp_path, monkeypatch):
     """A sharded model in a Hub cache, as a download of the whole repository leaves it."""
-    import huggingface_hub
+    import huggingface_hub.constants
 
     repository, commit = tmp_path / "cache" / "models--someone--model", "a" * 40
     snapshot = shutil.copytree(folder, repository / "snapshots" / commit)

@@ -32,7 +32,9 @@ def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
             raise
         pytest.skip(str(error))
     series = jaxattn.open_checkpoints(loaded, INDIRECT_OBJECTS)
-    found = series.replay([{"name": "induction", "examples": 4}, "patch"]).squeeze()
+    # Layer 8 acts on the answer only through later layers. All twelve would take minutes.
+    patch = {"name": "patch", "site": "layer_8.head_output"}
+    found = series.replay([{"name": "induction", "examples": 4}, patch]).squeeze()
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT_2, attn_implementation="eager")
     model.requires_grad_(False)
 
@@ -52,17 +54,14 @@ def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
         logits = model(tokens, logits_to_keep=1).logits[:, -1]
         return (logits.gather(1, new) - logits.gather(1, old)).mean().item()
 
-    effects, before = np.zeros((12, 12)), difference(clean)
-    for layer, block in enumerate(model.transformer.h):
-        kept = []
-        with block.attn.c_proj.register_forward_pre_hook(lambda _, x, k=kept: k.append(x[0])):
-            difference(changed)
-        for head in range(12):
-            own = torch.arange(768) // 64 == head
-            hook = lambda _, x, own=own, k=kept: torch.where(own, k[0], x[0])  # noqa: E731
-            with block.attn.c_proj.register_forward_pre_hook(hook):
-                effects[layer, head] = difference(clean) - before
-    np.testing.assert_allclose(found.patch_effect, effects, atol=2e-3)
+    heads, kept, effects = model.transformer.h[8].attn.c_proj, [], []
+    with heads.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
+        difference(changed)
+    for own in torch.arange(768) // 64 == torch.arange(12)[:, None]:
+        with heads.register_forward_pre_hook(lambda _, x, own=own: torch.where(own, kept[0], x[0])):
+            effects.append(difference(clean))
+    effects = np.subtract(effects, difference(clean))
+    np.testing.assert_allclose(found.patch_effect.sel(layer=8), effects, atol=2e-3)
     assert abs(effects).max() > 0.5
 
 

@@ -84,11 +84,12 @@ class FiveAnswers(Largest):
 
 SPECIAL = {
     "Answer": {"text": "1 2 3 4 5 6 7"},
+    "AblateEdges": {"edges": [["L0H0", "readout"]]},
     "Subspace": {"rank": 2},
     "Patch": {"metric": "loss", "by": "position"},
 }
-# The first two read weights alone, and the third needs a model of its own.
-WITHOUT_ACTIVATIONS = {"Labels", "WeightNorms", "PairSolution", "Labelled", "Probe"}
+# The first three read weights alone, and the fourth needs a model of its own.
+WITHOUT_ACTIVATIONS = {"HeadWeights", "Labels", "WeightNorms", "PairSolution", "Labelled", "Probe"}
 EVERY_PROBE = [
     getattr(probes, name)(**SPECIAL.get(name, {}))
     for name in sorted({*probes.__all__} - WITHOUT_ACTIVATIONS)
@@ -104,6 +105,7 @@ def test_a_probe_ignores_padding_and_sees_an_edit_of_every_position(probe):
     @jax.jit
     def measure(examples, is_edited):
         edits = Edit("layer_0.input", noise, is_edited), Edit("layer_0.output", noise, is_edited)
+        edits = edits[:1] if ".circuits." in type(probe).__module__ else edits  # They need a sum.
         found = probe(model.with_edits(*edits), task, examples)
         return {name: got.values for name, got in found.items()}
 

@@ -23,8 +23,11 @@ BLOCK = re.compile(r"(<!-- needs: .*? -->\n)?```(sh|python)\n(.*?)```", re.S)
 PRELUDE = "import jax, jaxattn\nrun = jaxattn.open_run('checkpoints/binding')\n"
 # The other presets train at their full length in `jaxattn reproduce`.
 OTHER_PRESET = re.compile(
-    r"^jaxattn run (number|pairs|addition|grokking|induction|index(?! train))\b", re.M
+    r"^jaxattn run (number|pairs|addition|most.csv|index(?! train))\b",
+    re.M,
 )
+# These compute little, so XLA's optimisations would cost more than they save.
+MOSTLY_COMPILE = ("circuits.md", "data.md", "extending.md")
 AS_FOR_A_USER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 
 
@@ -83,11 +86,12 @@ def examples(page, language):
 )
 def test_the_examples_of_a_page_run(page, demo):
     commands, shortened = OTHER_PRESET.subn(
-        r"\g<0> train.steps=20 --no-report", examples(page, "sh")
+        r"\g<0> train.steps=20 evaluate.examples=256 --no-report", examples(page, "sh")
     )
-    execute(demo, "bash", "-e", "-c", commands, compiler={} if shortened else AS_FOR_A_USER)
+    compiler = {} if page.name in MOSTLY_COMPILE else AS_FOR_A_USER
+    execute(demo, "bash", "-e", "-c", commands, compiler={} if shortened else compiler)
     if code := examples(page, "python"):
-        execute(demo, "python", "-W", "error::UserWarning", "-c", PRELUDE + code)
+        execute(demo, "python", "-W", "error::UserWarning", "-c", PRELUDE + code, compiler=compiler)
 
 
 @pytest.mark.slow

@@ -99,7 +99,8 @@ def test_bfloat16_trains_to_nearly_the_same_loss(run, tmp_path):
             "binding",
             {"model.layers": 1, "train.precision": "bfloat16", "train.batch_shards": 2},
             "accuracy scores plane_scores patch ablate subspace linear_probe patterns induction "
-            "previous_token discrepancy queries_and_keys weight_norms",
+            "previous_token discrepancy queries_and_keys weight_norms circuit logit_lens "
+            "head_weights",
         ),
         ("copy", {}, "labels"),
         ("pairs", {}, "pair_solution"),

@@ -103,7 +103,6 @@ def test_a_steered_head_is_scored_on_its_own_attention(model, batch):
         scores(clamp, level="input")
 
 
-@pytest.mark.bits
 def test_a_strength_of_0_gives_the_weights_of_a_run_without_it(doses, tmp_path):
     control = train(tmp_path, {"train.group_size": 2})
     close = lambda *two: np.testing.assert_allclose(*two, atol=2e-6)  # noqa: E731
