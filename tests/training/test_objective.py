@@ -123,7 +123,7 @@ def test_built_in_and_own_schedules_are_swept_together(tmp_path):
         ({"train.penalties": [{"name": AttentionEntropy, "start": 4, "stop": 4}]}, "after start"),
         ({"train.penalties.0.weight": 1}, "lists no item 0"),
         (OWN | {"train.penalties.0.wieght": 1}, "Did you mean 'weight'"),
-        ({"train.penalties": ["sparsity"]}, "my_file:MyClass"),
+        ({"train.penalties": ["sparsity"]}, "Choose from: entropy, positional, symbolic"),
         ({"train.schedule": "cosin"}, "Did you mean 'cosine'"),
         ({"train.schedule.every": 3}, "Unknown setting 'train.schedule.every'"),
         ({"train.schedule": "my_recipe:AttentionEntropy"}, "subclass of jaxattn.Schedule"),
