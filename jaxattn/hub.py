@@ -72,7 +72,7 @@ class ModelFiles:
         return content
 
     def shards(self, allow_pickle: bool = False) -> list[Path]:
-        index = self.first_of(*_SAFE, *_PICKLED * allow_pickle)
+        index = self.first_of(*_SAFE, *(_PICKLED if allow_pickle else ()))
         if index is None and allow_pickle:
             raise InputError(f"{self.source} has neither {_SAFE[0]} nor {_PICKLED[0]}.")
         if index is None:

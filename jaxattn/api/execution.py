@@ -23,8 +23,8 @@ from jaxattn.training.workers import in_parallel, stop_on_signals, worker_device
 def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool = False) -> Estimate:
     """Prepare the plan, train its unfinished groups, and find each member's phases."""
     path, reporter = plan.folder.path, Reporter(progress)
-    asked = [TensorBoard] * tensorboard, [WeightsAndBiases] * wandb
-    logbooks = [Logbook(kind(plan.folder)) for kinds in asked for kind in kinds]
+    asked = (TensorBoard, tensorboard), (WeightsAndBiases, wandb)
+    logbooks = [Logbook(kind(plan.folder)) for kind, is_asked in asked if is_asked]
     if plan.stored or plan.lacks_manifest:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.

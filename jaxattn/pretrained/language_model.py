@@ -130,8 +130,8 @@ def load(
 ) -> LanguageModel:
     """Load a language model from the Hugging Face Hub or from a folder, with float32 weights.
 
-    The model types `gpt2`, `llama`, `mistral`, `qwen2`, `qwen3`, `olmo2`, `gemma2`, `gpt_neox` and
-    `gptj` are supported. A model's own code is never loaded.
+    The model types `gpt2`, `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`, `olmo2`, `gemma2`,
+    `gpt_neox` and `gptj` are supported. A model's own code is never loaded.
 
     Args:
         source: A name on the Hub, such as `EleutherAI/pythia-14m`, or a folder with config.json.

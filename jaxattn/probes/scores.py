@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.model import BY_QUERY_AND_KEY, Attention, Model
+from jaxattn.model import BY_QUERY_AND_KEY, Attention, Edit, Model
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import (
     Labelled,
@@ -114,7 +114,7 @@ class _SwapProbe(Probe):
             The scores. Those with the suffix `_shuffled` have a last axis `shuffle`.
         """
         layers, examples = attention_layers(model, self), as_batch(examples)
-        self._require_visible(model)
+        self._require_visible(model.edits)
         is_encoder = not all(attention.geometry.causal for attention in layers)
         longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
 
@@ -146,8 +146,8 @@ class _SwapProbe(Probe):
             for name, values in results.items()
         }
 
-    def _require_visible(self, model: Model) -> None:
-        for edit in model.edits:
+    def _require_visible(self, edits: Sequence[Edit]) -> None:
+        for edit in edits:
             if edit.site.endswith(self._sites_past_the_formula()):
                 raise InputError(
                     f"Scores follow from queries and keys, so they cannot see an edit of "
