@@ -5,7 +5,9 @@ scripts/setup peers && .venv/bin/python scripts/benchmark.py [CASE ...] [--repea
 
 import argparse
 import json
+import os
 import sys
+import tempfile
 from contextlib import redirect_stdout
 
 
@@ -32,4 +34,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:  # Both sides compile afresh.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
+        os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+        main()

@@ -1,7 +1,8 @@
 """Phases, defined by behaviour: labelling steps, and locating each boundary to the step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ CHANCE, TRANSITION, SYSTEMATIC, MEMORISED, FIRST_HEURISTIC = range(5)
 _NAMES: Any = ("chance", "transition", "systematic", "memorised", "heuristic")
 _STEPS_PER_LOOK = 12
 _RESAMPLES = 200
+_NUMBERS_AT_ONCE = 2**23
 
 
 class Verdict(NamedTuple):
@@ -43,8 +45,9 @@ class Judge:
         """The first rule that each verdict meets, under each weighting of the examples."""
 
         def share(flags: np.ndarray, within: Any) -> np.ndarray:
-            counted = weights * within
-            return counted @ flags.T / np.maximum(counted.sum(axis=1, keepdims=True), 1)
+            counted = weights * within  # Whole numbers, which float32 sums exactly.
+            total = np.maximum(counted.sum(axis=1, keepdims=True, dtype=float), 1)
+            return np.hstack([counted @ part.T for part in _in_parts(flags)]) / total
 
         def recorded(name: str) -> np.ndarray:
             return np.array([verdict.results.get(name, np.nan) for verdict in verdicts])
@@ -72,7 +75,7 @@ class Judge:
         return np.select(list(rules.values()), list(rules), TRANSITION)
 
     def label(self, verdicts: Sequence[Verdict]) -> Int[np.ndarray, " step"]:
-        return self.labels(verdicts, np.ones((1, self.hard.shape[-1])))[0]
+        return self.labels(verdicts, np.ones((1, self.hard.shape[-1]), np.float32))[0]
 
 
 Evaluate = Callable[[list[int]], dict[int, Verdict]]
@@ -184,10 +187,24 @@ def _interval(
     end = ends[last]
     seen = {step: verdict for step, verdict in seen.items() if starts[first][1] <= step < end}
     steps, count = sorted(seen), judge.hard.shape[-1]
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    splits = _best_split(test(judge.labels([seen[step] for step in steps], draws.astype(float))))
+    verdicts = [seen[step] for step in steps]
+    resampled = [judge.labels(verdicts, weights) for weights in _in_parts(_resamples(count))]
+    splits = _best_split(test(np.concatenate(resampled)))
     earliest = np.array([steps[0], *(step + 1 for step in steps)])[splits]
     latest = np.array([*steps, end])[splits]
     low = np.quantile(earliest, 0.025, method="lower")
     high = np.quantile(latest, 0.975, method="higher")
     return int(min(low, start)), int(max(high, start))
+
+
+@lru_cache(maxsize=1)
+def _resamples(count: int) -> Int[np.ndarray, "sample example"]:
+    """How often each example is drawn. All boundaries and members share these draws."""
+    draws, shares = np.random.default_rng(0), np.full(count, 1 / count)
+    return np.array([draws.multinomial(count, shares).astype(np.uint8) for _ in range(_RESAMPLES)])
+
+
+def _in_parts(rows: np.ndarray) -> Iterator[Float[np.ndarray, "row example"]]:
+    """A few rows at a time as floats, so that memory stays small with many examples."""
+    size = max(1, _NUMBERS_AT_ONCE // rows.shape[1])
+    return (rows[start : start + size].astype(np.float32) for start in range(0, len(rows), size))

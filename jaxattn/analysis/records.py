@@ -1,6 +1,5 @@
 """What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
 
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -226,11 +225,8 @@ def _match(kept: Block, block: Block, steps: Sequence[int]) -> bool:
 
 def sources(folder: GroupFolder, steps: Sequence[int]) -> Iterator[tuple[Block, list[int], bool]]:
     """Sorted steps, split up by the block to get them from, and whether that block stores them."""
-    kept, remaining = folder.blocks(kept=True), list(steps)
-    while remaining:
-        block = folder.block_at(remaining[0])
-        inside = list(itertools.takewhile(block.last.__ge__, remaining))
-        del remaining[: len(inside)]
+    kept = folder.blocks(kept=True)
+    for block, inside in folder.blocks_at(steps):
         for holder in [block, *(k for k in kept if k.first <= inside[-1] and inside[0] <= k.last)]:
             stored = sorted(set(inside) & set(holder.stored_steps()))
             # Kept steps outlive a block that is deleted, and its successor may have other weights.

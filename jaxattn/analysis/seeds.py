@@ -1,15 +1,16 @@
 """Statistics across seeds, in which members that never make the transition still count."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.stats import binom
 
 from jaxattn.analysis.datasets import setting_coordinates
 from jaxattn.analysis.timeline import Timeline, describe_settings
@@ -63,7 +64,8 @@ def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str
     count = len(members)
     late = np.sort([np.inf if m.transition_step is None else m.transition_step for m in members])
     early = np.sort([_earliest_transition(member) for member in members])
-    coverages = 1 - 2 * binom.cdf(np.arange((count + 1) // 2), count, 0.5)
+    ways = accumulate(math.comb(count, below) for below in range((count + 1) // 2))
+    coverages = np.array([1 - 2 * one / 2**count for one in ways])
     rank = max(0, int(np.sum(coverages >= confidence)) - 1)
     median = np.median(late)
     # A member that is still training may yet move the median.

@@ -18,7 +18,7 @@ def params_at(
         if is_stored:
             yield block.params(chosen, lanes)
         else:
-            yield from (table for table, _ in recompute(group, device, block, chosen, lanes, exact))
+            yield from (table for table, _ in recompute(group, device, chosen, lanes, exact))
 
 
 def store_missing(group: Group, device: Any, steps: Sequence[int]) -> None:
@@ -26,6 +26,6 @@ def store_missing(group: Group, device: Any, steps: Sequence[int]) -> None:
     for block, chosen, is_stored in sources(group.folder, steps):
         if not is_stored:
             log, lanes = block.table("log"), list(range(len(group.members)))
-            for params, _ in recompute(group, device, block, chosen, lanes, exact=True):
+            for params, _ in recompute(group, device, chosen, lanes, exact=True):
                 rows = log.select(params.steps - block.first)
                 group.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)

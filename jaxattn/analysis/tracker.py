@@ -64,8 +64,9 @@ def track(
 
     def evaluate(steps: list[int]) -> dict[int, Verdict]:
         assert subjects
-        # The probes of training, so that its compilation and its very bits are reused.
-        probes = subjects.trained.family.recorded_probes
+        # The programs of training, so that their compilation and their very bits are reused.
+        accuracy, *others = subjects.trained.family.recorded_probes
+        probes = (accuracy, *others) if criterion else (accuracy,)
         return verdicts(subjects.measure(device, probes, steps, exact=True))
 
     hard, conflicts = conflict_sets(examples.as_batch())

@@ -16,9 +16,11 @@ from jaxattn.api.execution import execute
 from jaxattn.api.sources import SettingsSource, Source, read_source
 from jaxattn.api.training import plan
 from jaxattn.errors import InputError, Interrupted
+from jaxattn.machine import cache_folder
 from jaxattn.settings.base import Settings, validate
 from jaxattn.store.shards import MAX_SHARDS, Shard
 from jaxattn.training.budget import require_disk
+from jaxattn.training.devices import require_allotted_gpu
 
 _USUAL_MOST_JOBS = 64
 _MOST_TIMEOUTS = 100
@@ -59,6 +61,23 @@ class SlurmOptions:
     name: str
     flags: Mapping[str, str | bool]
 
+    @property
+    def wants_gpu(self) -> bool:
+        """Whether the options ask for a GPU, as `gpus=1` and `gres=gpu:a100:2` do."""
+        asked = [str(value) for name, value in self.flags.items() if name.startswith("gpus")]
+        asked += re.findall(r"\bgpu\b[^,]*", str(self.flags.get("gres", "")))
+        return any(one.rpartition(":")[2] != "0" for one in asked)
+
+    @property
+    def setup(self) -> list[str]:
+        """Commands that undo what sbatch passes on from this shell, and suits only this machine."""
+        lines = []
+        if self.wants_gpu and os.environ.get("JAX_PLATFORMS") == "cpu":
+            lines.append("unset JAX_PLATFORMS")
+        if os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(cache_folder()):
+            lines.append("unset JAX_COMPILATION_CACHE_DIR")  # It is named for this processor.
+        return lines
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -89,8 +108,11 @@ class _Job:
     shard: Shard
     tensorboard: bool
     wandb: bool = False
+    wants_gpu: bool = False
 
     def __call__(self) -> None:
+        if self.wants_gpu:
+            require_allotted_gpu(was_asked=True)
         try:
             planned = plan(self.source, self.overrides, self.out, self.shard)
             execute(planned, True, self.tensorboard, self.wandb)
@@ -160,8 +182,10 @@ def submit(
         stderr_to_stdout=True,
         array_parallelism=count,
         additional_parameters=options.flags,
+        setup=options.setup,
     )
-    jobs = [_Job(source, overrides, run, Shard(n, count), tensorboard, wandb) for n in range(count)]
+    rest = tensorboard, wandb, options.wants_gpu
+    jobs = [_Job(source, overrides, run, Shard(n, count), *rest) for n in range(count)]
     try:
         first, *_ = executor.submit_array(jobs)
     except submitit.core.utils.FailedJobError as refusal:

@@ -1,10 +1,12 @@
 """Carrying out a plan. Nothing is written until every check has passed."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.caveats import has_false_outcome, warn_of_twins
 from jaxattn.analysis.replay import Replayer
@@ -12,12 +14,15 @@ from jaxattn.analysis.tracker import track
 from jaxattn.api.preparation import Estimate, Prepared, prepare
 from jaxattn.errors import Interrupted, StorageError
 from jaxattn.store import Contents, Manifest, busy, describe_environment, writing
-from jaxattn.training.group import Group
 from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plan import Plan
+from jaxattn.training.processes import together
 from jaxattn.training.progress import Reporter
 from jaxattn.training.workers import in_parallel, stop_on_signals, worker_devices
+
+if TYPE_CHECKING:
+    from jaxattn.training.group import Group
 
 
 def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool = False) -> Estimate:
@@ -31,9 +36,10 @@ def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool =
     prepared, replayer = prepare(plan, progress), Replayer.of_plan(plan)
     with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
         try:
-            _train(plan, prepared, stop, reporter, logbooks)
-            members = [member for group in plan.own for member in group.members]
-            store_timelines(replayer, members, stop, reporter)
+            with together(path, stop):
+                _train(plan, prepared, stop, reporter, logbooks)
+                members = [member for group in plan.own for member in group.members]
+                store_timelines(replayer, members, stop, reporter)
         finally:
             for logbook in logbooks:
                 logbook.close(wait=not stop.is_set())

@@ -2,7 +2,10 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
+
+import jax
 
 from jaxattn.analysis.caveats import warn_of_corrections
 from jaxattn.analysis.replay import Replayer
@@ -16,7 +19,7 @@ from jaxattn.settings import (
     users_classes,
     with_numbers,
 )
-from jaxattn.store import Manifest, Member, Origin, RunFolder
+from jaxattn.store import Manifest, Member, Origin, RunFolder, State
 from jaxattn.training import audit
 from jaxattn.training.config import Config
 from jaxattn.training.group import Parent
@@ -29,7 +32,7 @@ from jaxattn.training.overrides import (
     warn_of_trained_examples,
 )
 from jaxattn.training.plan import Plan, make_plan
-from jaxattn.training.recomputing import parent_state
+from jaxattn.training.recomputing import state_at
 from jaxattn.training.workers import in_parallel
 
 
@@ -69,12 +72,14 @@ def plan_fork(
         for key, value in manifest.swept(member).items()
         if look_up(settings, key) != value
     }
-    requested = []
     for member, config in children:
         _require_continuable(parent, member, config, step)
+    requested, states = [], _parents_states(parent, members, step, exact)
+    for member, config in children:
         history = {key: value for key, value in manifest.swept(member).items() if key in replaced}
-        requested.append(Requested(config, Parent(member, parent.group_of(member), history, exact)))
-    _check_parents(parent, members, step, exact)
+        requested.append(
+            Requested(config, Parent(member, parent.group_of(member), history, states[member]))
+        )
     warn_of_corrections(parent.records)  # A fork inherits how its parent was trained.
     _warn_of_idle_overrides(parent, children, given, step)
 
@@ -146,16 +151,21 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
         )
 
 
-def _check_parents(parent: Replayer, members: Sequence[int], step: int, exact: bool) -> None:
-    """Done now, so that a step that cannot be had here leaves no folder behind."""
+def _parents_states(
+    parent: Replayer, members: Sequence[int], step: int, exact: bool
+) -> dict[int, State]:
+    """Fetched now, so that a step that cannot be had here leaves no folder behind."""
 
-    def check(member: int, device: Any) -> None:
-        group = parent.audited(member, device)
+    def fetch(job: tuple[int, list[int]], device: Any) -> dict[int, State]:
+        index, lanes = job
+        group = parent.audited(parent.records.manifest.groups[index].members[0], device)
         if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
             audit.check_update(group, device)
-        parent_state(Parent(member, group, {}, exact), device, step)
+        state = state_at(group, device, step, lanes, exact)
+        return {group.members[lane]: jax.tree.map(itemgetter(lane), state) for lane in lanes}
 
-    in_parallel(check, list({parent.records.manifest.place(m)[0]: m for m in members}.values()))
+    found = in_parallel(fetch, list(parent.records.by_group(members).items()))
+    return {member: state for states in found for member, state in states.items()}
 
 
 def _warn_of_idle_overrides(

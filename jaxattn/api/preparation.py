@@ -15,6 +15,7 @@ from jaxattn.settings import users_classes
 from jaxattn.store import EvaluationSet
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import audit, budget
+from jaxattn.training.devices import describe_devices, require_allotted_gpu, span_of
 from jaxattn.training.evaluation import draw_examples, redraw_examples
 from jaxattn.training.group import Group
 from jaxattn.training.plan import Plan
@@ -33,6 +34,7 @@ class Estimate:
         compilations: How many times the training step is compiled.
         disk_bytes: The final size of the run folder.
         memory_bytes: The peak memory of the process.
+        devices: What it trains on, as in `2 CPU cores`.
     """
 
     settings: dict[str, Any]
@@ -41,6 +43,7 @@ class Estimate:
     compilations: int
     disk_bytes: int
     memory_bytes: int
+    devices: str = ""
 
 
 class Prepared(NamedTuple):
@@ -52,10 +55,11 @@ class Prepared(NamedTuple):
 def prepare(plan: Plan, progress: bool) -> Prepared:
     """Do all that can refuse a plan, and compile it."""
     reporter = Reporter(progress)
+    require_allotted_gpu()
     budget.require_room_for_weights(plan.groups)
     check_own_code(plan)
     budget.require_disk(plan.groups, plan.folder.nearest_existing())
-    disk, compilations = budget.disk_bytes(plan.groups), len(_one_for_each_compilation(plan.groups))
+    disk, compilations = budget.disk_bytes(plan.groups), len(budget.by_compilation(plan.groups))
     reporter.say(
         f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
         f"disk needed {decimal(disk)}."
@@ -65,12 +69,18 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
     _check_judging(plan, examples, reporter)
     _audit(plan, examples)
     sizes = len(plan.configs), len(plan.groups), compilations
-    return Prepared(Estimate(plan.manifest.settings, *sizes, disk, memory), examples, at_once)
+    devices = describe_devices(_in_use(plan, at_once))
+    if plan.unfinished:
+        reporter.say(f"Devices: {devices}.")
+    estimate = Estimate(plan.manifest.settings, *sizes, disk, memory, devices)
+    return Prepared(estimate, examples, at_once)
 
 
-def _one_for_each_compilation(groups: list[Group]) -> list[Group]:
-    """Of the groups that share their compiled code, the last."""
-    return list({(group.family, group.size): group for group in groups}.values())
+def _in_use(plan: Plan, groups_at_once: int) -> list[Any]:
+    """On a CPU, XLA and evaluation use further cores beside those that groups take."""
+    devices = worker_devices()
+    span = max(span_of(group.config.train.batch_shards) for group in plan.groups)
+    return devices if devices[0].platform == "cpu" else devices[: groups_at_once * span]
 
 
 def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
@@ -85,9 +95,10 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
         check_heuristics(group.config.task, examples[index].as_batch())
 
     jobs: list[Callable[[Any], Any]] = []
-    for group in _one_for_each_compilation(plan.unfinished):
+    for group in budget.by_compilation(plan.unfinished):
         family, size = group.family, group.size
-        functions = family.advancer(size), group.measurer(), family.initialiser(size)
+        functions = [*group.measurer().programs, family.advancer(size)]
+        functions += [] if plan.manifest.origin else [family.initialiser(size)]
         jobs += [function.executable for function in functions]
     # A set is drawn unless it is stored, no group trains on, and no own code has to be audited.
     settled = plan.stored_sets - in_training
@@ -97,16 +108,17 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
         if group.examples_index not in settled or users_classes(group.config)
     }
     jobs += [partial(draw, index, group) for index, group in sets.items()]
+    devices = worker_devices()  # One more thread traces while the others compile.
     with reporter.bar("Compiling", len(jobs)) as advance:
-        in_parallel(lambda job, _: (job(worker_devices()[0]), advance(1)), jobs)
+        in_parallel(lambda job, _: (job(devices[0]), advance(1)), jobs, [*devices, devices[0]])
     return examples
 
 
 def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Reporter) -> None:
     """Say what the data is, and refuse now any phases that could not be judged after training."""
-    for group in plan.unfinished:
-        for rules in {config.phases for config in group.configs}:
-            criterion_of(rules, examples[group.examples_index], group.measurer().result_shapes())
+    kinds = {(one.phases, g.family): g for g in plan.unfinished for one in g.configs}
+    for (rules, _), group in kinds.items():
+        criterion_of(rules, examples[group.examples_index], group.measurer().result_shapes())
     for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
         if one.counts["overlap"]:
             warnings.warn(one.describe_data(), stacklevel=1)
@@ -129,7 +141,7 @@ def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
     # Every group, since a control with a strength of 0 hides an edit. A shard takes its own
     # groups, and of the others' only the furthest in each compilation.
     by_progress = sorted(begun, key=lambda group: len(group.folder.blocks()))
-    chosen = {*plan.own, *_one_for_each_compilation(by_progress)}
+    chosen = {*plan.own, *budget.by_compilation(by_progress)}
     with_own_code = [group for group in begun if group in chosen and users_classes(group.config)]
     in_parallel(check, begun if plan.lacks_manifest else with_own_code)
     plan.families.audited.update((group.folder.path, group.family) for group in plan.own)

@@ -19,6 +19,7 @@ from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, nest, source_files
 from jaxattn.store import EvaluationSet, RunFolder
+from jaxattn.store.pruning import Pruned, prune
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -222,6 +223,22 @@ class Run:
             members: Whose steps to keep; by default everyone's. Their whole groups are stored.
         """
         self._replayer().store(self._records.steps_by_group(steps, self._records.members(members)))
+
+    def prune(self, every: int, *, dry_run: bool = False) -> Pruned:
+        """Delete most stored steps, to free disk. They are recomputed when they are asked for.
+
+        Metrics, logs and phases stay as they are. If pruning is killed the run is still whole, and
+        the same call finishes the job.
+
+        Args:
+            every: Keep the multiples of this, and a few states to recompute the other steps from.
+            dry_run: Only say what it would do.
+
+        Returns:
+            The counts of `kept` and `dropped` steps, the `freed_bytes`, the `most_steps` of
+            training that recomputing a step takes, and the `environments` in which that is exact.
+        """
+        return prune(self._folder, every, dry_run)
 
     def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
         """Find when each member guessed, followed a shortcut, and solved the task.

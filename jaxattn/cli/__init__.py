@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 import jaxattn
-from jaxattn.cli.caching import keep_compilations
 from jaxattn.cli.reading import (
     ask,
     export,
     metrics,
     phases,
+    prune,
     replay,
     report,
     shortcuts,
@@ -24,6 +24,7 @@ from jaxattn.cli.reading import (
 )
 from jaxattn.cli.reproducing import reproduce
 from jaxattn.cli.scoring import checkpoints, score
+from jaxattn.cli.startup import start_up
 from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
 from jaxattn.errors import InputError, JaxattnError
@@ -35,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _OF_RUNS = run, presets, report, phases, shortcuts, transitions, metrics, replay, ask, fork, store
-for command in (*_OF_RUNS, export, score, checkpoints, reproduce):
+for command in (*_OF_RUNS, prune, export, score, checkpoints, reproduce):
     app.command()(interruptible(command))
 
 
@@ -57,7 +58,7 @@ def _options(
 def main() -> None:
     """Exit with 0 when done, 1 on failure and 2 on bad input."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    keep_compilations()
+    start_up()
     try:
         app(prog_name="jaxattn")
     except JaxattnError as error:

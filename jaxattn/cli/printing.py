@@ -48,7 +48,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bo
 def print_estimate(estimate: "Estimate") -> None:
     counts = estimate.members, estimate.groups, estimate.compilations
     sizes = decimal(estimate.memory_bytes), decimal(estimate.disk_bytes)
-    print_table(["members", "groups", "compilations", "memory", "disk"], [[*counts, *sizes]])
+    titles = ["members", "groups", "compilations", "memory", "disk", "devices"]
+    print_table(titles, [[*counts, *sizes, estimate.devices]])
 
 
 def print_timelines(timelines: Sequence[Timeline]) -> None:

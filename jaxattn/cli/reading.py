@@ -1,6 +1,7 @@
 """The commands that look into a run."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -8,6 +9,7 @@ import typer
 
 import jaxattn
 from jaxattn.cli import arguments as arg
+from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
@@ -39,7 +41,7 @@ def report(
 
         results, folder = load(scores, "Run `jaxattn score` again."), scores.parent
     else:
-        results, folder = jaxattn.open_run(path, trust_code=trust_code), path
+        results, folder = _open(path, trust_code), path
     with working():
         page = jaxattn.report.write_report(
             results, out or folder / "report.html", members=arg.read_members(members), progress=True
@@ -59,7 +61,7 @@ def phases(
     from jaxattn.cli import printing
 
     with working():
-        run = jaxattn.open_run(path, trust_code=trust_code)
+        run = _open(path, trust_code)
         timelines = run.phases(locate=locate, **_thresholds(assignments))
     if out:
         from jaxattn.analysis.seeds import timeline_dataset
@@ -83,7 +85,7 @@ def shortcuts(
     from jaxattn.cli import printing
 
     with working():
-        run, chosen = jaxattn.open_run(path, trust_code=trust_code), arg.read_members(members)
+        run, chosen = _open(path, trust_code), arg.read_members(members)
         found = run.shortcuts(chosen, exact=not inexact, **_thresholds(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
@@ -103,9 +105,7 @@ def transitions(
     from jaxattn.cli import printing
 
     with working():
-        table = jaxattn.open_run(path, trust_code=trust_code).transitions(
-            **_thresholds(assignments)
-        )
+        table = _open(path, trust_code).transitions(**_thresholds(assignments))
     if out:
         jaxattn.save(table, out)
     printing.print_transitions(table)
@@ -156,7 +156,7 @@ def replay(
         return
     if on or allow_pickle:
         raise InputError("--on and --allow-pickle are for a folder from `jaxattn checkpoints`.")
-    run = jaxattn.open_run(path, trust_code=trust_code)
+    run = _open(path, trust_code)
     overrides = {key: written.pop(key) for key in list(written) if "." in key}
     with working():
         results = run.replay(
@@ -181,7 +181,7 @@ def ask(
     """Print each checkpoint's answer to an input that you type."""
     from jaxattn.cli import printing
 
-    run = jaxattn.open_run(path, trust_code=trust_code)
+    run = _open(path, trust_code)
     chosen = arg.steps_in(run, steps), arg.read_members(members)
     with working():
         answers = run.replay({"name": "answer", "text": text}, *chosen, exact=not inexact)
@@ -203,6 +203,19 @@ def store(
     print(f"{len(chosen)} steps are stored in {run.path}.")
 
 
+def prune(
+    path: arg.RunPath,
+    every: Annotated[int, typer.Option(metavar="K", help="Keep every K-th step.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    as_json: arg.Json = False,
+) -> None:
+    """Delete most stored steps to free disk. Metrics stay, and steps can still be recomputed."""
+    leave_room_for_training(path)
+    pruned = jaxattn.open_run(path).prune(every, dry_run=dry_run)
+    text = "Nothing was deleted. Without --dry-run:\n" * dry_run + pruned.describe()
+    print(json.dumps(asdict(pruned)) if as_json else text)
+
+
 def export(
     path: arg.RunPath,
     step: Annotated[int, typer.Option(help="The step whose weights to write.")],
@@ -219,9 +232,14 @@ def export(
 ) -> None:
     """Write one member's weights at one step, for other tools to load."""
     with working():
-        run = jaxattn.open_run(path, trust_code=trust_code)
+        run = _open(path, trust_code)
         written = run.export(step, member, path=out, exact=not inexact, format=cast(Any, format))
     print(f"Wrote {written}.")
+
+
+def _open(path: Path, trust_code: bool) -> "Run":
+    leave_room_for_training(path)
+    return jaxattn.open_run(path, trust_code=trust_code)
 
 
 def _is_series(path: Path) -> bool:

@@ -4,17 +4,15 @@ import json
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import jaxattn
 from jaxattn.cli import arguments as arg
+from jaxattn.cli.conclusion import Conclusion
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxattn.api.run import Run
 
 
 def run(
@@ -31,6 +29,9 @@ def run(
             metavar="'KEY=VALUE ...'", help="Submit an array job, as in 'jobs=8 time=60'."
         ),
     ] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the other hosts, through jax.distributed.")
+    ] = False,
     report: arg.Report = True,
     tensorboard: arg.TensorBoard = False,
     wandb: arg.Wandb = False,
@@ -47,11 +48,12 @@ def run(
         read_source(settings),
         Shard.read(shard),
     )
-    if slurm is not None and shard is not None:
-        raise InputError("--slurm gives each job its shard. Drop --shard.")
+    if slurm is not None and (shard is not None or distributed):
+        raise InputError("--slurm gives each job its shard. Drop --shard and --distributed.")
     if slurm is not None and not dry_run:
         _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, wandb, as_json)
         return
+    conclusion = Conclusion() if not dry_run and shard is None else None
     from jaxattn.api.cluster import read_slurm_options
     from jaxattn.api.execution import execute
     from jaxattn.api.preparation import prepare
@@ -60,20 +62,36 @@ def run(
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
+        is_first = not distributed or _join_other_hosts() == 0
         planned = plan(source, overrides, out, share)
         if dry_run:
             estimate = prepare(planned, progress=True).estimate
         else:
             estimate = execute(planned, progress=True, tensorboard=tensorboard, wandb=wandb)
     summary = asdict(estimate) | {"out": str(planned.folder.path)}
-    if not dry_run and shard is None:
-        _conclude(open_planned(planned), summary, report, as_json)
+    if conclusion and is_first:
+        conclusion.show(open_planned(planned), summary, report, as_json)
     elif as_json:
         print(json.dumps(summary))
     elif dry_run:
         printing.print_estimate(estimate)
     else:
-        print(f"Shard {share} is done. When all are: {_report_command(planned.folder.path)}")
+        print(
+            f"Shard {planned.shard} is done. When all are: {_report_command(planned.folder.path)}"
+        )
+
+
+def _join_other_hosts() -> int:
+    import jax
+
+    try:
+        jax.distributed.initialize()
+    except ValueError as error:
+        raise InputError(
+            f"--distributed needs a cluster that JAX detects, such as a TPU slice, srun or mpirun "
+            f"({error}). Elsewhere call jax.distributed.initialize, and then jaxattn.train."
+        ) from None
+    return jax.process_index()
 
 
 def _slurm_options(text: str) -> dict[str, Any]:
@@ -134,6 +152,7 @@ def fork(
     as_json: arg.Json = False,
 ) -> None:
     """Restart from any step, with the optimiser state, under changed settings."""
+    conclusion = Conclusion()
     with working():
         child = jaxattn.open_run(path, trust_code=trust_code).fork(
             step,
@@ -145,29 +164,4 @@ def fork(
             wandb=wandb,
         )
     summary = {"settings": child.settings, "members": len(child.members), "out": str(child.path)}
-    _conclude(child, summary, report, as_json)
-
-
-def _conclude(run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
-    from jaxattn.cli import printing
-    from jaxattn.report import plot_overview, plot_scales, save_figure, write_report
-
-    metrics, timelines = run.metrics, run.phases()
-    figures = {"overview": plot_overview(metrics, timelines)}
-    if "accuracy_by_scale" in metrics:
-        figures["scales"] = plot_scales(metrics, timelines)
-    paths = [path for name in figures for path in save_figure(figures[name], run.path / name)]
-    with working():
-        page = str(write_report(run, run.path / "report.html", progress=True)) if report else None
-    if as_json:
-        print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
-        return
-    printing.print_timelines(timelines)
-    if (table := run.transitions()).members.max() > 1:
-        printing.print_transitions(table)
-    if "scales" in figures:
-        printing.print_scales(metrics.accuracy_by_scale, timelines)
-    for name in figures:
-        print(f"Figure: {run.path / name}.png (and .svg, .pdf)")
-    if page:
-        print(f"Report: {page}")
+    conclusion.show(child, summary, report, as_json)

@@ -1,10 +1,13 @@
 """What can be counted in a long sequence of tokens: n-gram baselines, and repeated windows."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
-from scipy import sparse
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 _CHUNK = 2**22
 _DISCOUNT = 0.75
@@ -15,8 +18,10 @@ def _chunks(tokens: np.ndarray, overlap: int) -> Iterator[np.ndarray]:
     return (tokens[at : at + _CHUNK + overlap] for at in range(0, len(tokens) - overlap, _CHUNK))
 
 
-def count_pairs(tokens: Int[np.ndarray, " token"], size: int) -> sparse.csr_array:
+def count_pairs(tokens: Int[np.ndarray, " token"], size: int) -> "sparse.csr_array":
     """How often each token of a vocabulary of this `size` is followed by each other."""
+    from scipy import sparse  # It is slow to import, and only text needs it.
+
     counts = sparse.csr_array((size, size), dtype=np.int64)
     for chunk in _chunks(tokens, 1):
         pairs, times = np.unique(chunk[:-1] * np.int64(size) + chunk[1:], return_counts=True)
@@ -25,7 +30,7 @@ def count_pairs(tokens: Int[np.ndarray, " token"], size: int) -> sparse.csr_arra
 
 
 def ngram_baselines(
-    counts: sparse.csr_array, before: Int[np.ndarray, "*axes"], after: Int[np.ndarray, "*axes"]
+    counts: "sparse.csr_array", before: Int[np.ndarray, "*axes"], after: Int[np.ndarray, "*axes"]
 ) -> dict[str, dict[str, float]]:
     """The loss and accuracy with which two models of the `counts` predict `after` from `before`.
 

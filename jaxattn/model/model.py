@@ -183,10 +183,10 @@ class Model:
         kernels = self.kernels.for_pass(batch, length)
         forward = ForwardPass(edits, length, scale, kernels, self.signature.is_padding(tokens))
         module = self.module
-        with forward.opened():
+        with forward.opened(), kernels.pinned():
             logits = module(tokens, **_keywords(module, scale, last, self.dropout_key is not None))
 
-        if kernels.precision != "float32" and not forward.attentions:
+        if kernels.precision == "bfloat16" and not forward.attentions:
             raise InputError(f"model: {name} computes in float32 only. Drop train.precision.")
         shape, outputs = getattr(logits, "shape", None), self.signature.output_size
         if shape == (batch, outputs) and last in (None, 1):

@@ -19,7 +19,7 @@ from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
 from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
-from jaxattn.training.memory import available_memory, require_memory
+from jaxattn.training.memory import available_memory, memory_of, require_memory
 
 # The defaults of settings that came after the first release, whose digests must stay as they were.
 _LATER = {"input_norms": True, "query_key_norm": "none", "causal": True}
@@ -155,7 +155,8 @@ def load(
     loaded_tokenizer, shards = _load_tokenizer(holder), files.shards(allow_pickle)
     weight_bytes = 4 * sum(map(count_weights, shards))
     advice = "Use a smaller model or a larger machine."
-    require_memory(name, weight_bytes, available_memory(), advice)
+    room = min(available_memory(), memory_of(jax.local_devices()[0]))  # They pass through the host.
+    require_memory(name, weight_bytes, room, advice)
     tensors = (tensor for shard in shards for tensor in read_tensors(shard))
     encode = text_encoder(loaded_tokenizer, _added_first(loaded_tokenizer))
     model = replace(convert(description, tensors, name), encode=encode)

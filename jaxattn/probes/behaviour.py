@@ -1,9 +1,11 @@
 """What the model answers: loss, accuracy, and agreement with each heuristic."""
 
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxattn.errors import InputError
@@ -32,9 +34,9 @@ def example_losses(
 
 
 def _at_every_answer(
-    holds: Shaped[Array, "batch answer"], examples: Example
-) -> Bool[Array, " batch"]:
-    return jnp.all(holds | ~jnp.asarray(examples.mask), axis=1)
+    holds: Shaped[Array | np.ndarray, "batch answer"], examples: Example
+) -> Bool[Array | np.ndarray, " batch"]:
+    return (holds | ~examples.mask).all(axis=1)
 
 
 def gives_tokens(
@@ -55,14 +57,14 @@ def gives_answer(
     return _at_every_answer(gives_tokens(task, logits, answer), examples)
 
 
-def conflict_sets(examples: Example) -> tuple[Bool[Array, " batch"], dict[str, Array]]:
+def conflict_sets(examples: Example) -> tuple[Any, dict[str, Any]]:
     """Find the examples that no heuristic gets right, and those that each answers wrongly."""
     conflicts = {
-        name: _at_every_answer(jnp.asarray(guess != ABSTAIN), examples)
-        & ~_at_every_answer(jnp.asarray(guess == examples.answer), examples)
+        name: _at_every_answer(guess != ABSTAIN, examples)
+        & ~_at_every_answer(guess == examples.answer, examples)
         for name, guess in examples.heuristics.items()
     }
-    return jnp.asarray(examples.are_hard()), conflicts
+    return examples.are_hard(), conflicts
 
 
 def is_added_later(result: str) -> bool:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
-from scipy.linalg import orth
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -32,6 +32,9 @@ from jaxattn.probes.sites import (
     unpadded,
 )
 from jaxattn.tasks import Task
+
+_MOST_RESTARTS = 3  # The layers from which a rerun may start. Each one is compiled apart.
+_HELD = (".input", ".head_output")
 
 
 class _CausalMap(NamedTuple):
@@ -100,11 +103,19 @@ class _Intervention(MetricProbe):
         }
         cells = self._cells(model, task, examples, sites, next(iter(values.items())))
 
-        def logits_with_edit(cell: tuple[Array, Array, Array]) -> Logits:
+        def logits_with_edit(cell: tuple[Array, Array, Array], among: slice) -> Logits:
+            """Of a cell that lies `among` these sites. All that comes before is not rerun."""
             layers, positions, heads = cell
-            edits = [
-                Edit(site, value, chosen & mask_of(site, value, positions, heads), basis)
-                for chosen, (site, value) in zip(layers, values.items(), strict=True)
+            names = list(values)[among]
+            earlier = list(originals)[: list(originals).index(names[0]) + 1]
+            edits = [Edit(site, originals[site]) for site in earlier if site.endswith(_HELD)] + [
+                Edit(
+                    site,
+                    values[site],
+                    chosen & mask_of(site, values[site], positions, heads),
+                    basis,
+                )
+                for chosen, site in zip(layers[among], names, strict=True)
             ]
             return model(examples, edits=edits, last=last).logits
 
@@ -115,18 +126,25 @@ class _Intervention(MetricProbe):
             hits = gives_answer(task, logits, targets.answer, targets)
             return (after - before).mean(where=is_counted), hits.mean(where=is_counted)
 
-        def one_cell(cell: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def one_cell(cell: tuple[Array, Array, Array], among: slice) -> tuple[Array, Array, Array]:
             # Not every example has every role.
             is_counted = has_answer(targets) & cell[1].any(axis=1)
-            effect, hits = summary(logits_with_edit(cell), is_counted)
+            effect, hits = summary(logits_with_edit(cell, among), is_counted)
             return effect, effect / summary(reference_logits, is_counted)[0], hits
 
         masks = cells.layers, cells.positions, cells.heads
         every_cell = masks[0].any(axis=0), masks[1].any(axis=0), masks[2].any(axis=0)
-        reference_logits = logits_with_edit(every_cell) if reference is None else reference
+        reference_logits = (
+            logits_with_edit(every_cell, slice(None)) if reference is None else reference
+        )
+        found, per_layer = [], len(cells.layers) // len(sites)
+        for part in np.array_split(range(len(sites)), min(len(sites), _MOST_RESTARTS)):
+            among = slice(part[0], part[-1] + 1)
+            own = tuple(mask[among.start * per_layer : among.stop * per_layer] for mask in masks)
+            found.append(jax.lax.map(partial(one_cell, among=among), own))
         effect, normalised, hits = (
-            Labelled(cells.shaped(results), list(cells.labels), cells.labels)
-            for results in jax.lax.map(one_cell, masks)
+            Labelled(cells.shaped(jnp.concatenate(parts)), list(cells.labels), cells.labels)
+            for parts in zip(*found, strict=True)
         )
         gap, clean_target_share = (
             summary(reference_logits, has_answer(targets))[0],
@@ -157,6 +175,8 @@ class _Intervention(MetricProbe):
             return None
         if len({len(vector) for vector in self.subspace}) != 1:
             raise InputError("subspace needs one vector or more, all of the same length.")
+        from scipy.linalg import orth  # It is slow to import.
+
         return orth(np.transpose(self.subspace), rcond=1e-6).astype(np.float32)
 
 

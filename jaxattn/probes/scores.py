@@ -137,7 +137,8 @@ class _SwapProbe(Probe):
                 f"A window of {narrowest} tokens holds fewer than two blocks to swap. Use smaller "
                 "blocks."
             )
-        results, scored = examples.in_batches(of_batch, size=32)
+        size = 64 if examples.tokens.shape[1] <= 16 else 32  # What fits a CPU's cache.
+        results, scored = examples.in_batches(of_batch, size)
         return {
             name: _labelled(
                 jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
@@ -255,9 +256,9 @@ class Scores(_SwapProbe):
                 model, layers, batch, activations, query, blocks.edges[-1]
             )
             moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
-            if model.steering:
-                own = [row.attention_and_spread(keys=attention.shape[-1])[0] for row in rows]
-                attention = jnp.stack(own, axis=1)
+            # This is before any steering, and spares the control every other query's attention.
+            own = [row.attention_and_spread(keys=attention.shape[-1])[0] for row in rows]
+            attention = jnp.stack(own, axis=1)
         elif model.steering:
             raise InputError(
                 "Scores with level=input cannot tell a head's own attention from its steering. "

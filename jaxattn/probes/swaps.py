@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 
+@jax.jit
 def swap_scores(
     slot_logits: Float[Array, "*axes slot slot"],
     attention: Float[Array, "*axes slot"],
-    temperature: float,
+    temperature: float | Float[Array, ""],
     swappable: Bool[np.ndarray | Array, "*#axes slot"] | None = None,
 ) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
     """The positional and symbolic score, from M[token, slot] and the query's attention D.
@@ -49,7 +50,7 @@ _second_component.defjvps(lambda change, value, _: change * value * (1 - value**
 
 def _pair_weights(
     attention: Float[Array, "*axes slot"],
-    temperature: float,
+    temperature: float | Float[Array, ""],
     swappable: Bool[np.ndarray | Array, "*#axes slot"] | None,
 ) -> Float[Array, "*axes slot slot"]:
     """The softmax's numerators. The widest gap is that between the most and least attended slot."""

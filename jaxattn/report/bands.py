@@ -4,7 +4,8 @@ from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 
 from jaxattn.analysis.timeline import Timeline
-from jaxattn.report.style import PHASE_COLOURS, colour, escape_math, figure_of, step_axis
+from jaxattn.report.colours import PHASE_COLOURS
+from jaxattn.report.style import colour, escape_math, figure_of, step_axis
 
 _BAR_POINTS = 3.5
 

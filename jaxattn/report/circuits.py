@@ -11,7 +11,8 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.bands import draw_phases
-from jaxattn.report.style import CONTROL_COLOUR, colour, figure_of, legend, prepare_axes
+from jaxattn.report.colours import CONTROL_COLOUR
+from jaxattn.report.style import colour, figure_of, legend, prepare_axes
 
 Edge = tuple[str, str]
 _PARTS = {"query": (1, 0.25), "key": (2, -0.25), "value": (0, 0.0)}  # A colour, and a bend.

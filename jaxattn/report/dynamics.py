@@ -11,15 +11,9 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.bands import draw_phases
+from jaxattn.report.colours import CONTROL_COLOUR
 from jaxattn.report.results import baselines_of, further_accuracies, lines_of
-from jaxattn.report.style import (
-    CONTROL_COLOUR,
-    colour,
-    escape_math,
-    figure_of,
-    legend,
-    prepare_axes,
-)
+from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
 from jaxattn.settings.phases import CLEARANCE
 
 _MAX_NAMED_HEADS, _MAX_NAMED_LEVELS = 8, 5

@@ -1,4 +1,4 @@
-"""What the figures have in common. Colours are Okabe and Ito's, safe for colour-blind readers."""
+"""What the figures have in common."""
 
 import io
 import os
@@ -13,18 +13,10 @@ from matplotlib.figure import Figure
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 from jaxattn.report.checks import require
+from jaxattn.report.colours import COLOURS
 from jaxattn.store.files import atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-CONTROL_COLOUR = "#8C8C8C"
-PHASE_COLOURS = {
-    "chance": "#E4E4E4",
-    "heuristic": "#FBDDB5",
-    "memorised": "#F0D3E3",
-    "transition": "#FFFBE6",
-    "systematic": "#CBE4F5",
-}
 
 
 class NotebookFigure(Figure):
@@ -108,9 +100,16 @@ def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
         raise InputError("save_figure needs a Matplotlib figure, and then the name of a file.")
     each = [path.with_name(path.name + suffix) for suffix in _FORMATS]
     paths = [path] if path.suffix[1:].lower() in figure.canvas.get_supported_filetypes() else each
-    for target in paths:
-        with atomically(target) as scratch:
-            figure.savefig(scratch, dpi=150)
+    engine = figure.get_layout_engine()
+    try:
+        for target in paths:
+            with atomically(target) as scratch:
+                figure.savefig(scratch, dpi=150)
+            figure.set_layout_engine(
+                None
+            )  # Laying out takes longest, so the other formats reuse it.
+    finally:
+        figure.set_layout_engine(engine)
     return paths
 
 

@@ -10,14 +10,8 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
 from jaxattn.report.checks import require_choice, timeline_list
-from jaxattn.report.style import (
-    CONTROL_COLOUR,
-    colour,
-    escape_math,
-    figure_of,
-    legend,
-    prepare_axes,
-)
+from jaxattn.report.colours import CONTROL_COLOUR
+from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
 
 
 def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:

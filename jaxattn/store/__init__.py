@@ -3,7 +3,7 @@
 from jaxattn.store.blocks import Arrays, Block, Contents, GroupFolder, State
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
-from jaxattn.store.locks import busy, writing
+from jaxattn.store.locks import busy, writers, writing
 from jaxattn.store.manifest import GroupRecord, Manifest, Member, Origin, describe_environment
 from jaxattn.store.shards import WHOLE, Shard
 from jaxattn.store.tables import Table
@@ -25,5 +25,6 @@ __all__ = [
     "Table",
     "busy",
     "describe_environment",
+    "writers",
     "writing",
 ]

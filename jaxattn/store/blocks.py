@@ -1,8 +1,10 @@
 """A group's blocks: consecutive steps, stacked and saved together."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from jaxattn.errors import StorageError
 from jaxattn.settings.keys import nest
 from jaxattn.store.checkpoints import read_slices, write_checkpoint
 from jaxattn.store.checksum import checksum
-from jaxattn.store.files import atomically, open_arrays, reading, remove, write_arrays
+from jaxattn.store.files import PARTIAL, atomically, open_arrays, reading, remove, write_arrays
 from jaxattn.store.tables import Table
 
 Arrays = dict[str, np.ndarray]
@@ -52,6 +54,10 @@ class Block:
     def stored_steps(self) -> list[int]:
         return self._index()["stored_steps"]
 
+    def has_state(self) -> bool:
+        """Whether training can go on from its last step. Pruning may have dropped that state."""
+        return self.stored_steps()[-1:] == [self.last]
+
     def checksums(self, steps: Sequence[int] | np.ndarray) -> np.ndarray:
         """Of each member's parameters at these steps."""
         log = self.table("log")
@@ -66,8 +72,10 @@ class Block:
     def params(self, steps: Sequence[int], lanes: Sequence[int]) -> Table:
         """The parameters of some members at some stored steps, checked against their checksums."""
         index = self._index()
+        if not set(steps) <= set(index["stored_steps"]):
+            raise self._just_pruned()
         rows = np.searchsorted(index["stored_steps"], steps).tolist()
-        params = self._read("params", index["params"], (rows, list(lanes)))
+        params = self._read(index, "params", (rows, list(lanes)))
         for place, value in np.ndenumerate(self.checksums(steps)[:, list(lanes)]):
             self._verify({name: array[place] for name, array in params.items()}, value)
         return Table(np.array(steps), params)
@@ -77,23 +85,70 @@ class Block:
         index = self._index()
         lanes = range(index["members"])
         params = {name: rows[0] for name, rows in self.params([self.last], lanes).values.items()}
-        opt_state = self._read("optimizer", index["optimizer"], ...)
+        opt_state = self._read(index, "optimizer", ...)
         if opt_state:
             self._verify(opt_state, index["optimizer_checksum"])
         return State(params, opt_state)
+
+    def bytes_freed_by(self, steps: Sequence[int]) -> int:
+        """About how much smaller `thin` would make it."""
+        index = self._index()
+        folder = self.path / _checkpoint_name(index)
+        if not steps:
+            return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        row = self.params(steps[:1], range(index["members"])).values.values()
+        return (len(index["stored_steps"]) - len(steps)) * sum(array.nbytes for array in row)
+
+    def thin(self, steps: Sequence[int]) -> None:
+        """Keep the weights of these steps only. The optimiser's state goes with the last step.
+
+        The new checkpoint is written beside the old one, and counts once the record names it.
+        """
+        with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, arrays):
+            record = {name: arrays[name] for name in arrays if name != "index"}
+        if list(steps) != index["stored_steps"]:
+            index |= {"stored_steps": list(steps), "thinned": index.get("thinned", 0) + 1}
+            remove(self.path / _checkpoint_name(index))  # Left by an earlier attempt.
+            has_opt_state = self.last in steps and index["optimizer"]
+            opt_state = self.state().opt_state if has_opt_state else {}
+            index["optimizer"] = list(opt_state)
+            if steps:
+                params = self.params(steps, range(index["members"])).values
+                with atomically(self.path / _checkpoint_name(index)) as scratch:
+                    write_checkpoint(
+                        scratch, {"params": nest(params), "optimizer": nest(opt_state)}
+                    )
+            with atomically(self.path / "record.npz") as scratch:
+                write_arrays(scratch, index, record)
+        for entry in [*self.path.glob("state*"), *self.path.glob(f"{PARTIAL}*")]:
+            if entry.name != _checkpoint_name(index):
+                remove(entry)
 
     def _index(self) -> dict:
         with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, _):
             return index
 
-    def _read(self, section: str, names: list[str], selection: object) -> Arrays:
-        with reading(self.path, _MEND):
-            read = read_slices(self.path / "state", [f"{section}.{n}" for n in names], selection)
+    def _read(self, index: dict, section: str, selection: object) -> Arrays:
+        names, folder = index[section], self.path / _checkpoint_name(index)
+        try:
+            with reading(self.path, _MEND):
+                read = read_slices(folder, [f"{section}.{name}" for name in names], selection)
+        except StorageError:
+            if self._index() != index:
+                raise self._just_pruned() from None
+            raise
         return dict(zip(names, read.values(), strict=True))
+
+    def _just_pruned(self) -> StorageError:
+        return StorageError(f"{self.path} was pruned while it was being read. Try again.")
 
     def _verify(self, arrays: Arrays, expected: int) -> None:
         if checksum(arrays) != expected:
             raise StorageError(f"{self.path} is damaged (its checksum does not match). {_MEND}")
+
+
+def _checkpoint_name(index: dict) -> str:
+    return f"state-{index['thinned']:d}" if "thinned" in index else "state"
 
 
 @dataclass(frozen=True)
@@ -114,10 +169,30 @@ class GroupFolder:
         return sorted(blocks, key=lambda block: block.first)
 
     def block_at(self, step: int) -> Block:
-        for block in self.blocks():
-            if block.first <= step <= block.last:
-                return block
-        raise self._missing(step)
+        ((block, _),) = self.blocks_at([step])
+        return block
+
+    def blocks_at(self, steps: Sequence[int]) -> Iterator[tuple[Block, list[int]]]:
+        """Sorted steps, split up by the block that covers them."""
+        blocks, done = self.blocks(), 0
+        while done < len(steps):
+            at = bisect_left(blocks, steps[done], key=attrgetter("last"))
+            if at == len(blocks) or blocks[at].first > steps[done]:
+                raise self._missing(steps[done])
+            end = bisect_right(steps, blocks[at].last, done)
+            yield blocks[at], list(steps[done:end])
+            done = end
+
+    def blocks_from_state(self, first: int, last: int) -> list[Block]:
+        """The last block before step `first` that has a state, and those from there to `last`."""
+        found: list[Block] = []
+        for block in (one for one in reversed(self.blocks()) if one.first <= last):
+            if block.last < last:
+                break
+            found, last = [block, *found], block.first - 1
+            if block.last < first and block.has_state():
+                return found
+        raise self._missing(last)
 
     def gaps(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         """The inclusive ranges of steps between `first` and `last` that no block covers."""

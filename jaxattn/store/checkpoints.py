@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxattn.helper import Helper
 from jaxattn.threads import require_own_threads
 
 _CHUNK_BYTES = 2**20  # The least that Orbax accepts without a warning.
@@ -24,6 +26,12 @@ _SAVING = threading.Lock()  # Orbax numbers saves with a counter that the whole 
 def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
     """Save nested dicts of NumPy arrays. They carry no sharding, so they open on any devices."""
     import jax
+
+    if jax.process_count() > 1:
+        # Whatever its options, Orbax would write NumPy arrays from process 0 alone.
+        with _SAVING:
+            _outside_the_cluster().call(write_checkpoint, path, tree)
+        return
     import orbax.checkpoint as ocp
 
     def save() -> None:
@@ -42,6 +50,11 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
     read_slices(path, [jax.tree_util.keystr(first_path, simple=True, separator=".")])
     for marker in path.glob("commit_success.txt"):
         marker.write_text("")  # It names the folder's absolute path, and a run stores no path.
+
+
+@cache
+def _outside_the_cluster() -> Helper:
+    return Helper()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -40,6 +40,16 @@ def writing(
         except OSError as error:
             raise StorageError(f"Cannot write to {run}: {error.strerror}.") from error
         yield
+
+
+def writers(run: Path) -> list[Shard]:
+    """The shards that are being written now. A folder that cannot be locked has none."""
+    locks = run / ".locks"
+    with suppress(OSError):
+        if locks.is_dir():  # In the gate, or a new writer might take this look for another writer.
+            with filelock.FileLock(locks / "gate.lock", timeout=_GATE_SECONDS):
+                return list(_writers(locks))
+    return []
 
 
 def busy(run: Path) -> StorageError:

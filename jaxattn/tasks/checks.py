@@ -132,9 +132,13 @@ def _example_problems(task: Task, examples: Example) -> Iterator[str]:
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
     if relation := task.relation:
-        positions = jnp.arange(tokens.shape[1])
-        scale = None if examples.scale is None else jnp.unique(examples.scale)
-        if relation(Pairs.of(positions, positions, scale)).max() >= relation.count:
+
+        @jax.jit  # One compilation is quicker than one for each operation.
+        def highest_label(positions: jax.Array, scale: jax.Array | None) -> jax.Array:
+            return relation(Pairs.of(positions, positions, scale)).max()
+
+        scale = None if examples.scale is None else np.unique(examples.scale)
+        if int(highest_label(np.arange(tokens.shape[1]), scale)) >= relation.count:
             yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
 
 

@@ -88,7 +88,8 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
 
 
 def _neighbours(group: Group) -> list[tuple[Block, Block]]:
-    return [pair for pair in pairwise(group.folder.blocks()) if pair[0].last + 1 == pair[1].first]
+    pairs = pairwise(group.folder.blocks())
+    return [(one, after) for one, after in pairs if one.last + 1 == after.first and one.has_state()]
 
 
 def _recorded_names(group: Group) -> set[str]:

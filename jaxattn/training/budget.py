@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from rich.filesize import decimal
 
 from jaxattn.errors import InputError
 from jaxattn.tasks.own_data import OwnData
-from jaxattn.training.compiling import Compiled, size_in_bytes
+from jaxattn.training.compiling import size_in_bytes
 from jaxattn.training.group import Group
+from jaxattn.training.measurer import Measurer
 from jaxattn.training.memory import available_memory, require_memory
 from jaxattn.training.workers import in_parallel
 
@@ -25,9 +26,20 @@ _RUNTIME_BYTES = 150 * 10**6  # Orbax, the plotting library and their threads, l
 
 def disk_bytes(groups: Sequence[Group], every: int | None = None, todo: bool = False) -> int:
     """The size of the whole run or of what is still `todo`, under its own `every` or another."""
-    total = sum(_group_bytes(group, every, todo) for group in groups)
+    known: dict[Hashable, int] = {}
+
+    def size_of(group: Group) -> int:  # A large sweep has thousands of groups that are alike.
+        config = group.config
+        spans = tuple(group.gaps() if todo else [(group.first_step, config.train.steps)])
+        schedules = config.train.steps, config.checkpoint, config.evaluate
+        key = group.family, group.size, len(group.members), schedules, spans
+        if key not in known:
+            known[key] = _group_bytes(group, every, spans)
+        return known[key]
+
+    total = sum(map(size_of, groups))
     sets = {
-        group.config.evaluation_key(): math.prod(group.family.example_shapes.tokens.shape)
+        group.examples_index: math.prod(group.family.example_shapes.tokens.shape)
         for group in groups
     }
     own = {group.config.task.data for group in groups if isinstance(group.config.task, OwnData)}
@@ -35,7 +47,7 @@ def disk_bytes(groups: Sequence[Group], every: int | None = None, todo: bool = F
     return total + (0 if todo else _EXAMPLE_BYTES * sum(sets.values()) + copies)
 
 
-def _group_bytes(group: Group, every: int | None, todo: bool) -> int:
+def _group_bytes(group: Group, every: int | None, spans: Sequence[tuple[int, int]]) -> int:
     config, members = group.config, len(group.members)
     state, every = group.family.state, every or config.checkpoint.every
     length, last_step = group.block_length(every), config.train.steps
@@ -43,14 +55,14 @@ def _group_bytes(group: Group, every: int | None, todo: bool) -> int:
     block += members * size_in_bytes(state.opt_state)
     evaluated = config.evaluate.steps(group.first_step, last_step)
 
-    total = 0.0
-    for first, last in group.gaps() if todo else [(group.first_step, last_step)]:
+    total, evaluation = 0.0, _evaluation_bytes(group.measurer())
+    for first, last in spans:
         ends = {last, first} if first == group.first_step else {last}
         blocks = _multiples(length, first, last) + sum(end % length > 0 for end in ends)
         stored = _multiples(every, first, last) + sum(end % every > 0 for end in ends)
         evaluations = sum(first <= step <= last for step in evaluated)
         per_member = stored * group.family.param_bytes + (last - first + 1) * _LOG_BYTES
-        total += blocks * block + members * (per_member + evaluations * _evaluation_bytes(group))
+        total += blocks * block + members * (per_member + evaluations * evaluation)
     return round(total)
 
 
@@ -58,11 +70,16 @@ def _multiples(of: int, first: int, last: int) -> int:
     return last // of - (first - 1) // of
 
 
-def _evaluation_bytes(group: Group) -> float:
-    results = group.measurer().result_shapes().values()
+def _evaluation_bytes(measurer: Measurer) -> float:
+    results = measurer.result_shapes().values()
     # Booleans compress to little more than a bit each.
     sizes = (size_in_bytes(got) / (7 if got.values.dtype == bool else 1) for got in results)
-    return sum(sizes) / group.size
+    return sum(sizes) / measurer.lanes
+
+
+def by_compilation(groups: Sequence[Group]) -> list[Group]:
+    """Of the groups that share their compiled code, the last."""
+    return list({(group.family, group.size): group for group in groups}.values())
 
 
 def require_disk(groups: Sequence[Group], near: Path) -> None:
@@ -81,7 +98,7 @@ def require_disk(groups: Sequence[Group], near: Path) -> None:
 
 def require_room_for_weights(groups: Sequence[Group]) -> None:
     """A quick refusal, before anything is compiled or allocated."""
-    needed = max(2 * c.size * size_in_bytes(c.family.state) for c in groups)
+    needed = max(2 * one.size * size_in_bytes(one.family.state) for one in by_compilation(groups))
     _require_memory(needed, available_memory())
 
 
@@ -90,7 +107,7 @@ def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, i
     if not groups:
         return psutil.Process().memory_info().rss, 1
     device = devices[0]
-    on_device = max(_device_bytes(group, device) for group in groups)
+    on_device = max(_device_bytes(group, device) for group in by_compilation(groups))
     per_group = max(map(_buffer_bytes, groups))
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         _require_memory(on_device, limit)
@@ -103,15 +120,18 @@ def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, i
 
 
 def _device_bytes(group: Group, device: Any) -> int:
-    functions = group.family.advancer(group.size), group.measurer()
-    return max(function.working_bytes(device) for function in functions)
+    """One stretch runs, and the state and rows of the one before are still being read."""
+    family, size = group.family, group.size
+    held = size_in_bytes(family.state) + family.stretch_size(size).rows * family.param_bytes
+    functions = family.advancer(size), group.measurer()
+    return size * held + max(function.working_bytes(device) for function in functions)
 
 
 def _buffer_bytes(group: Group) -> int:
     """A block that fills, its stacked copy, and the one being written."""
     family, steps = group.family, group.config.train.steps
     stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)
-    block = stored * family.param_bytes + size_in_bytes(family.state.opt_state)
+    block = stored * family.param_bytes + family.opt_state_bytes
     return 3 * len(group.members) * block
 
 
@@ -121,7 +141,7 @@ def _require_memory(needed: int, available: int) -> None:
 
 
 def plan_replay(
-    measurers: Sequence[Compiled], counts: Sequence[int], devices: Sequence[Any]
+    measurers: Sequence[Measurer], counts: Sequence[int], devices: Sequence[Any]
 ) -> Sequence[Any]:
     """The devices that can replay at once. Each measurer is applied to so many members' steps."""
     lanes = ({name: got.values for name, got in one.result_shapes().items()} for one in measurers)
@@ -131,7 +151,8 @@ def plan_replay(
     mend = "Choose fewer steps or members, or fewer or shorter examples."
     require_memory("This replay", results, available_memory(), mend)
     # Compiled side by side, since a sweep may have many shapes.
-    needs = in_parallel(lambda one, _: one.working_bytes(devices[0]), list(set(measurers)))
+    programs = dict.fromkeys(program for one in measurers for program in one.programs)
+    needs = in_parallel(lambda program, _: program.working_bytes(devices[0]), list(programs))
     if devices[0].platform != "cpu":
         return devices
     return devices[: max(1, (available_memory() - results) // max(1, *needs))]

@@ -5,12 +5,15 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxattn.training import program_cache
 from jaxattn.training.devices import BATCH_AXIS, reserved, sharding_at
 from jaxattn.training.memory import memory_of, require_memory
 from jaxattn.training.workers import in_parallel
@@ -18,7 +21,7 @@ from jaxattn.training.workers import in_parallel
 Effort = Literal["once", "small", "large"]
 
 _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
-    "once": {"xla_backend_optimization_level": 0},
+    "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
     # One thread for each small model, with groups on separate cores, is about twice as fast as
     # XLA's own threading, which costs more than it saves on matrices this small.
     "small": {
@@ -31,6 +34,7 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     "large": {},
 }
 _GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
+_TRACING = threading.Lock()
 
 
 @contextmanager
@@ -47,6 +51,17 @@ def pinned_numerics() -> Iterator[None]:
         jax.debug_nans(False),  # NaN marks a diverged member, and a log's first row.
     ):
         yield
+
+
+@contextmanager
+def _turn_to_trace() -> Iterator[None]:
+    """Threads that trace side by side all finish late. In turn, one compiles while one traces."""
+    has_turn = _TRACING.acquire(timeout=10)  # The code being traced may itself be waiting for this.
+    try:
+        yield
+    finally:
+        if has_turn:
+            _TRACING.release()
 
 
 def shapes_of(function: Callable, *arguments: Any) -> Any:
@@ -75,13 +90,19 @@ class Memo:
 class Compiled:
     """`function`, for arguments shaped like `arguments`, compiled on first use for each device.
 
-    With a `span`, it runs on that many devices at once, which each hold all of its arrays.
+    With a `span`, it runs on that many devices at once, which each hold all of its arrays. With a
+    `name`, which must decide all that it computes, it may be kept for later processes.
     """
 
     def __init__(
-        self, function: Callable, *arguments: Any, effort: Effort = "once", span: int = 1
+        self,
+        function: Callable,
+        *arguments: Any,
+        effort: Effort = "once",
+        span: int = 1,
+        name: str | None = None,
     ) -> None:
-        self._effort, self._span = effort, span
+        self._effort, self._span, self._name = effort, span, name
         if span > 1:
             mesh, whole = AbstractMesh((span,), (BATCH_AXIS,)), PartitionSpec()
             function = jax.shard_map(
@@ -97,18 +118,30 @@ class Compiled:
             mend = "Use fewer or shorter examples, or a smaller model."
             require_memory("One computation", self.working_bytes(device), memory_of(device), mend)
             self._fitting.add(executable)
+
+        def is_elsewhere(leaf: Any) -> bool:  # The call itself is faster at placing NumPy arrays.
+            return isinstance(leaf, jax.Array) and leaf.devices() != sharding.device_set
+
         with pinned_numerics():
-            placed = jax.device_put(arguments, sharding)
+            if any(map(is_elsewhere, jax.tree.leaves(arguments))):
+                arguments = jax.device_put(arguments, sharding)
             if self._span == 1:
-                return executable(*placed)
+                return executable(*arguments)
             with reserved(sharding):
-                return jax.block_until_ready(executable(*placed))
+                return jax.block_until_ready(executable(*arguments))
+
+    def placed(self, device: Any, tree: Any) -> Any:
+        """A copy on the device, of an argument that many calls take."""
+        with pinned_numerics():
+            return jax.device_put(tree, sharding_at(device, self._span))
 
     def result_shapes(self) -> Any:
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype),
-            self.traced(jax.local_devices()[0]).out_info,
-        )
+        def find() -> Any:
+            device = jax.local_devices()[0]
+            results = (self._kept(device) or self.traced(device)).out_info
+            return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), results)
+
+        return self._once("results", find)
 
     def working_bytes(self, device: Any) -> int:
         executable = self.executable(device)
@@ -130,10 +163,22 @@ class Compiled:
 
         def compiled(*_: Any) -> jax.stages.Compiled:
             with pinned_numerics(), jax.default_device(place.devices.flat[0]):
-                return self.traced(device).lower().compile(self._options(device))
+                with _turn_to_trace():
+                    lowered = self.traced(device).lower()
+                return program_cache.compile(lowered, self._options(device), self._entry(device))
 
         # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
-        return self._once(place, lambda: in_parallel(compiled, [None], [device])[0])
+        return self._once(
+            place, lambda: self._kept(device) or in_parallel(compiled, [None], [device])[0]
+        )
+
+    def _kept(self, device: Any) -> jax.stages.Compiled | None:
+        devices = tuple(sharding_at(device, self._span).mesh.devices.flat)
+        return self._once(devices, lambda: program_cache.load(self._entry(device), devices))
+
+    def _entry(self, device: Any) -> Path | None:
+        devices = list(sharding_at(device, self._span).mesh.devices.flat)
+        return program_cache.entry(self._name, devices, self.arguments, self._effort)
 
     def _options(self, device: Any) -> dict[str, Any]:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})
@@ -148,6 +193,7 @@ class Compiled:
         return known
 
 
+@cache
 def _is_known(option: str, value: Any) -> bool:
     """XLA renames its options from release to release."""
     try:

@@ -52,11 +52,11 @@ class Training(Settings):
         penalties: Terms to add to the task's loss, each from a start step to a stop.
         steering: Changes to chosen heads, each from a start step to a stop.
         curriculum: Stages that train on other settings of the task, in order.
-        group_size: How many members train under one `vmap`. By default 1 to 4 on a CPU, and up to
-            32 on an accelerator.
+        group_size: How many members train under one `vmap`. By default 1 to 4 on a CPU. On
+            accelerators, each gets a group that is as wide as its share and its memory allow.
         batch_shards: Cut each batch into this many parts, for several devices or for less memory.
-        precision: `bfloat16` rounds the operands of the transformer's matrix products, in training
-            only. All else stays `float32`.
+        precision: `tensorfloat32` (TF32, on an accelerator) or `bfloat16` rounds the operands of
+            the model's matrix products, in training only. All else stays `float32`.
     """
 
     steps: HostOnly[Steps] = 1000
@@ -75,7 +75,7 @@ class Training(Settings):
     curriculum: tuple[Stage, ...] = ()
     group_size: int | None = Field(default=None, ge=1, le=1024)
     batch_shards: int = Field(default=1, ge=1, le=1024)
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
 
     @pydantic.field_validator("schedule", mode="plain")
     @classmethod

@@ -1,18 +1,50 @@
-"""Several devices that share one batch, and the sharding of their arrays."""
+"""The devices that train: what they are, and how several share one batch."""
 
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxattn.errors import JaxattnError
+from jaxattn.machine import slurm_gpu_variables
+
 BATCH_AXIS = "batch"
 
 _IN_USE: dict[Any, threading.Lock] = defaultdict(threading.Lock)  # Devices belong to the process.
+
+
+def describe_devices(used: Sequence[Any]) -> str:
+    """As in `2 CPU cores`, or `4 of 8 NVIDIA H100`. A CPU is listed once for each core."""
+    count, kind = len(used), used[0].device_kind
+    if used[0].platform == "cpu":
+        text = f"{count} CPU core{'s' * (count > 1)}"
+    else:
+        text = f"{count} of {jax.local_device_count()} {kind}"
+    processes = jax.process_count()
+    return text + f", in process {jax.process_index()} of {processes}" * (processes > 1)
+
+
+def require_allotted_gpu(was_asked: bool = False) -> None:
+    """JAX falls back to the CPU without a word, which would waste the whole of a GPU job."""
+    variables = slurm_gpu_variables()
+    if (was_asked or variables) and jax.default_backend() == "cpu":
+        chosen = jax.config.jax_platforms
+        mend = (
+            f"JAX_PLATFORMS is {chosen}, perhaps from the shell that submitted it. Unset it."
+            if chosen
+            else 'Install JAX for it, as in pip install "jax[cuda13]", and check nvidia-smi there.'
+        )
+        way_out = f" To train on the CPU anyway, unset {' and '.join(variables)}."
+        raise JaxattnError(
+            f"This job asked Slurm for a GPU, and JAX finds none. {mend}"
+            + ("" if was_asked else way_out)
+        )
 
 
 def span_of(batch_shards: int) -> int:
@@ -21,6 +53,7 @@ def span_of(batch_shards: int) -> int:
     return max(math.gcd(batch_shards, count) for count in counts)
 
 
+@cache
 def sharding_at(device: Any, span: int) -> NamedSharding:
     """A copy on each device of a team of `span`. Neighbouring workers get different teams."""
     devices = jax.local_devices()

@@ -21,7 +21,8 @@ from jaxattn.training.family import Family
 def draw_examples(family: Family, device: Any) -> EvaluationSet:
     def draw() -> EvaluationSet:
         task, take = family.config.task, partial(evaluation_batch, family.config)
-        batch = take() if isinstance(task, FiniteTask) else jax.device_get(Compiled(take)(device))
+        compiled = Compiled(take, name=family.name_of("draw"))
+        batch = take() if isinstance(task, FiniteTask) else jax.device_get(compiled(device))
         check_examples(task, batch)
         text = [task.describe(batch[index]) for index in range(len(batch))]
         guessing = np.mean(float(len(task.outputs)) ** -np.asarray(batch.mask).sum(axis=1))

@@ -1,6 +1,6 @@
 """Members that differ only in traced numbers: their shapes, and their shared compiled code."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,11 +12,10 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
-from jaxattn.model.kernels import CpuKernels, Kernels
-from jaxattn.probes import Accuracy, Labelled, Probe
-from jaxattn.probes.behaviour import is_added_later
-from jaxattn.settings import differences, nest, users_classes, with_numbers
-from jaxattn.training import step
+from jaxattn.model.kernels import CpuKernels, Kernels, OneHotEmbedding
+from jaxattn.probes import Accuracy, Probe
+from jaxattn.settings import differences, nest, sections, users_classes, with_numbers
+from jaxattn.training import sizing, step
 from jaxattn.training.batches import evaluation_batch, signature_of, training_data
 from jaxattn.training.compiling import (
     Compiled,
@@ -28,9 +27,10 @@ from jaxattn.training.compiling import (
 )
 from jaxattn.training.config import Config
 from jaxattn.training.devices import sharding_at, span_of
+from jaxattn.training.measurer import Measurer
 
 _SMALL_MODEL_BYTES = 4 * 2**20
-_STRETCH_BYTES, _STRETCH_STEPS = 8 * 2**20, 128
+_PROBE_BATCH = 128  # The most examples that `Example.in_batches` takes at once.
 
 
 class Family:
@@ -45,7 +45,7 @@ class Family:
             shape = length, *self.signature.token_shape[1:]
             self.signature = replace(self.signature, token_shape=shape, held_out_length=held_out)
         self.state = shapes_of(lambda: step.initial_state(self.config, self.signature))
-        self.param_bytes = size_in_bytes(self.state.params)
+        self.param_bytes, self.opt_state_bytes = map(size_in_bytes, self.state)
         self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
         # Phases are found from the verdict on each example.
         self.recorded_probes = Accuracy(per_example=True), *config.evaluate.probes
@@ -69,13 +69,25 @@ class Family:
     def kernels(self, training: bool = False) -> Kernels:
         """Probes always compute in float32."""
         precision = self.config.train.precision if training else "float32"
-        if self.is_small and jax.default_backend() == "cpu":
-            return CpuKernels(precision, own_gradients=training)
-        return Kernels(precision)
+        if sizing.on_accelerator():
+            return OneHotEmbedding(precision) if training else Kernels()
+        return (
+            CpuKernels(precision, own_gradients=training) if self.is_small else Kernels(precision)
+        )
 
-    def capacity(self, size: int) -> int:
-        """The most steps that one call of `advancer` takes, and hands back."""
-        return max(1, min(_STRETCH_STEPS, _STRETCH_BYTES // (size * self.param_bytes)))
+    def stretch_size(self, size: int) -> sizing.StretchSize:
+        return self.once(("stretch", size), lambda: sizing.stretch_size(size * self.param_bytes))
+
+    def working_bytes(self) -> int:
+        """Roughly what one member takes of a device: activations, and copies of its state."""
+
+        def activations(params: dict[str, Any], tokens: Any) -> Any:
+            return Model(self.config.model, self.signature, nest(params))(tokens).activations
+
+        batch = max(self.config.batch_size // self.config.train.batch_shards, _PROBE_BATCH)
+        tokens = jax.ShapeDtypeStruct((batch, *self.signature.token_shape), np.int32)
+        seen = shapes_of(activations, self.state.params, tokens)
+        return 2 * size_in_bytes(seen) + 4 * size_in_bytes(self.state)
 
     def initialiser(self, size: int) -> Compiled:
         """From each member's numbers to its state at step 0."""
@@ -87,42 +99,46 @@ class Family:
         return self._compiled("restart", size, step.fresh_opt_state, (self.state.params,))
 
     def advancer(self, size: int) -> Compiled:
-        """From (numbers, state, start, count, data) to the later state, and each step's results."""
+        """From (numbers, state, start, count, row_of, data) to what `step.advance` gives."""
         span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
+        steps, rows = self.stretch_size(size)
 
-        def advance(config: Config, state: Any, start: Any, count: Any, data: Any) -> Any:
+        def advance(
+            config: Config, state: Any, start: Any, count: Any, row_of: Any, data: Any
+        ) -> Any:
             take_step = partial(step.update, config, self.signature, kernels, span, data=data)
-            return step.advance(take_step, config, self.capacity(size), state, start, count)
+            return step.advance(take_step, config, rows, state, start, count, row_of)
 
-        shapes = self.state, *np.zeros(2, "int32"), self.data_shapes
-        return self._compiled("advance", size, advance, shapes, span)
+        shapes = self.state, *np.zeros(2, "int32"), np.zeros(steps, "int32"), self.data_shapes
+        return self._compiled(f"advance, with {rows} rows", size, advance, shapes, span)
 
     def data_on(self, device: Any) -> Any:
         """The task's training examples, which go to each device once."""
         sharding = sharding_at(device, span_of(self.config.train.batch_shards))
         return self.once(sharding, lambda: jax.device_put(self._data(), sharding))
 
-    def measurer(self, size: int, probes: tuple[Probe, ...]) -> Compiled:
-        """From (numbers, (params, their step), examples) to the probes' results."""
+    def measurer(self, size: int, probes: tuple[Probe, ...]) -> Measurer:
+        """For a group of this size. A CPU is fastest on one member at a time."""
 
-        def measure(config: Config, weights: tuple, examples: Example) -> Any:
-            model = self.model(config, *weights)
-            results: dict[str, Labelled] = {}
-            for found in (probe(model, config.task, examples) for probe in probes):
-                # A user's probe may have had a name before a built-in result took it.
-                if repeated := {n for n in results.keys() & found.keys() if not is_added_later(n)}:
-                    raise InputError(
-                        f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always "
-                        "recorded."
-                    )
-                results |= found
+        def measure(probe: Probe, config: Config, weights: tuple, examples: Example) -> Any:
+            results = probe(self.model(config, *weights), config.task, examples)
             return jax.tree.map(partial(_blank_unless, step.is_finite(weights[0])), results)
 
-        weights = self.state.params, np.int32(0)
-        return self._compiled(probes, size, measure, (weights, self.example_shapes))
+        lanes = size if sizing.on_accelerator() else 1
+        shapes = (self.state.params, np.int32(0)), self.example_shapes
+        programs = (self._compiled(one, lanes, partial(measure, one), shapes) for one in probes)
+        return self.once((probes, lanes), lambda: Measurer(tuple(programs), lanes))
+
+    def name_of(self, job: str | Probe) -> str | None:
+        """Text that decides what a job computes, or None if that depends on the user's code."""
+        parts = [self.config, *([job] if isinstance(job, Probe) else [])]
+        kinds = [type(section) for part in parts for _, section in sections(part)]
+        if not all(kind.__module__.startswith("jaxattn.") for kind in kinds):
+            return None
+        return f"{self.config.family()} {job.to_dict() if isinstance(job, Probe) else job} {kinds}"
 
     def _compiled(
-        self, key: Hashable, size: int, function: Callable, shapes: tuple = (), span: int = 1
+        self, key: str | Probe, size: int, function: Callable, shapes: tuple = (), span: int = 1
     ) -> Compiled:
         """Vmap `function(config, *arguments)` over the traced numbers and the first argument."""
 
@@ -137,7 +153,9 @@ class Family:
             vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
             effort: Effort = "once" if key in ("initialise", "restart") else "small"
             effort = effort if self.is_small else "large"
-            return Compiled(vmapped, *wide, *shared, effort=effort, span=span)
+            return Compiled(
+                vmapped, *wide, *shared, effort=effort, span=span, name=self.name_of(key)
+            )
 
         return self.once((key, size), make)
 

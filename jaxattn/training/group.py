@@ -12,33 +12,24 @@ import numpy as np
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.store import Arrays, GroupFolder, Manifest, RunFolder, State, Table
-from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families, Family
+from jaxattn.training.measurer import Measurer
+from jaxattn.training.sizing import block_length
 from jaxattn.training.step import first_log
-
-_BLOCK_BYTES = 32 * 2**20
-_BLOCK_STEPS = 256  # Or `checkpoint.every`, if more. Bounds what a kill loses, and recomputing.
-
-
-class Stretch(NamedTuple):
-    """Some consecutive steps of a group, and its state after them, with any padding."""
-
-    params: Table
-    log: Table
-    padded_state: State
+from jaxattn.training.stretches import IsWanted, Stretch, cuts, send_to_host
 
 
 class Parent(NamedTuple):
     """The member of another run that a forked member continues.
 
-    `swept` has its swept values that the fork replaced. `exact` is as in `Run.params`.
+    `swept` has its swept values that the fork replaced, and `state` is that at the fork's step.
     """
 
     member: int
     group: "Group"
     swept: dict[str, Any]
-    exact: bool
+    state: State
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +72,8 @@ class Group:
 
     def block_length(self, every: int | None = None) -> int:
         """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
-        every = every or self.config.checkpoint.every
         step_bytes = self.size * self.family.param_bytes
-        return every * max(1, min(_BLOCK_STEPS // every, _BLOCK_BYTES // step_bytes))
+        return block_length(step_bytes, every or self.config.checkpoint.every)
 
     def gaps(self) -> list[tuple[int, int]]:
         """The first and last step of each range that is still to be trained."""
@@ -100,20 +90,42 @@ class Group:
         """`state` itself, as a stretch that holds the first step alone."""
         each = (jax.tree.map(itemgetter(lane), state.params) for lane in range(len(self.members)))
         rows = state.params, stack([first_log(self.config, params) for params in each])
-        rows = jax.tree.map(lambda array: array[:, None], rows)
-        return self._stretch(np.array([self.first_step]), rows, state)
+        steps, rows = np.array([self.first_step]), jax.tree.map(lambda x: x[:, None], rows)
+        return self._stretch(steps, steps, rows, state)
 
-    def unroll(self, device: Any, state: State, start: int, end: int) -> Iterator[Stretch]:
-        """Train from `state`, which is at step `start`, to step `end`."""
+    def unroll(
+        self,
+        device: Any,
+        state: State,
+        start: int,
+        end: int,
+        is_wanted: IsWanted | None = None,
+        block: int | None = None,
+    ) -> Iterator[Stretch]:
+        """Train from `state`, which is at step `start`, to step `end`.
+
+        Only the weights of wanted steps leave the device: by default, all. No stretch crosses a
+        multiple of `block`. The device works on the next stretch while the caller has this one.
+        """
         numbers, state = self._pad((self.numbers, state))
-        advance, capacity = self.family.advancer(self.size), self.family.capacity(self.size)
-        data = self.family.data_on(device)
-        for at in range(start, end, capacity):
-            count = min(capacity, end - at)
-            state, rows = advance(device, numbers, state, np.int32(at), np.int32(count), data)
-            yield self._stretch(np.arange(at + 1, at + count + 1), rows, state)
+        advance, data = self.family.advancer(self.size), self.family.data_on(device)
+        sent = None
+        try:
+            for steps, wanted, row_of in cuts(
+                start, end, self.family.stretch_size(self.size), is_wanted, block
+            ):
+                span = np.int32(steps[0] - 1), np.int32(len(steps))
+                state, rows, log = advance(device, numbers, state, *span, row_of, data)
+                ready, sent = sent, (steps, wanted, send_to_host(rows, len(wanted), log), state)
+                if ready:
+                    yield self._stretch(*ready)
+        except GeneratorExit:
+            jax.block_until_ready(state)  # Leave no work behind.
+            raise
+        if sent:
+            yield self._stretch(*sent)
 
-    def measurer(self, probes: tuple[Probe, ...] | None = None) -> Compiled:
+    def measurer(self, probes: tuple[Probe, ...] | None = None) -> Measurer:
         """The compiled form of these probes, or of those that training records."""
         chosen = self.family.recorded_probes if probes is None else probes
         return self.family.measurer(self.size, chosen)
@@ -121,26 +133,12 @@ class Group:
     def measure(
         self, device: Any, probes: tuple[Probe, ...], params: Table, examples: Example
     ) -> Table:
-        """Apply probes at each (step, member) of `params`, filling the lanes with such pairs."""
-        pairs = np.indices((len(params.steps), len(self.members))).reshape(2, -1)
-        compiled, batches = self.measurer(probes), []
-        for start in range(0, pairs.shape[1], self.size):
-            rows, lanes = pairs[:, start : start + self.size]
-            numbers = {key: array[lanes] for key, array in self.numbers.items()}
-            weights = {name: array[rows, lanes] for name, array in params.values.items()}
-            steps = params.steps[rows].astype(np.int32)
-            results = compiled(device, *self._pad((numbers, (weights, steps))), examples)
-            batches.append(jax.device_get(results))
-        if not batches:
-            return Table.join([])
-        values = {}
-        for name in batches[0]:
-            joined = np.concatenate([batch[name].values for batch in batches])[: pairs.shape[1]]
-            values[name] = joined.reshape(len(params.steps), -1, *joined.shape[1:])
-        return Table(params.steps, values, {name: got.axes for name, got in batches[0].items()})
+        """Apply probes at each (step, member) of `params`."""
+        return self.measurer(probes)(device, self.numbers, params, examples)
 
     def unpad(self, tree: Any) -> Any:
-        return jax.tree.map(lambda array: np.asarray(array)[: len(self.members)], tree)
+        """Wait for these arrays, and give the members' lanes of them on the host."""
+        return jax.tree.map(lambda array: array[: len(self.members)], jax.device_get(tree))
 
     def _pad(self, tree: Any) -> Any:
         def pad(array: Any) -> Any:
@@ -149,9 +147,12 @@ class Group:
 
         return jax.tree.map(pad, tree)
 
-    def _stretch(self, steps: np.ndarray, rows: Any, state: State) -> Stretch:
-        params, log = jax.tree.map(lambda x: x.swapaxes(0, 1)[: len(steps)], self.unpad(rows))
-        return Stretch(Table(steps, params), Table(steps, log), state)
+    def _stretch(self, steps: np.ndarray, wanted: np.ndarray, rows: Any, state: State) -> Stretch:
+        def table(at: np.ndarray, arrays: Arrays) -> Table:
+            return Table(at, {name: x.swapaxes(0, 1)[: len(at)] for name, x in arrays.items()})
+
+        params, log = self.unpad(rows)
+        return Stretch(table(wanted, params), table(steps, log), state)
 
 
 def stack(trees: Sequence[Any]) -> Any:

@@ -3,19 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, with_numbers
 from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
 from jaxattn.store.manifest import without_paths
 from jaxattn.training.config import Config
-from jaxattn.training.family import Families, Family
+from jaxattn.training.family import Families
 from jaxattn.training.group import Parent
-
-_GROUP_BYTES = {"cpu": 8 * 2**20, "accelerator": 512 * 2**20}
+from jaxattn.training.sizing import group_sizes, in_groups_of
 
 
 class Requested(NamedTuple):
@@ -25,26 +23,15 @@ class Requested(NamedTuple):
     parent: Parent | None = None
 
 
-def default_group_size(family: Family, members: int) -> int:
-    """Choose a group's size. It ignores the number of devices, which so cannot change any bits.
-
-    On a CPU, vmap gains little and many narrow groups keep the cores busy.
-    """
-    if jax.default_backend() == "cpu":
-        size, budget = min(members // 2, max(2, members // 16), 4), _GROUP_BYTES["cpu"]
-    else:
-        size, budget = min(-(-members // 2), 32), _GROUP_BYTES["accelerator"]
-    return max(1, min(size, budget // family.param_bytes))
-
-
 def extend(
-    stored: Manifest, requested: Sequence[Requested], families: Families
+    stored: Manifest, requested: Sequence[Requested], families: Families, shards: int = 1
 ) -> tuple[Manifest, list[Requested]]:
     """The manifest with all of `requested` in it, and those by member id. Ids are append-only."""
     continued = _match(stored, requested)
     taken = set(map(id, continued))
     everyone = [*continued, *(member for member in requested if id(member) not in taken)]
-    everyone = [_with_rule(member, stored) for member in everyone]
+    rules = {member.settings["phases"]["by"] for member in stored.members}
+    everyone = [_with_rule(member, was_pooled=rules == {None}) for member in everyone]
 
     sets: dict[str, int] = {}
     members = [
@@ -61,14 +48,14 @@ def extend(
             raise InputError(
                 f"Members {group.members} train together. Give them equal train.steps."
             )
-    groups = [*stored.groups, *_new_groups(stored, everyone, families)]
+    groups = [*stored.groups, *_new_groups(stored, everyone, families, shards)]
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
-def _with_rule(member: Requested, stored: Manifest) -> Requested:
+def _with_rule(member: Requested, was_pooled: bool) -> Requested:
     """Name the stratum that decides its phases. Unless told otherwise, a pooled run stays so."""
-    config, rules = member.config, [one.settings["phases"]["by"] for one in stored.members]
-    stays_pooled = rules and not any(rules) and "by" not in config.phases.model_fields_set
+    config = member.config
+    stays_pooled = was_pooled and "by" not in config.phases.model_fields_set
     named = with_numbers(config, {"phases.by": None if stays_pooled else config.judged_by()})
     return member._replace(config=named)
 
@@ -100,7 +87,7 @@ def _earliest_end(folder: GroupFolder) -> int:
 
 
 def _new_groups(
-    stored: Manifest, everyone: Sequence[Requested], families: Families
+    stored: Manifest, everyone: Sequence[Requested], families: Families, shards: int
 ) -> list[GroupRecord]:
     sizes = {everyone[group.members[0]].config.family(): group.size for group in stored.groups}
     alike: dict[Any, list[int]] = defaultdict(list)
@@ -111,14 +98,15 @@ def _new_groups(
         alike[config.family(), parents_size, schedules].append(number)
 
     groups = []
-    for (family, inherited, _), numbers in alike.items():
-        config = everyone[numbers[0]].config
-        default = default_group_size(families.of(config), len(numbers))
-        size = config.train.group_size or inherited or sizes.setdefault(family, default)
-        groups += [
-            GroupRecord(members=numbers[start : start + size], size=size)
-            for start in range(0, len(numbers), size)
-        ]
+    for (key, inherited, _), numbers in alike.items():
+        config, left = everyone[numbers[0]].config, iter(numbers)
+        if size := config.train.group_size or inherited or sizes.get(key):
+            counts = in_groups_of(size, len(numbers))
+        else:
+            family = families.of(config)
+            counts = group_sizes(len(numbers), family.param_bytes, family.working_bytes, shards)
+            size = sizes[key] = counts[0]
+        groups += [GroupRecord(members=list(islice(left, count)), size=size) for count in counts]
     return groups
 
 

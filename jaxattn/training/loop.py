@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxattn.examples import Example
 from jaxattn.store import Contents, Table
-from jaxattn.training.group import Group, Stretch
-from jaxattn.training.recomputing import first_state, require_continuity
+from jaxattn.training.group import Group
+from jaxattn.training.recomputing import first_state, require_continuity, state_at
+from jaxattn.training.stretches import IsWanted, Stretch
 
 
 def train_blocks(
@@ -24,22 +25,31 @@ def train_blocks(
     Once `stop` is set, it yields what it has trained so far, and ends.
     """
     config, probes, parts = group.config, group.family.recorded_probes, []
-    evaluated = config.evaluate.steps(group.first_step, config.train.steps)
-    for stretch, ends_block in _stretches(group, device, stop):
+    evaluated = np.array(config.evaluate.steps(group.first_step, config.train.steps))
+
+    def is_wanted(steps: np.ndarray) -> np.ndarray:
+        return (steps % config.checkpoint.every == 0) | np.isin(steps, evaluated)
+
+    for stretch, ends_block in _stretches(group, device, is_wanted, stop):
         steps, params = stretch.log.steps, stretch.params
-        due = params.select(np.isin(steps, evaluated))
-        is_stored = steps % config.checkpoint.every == 0
-        is_stored[-1] |= ends_block
+        due = params.select(np.isin(params.steps, evaluated))
+        is_stored = params.steps % config.checkpoint.every == 0
         stored = params if is_stored.all() else params.select(is_stored)  # This spares a copy.
         parts.append((stored, stretch.log, group.measure(device, probes, due, examples)))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if ends_block:
-            params, log, evaluations = map(Table.join, zip(*parts, strict=True))
+            weights, logs, evaluations = map(list, zip(*parts, strict=True))
             parts.clear()
-            yield Contents(params, log, evaluations, group.unpad(stretch.padded_state.opt_state))
+            if steps[-1] % config.checkpoint.every:  # A block always stores its last step.
+                last = group.unpad(stretch.padded_state.params)
+                weights.append(Table(steps[-1:], {name: last[name][None] for name in last}))
+            tables = Table.join(weights), Table.join(logs), Table.join(evaluations)
+            yield Contents(*tables, group.unpad(stretch.padded_state.opt_state))
 
 
-def _stretches(group: Group, device: Any, stop: threading.Event) -> Iterator[tuple[Stretch, bool]]:
+def _stretches(
+    group: Group, device: Any, is_wanted: IsWanted, stop: threading.Event
+) -> Iterator[tuple[Stretch, bool]]:
     """The stretches that fill the group's gaps, each with whether it ends a block."""
     length = group.block_length()
     for first, last in group.gaps():
@@ -51,13 +61,11 @@ def _stretches(group: Group, device: Any, stop: threading.Event) -> Iterator[tup
                 require_continuity(group, device, state, last)
             yield group.first_stretch(state), True
         else:
-            at, state = first - 1, group.folder.block_at(first - 1).state()
-        while at < last:
-            end = min(last, (at // length + 1) * length)
-            for stretch in group.unroll(device, state, at, end):
-                at, state = int(stretch.log.steps[-1]), stretch.padded_state
-                if at == last:
-                    require_continuity(group, device, state, last)
-                yield stretch, (is_stopping := stop.is_set()) or at == end
-                if is_stopping:
-                    return
+            at, state = first - 1, state_at(group, device, first - 1)
+        for stretch in group.unroll(device, state, at, last, is_wanted, length):
+            at, is_stopping = int(stretch.log.steps[-1]), stop.is_set()
+            if at == last:
+                require_continuity(group, device, stretch.padded_state, last)
+            yield stretch, is_stopping or at == last or at % length == 0
+            if is_stopping:
+                return

@@ -3,6 +3,7 @@
 Making one reads the folder, and writes nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from jaxattn.training.family import Families
 from jaxattn.training.group import Group
 from jaxattn.training.grouping import Requested, extend, without_untrained
 from jaxattn.training.preflight import check_settings
+from jaxattn.training.processes import own_share
 from jaxattn.training.timetable import require_possible
 
 
@@ -63,6 +65,7 @@ def make_plan(
 
     `heading` has the settings, swept keys and origin that the manifest is to state.
     """
+    shard = own_share(shard)
     stored, begun = folder.existing_manifest(), folder.groups_with_blocks()
     if stored and stored.origin != heading.origin:
         raise InputError(
@@ -71,12 +74,12 @@ def make_plan(
         )
     before = stored or Manifest(origin=heading.origin)
     try:
-        manifest, members = extend(before, requested, families)
+        manifest, members = extend(before, requested, families, shard.of)
     except InputError as refusal:
         # The manifest may list members or steps that were never trained. Match without those.
         before = without_untrained(before, list(map(folder.group, range(len(before.groups)))))
         try:
-            manifest, members = extend(before, requested, families)
+            manifest, members = extend(before, requested, families, shard.of)
         except InputError:
             raise refusal from None
     check_settings([member.config for member in requested], is_fork=bool(heading.origin))
@@ -93,8 +96,11 @@ def make_plan(
         parents = [parent for member in record.members if (parent := members[member].parent)]
         group = Group.of(folder, manifest, index, configs.__getitem__, families)
         groups.append(replace(group, parents=parents))
-    for family in dict.fromkeys(group.family for group in groups):
-        require_possible(family, [c for one in groups if one.family is family for c in one.configs])
+    by_family = defaultdict(list)
+    for group in groups:
+        by_family[group.family] += group.configs
+    for family, alike in by_family.items():
+        require_possible(family, alike)
     own = [group for index, group in enumerate(groups) if shard.owns(index)]
     in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
     stored_sets = {index for index in in_use if folder.examples_path(index).exists()}

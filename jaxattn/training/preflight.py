@@ -7,6 +7,7 @@ from jaxattn.probes import Probe
 from jaxattn.settings import Settings, check_rounding, sections
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.config import Config
+from jaxattn.training.sizing import on_accelerator
 
 
 def check_settings(configs: Sequence[Config], is_fork: bool) -> None:
@@ -16,6 +17,8 @@ def check_settings(configs: Sequence[Config], is_fork: bool) -> None:
     for train in (config.train for config in configs):
         for name in (one.log_name for one in train.penalties if one.start >= train.steps):
             warnings.warn(f"{name} starts after the last update, so never acts.", stacklevel=2)
+    if not on_accelerator() and any(one.train.precision == "tensorfloat32" for one in configs):
+        warnings.warn("train.precision=tensorfloat32 has no effect on a CPU.", stacklevel=2)
     if not is_fork:
         warn_of_idle_settings(configs)
     for probes, size in dict.fromkeys(

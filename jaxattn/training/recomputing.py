@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -10,46 +11,60 @@ import numpy as np
 
 from jaxattn.errors import MismatchError
 from jaxattn.store import Block, State, Table
-from jaxattn.training.group import Group, Parent, stack
+from jaxattn.training.group import Group, stack
 
 
 def recompute(
-    group: Group, device: Any, block: Block, steps: Sequence[int], lanes: Sequence[int], exact: bool
+    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], exact: bool
 ) -> Iterator[tuple[Table, State]]:
-    """The parameters at some steps of a block, a stretch at a time, and the state after it."""
-    state = group.folder.block_at(block.first - 1).state()
-    for stretch in group.unroll(device, state, block.first - 1, steps[-1]):
-        wanted = np.isin(stretch.log.steps, steps)
-        log = stretch.log.select(wanted, lanes)
-        differs = log.values["checksum"] != block.checksums(log.steps)[:, lanes]
-        exact = exact and not (differs.any() and _accepts_close_copy(group, device, state, block))
+    """The parameters at some sorted steps, a stretch at a time, and the state after it.
+
+    Training starts again from the last state that is stored before them.
+    """
+    start, *blocks = group.folder.blocks_from_state(steps[0], steps[-1])
+    state, recorded = start.state(), Table.join([block.table("log") for block in blocks])
+    for stretch in group.unroll(device, state, start.last, steps[-1], partial(_among, steps)):
+        if not len(wanted := stretch.params.steps):
+            continue
+        found, expected = (
+            log.values["checksum"][wanted - log.steps[0]][:, lanes]
+            for log in (stretch.log, recorded)
+        )
+        differs = found != expected
+        if exact and differs.any() and _accepts_close_copy(group, device, state, blocks[0]):
+            exact = False
         if exact and differs.any():
             row, lane = np.argwhere(differs)[0]
+            nearest = blocks[-1] if blocks[-1].has_state() else start
             raise MismatchError(
-                f"Step {log.steps[row]} of member {group.members[lanes[lane]]} has to be "
+                f"Step {wanted[row]} of member {group.members[lanes[lane]]} has to be "
                 "recomputed, and here that gives other bits than training did: the device, a "
                 "library version or your own code differs. Accept a close copy with "
-                f"exact=False (--inexact), or use a step that is stored whole: {block.last}."
+                f"exact=False (--inexact), or use a step that is stored whole: {nearest.last}."
             )
-        if wanted.any():
-            yield stretch.params.select(wanted, lanes), stretch.padded_state
+        yield stretch.params.select(members=lanes), stretch.padded_state
 
 
-def parent_state(parent: Parent, device: Any, step: int) -> State:
-    """The parameters and optimiser state of one member at `step`."""
-    block, lane = parent.group.folder.block_at(step), parent.group.members.index(parent.member)
-    if step == block.last:
-        state = block.state()
-    else:
-        ((_, state),) = recompute(parent.group, device, block, [step], [lane], parent.exact)
-    return jax.tree.map(itemgetter(lane), parent.group.unpad(state))
+def _among(chosen: Sequence[int], steps: np.ndarray) -> np.ndarray:
+    return np.isin(steps, chosen)
+
+
+def state_at(
+    group: Group, device: Any, step: int, lanes: Sequence[int] | None = None, exact: bool = True
+) -> State:
+    """The parameters and optimiser state at `step`. If it is recomputed, `lanes` are checked."""
+    block = group.folder.block_at(step)
+    if step == block.last and block.has_state():
+        return block.state()
+    ((_, state),) = recompute(group, device, [step], lanes or range(len(group.members)), exact)
+    return group.unpad(state)
 
 
 def first_state(group: Group, device: Any) -> State:
     """A new group's state. A fork has its parents' weights, and any optimiser state that fits."""
     if not group.parents:
         return group.initial_state(device)
-    states = [parent_state(parent, device, group.first_step) for parent in group.parents]
+    states = [parent.state for parent in group.parents]
     fits = [group.family.takes_opt_state_of(parent.group.family) for parent in group.parents]
     if not all(fits):
         # Some optimisers copy the weights into their state, so it is made from the parents'.

@@ -113,33 +113,44 @@ def _update(
 def advance(
     take_step: Callable[[State, Array], tuple[State, dict[str, Array]]],
     config: Config,
-    capacity: int,
+    rows: int,
     state: State,
     start: Int[Array, ""],
     count: Int[Array, ""],
-) -> tuple[State, tuple[dict[str, Array], dict[str, Array]]]:
-    """Take `count` steps after `start`, keeping each one's parameters and log in `capacity` rows.
+    row_of: Int[Array, " step"],
+) -> tuple[State, dict[str, Array], dict[str, Array]]:
+    """Take `count` steps after `start`. Give the state, `rows` of weights, and each step's log.
 
-    `count` is traced, so one loop body runs every step however training is cut into stretches.
-    That is why resumed and recomputed steps have the same bits.
+    The weights of the i-th step go to row `row_of[i]`, where a later step may replace them. That
+    and `count` are traced, so one loop body runs every step, however training is cut into stretches
+    and whichever steps are kept. That is why resumed and recomputed steps have the same bits.
     """
 
-    def with_row(rows: Any, index: Int[Array, ""], row: Any) -> Any:
-        return jax.tree.map(lambda *x: jax.lax.dynamic_update_index_in_dim(*x, index, 0), rows, row)
+    def with_row(table: Any, index: Int[Array, ""], row: Any) -> Any:
+        return jax.tree.map(
+            lambda *x: jax.lax.dynamic_update_index_in_dim(*x, index, 0), table, row
+        )
+
+    def blank(row: Any, length: int) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), row)
+
+    def record(index: Int[Array, ""], params: Any, weights: Any, checksums: Array) -> tuple:
+        return with_row(weights, row_of[index], params), checksums.at[index].set(checksum(params))
 
     def body(index: Int[Array, ""], carry: tuple) -> tuple:
-        before, params, logs = carry
+        before, logs, *recorded = carry
         after, log = take_step(before, start + index + 1)
-        # Each turn records the weights that it was given, in the row before its own. Recording the
-        # new ones would let XLA compute the update twice, and round the copies differently. The
-        # first turn writes to the last row, which is later overwritten or left unused.
-        return after, with_row(params, index - 1, before.params), with_row(logs, index, log)
+        # Each turn records the weights that it was given. Recording the new ones would let XLA
+        # compute the update twice, and round the copies differently. What the first turn records
+        # is later replaced, or left unused.
+        recorded = record(jnp.maximum(index - 1, 0), before.params, *recorded)
+        return after, with_row(logs, index, log), *recorded
 
-    blank = state.params, blank_log(config)
-    rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), blank)
-    state, params, logs = jax.lax.fori_loop(0, count, body, (state, *rows))
-    params = with_row(params, count - 1, state.params)
-    return state, (params, logs | {"checksum": jax.vmap(checksum)(params)})
+    steps = len(row_of)
+    tables = blank(blank_log(config), steps), blank(state.params, rows), jnp.zeros(steps, "uint32")
+    state, logs, *recorded = jax.lax.fori_loop(0, count, body, (state, *tables))
+    weights, checksums = record(count - 1, state.params, *recorded)
+    return state, weights, logs | {"checksum": checksums}
 
 
 def blank_log(config: Config) -> dict[str, Any]:

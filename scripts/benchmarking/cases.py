@@ -14,8 +14,11 @@ import torch
 
 import jaxattn
 from benchmarking import jobs, peer_probes
+from benchmarking.peer_batch_last import BatchLastPeer
+from benchmarking.peer_model import Peer
 from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
-from benchmarking.timing import medians
+from benchmarking.timing import medians, timings
+from benchmarking.waits import waits
 from jaxattn.api import execution
 from jaxattn.api.training import plan
 from jaxattn.probes import Edges, Scores
@@ -35,35 +38,40 @@ def planned(preset: str, overrides: Mapping[str, Any]) -> Iterator[Plan]:
 
 
 def stepping(sweep: Plan, steps: int) -> Callable[[], Any]:
-    """Our training, which also draws its batches, and hands back and checksums every step."""
+    """Ours also draws its batches, checksums every step, and hands back those that are stored."""
     states = [group.initial_state(worker_devices()[0]) for group in sweep.groups]
 
     def train(job: tuple, device: Any) -> None:
         group, state = job
-        list(group.unroll(device, state, 0, steps))
+        every = group.config.checkpoint.every
+        list(group.unroll(device, state, 0, steps, lambda at: at % every == 0))
 
     return partial(in_parallel, train, list(zip(sweep.groups, states, strict=True)))
 
 
 def training(preset: str, repeats: int, steps: int) -> Ratios:
+    """The tuned peers are compiled, with a process for each core. A sweep counts compiling too."""
     with planned(preset, {}) as sweep, ExitStack() as processes:
         job = jobs.job_of(sweep.groups, steps)
 
-        def per_core(way: Callable, compiled: bool) -> Callable:
-            return processes.enter_context(on_each_core(way, job, compiled, CORES))
+        def per_core(way: Callable, peer: type[Peer]) -> Callable:
+            return processes.enter_context(on_each_core(way, job._replace(peer=peer), True, CORES))
 
         tuned = {
-            "torch.compile": in_turn(job, compiled=True),
-            "torch.func.vmap": as_ensemble(job, compiled=False),
-            "a process per core": per_core(in_turn, False),
-            "a process per core, compiled": per_core(in_turn, True),
-            "a process per core, vmapped and compiled": per_core(as_ensemble, True),
+            "vmapped": per_core(as_ensemble, Peer),
+            "batch last": per_core(in_turn, BatchLastPeer),
+            "batch last, vmapped": per_core(as_ensemble, BatchLastPeer),
         }
         ways = {"jaxattn": stepping(sweep, steps), "eager": in_turn(job, compiled=False)} | tuned
-        taken = medians(f"{preset}: ms per member-step", ways, repeats, steps * len(job.members))
+        taken = timings(f"{preset}: ms per member-step", ways, repeats, steps * len(job.members))
+    each = {name: one.each for name, one in taken.items()}
+    length = sum(config.train.steps for config in sweep.configs)
+    whole = {name: one.compiling + length * one.each for name, one in taken.items()}
     return {
-        f"{preset}_vs_eager": taken["eager"] / taken["jaxattn"],
-        f"{preset}_vs_tuned": min(taken[name] for name in tuned) / taken["jaxattn"],
+        f"{preset}_vs_eager": each["eager"] / each["jaxattn"],
+        f"{preset}_vs_tuned": min(each[name] for name in tuned) / each["jaxattn"],
+        f"{preset}_sweep_vs_eager": whole["eager"] / whole["jaxattn"],
+        f"{preset}_sweep_vs_tuned": min(whole[name] for name in tuned) / whole["jaxattn"],
     }
 
 
@@ -168,14 +176,14 @@ def edges_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
 
 
 _binding, _index = partial(training, "binding", steps=128), partial(training, "index", steps=512)
+_RATIOS = ("vs_eager", "vs_tuned", "sweep_vs_eager", "sweep_vs_tuned")
 CASES: dict[str, Callable[[int], Ratios]] = {
-    "binding_vs_eager": _binding,
-    "binding_vs_tuned": _binding,
-    "index_vs_eager": _index,
-    "index_vs_tuned": _index,
+    **{f"binding_{ratio}": _binding for ratio in _RATIOS},
+    **{f"index_{ratio}": _index for ratio in _RATIOS},
     "matmul_share": matmul_share,
     "checkpoint_overhead": checkpoint_overhead,
     "score_vs_literal": score_vs_literal,
     "patch_vs_loop": patch_vs_loop,
     "edges_vs_loop": edges_vs_loop,
+    **dict.fromkeys(("demo_first_wait", "demo_cached_wait", "fork_wait"), waits),
 }

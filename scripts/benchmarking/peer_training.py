@@ -18,9 +18,10 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     members: Sequence[tuple[dict[str, Any], Any]]  # Weights and angles.
     batches: Sequence[tuple[Any, Any, float]]  # Tokens, answers and the learning rate.
+    peer: type[Peer] = Peer
 
     def models(self) -> list[Peer]:
-        return [Peer(self.settings["model"], *member) for member in self.members]
+        return [self.peer(self.settings["model"], *member) for member in self.members]
 
 
 def _loop(job: Job, params: list[Tensor], set_gradients: Callable) -> Callable[[], None]:
@@ -94,6 +95,8 @@ def _serve(pipe: Any, way: Callable, job: Job, compiled: bool) -> None:
     torch.set_num_threads(1)
     run = way(job, compiled)
     with suppress(EOFError, BrokenPipeError):  # The benchmark is over.
+        torch.compile(torch.sin)(torch.ones(3))  # What its compiler does once is not counted.
+        pipe.send("ready")
         while pipe.recv():
             run()
             pipe.send("done")
@@ -118,6 +121,8 @@ def on_each_core(way: Callable, job: Job, compiled: bool, cores: int) -> Iterato
             pipe.recv()
 
     try:
+        for pipe in pipes:
+            pipe.recv()
         yield run
     finally:
         for pipe, process in zip(pipes, processes, strict=True):

@@ -1,6 +1,7 @@
 """The benchmark's peers compute what we do."""
 
 import sys
+from itertools import product
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ sys.path.insert(0, str(ROOT / "scripts"))
 
 @pytest.mark.parametrize("preset", ["binding", "index"])
 def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
-    from benchmarking import jobs, peer_model, peer_training
+    from benchmarking import jobs, peer_batch_last, peer_model, peer_training
 
     group = plan(preset, {"train.warmup_steps": 2}, tmp_path).groups[1]
     job, device, family = jobs.job_of([group], steps=3), jax.devices()[0], group.family
@@ -43,8 +44,9 @@ def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
     start = group.initial_state(device)
     (stretch,) = group.unroll(device, start, 0, 3)
     trained = {name: array[-1, 1] for name, array in stretch.params.values.items()}
-    for way in (peer_training.in_turn, peer_training.as_ensemble):
-        theirs = way(job, compiled=False)()[1]
+    ways = peer_training.in_turn, peer_training.as_ensemble
+    for way, kind in product(ways, (peer_model.Peer, peer_batch_last.BatchLastPeer)):
+        theirs = way(job._replace(peer=kind), compiled=False)()[1]
         for name, weights in peer_model.converted(trained).items():
             np.testing.assert_allclose(theirs[name], weights, atol=config.train.learning_rate / 50)
 

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from jaxattn.model.kernels.batch_last import BatchLast
 from jaxattn.model.kernels.by_token import ByToken
+from jaxattn.model.kernels.one_hot import OneHotEmbedding
 from jaxattn.model.kernels.plain import Kernels
+
+__all__ = ["CpuKernels", "Kernels", "OneHotEmbedding"]
 
 _LEAST_BATCH, _MOST_POSITIONS = 16, 64  # Outside these, `BatchLast` does not pay.
 
@@ -19,7 +22,7 @@ class CpuKernels(Kernels):
         return CpuKernels(self.precision, own_gradients=True)
 
     def for_pass(self, batch: int, length: int) -> Kernels:
-        if batch >= _LEAST_BATCH and length <= _MOST_POSITIONS and self.precision == "float32":
+        if batch >= _LEAST_BATCH and length <= _MOST_POSITIONS and self.precision != "bfloat16":
             return _ByTokenAndBatchLast(own_gradients=self.own_gradients)
         return ByToken(self.precision)
 

@@ -27,11 +27,7 @@ class BatchLast(Kernels):
     own_gradients: bool = False
 
     def einsum(self, spec: str, left: Array, right: Array) -> Array:
-        axes = spec.replace("->", ",").split(",")
-        laid = tuple(map(_laid_out, axes))
-        left, right = _moved(left, axes[0], laid[0]), _moved(right, axes[1], laid[1])
-        contract = _contract if self.own_gradients else _contract.fun
-        return _moved(contract(laid, left, right), laid[2], axes[2])
+        return _einsum(spec, self.own_gradients, left, right)
 
     def embed(
         self, table: Float[Array, "token width"], parts: Int[Array, "batch length part"]
@@ -49,11 +45,26 @@ class BatchLast(Kernels):
         return self.einsum("bkw,w->bkw", unit, gain)
 
     def softmax(self, logits: Float[Array, "*axes key"]) -> Float[Array, "*axes key"]:
-        softmax = _softmax if self.own_gradients else _softmax.fun
-        return _moved(softmax(_moved(logits, "bhqk", "hqkb")), "hqkb", "bhqk")
+        return _softmax_over_keys(self.own_gradients, logits)
 
     def materialise(self, hidden: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
         return _as_shaped(in_memory(hidden.T)).T  # The second holds for the gradient.
+
+
+# These unroll to many operations. Under `jit`, layers of one shape share the tracing of them.
+@partial(jax.jit, static_argnums=(0, 1))
+def _einsum(spec: str, own_gradients: bool, left: Array, right: Array) -> Array:
+    axes = spec.replace("->", ",").split(",")
+    laid = tuple(map(_laid_out, axes))
+    left, right = _moved(left, axes[0], laid[0]), _moved(right, axes[1], laid[1])
+    contract = _contract if own_gradients else _contract.fun
+    return _moved(contract(laid, left, right), laid[2], axes[2])
+
+
+@partial(jax.jit, static_argnums=0)
+def _softmax_over_keys(own_gradients: bool, logits: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
+    softmax = _softmax if own_gradients else _softmax.fun
+    return _moved(softmax(_moved(logits, "bhqk", "hqkb")), "hqkb", "bhqk")
 
 
 def in_memory(array: Array) -> Array:

@@ -1,5 +1,6 @@
 """The few operations in which a transformer spends its time, as their plain formulas."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +14,11 @@ class Kernels:
 
     precision: str = "float32"
 
+    def pinned(self) -> AbstractContextManager:
+        """Hold the precision of float32 products, which is by default lower on a GPU or a TPU."""
+        is_lower = self.precision == "tensorfloat32"
+        return jax.default_matmul_precision(self.precision if is_lower else "float32")
+
     def for_pass(self, batch: int, length: int) -> "Kernels":
         """Return the kernels that are fastest for one pass at this batch size and length."""
         return self
@@ -23,7 +29,7 @@ class Kernels:
 
     def einsum(self, spec: str, left: Array, right: Array) -> Array:
         """In `spec`, `b` is the batch, and `q` and `k` are positions."""
-        if self.precision == "float32":
+        if self.precision != "bfloat16":
             return jnp.einsum(spec, left, right)
         left, right = left.astype(self.precision), right.astype(self.precision)
         return jnp.einsum(spec, left, right, preferred_element_type=jnp.float32)

@@ -14,9 +14,9 @@ from plotly.offline import get_plotlyjs
 from jaxattn.api.run import Run
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
+from jaxattn.report.colours import COLOURS, PHASE_COLOURS
 from jaxattn.report.page.contents import Page
 from jaxattn.report.page.of_scores import page_of_scores
-from jaxattn.report.style import COLOURS, PHASE_COLOURS
 from jaxattn.store.files import atomically
 
 if TYPE_CHECKING:

@@ -139,7 +139,9 @@ def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The options of the run's own scores, so that a head's planes are scored as the head is."""
     recorded = (probe for probe in settings["evaluate"]["probes"] if probe["name"] == "scores")
     options: dict[str, Any] = next(recorded, {})
-    return {key: options[key] for key in options if key not in ("name", "examples", "level")}
+    return {
+        key: options[key] for key in options if key not in ("name", "examples", "level", "shuffles")
+    }
 
 
 def _telling_example(examples: EvaluationSet) -> int:

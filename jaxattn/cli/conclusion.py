@@ -1,0 +1,65 @@
+"""What a command draws, writes and prints once it has trained."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxattn.cli.working import working
+from jaxattn.helper import Helper
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxattn.analysis.timeline import Timeline
+    from jaxattn.api.run import Run
+
+_BACKENDS = [f"matplotlib.backends.backend_{name}" for name in ("agg", "svg", "pdf")]
+
+
+class Conclusion:
+    """Make one before training. Matplotlib takes seconds to load and to draw, so a helper does."""
+
+    def __init__(self) -> None:
+        is_loaded = "matplotlib" in sys.modules
+        self._helper = None if is_loaded else Helper("jaxattn.report.overview", *_BACKENDS)
+
+    def show(self, run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
+        from jaxattn.cli import printing
+        from jaxattn.training.workers import in_parallel
+
+        metrics, timelines = run.metrics, run.phases()
+
+        def draw() -> list[Path]:
+            arguments = metrics, list(timelines), run.path
+            return self._helper.call(_draw, *arguments) if self._helper else _draw(*arguments)
+
+        def write() -> str | None:
+            from jaxattn.report import write_report
+
+            path = run.path / "report.html"
+            return str(write_report(run, path, progress=True)) if report else None
+
+        with working():
+            paths, page = in_parallel(lambda job, _: job(), [draw, write])
+        if as_json:
+            print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
+            return
+        printing.print_timelines(timelines)
+        if (table := run.transitions()).members.max() > 1:
+            printing.print_transitions(table)
+        if "accuracy_by_scale" in metrics:
+            printing.print_scales(metrics.accuracy_by_scale, timelines)
+        for path in (path for path in paths if path.suffix == ".png"):
+            print(f"Figure: {path} (and .svg, .pdf)")
+        if page:
+            print(f"Report: {page}")
+
+
+def _draw(metrics: "xr.Dataset", timelines: list["Timeline"], folder: Path) -> list[Path]:
+    from jaxattn.report import plot_overview, plot_scales, save_figure
+
+    figures = {"overview": plot_overview(metrics, timelines)}
+    if "accuracy_by_scale" in metrics:
+        figures["scales"] = plot_scales(metrics, timelines)
+    return [path for name in figures for path in save_figure(figures[name], folder / name)]

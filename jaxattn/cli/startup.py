@@ -1,0 +1,40 @@
+"""What the command sets up before JAX loads. The library itself never changes a JAX setting."""
+
+import gc
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from jaxattn.machine import MOST_CACHE_BYTES, PROGRAM_CACHE, cache_folder
+
+
+def start_up() -> None:
+    """Keep compiled programs between commands, unless JAX has read its settings already."""
+    if "jax" in sys.modules:
+        return
+    gc.set_threshold(100_000)  # By default, collecting takes a tenth of importing and tracing.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder())
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_CACHE_BYTES))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        # A cache that is full, read-only or damaged only costs a compilation.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    is_on = os.environ.get("JAX_ENABLE_COMPILATION_CACHE", "1").lower() not in ("0", "false")
+    if is_on and (folder := os.environ["JAX_COMPILATION_CACHE_DIR"]) and "://" not in folder:
+        os.environ.setdefault(PROGRAM_CACHE, str(Path(folder, "programs")))
+
+
+def leave_room_for_training(run: Path, always: bool = False) -> None:
+    """Compute on the CPU while `run` is trained, and else take GPU memory only as it is needed.
+
+    A TPU admits one process, and by default a process takes three quarters of a GPU's memory.
+    """
+    from jaxattn.paths import local_path
+    from jaxattn.store import writers
+
+    if "jax" not in sys.modules:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if "JAX_PLATFORMS" not in os.environ and (always or writers(local_path(run))):
+            os.environ["JAX_PLATFORMS"] = "cpu"
+            print("Computing on the CPU, to leave any accelerator to training.", file=sys.stderr)

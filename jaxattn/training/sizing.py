@@ -1,0 +1,71 @@
+"""How many members make a group, and how many steps a stretch and a block, on this platform.
+
+A CPU shares the host's memory, and is fastest on what fits its cache. An accelerator is fastest on
+wide groups, and when it seldom waits for the host.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+MOST_LANES = 1024
+_MEBIBYTE = 2**20
+_USUAL_MEMORY = 16 * 2**30  # For an allocator that does not tell.
+
+
+class StretchSize(NamedTuple):
+    """The most `steps` in one call of the compiled loop, and of how many it keeps the weights."""
+
+    steps: int
+    rows: int
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def device_memory() -> int:
+    """An accelerator's memory, rounded down to a power of two so that sizes seldom vary with it."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or _USUAL_MEMORY
+    return 1 << (limit.bit_length() - 1)
+
+
+def stretch_size(step_bytes: int) -> StretchSize:
+    """For a group whose weights take `step_bytes`. Ctrl-C is heard only between stretches."""
+    if not on_accelerator():
+        rows = _within(8 * _MEBIBYTE // step_bytes, 128)
+        return StretchSize(rows, rows)
+    steps = _within(2**38 // step_bytes, 1024)
+    return StretchSize(steps, _within(device_memory() // 128 // step_bytes, steps))
+
+
+def block_length(step_bytes: int, every: int) -> int:
+    """A multiple of `every`. It bounds what a kill loses, and what recomputing a step takes."""
+    steps, size = (4096, 256 * _MEBIBYTE) if on_accelerator() else (256, 32 * _MEBIBYTE)
+    return every * _within(size // step_bytes, steps // every)
+
+
+def group_sizes(
+    members: int, param_bytes: int, working_bytes: Callable[[], int], shards: int
+) -> list[int]:
+    """Divide members among groups, the largest first. `shards` processes will share those out.
+
+    On a CPU, many narrow groups keep the cores busy. The number of cores is ignored, so it cannot
+    change any bits. On accelerators, each gets equally many groups, as wide as its memory allows.
+    """
+    if not on_accelerator():
+        wanted = min(members // 2, max(2, members // 16), 4)
+        return in_groups_of(_within(8 * _MEBIBYTE // param_bytes, wanted), members)
+    memory, devices = device_memory(), jax.local_device_count() * shards
+    widest = _within(min(memory // 64 // param_bytes, memory // 2 // working_bytes()), MOST_LANES)
+    count = min(members, devices * -(-members // (devices * widest)))
+    return [-(-(members - group) // count) for group in range(count)]
+
+
+def in_groups_of(size: int, members: int) -> list[int]:
+    return [min(size, members - start) for start in range(0, members, size)]
+
+
+def _within(count: int, most: int) -> int:
+    return max(1, min(count, most))
