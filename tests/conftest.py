@@ -11,6 +11,8 @@ import jaxtyping
 import pytest
 from hypothesis import settings
 
+from jaxattn.machine import PROGRAM_CACHE
+
 OWN_CODE = Path(__file__).parent.parent / "scripts" / "examples" / "own_code"
 sys.path.insert(0, str(OWN_CODE))
 
@@ -33,6 +35,8 @@ def pytest_configure(config):
     # The older emitters compile a fifth faster. XLA aborts at a flag that it no longer knows.
     if not is_optimised and jax.__version_info__ < (0, 11):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    if not is_optimised:  # There, bits must survive compiling again.
+        os.environ[PROGRAM_CACHE] = f"{os.environ['JAX_COMPILATION_CACHE_DIR']}/programs"
     options = {
         "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
         "jax_persistent_cache_min_compile_time_secs": 0.1,
@@ -66,6 +70,7 @@ def own_families(request, shared_families):
             or request.path.parent.name == "release"
         ):
             patch.setattr("jaxattn.training.family.Families.of", shared_families)
+            patch.setenv(PROGRAM_CACHE, "")
         yield
 
 

@@ -35,6 +35,6 @@ def leave_room_for_training(run: Path, always: bool = False) -> None:
 
     if "jax" not in sys.modules:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if "JAX_PLATFORMS" not in os.environ and (always or writers(local_path(run))):
+        if not os.environ.get("JAX_PLATFORMS") and (always or writers(local_path(run))):
             os.environ["JAX_PLATFORMS"] = "cpu"
             print("Computing on the CPU, to leave any accelerator to training.", file=sys.stderr)

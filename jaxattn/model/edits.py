@@ -54,7 +54,8 @@ class Edit:
             basis, width = jnp.asarray(self.basis), activation.shape[-1]
             if basis.ndim != 2 or len(basis) != width:
                 raise InputError(f"A subspace at {self.site} needs vectors of {width} numbers.")
-            value = activation + (value - activation) @ basis @ basis.T
+            with jax.default_matmul_precision("float32"):
+                value = activation + (value - activation) @ basis @ basis.T
         return jnp.where(mask, value.astype(activation.dtype), activation)
 
     def cropped(self, shape: tuple[int, ...], length: int) -> "Edit":

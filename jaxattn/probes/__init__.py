@@ -10,7 +10,8 @@ from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
-from jaxattn.probes.scores import PlaneScores, Scores
+from jaxattn.probes.plane_scores import PlaneScores
+from jaxattn.probes.scores import Scores
 from jaxattn.probes.weights import WeightNorms
 
 __all__ = [

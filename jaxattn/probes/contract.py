@@ -15,6 +15,7 @@ from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
+from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Encoding, Geometry
 from jaxattn.settings import Component
 from jaxattn.tasks import Task
@@ -135,7 +136,8 @@ class Probe(Component):
             raise InputError(
                 "A probe is called on a Model, a Task and an Example, such as run.examples."
             )
-        results = self.measure(model, task, self.choose(examples))
+        with Kernels().pinned():
+            results = self.measure(model, task, self.choose(examples))
         if not isinstance(results, Mapping):
             raise InputError(f"Probe {self.name} must return a dict, as in {{'name': value}}.")
         return {name: self._labelled(name, result) for name, result in results.items()}

@@ -1,4 +1,4 @@
-"""Positional and symbolic scores of whole heads, and of each RoPE plane."""
+"""Positional and symbolic scores of whole heads."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import BY_QUERY_AND_KEY, Attention, Edit, Model
-from jaxattn.positions import RoPE
+from jaxattn.model.kernels import Kernels
 from jaxattn.probes.contract import (
     Labelled,
     Measurements,
@@ -23,7 +23,6 @@ from jaxattn.probes.contract import (
     as_batch,
     attention_layers,
     by_layer,
-    shared_encoding,
 )
 from jaxattn.probes.shuffles import against_shuffles, fed_as, with_shuffled_heads
 from jaxattn.probes.sites import may_be_padded, unpadded
@@ -35,7 +34,7 @@ ModelFor = Callable[[Example], Model]  # The control's edits depend on the input
 _CONTROLLED = ("positional", "symbolic", "share")
 
 
-class _SwapProbe(Probe):
+class SwapProbe(Probe):
     """A probe that asks what becomes of a query's attention when two other slots are swapped.
 
     Those are earlier slots. In an encoder later ones swap too, unless `block_size` is set.
@@ -123,7 +122,7 @@ class _SwapProbe(Probe):
             blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
             is_inside = (blocks.query >= 0) & unpadded(model, example[None])[0, blocks.query]
             results = self._with_control(model, layers, example[None], blocks)
-            has_pair = _swappable_in(model, layers, example[None], blocks).sum(axis=-1).min() >= 2
+            has_pair = swappable_in(model, layers, example[None], blocks).sum(axis=-1).min() >= 2
             return {name: one[0] for name, one in results.items()}, has_pair & is_inside
 
         def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
@@ -138,7 +137,8 @@ class _SwapProbe(Probe):
                 "blocks."
             )
         size = 64 if examples.tokens.shape[1] <= 16 else 32  # What fits a CPU's cache.
-        results, scored = examples.in_batches(of_batch, size)
+        with Kernels().pinned():
+            results, scored = examples.in_batches(of_batch, size)
         return {
             name: _labelled(
                 jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
@@ -197,7 +197,7 @@ def _swappable(
     return (is_seen & (abs(distances) < reach))[None, :, None]
 
 
-def _swappable_in(
+def swappable_in(
     model: Model, layers: list[Attention], batch: Example, blocks: Spans
 ) -> Bool[np.ndarray | Array, "#batch layer 1 block"]:
     if not blocks.surround:
@@ -206,7 +206,7 @@ def _swappable_in(
     return _swappable(layers, blocks) & ~is_padding
 
 
-class Scores(_SwapProbe):
+class Scores(SwapProbe):
     """Whether each head attends by position or by symbol (Urrutia et al., 2511.11579).
 
     Swap two tokens before the query. If the head's attention stays on the same positions, its
@@ -248,7 +248,7 @@ class Scores(_SwapProbe):
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
         query, model = blocks.query, model_for(batch)
-        swappable = _swappable_in(model, layers, batch, blocks)
+        swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
@@ -298,63 +298,3 @@ def _moved_at_input(
 
     reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
     return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]
-
-
-class PlaneScores(_SwapProbe):
-    """The scores of each RoPE plane as a head of its own, with the whole head's scale factor.
-
-    Gives `plane_positional`, `plane_symbolic`, `plane_angle`, and `plane_share`: the plane's part
-    of how far the query's logits spread about their mean. Features that do not turn are scored
-    together, as `unrotated_positional` and so on. Under any other encoding, that is all of them.
-    """
-
-    name = "plane_scores"
-
-    def of(self, model: Model, examples: Any) -> dict[str, Labelled]:
-        encoding, geometry = shared_encoding(attention_layers(model, self), self)
-        results = super().of(model, examples)
-        if isinstance(encoding, RoPE):
-            angles = encoding.plane_angles(geometry)
-            results["plane_angle"] = Labelled(angles, ["plane"])
-        return results
-
-    def _per_example(
-        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
-    ) -> dict[str, Array]:
-        model = model_for(batch)
-        swappable = _swappable_in(model, layers, batch, blocks)
-        activations = model(batch).activations
-        rows = QueryRow.in_each_layer(
-            model, layers, batch, activations, blocks.query, blocks.edges[-1]
-        )
-
-        def score(features: Int[Array, " kept"]) -> dict[str, Array]:
-            each = [
-                (row.slot_logits(features), *row.attention_and_spread(features)) for row in rows
-            ]
-            logits, attention, spread = (
-                jnp.stack(arrays, axis=1) for arrays in zip(*each, strict=True)
-            )
-            positional, symbolic = swap_scores(
-                blocks.pooled(blocks.moved(logits)),
-                blocks.mean(attention),
-                self.temperature,
-                swappable,
-            )
-            return {"positional": positional, "symbolic": symbolic, "share": spread}
-
-        (encoding, geometry), results = shared_encoding(layers, self), {}
-        unrotated, total = np.arange(geometry.query_key_width), jnp.float32(1e-30)
-        if isinstance(encoding, RoPE):
-            planes = encoding.plane_features(geometry)
-            unrotated = np.setdiff1d(unrotated, planes)
-            for name, values in jax.lax.map(score, planes).items():
-                results[f"plane_{name}"] = jnp.moveaxis(values, 0, -1)
-            total += results["plane_share"].sum(axis=-1)
-        if len(unrotated):
-            results |= {f"unrotated_{k}": v for k, v in score(jnp.asarray(unrotated)).items()}
-            total += results["unrotated_share"]
-            results["unrotated_share"] /= total
-        if isinstance(encoding, RoPE):
-            results["plane_share"] /= total[..., None]
-        return results

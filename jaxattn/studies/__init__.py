@@ -43,9 +43,12 @@ def reproduce(
         raise InputError(f"Unknown study '{study}'. {suggest(str(study), names)}")
     if not isinstance(seed, Integral) or not 0 <= seed <= 1_000_000:
         raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")
+    from jaxattn.training.compiling import pinned_numerics
+
     claims = []
     for name in [study.lower()] if study else STUDIES:
         conducted = Study(name, seed, local_path(out) / f"{name}-{seed}", progress)
-        importlib.import_module(f"jaxattn.studies.{name.replace('-', '_')}").conduct(conducted)
+        with pinned_numerics():
+            importlib.import_module(f"jaxattn.studies.{name.replace('-', '_')}").conduct(conducted)
         claims += conducted.conclude()
     return claims

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxattn.errors import InputError
-from jaxattn.tasks.sampling import uniform_index, weighted_index
+from jaxattn.tasks.sampling import first_accepted, uniform_index, weighted_index
 
 DIGITS = 10
 _MAX_ATTEMPTS = 1000
@@ -99,20 +100,16 @@ class Sampler:
         Each attempt takes all its noise in one call, since calls are what cost time.
         """
 
-        def needs_retry(state: tuple) -> Array:
-            attempt, depth, skeleton, _ = state
-            return (attempt < _MAX_ATTEMPTS) & ~jnp.any(skeleton.depth == depth)
+        def attempt(key: PRNGKeyArray, number: Array, before: tuple) -> tuple[tuple, Array]:
+            noise = jax.random.uniform(jax.random.fold_in(key, number), (self.lines + 1, 4))
+            depth = jnp.where(number == 0, 1 + uniform_index(self.depth, noise[-1, 0]), before[0])
+            skeleton = self._skeleton(noise[:-1, :3])
+            return (depth, skeleton, noise[:, 3]), jnp.any(skeleton.depth == depth)
 
-        def retry(state: tuple) -> tuple:
-            attempt, depth, _, _ = state
-            noise = jax.random.uniform(jax.random.fold_in(key, attempt), (self.lines + 1, 4))
-            depth = jnp.where(attempt == 0, 1 + uniform_index(self.depth, noise[-1, 0]), depth)
-            return attempt + 1, depth, self._skeleton(noise[:-1, :3]), noise[:, 3]
-
-        by_line, by_variable = jnp.zeros(self.lines, int), jnp.zeros(self.variables, int)
-        empty = Skeleton(by_line, by_line, by_variable, by_variable)
-        start = jnp.array(0), jnp.array(1), empty, jnp.zeros(self.lines + 1)
-        return jax.lax.while_loop(needs_retry, retry, start)[1:]
+        by_line, by_variable = np.zeros(self.lines, "int32"), np.zeros(self.variables, "int32")
+        empty = Skeleton(by_line, by_line, by_variable, by_variable)  # type: ignore[arg-type]
+        blank = np.int32(1), empty, np.zeros(self.lines + 1, "float32")
+        return first_accepted(attempt, blank, key, _MAX_ATTEMPTS)
 
     def _skeleton(self, noise: Float[Array, "line 3"]) -> Skeleton:
         variables = jnp.arange(self.variables)

@@ -34,7 +34,7 @@ def plane_logits(
         )
         for p in (query_phases, key_phases)
     )
-    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys)
+    return jnp.einsum("bqhf,bkhf->bhqk", queries, keys, precision="highest")
 
 
 def _sharp_attention(
@@ -42,7 +42,8 @@ def _sharp_attention(
 ) -> Float[Array, "batch length kind"]:
     """Average the values under causal attention that is sharp enough to pick the top key."""
     causal = jnp.tri(values.shape[1], dtype=bool)[None]
-    return jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal) @ values
+    pattern = jax.nn.softmax(_SHARPNESS * logits[:, 0], where=causal)
+    return jnp.matmul(pattern, values, precision="highest")
 
 
 def _require_batch(tokens: Any, *parts: int) -> None:

@@ -4,6 +4,8 @@ The `value` solution of the pair task reduces to predicting `A e(c_t)`, with A t
 by `V sum_j p_j e(c_j)`. Here the target t is the last of the positions j.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -13,6 +15,8 @@ from jaxattn.theory.checks import numeric_array, square_matrix, whole_number
 
 Matrix = Float[Array, "category category"]
 Point = tuple[Float[Array, " position"], Matrix]  # p and V.
+
+_inner = partial(jnp.vdot, precision="highest")
 
 
 def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
@@ -41,8 +45,8 @@ def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
             f"Their shapes are {attention.shape} and {value.shape}."
         )
     (value_mean, value), (target_mean, target) = _split_row_means(value), _split_row_means(target)
-    spread = jnp.vdot(attention, attention) * jnp.vdot(value, value) + jnp.vdot(target, target)
-    spread -= 2 * attention[-1] * jnp.vdot(value, target)
+    spread = _inner(attention, attention) * _inner(value, value) + _inner(target, target)
+    spread -= 2 * attention[-1] * _inner(value, target)
     return spread / len(target) + jnp.sum((attention.sum() * value_mean - target_mean) ** 2)
 
 
@@ -65,8 +69,8 @@ def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
     mean, centred = _split_row_means(target)
     others, weight = 1.0 - jax.nn.one_hot(positions - 1, positions), 0.5  # Any weight but 0 does.
     zero_sum_attention = weight * (others - (positions - 1) * (1 - others))
-    value = centred * zero_sum_attention[-1] / jnp.vdot(zero_sum_attention, zero_sum_attention)
-    value_mean = mean * weight * jnp.vdot(value, value) / (len(target) * jnp.vdot(mean, mean))
+    value = centred * zero_sum_attention[-1] / _inner(zero_sum_attention, zero_sum_attention)
+    value_mean = mean * weight * _inner(value, value) / (len(target) * _inner(mean, mean))
     return {
         "origin": (jnp.zeros(positions), jnp.zeros_like(target)),
         "zero_sum": (zero_sum_attention, value + value_mean[:, None]),

@@ -33,7 +33,7 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     },
     "large": {},
 }
-_GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
+GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 _TRACING = threading.Lock()
 
 
@@ -181,7 +181,7 @@ class Compiled:
         return program_cache.entry(self._name, devices, self.arguments, self._effort)
 
     def _options(self, device: Any) -> dict[str, Any]:
-        options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": _GPU_OPTIONS}.get(device.platform, {})
+        options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": GPU_OPTIONS}.get(device.platform, {})
         known = {name: value for name, value in options.items() if _is_known(name, value)}
         if device.platform == "gpu" and known != options:
             warnings.warn(

@@ -2,10 +2,12 @@ import jax
 import numpy as np
 import pytest
 from scipy.stats import chisquare
+from support import assert_same_bits
 
 import jaxattn
 from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.tasks import Binding
+from jaxattn.tasks.sampling import first_accepted
 
 
 def draw(task, count, held_out=False):
@@ -146,3 +148,19 @@ def test_withheld_pairs_are_only_ever_the_answer_of_the_unseen_test():
         left, right = batch.tokens[:, :-1].transpose(2, 0, 1)
         is_answer = np.arange(1, 9) == batch.strata["answer_line"][:, None]
         np.testing.assert_array_equal(right == (left - 22) % 10, is_answer & (pairs == "unseen"))
+
+
+@pytest.mark.parametrize("most", [1, 3, 1000])
+def test_rejection_sampling_gives_a_batch_what_it_gives_each_example_alone(most):
+    def attempt(key, number, before):
+        noise = jax.random.uniform(jax.random.fold_in(key, number), (2,))
+        bar = jax.numpy.where(number == 0, noise[0], before[0])
+        return (bar, number), noise[1] > bar
+
+    def draw(key):
+        return first_accepted(attempt, (np.float32(0), np.int32(0)), key, most)
+
+    keys = jax.random.split(jax.random.key(0), 24)
+    together, alone = jax.jit(jax.vmap(draw))(keys), jax.jit(lambda k: jax.lax.map(draw, k))(keys)
+    assert_same_bits(together, alone)
+    assert min(most - 1, 5) <= together[1].max() < most

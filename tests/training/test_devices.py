@@ -112,7 +112,7 @@ def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp
     functions = (
         group.family.initialiser(group.size),
         group.family.advancer(group.size),
-        group.measurer(read_probes(probes.split())),
+        *group.measurer(read_probes(probes.split())).programs,
     )
     for compiled in functions:
         with pinned_numerics():
