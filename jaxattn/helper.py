@@ -62,7 +62,7 @@ def serve() -> None:
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
             try:
-                answer = function(*arguments), None
+                answer: tuple = function(*arguments), None
             except Exception as error:
                 answer = None, error
             pickle.dump(answer, answers)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from my_lab import Recency
 
 import jaxattn
@@ -30,6 +31,15 @@ ENCODINGS = [
     NoEncoding(),
     Recency(slope=0.7),
 ]
+
+
+def mostly_slow(cases, quick=(0,)):
+    """Each case compiles a model of its own, so all but a few are left to CI."""
+    rows = (case if isinstance(case, tuple) else [case] for case in cases)
+    return [
+        pytest.param(*row, marks=[pytest.mark.slow] * (at not in quick))
+        for at, row in enumerate(rows)
+    ]
 
 
 def train(out, overrides=None, **options):

@@ -1,10 +1,12 @@
 """Checking that a plan fits, compiling it, and auditing what is stored. Nothing is written."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.filesize import decimal
 
@@ -17,10 +19,12 @@ from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import audit, budget
 from jaxattn.training.devices import describe_devices, require_allotted_gpu, span_of
 from jaxattn.training.evaluation import draw_examples, redraw_examples
-from jaxattn.training.group import Group
-from jaxattn.training.plan import Plan
 from jaxattn.training.progress import Reporter
 from jaxattn.training.workers import in_parallel, worker_devices
+
+if TYPE_CHECKING:
+    from jaxattn.training.group import Group
+    from jaxattn.training.plan import Plan
 
 
 @dataclass(frozen=True)

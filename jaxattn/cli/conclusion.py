@@ -41,7 +41,8 @@ class Conclusion:
             return str(write_report(run, path, progress=True)) if report else None
 
         with working():
-            paths, page = in_parallel(lambda job, _: job(), [draw, write])
+            jobs: list[Any] = [draw, write]
+            paths, page = in_parallel(lambda job, _: job(), jobs)
         if as_json:
             print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
             return

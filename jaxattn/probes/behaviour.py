@@ -33,10 +33,9 @@ def example_losses(
     return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
 
 
-def _at_every_answer(
-    holds: Shaped[Array | np.ndarray, "batch answer"], examples: Example
-) -> Bool[Array | np.ndarray, " batch"]:
-    return (holds | ~examples.mask).all(axis=1)
+def _at_every_answer(holds: Shaped[Array | np.ndarray, "batch answer"], examples: Example) -> Any:
+    """Booleans by example. From NumPy arrays they are NumPy's, which compiles nothing."""
+    return (holds | ~examples.mask).all(axis=1)  # type: ignore[operator]
 
 
 def gives_tokens(

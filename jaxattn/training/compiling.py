@@ -33,7 +33,8 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     },
     "large": {},
 }
-GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
+# Without autotuning, Triton finds no tiling for some small products, so cuBLAS takes them all.
+GPU_OPTIONS = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 _TRACING = threading.Lock()
 
 

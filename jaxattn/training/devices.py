@@ -34,7 +34,7 @@ def require_allotted_gpu(was_asked: bool = False) -> None:
     """JAX falls back to the CPU without a word, which would waste the whole of a GPU job."""
     variables = slurm_gpu_variables()
     if (was_asked or variables) and jax.default_backend() == "cpu":
-        chosen = jax.config.jax_platforms
+        chosen = jax.config.values["jax_platforms"]
         mend = (
             f"JAX_PLATFORMS is {chosen}, perhaps from the shell that submitted it. Unset it."
             if chosen

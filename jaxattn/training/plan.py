@@ -12,7 +12,7 @@ from jaxattn.errors import InputError
 from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
 from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.config import Config
-from jaxattn.training.family import Families
+from jaxattn.training.family import Families, Family
 from jaxattn.training.group import Group
 from jaxattn.training.grouping import Requested, extend, without_untrained
 from jaxattn.training.preflight import check_settings
@@ -96,7 +96,7 @@ def make_plan(
         parents = [parent for member in record.members if (parent := members[member].parent)]
         group = Group.of(folder, manifest, index, configs.__getitem__, families)
         groups.append(replace(group, parents=parents))
-    by_family = defaultdict(list)
+    by_family: dict[Family, list[Config]] = defaultdict(list)
     for group in groups:
         by_family[group.family] += group.configs
     for family, alike in by_family.items():

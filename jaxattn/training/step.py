@@ -143,8 +143,8 @@ def advance(
         # Each turn records the weights that it was given. Recording the new ones would let XLA
         # compute the update twice, and round the copies differently. What the first turn records
         # is later replaced, or left unused.
-        recorded = record(jnp.maximum(index - 1, 0), before.params, *recorded)
-        return after, with_row(logs, index, log), *recorded
+        previous = jnp.maximum(index - 1, 0)
+        return after, with_row(logs, index, log), *record(previous, before.params, *recorded)
 
     steps = len(row_of)
     tables = blank(blank_log(config), steps), blank(state.params, rows), jnp.zeros(steps, "uint32")

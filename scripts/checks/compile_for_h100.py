@@ -51,6 +51,7 @@ def compiled_for(device: jax.Device, program: Compiled) -> dict[str, float]:
 
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")  # So the plugin loads without looking for a driver.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.devices()
     described = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
     device, found = described.devices[0], {}

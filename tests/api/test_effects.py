@@ -273,6 +273,6 @@ def test_an_optimiser_whose_state_no_longer_fits_starts_afresh(tmp_path):
 
 
 def test_a_gpu_without_the_option_for_determinism_is_warned_of(monkeypatch):
-    monkeypatch.setattr(compiling, "_GPU_OPTIONS", {"xla_gpu_renamed": True})
+    monkeypatch.setattr(compiling, "GPU_OPTIONS", {"xla_gpu_renamed": True})
     with pytest.warns(UserWarning, match="does not know xla_gpu_renamed"):
         assert compiling.Compiled(abs, 1.0)._options(SimpleNamespace(platform="gpu")) == {}

@@ -33,6 +33,7 @@ def table(tmp_path):
     return tmp_path / "digits.csv"
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_data_and_needs_no_file_afterwards(table, tmp_path):
     whole = train(table, tmp_path / "whole", {"checkpoint.every": 1})
     train(table, tmp_path / "run")

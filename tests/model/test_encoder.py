@@ -65,6 +65,7 @@ def literal_scores(model, tokens, query, layer):
     return [(weights * (after * one).sum(-1) / sizes).sum(0) for one in (before, before[..., ::-1])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", EACH)
 def test_scores_equal_literal_swaps_on_both_sides_of_the_query(encoding):
     model, queries = encoder(encoding), np.array([0, 3])
@@ -77,6 +78,7 @@ def test_scores_equal_literal_swaps_on_both_sides_of_the_query(encoding):
         np.testing.assert_allclose(closed, np.mean(literal, axis=0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_ideal_encoding_needs_a_relation_that_looks_ahead():
     with pytest.raises(InputError, match="keys that follow their query"):
         random_model(position=IPE(), causal=False)

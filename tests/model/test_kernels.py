@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import random_model, random_tokens
+from support import mostly_slow, random_model, random_tokens
 
 from jaxattn import Edit, Example
 from jaxattn.model.kernels import BatchLast, CpuKernels, Kernels
@@ -61,14 +61,17 @@ def test_products_and_their_gradients_are_einsums(sizes):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {},
-        {"norm": "layer", "mlp_width": 24, "mlp_gate": True, "mlp_bias": True, "key_heads": 1},
-        {"position": "rpe", "attend_to_self": False, "windows": (3, None), "convolution": 2},
-        {"layers": 1, "norm": "none", "position": "rpe", "edits": ()},
-        {"layers": 1, "norm": "none", "attention_bias": True, "key_heads": 1, "edits": ()},
-        {"layers": 1, "norm": "none"},
-    ],
+    mostly_slow(
+        [
+            {},
+            {"norm": "layer", "mlp_width": 24, "mlp_gate": True, "mlp_bias": True, "key_heads": 1},
+            {"position": "rpe", "attend_to_self": False, "windows": (3, None), "convolution": 2},
+            {"layers": 1, "norm": "none", "position": "rpe", "edits": ()},
+            {"layers": 1, "norm": "none", "attention_bias": True, "key_heads": 1, "edits": ()},
+            {"layers": 1, "norm": "none"},
+        ],
+        quick=(0, 5),
+    ),
 )
 def test_a_model_gives_the_same_activations_and_gradients(settings):
     edits = settings.get("edits", [Edit("layer_0.value", 0.5, jnp.array([True, False])[:, None])])

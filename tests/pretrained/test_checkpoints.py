@@ -34,6 +34,7 @@ def run(model, text, *edits):
     return jax.device_get(jax.jit(lambda: model(text, edits=edits))())
 
 
+@pytest.mark.slow
 def test_loss_and_patching_are_those_of_each_prompt_alone(trainer):
     series = jaxattn.open_checkpoints(trainer, PROMPTS)
     found = series.replay(["accuracy", "patch"]).sel(member=0, step=100)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import mostly_slow
 
 import jaxattn
 from jaxattn import Edit, InputError, as_dataset, probes
@@ -97,7 +98,7 @@ def edges_of(values):
     return values.to_series().dropna().to_dict()
 
 
-@pytest.mark.parametrize("settings", VARIANTS)
+@pytest.mark.parametrize("settings", mostly_slow(VARIANTS))
 def test_exact_effects_are_those_of_a_plain_loop(settings):
     model = random_model(**settings)
     found = measured(probes.Edges(method="exact", counterfactual="other_example"), model)
@@ -116,6 +117,7 @@ def test_exact_effects_are_those_of_a_plain_loop(settings):
     assert found.edge_gap == pytest.approx(metric(*effects) - metric(), abs=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [VARIANTS[0], {"output_norms": True, "position": RoPE()}, AS_OLMO]
 )
@@ -128,6 +130,7 @@ def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
     assert found.edge_gap_estimate == pytest.approx(found.edge_gap.item(), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["head", "layer"])
 def test_a_norm_on_keys_comes_after_their_patch_and_into_the_qk_circuit(kind):
     model = random_model(query_key_norm=kind, layers=1, heads=1, norm="none")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from my_lab import Largest
-from support import assert_same_bits, random_model, random_tokens, train
+from support import assert_same_bits, mostly_slow, random_model, random_tokens, train
 
 import jaxattn
 from jaxattn import Edit, InputError, Transformer, report, theory
@@ -92,7 +92,7 @@ def test_ablating_the_hand_built_head_leaves_what_each_source_implies():
         assert (found.ablation_effect, found.ablation_normalised) == (accuracy - 1, 1)
 
 
-@pytest.mark.parametrize("site", ["pattern", "rotated_key", "head_output", "input"])
+@pytest.mark.parametrize("site", mostly_slow(["head_output", "pattern", "rotated_key", "input"]))
 def test_a_map_equals_a_loop_of_edits(site):
     by = ("role",) if site == "input" else ("head", "role")
     found = measured(Patch(site=site, by=by), RANDOM, BINDING, PROGRAMS).patch_effect

@@ -69,6 +69,7 @@ def test_a_padded_batch_gives_the_mean_over_its_examples_cut_to_length(probe, se
         np.testing.assert_allclose(values, summed_up([one[name] for one in alone], 0), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"query": 5}, {"fixed_prefix": 3}])
 def test_an_example_too_short_to_score_is_left_out(settings):
     measure, examples = measuring(probes.Scores(**settings), random_model(layers=1)), padded(0)

@@ -7,7 +7,7 @@ import pytest
 from my_lab import Largest
 from scipy.special import softmax
 from scipy.stats import entropy
-from support import ENCODINGS, random_model, random_tokens
+from support import ENCODINGS, mostly_slow, random_model, random_tokens
 
 from jaxattn import Edit, Example, InputError
 from jaxattn.positions import APE, RPE, RoPE
@@ -76,9 +76,9 @@ OTHERS = [
 @pytest.mark.parametrize(
     ("encoding", "case"),
     [
-        *itertools.product(ENCODINGS, [BY_TOKEN]),
+        *mostly_slow(itertools.product(ENCODINGS, [BY_TOKEN]), quick=(0, 3, 4)),
         *(pytest.param(encoding, UNEQUAL, marks=pytest.mark.slow) for encoding in ENCODINGS),
-        *itertools.product([RoPE(base=9)], OTHERS),
+        *mostly_slow(itertools.product([RoPE(base=9)], OTHERS), quick=(2, 3)),
     ],
 )
 def test_scores_equal_literal_swaps(encoding, case):

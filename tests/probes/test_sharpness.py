@@ -13,6 +13,7 @@ from jaxattn.probes.curvature import top_eigenvalue
 from jaxattn.tasks import Modular
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["training", pytest.param("held_out", marks=pytest.mark.slow)])
 def test_sharpness_is_the_top_eigenvalue_of_the_dense_hessian(on):
     task, architecture = Modular(modulus=5), jaxattn.Transformer(layers=1, width=4, mlp_width=4)

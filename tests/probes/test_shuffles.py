@@ -85,6 +85,7 @@ def test_a_hand_built_head_attends_to_its_target(task, head):
     np.testing.assert_allclose(got["role_attention_uniform"][0, 0], [0, 0.1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attention_from_a_role_is_the_mean_over_the_examples_that_have_both():
     task = tasks.Binding(lines=5)
     signature = jaxattn.Signature(len(task.vocabulary), 10, (6, 2))

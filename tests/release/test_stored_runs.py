@@ -34,6 +34,7 @@ def test_a_run_opens_and_replays_and_is_left_as_it_was(name, stored):
     assert digests(stored) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_resumes_extends_and_forks(name, stored):
     expected = recorded("runs")[name]

@@ -86,6 +86,7 @@ def test_the_page_holds_the_runs_own_figures(run, page):
     np.testing.assert_allclose(detail["planes"]["symbolic"][-2], planes.plane_symbolic, atol=6e-4)
 
 
+@pytest.mark.slow
 def test_troubled_members_are_shown_as_they_are(troubled):
     sound, diverged, half, waiting = data_of(troubled)["members"]
     assert diverged["outcome"].startswith("diverged") and diverged["steps"] == [0]

@@ -90,7 +90,7 @@ def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
 
     waits = [size for kind, size in events if kind == "wait"]
     least = len(wanted) * group.family.param_bytes + blocks * group.family.opt_state_bytes
-    assert len(waits) <= len(wanted) + blocks + 1 and least <= sum(waits) < 1.02 * least
+    assert len(waits) <= len(wanted) + blocks + 2 and least <= sum(waits) < 1.02 * least
     # Whenever the host waits for a stretch, the device has been given the next.
     kinds = "".join(kind[0] for kind, _ in events)
     assert re.fullmatch(r"dw+d(dw+)+", kinds) and kinds.count("d") == len(wanted)

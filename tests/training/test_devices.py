@@ -74,6 +74,7 @@ def test_more_devices_share_the_work_and_change_no_bit(tmp_path):
         jax.tree.map(close, two.params(step, 2, exact=False), one.params(step, 2))
 
 
+@pytest.mark.slow
 def test_a_split_batch_gives_the_gradients_of_the_whole(run, tmp_path):
     split = train(tmp_path, SHORT | {"train.batch_shards": 4})
     assert split.settings["train"]["batch_shards"] == 4
@@ -84,6 +85,7 @@ def test_a_split_batch_gives_the_gradients_of_the_whole(run, tmp_path):
         train(tmp_path / "odd", {"train.batch_shards": 3})
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_to_nearly_the_same_loss(run, tmp_path):
     rounded = train(tmp_path, SHORT | {"train.precision": "bfloat16"})
     gap = abs(rounded.training_log.train_loss - run.training_log.train_loss).max()

@@ -111,6 +111,7 @@ def test_a_strength_of_0_gives_the_weights_of_a_run_without_it(doses, tmp_path):
     assert doses.training_log.train_loss.sel(step=3).std() > 0
 
 
+@pytest.mark.slow
 def test_each_step_trains_on_its_stage_under_its_steering(doses):
     config = jaxattn.Config(**doses.member_settings(1)).filled()
     for step, pairs in {2: 3, 3: 2, 4: 2, 5: 4, 7: 4, 8: 3, 9: 3, 11: 3}.items():
@@ -178,6 +179,7 @@ def test_timelines_figures_and_the_table_say_when_each_acts(doses, command):
     assert "clamp L1H0 to target" in printed and "train.steering=[]" in printed
 
 
+@pytest.mark.slow
 def test_penalties_are_the_scores_and_the_entropy_of_their_heads(model, batch):
     @jax.jit
     def value(params):
@@ -261,6 +263,7 @@ def test_a_schedule_that_cannot_act_as_written_is_refused(key, items, message, t
         plan(PLAIN, {f"train.{key}": items}, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_stage_of_a_finite_task_trains_on_its_own_examples_and_never_on_held_out_ones(tmp_path):
     settings = {k: v for k, v in PLAIN.items() if k != "task"} | {"task": "modular"}
 

@@ -127,7 +127,7 @@ def _between_tokens(parts: Parts, qk: _Product, ov: _Product) -> tuple[_Product,
     return jax.tree.map(lambda *two: jnp.einsum("tw,...wf->...tf", *two), bases, (qk, ov))
 
 
-def _composition(written: Factor, read: Factor) -> Float[Array, "..."]:
+def _composition(written: Factor, read: Float[Array, "... width read"]) -> Float[Array, "..."]:
     """Over the layer and head that write, and then the axes of those that read."""
 
     def with_all(source: Factor) -> Array:
