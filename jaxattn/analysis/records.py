@@ -88,6 +88,11 @@ class Records:
             for group, saved in reached.items()
         }
 
+    def stored_steps(self, group: int) -> list[int]:
+        folder = self.folder.group(group)
+        blocks = *folder.blocks(), *folder.blocks(kept=True)
+        return sorted({step for block in blocks for step in block.stored_steps()})
+
     def scheduled_steps(self, group: int) -> list[int]:
         member = self.manifest.members[self.manifest.groups[group].members[0]]
         written = member.settings["evaluate"]

@@ -145,6 +145,17 @@ class Run:
         """Return the task of `member`, with its `vocabulary` and `outputs`."""
         return self._replayer().audited(self._records.member(member)).config.task
 
+    def stored_steps(self, member: int | None = None) -> list[int]:
+        """Return the steps at which the weights of `member` are on disk, ready to read."""
+        return self._records.stored_steps(
+            self._records.manifest.place(self._records.member(member))[0]
+        )
+
+    def is_fork_of(self, other: Run) -> bool:
+        """Return whether this run was forked from the `other`."""
+        origin = self._records.manifest.origin
+        return origin is not None and origin.run == other._records.manifest.id
+
     def params(self, step: int, member: int | None = None, *, exact: bool = True) -> dict[str, Any]:
         """Read one member's parameters. A step that was not stored is recomputed.
 

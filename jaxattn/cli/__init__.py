@@ -17,11 +17,11 @@ from jaxattn.cli.reading import (
     phases,
     prune,
     replay,
-    report,
     shortcuts,
     store,
     transitions,
 )
+from jaxattn.cli.reporting import report
 from jaxattn.cli.reproducing import reproduce
 from jaxattn.cli.scoring import checkpoints, score
 from jaxattn.cli.startup import start_up

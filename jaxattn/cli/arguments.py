@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import jaxattn
+from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.errors import InputError
 
 if TYPE_CHECKING:
@@ -72,3 +74,15 @@ def read_numbers(option: str, text: str | None) -> list[int] | None:
         return None if text is None else [int(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} needs whole numbers, as in 0,2, not '{text}'.") from None
+
+
+def open_run(path: Path, trust_code: bool) -> "Run":
+    """Open a run to read it, which may be while it trains."""
+    leave_room_for_training(path)
+    return jaxattn.open_run(path, trust_code=trust_code)
+
+
+def is_series(path: Path) -> bool:
+    from jaxattn.store.folder import SERIES_FILE
+
+    return (path / SERIES_FILE).is_file()

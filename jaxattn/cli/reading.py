@@ -9,44 +9,12 @@ import typer
 
 import jaxattn
 from jaxattn.cli import arguments as arg
-from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr
-
-    from jaxattn.api.checkpoints import Checkpoints
-    from jaxattn.api.run import Run
-
-
-def report(
-    path: Annotated[
-        Path,
-        typer.Argument(metavar="RUN", help="A run, or a folder from `score` or `checkpoints`."),
-    ],
-    out: Annotated[Path | None, typer.Option(help="By default, RUN/report.html.")] = None,
-    members: arg.Members = None,
-    trust_code: arg.TrustCode = False,
-) -> None:
-    """Write one HTML file that scrubs through training, and works offline."""
-    path = local_path(path)
-    scores = path if path.suffix == ".nc" and not path.is_dir() else path / "scores.nc"
-    results: Run | Checkpoints | xr.Dataset
-    if _is_series(path):
-        results, folder = jaxattn.open_checkpoints(path), path
-    elif scores.is_file() and not (path / "run.json").exists():
-        from jaxattn.analysis.datasets import load
-
-        results, folder = load(scores, "Run `jaxattn score` again."), scores.parent
-    else:
-        results, folder = _open(path, trust_code), path
-    with working():
-        page = jaxattn.report.write_report(
-            results, out or folder / "report.html", members=arg.read_members(members), progress=True
-        )
-    print(f"Report: {page.resolve()}")
 
 
 def phases(
@@ -61,7 +29,7 @@ def phases(
     from jaxattn.cli import printing
 
     with working():
-        run = _open(path, trust_code)
+        run = arg.open_run(path, trust_code)
         timelines = run.phases(locate=locate, **_thresholds(assignments))
     if out:
         from jaxattn.analysis.seeds import timeline_dataset
@@ -85,7 +53,7 @@ def shortcuts(
     from jaxattn.cli import printing
 
     with working():
-        run, chosen = _open(path, trust_code), arg.read_members(members)
+        run, chosen = arg.open_run(path, trust_code), arg.read_members(members)
         found = run.shortcuts(chosen, exact=not inexact, **_thresholds(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
@@ -105,7 +73,7 @@ def transitions(
     from jaxattn.cli import printing
 
     with working():
-        table = _open(path, trust_code).transitions(**_thresholds(assignments))
+        table = arg.open_run(path, trust_code).transitions(**_thresholds(assignments))
     if out:
         jaxattn.save(table, out)
     printing.print_transitions(table)
@@ -140,7 +108,7 @@ def replay(
     if out:
         check_output_path(out)
     written = arg.read_settings(assignments)
-    if _is_series(local_path(path)):
+    if arg.is_series(local_path(path)):
         series = jaxattn.open_checkpoints(path, allow_pickle=allow_pickle)
         among = arg.steps_in(series, steps)
         chosen = None if among is None else [step for step in series.steps if step in among]
@@ -156,7 +124,7 @@ def replay(
         return
     if on or allow_pickle:
         raise InputError("--on and --allow-pickle are for a folder from `jaxattn checkpoints`.")
-    run = _open(path, trust_code)
+    run = arg.open_run(path, trust_code)
     overrides = {key: written.pop(key) for key in list(written) if "." in key}
     with working():
         results = run.replay(
@@ -181,7 +149,7 @@ def ask(
     """Print each checkpoint's answer to an input that you type."""
     from jaxattn.cli import printing
 
-    run = _open(path, trust_code)
+    run = arg.open_run(path, trust_code)
     chosen = arg.steps_in(run, steps), arg.read_members(members)
     with working():
         answers = run.replay({"name": "answer", "text": text}, *chosen, exact=not inexact)
@@ -210,8 +178,7 @@ def prune(
     as_json: arg.Json = False,
 ) -> None:
     """Delete most stored steps to free disk. Metrics stay, and steps can still be recomputed."""
-    leave_room_for_training(path)
-    pruned = jaxattn.open_run(path).prune(every, dry_run=dry_run)
+    pruned = arg.open_run(path, trust_code=False).prune(every, dry_run=dry_run)
     text = "Nothing was deleted. Without --dry-run:\n" * dry_run + pruned.describe()
     print(json.dumps(asdict(pruned)) if as_json else text)
 
@@ -232,20 +199,9 @@ def export(
 ) -> None:
     """Write one member's weights at one step, for other tools to load."""
     with working():
-        run = _open(path, trust_code)
+        run = arg.open_run(path, trust_code)
         written = run.export(step, member, path=out, exact=not inexact, format=cast(Any, format))
     print(f"Wrote {written}.")
-
-
-def _open(path: Path, trust_code: bool) -> "Run":
-    leave_room_for_training(path)
-    return jaxattn.open_run(path, trust_code=trust_code)
-
-
-def _is_series(path: Path) -> bool:
-    from jaxattn.store.folder import SERIES_FILE
-
-    return (path / SERIES_FILE).is_file()
 
 
 def _thresholds(assignments: list[str] | None) -> dict[str, Any]:

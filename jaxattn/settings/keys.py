@@ -64,7 +64,9 @@ def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
             found = {"name": found}
         if not isinstance(found, Mapping):
             return default
-        found = {str(k).lower(): v for k, v in found.items()}.get(name, default)
+        if name not in found:
+            found = {str(key).lower(): value for key, value in found.items()}
+        found = found.get(name, default)
     return found
 
 

@@ -1,32 +1,16 @@
-"""The report page, read as data and in a browser, and the static figures' common form."""
+"""The report page, read as data, and the static figures' common form."""
 
 import inspect
-import json
-import re
-import shutil
+import time
 
 import numpy as np
 import pytest
-import xarray as xr
-from my_lab import Largest
-from support import python, train
+from pages import data_of, trajectory, troubled_page
+from support import python, start, train
 
-from jaxattn import InputError, report
-
-HOSTILE = "</script><img src=x onerror=alert(1)><b>&amp;%{x}"
-
-
-class Shouting(Largest):
-    @property
-    def vocabulary(self):
-        return [*"0123456789", "<b>?</b>"]
-
-    def describe(self, example):
-        return HOSTILE
-
-
-def data_of(path):
-    return json.loads(re.search(r'application/json">(.*?)</script>', path.read_text())[1])
+import jaxattn
+from jaxattn import InputError, Phase, Timeline, report
+from jaxattn.report.page import answer
 
 
 @pytest.fixture(scope="module")
@@ -34,60 +18,128 @@ def page(run, tmp_path_factory):
     return report.write_report(run, tmp_path_factory.mktemp("page") / "report.html")
 
 
-@pytest.fixture(scope="module")
-def troubled(tmp_path_factory):
-    """Hostile text, a member that diverges, one that is half trained and one that has not begun."""
-    folder = tmp_path_factory.mktemp("troubled") / "<i>run"
-    changes = {"task": Shouting(), "checkpoint.every": 25, "train.clip_norm": None, "sweep": None}
-    changes |= {"sweep.train.learning_rate": [1e-2, 1e30, 2e-2, 3e-2], "train.group_size": 1}
-    run = train(folder, changes)
-    shutil.rmtree(max(folder.glob("groups/2/0*")))
-    shutil.rmtree(folder / "groups" / "3")
-    for member in (2, 3):
-        (folder / "phases" / f"{member}.json").unlink()
-    return report.write_report(run, folder / "report.html")
-
-
-def trajectory(steps=3, layers=8, heads=2, planes=4, length=5):
-    """Shaped like the results of `jaxattn.score`."""
-    sizes = {"member": 1, "step": steps, "prompt": 1, "layer": layers, "head": heads}
-    sizes |= {"plane": planes, "position": length, "rank": 5}
-    axes = dict.fromkeys(["positional", "symbolic"], "layer head")
-    axes |= {f"plane_{name}": "layer head plane" for name in ("positional", "symbolic", "share")}
-    axes |= {"attention": "prompt layer head position", "answer_probability": "prompt"}
-    axes |= {
-        "plane_angle": "plane",
-        "top_log_probability": "prompt rank",
-        "top_token": "prompt rank",
-    }
-    axes |= dict.fromkeys(["token_id", "token"], "prompt position")
-    dims = {name: ["member", "step", *inner.split()] for name, inner in axes.items()}
-    draw = np.random.default_rng(0).random
-    scores = xr.Dataset({name: (dims[name], draw([sizes[d] for d in dims[name]])) for name in dims})
-    return scores.assign_coords(
-        step=np.arange(steps) * 1000, checkpoint=("step", [HOSTILE] * steps), text=("prompt", ["a"])
-    )
-
-
 def test_the_page_holds_the_runs_own_figures(run, page):
-    member, own = data_of(page)["members"][1], run.metrics.sel(member=1)
-    assert member["transition"] == run.phases()[1].transition_step
-    assert member["steps"] == own.step.values.tolist()
+    member, timeline = data_of(page)["members"][1], run.phases()[1]
+    boundaries = {phase.start for phase in timeline.phases}
+    assert member["transition"] == timeline.transition_step and boundaries - {
+        *run.metrics.step.values
+    }
+    assert member["steps"] == sorted({*run.metrics.step.values.tolist(), *boundaries})
+    own = run.replay(["accuracy", "scores"], member["steps"], [1]).sel(member=1)
     np.testing.assert_allclose(dict(member["curves"])["accuracy"], own.accuracy, atol=6e-4)
-    np.testing.assert_allclose(member["symbolic"], own.symbolic[:, 0], atol=6e-4)
+    for name in ("symbolic", "positional_shuffled"):
+        np.testing.assert_allclose(member[name], own[name][:, 0], atol=6e-4)
+    rates = dict(dict(member["results"])["learning_rate"])["learning rate"]
+    assert rates[-1] == pytest.approx(1e-2) and member["changed"] == {
+        "model.position.base": "100.0"
+    }
 
     detail, step = member["detail"], member["detail"]["steps"][-2]
-    index = list(run.examples).index(detail["text"])
-    assert run.examples.answer[index] != 9  # The shortcut's answer.
-    logits, activations = run.model(step, 1)(run.examples.tokens[index])
-    np.testing.assert_allclose(detail["attention"][-2], activations["layer_0.pattern"], atol=6e-4)
-    assert detail["answers"][-2].startswith(f"{logits[-1].argmax()} (")
+    assert boundaries <= set(detail["steps"]) and len(detail["examples"]) > 2
+    for example in detail["examples"]:
+        index = list(run.examples).index(example["text"])
+        assert (run.examples.answer[index] == 9) == ("shortcut solves" in example["name"])
+        logits, activations = run.model(step, 1)(run.examples.tokens[index])
+        np.testing.assert_allclose(
+            example["attention"][-2], activations["layer_0.pattern"], atol=6e-4
+        )
+        assert example["answers"][-2].startswith(f"{logits[-1].argmax()} (")
     planes = run.replay({"name": "plane_scores", "examples": 32}, [step], [1]).squeeze()
     np.testing.assert_allclose(detail["planes"]["symbolic"][-2], planes.plane_symbolic, atol=6e-4)
 
 
+def said(words):
+    return "".join(word if isinstance(word, str) else word.text for word in words)
+
+
+def test_the_answer_names_each_member_and_what_became_of_it():
+    def member(place, *phases, **fields):
+        spans = [Phase(name=name, start=at, end=900, heuristic=cut) for name, at, cut in phases]
+        known = {"outcome": spans[-1].name, "last_step": 2000, "finished": True, "located": True}
+        timeline = Timeline(member=place, settings={}, phases=spans, **known | fields)
+        return answer.Named(place, f"member {place}", timeline)
+
+    guessing, shortcut = ("chance", 0, None), ("heuristic", 5, "first")
+    members = [
+        member(0, guessing, shortcut),
+        member(1, guessing, shortcut, ("systematic", 1200, None), transition_step=1200),
+        member(2, guessing, ("systematic", 70, None), transition_step=70, located=False),
+        member(3, guessing, diverged_step=9),
+        member(4, guessing, finished=False),
+    ]
+    assert said(answer.of_members(members)) == (
+        "Member 2 learnt the rule by step 70 and member 1 at step 1,200. Member 0 had not learnt "
+        "the rule by step 2,000. Member 3 diverged. Member 4 has not learnt the rule so far. 2 of "
+        "them followed the shortcut first for a time. "
+    )
+    assert said(answer.of_members(members[:3] * 6)).startswith(
+        "12 of 18 members learnt the rule. The first was member 2 by step 70, and the last member "
+        "1 at step 1,200. 6 members had not"
+    )
+
+
 @pytest.mark.slow
-def test_troubled_members_are_shown_as_they_are(troubled):
+def test_a_pruned_fork_stands_beside_its_parent_with_circuits_and_shortcuts(run, tmp_path, command):
+    fork = run.fork(20, {"train.steps": 60}, members=[2], out=tmp_path / "fork", progress=False)
+    fork.prune(25)
+    status, out, _ = command(
+        "report", fork.path, run.path, "--members", "0,2", "--circuits", "--shortcuts"
+    )
+    data = data_of(fork.path / "comparison.html")
+    assert status == 0 and "comparison.html" in out and data["opening"] == [3, 0]
+    child, _, left_out, parent = data["members"]
+    assert child["label"].startswith("fork 0") and "steps" not in left_out
+    assert (
+        child["detail"]["steps"]
+        == child["circuit"]["steps"]
+        == fork.stored_steps(0)
+        == [20, 25, 50, 60]
+    )
+    assert len(parent["shortcuts"]) == len(run.shortcuts([2]))
+
+    probe = {"name": "circuit", "counterfactual": "other_example", "examples": 128}
+    found = run.replay(probe, [300], [2]).squeeze(["member", "step"])
+    expected = found.edge_effect.where(found.in_circuit == 1).to_series().dropna().to_dict()
+    drawn = {(source, target): effect for source, target, effect in parent["circuit"]["edges"][-1]}
+    assert drawn and drawn == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_watched_page_follows_training_and_ends_with_it(tmp_path):
+    folder, page = tmp_path / "run", tmp_path / "run" / "report.html"
+    with start("-m", "jaxattn", "report", folder, "--watch") as watcher:
+        try:
+            train(folder, shard="0/2")
+            deadline = time.monotonic() + 120
+            while not (page.exists() and data_of(page)["members"][0]["last"] == 300):
+                assert time.monotonic() < deadline and watcher.poll() is None
+                time.sleep(0.2)
+            assert (
+                data_of(page)["refresh"] and data_of(page)["members"][2]["outcome"] == "not begun"
+            )
+            train(folder, shard="1/2")
+            assert watcher.wait(120) == 0
+        finally:
+            watcher.kill()
+    assert data_of(page)["refresh"] is None and data_of(page)["members"][2]["last"] == 300
+
+
+@pytest.mark.slow
+def test_an_encoders_example_keeps_the_keys_after_its_answer(tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 5, (200, 6))
+    mask = np.broadcast_to(np.arange(4) == 0, (200, 4))
+    task = jaxattn.tasks.Dataset(tokens=tokens, answer=tokens[:, -1:].repeat(4, 1), mask=mask)
+    settings = {"task": task, "model": {"layers": 1, "causal": False}, "train": {"steps": 2}}
+    run = jaxattn.train(settings, {"evaluate.probes": []}, tmp_path / "run", progress=False)
+    (member,) = data_of(report.write_report(run, tmp_path / "a.html"))["members"]
+    example = member["detail"]["examples"][0]
+    assert (len(example["tokens"]), example["row"]) == (6, 2)
+    np.testing.assert_allclose(np.sum(example["attention"], axis=-1), 1, atol=4e-3)
+
+
+@pytest.mark.slow
+def test_troubled_members_are_shown_as_they_are(tmp_path):
+    troubled = troubled_page(tmp_path)
     sound, diverged, half, waiting = data_of(troubled)["members"]
     assert diverged["outcome"].startswith("diverged") and diverged["steps"] == [0]
     assert half["outcome"].endswith("still training") and half["steps"][-1] <= 250
@@ -166,67 +218,3 @@ def test_every_figure_takes_axes_and_saves_in_three_formats(run, tmp_path):
     starts = [path.read_bytes()[:4] for path in report.save_figure(figure, tmp_path / "base-0.5")]
     assert starts == [b"\x89PNG", b"<?xm", b"%PDF"]
     assert report.save_figure(figure, str(tmp_path / "a.svg")) == [tmp_path / "a.svg"]
-
-
-@pytest.fixture
-def opened():
-    """Opens a page in Chromium with the network off. Any request, error or alert fails the test."""
-    from playwright.sync_api import sync_playwright
-
-    problems = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_context(offline=True).new_page()
-        tab.on("console", lambda said: said.type == "error" and problems.append(said.text))
-        tab.on("request", lambda r: re.match("file:|data:|blob:", r.url) or problems.append(r.url))
-        tab.on("pageerror", lambda error: problems.append(error))
-        tab.on("dialog", lambda dialog: problems.append(dialog))
-        yield lambda path: tab.goto(path.as_uri()) and tab
-        browser.close()
-    assert problems == []
-
-
-def pictures(tab, names=("behaviour", "plane", "attention", "pattern", "frequencies")):
-    return [tab.locator(f"#{name}").screenshot() for name in names]
-
-
-@pytest.mark.browser
-def test_the_slider_and_the_pickers_change_what_is_drawn(run, page, opened):
-    tab = opened(page)
-    for change in (lambda: tab.select_option("#member", index=2), lambda: tab.fill("#step", "3")):
-        before = pictures(tab)
-        change()
-        assert all(map(bytes.__ne__, before, pictures(tab)))
-    assert tab.inner_text("#at") == "30"
-    drawn = tab.evaluate("document.getElementById('plane').data[1].x")
-    np.testing.assert_allclose(drawn, run.metrics.positional.sel(member=2, step=30)[0], atol=6e-4)
-
-    before = pictures(tab)
-    tab.select_option("#head", index=1)
-    assert list(map(bytes.__ne__, before, pictures(tab))) == [False, True, False, True, True]
-
-    tab.locator("#timeline").scroll_into_view_if_needed()
-    box = tab.locator("#timeline .nsewdrag").bounding_box()
-    tab.mouse.click(box["x"] + 0.9 * box["width"], box["y"] + box["height"] / 2, delay=100)
-    assert tab.input_value("#member").startswith("1:")
-
-
-@pytest.mark.browser
-def test_every_troubled_member_draws_and_text_stays_text(troubled, opened):
-    tab = opened(troubled)
-    for member in (3, 2, 1, 0):
-        tab.select_option("#member", index=member)
-        assert ("no curves" in tab.inner_text("#behaviour")) == (member == 3)
-    assert (tab.inner_text("#text"), tab.inner_text("h1")) == (HOSTILE, "<i>run")
-    assert "<b>?</b>" in tab.locator("#attention .xtick").all_text_contents()
-
-
-@pytest.mark.browser
-def test_a_trajectory_scrubs_too(tmp_path, opened):
-    scores = trajectory().assign_coords(layer=range(8)).sel(layer=[2, 7])
-    tab = opened(report.write_report(scores, tmp_path / "scores.html"))
-    assert tab.inner_text("#head").split() == ["L2H0", "L2H1", "L7H0", "L7H1"]
-    before = pictures(tab, ["plane", "attention", "frequencies"])
-    tab.fill("#step", "1")
-    assert all(map(bytes.__ne__, before, pictures(tab, ["plane", "attention", "frequencies"])))
-    assert (tab.inner_text("#at"), tab.inner_text("h1")) == ("1000", HOSTILE)

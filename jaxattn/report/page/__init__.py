@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,22 +22,44 @@ from jaxattn.store.files import atomically
 if TYPE_CHECKING:
     from jaxattn.api.checkpoints import Checkpoints
 
+# In the order in which they run.
+_SCRIPTS = (
+    "view",
+    "figure",
+    "steps",
+    "sweep",
+    "curves",
+    "heads",
+    "plane",
+    "example",
+    "circuit",
+    "controls",
+)
+
 
 def write_report(
-    results: "Run | Checkpoints | xr.Dataset",
+    results: "Run | Sequence[Run] | Checkpoints | xr.Dataset",
     path: str | os.PathLike,
     *,
     members: Iterable[int] | None = None,
+    circuits: bool = False,
+    shortcuts: bool = False,
+    refresh: int | None = None,
     progress: bool = False,
 ) -> Path:
     """Write an interactive report as one HTML file, which needs no network or server.
 
     Args:
-        results: A `Run`, finished or not, the dataset that `jaxattn.score` returns, or the
-            `Checkpoints` from `open_checkpoints`, whose page shows each probe's latest replay.
+        results: A `Run`, finished or not, or a list of runs to compare, such as a fork and its
+            parent. Or the dataset that `jaxattn.score` returns, or the `Checkpoints` from
+            `open_checkpoints`, whose page shows each probe's latest replay.
         path: The file to write, whose name must end in `.html`.
-        members: The members of a run whose curves and heads are shown. By default, up to 256 that
-            are spread evenly over the sweep. The phases of every member are shown in any case.
+        members: The members of each run whose curves and heads are shown. By default, up to 256
+            spread evenly over the sweep. The phases of every member are shown in any case.
+        circuits: Whether to find the circuits of up to 16 members through training. It takes a
+            compilation, and then about 5 s for each member of the demo's size.
+        shortcuts: Whether to look for the simple rules that those members follow, likewise.
+        refresh: Make the page reload itself every so many seconds, for a file that is rewritten.
         progress: Whether to show progress while a run's steps are replayed for the page.
 
     Returns:
@@ -46,24 +68,27 @@ def write_report(
     path = local_path(path)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"Cannot write the report to {path}. Name a file that ends in .html.")
-    if isinstance(results, Run):
-        from jaxattn.report.page.of_run import page_of_run  # Only this needs JAX.
+    if isinstance(results, Run | list | tuple):
+        from jaxattn.report.page.of_run import page_of_runs  # Only this needs JAX.
 
-        page = page_of_run(results, members, progress)
+        runs = [results] if isinstance(results, Run) else list(results)
+        if not runs or not all(isinstance(run, Run) for run in runs):
+            raise InputError("Only runs can share a report. Give each other result its own.")
+        page = page_of_runs(runs, members, circuits, shortcuts, progress)
     else:
-        if members is not None:
-            warnings.warn("members has no effect on the report of scores.", stacklevel=2)
+        asked = {"members": members is not None, "circuits": circuits, "shortcuts": shortcuts}
+        for name in filter(asked.get, asked):
+            warnings.warn(f"{name} has no effect on the report of scores.", stacklevel=2)
         page = _page_of_pretrained(results, progress)
 
     files = resources.files(__name__)
-    template, style, script = (
-        files.joinpath(f"page.{suffix}").read_text("utf-8") for suffix in ("html", "css", "js")
-    )
-    palette = {"lines": COLOURS, "phases": PHASE_COLOURS}
+    template, style = (files.joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css"))
+    script = "\n".join((files / "script" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    data = page.drawn() | {"lines": COLOURS, "phases": PHASE_COLOURS, "refresh": refresh}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     text = environment.from_string(template).render(
-        page=page, data=page.drawn() | palette, style=style, script=script, plotly=get_plotlyjs()
+        page=page, data=data, style=style, script=script, plotly=get_plotlyjs()
     )
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -10,7 +10,7 @@ import xarray as xr
 from jaxattn.settings.phases import CLEARANCE
 
 # At up to seven bytes for a number, and with plotly's 5 MB, a page stays below 15 MB.
-CURVE_VALUES, DETAIL_VALUES = 400_000, 800_000
+CURVE_VALUES, MAP_VALUES, DETAIL_VALUES = 380_000, 100_000, 800_000
 MOST_KEYS = 128
 _MOST_STEPS = 400
 _SCORES = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled", "clearance")
@@ -19,26 +19,53 @@ Item = TypeVar("Item")
 Lines = Mapping[str, xr.DataArray]
 
 
+class Link(NamedTuple):
+    """Words that lead to a view of the page, such as `{"member": 2, "step": 900}`."""
+
+    text: str
+    view: dict[str, Any]
+
+
 @dataclass
 class Page:
-    """page.js reads `members` and `conditions`, and names each of their keys where it draws it."""
+    """The scripts read what `drawn` gives, and name each of its keys where they draw it.
+
+    Attributes:
+        summary: The answer, in words and links.
+        about: Paragraphs on the task. Backticks mark code, as in `hints`, which end the page.
+        phases: What each phase that occurs means.
+        settings: Those of each run, as text by dotted key. A member lists those that it `changed`.
+        opening: The member that is shown first, and any that stands beside it.
+    """
 
     title: str
-    summary: str
+    summary: list[str | Link]
     members: list[dict[str, Any]]
-    settings: str
+    settings: list[dict[str, str]]
     versions: list[dict[str, str]]
+    about: list[str] = field(default_factory=list)
+    phases: dict[str, str] = field(default_factory=dict)
+    has_shortcuts: bool = False
     conditions: dict[str, Any] | None = None
+    opening: tuple[int, int | None] = (0, None)
     notes: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
 
     def drawn(self) -> dict[str, Any]:
-        return {"members": self.members, "conditions": self.conditions, "clear": CLEARANCE}
+        names = "members", "conditions", "settings", "opening"
+        return {name: getattr(self, name) for name in names} | {"clear": CLEARANCE}
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
     """Evenly chosen. The last is always among them, and so is the first if there are two."""
     places = np.linspace(len(items) - 1, 0, max(0, min(most, len(items)))).round().astype(int)
     return [items[place] for place in places[::-1]]
+
+
+def thinned(steps: Sequence[int], most: int, favoured: Sequence[int]) -> list[int]:
+    """Evenly chosen steps. Up to half of them go to the favoured ones, which are boundaries."""
+    first = spread(sorted(set(favoured) & set(steps[1:-1])), most // 2 - 1)
+    return sorted({*first, *spread([s for s in steps if s not in first], most - len(first))})
 
 
 def shortened(text: Any, most: int = 160) -> str:
@@ -70,7 +97,11 @@ def head_axes(results: xr.Dataset) -> list[list[int]]:
 
 
 def course(
-    curves: Lines, own: xr.Dataset, budget: int, results: Mapping[str, Lines] | None = None
+    curves: Lines,
+    own: xr.Dataset,
+    budget: int,
+    results: Mapping[str, Lines] | None = None,
+    favoured: Sequence[int] = (),
 ) -> dict[str, Any]:
     """One member's curves, other results and head scores, at as many steps as the budget allows."""
     results = results or {}
@@ -82,7 +113,7 @@ def course(
     if 2 * (len(scores) * count + lines) > budget:
         count = 0
     most = min(_MOST_STEPS, budget // (len(scores) * count + lines))
-    steps = spread(own.step.values.tolist(), most)
+    steps = thinned(own.step.values.tolist(), most, favoured)
 
     def drawn(named: Lines, rounded: Callable[[Any], Any]) -> list:
         return [[shortened(name), rounded(line.sel(step=steps))] for name, line in named.items()]
@@ -96,6 +127,19 @@ def course(
         found["headAxes"] = head_axes(heads)
         found |= {name: by_head(heads[name].sel(step=steps)) for name in scores}
     return found
+
+
+def head_maps(named: Lines, steps: Sequence[int], budget: int) -> list:
+    """Those of the results that are by layer and head, for as long as the budget lasts."""
+    maps = []
+    for title, values in named.items():
+        if set(values.dims) == {"step", "layer", "head"}:
+            shown = values.sel(step=steps)
+            if (budget := budget - shown.size) >= 0:
+                maps.append(
+                    [shortened(title), head_axes(shown.to_dataset(name="map")), by_head(shown)]
+                )
+    return maps
 
 
 def planes(results: xr.Dataset) -> dict[str, Any]:

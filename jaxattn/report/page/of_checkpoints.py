@@ -8,7 +8,7 @@ from jaxattn.report.page import contents
 from jaxattn.report.page.of_scores import answer_curves, page_of_scores
 from jaxattn.store.manifest import library_versions
 
-_MOST_LINES, _MOST_PANELS, _MAP_VALUES = 5, 24, 150_000
+_MOST_LINES, _MOST_PANELS = 5, 24
 
 
 def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
@@ -26,21 +26,14 @@ def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
     for probe, own in ((probe, at_every_step(own)) for probe, own in results.items()):
         for name, lines in highlights(own, _MOST_LINES).items():
             title = name + "".join(probe.partition(", on ")[1:])
-            panels[title] = lines
-            if set(own[name].dims) == {"step", "layer", "head"}:
-                maps[title] = own[name]
+            panels[title], maps[title] = lines, own[name]
     if len(panels) > _MOST_PANELS:
         page.notes.append(f"The page shows {_MOST_PANELS} of {len(panels)} results.")
     panels = dict(list(panels.items())[:_MOST_PANELS])
     scores = at_every_step(scored[-1]) if scored else xr.Dataset(coords={"step": steps})
-    (member,), room = page.members, _MAP_VALUES
+    (member,), maps = page.members, {title: maps[title] for title in panels}
     member |= contents.course(answer_curves(scores), scores, contents.CURVE_VALUES, panels)
-    member["maps"] = []
-    for title in (title for title in maps if title in panels):
-        shown = maps[title].sel(step=member["steps"])
-        if (room := room - shown.size) >= 0:
-            axes = contents.head_axes(shown.to_dataset())
-            member["maps"].append([title, axes, contents.by_head(shown)])
+    member["maps"] = contents.head_maps(maps, member["steps"], contents.MAP_VALUES)
     return page
 
 
@@ -49,9 +42,9 @@ def _page_without_scores(results: dict[str, xr.Dataset]) -> contents.Page:
     last = contents.shortened(names[max(names)], 80)
     return contents.Page(
         title=last,
-        summary=f"Checkpoints: {len(names)}.",
+        summary=[f"Probes were replayed on {len(names)} checkpoint{'s' * (len(names) > 1)}."],
         members=[{"label": last, "outcome": "", "phases": []}],
-        settings=contents.shortened("\n".join(f"{s}: {names[s]}" for s in sorted(names)), 50_000),
+        settings=[{f"step {step}": contents.shortened(names[step]) for step in sorted(names)}],
         versions=[library_versions()],
         notes=["Replay the probe scores to see each head's scores and attention."],
     )

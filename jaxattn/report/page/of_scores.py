@@ -1,11 +1,13 @@
 """The page of a pretrained model, or of a trajectory of them."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
-import yaml
 
 from jaxattn.errors import InputError
 from jaxattn.report.page import contents
+from jaxattn.report.page.answer import of_heads
 from jaxattn.store.manifest import library_versions
 
 _NEEDED = (
@@ -16,6 +18,7 @@ _CURVES = {
     "answer_probability": "probability of the answer",
     "masked_answer_probability": "with the planes masked",
 }
+_MOST_PROMPTS = 8
 
 
 def page_of_scores(scores: xr.Dataset) -> contents.Page:
@@ -24,48 +27,71 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     member = {"label": contents.shortened(names[-1], 80), "outcome": "", "phases": []}
     member |= contents.course(answer_curves(scores), scores, contents.CURVE_VALUES)
 
-    first = scores.isel(prompt=0)
-    length = int((first.token_id.isel(step=0) >= 0).sum())
-    keys = range(max(0, length - contents.MOST_KEYS), length)
     heads = scores.sizes["layer"] * scores.sizes["head"]
     # The heads' scores stay means over every prompt that was scored, whichever are selected.
     prompts = int(scores.attrs.get("prompt_count", scores.sizes["prompt"]))
-    frame_values = heads * (3 * (scores.sizes.get("plane", 0) + 2) + len(keys) + 1)
-    frames = contents.spread(scores.step.values.tolist(), contents.DETAIL_VALUES // frame_values)
-    if frames:
-        shown = first.sel(step=frames).isel(position=keys)
-        answers = zip(
-            *(shown[name].values for name in ("top_token", "top_log_probability")), strict=True
-        )
+    basis = "one prompt" if prompts == 1 else f"{prompts} prompts"
+    of_planes = 3 * (scores.sizes.get("plane", 0) + 2)
+    of_prompt = min(scores.sizes["position"], contents.MOST_KEYS) + 1
+    affordable = contents.DETAIL_VALUES // (heads * scores.sizes["step"]) - of_planes
+    count = max(1, min(_MOST_PROMPTS, scores.sizes["prompt"], affordable // of_prompt))
+    most = contents.DETAIL_VALUES // (heads * (of_planes + count * of_prompt))
+    if frames := contents.spread(scores.step.values.tolist(), most):
+        shown = scores.sel(step=frames)
         member["detail"] = {  # type: ignore[assignment]
             "steps": frames,
             "headAxes": contents.head_axes(scores),
-            "text": contents.shortened(first.text.values.flat[0], 600),
-            "tokens": [contents.shortened(one, 16) for one in shown.token.isel(step=0).values],
-            "firstKey": keys[0],
-            "basis": "one prompt" if prompts == 1 else f"{prompts} prompts",
-            "attention": contents.by_head(shown.attention.expand_dims("query", axis=-2)),
-            "answers": [f"{str(top[0])!r} ({np.exp(odds[0]):.0%} sure)" for top, odds in answers],
+            "basis": basis,
             "planes": contents.planes(shown),
+            "examples": [_example(shown.isel(prompt=at), at) for at in range(count)],
         }
     notes = [] if frames else ["This model's attention does not fit in the page."]
     if "step" not in given.coords:
-        notes.append("This model's training step is not known. It is drawn at 0.")
-    options = {name: np.asarray(value).item() for name, value in scores.attrs.items()}
-    checkpoints = dict(zip(scores.step.values.tolist(), names, strict=True))
+        notes.append("This model's training step is not known.")
+    settings = {name: np.asarray(value).item() for name, value in scores.attrs.items()}
+    settings |= {f"step {step}": name for step, name in zip(scores.step.values, names, strict=True)}
+    series = f", at each of {len(names)} checkpoints" * (len(names) > 1)
     return contents.Page(
         title=contents.shortened(names[-1]),
-        summary=f"Checkpoints: {len(names)}. Heads: {heads}. Prompts: {prompts}.",
+        summary=of_heads(scores),
+        about=[f"Every attention head was scored at the last token of {basis}{series}."],
         members=[member],
-        settings=contents.shortened(yaml.safe_dump(options | {"checkpoints": checkpoints}), 50_000),
+        settings=[{key: contents.shortened(value, 400) for key, value in settings.items()}],
         versions=[library_versions()],
         notes=notes,
     )
 
 
+def _example(own: xr.Dataset, index: int) -> dict[str, Any]:
+    def said(at: xr.Dataset) -> str:
+        top = zip(at.top_token.values, np.exp(at.top_log_probability.values), strict=True)
+        text = ", ".join(f"{str(token)!r} {probability:.0%}" for token, probability in top)
+        if not at.get("answer_is_given", False):
+            return text
+        return (
+            f"{text}. The answer {str(at.answer.values)!r} gets {float(at.answer_probability):.1%}."
+        )
+
+    length = int((own.token_id.isel(step=0) >= 0).sum())
+    keys = range(max(0, length - contents.MOST_KEYS), length)
+    own = own.isel(position=keys)
+    return {
+        "name": f"prompt {index}",
+        "heading": "the prompt",
+        "text": contents.shortened(own.text.values.flat[0], 600),
+        "tokens": [contents.shortened(one, 16) for one in own.token.isel(step=0).values],
+        "firstKey": keys[0],
+        "row": 0,
+        "attention": contents.by_head(own.attention.expand_dims("query", axis=-2)),
+        "answers": [said(own.isel(step=at)) for at in range(own.sizes["step"])],
+    }
+
+
 def answer_curves(scores: xr.Dataset) -> dict[str, xr.DataArray]:
     labels = dict(_CURVES)
-    if not np.all(scores.get("answer_is_given", True)):
+    if not np.any(scores.get("answer_is_given", True)):
+        labels["answer_probability"] = "probability of the model's own guess"
+    elif not np.all(scores.get("answer_is_given", True)):
         labels["answer_probability"] += ", or else of the model's own guess"
     return {label: scores[name].mean("prompt") for name, label in labels.items() if name in scores}
 

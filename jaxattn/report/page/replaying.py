@@ -1,72 +1,75 @@
-"""What a page shows that training did not record: scores by frequency, and one example."""
+"""What a page shows that training did not record. It is replayed from stored steps only.
+
+Those are quick to read, and the same on any machine.
+"""
 
 import json
 import math
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import xarray as xr
 
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.api.run import Run
 from jaxattn.errors import ChangedCodeError, JaxattnError
-from jaxattn.examples import Example
-from jaxattn.model import Model
-from jaxattn.probes import Labelled, PlaneScores, Probe
-from jaxattn.probes.behaviour import gives_answer
-from jaxattn.probes.contract import Measurements, by_layer
+from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
+from jaxattn.probes.contract import by_layer
 from jaxattn.report.page import contents
-from jaxattn.store.evaluation_sets import EvaluationSet
-from jaxattn.tasks import Task
+from jaxattn.report.page import examples as shown_examples
+from jaxattn.settings import EvaluationSchedule
 from jaxattn.training.compiling import shapes_of
 
 SCORED_EXAMPLES = 32
-_MOST_QUERIES = 36
-_MOST_ANSWERS = 40
+_MOST_QUERIES, _ENOUGH_FRAMES, _MOST_BOUNDARIES = 36, 24, 128
+_ANSWER_VALUES = 10
 # These bound the time: the steps replayed over all members, and the weights read for them.
 _MOST_FRAMES, _MOST_WEIGHTS = 2400, 400_000_000
 
 
-class _OneExample(Probe):
-    """The attention of the last `queries` positions up to `query`, and the model's answer."""
+def stored_near(stored: Sequence[int], steps: Iterable[int]) -> list[int]:
+    """For each of the steps, the last stored one that is not after it."""
+    return sorted({stored[max(0, bisect_right(stored, step) - 1)] for step in steps})
 
-    index: int
-    query: int
-    queries: int
 
-    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        example, end = examples[self.index : self.index + 1], self.query + 1
-        logits, activations = model(example)
-        pattern = by_layer(activations, "pattern")[0, :, :, :end, :end]
-        logits = logits[:, -example.answer.shape[1] :]
-        is_real = example.answer.dtype.kind == "f"
-        return {
-            "attention": Labelled(
-                pattern[..., -self.queries :, -contents.MOST_KEYS :],
-                ["layer", "head", "query", "key"],
-            ),
-            "said": Labelled(logits[0, :, 0] if is_real else logits[0].argmax(-1), ["place"]),
-            "sureness": jnp.prod(jax.nn.softmax(logits).max(axis=-1), where=example.mask),
-            "is_right": gives_answer(task, logits, example.answer, example)[0].astype(jnp.float32),
-        }
+def at_boundaries(
+    run: Run, boundaries: Mapping[int, Sequence[int]], metrics: xr.Dataset
+) -> dict[int, xr.Dataset]:
+    """Accuracy and scores where phases begin between evaluations, unless that is at many steps."""
+    unseen = {}
+    for member, steps in boundaries.items():
+        seen = metrics.loss.sel(member=member).dropna("step").step.values
+        unseen[member] = set(steps) - set(seen.tolist())
+    found = {}
+    for member in unseen if sum(map(len, unseen.values())) <= _MOST_BOUNDARIES else ():
+        if steps := sorted(unseen[member].intersection(run.stored_steps(member))):
+            options = _recorded_scores(run.member_settings(member))
+            # As training has them, so that its compiled programs are used.
+            probes = [Accuracy(per_example=True), *([] if options is None else [Scores(**options)])]
+            try:
+                results = run.replay(probes, steps, [member]).isel(member=0, drop=True)
+            except JaxattnError:  # `replayed` says why.
+                continue
+            found[member] = results[[name for name in results if name in metrics]]
+    return found
 
 
 def replayed(
-    run: Run, steps: Mapping[int, Sequence[int]], progress: bool
+    run: Run, timelines: Mapping[int, Timeline], sharing: int, progress: bool
 ) -> tuple[dict[int, dict[str, Any]], list[str]]:
-    """Each member's detail, near some of its `steps`, and the reasons for any that is missing."""
-    alike: dict[str, list[int]] = defaultdict(list)
-    for member in steps:
-        alike[_shapes(run.member_settings(member), steps[member])].append(member)
+    """Each member's examples and scores by frequency, and the reasons for any that are missing."""
+    alike: dict[str, list[Timeline]] = defaultdict(list)
+    for member, timeline in timelines.items():
+        alike[_shapes(run.member_settings(member), timeline)].append(timeline)
     details: dict[int, dict[str, Any]] = {}
     reasons = []
-    for members in alike.values():
+    for some in alike.values():
         try:
-            details |= _details(run, members, steps[members[0]], len(steps), progress)
+            details |= _details(run, some, sharing, progress)
         except ChangedCodeError:
             raise
         except JaxattnError as error:
@@ -76,94 +79,80 @@ def replayed(
     return details, list(dict.fromkeys(reasons))[:5]
 
 
-def _shapes(settings: Mapping[str, Any], steps: Sequence[int]) -> str:
+def _shapes(settings: Mapping[str, Any], timeline: Timeline) -> str:
     model = dict(settings["model"])
     position = model.pop("position") if isinstance(model.get("position"), dict) else {}
     planes = position.get("name"), position.get("planes"), len(position.get("angles") or ())
     shared = [settings[section] for section in ("task", "evaluate", "checkpoint")]
-    return json.dumps([model, planes, shared, steps])
+    return json.dumps([model, planes, shared, _end(timeline), timeline.rules.by])
+
+
+def _end(timeline: Timeline) -> int:
+    return (timeline.diverged_step or (timeline.last_step or 0) + 1) - 1
 
 
 def _details(
-    run: Run, members: list[int], steps: Sequence[int], sharing: int, progress: bool
+    run: Run, timelines: Sequence[Timeline], sharing: int, progress: bool
 ) -> dict[int, dict[str, Any]]:
+    members = [timeline.member for timeline in timelines]
     task, examples = run.member_task(members[0]), run.member_examples(members[0])
-    settings, index = run.member_settings(members[0]), _telling_example(examples)
-    answers = np.flatnonzero(examples.mask[index])
-    query = int(examples.tokens.shape[1] - examples.mask.shape[1] + answers[-1])
-    keys = min(query + 1, contents.MOST_KEYS)
+    settings = run.member_settings(members[0])
+    stored = sorted(set.intersection(*(set(run.stored_steps(member)) for member in members)))
+    schedule = EvaluationSchedule(**{key: settings["evaluate"][key] for key in ("every", "growth")})
+    boundaries = {phase.start for timeline in timelines for phase in timeline.phases}
+    steps = stored_near(stored, [*schedule.steps(stored[0], _end(timelines[0])), *boundaries])
 
-    # Stored steps only, which are quick to read and the same on any machine.
-    every = settings["checkpoint"]["every"]
-    stored = sorted({max(step // every * every, run.steps[0]) for step in steps})
-    if steps[-1] == settings["train"]["steps"]:
-        stored = sorted({*stored, steps[-1]})
-    model, budget = run.model(stored[0], members[0]), contents.DETAIL_VALUES // sharing
-    layers, activations = (
-        model.attention_layers(),
-        shapes_of(lambda: model(examples.as_batch()[:1])).activations,
-    )
+    model = run.model(steps[0], members[0])
+    layers = model.attention_layers()
+    activations = shapes_of(lambda: model(examples.as_batch()[:1])).activations
     heads = math.prod(jax.eval_shape(partial(by_layer, site="pattern"), activations).shape[1:3])
-    features = max((attention.geometry.query_key_width for attention in layers), default=0)
-    per_head = 3 * (features // 2 + 2) + keys + 1
-    queries = keys if keys <= _MOST_QUERIES and 24 * heads * (per_head + keys**2) <= budget else 1
-    frame_values = heads * (per_head + (queries - 1) * (keys + 1)) + _MOST_ANSWERS
-
+    of_planes = 3 * (max(one.geometry.query_key_width for one in layers) // 2 + 2)
     weights = sum(array.size for array in jax.tree.leaves(model.params))
     affordable = max(2, min(_MOST_FRAMES, _MOST_WEIGHTS // weights) // sharing)
-    if not (frames := contents.spread(stored, min(affordable, budget // frame_values))):
+
+    def frames_of(chosen: Mapping[str, shown_examples.Shown], is_whole: bool) -> int:
+        keys = [len(one.keys) for one in chosen.values()]
+        values = heads * (
+            of_planes + sum((count if is_whole else 1) * (count + 1) for count in keys)
+        )
+        most = contents.DETAIL_VALUES // sharing // (values + _ANSWER_VALUES * len(keys))
+        return 0 if is_whole and max(keys) > _MOST_QUERIES else min(most, affordable, len(steps))
+
+    is_causal = all(one.geometry.causal for one in layers)
+    every = shown_examples.choose(examples, timelines[0].rules.by, task, is_causal)
+    # The richest that leaves enough steps.
+    ways = [(every, True), (every, False), (dict(list(every.items())[:1]), False)]
+    chosen, is_whole = max(ways, key=lambda way: min(frames_of(*way), _ENOUGH_FRAMES))
+    if not (frames := contents.thinned(steps, frames_of(chosen, is_whole), sorted(boundaries))):
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
-    scored = min(SCORED_EXAMPLES, len(examples))
-    probes: list[Probe] = [_OneExample(index=index, query=query, queries=queries)]
+    scored, shown = min(SCORED_EXAMPLES, len(examples)), tuple(chosen.values())
+    probes: list[Probe] = [shown_examples.ReadExamples(shown=shown, is_whole=is_whole)]
     is_alike = len({(one.encoding, one.geometry) for one in layers}) == 1
-    if is_alike and query >= 2 and min(one.window or 3 for one in layers) > 2:
-        probes.append(PlaneScores(examples=scored, **_as_recorded(settings)))
+    has_pairs = max(one.query for one in shown) >= 2 and min(one.window or 3 for one in layers) > 2
+    if is_alike and has_pairs:  # A head's planes are scored as the head is.
+        options = _recorded_scores(settings) or {}
+        kept = {key: options[key] for key in options.keys() - {"examples", "level", "shuffles"}}
+        probes.append(PlaneScores(examples=scored, **kept))
     results = run.replay(probes, frames, members, progress=progress)
-    words = [" ".join(task.vocabulary[p] for p in np.atleast_1d(t)) for t in examples.tokens[index]]
     shared = {
         "steps": frames,
         "headAxes": contents.head_axes(results),
-        "text": contents.shortened(examples[index], 600),
-        "tokens": [contents.shortened(word, 16) for word in words[query + 1 - keys : query + 1]],
-        "firstKey": query + 1 - keys,
-        "basis": f"the first {scored} examples",
+        "basis": f"{scored} examples",
     }
-    outputs = None if examples.answer.dtype.kind == "f" else task.outputs
     return {
-        member: shared | _own(results.sel(member=member), answers, outputs) for member in members
+        member: shared
+        | {
+            "planes": contents.planes(own := results.sel(member=member)),
+            "examples": shown_examples.described(own, chosen, examples, task, is_whole),
+        }
+        for member in members
     }
 
 
-def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of the run's own scores, so that a head's planes are scored as the head is."""
-    recorded = (probe for probe in settings["evaluate"]["probes"] if probe["name"] == "scores")
-    options: dict[str, Any] = next(recorded, {})
-    return {
-        key: options[key] for key in options if key not in ("name", "examples", "level", "shuffles")
-    }
-
-
-def _telling_example(examples: EvaluationSet) -> int:
-    """The first that no shortcut solves."""
-    wrong = [
-        ((one != examples.answer) & examples.mask).any(1) for one in examples.heuristics.values()
-    ]
-    is_hard = np.all([np.ones(len(examples), bool), *wrong], axis=0)
-    return int(np.argmax(is_hard))
-
-
-def _own(results: xr.Dataset, answers: np.ndarray, outputs: Sequence[str] | None) -> dict[str, Any]:
-    def answer(said: np.ndarray, sureness: float, is_right: float) -> str:
-        if np.isnan(sureness):
-            return "none, as its outputs overflow"
-        words = [outputs[int(one)] if outputs else f"{one:.3g}" for one in said[answers]]
-        verdict = ("right" if is_right else "wrong") + f", {sureness:.0%} sure" * bool(outputs)
-        return f"{contents.shortened(' '.join(words), _MOST_ANSWERS * 4)} ({verdict})"
-
-    rows = (results[name].values for name in ("said", "sureness", "is_right"))
-    return {
-        "attention": contents.by_head(results.attention),
-        "answers": list(map(answer, *rows)),
-        "planes": contents.planes(results),
-    }
+def _recorded_scores(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The options of the run's own scores that are not their defaults, if it recorded any."""
+    for probe in (one for one in settings["evaluate"]["probes"] if one["name"] == "scores"):
+        usual = Scores().to_dict()
+        return {key: value for key, value in probe.items() if value != usual.get(key)}
+    return None

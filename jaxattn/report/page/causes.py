@@ -1,0 +1,110 @@
+"""What explains a member's answers: its circuit through training, and its shortcuts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import xarray as xr
+
+from jaxattn.analysis.timeline import Shortcut, Timeline
+from jaxattn.api.run import Run
+from jaxattn.errors import ChangedCodeError, JaxattnError
+from jaxattn.report.page import contents
+from jaxattn.report.page.replaying import stored_near
+
+_MOST_EDGES, _MOST_FRAMES, _ALL_FRAMES = 40, 12, 320
+_PROBE = {"name": "circuit", "counterfactual": "other_example"}
+_EXAMPLES = 128
+
+
+def hints(circuits: bool, shortcuts: bool) -> list[str]:
+    missing = {
+        "`--circuits` adds the circuit at each stage of training": not circuits,
+        "`--shortcuts` looks for simple rules that the task does not name": not shortcuts,
+    }
+    options = ", and ".join(filter(missing.get, missing))
+    return [f"With `jaxattn report`, {options}."] * bool(options)
+
+
+def add(
+    run: Run,
+    timelines: Sequence[Timeline],
+    entries: list[dict[str, Any]],
+    circuits: bool,
+    shortcuts: bool,
+    progress: bool,
+) -> list[str]:
+    """Search for what is asked, and add it to the entries. Return why any is missing."""
+
+    def find_shortcuts(timeline: Timeline) -> None:
+        entries[timeline.member]["shortcuts"] = _rows(run.shortcuts([timeline.member]))
+
+    def find_circuits(timeline: Timeline) -> None:
+        member, boundaries = timeline.member, [phase.start for phase in timeline.phases]
+        stored = stored_near(
+            run.stored_steps(member), [*entries[member].get("steps", ()), *boundaries]
+        )
+        if steps := contents.thinned(stored, _MOST_FRAMES, boundaries):
+            probe = _PROBE | {"examples": min(_EXAMPLES, len(run.member_examples(member)))}
+            found = run.replay(probe, steps, [member], progress=progress)
+            entries[member]["circuit"] = _circuit(found.isel(member=0))
+
+    for timeline in (one for one in timelines if one.shortcuts):
+        entries[timeline.member]["shortcuts"] = _rows(timeline.shortcuts)
+    reasons = []
+    for name, find in [
+        ("Shortcuts", shortcuts and find_shortcuts),
+        ("Circuits", circuits and find_circuits),
+    ]:
+        for timeline in timelines if find else ():
+            try:
+                find(timeline)  # type: ignore[operator]
+            except ChangedCodeError:
+                raise
+            except JaxattnError as error:
+                reasons.append(f"{name} are missing: {contents.shortened(error, 400)}")
+    return reasons
+
+
+def recorded(own: xr.Dataset, steps: Sequence[int], sharing: int) -> dict[str, Any]:
+    """The circuit, if training recorded the probe `edges` or `circuit`."""
+    if "edge_effect" not in own:
+        return {}
+    known = own.edge_gap.sel(step=steps).dropna("step").step.values.tolist()
+    frames = contents.spread(known, max(1, _ALL_FRAMES // sharing))
+    return {"circuit": _circuit(own.sel(step=frames))} if frames else {}
+
+
+def _rows(found: Sequence[Shortcut]) -> list[list[str]]:
+    return [
+        [
+            contents.shortened(one.describe(), 60),
+            f"{one.start:,} to {one.end - 1:,}",
+            f"{one.agreement:.2f}",
+            f"{one.agreement_shuffled:.2f}",
+        ]
+        for one in found[:20]
+    ]
+
+
+def _circuit(own: xr.Dataset) -> dict[str, Any]:
+    edges, verdicts = [], []
+    for at in (own.isel(step=index) for index in range(own.sizes["step"])):
+        effects = at.edge_effect.transpose("source", "target")
+        count, gap = int(effects.count()), float(at.edge_gap)
+        if "in_circuit" in at:
+            effects = effects.where(at.in_circuit == 1)
+            verdict = (
+                f"Its {int(effects.count())} of {count} edges keep {at.circuit_faithfulness:.2f} "
+                f"of the effect, where as many random edges keep {at.random_faithfulness:.2f}."
+            )
+        else:
+            verdict = f"These are the strongest of {count} edges. No circuit was searched for."
+        strongest = effects.to_series().dropna().sort_values(key=abs, ascending=False)
+        shown = strongest.iloc[:_MOST_EDGES].items()
+        edges.append([[*edge, float(f"{effect:.3g}")] for edge, effect in shown])
+        verdict += f" The {_MOST_EDGES} strongest are drawn." * (len(strongest) > _MOST_EDGES)
+        verdict += f" Changing the whole input has an effect of {gap:.2g}."
+        verdicts.append(verdict + " Where that is near 0, a circuit explains only noise.")
+    sources = own.edge_effect.dropna("source", how="all").source.values.tolist()
+    nodes = [*sources, "readout"]
+    return {"steps": own.step.values.tolist(), "nodes": nodes, "edges": edges, "verdicts": verdicts}
