@@ -44,7 +44,7 @@ def choose(
         kinds = {f"{hard}{by} {one}": is_hard & (examples.strata[by] == one) for one in chosen}
     else:
         rank = np.cumsum(is_hard) * is_hard
-        kinds = {f"{hard}number {count}": rank == count for count in (1, 2, 3)}
+        kinds = {f"{hard}example {count}": rank == count for count in (1, 2, 3)}
     kinds["one that a shortcut solves"] = ~is_hard
 
     def shown(index: int) -> Shown:

@@ -49,7 +49,8 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     if "step" not in given.coords:
         notes.append("This model's training step is not known.")
     settings = {name: np.asarray(value).item() for name, value in scores.attrs.items()}
-    settings |= {f"step {step}": name for step, name in zip(scores.step.values, names, strict=True)}
+    if "step" in given.coords:
+        settings |= {f"step {at}": name for at, name in zip(scores.step.values, names, strict=True)}
     series = f", at each of {len(names)} checkpoints" * (len(names) > 1)
     return contents.Page(
         title=contents.shortened(names[-1]),

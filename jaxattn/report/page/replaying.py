@@ -17,6 +17,7 @@ import xarray as xr
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.api.run import Run
 from jaxattn.errors import ChangedCodeError, JaxattnError
+from jaxattn.positions import RoPE
 from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
 from jaxattn.probes.contract import by_layer
 from jaxattn.report.page import contents
@@ -130,7 +131,8 @@ def _details(
     probes: list[Probe] = [shown_examples.ReadExamples(shown=shown, is_whole=is_whole)]
     is_alike = len({(one.encoding, one.geometry) for one in layers}) == 1
     has_pairs = max(one.query for one in shown) >= 2 and min(one.window or 3 for one in layers) > 2
-    if is_alike and has_pairs:  # A head's planes are scored as the head is.
+    if is_alike and has_pairs and isinstance(layers[0].encoding, RoPE):
+        # A head's planes are scored as the head is.
         options = _recorded_scores(settings) or {}
         kept = {key: options[key] for key in options.keys() - {"examples", "level", "shuffles"}}
         probes.append(PlaneScores(examples=scored, **kept))

@@ -38,7 +38,7 @@ function barsPlot(lines) {
 }
 
 function behaviourFigures(member) {
-  const title = data.conditions ? "Accuracy and shortcut use" : "The answer";
+  const title = !data.conditions ? "The answer" : `Accuracy${member.curves?.some(([name]) => name.startsWith("follows")) ? " and shortcut use" : ""}`;
   if (!member.steps?.length) return [message("behaviour", title, "The page has no curves for this member.")];
   if (!member.curves.length || firstStep === lastStep && !data.conditions) return [];
   // The last few curves are the levels of difficulty, from the easiest.

@@ -20,7 +20,7 @@ function attentionMap(id, title, rows, rowNames, tokens, onRow) {
     },
     onClick: onRow && ((click) => onRow(rowNames[within(Math.round(click.y), 0, rows.length - 1)])),
   });
-  return { id, title, plot, table: () => [["from", ...tokens], ...rows.map((row, at) => [rowNames[at], ...row])] };
+  return { id, title, plot, isWide: tokens.length > 36, table: () => [["from", ...tokens], ...rows.map((row, at) => [rowNames[at], ...row])] };
 }
 
 function exampleFigures(member) {

@@ -87,7 +87,7 @@ function planeFigure(member) {
 
 function frequencyFigures(member) {
   const { detail } = member;
-  if (!detail?.planes.angles) return [];
+  if (!(detail?.planes.angles?.length > 1)) return [];
   const [{ planes }, frame, head] = [detail, lastAtMost(detail.steps, view.step), headOf(member)];
   const of = (score) => planes[score][frame][head];
   const plot = (width) => ({
