@@ -35,8 +35,14 @@ def write_checkpoint(path: Path, tree: Mapping[str, Any]) -> None:
     import orbax.checkpoint as ocp
 
     def save() -> None:
-        # Weights hardly compress, and compressing them would take time from training.
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
+        # Weights hardly compress, and nothing changes them now. So Orbax is spared that and a copy.
+        kinds = ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+            (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
+        )
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=True, use_zarr3=True, use_compression=False, type_handler_registry=kinds
+        )
         chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
         with ocp.Checkpointer(handler) as checkpointer, _without_wildcards(path.resolve()) as alias:
             checkpointer.save(alias, args=ocp.args.PyTreeSave(tree, save_args=chunks))

@@ -128,7 +128,7 @@ def _device_bytes(group: Group, device: Any) -> int:
 
 
 def _buffer_bytes(group: Group) -> int:
-    """A block that fills, its stacked copy, and the one being written."""
+    """A block that fills, one that waits for the writer, and the one being written."""
     family, steps = group.family, group.config.train.steps
     stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)
     block = stored * family.param_bytes + family.opt_state_bytes

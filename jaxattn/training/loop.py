@@ -1,5 +1,6 @@
 """Training one group: steps come in stretches, and stretches are gathered into blocks."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,21 +31,47 @@ def train_blocks(
     def is_wanted(steps: np.ndarray) -> np.ndarray:
         return (steps % config.checkpoint.every == 0) | np.isin(steps, evaluated)
 
+    weights = _Weights(group)
     for stretch, ends_block in _stretches(group, device, is_wanted, stop):
         steps, params = stretch.log.steps, stretch.params
-        due = params.select(np.isin(params.steps, evaluated))
         is_stored = params.steps % config.checkpoint.every == 0
-        stored = params if is_stored.all() else params.select(is_stored)  # This spares a copy.
-        parts.append((stored, stretch.log, group.measure(device, probes, due, examples)))
+        weights.add(params if is_stored.all() else params.select(is_stored))  # This spares a copy.
+        due = params.select(np.isin(params.steps, evaluated))
+        parts.append((stretch.log, group.measure(device, probes, due, examples)))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if ends_block:
-            weights, logs, evaluations = map(list, zip(*parts, strict=True))
-            parts.clear()
             if steps[-1] % config.checkpoint.every:  # A block always stores its last step.
                 last = group.unpad(stretch.padded_state.params)
-                weights.append(Table(steps[-1:], {name: last[name][None] for name in last}))
-            tables = Table.join(weights), Table.join(logs), Table.join(evaluations)
-            yield Contents(*tables, group.unpad(stretch.padded_state.opt_state))
+                weights.add(Table(steps[-1:], {name: last[name][None] for name in last}))
+            log, evaluations = map(Table.join, zip(*parts, strict=True))
+            yield Contents(
+                weights.table(), log, evaluations, group.unpad(stretch.padded_state.opt_state)
+            )
+            weights, parts = _Weights(group), []
+
+
+class _Weights:
+    """The stored steps of one block, in a single allocation, which the system maps much faster."""
+
+    def __init__(self, group: Group) -> None:
+        shapes, self._steps = group.family.state.params, list[int]()
+        lead = group.block_length() // group.config.checkpoint.every, len(group.members)
+        ends = np.cumsum([math.prod(lead) * shape.size for shape in shapes.values()])
+        parts = np.split(np.empty(ends[-1], np.float32), ends[:-1])
+        self._arrays = {
+            name: part.reshape(*lead, *shapes[name].shape)
+            for name, part in zip(shapes, parts, strict=True)
+        }
+
+    def add(self, table: Table) -> None:
+        rows = slice(len(self._steps), len(self._steps) + len(table.steps))
+        for name, array in table.values.items():
+            self._arrays[name][rows] = array
+        self._steps += table.steps.tolist()
+
+    def table(self) -> Table:
+        filled = {name: array[: len(self._steps)] for name, array in self._arrays.items()}
+        return Table(np.array(self._steps), filled)
 
 
 def _stretches(

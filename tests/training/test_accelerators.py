@@ -78,6 +78,7 @@ def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
     monkeypatch.setattr(jax, "device_get", fetch)
     monkeypatch.setattr(groups.Group, "measure", evaluate)
     monkeypatch.setattr(groups.Table, "join", lambda tables: None)
+    monkeypatch.setattr("jaxattn.training.loop._Weights.add", lambda *_: None)
     monkeypatch.setattr(groups.Table, "select", lambda table, rows: table)
 
     (group,) = plan("binding-paper", {}, tmp_path).groups
