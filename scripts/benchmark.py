@@ -1,4 +1,4 @@
-"""jaxattn beside PyTorch on this machine. docs/performance.md explains each case.
+"""jaxattn beside PyTorch on this machine. docs/reference/performance.md explains each case.
 
 scripts/setup peers && .venv/bin/python scripts/benchmark.py [CASE ...] [--repeats N] [--json]
 """

@@ -44,7 +44,7 @@ def describe(config: Mapping[str, Any], source: str) -> Description:
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise InputError(
             f"Cannot use the config.json of {source}: {str(error).rstrip('.')}. "
-            "docs/pretrained.md lists what is supported."
+            "docs/how-to/pretrained.md lists what is supported."
         ) from None
     scales = scales or [1.0] * architecture.layers
     return Description(FAMILIES[name], architecture, signature, scales, reader.asked)

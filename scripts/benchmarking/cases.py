@@ -106,17 +106,17 @@ def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
 
 
 def checkpoint_overhead(repeats: int) -> Ratios:
-    families = Families()
+    families, scratch = Families(), tempfile.TemporaryDirectory()  # Deleting a run is not timed.
 
     def train(changes: Mapping[str, Any]) -> None:
-        with tempfile.TemporaryDirectory() as out:
-            execution.execute(plan("binding", changes, out, families=families), progress=False)
+        out = tempfile.mkdtemp(dir=scratch.name)
+        execution.execute(plan("binding", changes, out, families=families), progress=False)
 
     with planned("binding", {}) as sweep:
         ends = {"checkpoint.every": sweep.configs[0].train.steps}
     ways = {"every step": partial(train, {}), "only the ends": partial(train, ends)}
     # Locating phases recomputes steps if none are saved, which would flatter saving them.
-    with mock.patch.object(execution, "store_timelines"):
+    with scratch, mock.patch.object(execution, "store_timelines"):
         saved, unsaved = medians("binding: ms per run", ways, repeats, 1).values()
     return {"checkpoint_overhead": saved / unsaved - 1}
 

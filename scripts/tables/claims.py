@@ -1,4 +1,4 @@
-"""The scoreboard of docs/claims.md and the README's counts, from docs/claims.json.
+"""The scoreboard of docs/studies/claims.md and the README's counts, from claims.json beside it.
 
 python scripts/tables/claims.py [OUT]    # With OUT, first take the claims of seed 0 from there.
 python scripts/tables/claims.py --check  # Change nothing, and fail if the docs are out of date.
@@ -17,7 +17,7 @@ from jaxattn.studies.findings import Finding
 
 ROOT = Path(__file__).parents[2]
 PAPERS = "Scores", "Multi-hop", "Binding", "Lengths", "Pairs"  # The README counts their findings.
-RECORD = ROOT / "docs" / "claims.json"
+RECORD = ROOT / "docs" / "studies" / "claims.json"
 
 
 def record(out: Path) -> None:
@@ -83,7 +83,7 @@ def main(argument: str | None = None) -> None:
     counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict))
     parts = {"counts": counts, "scoreboard": f"\n{scoreboard(groups)}\n"}
     parts["checks"] = f"\n{checks(claims)}\n"
-    for path in (ROOT / "README.md", ROOT / "docs" / "claims.md"):
+    for path in (ROOT / "README.md", RECORD.with_suffix(".md")):
         old = path.read_text(encoding="utf-8")
         marked = r"(<!-- (\w+) -->).*?(<!-- end -->)"
         new = re.sub(marked, lambda found: found[1] + parts[found[2]] + found[3], old, flags=re.S)

@@ -1,4 +1,4 @@
-"""Every digit task under every encoding, with one seed: the table in docs/lengths.md."""
+"""Every digit task under every encoding, with one seed: the table in docs/studies/lengths.md."""
 
 import jaxattn
 

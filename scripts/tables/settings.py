@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/settings.md from the settings' own descriptions.
+"""Rewrite the tables of docs/reference/settings.md from the settings' own descriptions.
 
 Run it after changing a setting: python scripts/tables/settings.py
 """
@@ -14,7 +14,7 @@ import jaxattn
 from jaxattn.settings import Component, Settings, Traced, is_users
 from jaxattn.training.curriculum import Stage
 
-PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "settings.md"
 TABLES = re.compile(r"(<!-- keys of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CONTRACTS = {
     "task": jaxattn.Task,

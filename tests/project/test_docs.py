@@ -17,7 +17,7 @@ from support import ROOT
 import jaxattn
 from jaxattn.cli import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*/*.md"))]
 BLOCK = re.compile(r"(<!-- needs: .*? -->\n)?```(sh|python)\n(.*?)```", re.S)
 # What the reference pages take for granted.
 PRELUDE = "import jax, jaxattn\nrun = jaxattn.open_run('checkpoints/binding')\n"
@@ -60,12 +60,23 @@ def test_links_lead_somewhere_and_commands_have_their_options(page):
         assert typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
+def test_the_readme_leads_to_every_page_and_each_study_opens_with_its_answer():
+    readme = (ROOT / "README.md").read_text()
+    for page in ROOT.glob("docs/*/*.md"):
+        assert f"({page.relative_to(ROOT)})" in readme, page
+        if page.parent.name == "studies" and page.name != "claims.md":
+            question, answer, figure, *_ = page.read_text().split("\n\n")
+            assert question.endswith("?") and answer.startswith("**") and figure.startswith("![")
+
+
 @pytest.mark.slow
 def test_the_demo_goes_from_chance_through_the_shortcut_to_the_rule(demo):
     folder, printed = demo / "checkpoints" / "binding", (demo / "printed").read_text()
     assert "heuristic (line_1)" in printed and f"Report: {folder / 'report.html'}" in printed
     assert (folder / "overview.png").read_bytes().startswith(b"\x89PNG")
-    assert (folder / "report.html").stat().st_size < 15e6
+    assert (folder / "report.html").stat().st_size < 15e6 and "Member 2 (base 100)".lower() in (
+        folder / "report.html"
+    ).read_text().lower()
     member = json.loads(execute(demo, "jaxattn", "phases", folder, "--json"))[2]
     names = [phase["name"] for phase in member["phases"] if phase["name"] != "transition"]
     assert (names, member["outcome"]) == (["chance", "heuristic", "systematic"], "systematic")

@@ -40,7 +40,7 @@ def store_runs(folder):
 
 
 def observe(folder):
-    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md")]
     quoted = re.findall(r"```.*?```|`.*?`", "".join(map(Path.read_text, pages)), re.S)
     documented = set(re.findall(r"\w+", " ".join(quoted))) - HOMONYMS
     found = {

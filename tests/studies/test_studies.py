@@ -64,7 +64,7 @@ def test_a_verdict_follows_from_the_checks(checks, verdict, tmp_path):
 
 def test_the_scoreboard_is_computed_from_the_stored_claims():
     assert python(ROOT / "scripts/tables/claims.py", "--check").returncode == 0
-    claims = json.loads((ROOT / "docs/claims.json").read_text())
+    claims = json.loads((ROOT / "docs/studies/claims.json").read_text())
     assert {claim["finding"] for claim in claims} == {finding.text for finding in Finding}
     assert all(claim["control"] for claim in claims if claim["holds"] is not None)
 
