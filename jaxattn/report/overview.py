@@ -47,7 +47,8 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     results = further_results(curves)[:_MAX_RESULTS] if axes is None else []
     heights = [1, *[0.8] * len(results), *([1, 1, 1.25] if has_scores else [])]
     shape = len(heights), len(column_members)
-    axes, (bottom,) = grid(_new_axes(heights, shape[1]) if axes is None else axes, *shape, more=1)
+    is_new = axes is None
+    axes, (bottom,) = grid(_new_axes(heights, shape[1]) if is_new else axes, *shape, more=1)
 
     for column, timeline in zip(axes.T, column_members, strict=True):
         title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
@@ -61,6 +62,8 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
             plot_head_paths(metrics, timeline.member, column[-1])
     for index, row in enumerate(axes):
         _share_labels(row, with_legend=not has_scores or index != len(axes) - 2)
+    if is_new:
+        _label_outer_axes(axes[:-1] if has_scores else axes, axes)
     return plot_transitions(timelines, bottom)
 
 
@@ -70,6 +73,15 @@ def _new_axes(heights: Sequence[float], columns: int) -> list[Any]:
     places = figure.add_gridspec(rows + 1, columns, height_ratios=[*heights, 1.1])
     cells = [places[cell] for cell in np.ndindex(rows, columns)]
     return [figure.add_subplot(place) for place in (*cells, places[rows, :])]
+
+
+def _label_outer_axes(by_step: Any, rows: Any) -> None:
+    """Leave out ticks that repeat those below or to the left. They take most of the time to draw."""
+    for ax in by_step[:-1].flat:
+        ax.xaxis.set_visible(False)
+    for row in rows:
+        for ax in (ax for ax in row[1:] if ax.get_ylim() == row[0].get_ylim()):
+            ax.yaxis.set_visible(False)
 
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:

@@ -28,6 +28,7 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
         "xla_cpu_multi_thread_eigen": False,
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,
+        "xla_backend_optimization_level": 1,  # It compiles a third sooner, and runs as fast.
         # The first drops optimisation barriers before fusion, and the second slows short sums.
         "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
     },
@@ -183,6 +184,8 @@ class Compiled:
 
     def _options(self, device: Any) -> dict[str, Any]:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": GPU_OPTIONS}.get(device.platform, {})
+        if jax.config.values["jax_disable_most_optimizations"]:  # That level is lower still.
+            options = {name: options[name] for name in options if "optimization_level" not in name}
         known = {name: value for name, value in options.items() if _is_known(name, value)}
         if device.platform == "gpu" and known != options:
             warnings.warn(

@@ -73,7 +73,9 @@ class Group:
     def block_length(self, every: int | None = None) -> int:
         """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
         step_bytes = self.size * self.family.param_bytes
-        return block_length(step_bytes, every or self.config.checkpoint.every)
+        return block_length(
+            step_bytes, every or self.config.checkpoint.every, self.config.train.steps
+        )
 
     def gaps(self) -> list[tuple[int, int]]:
         """The first and last step of each range that is still to be trained."""

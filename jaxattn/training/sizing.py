@@ -40,9 +40,11 @@ def stretch_size(step_bytes: int) -> StretchSize:
     return StretchSize(steps, _within(device_memory() // 128 // step_bytes, steps))
 
 
-def block_length(step_bytes: int, every: int) -> int:
+def block_length(step_bytes: int, every: int, run_steps: int) -> int:
     """A multiple of `every`. It bounds what a kill loses, and what recomputing a step takes."""
     steps, size = (4096, 256 * _MEBIBYTE) if on_accelerator() else (256, 32 * _MEBIBYTE)
+    if every == 1 and run_steps > 4 * steps:  # Each save takes Orbax a tenth of a second or more.
+        steps, size = 2 * steps, 2 * size
     return every * _within(size // step_bytes, steps // every)
 
 
