@@ -76,7 +76,7 @@ def _new_axes(heights: Sequence[float], columns: int) -> list[Any]:
 
 
 def _label_outer_axes(by_step: Any, rows: Any) -> None:
-    """Leave out ticks that repeat those below or to the left. They take most of the time to draw."""
+    """Leave out ticks that repeat those below or to the left. They take long to draw."""
     for ax in by_step[:-1].flat:
         ax.xaxis.set_visible(False)
     for row in rows:
