@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import jaxattn
+from jaxattn.machine import SLURM_GPUS
 
 STEPS, UNSTORED = 48, 21
 SETTINGS = {
@@ -52,7 +53,8 @@ def resume(whole: jaxattn.Run, out: Path) -> dict[str, Any]:
 def agreement_with_cpu(run: jaxattn.Run, out: Path) -> dict[str, Any]:
     """The CPU trains the same sweep, and scores this run. The control is the other seed."""
     command = [sys.executable, "-c", _ON_CPU, json.dumps(SETTINGS), out, run.path]
-    printed = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    env = {key: value for key, value in os.environ.items() if key not in SLURM_GPUS}
+    printed = subprocess.check_output(command, env=env | {"JAX_PLATFORMS": "cpu"})
     pairs = {
         "loss": [one.training_log.train_loss.values[:, 1:] for one in (run, jaxattn.open_run(out))],
         "score": [run.metrics.positional.values[:, -1], np.array(json.loads(printed))],

@@ -54,6 +54,7 @@ def test_a_run_keeps_its_data_and_needs_no_file_afterwards(table, tmp_path):
     assert_same_bits(jaxattn.open_run(tmp_path / "fork").params(27), whole.params(27))
 
 
+@pytest.mark.slow
 def test_a_moved_or_resaved_file_resumes_and_a_changed_one_is_refused(table, tmp_path):
     whole = train(table, tmp_path / "whole")
     train(table, tmp_path / "run", {"train.steps": 20})

@@ -49,6 +49,7 @@ def test_json_is_alone_on_standard_output(command, tmp_path):
     assert all(dry[key] == real[key] for key in ("settings", "members", "disk_bytes"))
 
 
+@pytest.mark.slow
 def test_commands_on_a_stored_run(command, run, tmp_path):
     replay = "replay", run.path, "--probe", "scores"
     assert command(*replay, "temperature=1", "--steps", "290::5", "--out", "r.nc")[0] == 0

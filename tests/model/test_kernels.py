@@ -147,6 +147,7 @@ def test_a_traced_token_outside_the_vocabulary_gives_nan(settings):
     assert np.flatnonzero(np.isnan(logits).any(axis=(1, 2))).tolist() == [3, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [[3, 3, 3], [3, 3, 4]])
 def test_lanes_share_a_batch_only_if_they_share_its_seed(seeds):
     config = Config(task={"name": "binding"}, train={"batch": 4}).filled()

@@ -30,6 +30,7 @@ def attention(heads=2):
     return jaxattn.Attention(RoPE(), SIGNATURE.geometry(8, heads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("position", [RoPE(base=20), APE()], ids=lambda one: one.name)
 def test_scores_are_those_of_swapping_by_hand(position):
     model = Model.init(PostNorm(position=position), SIGNATURE, jax.random.key(0))

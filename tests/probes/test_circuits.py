@@ -182,6 +182,7 @@ def test_edges_see_a_models_edits_and_refuse_those_that_hide_the_sources():
         measured(probes.Edges(), replace(model, architecture=jaxattn.PairBlock()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", VARIANTS[:2])
 def test_the_lens_and_the_contributions_are_those_of_the_formula(settings):
     model = random_model(**settings)

@@ -204,6 +204,7 @@ def test_replay_patches_any_task_from_other_examples(run):
     assert report.plot_map(found.patch_effect.sel(layer=0)).axes[0].get_xlabel() == "step"
 
 
+@pytest.mark.slow
 def test_a_typed_input_gets_each_checkpoints_answer(run):
     found = run.replay({"name": "answer", "text": "1 7 3 0 2 ?"}, [300], [2]).squeeze()
     expected = jax.nn.softmax(run.model(300, 2)([1, 7, 3, 0, 2, 10]).logits[-1])

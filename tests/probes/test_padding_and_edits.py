@@ -43,6 +43,7 @@ class Logarithmic(jaxattn.Encoding):
         return -jnp.log1p(pairs.query - pairs.key)[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("probe", "settings"),
     [

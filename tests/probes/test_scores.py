@@ -175,6 +175,7 @@ def test_swaps_stay_inside_a_window_and_see_capped_and_scaled_logits():
         measured(Scores(block_size=3), model, tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["key", "rotated_key"])
 def test_edited_keys_are_scored_as_literal_swaps_under_the_edit(site):
     model, tokens, probe = random_model(), random_tokens(1), Scores(temperature=0.1)

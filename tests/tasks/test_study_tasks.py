@@ -42,6 +42,7 @@ def solve_letter(task, words):
     return words[at], hops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "solve"),
     [

@@ -103,6 +103,7 @@ def test_a_steered_head_is_scored_on_its_own_attention(model, batch):
         scores(clamp, level="input")
 
 
+@pytest.mark.slow
 def test_a_strength_of_0_gives_the_weights_of_a_run_without_it(doses, tmp_path):
     control = train(tmp_path, {"train.group_size": 2})
     close = lambda *two: np.testing.assert_allclose(*two, atol=2e-6)  # noqa: E731
@@ -128,6 +129,7 @@ def test_each_step_trains_on_its_stage_under_its_steering(doses):
         assert logged == pytest.approx(float(jax.jit(loss)()), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_frozen_head_stays_from_start_to_stop_and_no_longer(doses):
     def moved(start, stop):
         old, new = (doses.params(at, 1)["layer_1"]["attention"] for at in (start, stop))
@@ -138,6 +140,7 @@ def test_a_frozen_head_stays_from_start_to_stop_and_no_longer(doses):
     assert [moved(3, 4), moved(4, 8), moved(8, 9)] == [[True, True], [True, False], [True, True]]
 
 
+@pytest.mark.slow
 def test_evaluation_and_replay_are_steered_while_it_is_in_force(doses):
     steps = [0, 2, 6, 8, 10]
     recorded = doses.metrics.loss.sel(step=steps)
@@ -160,6 +163,7 @@ def test_resuming_and_forking_honour_all_three(doses, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_timelines_figures_and_the_table_say_when_each_acts(doses, command):
     control, dosed = doses.phases()
     assert control.interventions == []
@@ -283,6 +287,7 @@ def test_a_stage_of_a_finite_task_trains_on_its_own_examples_and_never_on_held_o
     assert len(few) == 5 and run.training_log.train_loss[0, 1] == pytest.approx(float(loss), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_can_leave_its_boundaries_on_evaluation_steps(doses, tmp_path):
     (timeline,) = train(tmp_path, {"evaluate.locate": False, "train.group_size": 2}).phases()
     assert not timeline.located and doses.phases()[0].located

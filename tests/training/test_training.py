@@ -208,6 +208,7 @@ def test_the_estimate_of_disk_is_within_a_quarter(tmp_path, change):
     assert estimate.disk_bytes == pytest.approx(size, rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_run_too_large_for_the_disk_is_told_what_would_fit(tmp_path, monkeypatch):
     usage = budget.shutil.disk_usage(tmp_path)._replace(free=600_000)
     monkeypatch.setattr(budget.shutil, "disk_usage", lambda path: usage)

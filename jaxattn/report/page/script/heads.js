@@ -24,8 +24,9 @@ const scoreTable = (member, rows, heads) => [["step", "head", ...scoreNames(memb
 // A small panel for each of `heads`. They share one pair of axes, which Plotly draws much faster.
 function panelsPlot(member, heads, width) {
   const [names, perLayer, row] = [headNames(member), member.headAxes[1].length, rowOf(member)];
-  const fitting = Math.max(2, Math.floor((width - 40) / (heads.length > 16 ? 140 : 190)));
-  const columns = range(Math.min(fitting, heads.length)).map((at) => at + 1).findLast((count) => count % perLayer === 0 || perLayer % count === 0);
+  const fitting = Math.max(2, Math.floor((width - 40) / (heads.length > 16 ? 140 : 170)));
+  const even = range(Math.min(fitting, heads.length)).map((at) => at + 1).findLast((count) => heads.length % count === 0 && (count % perLayer === 0 || perLayer % count === 0));
+  const columns = even > 1 ? even : Math.min(fitting, heads.length); // Rows follow the layers if they can.
   const rows = Math.ceil(heads.length / columns);
   const [rowHeight, tall, wide] = [heads.length > 16 ? 95 : rows > 2 ? 140 : 200, 1.28, 0.93];
   const panels = heads.map((head, at) => ({
