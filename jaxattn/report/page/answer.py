@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.heads import clear_as
@@ -148,6 +147,6 @@ def of_heads(scores: xr.Dataset) -> Words:
             words += [" (", "above all " * (len(names) > 3), *_listed(links), ")"]
         words.append(ending)
     if is_series:
-        before = np.count_nonzero([clear_as(value) for value in clearance[0].values.flat])
+        before = sum(clear_as(value) is not None for value in clearance[0].values.flat)
         words.append(f"At step {int(scores.step[0]):,}, {before or 'none'} stood clear.")
     return words

@@ -107,7 +107,9 @@ def _add_courses(
             continue
         own = own.combine_first(between[member]) if member in between else own
         names = further_results(map(str, own))[:_MOST_RESULTS]
-        results = {name: lines_of(own, name) | baselines_of(own, name) for name in names}
+        results: dict[str, contents.Lines] = {
+            name: lines_of(own, name) | baselines_of(own, name) for name in names
+        }
         results |= _logged(log.sel(member=member).reindex(step=own.step), results["loss"])
         budget, curves = contents.CURVE_VALUES // sharing, _curves(own, timeline)
         entry = contents.course(curves, own, budget, results, boundaries[member])
