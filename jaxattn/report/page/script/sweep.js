@@ -14,7 +14,7 @@ function timelineFigure() {
     ...one.phases.map(([name, start, end]) => `${name}: steps ${written(start)} to ${written(end - 1)}`)].join("<br>");
   const plot = (width) => {
     const most = Math.floor((0.4 * width) / CHARACTER);
-    const labels = members.map(({ label }) => (label.length > most ? `${label.slice(0, most - 1)}…` : label));
+    const labels = members.map(({ label }) => (label.length > most ? `${label.slice(0, most >> 1)}…${label.slice(1 - (most >> 1))}` : label));
     const outlines = shownMembers().map(({ index }) => [0, 1, index - half, index + half]);
     return {
       traces: [
@@ -68,7 +68,7 @@ function turningFigure() {
   const plot = (width) => ({
     traces: [...kinds.map(marks), median].filter((trace) => trace.y.some((step) => step != null)),
     layout: {
-      height: Math.max(sweepHeight(), 220),
+      height: Math.max(sweepHeight(), 220 + (ticks(labels, width - 70).tickangle ? CHARACTER * Math.max(...labels.map((label) => label.length)) : 0)),
       xaxis: { ...ticks(labels, width - 70), title: { text: literal(axis), standoff: 4 }, range: [-0.5, labels.length - 0.5] },
       yaxis: { title: { text: "step" }, rangemode: "tozero" },
     },
