@@ -104,7 +104,7 @@ def reproduce(tmp_path, monkeypatch):
 
 
 def documented(study):
-    rows = json.loads((ROOT / "docs" / "claims.json").read_text(encoding="utf-8"))
+    rows = json.loads((ROOT / "docs/studies/claims.json").read_text(encoding="utf-8"))
     own = [row for row in rows if row["study"] == study and row["holds"] is not None]
     return [jaxattn.Claim.model_construct(**row) for row in own]
 
