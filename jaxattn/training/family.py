@@ -82,7 +82,8 @@ class Family:
         """Roughly what one member takes of a device: activations, and copies of its state."""
 
         def activations(params: dict[str, Any], tokens: Any) -> Any:
-            return Model(self.config.model, self.signature, nest(params))(tokens).activations
+            model = Model(self.config.model, self.signature, nest(params))
+            return model(tokens, scale=1).activations
 
         batch = max(self.config.batch_size // self.config.train.batch_shards, _PROBE_BATCH)
         tokens = jax.ShapeDtypeStruct((batch, *self.signature.token_shape), np.int32)
