@@ -128,7 +128,7 @@ class Attention(nn.Module):
         heads = kernels.attend(pattern, values)
         if self.head_mask is not None:
             heads = heads * self.head_mask[None, None, :, None]
-        return self.output(jax.lax.collapse(site(f"{layer}.head_output", heads), 2))
+        return self.output(kernels.reshape_features(site(f"{layer}.head_output", heads), (-1,)))
 
     def rotate(
         self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]

@@ -37,6 +37,13 @@ class BatchLast(Kernels):
         each = [jax.nn.one_hot(part, len(table), axis=0) for part in in_memory(parts.T)]
         return self.einsum("tkb,tw->bkw", reduce(jnp.add, each), table)
 
+    def reshape_features(
+        self, array: Float[Array, "batch position ..."], features: tuple[int, ...]
+    ) -> Float[Array, "batch position ..."]:
+        # A reshape in the usual order would keep the transposes around it from cancelling.
+        laid = jnp.moveaxis(array, (0, 1), (-1, -2))
+        return jnp.moveaxis(laid.reshape(*features, *laid.shape[-2:]), (-1, -2), (0, 1))
+
     def rms_norm(
         self, hidden: Float[Array, "*axes width"], gain: Float[Array, " width"], epsilon: float
     ) -> Float[Array, "*axes width"]:

@@ -44,7 +44,12 @@ class Kernels:
     ) -> Float[Array, "batch position ..."]:
         """Multiply every position, or the `last` few, by weights of shape (width, *features)."""
         flat = self.einsum("bki,io->bko", hidden[:, -(last or 0) :], jax.lax.collapse(weights, 1))
-        return flat.reshape(*flat.shape[:2], *weights.shape[1:])
+        return self.reshape_features(flat, weights.shape[1:])
+
+    def reshape_features(
+        self, array: Float[Array, "batch position ..."], features: tuple[int, ...]
+    ) -> Float[Array, "batch position ..."]:
+        return array.reshape(*array.shape[:2], *features)
 
     def attend(
         self, pattern: Float[Array, "batch head query key"], values: Array
