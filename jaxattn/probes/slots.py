@@ -29,6 +29,7 @@ class QueryRow:
     """
 
     attention: Attention
+    kernels: Kernels
     query: int | Int[Array, ""]
     scale: Int[Array, " batch"] | None
     rotated_query: Float[Array, "batch head feature"]
@@ -49,6 +50,7 @@ class QueryRow:
     ) -> list["QueryRow"]:
         rows, scale = [], None if batch.scale is None else jnp.asarray(batch.scale)
         is_padding = model.signature.is_padding(batch.tokens)
+        kernels = replace(model.kernels, precision="float32").for_pass(*batch.tokens.shape[:2])
         for layer, attention in enumerate(layers):
             key, rotated_key = f"layer_{layer}.key", f"layer_{layer}.rotated_key"
             if activations[key].shape[:2] != batch.tokens.shape[:2]:
@@ -59,7 +61,7 @@ class QueryRow:
                 keys = _edited_in_each_slot(keys, attention, edits, batch.tokens.shape[1])
             rotated_query = activations[f"layer_{layer}.rotated_query"][:, query]
             vectors = rotated_query, activations[rotated_key], keys
-            rows.append(cls(attention, query, scale, *vectors, bool(edits), is_padding))
+            rows.append(cls(attention, kernels, query, scale, *vectors, bool(edits), is_padding))
         return rows
 
     def slot_logits(
@@ -72,7 +74,11 @@ class QueryRow:
             # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors and not n * n.
             rotate = partial(self.attention.rotate, positions=jnp.arange(slots))
             (queries,) = jax.vjp(rotate, queries)[1](queries)
-        products = jnp.einsum("bshf,btshf->bhts", queries[..., features], self.keys[..., features])
+        queries, keys = queries[..., features], self.keys[..., features]
+        if keys.shape[2] == 1:
+            products = self.kernels.einsum("bqhf,bkhf->bhqk", keys[:, :, 0], queries)
+        else:
+            products = jnp.einsum("bshf,btshf->bhts", queries, keys)
         return self.attention.logits(products, self.rotated_query[:, None], self._pairs(slots))
 
     def attention_and_spread(
@@ -84,10 +90,11 @@ class QueryRow:
             self.rotated_keys[:, : keys or self.keys.shape[1] + 1],
         )
         pairs = self._pairs(seen.shape[1])
-        products = jnp.einsum("bqhf,bkhf->bhqk", query[..., features], seen[..., features])
-        logits = self.attention.logits(products, query, pairs)[:, :, 0]
-        visible = self.attention.visible(pairs, self.is_padding[:, : seen.shape[1]])
-        return jax.nn.softmax(logits, where=visible), logits.std(axis=-1, where=visible)
+        products = self.kernels.einsum("bqhf,bkhf->bhqk", query[..., features], seen[..., features])
+        logits = self.attention.logits(products, query, pairs)
+        visible = self.attention.visible(pairs, self.is_padding[:, : seen.shape[1]])[:, None]
+        attention = self.kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min))
+        return (attention * visible)[:, :, 0], logits.std(axis=-1, where=visible)[:, :, 0]
 
     def _pairs(self, keys: int) -> Pairs:
         return Pairs.of(jnp.array([self.query]), jnp.arange(keys), self.scale)

@@ -120,7 +120,9 @@ class Spans:
         return slots + jnp.select([slots < limit for limit in regions], shifts)
 
     def mean(self, attention: Float[Array, "*axes slot"]) -> Float[Array, "*axes block"]:
-        return attention[..., self.edges[0] : self.edges[-1]] @ jnp.asarray(self._shares())
+        inside = attention[..., self.edges[0] : self.edges[-1]]
+        are_slots = self._xp is np and self.sizes.tolist() == [1] * inside.shape[-1]
+        return inside if are_slots else inside @ jnp.asarray(self._shares())
 
     def moved(
         self, slot_logits: Float[Array, "*axes slot slot"]
