@@ -109,7 +109,7 @@ class Sampler:
         by_line, by_variable = np.zeros(self.lines, "int32"), np.zeros(self.variables, "int32")
         empty = Skeleton(by_line, by_line, by_variable, by_variable)  # type: ignore[arg-type]
         blank = np.int32(1), empty, np.zeros(self.lines + 1, "float32")
-        return first_accepted(attempt, blank, key, _MAX_ATTEMPTS)
+        return first_accepted(jax.jit(attempt), blank, key, _MAX_ATTEMPTS)
 
     def _skeleton(self, noise: Float[Array, "line 3"]) -> Skeleton:
         variables = jnp.arange(self.variables)
@@ -119,13 +119,14 @@ class Sampler:
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
             right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))
-            is_read = variables == right
-            left = weighted_index(~is_read if self.reassign else depth == 0, noise[2])
+            if self.reassign:  # Any variable but the one that is read.
+                left = uniform_index(self.variables - 1 + is_constant, noise[2])
+                left += ~is_constant & (left >= right)
+            else:
+                left = weighted_index(depth == 0, noise[2])
             is_written = variables == left
-            root = jnp.where(
-                is_written, jnp.where(is_constant, line, jnp.sum(root * is_read)), root
-            )
-            depth = jnp.where(is_written, 1 + jnp.sum(depth * is_read), depth)
+            root = jnp.where(is_written, jnp.where(is_constant, line, root[right]), root)
+            depth = jnp.where(is_written, jnp.where(is_constant, 1, 1 + depth[right]), depth)
             return (depth, root), (left, right)
 
         zeros = jnp.zeros_like(variables)

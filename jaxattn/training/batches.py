@@ -11,13 +11,16 @@ from jaxtyping import Array, Int
 from jaxattn.examples import Example
 from jaxattn.model import Signature
 from jaxattn.randomness import seeded_key
+from jaxattn.settings import users_classes
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.config import Config
 from jaxattn.training.epochs import rows_at
+from jaxattn.training.threefry import unrolled
 
 # Separate streams, so that equal seeds do not give equal random numbers.
 INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM = range(5)
+_FEW_LANES = 4
 
 
 def stream_key(stream: int, seed: Any) -> Array:
@@ -58,8 +61,10 @@ def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Ex
         is_whole = config.train.batch == "all"
         return task.take(data, jnp.arange(count) if is_whole else rows_at(key, step, size, count))
 
+    @jax.jit  # So that it is traced once.
     def draw(seed: Array, step: Array) -> Example:
-        return task.batch(jax.random.fold_in(stream_key(TRAIN, seed), step), size)
+        key = seeded_key(seed) if users_classes(task) else unrolled(seeded_key(seed))
+        return task.batch(jax.random.fold_in(jax.random.fold_in(key, TRAIN), step), size)
 
     return _once_for_equal_seeds(draw)(config.data_seed, step)
 
@@ -75,10 +80,20 @@ def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
         def once(seeds: Array, step: Array) -> Example:
             return jax.tree.map(lambda one: jax.lax.broadcast(one, [lanes]), draw(seeds[0], step))
 
-        if lanes > 1 and not is_mapped[1]:
-            batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
-        else:
+        def from_lane(lane: Array, earlier: Example) -> Example:
+            keep = jax.vmap(jnp.where, (0, 0, None))
+            is_done = jnp.arange(lanes) < lane
+            return jax.tree.map(partial(keep, is_done), earlier, draw(seeds[lane], steps))
+
+        if is_mapped[1]:
             batches = each(seeds, steps)
+        elif lanes > _FEW_LANES:
+            batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
+        else:  # This compiles the sampler once, where a branch would compile it twice.
+            shapes = jax.eval_shape(draw, seeds[0], steps)
+            blank = jax.tree.map(lambda one: jnp.zeros((lanes, *one.shape), one.dtype), shapes)
+            draws = jnp.where(jnp.all(seeds == seeds[0]), 1, lanes)
+            batches = jax.lax.fori_loop(0, draws, from_lane, blank)
         return batches, jax.tree.map(lambda _: True, batches)
 
     return shared

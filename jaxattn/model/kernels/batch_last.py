@@ -47,9 +47,7 @@ class BatchLast(Kernels):
     def rms_norm(
         self, hidden: Float[Array, "*axes width"], gain: Float[Array, " width"], epsilon: float
     ) -> Float[Array, "*axes width"]:
-        mean_square = self.einsum("bkw,bkw->bk", hidden, hidden) / len(gain)
-        unit = self.einsum("bkw,bk->bkw", hidden, jax.lax.rsqrt(mean_square + epsilon))
-        return self.einsum("bkw,w->bkw", unit, gain)
+        return _rms_norm_over_width(self.own_gradients, hidden, gain, epsilon)
 
     def softmax(self, logits: Float[Array, "*axes key"]) -> Float[Array, "*axes key"]:
         return _softmax_over_keys(self.own_gradients, logits)
@@ -72,6 +70,12 @@ def _einsum(spec: str, own_gradients: bool, left: Array, right: Array) -> Array:
 def _softmax_over_keys(own_gradients: bool, logits: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
     softmax = _softmax if own_gradients else _softmax.fun
     return _moved(softmax(_moved(logits, "bhqk", "hqkb")), "hqkb", "bhqk")
+
+
+@partial(jax.jit, static_argnums=0)
+def _rms_norm_over_width(own_gradients: bool, hidden: Array, gain: Array, epsilon: float) -> Array:
+    rms_norm = _rms_norm if own_gradients else _rms_norm.fun
+    return rms_norm(hidden.T, gain, epsilon).T
 
 
 def in_memory(array: Array) -> Array:
@@ -162,3 +166,26 @@ def _softmax_backward(pattern: Array, cotangent: Array) -> tuple[Array]:
 
 
 _softmax.defvjp(lambda logits: (_softmax(logits),) * 2, _softmax_backward)
+
+
+@jax.custom_vjp
+def _rms_norm(hidden: Float[Array, "width position batch"], gain: Array, epsilon: float) -> Array:
+    return _rms_norm_forward(hidden, gain, epsilon)[0]
+
+
+def _rms_norm_forward(hidden: Array, gain: Array, epsilon: float) -> tuple[Array, tuple]:
+    hidden = in_memory(hidden)
+    mean_square = _contract.fun(("wkb", "wkb", "kb"), hidden, hidden) / len(gain)
+    factor = in_memory(jax.lax.rsqrt(mean_square + epsilon))
+    return in_memory(hidden * factor[None] * gain[:, None, None]), (hidden, gain, factor)
+
+
+def _rms_norm_backward(kept: tuple, cotangent: Array) -> tuple:
+    (hidden, gain, factor), cotangent = kept, in_memory(cotangent)
+    products = in_memory(cotangent * hidden).reshape(len(gain), -1)
+    inward = in_memory((gain @ products).reshape(factor.shape) * factor**3 / len(gain))
+    of_hidden = cotangent * factor[None] * gain[:, None, None] - hidden * inward[None]
+    return of_hidden, products @ factor.ravel(), None
+
+
+_rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)
