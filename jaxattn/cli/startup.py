@@ -1,5 +1,6 @@
 """What the command sets up before JAX loads. The library itself never changes a JAX setting."""
 
+import atexit
 import gc
 import os
 import sys
@@ -14,6 +15,9 @@ def start_up() -> None:
     if "jax" in sys.modules:
         return
     gc.set_threshold(100_000)  # By default, collecting takes a tenth of importing and tracing.
+    atexit.register(gc.freeze)  # And the last collection most of a second.
+    # NumPy's idle threads would otherwise spin for a while, on cores that training needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder())
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_CACHE_BYTES))

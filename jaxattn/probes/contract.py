@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import count, islice, product, takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +106,7 @@ class Probe(Component):
     """
 
     examples: PositiveInt | None = None
+    _is_slight: ClassVar[bool] = False  # If so, optimising its program takes longer than it saves.
 
     @abstractmethod
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

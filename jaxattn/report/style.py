@@ -102,12 +102,12 @@ def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
     paths = [path] if path.suffix[1:].lower() in figure.canvas.get_supported_filetypes() else each
     engine = figure.get_layout_engine()
     try:
+        if engine:  # Once for all formats. `savefig` would also draw the figure twice.
+            engine.execute(figure)
+            figure.set_layout_engine(None)
         for target in paths:
             with atomically(target) as scratch:
                 figure.savefig(scratch, dpi=150)
-            figure.set_layout_engine(
-                None
-            )  # Laying out takes longest, so the other formats reuse it.
     finally:
         figure.set_layout_engine(engine)
     return paths

@@ -34,7 +34,7 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
     """Frozen, typed settings. Unknown keys are refused, and names may be in any letter case."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True, defer_build=True
     )
 
     @classmethod

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -84,9 +85,11 @@ def reading(path: Path, mend: str) -> Iterator[None]:
 def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any], compress: bool = True) -> None:
     """An .npz file of plain arrays, with JSON that describes them under `index`."""
     described = np.frombuffer(json.dumps(index).encode(), np.uint8)
-    with path.open("wb") as file:
-        save = np.savez_compressed if compress else np.savez
-        save(file, allow_pickle=False, index=described, **arrays)
+    # NumPy's own level of compression takes four times as long, for 6% less.
+    with ZipFile(path, "w", ZIP_DEFLATED if compress else ZIP_STORED, compresslevel=4) as archive:
+        for name, array in {"index": described, **arrays}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array, allow_pickle=False)
 
 
 @contextmanager

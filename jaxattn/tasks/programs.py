@@ -3,6 +3,7 @@
 import re
 import string
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -93,6 +94,7 @@ class Sampler:
     constant_probability: float
     reassign: bool
 
+    @partial(jax.jit, static_argnums=0)  # It is slow to trace, and is wanted several times.
     def draw(self, key: PRNGKeyArray) -> tuple[Int[Array, ""], Skeleton, Float[Array, " spare"]]:
         """Draw a depth and a skeleton that ends with a chain that deep, and return spare noise.
 

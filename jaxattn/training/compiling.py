@@ -186,7 +186,8 @@ class Compiled:
         options = {"cpu": _CPU_OPTIONS[self._effort], "gpu": GPU_OPTIONS}.get(device.platform, {})
         if jax.config.values["jax_disable_most_optimizations"]:  # That level is lower still.
             options = {name: options[name] for name in options if "optimization_level" not in name}
-        known = {name: value for name, value in options.items() if _is_known(name, value)}
+        is_each_known = _are_known(*options.items())
+        known = dict(item for item in options.items() if is_each_known or _are_known(item))
         if device.platform == "gpu" and known != options:
             warnings.warn(
                 f"This version of XLA does not know {', '.join(options.keys() - known)}, so the "
@@ -198,10 +199,10 @@ class Compiled:
 
 
 @cache
-def _is_known(option: str, value: Any) -> bool:
+def _are_known(*options: tuple[str, Any]) -> bool:
     """XLA renames its options from release to release."""
     try:
-        jax.jit(jnp.negative).lower(0.0).compile({option: value})
+        jax.jit(jnp.negative).lower(0.0).compile(dict(options))
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -30,6 +30,7 @@ from jaxattn.training.devices import sharding_at, span_of
 from jaxattn.training.measurer import Measurer
 
 _SMALL_MODEL_BYTES = 4 * 2**20
+_RUN_ONCE = "initialise", "restart"
 _PROBE_BATCH = 128  # The most examples that `Example.in_batches` takes at once.
 
 
@@ -152,7 +153,8 @@ class Family:
         def make() -> Compiled:
             wide, shared = jax.tree.map(widen, (self.config.numbers(), *shapes[:1])), shapes[1:]
             vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
-            effort: Effort = "once" if key in ("initialise", "restart") else "small"
+            is_slight = key._is_slight if isinstance(key, Probe) else key in _RUN_ONCE
+            effort: Effort = "once" if is_slight else "small"
             effort = effort if self.is_small else "large"
             return Compiled(
                 vmapped, *wide, *shared, effort=effort, span=span, name=self.name_of(key)

@@ -23,7 +23,8 @@ def train_blocks(
 ) -> Iterator[Contents]:
     """Yield each block that the group lacks: all of them, the last few, or a deleted one.
 
-    Once `stop` is set, it yields what it has trained so far, and ends.
+    Once `stop` is set, it yields what it has trained so far, and ends. Two buffers take turns to
+    hold the weights, so be done with one block before asking for the next but one.
     """
     config, probes, parts = group.config, group.family.recorded_probes, []
     evaluated = np.array(config.evaluate.steps(group.first_step, config.train.steps))
@@ -31,7 +32,7 @@ def train_blocks(
     def is_wanted(steps: np.ndarray) -> np.ndarray:
         return (steps % config.checkpoint.every == 0) | np.isin(steps, evaluated)
 
-    weights = _Weights(group)
+    weights, spare = _Weights(group), _Weights(group)
     for stretch, ends_block in _stretches(group, device, is_wanted, stop):
         steps, params = stretch.log.steps, stretch.params
         is_stored = params.steps % config.checkpoint.every == 0
@@ -45,13 +46,13 @@ def train_blocks(
                 weights.add(Table(steps[-1:], {name: last[name][None] for name in last}))
             log, evaluations = map(Table.join, zip(*parts, strict=True))
             yield Contents(
-                weights.table(), log, evaluations, group.unpad(stretch.padded_state.opt_state)
+                weights.take(), log, evaluations, group.unpad(stretch.padded_state.opt_state)
             )
-            weights, parts = _Weights(group), []
+            weights, spare, parts = spare, weights, []
 
 
 class _Weights:
-    """The stored steps of one block, in a single allocation, which the system maps much faster."""
+    """The stored steps of one block, in memory that is reused, since mapping more is slow."""
 
     def __init__(self, group: Group) -> None:
         shapes, self._steps = group.family.state.params, list[int]()
@@ -69,9 +70,10 @@ class _Weights:
             self._arrays[name][rows] = array
         self._steps += table.steps.tolist()
 
-    def table(self) -> Table:
-        filled = {name: array[: len(self._steps)] for name, array in self._arrays.items()}
-        return Table(np.array(self._steps), filled)
+    def take(self) -> Table:
+        """Give what has been added, and begin again."""
+        steps, self._steps = np.array(self._steps), []
+        return Table(steps, {name: array[: len(steps)] for name, array in self._arrays.items()})
 
 
 def _stretches(

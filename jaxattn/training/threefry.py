@@ -35,7 +35,7 @@ def _hash(key: UInt32[Array, " 2"], counter: Words) -> tuple[Words, Words]:
 
 
 # Without the barriers, XLA would hash again for each reader of a result.
-def _fold_in(key: UInt32[Array, " 2"], data: Words) -> UInt32[Array, "*shape 2"]:
+def _fold_in(key: UInt32[Array, " 2"], data: Words | int) -> UInt32[Array, "*shape 2"]:
     return jnp.stack(jax.lax.optimization_barrier(_hash(key, data)), axis=-1)
 
 

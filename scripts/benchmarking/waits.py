@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarking.timing import seconds
 
@@ -24,29 +26,38 @@ _COMMANDS = {
 }
 
 
-def waits(_: int) -> dict[str, float]:
-    """Each command is timed once, since together they take minutes. It needs the git history."""
-    with tempfile.TemporaryDirectory() as scratch:
-        first = Path(scratch, "first")
+def waits(repeats: int) -> dict[str, float]:
+    """Each repeat takes minutes, and begins without a cache. It needs the git history."""
+    with tempfile.TemporaryDirectory() as first:
         archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "jaxattn"], cwd=_ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(first, filter="data")
-        sources, ratios = {"now": _ROOT, "then": first}, {}
-        for source in sources.values():
+        sources = _ROOT, Path(first)
+        for source in sources:
             subprocess.run(
                 [sys.executable, "-m", "compileall", "-q", source / "jaxattn"], check=True
             )
-        print(f"\n{'waiting: seconds':<44}{'now':>10}{'0.1.0':>10}")
-        for name, command in _COMMANDS.items():
-            now, then = (
-                seconds(partial(_run, command, source, Path(scratch, folder)))
-                for folder, source in sources.items()
-            )
-            print(f"  {name:<42}{now:>10.1f}{then:>10.1f}", flush=True)
-            ratios[name] = now / then
-            for folder in sources:
-                shutil.rmtree(Path(scratch, folder, "out"), ignore_errors=True)
+        turns = [_turn(sources) for _ in range(repeats)]
+    print(f"\n{'waiting: seconds, median (least-most)':<40}{'now':>20}{'0.1.0':>20}")
+    ratios = {}
+    for name in _COMMANDS:
+        now, then = zip(*(turn[name] for turn in turns), strict=True)
+        cells = (f"{median(each):.1f} ({min(each):.1f}-{max(each):.1f})" for each in (now, then))
+        print(f"  {name:<38}" + "".join(f"{cell:>20}" for cell in cells))
+        ratios[name] = median(now) / median(then)
     return {name: ratio for name, ratio in ratios.items() if name.endswith("_wait")}
+
+
+def _turn(sources: Sequence[Path]) -> dict[str, list[float]]:
+    """The seconds of each command, by each of the sources in turn."""
+    taken: dict[str, list[float]] = {name: [] for name in _COMMANDS}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, command in _COMMANDS.items():
+            for at, source in enumerate(sources):
+                folder = Path(scratch, str(at))
+                taken[name].append(seconds(partial(_run, command, source, folder)))
+                shutil.rmtree(folder / "out", ignore_errors=True)
+    return taken
 
 
 def _run(command: str, source: Path, folder: Path) -> None:

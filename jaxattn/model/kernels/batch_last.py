@@ -72,7 +72,7 @@ def _softmax_over_keys(own_gradients: bool, logits: Float[Array, "*axes"]) -> Fl
     return _moved(softmax(_moved(logits, "bhqk", "hqkb")), "hqkb", "bhqk")
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 3))
 def _rms_norm_over_width(own_gradients: bool, hidden: Array, gain: Array, epsilon: float) -> Array:
     rms_norm = _rms_norm if own_gradients else _rms_norm.fun
     return rms_norm(hidden.T, gain, epsilon).T
@@ -107,9 +107,6 @@ def _contract(axes: tuple[str, ...], left: Array, right: Array) -> Array:
         return jnp.multiply(*(_moved(array, own, result) for array, own in operands))
     if not set(axes[0]) & set(axes[1]) & set(result):
         return in_memory(_matrix_product(operands, summed, result))
-    if "b" in summed:
-        terms = in_memory(operands[0][0] * operands[1][0]).reshape(len(left), -1)
-        return in_memory(terms @ jnp.ones(terms.shape[1], terms.dtype))
     # XLA does not vectorise a sum over a leading axis, but does so when its terms are spelt out.
     factors = (_slices(array, own, summed, result) for array, own in operands)
     return in_memory(reduce(jnp.add, map(jnp.multiply, *factors)))
@@ -168,7 +165,7 @@ def _softmax_backward(pattern: Array, cotangent: Array) -> tuple[Array]:
 _softmax.defvjp(lambda logits: (_softmax(logits),) * 2, _softmax_backward)
 
 
-@jax.custom_vjp
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _rms_norm(hidden: Float[Array, "width position batch"], gain: Array, epsilon: float) -> Array:
     return _rms_norm_forward(hidden, gain, epsilon)[0]
 
@@ -180,12 +177,12 @@ def _rms_norm_forward(hidden: Array, gain: Array, epsilon: float) -> tuple[Array
     return in_memory(hidden * factor[None] * gain[:, None, None]), (hidden, gain, factor)
 
 
-def _rms_norm_backward(kept: tuple, cotangent: Array) -> tuple:
+def _rms_norm_backward(_: float, kept: tuple, cotangent: Array) -> tuple:
     (hidden, gain, factor), cotangent = kept, in_memory(cotangent)
     products = in_memory(cotangent * hidden).reshape(len(gain), -1)
     inward = in_memory((gain @ products).reshape(factor.shape) * factor**3 / len(gain))
     of_hidden = cotangent * factor[None] * gain[:, None, None] - hidden * inward[None]
-    return of_hidden, products @ factor.ravel(), None
+    return of_hidden, products @ factor.ravel()
 
 
 _rms_norm.defvjp(_rms_norm_forward, _rms_norm_backward)

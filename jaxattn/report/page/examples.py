@@ -1,6 +1,6 @@
 """The few examples that a page shows, by difficulty, and the probe that reads them."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +62,7 @@ class ReadExamples(Probe):
 
     shown: tuple[tuple[int, int, int], ...]
     is_whole: bool
+    _is_slight: ClassVar[bool] = True
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         shown = [Shown(*one) for one in self.shown]
