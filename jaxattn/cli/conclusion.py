@@ -9,11 +9,11 @@ from jaxattn.cli.working import working
 from jaxattn.helper import Helper
 
 if TYPE_CHECKING:
-    import xarray as xr
-
+    from jaxattn.analysis.records import Records
     from jaxattn.analysis.timeline import Timeline
     from jaxattn.api.run import Run
 
+_FOR_DRAWING = __name__, "jaxattn.analysis.records", "jaxattn.report.overview"
 _BACKENDS = [f"matplotlib.backends.backend_{name}" for name in ("agg", "svg", "pdf")]
 
 
@@ -22,16 +22,16 @@ class Conclusion:
 
     def __init__(self) -> None:
         is_loaded = "matplotlib" in sys.modules
-        self._helper = None if is_loaded else Helper("jaxattn.report.overview", *_BACKENDS)
+        self._helper = None if is_loaded else Helper(*_FOR_DRAWING, *_BACKENDS)
 
     def show(self, run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
         from jaxattn.cli import printing
         from jaxattn.training.workers import in_parallel
 
-        metrics, timelines = run.metrics, run.phases()
+        timelines = run.phases()
 
         def draw() -> list[Path]:
-            arguments = metrics, list(timelines), run.path
+            arguments = run._records, list(timelines)
             return self._helper.call(_draw, *arguments) if self._helper else _draw(*arguments)
 
         def write() -> str | None:
@@ -49,7 +49,7 @@ class Conclusion:
         printing.print_timelines(timelines)
         if (table := run.transitions()).members.max() > 1:
             printing.print_transitions(table)
-        if "accuracy_by_scale" in metrics:
+        if "accuracy_by_scale" in (metrics := run.metrics):
             printing.print_scales(metrics.accuracy_by_scale, timelines)
         for path in (path for path in paths if path.suffix == ".png"):
             print(f"Figure: {path} (and .svg, .pdf)")
@@ -57,9 +57,12 @@ class Conclusion:
             print(f"Report: {page}")
 
 
-def _draw(metrics: "xr.Dataset", timelines: list["Timeline"], folder: Path) -> list[Path]:
+def _draw(records: "Records", timelines: list["Timeline"]) -> list[Path]:
+    """It reads the metrics itself, so that it need not wait for the command to import xarray."""
     from jaxattn.report import plot_overview, plot_scales, save_figure
 
+    tables = {group: records.metrics(group) for group in range(len(records.manifest.groups))}
+    metrics, folder = records.dataset(tables, records.members(None)), records.folder.path
     figures = {"overview": plot_overview(metrics, timelines)}
     if "accuracy_by_scale" in metrics:
         figures["scales"] = plot_scales(metrics, timelines)

@@ -16,6 +16,7 @@ from jaxattn.tasks.sampling import first_accepted, uniform_index, weighted_index
 
 DIGITS = 10
 _MAX_ATTEMPTS = 1000
+_ROOT_BITS = 15
 
 
 class Program(NamedTuple):
@@ -116,8 +117,9 @@ class Sampler:
     def _skeleton(self, noise: Float[Array, "line 3"]) -> Skeleton:
         variables = jnp.arange(self.variables)
 
-        def write_line(state: tuple, inputs: tuple) -> tuple[tuple, tuple[Array, Array]]:
-            (depth, root), (line, noise) = state, inputs
+        # One number holds a variable's depth and root, since each array costs a pass in each line.
+        def write_line(chains: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
+            depth, (line, noise) = chains >> _ROOT_BITS, inputs
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
             right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))
@@ -126,15 +128,12 @@ class Sampler:
                 left += ~is_constant & (left >= right)
             else:
                 left = weighted_index(depth == 0, noise[2])
-            is_written = variables == left
-            root = jnp.where(is_written, jnp.where(is_constant, line, root[right]), root)
-            depth = jnp.where(is_written, jnp.where(is_constant, 1, 1 + depth[right]), depth)
-            return (depth, root), (left, right)
+            deeper = jnp.where(is_constant, line, chains[right]) + 2**_ROOT_BITS
+            return jnp.where(variables == left, deeper, chains), (left, right)
 
-        zeros = jnp.zeros_like(variables)
         inputs = jnp.arange(self.lines), noise
-        variables_at_end, lines = jax.lax.scan(write_line, (zeros, zeros), inputs)
-        return Skeleton(*lines, *variables_at_end)
+        chains, lines = jax.lax.scan(write_line, jnp.zeros_like(variables), inputs)
+        return Skeleton(*lines, *jnp.divmod(chains, 2**_ROOT_BITS))
 
 
 def first_digit(

@@ -29,8 +29,11 @@ _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
         "xla_cpu_experimental_ynn_fusion_type": "",
         "xla_cpu_prefer_vector_width": 512,
         "xla_backend_optimization_level": 1,  # It compiles a third sooner, and runs as fast.
-        # The first drops optimisation barriers before fusion, and the second slows short sums.
-        "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # Loops then copy less.
+        # These drop optimisation barriers before fusion, slow short sums, and split work again.
+        "xla_disable_hlo_passes": (
+            "cse_barrier_expander,tree_reduction_rewriter,cpu-parallel-task-assigner"
+        ),
     },
     "large": {},
 }
