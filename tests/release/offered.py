@@ -69,6 +69,13 @@ CORRECTED = {
     "padded": ("copy", _FEW | _SMALL_COPY | {"model.key_gain": 1, "evaluate.probes": ["scores"]}),
     "coarse": (RUNS["sparse"], _COARSE | {"evaluate.every": 100, "train.group_size": 1}),
 }
+COARSE = CORRECTED["coarse"][1]
+OWN_DATA = {
+    "task": {"name": "dataset", "path": "data.npz"},
+    "model": _MODEL,
+    "train": _TRAIN | {"steps": STORED_STEPS},
+    "evaluate": {"examples": 32},
+}
 SHORT_FORK = {"train.steps": 110, "task.extra_tokens": 4}
 TEXT = "Ana likes red. Bob likes green. Bob likes"
 
@@ -313,8 +320,8 @@ def course(run, steps):
     return {"losses": losses} | {f"step {step}": summary(run.params(step, 0)) for step in steps}
 
 
-def recorded(name):
-    return json.loads((HERE / "first" / f"{name}.json").read_text())
+def recorded(name, release="first"):
+    return json.loads((HERE / release / f"{name}.json").read_text())
 
 
 def breaks(old, new, tolerance=0.0, path=""):

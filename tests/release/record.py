@@ -1,8 +1,8 @@
 """Record what a release offers, and store runs with it. The recordings are never edited.
 
-Run it with a checkout of that release first on PYTHONPATH. `first` holds commit 869a979.
+Run it in a checkout of that release. `first` holds version 0.1.0, and `second` version 0.2.0.
 
-    PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/release/record.py tests/release/NAME
+    PYTHONPATH=.:tests python tests/release/record.py tests/release/NAME
 """
 
 import json
@@ -13,8 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import offered
-from test_pretrained import save_model
+from language_models import save_model
 
 import jaxattn
 
@@ -28,12 +29,16 @@ def store_runs(folder):
         for steps in (12, offered.STORED_STEPS):  # In two blocks, so that one can be taken away.
             offered.repeat(name, folder, steps)
     jaxattn.open_run(folder / "sparse").store([3])
-    for name, (settings, changes) in offered.CORRECTED.items():
-        jaxattn.train(settings, changes, folder / name, progress=False)
-    jaxattn.open_run(folder / "coarse").fork(100, offered.SHORT_FORK, out=folder / "short_fork")
+    jaxattn.train(offered.RUNS["sparse"], offered.COARSE, folder / "coarse", progress=False)
+
+    with tempfile.TemporaryDirectory() as scratch:  # The run keeps a copy of its data.
+        tokens = np.indices((3,) * 5).reshape(5, -1).T
+        np.savez(Path(scratch, "data.npz"), tokens=tokens, answer=tokens[:, 0])
+        os.chdir(scratch)
+        jaxattn.train(offered.OWN_DATA, out=folder / "pruned", progress=False).prune(8)
+        os.chdir(folder)
 
     save_model(folder / "model")
-    os.chdir(folder)  # The results hold the model's name as it is typed.
     offered.command("score", "model", "--text", offered.TEXT, "--bos", "--out", "scores")
     for derived in [*folder.glob("*/.locks"), *folder.glob("scores/scores.[ps]*")]:
         shutil.rmtree(derived) if derived.is_dir() else derived.unlink()
@@ -53,7 +58,7 @@ def observe(folder):
         "weights": {name: offered.initial_weights(name) for name in offered.MODELS},
         "runs": {},
     }
-    for name in ("sparse", "own_code", "fork"):
+    for name in ("sparse", "own_code", "fork", "pruned"):
         run = jaxattn.open_run(folder / name)
         child = run.fork(15, {"train.learning_rate": 1e-2}, out=folder / f"{name} forked")
         found["runs"][name] = {

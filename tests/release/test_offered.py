@@ -1,12 +1,15 @@
-"""A program written against the first release keeps working. These tests are not to be relaxed."""
+"""A program written against any release keeps working. These tests are not to be relaxed."""
 
 import json
+import shutil
 
 import offered
 import pytest
 from offered import breaks, recorded
 
 import jaxattn
+
+RELEASES = "first", "second"
 
 
 def as_json(value):
@@ -26,9 +29,10 @@ def newly_required(old, new):
 
 @pytest.mark.parametrize("part", ["interface", "commands", "presets"])
 def test_every_name_argument_setting_flag_and_preset_is_kept(part):
-    old, new = recorded(part), as_json(getattr(offered, part)())
-    assert breaks(old, new) == []
-    assert newly_required(old, new) == []
+    new = as_json(getattr(offered, part)())
+    for old in (recorded(part, release) for release in RELEASES):
+        assert breaks(old, new) == []
+        assert newly_required(old, new) == []
 
 
 def test_the_comparison_notices_each_kind_of_break():
@@ -48,8 +52,10 @@ def test_probes_sites_and_datasets_keep_their_names(stored):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_every_json_key_is_kept(stored):
-    assert breaks(recorded("json"), offered.json_keys(stored)) == []
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_json_key_is_kept(release, tmp_path):
+    stored = shutil.copytree(offered.HERE / release / "stored", tmp_path / "stored")
+    assert breaks(recorded("json", release), offered.json_keys(stored)) == []
 
 
 @pytest.mark.slow

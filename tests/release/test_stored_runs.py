@@ -1,4 +1,4 @@
-"""What the first release stored opens, whole. These tests are not to be relaxed."""
+"""What each release stored opens, whole. These tests are not to be relaxed."""
 
 import shutil
 import warnings
@@ -15,7 +15,7 @@ from support import digests
 import jaxattn
 
 # The tests compile otherwise than the release did, so recomputed bits may or may not be the same.
-pytestmark = pytest.mark.filterwarnings("ignore:jaxattn 0.1.0 trained this run")
+pytestmark = pytest.mark.filterwarnings("ignore:jaxattn 0.[12].0 trained this run")
 NAMES = ["sparse", "fork", pytest.param("own_code", marks=pytest.mark.slow)]
 ROUNDING = 1e-3
 
@@ -51,6 +51,21 @@ def test_a_run_resumes_extends_and_forks(name, stored):
     longer = offered.repeat(name, stored, offered.LONGER)
     assert breaks(expected["extended"], offered.course(longer, [offered.LONGER]), ROUNDING) == []
     assert before.items() <= digests(stored / name / "groups").items()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The probe scores has examples")
+@pytest.mark.parametrize("name", ["sparse", "pruned"])
+def test_a_run_of_the_second_release_opens_and_forks(name, tmp_path):
+    folder = shutil.copytree(offered.HERE / "second" / "stored" / name, tmp_path / name)
+    run, expected = jaxattn.open_run(folder), recorded("runs", "second")[name]
+    assert breaks(expected["phases"], [one.model_dump(mode="json") for one in run.phases()]) == []
+    for step in (0, 11, 24):  # Another processor may not repeat the bits of those not stored.
+        weights = offered.summary(run.params(step, 0, exact=False))
+        assert breaks(expected["stored"][f"step {step}"], weights, ROUNDING) == []
+    changes = {"train.learning_rate": 1e-2}
+    child = run.fork(15, changes, out=tmp_path / "child", exact=False, progress=False)
+    assert breaks(expected["forked"], offered.course(child, [24]), ROUNDING) == []
 
 
 def nudge_updates(monkeypatch, factor):
