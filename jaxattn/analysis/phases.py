@@ -44,8 +44,10 @@ class Judge:
     ) -> Int[np.ndarray, "sample step"]:
         """The first rule that each verdict meets, under each weighting of the examples."""
 
-        def share(flags: np.ndarray, within: Any) -> np.ndarray:
-            counted = weights * within  # Whole numbers, which float32 sums exactly.
+        def share(flags: np.ndarray, within: Any = None) -> np.ndarray:
+            counted = weights  # Whole numbers, which float32 sums exactly.
+            if within is not None:
+                counted, flags = weights.compress(within, axis=1), flags.compress(within, axis=1)
             total = np.maximum(counted.sum(axis=1, keepdims=True, dtype=float), 1)
             return np.hstack([counted @ part.T for part in _in_parts(flags)]) / total
 
@@ -54,7 +56,7 @@ class Judge:
 
         correct = np.stack([verdict.correct for verdict in verdicts])
         agrees = np.stack([verdict.agrees for verdict in verdicts], axis=1)
-        accuracy, hard = share(correct, True), np.atleast_2d(self.hard)
+        accuracy, hard = share(correct), np.atleast_2d(self.hard)
         if self.criterion is None:
             worst = np.min([accuracy, *(share(correct, level) for level in hard)], axis=0)
             is_solved = worst >= self.rules.systematic
@@ -206,5 +208,5 @@ def _resamples(count: int) -> Int[np.ndarray, "sample example"]:
 
 def _in_parts(rows: np.ndarray) -> Iterator[Float[np.ndarray, "row example"]]:
     """A few rows at a time as floats, so that memory stays small with many examples."""
-    size = max(1, _NUMBERS_AT_ONCE // rows.shape[1])
+    size = max(1, _NUMBERS_AT_ONCE // max(1, rows.shape[1]))
     return (rows[start : start + size].astype(np.float32) for start in range(0, len(rows), size))

@@ -24,7 +24,9 @@ def draw_examples(family: Family, device: Any) -> EvaluationSet:
         compiled = Compiled(take, name=family.name_of("draw"))
         batch = take() if isinstance(task, FiniteTask) else jax.device_get(compiled(device))
         check_examples(task, batch)
-        text = [task.describe(batch[index]) for index in range(len(batch))]
+        arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
+        each = (jax.tree.unflatten(structure, rows) for rows in zip(*arrays, strict=True))
+        text = list(map(task.describe, each))
         guessing = np.mean(float(len(task.outputs)) ** -np.asarray(batch.mask).sum(axis=1))
         chance = guessing if task.chance is None else task.chance
         examples = EvaluationSet(text, float(chance), **vars(batch), **_facts(task, batch))
