@@ -10,6 +10,7 @@ import pytest
 from my_lab import Recency
 
 import jaxattn
+from jaxattn.analysis.phases import find_phases, steps_to_measure
 from jaxattn.model import Signature, Transformer
 from jaxattn.positions import APE, IPE, LBPE, RPE, T5, ALiBi, NoEncoding, Relation, RoPE, Sinusoidal
 
@@ -67,6 +68,15 @@ def python(*arguments, **options):
     with start(*arguments, **options) as process:
         out, err = process.communicate(timeout=300)
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def located_phases(judge, evaluate, end):
+    """The phases of a made-up member that is evaluated every 20 steps."""
+    recorded = evaluate(range(0, end, 20))
+    between = {}
+    while wanted := steps_to_measure(judge, recorded, between):
+        between |= evaluate(wanted)
+    return find_phases(judge, recorded, end, between)
 
 
 def assert_same_bits(first, second):

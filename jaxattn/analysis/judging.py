@@ -55,15 +55,11 @@ def timelines(
         )
     if missing := [member for member in members if member not in found]:
         from jaxattn.analysis.tracker import track
-        from jaxattn.training.workers import in_parallel
 
         replayer = make_replayer() if locate else None
-
-        def work(member: int, device: Any) -> Timeline:
-            usable = replayer if replayer and replayer.can_build(member) else None
-            return track(records, member, rules[member], usable, device)
-
-        found |= zip(missing, in_parallel(work, missing), strict=True)
+        tracked: list[Timeline] = []
+        track(records, {member: rules[member] for member in missing}, replayer, tracked.append)
+        found |= {timeline.member: timeline for timeline in tracked}
     warn_of_small_levels(found.values())
     return Timelines(found[member] for member in members)
 

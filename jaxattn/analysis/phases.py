@@ -80,47 +80,33 @@ class Judge:
         return self.labels(verdicts, np.ones((1, self.hard.shape[-1]), np.float32))[0]
 
 
-Evaluate = Callable[[list[int]], dict[int, Verdict]]
+Verdicts = Mapping[int, Verdict]  # By step.
+
+
+def steps_to_measure(judge: Judge, recorded: Verdicts, between: Verdicts) -> set[int]:
+    """The steps that locating needs next, given those `between` evaluations that it has.
+
+    Ask again until there are none. Each answer serves all boundaries, so two or three suffice.
+    """
+    search = _Search(judge, {**recorded, **between})
+    if recorded:
+        _starts(judge, recorded, search)
+    return search.unseen
 
 
 def find_phases(
-    judge: Judge, recorded: dict[int, Verdict], end: int, evaluate: Evaluate | None
+    judge: Judge, recorded: Verdicts, end: int, between: Verdicts | None
 ) -> list[Phase]:
     """The phases up to step `end`, from the recorded evaluations.
 
-    `evaluate` gives verdicts at further steps. Without it, a boundary is the first evaluation of
-    the new phase.
+    `between` has the verdicts that `steps_to_measure` asked for. Without it, a boundary is the
+    first evaluation of the new phase.
     """
-    steps = sorted(recorded)
-    if not steps:
+    if not recorded:
         return []
-    labels = judge.label([recorded[step] for step in steps]).tolist()
-    segments = held_segments(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
-    seen = dict(recorded)
-
-    def look(at: list[int]) -> Int[np.ndarray, " step"]:
-        if evaluate and (unseen := [step for step in at if step not in seen]):
-            seen.update(evaluate(unseen))
-        return judge.label([seen[step] for step in at])
-
-    def boundary(old: int, new: int, index: int) -> int:
-        """Between the evaluation at `index` and the one before."""
-        test, before, after = _has_changed(old, new), steps[index - 1], steps[index]
-        return _locate(test, before, after, look) if evaluate else after
-
-    if evaluate and segments[-1][0] == TRANSITION and labels[-1] not in (TRANSITION, CHANCE):
-        # Too few evaluations are left for the last rule to hold, so look at the steps between.
-        index = max(at for at, label in enumerate(labels) if label != labels[-1]) + 1
-        tail = _spaced(boundary(TRANSITION, labels[-1], index), steps[-1], judge.rules.hold)
-        if look(tail).tolist() == [labels[-1]] * judge.rules.hold:
-            segments = [*(one for one in segments if one[1] < index), (labels[-1], index)]
-
-    starts = [(segments[0][0], steps[0])]
-    for (old, _), (new, index) in pairwise(segments):
-        start = boundary(old, new, index)
-        if TRANSITION not in (old, new) and (left := boundary(old, TRANSITION, index)) < start:
-            starts.append((TRANSITION, left))
-        starts.append((new, start))
+    seen = {**recorded, **(between or {})}
+    search = None if between is None else _Search(judge, seen)
+    starts = _starts(judge, recorded, search)
 
     def has_interval(index: int) -> bool:
         """Only verdicts on single held-out examples can be resampled."""
@@ -159,21 +145,78 @@ def _best_split(changed: Bool[np.ndarray, "*sample step"]) -> Int[np.ndarray, "*
     return np.argmax(np.concatenate([np.zeros_like(gain[..., :1]), gain], axis=-1), axis=-1)
 
 
-def _locate(test: Test, before: int, after: int, look: Callable[[list[int]], np.ndarray]) -> int:
-    """Narrow the gap between two evaluations until it is one step.
+class _Search:
+    """Looks between evaluations. It answers None while it lacks steps, which go into `unseen`."""
 
-    Looking at many steps at once and splitting them is steadier under noise than bisection.
-    """
-    while after - before > 1:
-        steps = _spaced(before, after, _STEPS_PER_LOOK)
-        split = _best_split(test(look(steps[1:-1])))
-        before, after = steps[split], steps[split + 1]
-    return after
+    def __init__(self, judge: Judge, seen: Verdicts) -> None:
+        self._judge = judge
+        self._seen = seen
+        self.unseen: set[int] = set()
+
+    def labels(self, steps: list[int]) -> Int[np.ndarray, " step"] | None:
+        unseen = set(steps) - self._seen.keys()
+        if unseen:
+            self.unseen |= unseen
+            return None
+        return self._judge.label([self._seen[step] for step in steps])
+
+    def locate(self, test: Test, before: int, after: int) -> int | None:
+        """Narrow the gap between two evaluations until it is one step.
+
+        Looking at many steps at once and splitting them is steadier under noise than bisection.
+        """
+        while after - before > 1:
+            steps = _spaced(before, after, _STEPS_PER_LOOK)
+            labels = self.labels(steps[1:-1])
+            if labels is None:
+                return None
+            split = _best_split(test(labels))
+            before = steps[split]
+            after = steps[split + 1]
+        return after
+
+    def holds_to_the_end(self, label: int, before: int, after: int, last: int) -> bool:
+        """Whether a rule that begins between two evaluations holds from there to step `last`."""
+        start = self.locate(_has_changed(TRANSITION, label), before, after)
+        if start is None:
+            return False
+        hold = self._judge.rules.hold
+        labels = self.labels(_spaced(start, last, hold))
+        return labels is not None and labels.tolist() == [label] * hold
+
+
+def _starts(judge: Judge, recorded: Verdicts, search: _Search | None) -> list[tuple[int, int]]:
+    """Each phase's label and first step."""
+    steps = sorted(recorded)
+    labels = judge.label([recorded[step] for step in steps]).tolist()
+    segments = held_segments(labels, judge.rules.hold, between=TRANSITION, opening=CHANCE)
+
+    def boundary(old: int, new: int, index: int) -> int:
+        """Between the evaluation at `index` and the one before."""
+        located = search and search.locate(_has_changed(old, new), steps[index - 1], steps[index])
+        return located or steps[index]
+
+    last = labels[-1]
+    if search and segments[-1][0] == TRANSITION and last not in (TRANSITION, CHANCE):
+        # Too few evaluations are left for the last rule to hold, so look at the steps between.
+        index = max(at for at, label in enumerate(labels) if label != last) + 1
+        if search.holds_to_the_end(last, steps[index - 1], steps[index], steps[-1]):
+            segments = [*(one for one in segments if one[1] < index), (last, index)]
+
+    starts = [(segments[0][0], steps[0])]
+    for (old, _), (new, index) in pairwise(segments):
+        start = boundary(old, new, index)
+        if TRANSITION not in (old, new):
+            left = boundary(old, TRANSITION, index)
+            if left < start:
+                starts.append((TRANSITION, left))
+        starts.append((new, start))
+    return starts
 
 
 def _interval(
     judge: Judge,
-    seen: dict[int, Verdict],
+    seen: Verdicts,
     starts: list[tuple[int, int]],
     ends: list[int],
     index: int,

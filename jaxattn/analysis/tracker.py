@@ -1,8 +1,10 @@
-"""A member's timeline, from its recorded evaluations: phases, pure heads and learnt strata."""
+"""Members' timelines, from their recorded evaluations: phases, pure heads and learnt strata."""
 
 from __future__ import annotations
 
+import threading
 import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,99 +15,222 @@ from jaxattn.analysis.heads import last_scores, pure_heads
 from jaxattn.analysis.interventions import interventions_of
 from jaxattn.analysis.levels import hard_by_level, learnt_at
 from jaxattn.analysis.measuring import Subjects
-from jaxattn.analysis.phases import Judge, Verdict, find_phases
+from jaxattn.analysis.phases import Judge, Verdict, find_phases, steps_to_measure
 from jaxattn.analysis.recorded import last_results
-from jaxattn.analysis.shortcuts import Found, answers_at, find_shortcuts
+from jaxattn.analysis.scattered import measure_scattered
+from jaxattn.analysis.shortcuts import Found, find_shortcuts
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import MismatchError
-from jaxattn.probes.behaviour import conflict_sets
+from jaxattn.probes.behaviour import TopAnswers, conflict_sets
 from jaxattn.settings.phases import PhaseRules
+from jaxattn.training.workers import in_parallel
 
 if TYPE_CHECKING:
     from jaxattn.analysis.records import Records
     from jaxattn.analysis.replay import Replayer
-    from jaxattn.store import Table
+    from jaxattn.probes import Probe
+    from jaxattn.store import EvaluationSet, Table
 
 
 def track(
-    records: Records, member: int, rules: PhaseRules, replayer: Replayer | None, device: Any
-) -> Timeline:
-    """Find a member's timeline. With a replayer, its boundaries are located to the step."""
-    group, lane = records.manifest.place(member)
-    evaluations = records.evaluations(group).select(members=[lane])
+    records: Records,
+    rules: Mapping[int, PhaseRules],
+    replayer: Replayer | None,
+    on_timeline: Callable[[Timeline], None],
+    stop: threading.Event | None = None,
+) -> None:
+    """Hand `on_timeline` the timeline of each member in `rules`, from any thread.
+
+    Boundaries are located to the step wherever the replayer can build the member. Once `stop` is
+    set, the remaining members are left out.
+    """
+
+    def track_group(members: list[int], device: Any) -> None:
+        usable = replayer if replayer and replayer.can_build(members[0]) else None
+        own = {member: rules[member] for member in members}
+        for timeline in _timelines(records, own, usable, device, stop or threading.Event()):
+            on_timeline(timeline)
+
+    groups = ([one for one in group.members if one in rules] for group in records.manifest.groups)
+    in_parallel(track_group, list(filter(None, groups)))
+
+
+def _timelines(
+    records: Records,
+    rules: Mapping[int, PhaseRules],
+    replayer: Replayer | None,
+    device: Any,
+    stop: threading.Event,
+) -> Iterator[Timeline]:
+    """Of some members of one group, whose records are read once for them all."""
+    if stop.is_set():
+        return
+    members = list(rules)
+    group, _ = records.manifest.place(members[0])
+    evaluations = records.evaluations(group)
+    if not len(evaluations.steps):
+        for member in members:
+            yield Timeline(**_heading(records, member, rules[member]), outcome="pending")
+        return
+
+    log = records.log(group)
+    examples = records.examples(members[0])
+    courses = {}
+    for member in members:
+        if stop.is_set():
+            return
+        _, lane = records.manifest.place(member)
+        diverged = log.steps[~log.values["finite"][:, lane]]
+        courses[lane] = _Course(
+            member=member,
+            rules=rules[member],
+            evaluations=evaluations.select(members=slice(lane, lane + 1)),
+            examples=examples,
+            diverged_step=int(diverged[0]) if len(diverged) else None,
+            adopted=_adopted(replayer, member, rules[member], device),
+        )
+    is_located = False
+    if replayer:
+        subjects = Subjects.of(replayer, members[:1], {}, device)
+        is_located = _locate(courses, subjects, device, stop)
+    for course in courses.values():
+        if stop.is_set():
+            return
+        yield course.timeline(records, is_located)
+
+
+class _Course:
+    """One member's evaluations, how they are judged, and its verdicts at and `between` them."""
+
+    def __init__(
+        self,
+        member: int,
+        rules: PhaseRules,
+        evaluations: Table,
+        examples: EvaluationSet,
+        diverged_step: int | None,
+        adopted: Found,
+    ) -> None:
+        self.member = member
+        self.adopted = adopted
+        self.diverged_step = diverged_step
+        self.last_step = int(evaluations.steps[-1])
+        self.end = self.last_step + 1 if diverged_step is None else diverged_step
+        self.evaluations = evaluations.select(slice(np.searchsorted(evaluations.steps, self.end)))
+        self.examples = replace(examples, heuristics=examples.heuristics | adopted.guesses)
+
+        criterion = criterion_of(rules, examples, evaluations.values)
+        self.hard, conflicts = conflict_sets(self.examples.as_batch())
+        self.hard_by_level = (
+            {} if criterion else hard_by_level(self.examples, evaluations, rules.by)
+        )
+        deciding = [level for level in self.hard_by_level.values() if level.any()]
+        heuristics = [*sorted(examples.heuristics), *adopted.guesses]
+        self.judge = Judge(
+            rules=rules,
+            chance=examples.chance,
+            hard=np.stack(deciding or [self.hard]),
+            conflicts={name: np.asarray(conflicts[name]) for name in heuristics},
+            criterion=criterion,
+        )
+        # The evaluations do not say whether the member follows an adopted shortcut.
+        self.recorded = {
+            int(step): _verdict(self.evaluations, row)
+            for row, step in enumerate(self.evaluations.steps)
+        }
+        self._lacks_adopted = set(self.recorded) if adopted.guesses else set()
+        self.between: dict[int, Verdict] = {}
+
+    def wanted_steps(self) -> set[int]:
+        return set(self._lacks_adopted) or steps_to_measure(self.judge, self.recorded, self.between)
+
+    def add(self, measured: Table, row: int) -> None:
+        """Take in what was measured at one of the wanted steps."""
+        step = int(measured.steps[row])
+        verdicts = self.recorded if step in self.recorded else self.between
+        verdict = verdicts.get(step) or _verdict(measured, row)
+        if self.adopted.guesses:
+            guesses = np.stack(list(self.adopted.guesses.values()))
+            said = measured.values["top_answer"][row, 0]
+            agrees = ((guesses == said) | ~self.examples.mask).all(axis=-1)
+            verdict = verdict._replace(agrees=np.vstack([verdict.agrees, agrees]))
+            self._lacks_adopted.discard(step)
+        verdicts[step] = verdict
+
+    def timeline(self, records: Records, is_located: bool) -> Timeline:
+        rules = self.judge.rules
+        criterion = self.judge.criterion
+        evaluations = self.evaluations
+        examples = self.examples
+        has_diverged = self.diverged_step is not None
+        between = self.between if is_located else None
+        phases = find_phases(self.judge, self.recorded, self.end, between)
+        outcome = "diverged" if has_diverged else phases[-1].name
+        transition = phases[-1].start if outcome == "systematic" else None
+        left = [] if phases and phases[-1].name == "heuristic" else phases  # Still on it: censored.
+        return Timeline(
+            **_heading(records, self.member, rules),
+            outcome=outcome,
+            phases=phases,
+            transition_step=transition,
+            heuristic_end=max((p.end for p in left if p.name == "heuristic"), default=None),
+            diverged_step=self.diverged_step,
+            last_step=self.last_step,
+            finished=self.last_step == records.manifest.members[self.member].last_step,
+            located=is_located,
+            pure_heads=list(pure_heads(evaluations, rules, self.end, transition)),
+            last_scores=list(last_scores(evaluations)),
+            learnt={name: learnt_at(evaluations, name, rules) for name in examples.strata},
+            learnt_hard={
+                name: learnt_at(evaluations, name, rules, examples) for name in examples.strata
+            },
+            hard_examples=int(self.hard.sum()),
+            hard_examples_by_level={k: int(one.sum()) for k, one in self.hard_by_level.items()},
+            criterion=criterion.description if criterion else None,
+            last_results={} if has_diverged else last_results(evaluations, examples),
+            shortcuts=self.adopted.shortcuts,
+            data=examples.describe_data(),
+        )
+
+
+def _locate(
+    courses: Mapping[int, _Course], subjects: Subjects, device: Any, stop: threading.Event
+) -> bool:
+    """Measure, for all lanes at once, the steps around their boundaries. False if they are lost."""
+    group = subjects.trained
+    # The programs of training, so that their compilation and their very bits are reused.
+    probes: tuple[Probe, ...] = group.family.recorded_probes
+    if not any(course.judge.criterion for course in courses.values()):
+        probes = probes[:1]
+    if any(course.adopted.guesses for course in courses.values()):
+        probes += (TopAnswers(),)
+
+    while True:
+        wanted = {lane: course.wanted_steps() for lane, course in courses.items()}
+        courses = {lane: course for lane, course in courses.items() if wanted[lane]}
+        if not courses:
+            return True
+        try:
+            for lanes, measured in measure_scattered(
+                group, device, probes, wanted, subjects.examples
+            ):
+                if stop.is_set():
+                    return False
+                for row, lane in enumerate(lanes):
+                    courses[lane].add(measured, row)
+        except MismatchError:  # The steps between evaluations were not stored, and differ here.
+            return False
+
+
+def _heading(records: Records, member: int, rules: PhaseRules) -> dict[str, Any]:
+    """What a timeline says before any step is judged."""
     train = records.manifest.members[member].settings["train"]
-    known: dict[str, Any] = {
+    return {
         "member": member,
         "settings": records.manifest.swept(member),
         "rules": rules,
         "interventions": interventions_of(train, records.manifest.first_step),
     }
-    if not len(evaluations.steps):
-        return Timeline(**known, outcome="pending")
-
-    last_step, examples = int(evaluations.steps[-1]), records.examples(member)
-    criterion = criterion_of(rules, examples, evaluations.values)
-    diverged_step = records.diverged_step(member)
-    end = last_step + 1 if diverged_step is None else diverged_step
-    evaluations = evaluations.select(evaluations.steps < end)
-    subjects = Subjects.of(replayer, [member], {}, device) if replayer else None
-    adopted = _adopted(replayer, member, rules, device)
-    named = sorted(examples.heuristics)
-    examples = replace(examples, heuristics=examples.heuristics | adopted.guesses)
-
-    def verdicts(table: "Table") -> dict[int, Verdict]:
-        found = _verdicts(table)
-        if subjects and adopted.guesses:
-            guesses = np.stack(list(adopted.guesses.values()))
-            for step, said in zip(found, answers_at(subjects, device, list(found)), strict=True):
-                agrees = ((guesses == said) | ~examples.mask).all(axis=-1)
-                found[step] = found[step]._replace(agrees=np.vstack([found[step].agrees, agrees]))
-        return found
-
-    def evaluate(steps: list[int]) -> dict[int, Verdict]:
-        assert subjects
-        # The programs of training, so that their compilation and their very bits are reused.
-        accuracy, *others = subjects.trained.family.recorded_probes
-        probes = (accuracy, *others) if criterion else (accuracy,)
-        return verdicts(subjects.measure(device, probes, steps, exact=True))
-
-    hard, conflicts = conflict_sets(examples.as_batch())
-    by_level = {} if criterion else hard_by_level(examples, evaluations, rules.by)
-    deciding = [level for level in by_level.values() if level.any()] or [np.asarray(hard)]
-    sets = {name: np.asarray(conflicts[name]) for name in (*named, *adopted.guesses)}
-    judge = Judge(rules, examples.chance, np.stack(deciding), sets, criterion)
-    recorded, located = verdicts(evaluations), replayer is not None
-    try:
-        phases = find_phases(judge, recorded, end, evaluate if located else None)
-    except MismatchError:  # The steps between evaluations were not stored, and differ here.
-        phases, located = find_phases(judge, recorded, end, None), False
-
-    outcome = phases[-1].name if diverged_step is None else "diverged"
-    transition = phases[-1].start if outcome == "systematic" else None
-    left = [] if phases and phases[-1].name == "heuristic" else phases  # Still on it: censored.
-    return Timeline(
-        **known,
-        outcome=outcome,
-        phases=phases,
-        transition_step=transition,
-        heuristic_end=max((p.end for p in left if p.name == "heuristic"), default=None),
-        diverged_step=diverged_step,
-        last_step=last_step,
-        finished=last_step == records.manifest.members[member].last_step,
-        located=located,
-        pure_heads=list(pure_heads(evaluations, rules, end, transition)),
-        last_scores=list(last_scores(evaluations)),
-        learnt={name: learnt_at(evaluations, name, rules) for name in examples.strata},
-        learnt_hard={
-            name: learnt_at(evaluations, name, rules, examples) for name in examples.strata
-        },
-        hard_examples=int(hard.sum()),
-        hard_examples_by_level={level: int(one.sum()) for level, one in by_level.items()},
-        criterion=criterion.description if criterion else None,
-        last_results={} if diverged_step is not None else last_results(evaluations, examples),
-        shortcuts=adopted.shortcuts,
-        data=examples.describe_data(),
-    )
 
 
 def _adopted(replayer: Replayer | None, member: int, rules: PhaseRules, device: Any) -> Found:
@@ -120,9 +245,8 @@ def _adopted(replayer: Replayer | None, member: int, rules: PhaseRules, device: 
     return Found([], {})
 
 
-def _verdicts(table: "Table") -> dict[int, Verdict]:
-    correct = table.values["correct"][:, 0]
-    none = np.zeros((len(correct), 1, 0, correct.shape[1]), bool)
-    results = ({k: v[row, 0] for k, v in table.values.items()} for row in range(len(correct)))
-    verdicts = map(Verdict, correct, table.values.get("agrees", none)[:, 0], results)
-    return dict(zip(table.steps.tolist(), verdicts, strict=True))
+def _verdict(table: Table, row: int) -> Verdict:
+    results = {name: values[row, 0] for name, values in table.values.items()}
+    correct = results["correct"]
+    agrees = results.get("agrees", np.zeros((0, len(correct)), bool))
+    return Verdict(correct, agrees, results)

@@ -22,6 +22,7 @@ from jaxattn.training.progress import Reporter
 from jaxattn.training.workers import in_parallel, stop_on_signals, worker_devices
 
 if TYPE_CHECKING:
+    from jaxattn.analysis.timeline import Timeline
     from jaxattn.training.group import Group
 
 
@@ -95,14 +96,15 @@ def store_timelines(
     stored = {member: records.stored_timeline(member) for member in members}
     missing = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
 
-    def locate(member: int, device: Any) -> None:
-        if not stop.is_set():
-            locator = replayer if replayer.config(member).evaluate.locate else None
-            records.store_timeline(track(records, member, records.rules(member), locator, device))
-            advance(1)
+    def store(timeline: Timeline) -> None:
+        records.store_timeline(timeline)
+        advance(1)
 
+    located = {m: records.rules(m) for m in missing if replayer.config(m).evaluate.locate}
+    unlocated = {m: records.rules(m) for m in missing if m not in located}
     with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
-        in_parallel(locate, missing)
+        track(records, located, replayer, store, stop)
+        track(records, unlocated, None, store, stop)
 
 
 def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:

@@ -1,4 +1,4 @@
-"""Checking that a plan fits, compiling it, and auditing what is stored. Nothing is written."""
+"""Checking that a plan fits, compiling it, and auditing what is stored. Nothing is stored."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import audit, budget
 from jaxattn.training.devices import describe_devices, require_allotted_gpu, span_of
 from jaxattn.training.evaluation import draw_examples, redraw_examples
+from jaxattn.training.pace import DiskBound, disk_bound
 from jaxattn.training.progress import Reporter
 from jaxattn.training.workers import in_parallel, worker_devices
 
@@ -39,6 +40,8 @@ class Estimate:
         disk_bytes: The final size of the run folder.
         memory_bytes: The peak memory of the process.
         devices: What it trains on, as in `2 CPU cores`.
+        disk_bound: If an accelerator would have to wait for the disk, for how long, and the
+            `checkpoint.every` that would free it.
     """
 
     settings: dict[str, Any]
@@ -48,6 +51,7 @@ class Estimate:
     disk_bytes: int
     memory_bytes: int
     devices: str = ""
+    disk_bound: DiskBound | None = None
 
 
 class Prepared(NamedTuple):
@@ -72,11 +76,22 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
     memory, at_once = budget.plan_memory(plan.unfinished, worker_devices())
     _check_judging(plan, examples, reporter)
     _audit(plan, examples)
-    sizes = len(plan.configs), len(plan.groups), compilations
     devices = describe_devices(_in_use(plan, at_once))
     if plan.unfinished:
         reporter.say(f"Devices: {devices}.")
-    estimate = Estimate(plan.manifest.settings, *sizes, disk, memory, devices)
+    bound = disk_bound(plan.unfinished, worker_devices()[:at_once], plan.folder.nearest_existing())
+    if bound:
+        reporter.say(bound.describe())
+    estimate = Estimate(
+        settings=plan.manifest.settings,
+        members=len(plan.configs),
+        groups=len(plan.groups),
+        compilations=compilations,
+        disk_bytes=disk,
+        memory_bytes=memory,
+        devices=devices,
+        disk_bound=bound,
+    )
     return Prepared(estimate, examples, at_once)
 
 

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 from jaxattn.machine import MOST_CACHE_BYTES, PROGRAM_CACHE, cache_folder
@@ -18,27 +19,29 @@ def start_up() -> None:
     atexit.register(gc.freeze)  # And the last collection most of a second.
     # NumPy's idle threads would otherwise spin for a while, on cores that training needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder())
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_CACHE_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-        # A cache that is full, read-only or damaged only costs a compilation.
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    # Otherwise every command would take three quarters of a GPU, and leave none to the next.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
+    is_local = bool(folder) and "://" not in folder
+    if is_local and "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+        # A folder of our own, since keeping to the limit would delete other programs' entries.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "jax"))
+        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(MOST_CACHE_BYTES)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    # A cache that is full, read-only or damaged only costs a compilation.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     is_on = os.environ.get("JAX_ENABLE_COMPILATION_CACHE", "1").lower() not in ("0", "false")
-    if is_on and (folder := os.environ["JAX_COMPILATION_CACHE_DIR"]) and "://" not in folder:
+    if is_on and is_local:
         os.environ.setdefault(PROGRAM_CACHE, str(Path(folder, "programs")))
 
 
 def leave_room_for_training(run: Path, always: bool = False) -> None:
-    """Compute on the CPU while `run` is trained, and else take GPU memory only as it is needed.
-
-    A TPU admits one process, and by default a process takes three quarters of a GPU's memory.
-    """
+    """Compute on the CPU while `run` is trained on a TPU, which admits only one process."""
     from jaxattn.paths import local_path
     from jaxattn.store import writers
 
-    if "jax" not in sys.modules:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if not os.environ.get("JAX_PLATFORMS") and (always or writers(local_path(run))):
-            os.environ["JAX_PLATFORMS"] = "cpu"
-            print("Computing on the CPU, to leave any accelerator to training.", file=sys.stderr)
+    if "jax" in sys.modules or os.environ.get("JAX_PLATFORMS") or not find_spec("libtpu"):
+        return
+    if always or writers(local_path(run)):
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        print("Computing on the CPU, to leave the TPU to training.", file=sys.stderr)

@@ -59,10 +59,11 @@ def run(
     from jaxattn.api.preparation import prepare
     from jaxattn.api.run import open_planned
     from jaxattn.api.training import plan
+    from jaxattn.training.processes import join_other_hosts
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
-        is_first = not distributed or _join_other_hosts() == 0
+        is_first = not distributed or join_other_hosts() == 0
         planned = plan(source, overrides, out, share)
         if dry_run:
             estimate = prepare(planned, progress=True).estimate
@@ -79,19 +80,6 @@ def run(
         print(
             f"Shard {planned.shard} is done. When all are: {_report_command(planned.folder.path)}"
         )
-
-
-def _join_other_hosts() -> int:
-    import jax
-
-    try:
-        jax.distributed.initialize()
-    except ValueError as error:
-        raise InputError(
-            f"--distributed needs a cluster that JAX detects, such as a TPU slice, srun or mpirun "
-            f"({error}). Elsewhere call jax.distributed.initialize, and then jaxattn.train."
-        ) from None
-    return jax.process_index()
 
 
 def _slurm_options(text: str) -> dict[str, Any]:

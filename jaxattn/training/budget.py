@@ -14,7 +14,7 @@ from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.compiling import size_in_bytes
 from jaxattn.training.group import Group
 from jaxattn.training.measurer import Measurer
-from jaxattn.training.memory import available_memory, require_memory
+from jaxattn.training.memory import available_memory, memory_of, require_memory
 from jaxattn.training.workers import in_parallel
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
@@ -82,13 +82,18 @@ def by_compilation(groups: Sequence[Group]) -> list[Group]:
     return list({(group.family, group.size): group for group in groups}.values())
 
 
+def every_within(groups: Sequence[Group], most_bytes: float) -> int | None:
+    """The least round `checkpoint.every` with which the whole run takes no more than this."""
+    longest = max(group.config.train.steps for group in groups)
+    rounds = (lead * 10**power for power in range(len(str(longest)) + 1) for lead in (1, 2, 5))
+    return next((every for every in rounds if disk_bytes(groups, every) <= most_bytes), None)
+
+
 def require_disk(groups: Sequence[Group], near: Path) -> None:
     free, needed = shutil.disk_usage(near).free, disk_bytes(groups, todo=True)
     if needed <= free:
         return
-    longest = max(group.config.train.steps for group in groups)
-    rounds = (lead * 10**power for power in range(len(str(longest)) + 1) for lead in (1, 2, 5))
-    fitting = next((k for k in rounds if disk_bytes(groups, every=k) <= 0.9 * free), None)
+    fitting = every_within(groups, 0.9 * free)
     mend = f"A new run would fit with checkpoint.every={fitting}."
     raise InputError(
         f"This run needs {decimal(needed)} of disk and {near} has {decimal(free)} free. "
@@ -109,10 +114,10 @@ def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, i
     device = devices[0]
     on_device = max(_device_bytes(group, device) for group in by_compilation(groups))
     per_group = max(map(_buffer_bytes, groups))
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        _require_memory(on_device, limit)
-    else:
+    if device.platform == "cpu":
         per_group += on_device
+    else:
+        _require_memory(on_device, min(map(memory_of, devices)))
     available = available_memory() - _RUNTIME_BYTES
     _require_memory(per_group, available)
     at_once = min(len(devices), len(groups), available // per_group)

@@ -120,13 +120,13 @@ class Family:
         return self.once(sharding, lambda: jax.device_put(self._data(), sharding))
 
     def measurer(self, size: int, probes: tuple[Probe, ...]) -> Measurer:
-        """For a group of this size. A CPU is fastest on one member at a time."""
+        """For a group of this size."""
 
         def measure(probe: Probe, config: Config, weights: tuple, examples: Example) -> Any:
             results = probe(self.model(config, *weights), config.task, examples)
             return jax.tree.map(partial(_blank_unless, step.is_finite(weights[0])), results)
 
-        lanes = size if sizing.on_accelerator() else 1
+        lanes = sizing.measured_lanes(size)
         shapes = (self.state.params, np.int32(0)), self.example_shapes
         programs = (self._compiled(one, lanes, partial(measure, one), shapes) for one in probes)
         return self.once((probes, lanes), lambda: Measurer(tuple(programs), lanes))

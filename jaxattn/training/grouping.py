@@ -11,9 +11,9 @@ from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, w
 from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
 from jaxattn.store.manifest import without_paths
 from jaxattn.training.config import Config
-from jaxattn.training.family import Families
+from jaxattn.training.family import Families, Family
 from jaxattn.training.group import Parent
-from jaxattn.training.sizing import group_sizes, in_groups_of
+from jaxattn.training.sizing import group_sizes, in_groups_of, is_worth_keeping
 
 
 class Requested(NamedTuple):
@@ -99,15 +99,26 @@ def _new_groups(
 
     groups = []
     for (key, inherited, _), numbers in alike.items():
-        config, left = everyone[numbers[0]].config, iter(numbers)
-        if size := config.train.group_size or inherited or sizes.get(key):
-            counts = in_groups_of(size, len(numbers))
-        else:
-            family = families.of(config)
-            counts = group_sizes(len(numbers), family.param_bytes, family.working_bytes, shards)
-            size = sizes[key] = counts[0]
+        config = everyone[numbers[0]].config
+        earlier = inherited or sizes.get(key)
+        size, counts = _division(len(numbers), config, families.of(config), earlier, shards)
+        sizes[key] = size
+        left = iter(numbers)
         groups += [GroupRecord(members=list(islice(left, count)), size=size) for count in counts]
     return groups
+
+
+def _division(
+    members: int, config: Config, family: Family, earlier_width: int | None, shards: int
+) -> tuple[int, list[int]]:
+    """The width of these members' groups, and how many members each has."""
+    width = config.train.group_size
+    if width:
+        return width, in_groups_of(width, members)
+    best = group_sizes(members, family.param_bytes, family.working_bytes, shards)
+    if earlier_width and is_worth_keeping(earlier_width):
+        return earlier_width, in_groups_of(earlier_width, members)
+    return best[0], best
 
 
 def _identity(settings: dict[str, Any], parent: Any) -> Flat:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -15,11 +17,19 @@ from jaxattn.store import Arrays, Table
 from jaxattn.training.compiling import Compiled
 
 
+class Snapshots(NamedTuple):
+    """Each row is some member at some step: its traced settings, its weights, and that step."""
+
+    numbers: Arrays
+    params: Arrays
+    steps: Int[np.ndarray, " row"]
+
+
 @dataclass(frozen=True)
 class Measurer:
     """Each probe is a program of its own, so that training, phases and replays can share it.
 
-    Each call of a program measures `lanes` pairs of a step and a member.
+    Each call of a program measures `lanes` snapshots.
     """
 
     programs: tuple[Compiled, ...]
@@ -33,26 +43,38 @@ class Measurer:
         return max(program.working_bytes(device) for program in self.programs)
 
     def __call__(self, device: Any, numbers: Arrays, params: Table, examples: Example) -> Table:
-        """`numbers` are the members' traced settings. Spare lanes repeat the last pair."""
+        """Measure each member at each step. `numbers` are the members' traced settings."""
         if not len(params.steps):
             return Table.join([])
-        pairs = np.indices(next(iter(params.values.values())).shape[:2]).reshape(2, -1)
-        count, examples = pairs.shape[1], self.programs[0].placed(device, examples)
+        grid = next(iter(params.values.values())).shape[:2]
+        rows, members = np.indices(grid).reshape(2, -1)
+        snapshots = Snapshots(
+            numbers={key: array[members] for key, array in numbers.items()},
+            params={name: x.reshape(-1, *x.shape[2:]) for name, x in params.values.items()},
+            steps=params.steps[rows],
+        )
+        flat = self.of_snapshots(device, snapshots, examples)
+        values = {name: x.reshape(*grid, *x.shape[2:]) for name, x in flat.values.items()}
+        return Table(params.steps, values, flat.axes)
+
+    def of_snapshots(self, device: Any, snapshots: Snapshots, examples: Example) -> Table:
+        """A row for each snapshot, with a member axis of one. Spare lanes repeat the last."""
+        count = len(snapshots.steps)
+        examples = self.programs[0].placed(device, examples)
         batches: list[Any] = []
         for start in range(0, count, self.lanes):
-            rows, members = pairs[:, np.minimum(np.arange(start, start + self.lanes), count - 1)]
-            own = {key: array[members] for key, array in numbers.items()}
-            weights = {name: array[rows, members] for name, array in params.values.items()}
-            inputs = own, (weights, params.steps[rows].astype(np.int32)), examples
+            rows = np.minimum(np.arange(start, start + self.lanes), count - 1)
+            numbers, params, steps = jax.tree.map(itemgetter(rows), snapshots)
+            inputs = numbers, (params, steps.astype(np.int32)), examples
             found = _merged(program(device, *inputs) for program in self.programs)
             batches[-1:] = jax.device_get(batches[-1:])  # The device has the next to go on with.
-            batches.append(found)
+            batches.append(jax.copy_to_host_async(found))
         batches[-1:] = jax.device_get(batches[-1:])
-        values = {}
-        for name in batches[0]:
-            joined = np.concatenate([batch[name].values for batch in batches])[:count]
-            values[name] = joined.reshape(len(params.steps), -1, *joined.shape[1:])
-        return Table(params.steps, values, {name: got.axes for name, got in batches[0].items()})
+        values = {
+            name: np.concatenate([batch[name].values for batch in batches])[:count, None]
+            for name in batches[0]
+        }
+        return Table(snapshots.steps, values, {name: got.axes for name, got in batches[0].items()})
 
 
 def _merged(each: Iterable[dict[str, Labelled]]) -> dict[str, Labelled]:

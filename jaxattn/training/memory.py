@@ -10,6 +10,7 @@ import psutil
 from rich.filesize import decimal
 
 from jaxattn.errors import InputError
+from jaxattn.training import cuda
 
 _ULIMITS = {resource.RLIMIT_AS: "vms", resource.RLIMIT_DATA: "data"}  # `ulimit -v` and `-d`.
 
@@ -26,7 +27,14 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def memory_of(device: Any) -> int:
     """What a computation may take: an accelerator's own memory, or the host's."""
-    return (device.memory_stats() or {}).get("bytes_limit") or available_memory()
+    stats = device.memory_stats() or {}
+    limit = stats.get("bytes_limit")
+    if not limit:
+        return available_memory()
+    if "cuda" not in device.client.platform_version:
+        return limit
+    # JAX's limit is a share of the whole card, whatever other processes hold of it.
+    return min(limit, stats.get("pool_bytes", 0) + cuda.unclaimed_bytes(device.local_hardware_id))
 
 
 def require_memory(what: str, needed: int, available: int, mend: str) -> None:

@@ -1,7 +1,8 @@
 """Under `jax.distributed`, each process trains its share of the groups into one shared folder."""
 
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
@@ -10,10 +11,43 @@ import jax
 
 from jaxattn.errors import InputError
 from jaxattn.store import Shard, writers
+from jaxattn.training import cuda
 from jaxattn.training.workers import in_parallel
 
 _PATIENCE_MS = 20 * 24 * 3600 * 1000  # JAX ends all processes if one dies, so none waits in vain.
 _MEETINGS = itertools.count()  # Every process makes the same calls, so their numbers agree.
+
+
+def join_other_hosts() -> int:
+    """Start `jax.distributed` in a cluster that JAX detects, and return this process's number."""
+    try:
+        jax.distributed.initialize(local_device_ids=own_gpus(os.environ, cuda.count_cards()))
+    except ValueError as error:
+        raise InputError(
+            f"--distributed needs a cluster that JAX detects, such as a TPU slice, srun or mpirun "
+            f"({error}). Elsewhere call jax.distributed.initialize, and then jaxattn.train."
+        ) from None
+    return jax.process_index()
+
+
+def own_gpus(variables: Mapping[str, str], visible: int) -> list[int] | None:
+    """This task's share of the GPUs that it sees, or None to leave the choice to JAX.
+
+    Under srun or mpirun, JAX would give each task one GPU, however few tasks a host has.
+    """
+    if not visible or variables.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in variables:
+        task = int(variables["OMPI_COMM_WORLD_LOCAL_RANK"])
+        tasks = int(variables["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    elif "SLURM_GPUS_PER_TASK" in variables:  # Slurm then shows each task only its own.
+        return list(range(visible))
+    elif "SLURM_GTIDS" in variables:
+        task = int(variables["SLURM_LOCALID"])
+        tasks = len(variables["SLURM_GTIDS"].split(","))
+    else:
+        return None
+    return list(range(task % visible, visible, tasks))
 
 
 def own_share(shard: Shard) -> Shard:

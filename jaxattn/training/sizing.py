@@ -4,13 +4,18 @@ A CPU shares the host's memory, and is fastest on what fits its cache. An accele
 wide groups, and when it seldom waits for the host.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
 MOST_LANES = 1024
+_MOST_CPU_LANES = 4
+_MOST_MEASURED_LANES = 32
+_LEAST_BLOCK_STEPS = 64  # On an accelerator, if they fit in `_LARGEST_BLOCK`.
 _MEBIBYTE = 2**20
+_LARGEST_BLOCK = 2048 * _MEBIBYTE
 _USUAL_MEMORY = 16 * 2**30  # For an allocator that does not tell.
 
 
@@ -45,7 +50,29 @@ def block_length(step_bytes: int, every: int, run_steps: int) -> int:
     steps, size = (4096, 256 * _MEBIBYTE) if on_accelerator() else (256, 32 * _MEBIBYTE)
     if every == 1 and run_steps > 4 * steps:  # Each save takes Orbax a tenth of a second or more.
         steps, size = 2 * steps, 2 * size
+    if on_accelerator():  # The optimiser's state, which every block has, weighs two or more steps.
+        size = max(size, min(_LEAST_BLOCK_STEPS // every * step_bytes, _LARGEST_BLOCK))
     return every * _within(size // step_bytes, steps // every)
+
+
+def measured_lanes(width: int) -> int:
+    """How many snapshots a probe takes at once, for a group of this width.
+
+    A CPU is fastest on one. An accelerator is full at a few dozen, and further lanes would only be
+    wasted whenever few snapshots are asked for.
+    """
+    if not on_accelerator():
+        return 1
+    calls = math.ceil(width / _MOST_MEASURED_LANES)
+    return math.ceil(width / calls)
+
+
+def is_worth_keeping(width: int) -> bool:
+    """Whether new members take the width of a group before them, and not the best for their number.
+
+    That saves compiling, and on a CPU it wastes a few lanes at most.
+    """
+    return not on_accelerator() and width <= _MOST_CPU_LANES
 
 
 def group_sizes(
@@ -57,7 +84,7 @@ def group_sizes(
     change any bits. On accelerators, each gets equally many groups, as wide as its memory allows.
     """
     if not on_accelerator():
-        wanted = min(members // 2, max(2, members // 16), 4)
+        wanted = min(members // 2, max(2, members // 16), _MOST_CPU_LANES)
         return in_groups_of(_within(8 * _MEBIBYTE // param_bytes, wanted), members)
     memory, devices = device_memory(), jax.local_device_count() * shards
     widest = _within(min(memory // 64 // param_bytes, memory // 2 // working_bytes()), MOST_LANES)

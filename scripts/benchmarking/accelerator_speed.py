@@ -1,38 +1,72 @@
-"""How fast one device trains: the demo's model in ever wider sweeps, and the papers' models."""
+"""How fast one device is: the demo's whole job in ever wider sweeps, and the papers' models."""
 
 import importlib.util
+import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 
 from benchmarking.timing import seconds
+from jaxattn.api import execution
 from jaxattn.api.training import plan
 from jaxattn.errors import JaxattnError
-from jaxattn.store import Table
-from jaxattn.training.evaluation import draw_examples
+from jaxattn.training.budget import every_within
 from jaxattn.training.group import Group
-from jaxattn.training.workers import in_parallel
+from jaxattn.training.pace import seconds_of
 
 PAPER_PRESETS = ("binding-paper", "number-paper", "letter-paper", "grokking-paper")
 _TINY = {"model.layers": 1, "train.batch": 4, "evaluate.examples": 8, "evaluate.probes": []}
+_MOST_DISK = 20 * 10**9
+_PARTS = {"prepare": "preparing", "_train": "training_and_saving", "store_timelines": "locating"}
 
 
-def sweeps(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
-    """Every step's weights come to the host. The peer is `torch.func.vmap`, not compiled."""
+def whole_jobs(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
+    """The demo's model over so many seeds, storing as many steps as fit in 20 GB."""
+    if is_small:
+        return {"2": whole_job(2, _TINY | {"train.steps": 8}, out)}
+    return {
+        str(members): _in_time(partial(whole_job, members, {}, out), deadline)
+        for members in (4, 64, 1024)
+    }
 
-    def measure(members: int) -> dict[str, float | None]:
-        changes = {"model.position.base": 100, "sweep.seed": range(members), "data_seed": 0}
-        changes |= {"train.group_size": members}
-        (group,) = plan("binding", changes | (_TINY if is_small else {}), out).groups
-        ways = {"jaxattn": _stepping(group, steps, keeps_all=True), "pytorch": _peer(group, steps)}
-        return {name: way and members * steps / _warm_seconds(way) for name, way in ways.items()}
 
-    steps, sizes = (8, [2]) if is_small else (64, [1, 16, 128, 1024])
-    return {str(size): _in_time(partial(measure, size), deadline) for size in sizes}
+def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any]:
+    changes = changes | {"model.position.base": 100, "sweep.seed": range(members)}
+    every = every_within(plan("binding", changes, out).groups, _MOST_DISK)
+    taken: dict[str, float] = defaultdict(float)
+
+    def timed(name: str) -> Callable:
+        original = getattr(execution, name)
+
+        def call(*arguments: Any) -> Any:
+            began = time.perf_counter()
+            result = original(*arguments)
+            taken[f"{_PARTS[name]}_seconds"] += time.perf_counter() - began
+            return result
+
+        return call
+
+    began = time.perf_counter()
+    with mock.patch.multiple(execution, **{name: timed(name) for name in _PARTS}):
+        planned = plan("binding", changes | {"checkpoint.every": every}, out)
+        estimate = execution.execute(planned, progress=True)
+    found = {"seconds": time.perf_counter() - began, **taken}
+    shutil.rmtree(out)
+    group = planned.groups[0]
+    step, evaluation = seconds_of(group, jax.local_devices()[0])
+    return found | {
+        "checkpoint_every": every,
+        "disk_bytes": estimate.disk_bytes,
+        "step_seconds": step,
+        "evaluation_seconds": evaluation,
+        "pytorch_step_seconds": _peer_step_seconds(group),
+    }
 
 
 def paper_presets(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
@@ -40,37 +74,23 @@ def paper_presets(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
 
     def measure(preset: str) -> dict[str, float]:
         groups = plan(preset, _TINY if is_small else {}, out).groups
-        group, device = groups[0], jax.local_devices()[0]
-        programs = [group.family.advancer(group.size), *group.measurer().programs]
-        compiling = seconds(lambda: in_parallel(_compile, programs, [device] * len(programs)))
-        first: Table = group.first_stretch(group.initial_state(device)).params
-        examples = draw_examples(group.family, device).as_batch()
-        step = _warm_seconds(_stepping(group, steps, keeps_all=False)) / steps
-        probes, length = group.family.recorded_probes, group.config.train.steps
-        evaluation = _warm_seconds(partial(group.measure, device, probes, first, examples))
-        each = length * step + len(group.config.evaluate.steps(0, length)) * evaluation
-        timed = {"compiling_seconds": compiling, "step_seconds": step}
-        return timed | {"evaluation_seconds": evaluation, "hours": len(groups) * each / 3600}
+        config = groups[0].config
+        step, evaluation = seconds_of(groups[0], jax.local_devices()[0])
+        evaluations = len(config.evaluate.steps(0, config.train.steps))
+        each = config.train.steps * step + evaluations * evaluation
+        return {
+            "members": sum(len(group.members) for group in groups),
+            "step_seconds": step,
+            "evaluation_seconds": evaluation,
+            "hours": len(groups) * each / 3600,
+        }
 
-    steps, presets = (2, PAPER_PRESETS[1:2]) if is_small else (32, PAPER_PRESETS)
+    presets = PAPER_PRESETS[1:2] if is_small else PAPER_PRESETS
     return {preset: _in_time(partial(measure, preset), deadline) for preset in presets}
 
 
-def _compile(program: Any, device: Any) -> None:
-    program.executable(device)
-
-
-def _stepping(group: Group, steps: int, keeps_all: bool) -> Callable[[], Any]:
-    device = jax.local_devices()[0]
-    state = jax.device_put(group.initial_state(device), device)
-    return lambda: list(group.unroll(device, state, 0, steps, None if keeps_all else _none))
-
-
-def _none(steps: Any) -> Any:
-    return steps < 0
-
-
-def _peer(group: Group, steps: int) -> Callable[[], Any] | None:
+def _peer_step_seconds(group: Group, steps: int = 100) -> float | None:
+    """The peer is `torch.func.vmap`, not compiled. It is handed one batch for all its members."""
     if not importlib.util.find_spec("torch"):
         return None
     import torch
@@ -82,12 +102,12 @@ def _peer(group: Group, steps: int) -> Callable[[], Any] | None:
         return None
     torch.set_default_device(device)
     train = peer_training.as_ensemble(jobs.job_of([group], steps), compiled=False)
-    return lambda: next(iter(train()[0].values())).sum().item()  # Reading a weight waits for it.
 
+    def work() -> None:
+        next(iter(train()[0].values())).sum().item()  # Reading a weight waits for it.
 
-def _warm_seconds(work: Callable[[], Any]) -> float:
     work()
-    return seconds(work)
+    return seconds(work) / steps
 
 
 def _in_time(measure: Callable[[], Any], deadline: float) -> Any:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, digests
+from support import ROOT, digests, located_phases
 
 import jaxattn
-from jaxattn.analysis.phases import Judge, Verdict, find_phases
+from jaxattn.analysis.phases import Judge, Verdict
 from jaxattn.settings.phases import PhaseRules
 
 TINY = {
@@ -30,7 +30,7 @@ def test_a_small_level_that_is_learnt_late_decides():
 
     def transition(hard):
         judge = Judge(PhaseRules(), 0.1, hard, {})
-        return find_phases(judge, evaluate(range(0, 1001, 20)), 1001, evaluate)[-1].start
+        return located_phases(judge, evaluate, 1001)[-1].start
 
     assert transition(np.ones(1000, bool)) == 205
     assert transition(np.stack([~is_deep, is_deep])) == 713

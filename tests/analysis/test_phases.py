@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import located_phases
 
 from jaxattn.analysis.heads import pure_heads
 from jaxattn.analysis.phases import Judge, Verdict, find_phases
@@ -34,7 +35,9 @@ def track(behaviour, end=1001, judge=JUDGE, locate=True):
             )
         return verdicts
 
-    return find_phases(judge, evaluate(range(0, end, 20)), end, evaluate if locate else None)
+    if locate:
+        return located_phases(judge, evaluate, end)
+    return find_phases(judge, evaluate(range(0, end, 20)), end, None)
 
 
 def piecewise(*pieces):

@@ -16,17 +16,13 @@ from jaxattn.api.cluster import read_slurm_options
 from jaxattn.api.training import plan
 from jaxattn.model.kernels import Kernels, OneHotEmbedding
 from jaxattn.store import Shard, writing
+from jaxattn.training import cuda, sizing
 from jaxattn.training import group as groups
-from jaxattn.training import sizing
 from jaxattn.training.compiling import Compiled, size_in_bytes
 from jaxattn.training.loop import train_blocks
+from jaxattn.training.memory import memory_of
+from jaxattn.training.processes import own_gpus
 from jaxattn.training.stretches import cuts
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(sizing, "device_memory", lambda: 2**35)
 
 
 def test_stretches_cover_every_step_once_and_keep_each_wanted_one_in_its_own_row():
@@ -180,15 +176,54 @@ def test_a_gpu_job_does_not_inherit_the_login_shells_platform(monkeypatch):
         assert not read_slurm_options(asked).wants_gpu and not read_slurm_options(asked).setup
 
 
-def test_a_reader_leaves_the_accelerator_to_a_training_process(run):
-    def said():
-        done = python("-m", "jaxattn", "phases", run.path, env={"JAX_PLATFORMS": ""})
-        assert done.returncode == 0, done.stderr
-        return "Computing on the CPU" in done.stderr
+def test_a_reader_shares_a_gpu_with_training_and_leaves_it_a_tpu(run, tmp_path):
+    (tmp_path / "libtpu.py").touch()
+    script = (
+        "import os, sys; from jaxattn.cli import startup; startup.start_up();"
+        "startup.leave_room_for_training(sys.argv[1]);"
+        "print(os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'], os.environ['JAX_PLATFORMS'])"
+    )
+
+    def chosen(has_tpu):
+        env = {"JAX_PLATFORMS": "", "PYTHONPATH": str(tmp_path) if has_tpu else ""}
+        return python("-c", script, run.path, env=env).stdout.split()
 
     with writing(run.path, Shard(0, 2)):
-        assert said()
-    assert not said()
+        assert chosen(has_tpu=True) == ["false", "cpu"]
+        assert chosen(has_tpu=False) == ["false"]
+    assert chosen(has_tpu=True) == ["false"]
+
+
+def test_memory_that_another_process_holds_is_not_free(monkeypatch):
+    stats = {"bytes_limit": 60, "pool_bytes": 5}
+    client = SimpleNamespace(platform_version="PJRT C API\ncuda 13000")
+    card = SimpleNamespace(memory_stats=lambda: stats, client=client, local_hardware_id=1)
+    monkeypatch.setattr(cuda, "unclaimed_bytes", {0: 75, 1: 15}.get)
+    assert memory_of(card) == 20
+    card.local_hardware_id = 0
+    assert memory_of(card) == 60
+
+
+def srun(task, tasks, **more):
+    return {"SLURM_LOCALID": str(task), "SLURM_GTIDS": ",".join(map(str, range(tasks)))} | more
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "expected"),
+    [
+        (srun(0, 1), 8, [0, 1, 2, 3, 4, 5, 6, 7]),
+        (srun(1, 2), 4, [1, 3]),
+        (srun(5, 8), 8, [5]),
+        (srun(3, 4), 1, [0]),
+        (srun(1, 2, SLURM_GPUS_PER_TASK="2"), 2, [0, 1]),
+        (srun(0, 1, OMPI_COMM_WORLD_LOCAL_RANK="1", OMPI_COMM_WORLD_LOCAL_SIZE="2"), 4, [1, 3]),
+        (srun(0, 1, JAX_LOCAL_DEVICE_IDS="2"), 8, None),
+        (srun(0, 1), 0, None),
+        ({}, 8, None),
+    ],
+)
+def test_the_tasks_of_a_host_share_all_its_gpus(variables, visible, expected):
+    assert own_gpus(variables, visible) == expected
 
 
 DISTRIBUTED = """
@@ -227,5 +262,5 @@ def test_the_accelerator_check_runs_small_on_a_cpu():
     found = json.loads(done.stdout)
     assert found["passed"] and found["small"] and found["scores"]["control"] > 0.01
     assert min(found["agreement_with_cpu"][f"{name}_control"] for name in ("loss", "score")) > 0.01
-    assert min(found["member_steps_per_second"]["2"].values()) > 0
+    assert min(found["whole_jobs"]["2"].values()) > 0
     assert found["paper_presets"]["number-paper"]["hours"] > 0

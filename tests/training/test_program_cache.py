@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import SMALL
+from support import SMALL, python
 
 from jaxattn.api.training import plan
 from jaxattn.machine import PROGRAM_CACHE
@@ -73,3 +73,13 @@ def test_names_differ_with_all_that_is_compiled_in_and_own_code_has_none(tmp_pat
         .family.name_of(type("Own", (Scores,), {"__module__": "own"})())
         is None
     )
+
+
+def test_the_cache_in_a_users_folder_is_limited_and_leaves_their_own_entries_alone(tmp_path):
+    script = (
+        "from jaxattn.cli.startup import start_up; start_up(); import jax;"
+        "print(jax.config.jax_compilation_cache_max_size, jax.config.jax_compilation_cache_dir)"
+    )
+    unset = "import os; os.environ.pop('JAX_COMPILATION_CACHE_MAX_SIZE', None);"
+    done = python("-c", unset + script, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path)})
+    assert done.stdout.split() == [str(2**30), str(tmp_path / "jax")]

@@ -1,0 +1,114 @@
+"""On an accelerator, work follows the members that are asked for, and not their group's width."""
+
+import json
+from collections import Counter
+
+import pytest
+from support import INDEX
+
+import jaxattn
+from jaxattn.api.training import plan
+from jaxattn.training import budget, pace, sizing
+from jaxattn.training.group import Group
+from jaxattn.training.measurer import Measurer
+
+MEMBERS = 24
+WIDE = {"train.group_size": None, "train.steps": 60, "sweep.seed": range(MEMBERS)}
+
+
+@pytest.fixture
+def work(accelerator, monkeypatch):
+    """Counts the evaluations that are wanted, those that the device makes, and the steps."""
+    counts = Counter()
+    of_snapshots = Measurer.of_snapshots
+    unroll = Group.unroll
+
+    def measure(self, device, snapshots, examples):
+        counts["wanted"] += len(snapshots.steps)
+        counts["made"] += -(-len(snapshots.steps) // self.lanes) * self.lanes
+        return of_snapshots(self, device, snapshots, examples)
+
+    def train(self, device, state, start, end, *rest):
+        counts["steps"] += self.size * (end - start)
+        return unroll(self, device, state, start, end, *rest)
+
+    monkeypatch.setattr(sizing, "_MOST_MEASURED_LANES", 8)
+    monkeypatch.setattr(Measurer, "of_snapshots", measure)
+    monkeypatch.setattr(Group, "unroll", train)
+    return counts
+
+
+@pytest.mark.slow
+def test_locating_replaying_and_forking_do_the_work_that_is_asked_for(work, tmp_path):
+    settings = WIDE | {"checkpoint.every": 30, "evaluate.locate": False}
+    run = jaxattn.train(INDEX, settings, tmp_path / "run", progress=False)
+    assert work == {"wanted": 7 * MEMBERS, "made": 7 * MEMBERS, "steps": 60 * MEMBERS}
+
+    work.clear()
+    timelines = run.phases(systematic=0.89)
+    assert work["wanted"] > 9 * MEMBERS and work["made"] < work["wanted"] + 3 * 8
+    assert work["steps"] <= 3 * 60 * MEMBERS
+    solved = [one for one in timelines if one.transition_step]
+    assert len({one.transition_step for one in solved}) > 4
+    accuracy = run.replay("accuracy", run.steps).hard_accuracy
+    for one in solved:
+        own = accuracy.sel(member=one.member)
+        assert own.sel(step=one.transition_step - 1) < 0.89 <= own.sel(step=one.transition_step)
+
+    work.clear()
+    run.replay("accuracy", [30], [5])
+    assert work == {"wanted": 1, "made": 8}
+
+    work.clear()
+    run.fork(60, {"train.steps": 70}, members=[5], out=tmp_path / "fork", progress=False)
+    assert work["steps"] == 10 and work["made"] == work["wanted"]
+
+
+def extended_widths(folder, first, then):
+    begun = plan(INDEX, WIDE | {"sweep.seed": range(first)}, folder)
+    begun.folder.write_manifest(begun.manifest)
+    return [group.size for group in plan(INDEX, WIDE | {"sweep.seed": range(then)}, folder).groups]
+
+
+def test_added_members_get_the_width_that_suits_them(accelerator, tmp_path):
+    assert extended_widths(tmp_path / "wider", 1, 200) == [1, 199]
+    assert extended_widths(tmp_path / "narrower", 200, 202) == [200, 2]
+
+
+def test_a_cpu_keeps_its_own_widths_and_not_those_of_an_accelerator(tmp_path):
+    assert extended_widths(tmp_path, 4, 5) == [2, 2, 2]
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    manifest["groups"] = [{"members": [0, 1, 2, 3], "size": 512}]
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    groups = plan(INDEX, WIDE | {"sweep.seed": range(8)}, tmp_path).groups
+    assert [group.size for group in groups] == [512, 2, 2]
+
+
+def test_a_wide_groups_blocks_are_mostly_weights(accelerator):
+    step_bytes = 1024 * 55_000
+    assert sizing.block_length(step_bytes, every=1, run_steps=3000) >= 32
+    assert sizing.block_length(step_bytes, every=50, run_steps=3000) <= 200
+
+
+def test_a_dry_run_names_the_checkpoint_interval_that_frees_it_from_the_disk(
+    accelerator, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(pace, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(pace, "_TRIAL_BYTES", 2**20)
+    settings = {"train.steps": 1000}
+    (group,) = plan(INDEX, settings, tmp_path).groups
+    device = pace.jax.local_devices()[0]
+    assert min(*pace.seconds_of(group, device), pace._bytes_per_second(group, device, tmp_path)) > 0
+    assert not list(tmp_path.iterdir())
+
+    def bound_at(bytes_per_second):
+        monkeypatch.setattr(pace, "seconds_of", lambda *_: (0.01, 0))
+        monkeypatch.setattr(pace, "_bytes_per_second", lambda *_: bytes_per_second)
+        return pace.disk_bound([group], [device], tmp_path)
+
+    needed = budget.disk_bytes([group])
+    assert bound_at(needed / 9) is None
+    bound = bound_at(needed / 40)
+    assert (round(bound.training_seconds), round(bound.saving_seconds), bound.every) == (10, 40, 5)
+    assert "checkpoint.every=5" in bound.describe()
+    assert jaxattn.estimate(INDEX, settings, tmp_path).disk_bound == bound
