@@ -1,4 +1,4 @@
-"""What the command sets up before JAX loads. The library itself never changes a JAX setting."""
+"""What the command sets up before JAX loads. The library leaves these settings alone."""
 
 import atexit
 import gc

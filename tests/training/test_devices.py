@@ -1,6 +1,7 @@
 """Several devices, shards of a sweep, and lowering for accelerators."""
 
 import json
+import os
 import subprocess
 from functools import partial
 
@@ -201,3 +202,28 @@ def test_bad_slurm_options_are_refused(sbatch, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         jaxattn.submit(SMALL, out=tmp_path / "run", slurm=options)
     assert not sbatch.exists()
+
+
+ON_SOME_CORES = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+os.environ.pop("PJRT_NPROC", None)
+import jaxattn
+settings = {
+    "task": {"name": "index", "length": 100},
+    "model": {"layers": 2, "width": 32},
+    "train": {"steps": 2, "batch": 64, "warmup_steps": 0},
+    "evaluate": {"examples": 8, "probes": [], "locate": False},
+}
+jaxattn.train(settings, out=sys.argv[2], progress=False)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.bits
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="It needs two cores.")
+def test_the_number_of_cores_changes_no_bits(tmp_path):
+    for cores in "12":
+        done = python("-c", ON_SOME_CORES, cores, tmp_path / cores)
+        assert done.returncode == 0, done.stderr
+    assert_same_bits(*(jaxattn.open_run(tmp_path / cores).params(2) for cores in "12"))
