@@ -6,17 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxattn.analysis.records import PER_EXAMPLE, Records
+from jaxattn.analysis.records import Records
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.settings.keys import differences, flatten
+from jaxattn.store import migrations
 
-_FIRST_RELEASE = "0.1.0"
 _FEW_EXAMPLES = 50
-# The probes that the first release read at the last position, padding or not.
-_READ_PADDING = {
-    *("scores", "plane_scores", "discrepancy", "queries_and_keys", "previous_token", "induction"),
-    *("linear_probe", "subspace", "patch", "ablate"),
-}
 _NOT_FOR_TRAINING = ("evaluate.", "checkpoint.", "phases.", "train.group_size", "train.steps")
 
 
@@ -58,36 +53,16 @@ def warn_of_small_levels(timelines: Iterable[Timeline]) -> None:
 
 
 def warn_of_corrections(records: Records) -> None:
-    """Say what the first release recorded wrongly in this run."""
-    if _FIRST_RELEASE not in records.manifest.earlier_releases:
-        return
-    found = set()
-    for group in records.manifest.groups:
-        settings = records.manifest.members[group.members[0]].settings
-        probes = sorted(_READ_PADDING & {one["name"] for one in settings["evaluate"]["probes"]})
-        if probes and not records.examples(group.members[0]).mask[:, -1].all():
-            found.add(
-                f"recorded {' and '.join(probes)} from the padding of this run's shorter examples. "
-                "Replay to get the right figures"
+    """Say if blocks of format 1 were trained otherwise than their command asked."""
+    for index, group in enumerate(records.manifest.groups):
+        optimizer = records.manifest.members[group.members[0]].settings["train"]["optimizer"]
+        if optimizer.get("orthogonalise") is not False:
+            continue
+        blocks = records.folder.group(index).blocks()
+        if blocks and migrations.in_format_1(blocks[0].table("evaluations")).any():
+            warnings.warn(
+                "jaxattn 0.1.0 trained pair_block with AdamW where Muon was asked for. Train it "
+                "anew.",
+                stacklevel=1,
             )
-        if settings["train"]["optimizer"].get("orthogonalise") is False:
-            found.add("trained pair_block with AdamW where Muon was asked for. Train it anew")
-    for fault in sorted(found):
-        warnings.warn(f"jaxattn {_FIRST_RELEASE} {fault}.", stacklevel=1)
-
-
-def has_false_outcome(records: Records, timeline: Timeline) -> bool:
-    """The first release could end a timeline in a phase whose rule had stopped holding."""
-    if _FIRST_RELEASE not in records.manifest.earlier_releases:
-        return False
-    group, lane = records.manifest.place(timeline.member)
-    table = records.folder.group(group).blocks()[-1].table("evaluations", PER_EXAMPLE)
-    last, rules = {name: rows[-1, lane] for name, rows in table.values.items()}, timeline.rules
-    match timeline.outcome:
-        case "chance":
-            return last["accuracy"] > records.examples(timeline.member).chance + rules.chance_margin
-        case "heuristic":
-            return not (last["heuristic_agreement"] >= rules.heuristic).any()
-        case "systematic":
-            return last["hard_accuracy"] < rules.systematic
-    return False
+            return

@@ -1,15 +1,9 @@
 """A run's timelines, and what follows from them. JAX and xarray load only where they are needed."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.caveats import (
-    has_false_outcome,
-    warn_of_corrections,
-    warn_of_small_levels,
-    warn_of_twins,
-)
+from jaxattn.analysis.caveats import warn_of_corrections, warn_of_small_levels, warn_of_twins
 from jaxattn.analysis.records import Records
 from jaxattn.analysis.timeline import Shortcut, Timeline, Timelines
 from jaxattn.errors import InputError
@@ -47,12 +41,6 @@ def timelines(
     stored = {member: records.stored_timeline(member) for member in members}
     found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
     warn_of_corrections(records)
-    if false := [member for member, got in found.items() if has_false_outcome(records, got)]:
-        warnings.warn(
-            f"The stored timelines of members {false} end in a phase whose rule fails at their "
-            "last step. Repeat the command that made the run to judge them again.",
-            stacklevel=3,
-        )
     if missing := [member for member in members if member not in found]:
         from jaxattn.analysis.tracker import track
         from jaxattn.training.workers import in_parallel

@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.settings import agree
-from jaxattn.settings.phases import PhaseRules
+from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.store import Block, EvaluationSet, GroupFolder, Manifest, RunFolder, Table
+from jaxattn.store import Block, EvaluationSet, GroupFolder, Manifest, RunFolder, Table, migrations
 from jaxattn.store.files import atomically, reading
 
 if TYPE_CHECKING:
@@ -101,29 +101,28 @@ class Records:
 
     def evaluations(self, group: int, without: Sequence[str] = ()) -> Table:
         """On today's schedule: where an extended run once ended, it was evaluated off it."""
-        table = self.folder.group(group).table("evaluations", self.manifest.first_step, without)
+        folder = self.folder.group(group)
+        table = folder.table("evaluations", self.manifest.first_step, without)
+        if migrations.in_format_1(table).any():
+            member = self.manifest.groups[group].members[0]
+            whole = migrations.upgraded_evaluations(
+                folder.table("evaluations", self.manifest.first_step),
+                self.manifest.members[member].settings,
+                self.examples(member),
+            )
+            values = {name: rows for name, rows in whole.values.items() if name not in without}
+            axes = {name: labels for name, labels in whole.axes.items() if name not in without}
+            table = Table(whole.steps, values, axes)
         return table.select(np.isin(table.steps, self.scheduled_steps(group)))
 
     def metrics(self, group: int) -> Table:
         """The evaluations, with any baselines, and without the verdict on each example."""
-        table = self.evaluations(
-            group, ["agrees"] if self.manifest.earlier_releases else PER_EXAMPLE
-        )
+        table = self.evaluations(group, PER_EXAMPLE)
         if not len(table.steps):
             return table
         examples = self.examples(self.manifest.groups[group].members[0])
-        values, axes = dict(table.values), dict(table.axes)
-        if "correct" in values:
-            # Those releases did not record these results, but they follow.
-            correct, _ = values.pop("correct"), axes.pop("correct")
-            for name in examples.strata:
-                ((_, levels),) = axes[f"hard_accuracy_by_{name}"] = axes[f"accuracy_by_{name}"]
-                shares = shares_within(correct, examples.hard_by_level(name, levels))
-                is_diverged = np.isnan(table.values["accuracy"])[..., None]
-                values[f"hard_accuracy_by_{name}"] = np.where(is_diverged, np.nan, shares)
-            if examples.mask.sum() == len(examples):
-                known = values.get("token_accuracy", values["accuracy"])
-                values["token_accuracy"] = np.where(np.isnan(known), values["accuracy"], known)
+        values = dict(table.values)
+        axes = dict(table.axes)
         for name, figures in examples.baselines.items():
             shape = *values["loss"].shape, len(figures)
             values[f"baseline_{name}"] = np.broadcast_to(list(figures.values()), shape)
@@ -164,29 +163,35 @@ class Records:
         return int(diverged[0]) if len(diverged) else None
 
     def rules(self, member: int) -> PhaseRules:
-        return PhaseRules(**self.manifest.members[member].settings["phases"])
+        rules = PhaseRules(**self.manifest.members[member].settings["phases"])
+        if rules.by != AUTO:
+            return rules
+        stratum = migrations.difficulty_stratum(self.examples(member))
+        return rules.model_copy(update={"by": stratum})
 
     def stored_timeline(self, member: int) -> Timeline | None:
-        """The timeline that training found, if it was derived from the member as it now is."""
-        path, record = self.folder.phases_path(member), self.manifest.members[member]
+        """The timeline that training found, if it says that it came from the member as it is."""
+        path = self.folder.phases_path(member)
         if not path.is_file():
             return None
         with reading(path, "Delete it: it is recomputed when it is missing."):
             content = json.loads(path.read_bytes())
-            rules = {"by": None} | content["rules"]  # Before there was a choice.
-            timeline = Timeline.model_validate(content | {"rules": rules})
-        if (checksum := self._last_checksum(member)) is None:
-            return None
-        # Format 1 kept only the swept settings, among which a fork has its parent's.
-        swept = {k: v for k, v in timeline.settings.items() if not k.startswith("parent")}
-        source = content.get("source", {"settings": swept, "checksum": checksum})
+            if "source" not in content:
+                return None
+            source = content["source"]
+            timeline = Timeline.model_validate(content)
+        record = self.manifest.members[member]
+        checksum = self._last_checksum(member)
         is_current = (
-            source["checksum"] == checksum
+            checksum is not None
+            and source["checksum"] == checksum
             and agree(source["settings"], record.settings)
-            and (timeline.last_step, timeline.rules) == (record.last_step, self.rules(member))
+            and timeline.last_step == record.last_step
+            and timeline.rules == self.rules(member)
         )
-        current = timeline.model_copy(update={"settings": self.manifest.swept(member)})
-        return current if is_current else None
+        if not is_current:
+            return None
+        return timeline.model_copy(update={"settings": self.manifest.swept(member)})
 
     def store_timeline(self, timeline: Timeline) -> None:
         member = timeline.member

@@ -139,7 +139,7 @@ class Timeline(_Result):
         last_scores: Each head's scores at the last step, with their shuffled control.
         rules: The rules that found all this. `rules.by` is the stratum whose worst level decided.
         hard_examples: How many evaluation examples no heuristic gets right. These decide whether
-            it is `systematic`. None in a timeline that version 0.1.0 stored.
+            it is `systematic`. None while the member is `pending`.
         hard_examples_by_level: That count at each level of `rules.by`.
         learnt: For each stratum and value, the evaluation from which its accuracy stays at the
             `systematic` threshold or above.

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.analysis.caveats import has_false_outcome, warn_of_twins
+from jaxattn.analysis.caveats import warn_of_twins
 from jaxattn.analysis.replay import Replayer
 from jaxattn.analysis.tracker import track
 from jaxattn.api.preparation import Estimate, Prepared, prepare
@@ -92,8 +92,7 @@ def store_timelines(
 ) -> None:
     """Track and store the timeline of each of these members that lacks a sound one."""
     records = replayer.records
-    stored = {member: records.stored_timeline(member) for member in members}
-    missing = [m for m, got in stored.items() if not got or has_false_outcome(records, got)]
+    missing = [member for member in members if records.stored_timeline(member) is None]
 
     def locate(member: int, device: Any) -> None:
         if not stop.is_set():

@@ -21,9 +21,6 @@ from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
 from jaxattn.training.memory import available_memory, memory_of, require_memory
 
-# The defaults of settings that came after the first release, whose digests must stay as they were.
-_LATER = {"input_norms": True, "query_key_norm": "none", "causal": True}
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
@@ -105,9 +102,7 @@ class LanguageModel:
 
     @cached_property
     def _digest(self) -> str:
-        written = self.architecture.to_dict().items()
-        settings = {k: v for k, v in written if k not in _LATER or v != _LATER[k]}
-        digest = hashlib.sha256(json.dumps(settings).encode())
+        digest = hashlib.sha256(json.dumps(self.architecture.to_dict()).encode())
         for array in jax.tree.leaves(self.model.params):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

@@ -1,10 +1,16 @@
 import shutil
 
 import pytest
-from offered import HERE
+import recipes
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """A copy of the folders that the first release stored."""
-    return shutil.copytree(HERE / "first" / "stored", tmp_path / "stored")
+def copy_of(tmp_path, monkeypatch):
+    """Copies what a release stored into a folder, which becomes the working directory."""
+
+    def copy(release):
+        folder = shutil.copytree(recipes.HERE / release / "stored", tmp_path / release)
+        monkeypatch.chdir(folder)
+        return folder
+
+    return copy

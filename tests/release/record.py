@@ -39,7 +39,9 @@ def observe(name, stored):
             "phases": [timeline.model_dump(mode="json") for timeline in run.phases()],
             "stored": recipes.course(run, [run.steps[0], 11, 24]),
             "forked": recipes.course(recipes.fork(run, folder / "child"), [24]),
-            "extended": recipes.course(recipes.repeat(name, folder, recipes.LONGER), [recipes.LONGER]),
+            "extended": recipes.course(
+                recipes.repeat(name, folder, recipes.LONGER), [recipes.LONGER]
+            ),
         }
 
 
