@@ -5,6 +5,7 @@ Each command imports what it needs, so that the quick ones never load JAX.
 
 import sys
 import warnings
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
@@ -27,6 +28,7 @@ from jaxattn.cli.scoring import checkpoints, score
 from jaxattn.cli.startup import start_up
 from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
+from jaxattn.display import PrintableStream, printable
 from jaxattn.errors import InputError, JaxattnError
 
 app = typer.Typer(
@@ -57,10 +59,12 @@ def _options(
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure and 2 on bad input."""
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable(f"Warning: {message}\n")
     start_up()
     try:
-        app(prog_name="jaxattn")
+        # Labels, tokens and names come from files, which may hold a terminal's escape codes.
+        with redirect_stdout(PrintableStream(sys.stdout)):
+            app(prog_name="jaxattn")
     except JaxattnError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

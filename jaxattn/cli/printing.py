@@ -18,6 +18,7 @@ from jaxattn.analysis.timeline import (
     describe_value,
     short_key,
 )
+from jaxattn.display import printable
 from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
@@ -33,15 +34,15 @@ _WHAT_IS_CLEAR = (
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
-    # No markup: cells hold the user's own names.
-    console = Console(markup=False, emoji=False, highlight=False)
+    # Cells hold the user's own names, and standard output lets no escape code through.
+    console = Console(markup=False, emoji=False, highlight=False, color_system=None)
     if not console.is_terminal:
         console.width = 200
     table = Table(box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, show_lines=lines)
     for column in columns:
-        table.add_column(column, overflow="fold")
+        table.add_column(printable(column), overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     console.print(table)
 
 
@@ -74,8 +75,6 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     sentences += [one.describe_steering() for one in judged]
     for sentence in filter(None, dict.fromkeys(sentences)):
         print(sentence)
-    if any(timeline.hard_examples is None for timeline in judged):
-        print("An earlier version judged these. Add by=auto to judge by the worst level instead.")
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
 
