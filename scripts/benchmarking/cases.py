@@ -18,7 +18,6 @@ from benchmarking.peer_batch_last import BatchLastPeer
 from benchmarking.peer_model import Peer
 from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
 from benchmarking.timing import medians, timings
-from benchmarking.waits import waits
 from jaxattn.api import execution
 from jaxattn.api.training import plan
 from jaxattn.probes import Edges, Scores
@@ -185,5 +184,4 @@ CASES: dict[str, Callable[[int], Ratios]] = {
     "score_vs_literal": score_vs_literal,
     "patch_vs_loop": patch_vs_loop,
     "edges_vs_loop": edges_vs_loop,
-    **dict.fromkeys(("demo_first_wait", "demo_cached_wait", "fork_wait"), waits),
 }

@@ -1,4 +1,4 @@
-"""Whole commands, from start to finish, beside the first release on the same machine."""
+"""Whole commands, from start to finish, alone or beside a git revision on the same machine."""
 
 import io
 import os
@@ -14,7 +14,6 @@ from statistics import median
 
 from benchmarking.timing import seconds
 
-FIRST_RELEASE = "869a979"
 _ROOT = Path(__file__).parents[2]
 _FORK = "fork run --step 500 train.steps=540 train.learning_rate=1e-3 --out out"
 # Each command finds the cache that those before it have left.
@@ -24,32 +23,55 @@ _COMMANDS = {
     "a first fork": _FORK,
     "fork_wait": _FORK,
 }
+WAITS = [name for name in _COMMANDS if name.endswith("_wait")]
 
 
-def waits(repeats: int) -> dict[str, float]:
-    """Each repeat takes minutes, and begins without a cache. It needs the git history."""
-    with tempfile.TemporaryDirectory() as first:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "jaxattn"], cwd=_ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(first, filter="data")
-        sources = _ROOT, Path(first)
+def waits(repeats: int, revision: str | None) -> dict[str, float]:
+    """Each wait in seconds, and as NAME_ratio over that of `revision`. A repeat takes minutes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        titles = ["now"]
+        sources = [_ROOT]
+        if revision:
+            titles.append(revision)
+            sources.append(_check_out(revision, Path(scratch)))
         for source in sources:
             subprocess.run(
                 [sys.executable, "-m", "compileall", "-q", source / "jaxattn"], check=True
             )
         turns = [_turn(sources) for _ in range(repeats)]
-    print(f"\n{'waiting: seconds, median (least-most)':<40}{'now':>20}{'0.1.0':>20}")
-    ratios = {}
+
+    print()
+    _print_row("waiting: seconds, median (least-most)", titles)
+    found = {}
     for name in _COMMANDS:
-        now, then = zip(*(turn[name] for turn in turns), strict=True)
-        cells = (f"{median(each):.1f} ({min(each):.1f}-{max(each):.1f})" for each in (now, then))
-        print(f"  {name:<38}" + "".join(f"{cell:>20}" for cell in cells))
-        ratios[name] = median(now) / median(then)
-    return {name: ratio for name, ratio in ratios.items() if name.endswith("_wait")}
+        by_source = list(zip(*(turn[name] for turn in turns), strict=True))
+        cells = [f"{median(each):.1f} ({min(each):.1f}-{max(each):.1f})" for each in by_source]
+        _print_row(f"  {name}", cells)
+        if name in WAITS:
+            found[name] = median(by_source[0])
+            if revision:
+                found[f"{name}_ratio"] = found[name] / median(by_source[1])
+    return found
+
+
+def is_revision(name: str) -> bool:
+    command = ["git", "rev-parse", "--verify", "--end-of-options", f"{name}:jaxattn"]
+    return subprocess.run(command, cwd=_ROOT, capture_output=True).returncode == 0
+
+
+def _check_out(revision: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", revision, "jaxattn"], cwd=_ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+def _print_row(title: str, cells: Sequence[str]) -> None:
+    print(f"{title:<40}" + "".join(f"{cell:>20}" for cell in cells))
 
 
 def _turn(sources: Sequence[Path]) -> dict[str, list[float]]:
-    """The seconds of each command, by each of the sources in turn."""
+    """The seconds of each command, by each of the sources in turn. It begins without a cache."""
     taken: dict[str, list[float]] = {name: [] for name in _COMMANDS}
     with tempfile.TemporaryDirectory() as scratch:
         for name, command in _COMMANDS.items():
