@@ -70,6 +70,7 @@ def test_the_readme_leads_to_every_page_and_each_study_opens_with_its_answer():
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_the_demo_goes_from_chance_through_the_shortcut_to_the_rule(demo):
     folder, printed = demo / "checkpoints" / "binding", (demo / "printed").read_text()
     assert "heuristic (line_1)" in printed and f"Report: {folder / 'report.html'}" in printed
@@ -91,10 +92,15 @@ def examples(page, language):
     return "\n".join(code for needs, kind, code in blocks if kind == language and not needs)
 
 
+def pages_with_examples():
+    for page in PAGES:
+        if examples(page, "sh") or examples(page, "python"):
+            marks = [pytest.mark.essential] if page.name == "tutorial.md" else []
+            yield pytest.param(page, marks=marks, id=page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p, "sh") + examples(p, "python")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_of_a_page_run(page, demo):
     commands, shortened = OTHER_PRESET.subn(
         r"\g<0> train.steps=20 evaluate.examples=256 --no-report", examples(page, "sh")

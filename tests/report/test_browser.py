@@ -87,6 +87,7 @@ def assert_fits(tab, width):
         assert not overlap(boxes(tab, labels)), labels
 
 
+@pytest.mark.essential
 def test_the_controls_change_what_is_drawn(run, page, opened):
     tab = opened(page)
     for change in (lambda: tab.select_option("#member", index=2), lambda: tab.fill("#step", "3")):
@@ -208,6 +209,7 @@ def test_one_checkpoint_has_no_step_and_names_every_head(tmp_path, opened):
     ]
 
 
+@pytest.mark.essential
 def test_every_troubled_member_draws_and_text_stays_text(tmp_path, opened):
     tab = opened(troubled_page(tmp_path))
     for member in (3, 2, 1, 0):
