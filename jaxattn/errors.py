@@ -25,8 +25,12 @@ class StorageError(JaxattnError):
     """A run's folder is damaged, its disk is full, or another process is writing to it."""
 
 
+class DiskFullError(StorageError):
+    """A file could not be written for lack of space."""
+
+
 class MismatchError(JaxattnError):
-    """A step that was recomputed from an earlier checkpoint differs from the one in training."""
+    """A step that had to be recomputed is further from the one in training than is allowed."""
 
 
 class Interrupted(KeyboardInterrupt):

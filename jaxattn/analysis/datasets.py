@@ -14,6 +14,7 @@ from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 from jaxattn.store import Table
 from jaxattn.store.files import atomically, reading
+from jaxattn.store.tables import COPY_DISTANCE
 
 MAX_CSV_ROWS = 20_000_000
 
@@ -27,6 +28,9 @@ def to_dataset(
     joined = xr.concat(parts, "member", join="outer") if parts else xr.Dataset(coords={"step": []})
     members = sorted(swept)
     joined = joined.reindex(member=members) if parts else joined.assign_coords(member=members)
+    if COPY_DISTANCE in joined:  # As a coordinate, it stays with any result that is selected.
+        distances = joined[COPY_DISTANCE].fillna(0)
+        joined = joined.drop_vars(COPY_DISTANCE).assign_coords({COPY_DISTANCE: distances})
     return joined.assign_coords(setting_coordinates("member", [swept[m] for m in members]))
 
 

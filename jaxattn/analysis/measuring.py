@@ -1,18 +1,19 @@
 """Applying probes to a stored run, at any steps and under changed settings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxattn.analysis.replay import Replayer
-from jaxattn.analysis.step_weights import params_at
+from jaxattn.analysis.step_weights import measured_params_at
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.settings import Settings, validate
-from jaxattn.store import Table
+from jaxattn.store import GroupFolder, Table
+from jaxattn.store.tables import COPY_DISTANCE
 from jaxattn.training.budget import plan_replay
 from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.group import Group
@@ -58,13 +59,19 @@ class Subjects(NamedTuple):
         return cls(trained, measured, examples.as_batch())
 
     def measure(
-        self, device: Any, probes: tuple[Probe, ...], steps: Sequence[int], exact: bool
+        self, device: Any, probes: tuple[Probe, ...], steps: Sequence[int], exact: bool | None
     ) -> Table:
+        return _in_order(list(self.measure_in_parts(device, probes, steps, exact)))
+
+    def measure_in_parts(
+        self, device: Any, probes: tuple[Probe, ...], steps: Sequence[int], exact: bool | None
+    ) -> Iterator[Table]:
         lanes = list(map(self.trained.members.index, self.measured.members))
-        weights = params_at(self.trained, device, steps, lanes, exact)
-        tables = [self.measured.measure(device, probes, one, self.examples) for one in weights]
-        joined = Table.join(tables)
-        return joined.select(np.argsort(joined.steps))
+        for params, distances in measured_params_at(self.trained, device, steps, lanes, exact):
+            table = self.measured.measure(device, probes, params, self.examples)
+            if distances.any():
+                table = replace(table, values=table.values | {COPY_DISTANCE: distances})
+            yield table
 
 
 def replay(
@@ -73,7 +80,7 @@ def replay(
     steps: Iterable[int] | None,
     members: Sequence[int],
     overrides: Mapping[str, Any],
-    exact: bool,
+    exact: bool | None,
     progress: bool,
 ) -> dict[int, Table]:
     """Each group's results, with the work shared among the devices."""
@@ -89,14 +96,20 @@ def replay(
 
     fair_share = -(-sum(map(len, at.values())) // len(worker_devices()))
     size = max(1, min(_STEPS_PER_JOB, fair_share))
-    jobs = [(i, at[i][start : start + size]) for i in at for start in range(0, len(at[i]), size)]
+    jobs = [
+        (index, part)
+        for index in at
+        for part in _split_into_jobs(records.folder.group(index), at[index], size)
+    ]
     counts = [len(at[index]) * len(chosen[index]) for index in at]
 
-    def work(job: tuple[int, list[int]], device: Any) -> Table:
+    def work(job: tuple[int, list[int]], device: Any) -> list[Table]:
         index, some_steps = job
-        table = subjects[index].measure(device, probes, some_steps, exact)
-        advance(len(some_steps) * len(chosen[index]))
-        return table
+        parts = []
+        for table in subjects[index].measure_in_parts(device, probes, some_steps, exact):
+            parts.append(table)
+            advance(len(table.steps) * len(chosen[index]))
+        return parts
 
     with Reporter(progress).bar("Replaying", sum(counts)) as advance:
         found = in_parallel(lambda i, on: Subjects.of(replayer, chosen[i], overrides, on), list(at))
@@ -105,6 +118,19 @@ def replay(
         results = in_parallel(work, jobs, plan_replay(measurers, counts, worker_devices()))
     replayer.warn_of_idle_overrides(members, overrides, probes)
     tables: dict[int, list[Table]] = {index: [] for index in at}
-    for (index, _), table in zip(jobs, results, strict=True):
-        tables[index].append(table)
-    return {index: Table.join(parts) for index, parts in tables.items()}
+    for (index, _), parts in zip(jobs, results, strict=True):
+        tables[index] += parts
+    return {index: _in_order(parts) for index, parts in tables.items()}
+
+
+def _split_into_jobs(folder: GroupFolder, steps: Sequence[int], size: int) -> list[list[int]]:
+    """Steps that are recomputed from one state make one job, or each job would train from there."""
+    _, missing = folder.sources(steps)
+    stored = sorted(set(steps) - set(missing))
+    reads = [stored[start : start + size] for start in range(0, len(stored), size)]
+    return [*folder.split_at_states(missing), *reads]
+
+
+def _in_order(tables: Sequence[Table]) -> Table:
+    joined = Table.join(tables)
+    return joined.select(np.argsort(joined.steps))

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.records import Records
-from jaxattn.analysis.step_weights import params_at, store_missing
+from jaxattn.analysis.step_weights import params_at, store_steps
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Params
 from jaxattn.settings import CodePolicy, users_classes, validate
@@ -76,9 +76,10 @@ class Replayer:
             self.families.audited.add(key)
         return group
 
-    def recomputed(self, member: int, step: int, exact: bool) -> "Table":
+    def recomputed(self, member: int, step: int, exact: bool | None) -> "Table":
         group, device = self.audited(member), worker_devices()[0]
-        return next(params_at(group, device, [step], [group.members.index(member)], exact))
+        (params,) = params_at(group, device, [step], [group.members.index(member)], exact)
+        return params
 
     def changed(self, member: int, overrides: Mapping[str, Any]) -> Config:
         """A member's settings with overrides that its trained weights can be run under."""
@@ -104,11 +105,11 @@ class Replayer:
             changes.warn_of_no_effect(trained, changed, keys, uses, self.families.outcomes)
 
     def store(self, steps: Mapping[int, Sequence[int]]) -> None:
-        """Recompute those of each group's `steps` that are not stored, and store them."""
+        """Keep each group's `steps` for good. Those that are not stored are recomputed."""
 
         def store_group(index: int, device: Any) -> None:
             members = self.records.manifest.groups[index].members
-            store_missing(self.audited(members[0], device), device, steps[index])
+            store_steps(self.audited(members[0], device), device, steps[index])
 
         with writing(self.records.folder.path):
             in_parallel(store_group, list(steps))

@@ -1,31 +1,43 @@
 """A group's weights at any step: read where they were stored, and otherwise recomputed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-from jaxattn.analysis.records import sources
+import numpy as np
+from jaxtyping import Float
+
 from jaxattn.store import Contents, Table
 from jaxattn.training.group import Group
 from jaxattn.training.recomputing import recompute
 
 
+def measured_params_at(
+    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool | None
+) -> Iterator[tuple[Table, Float[np.ndarray, "step member"]]]:
+    """As `params_at`, each with its distance from training's weights: 0 unless it is a copy."""
+    stored, missing = group.folder.sources(steps)
+    for block, chosen in stored:
+        yield block.params(chosen, lanes), np.zeros((len(chosen), len(lanes)))
+    for recomputed in recompute(group, device, missing, lanes, exact):
+        yield recomputed.params, recomputed.distances
+
+
 def params_at(
-    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool
+    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool | None
 ) -> Iterator[Table]:
-    """The parameters at `steps`, at most a block at a time, in no set order."""
-    for block, chosen, is_stored in sources(group.folder, steps):
-        if is_stored:
-            yield block.params(chosen, lanes)
-        else:
-            yield from (table for table, _ in recompute(group, device, chosen, lanes, exact))
+    """The parameters at sorted `steps`, at most a block at a time, in no set order."""
+    for params, _ in measured_params_at(group, device, steps, lanes, exact):
+        yield params
 
 
-def store_missing(group: Group, device: Any, steps: Sequence[int]) -> None:
-    group = replace(group, earlier_releases=())  # A close copy is no step of the run.
-    for block, chosen, is_stored in sources(group.folder, steps):
-        if not is_stored:
-            log, lanes = block.table("log"), list(range(len(group.members)))
-            for params, _ in recompute(group, device, chosen, lanes, exact=True):
-                rows = log.select(params.steps - block.first)
-                group.folder.write(Contents(params, rows, Table.join([]), {}), kept=True)
+def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
+    """Store those of the steps that are missing, and protect them all from pruning."""
+    _, missing = group.folder.sources(steps)
+    everyone = range(len(group.members))
+    # A close copy is no step of the run.
+    for recomputed in recompute(group, device, missing, everyone, exact=True):
+        for block, inside in group.folder.blocks_at(recomputed.params.steps.tolist()):
+            params = recomputed.params.select(np.isin(recomputed.params.steps, inside))
+            log = block.table("log").select(params.steps - block.first)
+            group.folder.write(Contents(params, log, Table.join([]), {}), kept=True)
+    group.folder.pin(steps)

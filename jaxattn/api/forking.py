@@ -1,9 +1,11 @@
 """A fork: a new run whose members start from another run's state."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,13 +15,12 @@ from jaxattn.errors import InputError
 from jaxattn.settings import (
     MAX_MEMBERS,
     CodePolicy,
-    agree,
     expand,
     look_up,
     users_classes,
     with_numbers,
 )
-from jaxattn.store import Manifest, Member, Origin, RunFolder, State
+from jaxattn.store import GroupFolder, Manifest, Origin, RunFolder, State
 from jaxattn.training import audit
 from jaxattn.training.config import Config
 from jaxattn.training.group import Parent
@@ -32,8 +33,17 @@ from jaxattn.training.overrides import (
     warn_of_trained_examples,
 )
 from jaxattn.training.plan import Plan, make_plan
-from jaxattn.training.recomputing import state_at
+from jaxattn.training.recomputing import measured_state
 from jaxattn.training.workers import in_parallel
+
+_NOT_NEEDED = State(params={}, opt_state={})  # For a child that has stored a state of its own.
+
+
+class _Fetched(NamedTuple):
+    """A parent's state at the fork's step, and its distance from training's if it is a copy."""
+
+    state: State
+    distance: float
 
 
 def plan_fork(
@@ -41,23 +51,19 @@ def plan_fork(
     step: int,
     overrides: Mapping[str, Any],
     members: Sequence[int],
-    exact: bool,
+    exact: bool | None,
     folder: RunFolder,
 ) -> Plan:
     """Apply `overrides`, which may hold a sweep, to each of the parent's `members`."""
     for group in parent.records.by_group(members):
         (step,) = parent.records.steps([step], [group])
-    begun = stored.members if (stored := folder.existing_manifest()) else []
     manifest, given = parent.records.manifest, keys_in(overrides)
     children: list[tuple[int, Config]] = []
     sweeps = []
     for member in members:
         trained = parent.config(member)
         sweeps.append(expand(Config, trained.written(), overrides, CodePolicy(), strict=False))
-        siblings = [one for one in begun if one.parent == member]
-        children += [
-            (member, _inherit(trained, one, given, siblings)) for one in sweeps[-1].members
-        ]
+        children += [(member, _inherit(trained, one, given)) for one in sweeps[-1].members]
         if len(children) > MAX_MEMBERS:
             raise InputError(f"The fork has over {MAX_MEMBERS:,} members. Choose fewer parents.")
     for key, message in sweeps[0].unused.items():
@@ -74,12 +80,13 @@ def plan_fork(
     }
     for member, config in children:
         _require_continuable(parent, member, config, step)
-    requested, states = [], _parents_states(parent, members, step, exact)
+    needed = _parents_to_fetch(folder, [member for member, _ in children])
+    fetched = _parents_states(parent, needed, step, exact)
+    requested = []
     for member, config in children:
         history = {key: value for key, value in manifest.swept(member).items() if key in replaced}
-        requested.append(
-            Requested(config, Parent(member, parent.group_of(member), history, states[member]))
-        )
+        state = fetched[member].state if member in fetched else _NOT_NEEDED
+        requested.append(Requested(config, Parent(member, parent.group_of(member), history, state)))
     warn_of_corrections(parent.records)  # A fork inherits how its parent was trained.
     _warn_of_idle_overrides(parent, children, given, step)
 
@@ -91,38 +98,53 @@ def plan_fork(
     ]
     settings, origin = each[0] | {"sweep": listed}, Origin(run=manifest.id, step=step)
     heading = Manifest(settings=settings, swept_keys=swept_keys, origin=origin)
-    return make_plan(requested, heading, folder, parent.families)
+    try:
+        plan = make_plan(requested, heading, folder, parent.families)
+    except InputError as refusal:
+        raise InputError(f"{refusal}{_how_to_resume(folder, origin, children)}") from None
+    return _with_distances(plan, fetched)
 
 
-def _inherit(trained: Config, child: Config, given: set[str], begun: Sequence[Member]) -> Config:
+def _inherit(trained: Config, child: Config, given: set[str]) -> Config:
     """Pin `decay_steps` and `trained_lengths` to the parent's, lest an override move them too."""
     held = inherited_lengths(trained, child, given)
     decay_end = trained.filled().train.decay_steps or 0
     follows_steps = child.train.decay_steps is None and "train.decay_steps" not in given
-    if follows_steps and child.train.decays and child.train.steps != decay_end:
+    if follows_steps and trained.train.decays and child.train.decays:
+        if child.train.steps > decay_end:
+            raise InputError(
+                f"The parent's learning rate decays until step {decay_end}, and a fork to step "
+                f"{child.train.steps} must say where its own decay ends. "
+                f"train.decay_steps={decay_end} keeps the parent's rates. "
+                f"train.decay_steps={child.train.steps} stretches the decay, so the rate jumps up "
+                "at the fork. A longer fork that was begun without this setting has the latter."
+            )
         if child.train.steps < decay_end:
             held["train.decay_steps"] = decay_end
-        else:
-            warnings.warn(
-                f"In this fork the learning rate decays until step {child.train.steps}, so it is "
-                "not the parent's. Set train.decay_steps to choose that step.",
-                stacklevel=2,
-            )
-    if held and any(_was_begun_as(member, child) for member in begun):
-        warnings.warn(
-            f"This fork was begun without its parent's {' and '.join(held)}, and goes on so. To "
-            "keep the parent's, fork into a new folder.",
-            stacklevel=2,
-        )
-        return child
     return with_numbers(child, held)
 
 
-def _was_begun_as(member: Member, config: Config) -> bool:
-    """Whether a stored member has these settings. Its length counts only if the rate decays."""
-    if not config.train.decays:
-        config = with_numbers(config, {"train.steps": member.last_step})
-    return agree(member.settings, config.to_dict())
+def _how_to_resume(
+    folder: RunFolder, origin: Origin, children: Sequence[tuple[int, Config]]
+) -> str:
+    """Name the values that a stored fork has for the settings that a new one would inherit."""
+    stored = folder.existing_manifest()
+    if stored is None or stored.origin != origin or not stored.members:
+        return ""
+    first = stored.members[0]
+    asked = [config for member, config in children if member == first.parent]
+    assignments = []
+    decay_end = first.settings["train"]["decay_steps"]
+    if decay_end is None:
+        decay_end = first.last_step
+    ends = [config.filled().train.decay_steps for config in asked if config.train.decays]
+    if ends and decay_end not in ends:
+        assignments.append(f"train.decay_steps={decay_end}")
+    if not first.settings.get("trained_lengths") and any(one.trained_lengths for one in asked):
+        assignments.append("trained_lengths=null")
+    if not assignments:
+        return ""
+    return f" To go on with the stored fork, add: {' '.join(assignments)}"
 
 
 def _require_continuable(parent: Replayer, member: int, config: Config, step: int) -> None:
@@ -151,21 +173,54 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
         )
 
 
+def _parents_to_fetch(folder: RunFolder, parents: Sequence[int]) -> list[int]:
+    """Of each child's parent, those that have a child whose first step is not stored yet."""
+    lacking = Counter(parents)
+    stored = folder.existing_manifest()
+    if stored is not None:
+        for index, group in enumerate(stored.groups):
+            if _has_first_step(folder.group(index), stored.first_step):
+                lacking.subtract(stored.members[member].parent or 0 for member in group.members)
+    return sorted(member for member, count in lacking.items() if count > 0)
+
+
+def _has_first_step(folder: GroupFolder, first_step: int) -> bool:
+    return any(block.first == first_step for block in folder.blocks())
+
+
 def _parents_states(
-    parent: Replayer, members: Sequence[int], step: int, exact: bool
-) -> dict[int, State]:
+    parent: Replayer, members: Sequence[int], step: int, exact: bool | None
+) -> dict[int, _Fetched]:
     """Fetched now, so that a step that cannot be had here leaves no folder behind."""
 
-    def fetch(job: tuple[int, list[int]], device: Any) -> dict[int, State]:
+    def fetch(job: tuple[int, list[int]], device: Any) -> dict[int, _Fetched]:
         index, lanes = job
         group = parent.audited(parent.records.manifest.groups[index].members[0], device)
         if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
             audit.check_update(group, device)
-        state = state_at(group, device, step, lanes, exact)
-        return {group.members[lane]: jax.tree.map(itemgetter(lane), state) for lane in lanes}
+        state, distances = measured_state(group, device, step, lanes, exact)
+        return {
+            group.members[lane]: _Fetched(jax.tree.map(itemgetter(lane), state), float(distance))
+            for lane, distance in zip(lanes, distances, strict=True)
+        }
 
     found = in_parallel(fetch, list(parent.records.by_group(members).items()))
-    return {member: state for states in found for member, state in states.items()}
+    return {member: one for of_group in found for member, one in of_group.items()}
+
+
+def _with_distances(plan: Plan, fetched: Mapping[int, _Fetched]) -> Plan:
+    """Record in the manifest which members begin from a copy of their parent's state."""
+    distances = {}
+    for group in plan.groups:
+        is_begun = _has_first_step(group.folder, group.first_step)
+        for member, parent in zip(group.members, group.parents, strict=True):
+            if plan.stored and is_begun:
+                distance = plan.stored.origin_distances.get(member, 0)
+            else:
+                distance = fetched[parent.member].distance
+            if distance:
+                distances[member] = distance
+    return replace(plan, manifest=plan.manifest.model_copy(update={"origin_distances": distances}))
 
 
 def _warn_of_idle_overrides(

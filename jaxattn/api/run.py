@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis import caveats, judging
-from jaxattn.analysis.records import Records, sources
+from jaxattn.analysis.records import Records
 from jaxattn.api.exporting import Format, export_target, write_for_transformers, write_params
 from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, nest, source_files
-from jaxattn.store import EvaluationSet, RunFolder
-from jaxattn.store.pruning import Pruned, prune
+from jaxattn.store import EvaluationSet, RunFolder, Table
 
 if TYPE_CHECKING:
     import xarray as xr
 
+    from jaxattn.analysis.pruning import Pruned
     from jaxattn.analysis.replay import Replayer
     from jaxattn.analysis.timeline import Shortcut, Timeline
     from jaxattn.model import Model
@@ -109,7 +109,7 @@ class Run:
 
     @property
     def environments(self) -> list[dict[str, str]]:
-        """The library versions and the device of each setup that has trained the run."""
+        """The library versions, processor and device of each setup that trained or pruned it."""
         return deepcopy(self._records.manifest.environments)
 
     @property
@@ -156,14 +156,18 @@ class Run:
         origin = self._records.manifest.origin
         return origin is not None and origin.run == other._records.manifest.id
 
-    def params(self, step: int, member: int | None = None, *, exact: bool = True) -> dict[str, Any]:
+    def params(
+        self, step: int, member: int | None = None, *, exact: bool | None = None
+    ) -> dict[str, Any]:
         """Read one member's parameters. A step that was not stored is recomputed.
 
         Args:
             step: The number of updates so far.
             member: The member's id.
-            exact: Whether to raise a `MismatchError` if recomputing gives other bits than training
-                did, as it may on another device. If false, a close copy will do.
+            exact: What to do if recomputing gives other bits than training did, as it may on
+                another device. By default, a copy that is measured to be close is used, with a
+                warning, and any other raises a `MismatchError`. True refuses every copy. False
+                also accepts one that rounding has carried further.
 
         Returns:
             Nested dicts of NumPy arrays.
@@ -176,7 +180,7 @@ class Run:
         member: int | None = None,
         *,
         overrides: Mapping[str, Any] | None = None,
-        exact: bool = True,
+        exact: bool | None = None,
     ) -> Model:
         """Build one member's network, with its weights at one step.
 
@@ -200,7 +204,7 @@ class Run:
         member: int | None = None,
         *,
         path: str | os.PathLike,
-        exact: bool = True,
+        exact: bool | None = None,
         format: Format | None = None,
     ) -> Path:
         """Write one member's parameters at one step.
@@ -227,7 +231,7 @@ class Run:
         return target
 
     def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
-        """Recompute steps that were not stored and keep them, so that they are quick to read.
+        """Keep steps for good, so that `prune` leaves them. Missing ones are recomputed.
 
         Args:
             steps: The steps to keep.
@@ -235,21 +239,29 @@ class Run:
         """
         self._replayer().store(self._records.steps_by_group(steps, self._records.members(members)))
 
-    def prune(self, every: int, *, dry_run: bool = False) -> Pruned:
+    def prune(self, every: int, *, dry_run: bool = False, progress: bool = True) -> Pruned:
         """Delete most stored steps, to free disk. They are recomputed when they are asked for.
 
-        Metrics, logs and phases stay as they are. If pruning is killed the run is still whole, and
-        the same call finishes the job.
+        It first trains them again, and deletes only those that come back bit for bit. Their bits
+        then depend on this setup. Metrics, logs and phases stay as they are. If pruning is killed
+        the run is still whole, and the same call finishes the job.
 
         Args:
             every: Keep the multiples of this, and a few states to recompute the other steps from.
-            dry_run: Only say what it would do.
+            dry_run: Only say what it would do if every step comes back. Nothing is recomputed.
+            progress: Whether to report on standard error.
 
         Returns:
-            The counts of `kept` and `dropped` steps, the `freed_bytes`, the `most_steps` of
-            training that recomputing a step takes, and the `environments` in which that is exact.
+            The counts of steps that are `kept`, `dropped`, and kept because they are `unproven`,
+            the `freed_bytes`, the `most_steps` of training that recomputing a step takes, and the
+            run's `environments`.
         """
-        return prune(self._folder, every, dry_run)
+        from jaxattn.analysis.pruning import prune
+        from jaxattn.analysis.replay import Replayer
+
+        # From the folder alone, since a later reader will not have the settings in memory.
+        replayer = Replayer(self._records, self._policy, self._families)
+        return prune(replayer, every, dry_run, progress)
 
     def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
         """Find when each member guessed, followed a shortcut, and solved the task.
@@ -269,7 +281,7 @@ class Run:
         return judging.timelines(self._records, thresholds, self._replayer, locate)
 
     def shortcuts(
-        self, members: Iterable[int] | None = None, *, exact: bool = True, **thresholds: Any
+        self, members: Iterable[int] | None = None, *, exact: bool | None = None, **thresholds: Any
     ) -> list[Shortcut]:
         """Find which simple rule each member follows, and over which steps.
 
@@ -329,7 +341,7 @@ class Run:
         members: Iterable[int] | None = None,
         *,
         overrides: Mapping[str, Any] | None = None,
-        exact: bool = True,
+        exact: bool | None = None,
         progress: bool = False,
     ) -> xr.Dataset:
         """Apply a probe to the stored weights, whether or not training recorded it.
@@ -344,13 +356,14 @@ class Run:
             progress: Whether to report on standard error.
 
         Returns:
-            A dataset like `metrics`, over member, step and the probes' own axes.
+            A dataset like `metrics`, over member, step and the probes' own axes. If any step is a
+            copy, the coordinate `copy_distance` says how far each is from training's weights.
         """
         from jaxattn.analysis.measuring import replay
 
         chosen = self._records.members(members)
         tables = replay(self._replayer(), probe, steps, chosen, overrides or {}, exact, progress)
-        return self._records.dataset(tables, chosen)
+        return self._dataset(tables, chosen)
 
     def fork(
         self,
@@ -359,7 +372,7 @@ class Run:
         *,
         out: str | os.PathLike,
         members: Iterable[int] | None = None,
-        exact: bool = True,
+        exact: bool | None = None,
         progress: bool = True,
         tensorboard: bool = False,
         wandb: bool = False,
@@ -390,12 +403,21 @@ class Run:
         execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)
 
-    def _flat_params(self, step: int, member: int | None, exact: bool) -> dict[str, Any]:
+    def _dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> xr.Dataset:
+        """Marked, if any of these members was forked from a copy of its parent's state."""
+        dataset = self._records.dataset(tables, members)
+        distances = self._records.manifest.origin_distances
+        if distances.keys() & set(members):
+            dataset.attrs["origin_distance"] = max(distances.get(member, 0) for member in members)
+        return dataset
+
+    def _flat_params(self, step: int, member: int | None, exact: bool | None) -> dict[str, Any]:
         member = self._records.member(member)
         group, lane = self._records.manifest.place(member)
         steps = self._records.steps([step], [group])
-        ((block, _, is_stored),) = sources(self._folder.group(group), steps)
-        if is_stored:
+        stored, _ = self._folder.group(group).sources(steps)
+        if stored:
+            block, _ = stored[0]
             table = block.params(steps, [lane])
         else:
             table = self._replayer().recomputed(member, steps[0], exact)
@@ -415,5 +437,5 @@ class Run:
         blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
         if name not in self._datasets or self._datasets[name][0] != blocks:
             tables = {group: read(group) for group in groups}
-            self._datasets[name] = blocks, records.dataset(tables, records.members(None))
+            self._datasets[name] = blocks, self._dataset(tables, records.members(None))
         return self._datasets[name][1].copy(deep=True)

@@ -28,7 +28,7 @@ TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Import the Python files that the run names.")
 ]
 Inexact = Annotated[
-    bool, typer.Option("--inexact", help="Accept recomputed steps whose bits differ.")
+    bool, typer.Option("--inexact", help="Accept recomputed steps that have drifted.")
 ]
 Report = Annotated[bool, typer.Option(help="Write OUT/report.html at the end.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard.")]
@@ -37,6 +37,11 @@ AllowPickle = Annotated[
     bool,
     typer.Option("--allow-pickle", help="Read pytorch_model.bin, through torch's safe loader."),
 ]
+
+
+def exactness(inexact: bool) -> bool | None:
+    """The library's `exact`. Without --inexact, only close copies are accepted."""
+    return False if inexact else None
 
 
 def read_settings(assignments: list[str] | None) -> dict[str, Any]:

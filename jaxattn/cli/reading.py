@@ -54,7 +54,7 @@ def shortcuts(
 
     with working():
         run, chosen = arg.open_run(path, trust_code), arg.read_members(members)
-        found = run.shortcuts(chosen, exact=not inexact, **_thresholds(assignments))
+        found = run.shortcuts(chosen, exact=arg.exactness(inexact), **_thresholds(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
     else:
@@ -132,7 +132,7 @@ def replay(
             arg.steps_in(run, steps),
             arg.read_members(members),
             overrides=overrides,
-            exact=not inexact,
+            exact=arg.exactness(inexact),
             progress=True,
         )
     _deliver(results, out)
@@ -152,7 +152,9 @@ def ask(
     run = arg.open_run(path, trust_code)
     chosen = arg.steps_in(run, steps), arg.read_members(members)
     with working():
-        answers = run.replay({"name": "answer", "text": text}, *chosen, exact=not inexact)
+        answers = run.replay(
+            {"name": "answer", "text": text}, *chosen, exact=arg.exactness(inexact)
+        )
     printing.print_answers(answers, run.members)
 
 
@@ -162,7 +164,7 @@ def store(
     members: arg.Members = None,
     trust_code: arg.TrustCode = False,
 ) -> None:
-    """Recompute steps that checkpoint.every left out, and store them for good."""
+    """Keep steps for good, so that prune leaves them. Missing ones are recomputed."""
     run = jaxattn.open_run(path, trust_code=trust_code)
     if (chosen := arg.steps_in(run, steps)) is None:
         raise InputError("Say which steps to store, as in --steps 100:300.")
@@ -175,12 +177,18 @@ def prune(
     path: arg.RunPath,
     every: Annotated[int, typer.Option(metavar="K", help="Keep every K-th step.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    trust_code: arg.TrustCode = False,
     as_json: arg.Json = False,
 ) -> None:
-    """Delete most stored steps to free disk. Metrics stay, and steps can still be recomputed."""
-    pruned = arg.open_run(path, trust_code=False).prune(every, dry_run=dry_run)
-    text = "Nothing was deleted. Without --dry-run:\n" * dry_run + pruned.describe()
-    print(json.dumps(asdict(pruned)) if as_json else text)
+    """Delete most stored steps to free disk, once they are shown to come back bit for bit."""
+    with working():
+        pruned = arg.open_run(path, trust_code).prune(every, dry_run=dry_run)
+    if as_json:
+        print(json.dumps(asdict(pruned)))
+        return
+    if dry_run:
+        print("Nothing was deleted. Without --dry-run, if every step comes back:")
+    print(pruned.describe())
 
 
 def export(
@@ -200,7 +208,9 @@ def export(
     """Write one member's weights at one step, for other tools to load."""
     with working():
         run = arg.open_run(path, trust_code)
-        written = run.export(step, member, path=out, exact=not inexact, format=cast(Any, format))
+        written = run.export(
+            step, member, path=out, exact=arg.exactness(inexact), format=cast(Any, format)
+        )
     print(f"Wrote {written}.")
 
 
@@ -218,3 +228,13 @@ def _deliver(results: "xr.Dataset", out: Path | None) -> None:
     if out:
         jaxattn.save(results, out)
     print(f"Wrote {out}." if out else results)
+    if "copy_distance" in results.coords:
+        print(
+            "Some steps are copies. The furthest is off by "
+            f"{results.copy_distance.max().item():.2g} of the weights' norm."
+        )
+    if "origin_distance" in results.attrs:
+        print(
+            "This fork began from a copy of its parent's state, which was off by "
+            f"{results.attrs['origin_distance']:.2g} of the weights' norm."
+        )

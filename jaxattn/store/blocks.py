@@ -1,20 +1,32 @@
 """A group's blocks: consecutive steps, stacked and saved together."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxattn.errors import StorageError
+from jaxattn.errors import DiskFullError, StorageError
 from jaxattn.settings.keys import nest
 from jaxattn.store.checkpoints import read_slices, write_checkpoint
 from jaxattn.store.checksum import checksum
-from jaxattn.store.files import PARTIAL, atomically, open_arrays, reading, remove, write_arrays
+from jaxattn.store.environment import environment_digest
+from jaxattn.store.files import (
+    PARTIAL,
+    atomically,
+    flush,
+    open_arrays,
+    reading,
+    remove,
+    write_arrays,
+)
 from jaxattn.store.tables import Table
 
 Arrays = dict[str, np.ndarray]
@@ -24,6 +36,8 @@ _MEND = (
     "Other blocks are still readable. To rebuild this one, delete its folder and run the command "
     "that made the run again."
 )
+_DROPPED = ".dropped"
+_SPARE_BYTES = 2**16  # For Orbax's own small files, and the disk's rounding of each.
 
 
 class State(NamedTuple):
@@ -53,6 +67,14 @@ class Block:
 
     def stored_steps(self) -> list[int]:
         return self._index()["stored_steps"]
+
+    def listed_steps(self) -> list[int]:
+        """The stored steps, or those that were stored before an unfinished `thin` dropped them."""
+        return self._listed_index()["stored_steps"]
+
+    def was_trained_here(self) -> bool:
+        """Whether this very setup is known to have trained it."""
+        return self._index().get("environment") == environment_digest()
 
     def has_state(self) -> bool:
         """Whether training can go on from its last step. Pruning may have dropped that state."""
@@ -90,43 +112,86 @@ class Block:
             self._verify(opt_state, index["optimizer_checksum"])
         return State(params, opt_state)
 
+    def has_opt_state(self, opt_state: Arrays) -> bool:
+        """Whether this is the optimiser's state after the last step, bit for bit."""
+        return not opt_state or checksum(opt_state) == self._index()["optimizer_checksum"]
+
     def bytes_freed_by(self, steps: Sequence[int]) -> int:
         """About how much smaller `thin` would make it."""
         index = self._index()
-        folder = self.path / _checkpoint_name(index)
+        dropped = len(index["stored_steps"]) - len(steps)
+        if dropped <= 0:
+            return 0
         if not steps:
-            return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        row = self.params(steps[:1], range(index["members"])).values.values()
-        return (len(index["stored_steps"]) - len(steps)) * sum(array.nbytes for array in row)
+            files = (self.path / _checkpoint_name(index)).rglob("*")
+            return sum(file.stat().st_size for file in files if file.is_file())
+        row = self.params(steps[:1], range(index["members"]))
+        return dropped * sum(array.nbytes for array in row.values.values())
 
-    def thin(self, steps: Sequence[int]) -> None:
+    def thin(self, steps: Sequence[int], may_drop_first: bool) -> None:
         """Keep the weights of these steps only. The optimiser's state goes with the last step.
 
-        The new checkpoint is written beside the old one, and counts once the record names it.
+        On a full disk, the old checkpoint must go before the new one is written. Only a block
+        whose steps can all be recomputed `may_drop_first`.
         """
+        params = Table.join([])
+        if steps:
+            params = self.params(steps, range(self._index()["members"]))
+        opt_state = self.state().opt_state if self.last in steps else {}
+        try:
+            self.replace_checkpoint(params, opt_state)
+        except DiskFullError:
+            needed = (self.path / "record.npz").stat().st_size + _SPARE_BYTES
+            if not may_drop_first or (steps and self.bytes_freed_by(steps) < needed):
+                raise
+            self._drop_checkpoint()
+            self.replace_checkpoint(params, opt_state)
+
+    def replace_checkpoint(self, params: Table, opt_state: Arrays) -> None:
+        """The new checkpoint is written beside the old one, and counts once the record names it."""
+        self.remove_leftovers()
         with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, arrays):
             record = {name: arrays[name] for name in arrays if name != "index"}
-        if list(steps) != index["stored_steps"]:
-            index |= {"stored_steps": list(steps), "thinned": index.get("thinned", 0) + 1}
-            remove(self.path / _checkpoint_name(index))  # Left by an earlier attempt.
-            has_opt_state = self.last in steps and index["optimizer"]
-            opt_state = self.state().opt_state if has_opt_state else {}
-            index["optimizer"] = list(opt_state)
-            if steps:
-                params = self.params(steps, range(index["members"])).values
+        index["stored_steps"] = params.steps.tolist()
+        index["optimizer"] = list(opt_state)
+        index["thinned"] = index.get("thinned", 0) + 1
+        try:
+            if len(params.steps):
+                tree = {"params": nest(params.values), "optimizer": nest(opt_state)}
                 with atomically(self.path / _checkpoint_name(index)) as scratch:
-                    write_checkpoint(
-                        scratch, {"params": nest(params), "optimizer": nest(opt_state)}
-                    )
+                    write_checkpoint(scratch, tree)
             with atomically(self.path / "record.npz") as scratch:
                 write_arrays(scratch, index, record)
+        finally:
+            self.remove_leftovers()
+
+    def remove_leftovers(self) -> None:
+        """Delete the weights that the record does not name."""
+        current = _checkpoint_name(self._listed_index())
         for entry in [*self.path.glob("state*"), *self.path.glob(f"{PARTIAL}*")]:
-            if entry.name != _checkpoint_name(index):
+            if entry.name == current + _DROPPED:
+                for part in list(entry.iterdir()):
+                    remove(part)
+            elif entry.name != current:
                 remove(entry)
 
-    def _index(self) -> dict:
+    def _drop_checkpoint(self) -> None:
+        """Renaming takes no space, and the new name tells readers that this is no damage."""
+        checkpoint = self.path / _checkpoint_name(self._listed_index())
+        if checkpoint.exists():
+            checkpoint.replace(self.path / (checkpoint.name + _DROPPED))
+            flush(self.path)
+        self.remove_leftovers()
+
+    def _listed_index(self) -> dict:
         with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, _):
             return index
+
+    def _index(self) -> dict:
+        index = self._listed_index()
+        if (self.path / (_checkpoint_name(index) + _DROPPED)).exists():
+            return index | {"stored_steps": [], "optimizer": []}
+        return index
 
     def _read(self, index: dict, section: str, selection: object) -> Arrays:
         names, folder = index[section], self.path / _checkpoint_name(index)
@@ -145,6 +210,10 @@ class Block:
     def _verify(self, arrays: Arrays, expected: int) -> None:
         if checksum(arrays) != expected:
             raise StorageError(f"{self.path} is damaged (its checksum does not match). {_MEND}")
+
+
+def _same_checksums(one: Block, other: Block, steps: Sequence[int]) -> bool:
+    return np.array_equal(one.checksums(steps), other.checksums(steps))
 
 
 def _checkpoint_name(index: dict) -> str:
@@ -182,6 +251,45 @@ class GroupFolder:
             end = bisect_right(steps, blocks[at].last, done)
             yield blocks[at], list(steps[done:end])
             done = end
+
+    def sources(self, steps: Sequence[int]) -> tuple[list[tuple[Block, list[int]]], list[int]]:
+        """Split sorted steps into those that are stored, by their block, and the others."""
+        kept = self.blocks(kept=True)
+        stored: list[tuple[Block, list[int]]] = []
+        missing: list[int] = []
+        for block, inside in self.blocks_at(steps):
+            left = set(inside)
+            near = [one for one in kept if one.first <= inside[-1] and inside[0] <= one.last]
+            for holder in [block, *near]:
+                held = sorted(left.intersection(holder.stored_steps()))
+                # Kept steps outlive a deleted block, and its successor may have other weights.
+                if held and (holder is block or _same_checksums(holder, block, held)):
+                    stored.append((holder, held))
+                    left.difference_update(held)
+            missing += sorted(left)
+        return stored, missing
+
+    def split_at_states(self, steps: Sequence[int]) -> list[list[int]]:
+        """Split sorted steps into those that are recomputed from one and the same stored state."""
+        if not steps:
+            return []
+        between = [block for block in self.blocks() if steps[0] <= block.last < steps[-1]]
+        states = [block.last for block in between if block.has_state()]
+        return [list(part) for _, part in groupby(steps, partial(bisect_left, states))]
+
+    def pinned_steps(self) -> set[int]:
+        """The steps that `store` was asked for, which pruning leaves."""
+        path = self.path / "pinned.json"
+        if not path.is_file():
+            return set()
+        with reading(path, "Delete it, and store those steps again."):
+            return set(map(int, json.loads(path.read_bytes())))
+
+    def pin(self, steps: Sequence[int]) -> None:
+        pinned = self.pinned_steps()
+        if not pinned.issuperset(steps):
+            with atomically(self.path / "pinned.json") as scratch:
+                scratch.write_text(json.dumps(sorted(pinned.union(steps))))
 
     def blocks_from_state(self, first: int, last: int) -> list[Block]:
         """The last block before step `first` that has a state, and those from there to `last`."""
@@ -230,6 +338,7 @@ class GroupFolder:
             "params": list(params.values),
             "optimizer": list(opt_state),
             "optimizer_checksum": int(checksum(opt_state)) if opt_state else None,
+            "environment": environment_digest(),
             "log": log_index,
             "evaluations": evaluations_index,
         }

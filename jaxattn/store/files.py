@@ -15,7 +15,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from jaxattn.errors import InputError, StorageError
+from jaxattn.errors import DiskFullError, InputError, StorageError
 
 PARTIAL = ".partial-"
 # NumPy reads headers with `ast`, which before Python 3.11.8 fails if two threads are in it.
@@ -31,16 +31,17 @@ def atomically(target: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
-            _flush(written)
+            flush(written)
         scratch.replace(target)
-        _flush(target.parent)  # Or a power cut could undo the rename and keep a later one.
+        flush(target.parent)  # Or a power cut could undo the rename and keep a later one.
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError.
         text = str(error).lower()
         full = "no space left" in text or "quota" in text
         reason = "the disk is full. Free some space" if full else f"{_brief(error)}. Mend that"
-        raise StorageError(
+        kind = DiskFullError if full else StorageError
+        raise kind(
             f"Cannot write {target}: {reason} and run the same command again. "
             "What was saved before is intact."
         ) from error
@@ -49,7 +50,7 @@ def atomically(target: Path) -> Iterator[Path]:
         remove(scratch.with_name(f"{scratch.name}.orbax-checkpoint-tmp"))
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,7 +1,7 @@
 """`run.json`: what a run is made of."""
 
-import platform
 import uuid
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -65,6 +65,8 @@ class Manifest(_Record):
     groups: list[GroupRecord] = []
     origin: Origin | None = None
     environments: list[dict[str, str]] = []
+    # In a fork: the members that began from a copy of their parent's state, and how far off it was.
+    origin_distances: dict[int, float] = {}
 
     @property
     def first_step(self) -> int:
@@ -96,10 +98,9 @@ class Manifest(_Record):
 
 
 def library_versions() -> dict[str, str]:
-    return {"jaxattn": VERSION} | {name: metadata.version(name) for name in _LIBRARIES}
+    return {"jaxattn": VERSION} | {name: _version_of(name) for name in _LIBRARIES}
 
 
-def describe_environment(device: str) -> dict[str, str]:
-    """What a member's exact bits may depend on."""
-    system = {"python": platform.python_version(), "machine": platform.machine(), "device": device}
-    return library_versions() | system
+@cache
+def _version_of(library: str) -> str:
+    return metadata.version(library)

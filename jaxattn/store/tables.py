@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 Axes = Sequence[tuple[str, Sequence[Any]]]
+# Beside results that were measured on copies of steps: how far each copy is from the original.
+COPY_DISTANCE = "copy_distance"
 
 
 @dataclass(frozen=True)

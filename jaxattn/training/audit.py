@@ -16,9 +16,10 @@ from jaxattn.probes import Accuracy, Probe
 from jaxattn.probes.behaviour import is_added_later
 from jaxattn.settings import is_users, users_classes
 from jaxattn.store import Block, EvaluationSet, Table
+from jaxattn.training.copies import opens_alike
 from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.group import Group
-from jaxattn.training.recomputing import first_state, opens_alike
+from jaxattn.training.recomputing import first_state
 
 _BEHAVIOUR = ("loss", "accuracy")
 # Room for another device's rounding, which may also turn the odd answer.
@@ -46,10 +47,10 @@ def check_recorded(group: Group, examples: Example, device: Any) -> None:
 
 
 def check_update(group: Group, device: Any) -> None:
-    """The first block of training and the last must begin with the recorded loss and gradient."""
+    """The first block of training and the last must begin as they did, but for rounding."""
     pairs = _neighbours(group)
     for before, block in dict.fromkeys([*pairs[:1], *pairs[-1:]]):
-        if not opens_alike(group, device, before.state(), block):
+        if not opens_alike(group, device, before.state(), block, range(len(group.members))):
             raise _changed(group, f"step {block.first} no longer trains as it did")
 
 

@@ -1,63 +1,174 @@
-"""Steps that were not stored: training them again, and checking them against their checksums."""
+"""Steps that were not stored: training them again, and checking them against what was.
+
+`exact` says what to do where the bits differ. True refuses. None accepts a copy that is measured to
+be close. False also accepts one that rounding has carried further.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float
 
 from jaxattn.errors import MismatchError
+from jaxattn.settings import users_classes
 from jaxattn.store import Block, State, Table
+from jaxattn.training.copies import CLOSE, Interval, intervals, next_stored, no_steps, opens_alike
 from jaxattn.training.group import Group, stack
 
 
-def recompute(
-    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], exact: bool
-) -> Iterator[tuple[Table, State]]:
-    """The parameters at some sorted steps, a stretch at a time, and the state after it.
+class Recomputed(NamedTuple):
+    """The chosen members' weights at some steps, and the whole group's state after them.
 
-    Training starts again from the last state that is stored before them.
+    `distances` is 0 for the very bits of training, and else the `Interval.distance` of the copy.
     """
-    start, *blocks = group.folder.blocks_from_state(steps[0], steps[-1])
-    state, recorded = start.state(), Table.join([block.table("log") for block in blocks])
-    for stretch in group.unroll(device, state, start.last, steps[-1], partial(_among, steps)):
-        if not len(wanted := stretch.params.steps):
+
+    params: Table
+    distances: Float[np.ndarray, "step member"]
+    state: State
+
+
+def recompute(
+    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], exact: bool | None
+) -> Iterator[Recomputed]:
+    """The weights at some sorted steps, in order. No step is trained for two of them."""
+    for part in group.folder.split_at_states(steps):
+        start, *blocks = group.folder.blocks_from_state(part[0], part[-1])
+        recorded = Table.join([block.table("log") for block in blocks])
+        done = 0
+        is_wanted = partial(_among, part)
+        for stretch in group.unroll(device, start.state(), start.last, part[-1], is_wanted):
+            differs = _differs(stretch.log, recorded, lanes)
+            if differs.any():
+                break
+            count = len(stretch.params.steps)
+            if count:
+                params = stretch.params.select(members=list(lanes))
+                yield Recomputed(params, np.zeros((count, len(lanes))), stretch.padded_state)
+                done += count
+        if done == len(part):
             continue
-        found, expected = (
-            log.values["checksum"][wanted - log.steps[0]][:, lanes]
-            for log in (stretch.log, recorded)
-        )
-        differs = found != expected
-        if exact and differs.any() and _accepts_close_copy(group, device, state, blocks[0]):
-            exact = False
-        if exact and differs.any():
-            row, lane = np.argwhere(differs)[0]
-            nearest = blocks[-1] if blocks[-1].has_state() else start
+        if exact:
+            member = group.members[lanes[np.argwhere(differs)[0, 1]]]
             raise MismatchError(
-                f"Step {wanted[row]} of member {group.members[lanes[lane]]} has to be "
-                "recomputed, and here that gives other bits than training did: the device, a "
-                "library version or your own code differs. Accept a close copy with "
-                f"exact=False (--inexact), or use a step that is stored whole: {nearest.last}."
+                f"Step {part[done]} of member {member} has to be recomputed, and here that gives "
+                "other bits than training did: the device, a library version or your own code "
+                "differs. Use the setup that trained it, which run.json lists under environments."
             )
-        yield stretch.params.select(members=lanes), stretch.padded_state
+        yield from _copies(group, device, part[done:], lanes, may_drift=exact is False)
+
+
+def _copies(
+    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], may_drift: bool
+) -> Iterator[Recomputed]:
+    """Each interval is measured before any of its steps is given out."""
+    start, *blocks = group.folder.blocks_from_state(steps[0], steps[-1])
+    state = start.state()
+    if not opens_alike(group, device, state, blocks[0], lanes):
+        raise MismatchError(
+            f"Step {steps[0]} of {group.folder.path} has to be recomputed, and here training "
+            f"differs by more than rounding from step {blocks[0].first} on. Restore your own code "
+            "and the library versions that run.json lists under environments."
+        )
+    recorded = Table.join([block.table("log") for block in blocks])
+    end = next_stored(group, steps[-1])
+    for interval in intervals(group, device, state, start.last, end):
+        wanted = [step for step in steps if interval.start < step <= interval.end]
+        if not wanted:
+            continue
+        rows = np.array(wanted) - interval.start - 1
+        differs = _differs(interval.log.select(rows), recorded, lanes)
+        distances = np.where(differs, interval.distance[list(lanes)], 0)
+        far = [lane for lane in np.array(lanes)[differs.any(axis=0)] if not interval.is_close[lane]]
+        if far:
+            _allow_drift(group, interval, wanted[0], far[0], may_drift)
+        elif not may_drift:
+            _warn_of_close_copies(group)
+        is_wanted = partial(_among, wanted)
+        for stretch in group.unroll(device, interval.before, interval.start, wanted[-1], is_wanted):
+            if len(stretch.params.steps):
+                yield Recomputed(
+                    params=stretch.params.select(members=list(lanes)),
+                    distances=distances[np.searchsorted(wanted, stretch.params.steps)],
+                    state=stretch.padded_state,
+                )
+
+
+def _allow_drift(group: Group, interval: Interval, step: int, lane: int, may_drift: bool) -> None:
+    """Refuse a copy that is not close, or say how far off it is."""
+    finding = "no later step is stored to compare the copy with"
+    if interval.is_measured:
+        finding = (
+            f"by step {interval.end} the copy is off by {interval.distance[lane]:.2g} of the "
+            "weights' norm, which is not close"
+        )
+    cause = f"Step {step} of member {group.members[lane]} has to be recomputed, and {finding}."
+    mend = "Use a stored step, or the setup that run.json lists under environments."
+    # Drift cannot be told from an edit that acts only later.
+    if users_classes(group.config.train):
+        raise MismatchError(f"{cause} Your own training code may have changed. {mend}")
+    if not may_drift:
+        raise MismatchError(f"{cause} {mend} Or accept the copy with exact=False (--inexact).")
+    warnings.warn(cause, stacklevel=1)
+
+
+def _warn_of_close_copies(group: Group) -> None:
+    warnings.warn(
+        f"Another setup trained {group.folder.path.parents[1]}, and its last bits cannot be "
+        "repeated here. Recomputed steps are close copies: each was measured to be within "
+        f"{CLOSE:g} of the stored weights' norm.",
+        stacklevel=1,
+    )
 
 
 def _among(chosen: Sequence[int], steps: np.ndarray) -> np.ndarray:
     return np.isin(steps, chosen)
 
 
-def state_at(
-    group: Group, device: Any, step: int, lanes: Sequence[int] | None = None, exact: bool = True
-) -> State:
-    """The parameters and optimiser state at `step`. If it is recomputed, `lanes` are checked."""
+def _differs(log: Table, recorded: Table, lanes: Sequence[int]) -> Bool[np.ndarray, "step member"]:
+    expected = recorded.values["checksum"][log.steps - recorded.steps[0]]
+    return (log.values["checksum"] != expected)[:, list(lanes)]
+
+
+def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block]) -> bool:
+    """Whether the state of `start` leads to every step and state of `blocks`, bit for bit."""
+    state = start.state()
+    everyone = range(len(group.members))
+    for block in blocks:
+        recorded = block.table("log")
+        for stretch in group.unroll(device, state, block.first - 1, block.last, no_steps):
+            if _differs(stretch.log, recorded, everyone).any():
+                return False
+        state = stretch.padded_state
+        if not block.has_opt_state(group.unpad(state.opt_state)):
+            return False
+    return True
+
+
+def measured_state(
+    group: Group, device: Any, step: int, lanes: Sequence[int], exact: bool | None
+) -> tuple[State, Float[np.ndarray, " member"]]:
+    """The whole group's state at `step`, and how far it is from training's in these `lanes`."""
     block = group.folder.block_at(step)
     if step == block.last and block.has_state():
-        return block.state()
-    ((_, state),) = recompute(group, device, [step], lanes or range(len(group.members)), exact)
-    return group.unpad(state)
+        return block.state(), np.zeros(len(lanes))
+    (recomputed,) = recompute(group, device, [step], lanes, exact)
+    state = group.unpad(recomputed.state)
+    sources, _ = group.folder.sources([step])
+    for holder, _ in sources:  # Then only the optimiser's state can be a copy.
+        stored = holder.params([step], range(len(group.members)))
+        state = State({name: rows[0] for name, rows in stored.values.items()}, state.opt_state)
+    return state, recomputed.distances[0]
+
+
+def state_at(group: Group, device: Any, step: int) -> State:
+    """The state that training resumes from."""
+    state, _ = measured_state(group, device, step, range(len(group.members)), exact=None)
+    return state
 
 
 def first_state(group: Group, device: Any) -> State:
@@ -76,40 +187,20 @@ def first_state(group: Group, device: Any) -> State:
 
 def require_continuity(group: Group, device: Any, state: State, at: int) -> None:
     """A rebuilt block must lead to the stored one after it, or two histories would join."""
-    for block in (one for one in group.folder.blocks() if one.first == at + 1):
+    everyone = range(len(group.members))
+    for block in group.folder.blocks():
+        if block.first != at + 1:
+            continue
         (after,) = group.unroll(device, state, at, at + 1)
-        differs = (after.log.values["checksum"] != block.checksums([at + 1])).any()
-        if differs and not _accepts_close_copy(group, device, state, block):
+        if not _differs(after.log, block.table("log"), everyone).any():
+            return
+        interval = next(intervals(group, device, state, at, next_stored(group, at + 1)))
+        has_diverged = ~block.table("log").values["finite"][0] & ~after.log.values["finite"][0]
+        is_close = (interval.is_close | has_diverged).all()
+        if not (is_close and opens_alike(group, device, state, block, everyone)):
             raise MismatchError(
                 f"The rebuilt steps do not lead to {block.path}: the device, a library version or "
                 "your own code differs. Rebuild them where the run was trained, or delete that "
                 "group's later blocks too."
             )
-
-
-def opens_alike(group: Group, device: Any, state: State, block: Block) -> bool:
-    """Whether training from `state` repeats the start of a block, but for rounding.
-
-    The second step's loss shows what the optimiser did in the first. Later steps may drift.
-    """
-    stretches = group.unroll(device, state, block.first - 1, min(block.first + 1, block.last))
-    log = Table.join([stretch.log for stretch in stretches])
-    recorded = block.table("log").select(slice(len(log.steps))).values
-    slack = dict.fromkeys([*group.config.train.terms, "gradient_norm"], 1e-5)
-    slack["learning_rate"] = 1e-6 * max(config.train.learning_rate for config in group.configs)
-    return all(
-        name in recorded and np.allclose(log.values[name], recorded[name], 1e-3, slack[name], True)
-        for name in slack
-    )
-
-
-def _accepts_close_copy(group: Group, device: Any, state: State, block: Block) -> bool:
-    """Another release may round otherwise, so its runs get close copies, with a warning."""
-    if not (group.earlier_releases and opens_alike(group, device, state, block)):
-        return False
-    warnings.warn(
-        f"jaxattn {' and '.join(group.earlier_releases)} trained this run, and its last bits "
-        "cannot be repeated here. Recomputed steps are close copies of the original ones.",
-        stacklevel=1,
-    )
-    return True
+        _warn_of_close_copies(group)
