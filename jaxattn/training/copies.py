@@ -4,7 +4,9 @@ Another processor or library rounds otherwise, and training amplifies that. So a
 the stored weights at each step that has them, and is compared with them there.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,11 +17,10 @@ from jaxattn.settings import users_classes
 from jaxattn.store import Arrays, Block, State, Table
 from jaxattn.training.group import Group
 
-# A close copy misses the stored weights by no more than this share of their norm,
-CLOSE = 1e-3
-# and this share of how far they moved, which an edit to training exceeds at any learning rate.
-_SHARE_OF_MOVE = 1e-2
+CLOSE = 1e-3  # The most that a close copy misses the stored weights by, as a share of their norm.
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)  # Allowed even where the weights hardly move.
+# Adam turns a gradient that is only rounding, such as a key bias's, into steps of full size.
+_NOISY_SHARE = 0.05
 _OPENING_STEPS = 8
 _STEPS_PER_READ = 64
 
@@ -57,7 +58,8 @@ def intervals(group: Group, device: Any, state: State, start: int, end: int) -> 
         distance = np.ones(len(group.members))
         is_close = np.zeros(len(group.members), bool)
         if stored is not None:
-            distance, is_close = _compare(after.params, stored, group.unpad(state.params))
+            before = group.unpad(state.params)
+            distance, is_close = _compare(after.params, stored, before, _tolerance(group))
             after = State(stored, after.opt_state)
         yield Interval(
             start=start,
@@ -99,30 +101,33 @@ def opens_alike(
     """
     end = min(block.first + _OPENING_STEPS - 1, block.last)
     opening = list(intervals(group, device, state, block.first - 1, end))
-    log = Table.join([interval.log for interval in opening]).select(members=list(lanes)).values
-    recorded = block.table("log").select(slice(end - block.first + 1), list(lanes)).values
-    if np.array_equal(log["checksum"], recorded["checksum"]):
-        return _logs_agree(group, log, recorded)
-    if users_classes(group.config.train) and block.was_trained_here():
+    log = Table.join([interval.log for interval in opening])
+    recorded = block.table("log")
+    differs = log.values["checksum"] != recorded.values["checksum"][: len(log.steps)]
+    differing = [lane for lane in lanes if differs[:, lane].any()]
+    if differing and users_classes(group.config.train) and block.was_trained_here():
         return False
-    # A member on its way to NaN amplifies rounding at once.
-    stays_finite = block.table("log").values["finite"][-1]
-    judged = [lane for lane in lanes if stays_finite[lane]]
-    if not all(one.is_close[judged].all() for one in opening if one.is_measured):
+    # A member on its way to NaN amplifies rounding at once, so it shows nothing.
+    stays_finite = recorded.values["finite"][-1]
+    judged = [lane for lane in lanes if stays_finite[lane] or lane not in differing]
+    moved = [lane for lane in judged if lane in differing]
+    if not all(one.is_close[moved].all() for one in opening if one.is_measured):
         return False
-    columns = stays_finite[list(lanes)]
-    log = {name: rows[:, columns] for name, rows in log.items()}
-    recorded = {name: rows[:, columns] for name, rows in recorded.items()}
-    return _logs_agree(group, log, recorded)
+    recorded = recorded.select(slice(len(log.steps)), judged)
+    return _logs_agree(group, log.select(members=judged).values, recorded.values)
+
+
+def _tolerance(group: Group) -> float:
+    """By what share rounding may change a loss, a gradient or an update."""
+    return 1e-3 if group.config.train.precision == "float32" else 3e-2
 
 
 def _logs_agree(group: Group, log: Arrays, recorded: Arrays) -> bool:
     slack = dict.fromkeys([*group.config.train.terms, "gradient_norm"], 1e-5)
     slack["learning_rate"] = 1e-6 * max(config.train.learning_rate for config in group.configs)
+    agree = partial(np.allclose, rtol=_tolerance(group), equal_nan=True)
     return all(
-        name in recorded
-        and np.allclose(log[name], recorded[name], rtol=1e-3, atol=slack[name], equal_nan=True)
-        for name in slack
+        name in recorded and agree(log[name], recorded[name], atol=slack[name]) for name in slack
     )
 
 
@@ -141,17 +146,30 @@ def _stops(group: Group, start: int, end: int) -> Iterator[tuple[int, Arrays | N
 
 
 def _compare(
-    copy: Arrays, stored: Arrays, before: Arrays
+    copy: Arrays, stored: Arrays, before: Arrays, tolerance: float
 ) -> tuple[Float[np.ndarray, " member"], Bool[np.ndarray, " member"]]:
+    """Each member's distance from the stored weights, and whether it is close.
+
+    The error must also be small beside how far the weights moved, or at a low learning rate any
+    optimiser would pass.
+    """
+    weights = _flat(stored)
     with np.errstate(all="ignore"):
-        size = _norms(stored)
-        error = _norms({name: copy[name] - stored[name] for name in stored})
-        move = _norms({name: before[name] - stored[name] for name in stored})
-        allowed = np.minimum(CLOSE * size, _SHARE_OF_MOVE * move + _ROUNDING * size)
+        errors = np.abs(_flat(copy) - weights)
+        size = _norms(weights)
+        move = _norms(_flat(before) - weights)
+        error = _norms(errors)
         distance = np.where(error == 0, 0, np.fmin(error / size, 1))
-    return distance, error <= allowed
+    counted = math.ceil((1 - _NOISY_SHARE) * errors.shape[1])
+    usual_error = _norms(np.partition(errors, counted - 1, axis=1)[:, :counted])
+    is_rounding = usual_error <= tolerance * move + _ROUNDING * size
+    return distance, (distance <= CLOSE) & is_rounding
 
 
-def _norms(arrays: Arrays) -> Float[np.ndarray, " member"]:
-    rows = (array.reshape(len(array), -1) for array in arrays.values())
-    return np.sqrt(sum(np.square(row, dtype=np.float64).sum(axis=1) for row in rows))
+def _flat(arrays: Arrays) -> Float[np.ndarray, "member weight"]:
+    rows = [arrays[name].reshape(len(arrays[name]), -1) for name in sorted(arrays)]
+    return np.concatenate(rows, axis=1)
+
+
+def _norms(rows: Float[np.ndarray, "member weight"]) -> Float[np.ndarray, " member"]:
+    return np.sqrt(np.einsum("mw,mw->m", rows, rows, dtype=np.float64))

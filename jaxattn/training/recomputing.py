@@ -119,8 +119,8 @@ def _allow_drift(group: Group, interval: Interval, step: int, lane: int, may_dri
 def _warn_of_close_copies(group: Group) -> None:
     warnings.warn(
         f"Another setup trained {group.folder.path.parents[1]}, and its last bits cannot be "
-        "repeated here. Recomputed steps are close copies: each was measured to be within "
-        f"{CLOSE:g} of the stored weights' norm.",
+        "repeated here. Recomputed steps are close copies: at the next stored step, they miss its "
+        f"weights by under {CLOSE:.1%} of their norm.",
         stacklevel=1,
     )
 

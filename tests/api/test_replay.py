@@ -8,11 +8,12 @@ import pytest
 import xarray as xr
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
-from support import assert_same_bits, assert_same_run, digests, train
+from support import assert_same_bits, assert_same_run, digests, train, train_index
 
 import jaxattn
 from jaxattn import InputError, MismatchError
 from jaxattn.api.forking import plan_fork
+from jaxattn.settings.files import read_assignments
 from jaxattn.store import RunFolder
 from jaxattn.training.optimizers import AdamW
 
@@ -88,7 +89,7 @@ def test_missing_steps_are_recomputed_bit_for_bit(run, sparse):
 
 
 @pytest.mark.slow
-def test_other_bits_raise_unless_that_is_allowed_or_the_step_was_stored(run, sparse, monkeypatch):
+def test_other_bits_are_refused_on_request_and_never_stored(run, sparse, monkeypatch):
     sparse.store(range(135, 140), members=[0])
     before = digests(sparse.path)
     sparse.store(range(135, 140), members=[0])
@@ -100,15 +101,43 @@ def test_other_bits_raise_unless_that_is_allowed_or_the_step_was_stored(run, spa
     )
     elsewhere = jaxattn.open_run(sparse.path)
     assert_same_bits(elsewhere.params(137, 0), run.params(137, 0))
-    with pytest.raises(MismatchError, match=r"Step 3 of member 1.*exact=False"):
-        elsewhere.params(3, 1)
-    close = elsewhere.params(3, 1, exact=False)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), close, run.params(3, 1))
+    with pytest.raises(MismatchError, match=r"Step 3 of member 1.*other bits"):
+        elsewhere.params(3, 1, exact=True)
+    with pytest.raises(MismatchError, match="other bits"):
+        elsewhere.store([3])
+    assert digests(sparse.path) == before
     assert not elsewhere.phases(systematic=0.6)[2].located
 
-    shutil.rmtree(sparse.path / "groups" / "0" / "0000001-0000250")
-    with pytest.raises(MismatchError, match="do not lead to"):
-        train(sparse.path, {"checkpoint.every": 50})
+
+def test_a_longer_fork_must_choose_where_its_rate_decays(tmp_path):
+    parent = train_index(tmp_path / "parent", {"train.schedule": "cosine"})
+    out = tmp_path / "fork"
+    with pytest.raises(InputError, match=r"train.decay_steps=20 keeps.*train.decay_steps=40 "):
+        parent.fork(15, {"train.steps": 40}, out=out, progress=False)
+    assert not out.exists()
+
+    # This stores what a longer fork stored before the choice was asked for.
+    parent.fork(15, {"train.steps": 40, "train.decay_steps": None}, out=out, progress=False)
+    log = jaxattn.open_run(out).training_log
+    assert log.learning_rate.sel(step=16) == pytest.approx(
+        3e-2 * (1 + np.cos(np.pi * 11 / 36)) / 2, rel=1e-5
+    )
+    shutil.rmtree(out / "groups" / "0" / "0000016-0000040")
+    changes = {"train.steps": 40, "train.decay_steps": 40}
+    assert parent.fork(15, changes, out=out, progress=False).training_log.identical(log)
+
+
+def test_a_stored_fork_that_did_not_inherit_is_told_how_to_resume(tmp_path):
+    parent = train_index(tmp_path / "parent", {"train.schedule": "cosine"})
+    out = tmp_path / "fork"
+    changes = {"train.steps": 12, "task.extra_tokens": 2}
+    own = {"train.decay_steps": None, "trained_lengths": None}
+    log = parent.fork(10, changes | own, out=out, progress=False).training_log
+    shutil.rmtree(out / "groups" / "0" / "0000011-0000012")
+    with pytest.raises(InputError, match="add: ") as refusal:
+        parent.fork(10, changes, out=out, progress=False)
+    named = read_assignments(str(refusal.value).partition("add: ")[2].split())
+    assert parent.fork(10, changes | named, out=out, progress=False).training_log.identical(log)
 
 
 @pytest.mark.bits
