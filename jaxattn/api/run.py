@@ -384,7 +384,8 @@ class Run:
 
         Args:
             step: The step to start from.
-            overrides: The settings to change. A sweep gives each parent several children.
+            overrides: The settings to change. A sweep gives each parent several children. To train
+                past the end of a decaying learning rate, give `train.decay_steps` too.
             out: The new run's folder.
             members: The members to continue. By default all.
             exact: As in `params`.
@@ -393,13 +394,20 @@ class Run:
             wandb: Whether to log each member as a run of Weights & Biases.
 
         Returns:
-            The new run.
+            The new run. If it began from a copy of the state, its datasets have the attribute
+            `origin_distance`.
         """
         from jaxattn.api.execution import execute
         from jaxattn.api.forking import plan_fork
+        from jaxattn.training.progress import Reporter
 
         parents = self._records.members(members)
         plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
+        if plan.manifest.origin_distances:
+            Reporter(progress).say(
+                "This fork begins from a copy of its parent's state, which is off by up to "
+                f"{max(plan.manifest.origin_distances.values()):.2g} of the weights' norm."
+            )
         execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)
 

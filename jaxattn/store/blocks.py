@@ -112,9 +112,13 @@ class Block:
             self._verify(opt_state, index["optimizer_checksum"])
         return State(params, opt_state)
 
-    def has_opt_state(self, opt_state: Arrays) -> bool:
-        """Whether this is the optimiser's state after the last step, bit for bit."""
-        return not opt_state or checksum(opt_state) == self._index()["optimizer_checksum"]
+    def stores_opt_state(self, opt_state: Arrays) -> bool:
+        """Whether what it stores of the optimiser's state is in this one, bit for bit."""
+        index = self._index()
+        arrays = {name: opt_state[name] for name in index["optimizer"] if name in opt_state}
+        if len(arrays) < len(index["optimizer"]):
+            return False
+        return not arrays or checksum(arrays) == index["optimizer_checksum"]
 
     def bytes_freed_by(self, steps: Sequence[int]) -> int:
         """About how much smaller `thin` would make it."""

@@ -48,8 +48,14 @@ class Interval(NamedTuple):
     is_close: Bool[np.ndarray, " member"]
 
 
-def intervals(group: Group, device: Any, state: State, start: int, end: int) -> Iterator[Interval]:
-    """Train from `state`, which is at step `start`, to step `end`."""
+def intervals(
+    group: Group, device: Any, state: State, start: int, end: int, last_known: Arrays | None = None
+) -> Iterator[Interval]:
+    """Train from `state`, which is at step `start`, to step `end`.
+
+    If `state` is itself a copy, `last_known` has the weights that it was trained from.
+    """
+    known = last_known or group.unpad(state.params)
     for step, stored in _stops(group, start, end):
         logs = []
         for stretch in group.unroll(device, state, start, step, no_steps):
@@ -58,9 +64,9 @@ def intervals(group: Group, device: Any, state: State, start: int, end: int) -> 
         distance = np.ones(len(group.members))
         is_close = np.zeros(len(group.members), bool)
         if stored is not None:
-            before = group.unpad(state.params)
-            distance, is_close = _compare(after.params, stored, before, _tolerance(group))
+            distance, is_close = _compare(after.params, stored, known, _tolerance(group))
             after = State(stored, after.opt_state)
+            known = stored
         yield Interval(
             start=start,
             end=step,
@@ -96,8 +102,7 @@ def opens_alike(
 ) -> bool:
     """Whether training from `state` repeats the start of a block, but for rounding.
 
-    Rounding has not yet grown there, so what differs is an edit. On the very setup that trained the
-    block, nothing rounds otherwise, and the user's own training code must give the same bits.
+    Rounding has not yet grown there, so what differs is an edit.
     """
     end = min(block.first + _OPENING_STEPS - 1, block.last)
     opening = list(intervals(group, device, state, block.first - 1, end))
@@ -105,7 +110,7 @@ def opens_alike(
     recorded = block.table("log")
     differs = log.values["checksum"] != recorded.values["checksum"][: len(log.steps)]
     differing = [lane for lane in lanes if differs[:, lane].any()]
-    if differing and users_classes(group.config.train) and block.was_trained_here():
+    if differing and _needs_same_bits(group, block):
         return False
     # A member on its way to NaN amplifies rounding at once, so it shows nothing.
     stays_finite = recorded.values["finite"][-1]
@@ -115,6 +120,23 @@ def opens_alike(
         return False
     recorded = recorded.select(slice(len(log.steps)), judged)
     return _logs_agree(group, log.select(members=judged).values, recorded.values)
+
+
+def leads_close_to(group: Group, device: Any, rebuilt: State, block: Block) -> bool:
+    """Whether a state that was trained anew leads close to the stored weights after it."""
+    if _needs_same_bits(group, block):
+        return False
+    earlier = [one for one in group.folder.blocks() if one.last < block.first and one.has_state()]
+    last_known = earlier[-1].state().params if earlier else None
+    end = next_stored(group, block.first)
+    (interval,) = intervals(group, device, rebuilt, block.first - 1, end, last_known)
+    is_finite = interval.log.values["finite"][0] | block.table("log").values["finite"][0]
+    return bool(interval.is_close[is_finite].all())
+
+
+def _needs_same_bits(group: Group, block: Block) -> bool:
+    """Where the block was trained, nothing rounds otherwise, so other bits show an edit."""
+    return bool(users_classes(group.config.train)) and block.was_trained_here()
 
 
 def _tolerance(group: Group) -> float:

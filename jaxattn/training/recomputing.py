@@ -5,6 +5,7 @@ be close. False also accepts one that rounding has carried further.
 """
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
@@ -17,7 +18,15 @@ from jaxtyping import Bool, Float
 from jaxattn.errors import MismatchError
 from jaxattn.settings import users_classes
 from jaxattn.store import Block, State, Table
-from jaxattn.training.copies import CLOSE, Interval, intervals, next_stored, no_steps, opens_alike
+from jaxattn.training.copies import (
+    CLOSE,
+    Interval,
+    intervals,
+    leads_close_to,
+    next_stored,
+    no_steps,
+    opens_alike,
+)
 from jaxattn.training.group import Group, stack
 
 
@@ -35,7 +44,7 @@ class Recomputed(NamedTuple):
 def recompute(
     group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], exact: bool | None
 ) -> Iterator[Recomputed]:
-    """The weights at some sorted steps, in order. No step is trained for two of them."""
+    """The weights at some sorted steps, in order. Those that follow one state share one pass."""
     for part in group.folder.split_at_states(steps):
         start, *blocks = group.folder.blocks_from_state(part[0], part[-1])
         recorded = Table.join([block.table("log") for block in blocks])
@@ -77,7 +86,7 @@ def _copies(
     recorded = Table.join([block.table("log") for block in blocks])
     end = next_stored(group, steps[-1])
     for interval in intervals(group, device, state, start.last, end):
-        wanted = [step for step in steps if interval.start < step <= interval.end]
+        wanted = steps[bisect_right(steps, interval.start) : bisect_right(steps, interval.end)]
         if not wanted:
             continue
         rows = np.array(wanted) - interval.start - 1
@@ -135,7 +144,7 @@ def _differs(log: Table, recorded: Table, lanes: Sequence[int]) -> Bool[np.ndarr
 
 
 def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block]) -> bool:
-    """Whether the state of `start` leads to every step and state of `blocks`, bit for bit."""
+    """Whether the state of `start` leads to all that `blocks` store, bit for bit."""
     state = start.state()
     everyone = range(len(group.members))
     for block in blocks:
@@ -144,9 +153,7 @@ def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block])
             if _differs(stretch.log, recorded, everyone).any():
                 return False
         state = stretch.padded_state
-        if not block.has_opt_state(group.unpad(state.opt_state)):
-            return False
-    return True
+    return blocks[-1].stores_opt_state(group.unpad(state.opt_state))
 
 
 def measured_state(
@@ -194,10 +201,7 @@ def require_continuity(group: Group, device: Any, state: State, at: int) -> None
         (after,) = group.unroll(device, state, at, at + 1)
         if not _differs(after.log, block.table("log"), everyone).any():
             return
-        interval = next(intervals(group, device, state, at, next_stored(group, at + 1)))
-        has_diverged = ~block.table("log").values["finite"][0] & ~after.log.values["finite"][0]
-        is_close = (interval.is_close | has_diverged).all()
-        if not (is_close and opens_alike(group, device, state, block, everyone)):
+        if not leads_close_to(group, device, state, block):
             raise MismatchError(
                 f"The rebuilt steps do not lead to {block.path}: the device, a library version or "
                 "your own code differs. Rebuild them where the run was trained, or delete that "
