@@ -43,7 +43,6 @@ class Group:
     folder: GroupFolder
     examples_index: int
     first_step: int
-    earlier_releases: Sequence[str]
     parents: Sequence[Parent] = ()
 
     @classmethod
@@ -58,7 +57,7 @@ class Group:
         """The group that a run's manifest lists at `index`."""
         members, size = manifest.groups[index].members, manifest.groups[index].size
         configs, examples = list(map(config_of, members)), manifest.members[members[0]].examples
-        rest = run.group(index), examples, manifest.first_step, manifest.earlier_releases
+        rest = run.group(index), examples, manifest.first_step
         return cls(members, configs, families.of(configs[0]), size, *rest)
 
     @property
