@@ -140,9 +140,9 @@ def test_an_edited_optimiser_yields_no_copy_and_loses_no_step(
     with setup():
         run = jaxattn.open_run("run", trust_code=True)
         for exact in (None, False):
-            with pytest.raises(MismatchError, match="[Yy]our own"):
+            with pytest.raises(MismatchError, match=r"[Yy]our own"):
                 run.params(13, exact=exact)
-            with pytest.raises(jaxattn.JaxattnError, match="[Yy]our own"):
+            with pytest.raises(jaxattn.JaxattnError, match=r"[Yy]our own"):
                 run.fork(13, out="fork", exact=exact, progress=False)
         assert run.prune(20).unproven == 1
     assert digests(tmp_path / "run" / "groups") == before
