@@ -12,9 +12,8 @@ import xarray as xr
 
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
-from jaxattn.store import Table
+from jaxattn.store import COPY_DISTANCE, Table
 from jaxattn.store.files import atomically, reading
-from jaxattn.store.tables import COPY_DISTANCE
 
 MAX_CSV_ROWS = 20_000_000
 

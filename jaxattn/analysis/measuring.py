@@ -12,8 +12,7 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.settings import Settings, validate
-from jaxattn.store import GroupFolder, Table
-from jaxattn.store.tables import COPY_DISTANCE
+from jaxattn.store import COPY_DISTANCE, GroupFolder, Table
 from jaxattn.training.budget import plan_replay
 from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.group import Group

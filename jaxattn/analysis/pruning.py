@@ -43,8 +43,8 @@ class Pruned:
         ]
         if self.unproven:
             lines.append(
-                f"{self.unproven:,} steps are kept because they do not come back bit for bit here. "
-                "Prune them with the setup and the code that trained them."
+                "Steps that are kept because they do not come back bit for bit here: "
+                f"{self.unproven:,}. Prune them with the setup and the code that trained them."
             )
         if self.most_steps:
             lines.append(

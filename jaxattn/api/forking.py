@@ -43,7 +43,7 @@ class _Fetched(NamedTuple):
     """A parent's state at the fork's step, and its distance from training's if it is a copy."""
 
     state: State
-    distance: float
+    distance: float | None
 
 
 def plan_fork(
@@ -199,10 +199,11 @@ def _parents_states(
         if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
             audit.check_update(group, device)
         state, distances = measured_state(group, device, step, lanes, exact)
-        return {
-            group.members[lane]: _Fetched(jax.tree.map(itemgetter(lane), state), float(distance))
-            for lane, distance in zip(lanes, distances, strict=True)
-        }
+        fetched = {}
+        for lane in lanes:
+            own = jax.tree.map(itemgetter(lane), state)
+            fetched[group.members[lane]] = _Fetched(own, distances.get(lane))
+        return fetched
 
     found = in_parallel(fetch, list(parent.records.by_group(members).items()))
     return {member: one for of_group in found for member, one in of_group.items()}
@@ -215,10 +216,10 @@ def _with_distances(plan: Plan, fetched: Mapping[int, _Fetched]) -> Plan:
         is_begun = _has_first_step(group.folder, group.first_step)
         for member, parent in zip(group.members, group.parents, strict=True):
             if plan.stored and is_begun:
-                distance = plan.stored.origin_distances.get(member, 0)
+                distance = plan.stored.origin_distances.get(member)
             else:
                 distance = fetched[parent.member].distance
-            if distance:
+            if distance is not None:
                 distances[member] = distance
     return replace(plan, manifest=plan.manifest.model_copy(update={"origin_distances": distances}))
 

@@ -6,6 +6,7 @@ JAX and xarray take seconds to import, so each method imports them only if it ne
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -399,14 +400,14 @@ class Run:
         """
         from jaxattn.api.execution import execute
         from jaxattn.api.forking import plan_fork
-        from jaxattn.training.progress import Reporter
 
         parents = self._records.members(members)
         plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
-        if plan.manifest.origin_distances:
-            Reporter(progress).say(
+        if progress and plan.manifest.origin_distances:
+            print(
                 "This fork begins from a copy of its parent's state, which is off by up to "
-                f"{max(plan.manifest.origin_distances.values()):.2g} of the weights' norm."
+                f"{max(plan.manifest.origin_distances.values()):.2g} of the weights' norm.",
+                file=sys.stderr,
             )
         execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)

@@ -7,9 +7,10 @@ from jaxattn.store.folder import RunFolder
 from jaxattn.store.locks import busy, writers, writing
 from jaxattn.store.manifest import GroupRecord, Manifest, Member, Origin
 from jaxattn.store.shards import WHOLE, Shard
-from jaxattn.store.tables import Table
+from jaxattn.store.tables import COPY_DISTANCE, Table
 
 __all__ = [
+    "COPY_DISTANCE",
     "WHOLE",
     "Arrays",
     "Block",

@@ -34,11 +34,13 @@ class Recomputed(NamedTuple):
     """The chosen members' weights at some steps, and the whole group's state after them.
 
     `distances` is 0 for the very bits of training, and else the `Interval.distance` of the copy.
+    The state `is_copy` after any step with other bits, even if the weights then come out right.
     """
 
     params: Table
     distances: Float[np.ndarray, "step member"]
     state: State
+    is_copy: bool
 
 
 def recompute(
@@ -56,8 +58,12 @@ def recompute(
                 break
             count = len(stretch.params.steps)
             if count:
-                params = stretch.params.select(members=list(lanes))
-                yield Recomputed(params, np.zeros((count, len(lanes))), stretch.padded_state)
+                yield Recomputed(
+                    params=stretch.params.select(members=list(lanes)),
+                    distances=np.zeros((count, len(lanes))),
+                    state=stretch.padded_state,
+                    is_copy=False,
+                )
                 done += count
         if done == len(part):
             continue
@@ -104,6 +110,7 @@ def _copies(
                     params=stretch.params.select(members=list(lanes)),
                     distances=distances[np.searchsorted(wanted, stretch.params.steps)],
                     state=stretch.padded_state,
+                    is_copy=True,
                 )
 
 
@@ -158,18 +165,20 @@ def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block])
 
 def measured_state(
     group: Group, device: Any, step: int, lanes: Sequence[int], exact: bool | None
-) -> tuple[State, Float[np.ndarray, " member"]]:
-    """The whole group's state at `step`, and how far it is from training's in these `lanes`."""
+) -> tuple[State, dict[int, float]]:
+    """The whole group's state at `step`. If it is a copy, each of `lanes` has a distance."""
     block = group.folder.block_at(step)
     if step == block.last and block.has_state():
-        return block.state(), np.zeros(len(lanes))
+        return block.state(), {}
     (recomputed,) = recompute(group, device, [step], lanes, exact)
     state = group.unpad(recomputed.state)
     sources, _ = group.folder.sources([step])
     for holder, _ in sources:  # Then only the optimiser's state can be a copy.
         stored = holder.params([step], range(len(group.members)))
         state = State({name: rows[0] for name, rows in stored.values.items()}, state.opt_state)
-    return state, recomputed.distances[0]
+    if not recomputed.is_copy:
+        return state, {}
+    return state, dict(zip(lanes, recomputed.distances[0].tolist(), strict=True))
 
 
 def state_at(group: Group, device: Any, step: int) -> State:

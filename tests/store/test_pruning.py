@@ -101,7 +101,7 @@ def test_each_setup_prunes_only_what_it_trained(tmp_path, short_blocks):
     pruned = jaxattn.open_run(tmp_path).prune(25)
     assert run.stored_steps() == [0, *range(20, 41)]
     assert (pruned.dropped, pruned.unproven) == (19, 18)  # 20 to 39, but for 25 and 30.
-    assert "18 steps are kept" in pruned.describe()
+    assert "bit for bit here: 18." in pruned.describe()
     with another_processor():
         there = jaxattn.open_run(tmp_path)
         there.prune(25)
