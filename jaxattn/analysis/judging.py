@@ -69,7 +69,7 @@ def timelines(
 
 
 def shortcuts(
-    replayer: "Replayer", members: Sequence[int], thresholds: Mapping[str, Any], exact: bool
+    replayer: "Replayer", members: Sequence[int], thresholds: Mapping[str, Any], exact: bool | None
 ) -> list[Shortcut]:
     from jaxattn.analysis.shortcuts import find_shortcuts
     from jaxattn.training.workers import in_parallel

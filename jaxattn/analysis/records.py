@@ -1,7 +1,7 @@
 """What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from jaxattn.errors import InputError
 from jaxattn.settings import agree
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.store import Block, EvaluationSet, GroupFolder, Manifest, RunFolder, Table
+from jaxattn.store import EvaluationSet, Manifest, RunFolder, Table
 from jaxattn.store.files import atomically, reading
 
 if TYPE_CHECKING:
@@ -222,21 +222,3 @@ def shares_within(
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _match(kept: Block, block: Block, steps: Sequence[int]) -> bool:
-    return np.array_equal(kept.checksums(steps), block.checksums(steps))
-
-
-def sources(folder: GroupFolder, steps: Sequence[int]) -> Iterator[tuple[Block, list[int], bool]]:
-    """Sorted steps, split up by the block to get them from, and whether that block stores them."""
-    kept = folder.blocks(kept=True)
-    for block, inside in folder.blocks_at(steps):
-        for holder in [block, *(k for k in kept if k.first <= inside[-1] and inside[0] <= k.last)]:
-            stored = sorted(set(inside) & set(holder.stored_steps()))
-            # Kept steps outlive a block that is deleted, and its successor may have other weights.
-            if stored and (holder is block or _match(holder, block, stored)):
-                yield holder, stored, True
-                inside = sorted(set(inside) - set(stored))
-        if inside:
-            yield block, inside, False

@@ -159,7 +159,7 @@ def fork(
             arg.read_settings(assignments),
             out=out,
             members=arg.read_members(members),
-            exact=not inexact,
+            exact=arg.exactness(inexact),
             tensorboard=tensorboard,
             wandb=wandb,
         )

@@ -224,14 +224,14 @@ def test_a_number_that_float32_rounds_out_of_range_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_shorter_fork_keeps_its_parents_rates_and_a_longer_one_is_warned(tmp_path):
+def test_a_shorter_fork_keeps_its_parents_rates_and_a_longer_one_is_refused(tmp_path):
     run = train_index(tmp_path / "run", {"train.schedule": "cosine"})
     for steps in (12, 20):
         fork = run.fork(8, {"train.steps": steps}, out=tmp_path / "short", progress=False)
         np.testing.assert_equal(fork.params(steps), run.params(steps))
     sooner = {"train.steps": 12, "train.decay_steps": 12}
     assert outcome(planned_fork, run, 8, sooner) == ACTS
-    with pytest.warns(UserWarning, match="train.decay_steps"):
+    with pytest.raises(InputError, match=r"train\.decay_steps"):
         run.fork(8, {"train.steps": 30}, out=tmp_path / "long", progress=False)
 
 
