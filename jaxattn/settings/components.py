@@ -28,6 +28,7 @@ class CodePolicy:
         namesakes: The classes that one sweep has met so far under each name.
         stored_data: For the settings of a run, reads its own copy of the data with a digest.
         read_data: The data that has been read so far, so that members share it.
+        overridden: The dotted keys that overrides set or sweep. A file that one names is read.
     """
 
     may_import: bool = True
@@ -36,6 +37,7 @@ class CodePolicy:
     namesakes: dict[str, dict[type, Any]] | None = field(default=None, compare=False)
     stored_data: Callable[[str], Any] | None = field(default=None, compare=False)
     read_data: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    overridden: frozenset[str] = frozenset()
 
 
 _definition_order = itertools.count()

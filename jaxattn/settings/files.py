@@ -6,7 +6,6 @@ YAML's own guesses are unsafe here: it reads `1e-3` as text, `010` as 8 and `no`
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -115,11 +114,11 @@ class _Expander:
                 f"the comma in {number} makes two values of it. Write numbers as in 1000 or 0.5, "
                 "and put a space after each comma between values"
             )
-            if re.fullmatch(r"-?\d{1,3},0\d+", number):
+            has_leading_zero = re.fullmatch(r"-?\d{1,3},0\d+", number)
+            could_be_one = re.fullmatch(r"-?(\d{1,3},\d{3}|0,\d+)", number)
+            others_are_spaced = len(unspaced) < len(pairs)
+            if has_leading_zero or (could_be_one and others_are_spaced):
                 raise self._refusal(first, reason)
-            if len(unspaced) < len(pairs) and re.fullmatch(r"-?(\d{1,3},\d{3}|0,\d+)", number):
-                warnings.warn(str(self._refusal(first, reason)), stacklevel=2)
-                return
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}

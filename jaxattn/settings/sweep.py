@@ -51,12 +51,17 @@ class Overlay:
         }
         return inner - set(self.swept_keys)
 
+    @property
+    def keys(self) -> frozenset[str]:
+        """The dotted keys that are set or swept."""
+        return frozenset([*self.values, *self.swept_keys, *self.inner_swept_keys])
+
     def overridden_by(self, other: Self) -> Self:
         """Setting a key takes it out of the sweep. Sweeping it replaces its earlier values."""
         for key in other.swept_keys:
             if _replaces(list(other.values), key):
                 raise InputError(f"{key} is both set and swept. Keep one.")
-        touched = [*other.values, *other.swept_keys, *other.inner_swept_keys]
+        touched = list(other.keys)
         untouched = [
             {key: values for key, values in product.items() if not _replaces(touched, key)}
             for product in ([{}] if other.is_whole_sweep else self.products)
@@ -138,7 +143,7 @@ def expand(
     """Validate every member. A key is dropped where it belongs to another member's component."""
     source, changes = Overlay.read(kind, written), Overlay.read(kind, overrides)
     overlay = source.overridden_by(changes)
-    resolver = _Resolver(kind, policy)
+    resolver = _Resolver(kind, replace(policy, overridden=changes.keys))
     resolved = [(choice, resolver.member(overlay, choice)) for choice in _choices(overlay)]
 
     mistakes = {}

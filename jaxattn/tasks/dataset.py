@@ -9,11 +9,12 @@ import numpy as np
 import pydantic
 
 from jaxattn.data import Encoded, TaskData, arrays, rows, tables
+from jaxattn.data.stored_rows import stored_rows
 from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.settings import CodePolicy, flatten
-from jaxattn.tasks.own_data import Locate, OwnData
+from jaxattn.tasks.own_data import FILE_KEYS, Locate, OwnData
 from jaxattn.tasks.tabular import TabularTask
 
 _OF_TABLES = ("input_column", "answer_column", "tokenizer", "answers")
@@ -106,24 +107,36 @@ class Dataset(OwnData, TabularTask):
         definition = self.table.encoded.index.get("tokenizer")
         return definition and self.table.derived("tokenizer", lambda: Tokenizer(definition))
 
-    def _read(self, locate: Locate) -> Encoded:
-        paths = [locate(name) for name in (self.path, self.held_out_path) if name is not None]
-        for path in (path for path in paths if path.suffix.lower() not in tables.SUFFIXES):
+    def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+        names = {key: getattr(self, key) for key in FILE_KEYS if getattr(self, key) is not None}
+        paths = {key: locate(name) for key, name in names.items()}
+        for path in (path for path in paths.values() if path.suffix.lower() not in tables.SUFFIXES):
             raise InputError(
                 f"{path} needs to end in one of {', '.join(tables.SUFFIXES)}. Save a spreadsheet "
                 "as CSV, and give plain text to the task `text`."
             )
-        if any(path.suffix.lower() == ".npz" for path in paths):
-            return _read_arrays(*paths)
+        if any(path.suffix.lower() == ".npz" for path in paths.values()):
+            return _read_arrays(*paths.values())
         named = {"input": self.input_column, "answer": self.answer_column}
-        each = [tables.read_table(path, named) for path in paths]
+        each = [
+            _kept_rows(kept[key], key) if key in kept else tables.read_table(path, named)
+            for key, path in paths.items()
+        ]
         for table, side in zip(each, ("train", "test"), strict=True) if len(each) > 1 else ():
             for row in table:
                 if row.cells.setdefault("split", side) is not side:
                     raise row.refusal("with held_out_path, a file needs no split. Drop one")
-        tokenizer = self.tokenizer and Tokenizer.named(self.tokenizer, locate(self.tokenizer))
+        tokenizer = self._tokenizer_named(self.tokenizer, locate, kept) if self.tokenizer else None
         everything = [row for table in each for row in table]
-        return rows.encode_rows(everything, tokenizer or None, self.answers)
+        return rows.encode_rows(everything, tokenizer, self.answers)
+
+
+def _kept_rows(data: TaskData, file_key: str) -> list[tables.Row]:
+    """The rows of one file. Of a file with a split column, only those that were trained on."""
+    stored = data.encoded.arrays
+    is_held_out = stored.get("held_out", np.zeros(len(stored["tokens"]), bool))
+    chosen = is_held_out if file_key == "held_out_path" else ~is_held_out
+    return stored_rows(data.encoded, chosen, data.source[file_key])
 
 
 def _read_arrays(path: Path, *others: Path) -> Encoded:

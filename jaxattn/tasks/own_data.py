@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 import pydantic
 
 from jaxattn.data import Encoded, TaskData
+from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 from jaxattn.settings import CodePolicy, Settings
 
 Locate = Callable[[str], Path]
+FILE_KEYS = ("path", "held_out_path")
 
 
 class OwnData(Settings):
@@ -33,8 +35,11 @@ class OwnData(Settings):
     reading_keys: ClassVar[tuple[str, ...]]  # The settings that decide what is read.
 
     @abstractmethod
-    def _read(self, locate: Locate) -> Encoded:
-        """Read the files. `locate` finds one by the name that the user gave."""
+    def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+        """Read the files. `locate` finds one by the name that the user gave.
+
+        A file whose setting is in `kept` is not opened. Its content comes from that earlier data.
+        """
 
     @pydantic.field_validator(
         "path", "held_out_path", "tokenizer", mode="before", check_fields=False
@@ -45,26 +50,67 @@ class OwnData(Settings):
 
     @pydantic.model_validator(mode="after")
     def _hold_the_data(self, info: Any) -> "OwnData":
-        policy, given = info.context or CodePolicy(), self.data
-        source = {key: getattr(self, key) for key in self.reading_keys}
-        if isinstance(given, TaskData) and (given.source == source or self.path is None):
-            return self
-        if isinstance(given, str) and policy.stored_data:
-            data = TaskData(given, source, partial(policy.stored_data, given))
-        elif self.path is None:
-            raise InputError("needs a file. Give it as task.path.")
-        else:
-            if (key := json.dumps(source)) not in policy.read_data:
-                read = self._read(partial(_locate, policy.folder))
-                policy.read_data[key] = TaskData.of(read, source)
-            data = policy.read_data[key]
-            if given is not None and not isinstance(given, TaskData) and given != data.digest:
-                raise InputError(
-                    f"{self.path} is not the data that these settings were stored with. To use it "
-                    "as it is now, drop task.data."
-                )
-        self.__dict__["data"] = data  # The settings are frozen to setattr.
+        policy = info.context or CodePolicy()
+        self.__dict__["data"] = self._find_data(policy)  # The settings are frozen to setattr.
         return self
+
+    def _find_data(self, policy: CodePolicy) -> TaskData:
+        given = self.data
+        source = {key: getattr(self, key) for key in self.reading_keys}
+        if isinstance(given, str) and policy.stored_data:
+            return TaskData(given, source, partial(policy.stored_data, given))
+        if isinstance(given, TaskData) and not self._is_outdated(given, source, policy):
+            return given
+        if self.path is None:
+            raise InputError("needs a file. Give it as task.path.")
+
+        kept = self._kept_files(given, policy) if isinstance(given, TaskData) else {}
+        key = (json.dumps(source), *kept.items())
+        if key not in policy.read_data:
+            encoded = self._read(partial(_locate, policy.folder), kept)
+            policy.read_data[key] = TaskData.of(encoded, source)
+        data = policy.read_data[key]
+        if given is not None and not isinstance(given, TaskData) and given != data.digest:
+            raise InputError(
+                f"{self.path} is not the data that these settings were stored with. To use it "
+                "as it is now, drop task.data."
+            )
+        return data
+
+    def _is_outdated(self, held: TaskData, source: dict[str, Any], policy: CodePolicy) -> bool:
+        """A file that an override names may have been edited, even if its name is the same."""
+        if self.path is None:
+            return False
+        if held.source != source:
+            return True
+        if "task.data" in policy.overridden:  # The override is a task that has read its files.
+            return False
+        return any(f"task.{key}" in policy.overridden for key in (*FILE_KEYS, "tokenizer"))
+
+    def _kept_files(self, held: TaskData, policy: CodePolicy) -> dict[str, TaskData]:
+        """A file that no override names stays as it was read, unless it is to be read otherwise."""
+        kept = {}
+        for key in self.reading_keys:
+            is_named = f"task.{key}" in policy.overridden
+            is_unchanged = getattr(self, key) == held.source.get(key) and not is_named
+            if key not in FILE_KEYS and not is_unchanged:
+                return {}
+            if key in FILE_KEYS and is_unchanged and getattr(self, key) is not None:
+                kept[key] = held
+        return kept
+
+    def _tokenizer_named(
+        self, name: str, locate: Locate, kept: Mapping[str, TaskData]
+    ) -> Tokenizer:
+        """Data that is kept brings its tokenizer, whose file may be gone too."""
+        if kept:
+            earlier = next(iter(kept.values()))
+            return Tokenizer(earlier.encoded.index["tokenizer"])
+        return Tokenizer.named(name, locate(name))
+
+    def written(self) -> dict[str, Any]:
+        # As an override, a task without a file must not take over that of the task before it.
+        return super().written() | {key: getattr(self, key) for key in FILE_KEYS}
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"data": self.data.digest}

@@ -73,7 +73,13 @@ class TabularTask(FiniteTask):
         return jax.tree.map(lambda x: x if x.dtype == bool else x.astype("int32"), side[rows])
 
     def are_trained_on(self, examples: Example) -> Bool[np.ndarray, " batch"]:
-        return _rows_among(np.asarray(examples.tokens), np.asarray(self.side(False).tokens)) >= 0
+        tokens = np.asarray(examples.tokens)
+        trained = np.asarray(self.side(False).tokens)
+        if self.padding_token is not None:  # Another table may be padded to another length.
+            length = max(tokens.shape[1], trained.shape[1])
+            tokens = _padded(tokens, length, self.padding_token)
+            trained = _padded(trained, length, self.padding_token)
+        return _rows_among(tokens, trained) >= 0
 
     def overlap(self) -> int:
         return self._split().overlap
@@ -108,6 +114,12 @@ class TabularTask(FiniteTask):
         held_out = replace(held_out, heuristics=_leaving_hard_examples(held_out, shortcuts))
         strata = {name: np.unique(levels).tolist() for name, levels in whole.strata.items()}
         return _Split(training, held_out, int(np.sum(twins >= 0)), chance, strata)
+
+
+def _padded(tokens: np.ndarray, length: int, padding: int) -> np.ndarray:
+    widths = [(0, 0)] * tokens.ndim
+    widths[1] = (0, length - tokens.shape[1])
+    return np.pad(tokens, widths, constant_values=padding)
 
 
 def _rows_among(rows: np.ndarray, others: np.ndarray) -> Int[np.ndarray, " row"]:

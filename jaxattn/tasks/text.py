@@ -1,13 +1,14 @@
 """Next-token prediction on the user's own text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Integer
 from pydantic import Field
 
-from jaxattn.data import Encoded, statistics
+from jaxattn.data import Encoded, TaskData, statistics
 from jaxattn.data.corpus import read_corpus
 from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
@@ -113,7 +114,11 @@ class Text(OwnData, FiniteTask):
         definition = self.data.encoded.index["tokenizer"]
         return self.data.derived("tokenizer", lambda: Tokenizer(definition))
 
-    def _read(self, locate: Locate) -> Encoded:
-        names = {"text": self.path, "held_out": self.held_out_path}
-        paths = {side: locate(name) for side, name in names.items() if name is not None}
-        return read_corpus(paths, Tokenizer.named(self.tokenizer, locate(self.tokenizer)))
+    def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+        texts: dict[str, Path | Encoded] = {}
+        for side, key in {"text": "path", "held_out": "held_out_path"}.items():
+            if key in kept:
+                texts[side] = kept[key].encoded
+            elif getattr(self, key) is not None:
+                texts[side] = locate(getattr(self, key))
+        return read_corpus(texts, self._tokenizer_named(self.tokenizer, locate, kept))

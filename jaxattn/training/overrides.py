@@ -20,6 +20,7 @@ from jaxattn.model.kernels import Kernels
 from jaxattn.probes import Accuracy, Probe
 from jaxattn.settings import CodePolicy, Overlay, differences, expand, flatten, host_only_keys
 from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.own_data import FILE_KEYS
 from jaxattn.training import step
 from jaxattn.training.batches import evaluation_batch, signature_of
 from jaxattn.training.compiling import Memo, pinned_numerics
@@ -43,8 +44,7 @@ class Use(NamedTuple):
 
 def keys_in(overrides: Mapping[str, Any]) -> set[str]:
     """The dotted keys that are set or swept."""
-    overlay = Overlay.read(Config, overrides)
-    keys = {*overlay.values, *overlay.swept_keys, *overlay.inner_swept_keys}
+    keys = set(Overlay.read(Config, overrides).keys)
     return keys | {"train.schedule"} if "train.schedule.name" in keys else keys
 
 
@@ -54,6 +54,8 @@ def for_replay(trained: Config, overrides: Mapping[str, Any], families: Families
     config = config.model_copy(update=inherited_lengths(trained, config, keys_in(overrides)))
     families.of(config).require_weights_of(families.of(trained))
     require_steerable(families.of(config), [config])
+    check = partial(require_untrained_examples, trained, config)
+    families.outcomes(("untrained", trained.task, config.evaluation_key()), check)
     return config
 
 
@@ -74,17 +76,28 @@ def inherited_lengths(trained: Config, changed: Config, given: set[str]) -> dict
     return {} if old == new else {"trained_lengths": old}
 
 
+def require_untrained_examples(trained: Config, changed: Config) -> None:
+    """Under another split or file, examples that were trained on would pass for held-out ones."""
+    old = trained.task
+    new = changed.task
+    if old == new or not isinstance(old, FiniteTask) or not isinstance(new, FiniteTask):
+        return
+    examples = evaluation_batch(changed)
+    is_leaked = old.are_trained_on(examples)
+    is_same_data = getattr(old, "data", None) == getattr(new, "data", None)
+    if is_same_data or old.overlap():
+        # The data repeats itself, and the changed task sets its repeats apart as training did.
+        is_leaked &= ~new.are_trained_on(examples)
+    if is_leaked.any():
+        raise InputError(
+            f"{is_leaked.sum():,} of the {len(examples):,} examples that these settings hold out "
+            "were trained on, so results on them would flatter the model. Keep the run's split, "
+            "or give a task.held_out_path without them. For a new split, train a new run."
+        )
+
+
 def warn_of_trained_examples(trained: Config, changed: Config) -> None:
-    """Under another split or file, examples that were trained on may pass for held-out ones."""
-    old, new = trained.task, changed.task
-    if old != new and isinstance(old, FiniteTask) and isinstance(new, FiniteTask):
-        examples = evaluation_batch(changed)
-        if count := int(np.sum(old.are_trained_on(examples) & ~new.are_trained_on(examples))):
-            warnings.warn(
-                f"{count:,} of the {len(examples):,} examples that are now held out were trained "
-                "on before, so results on them flatter the model.",
-                stacklevel=2,
-            )
+    require_untrained_examples(trained, changed)
 
 
 def replay_uses(probes: Sequence[Probe]) -> list[Use]:
@@ -126,8 +139,8 @@ def warn_of_no_effect(
 
     old, new = flatten(trained.filled().to_dict()), flatten(changed.to_dict())
     for key in sorted(set(keys) & differences(old, new).keys() & old.keys() & new.keys()):
-        if key.endswith(".name"):
-            continue
+        if key.endswith(".name") or key.removeprefix("task.") in FILE_KEYS:
+            continue  # A file that is named is read, and the one before it may be gone or edited.
         reading = [use for use in uses if key.startswith(use.keys)]
         try:
             (without,) = expand(Config, changed.written(), {key: old[key]}, CodePolicy()).members

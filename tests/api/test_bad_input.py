@@ -92,8 +92,8 @@ def test_a_comma_inside_a_number_is_refused(text):
         read_assignments([f"train={text}"])
 
 
-def test_commas_that_may_be_inside_numbers_are_warned_of():
-    with pytest.warns(UserWarning, match="the comma in 1,500"):
+def test_commas_that_are_spaced_in_two_ways_are_refused():
+    with pytest.raises(InputError, match="the comma in 1,500"):
         read_assignments(["steps=[1,500, 2,500]"])
     assert read_assignments(["width=[64,128,256]"]) == {"width": ["64", "128", "256"]}
 

@@ -10,7 +10,9 @@ from support import ROOT, assert_same_bits, assert_same_run
 
 import jaxattn
 from jaxattn import InputError
+from jaxattn.api.forking import plan_fork
 from jaxattn.settings import flatten
+from jaxattn.store import RunFolder
 
 DIGITS = np.random.default_rng(0).permutation(10_000)[:200, None] // 10 ** np.arange(4) % 10
 TABLE = "input,answer\n" + "".join(f"{' '.join(map(str, row))},{row[0] % 3}\n" for row in DIGITS)
@@ -63,6 +65,60 @@ def test_a_moved_or_resaved_file_resumes_and_a_changed_one_is_refused(table, tmp
         train(table, tmp_path / "run")
     (tmp_path / "other.csv").write_text(TABLE.replace(",", ";"))
     assert_same_run(train(tmp_path / "other.csv", tmp_path / "run"), whole, [20, 30])
+
+
+def write_rows(path, rows, shift=0):
+    lines = [f"{' '.join(map(str, row))},{(row[0] + shift) % 3}\n" for row in rows]
+    path.write_text("input,answer\n" + "".join(lines))
+
+
+@pytest.fixture
+def two_files(tmp_path):
+    write_rows(tmp_path / "train.csv", DIGITS[:160])
+    write_rows(tmp_path / "test.csv", DIGITS[160:])
+    changes = {"task.held_out_path": tmp_path / "test.csv"}
+    return train(tmp_path / "train.csv", tmp_path / "run", changes)
+
+
+def test_a_replay_and_a_fork_use_the_edited_file_that_they_name(two_files, tmp_path):
+    run = two_files
+    write_rows(tmp_path / "train.csv", DIGITS[:160], shift=1)
+    write_rows(tmp_path / "test.csv", DIGITS[160:], shift=1)
+    said = np.argmax(run.model(30)(DIGITS[160:]).logits[:, -1], axis=-1)
+    on_old = np.mean(said == DIGITS[160:, 0] % 3)
+    on_new = np.mean(said == (DIGITS[160:, 0] + 1) % 3)
+    assert on_old != on_new
+
+    named = run.replay("accuracy", [30], overrides={"task.held_out_path": tmp_path / "test.csv"})
+    assert named.accuracy.item() == pytest.approx(on_new)
+    assert named.train_accuracy.item() == run.metrics.train_accuracy.sel(step=30).item()
+    assert run.replay("accuracy", [30]).accuracy.item() == pytest.approx(on_old)
+
+    fork = plan_fork(
+        run._replayer(),
+        10,
+        {"task.path": tmp_path / "train.csv"},
+        [0],
+        True,
+        RunFolder(tmp_path / "fork"),
+    )
+    task = fork.configs[0].task
+    np.testing.assert_array_equal(task.side(False).answer[:, 0], (DIGITS[:160, 0] + 1) % 3)
+    np.testing.assert_array_equal(task.side(True).answer[:, 0], DIGITS[160:, 0] % 3)
+
+
+def test_examples_that_were_trained_on_cannot_become_held_out(two_files, table, tmp_path):
+    write_rows(tmp_path / "test.csv", DIGITS[150:])
+    with pytest.raises(InputError, match=r"10 of the 50 examples .* were trained on"):
+        two_files.replay("accuracy", [30], overrides={"task.held_out_path": tmp_path / "test.csv"})
+
+    run = train(table, tmp_path / "split")
+    with pytest.raises(InputError, match=r"60 of the 100 examples .* were trained on"):
+        run.fork(10, {"task.train_share": 0.5}, out=tmp_path / "fork", progress=False)
+    assert not (tmp_path / "fork").exists()
+    with pytest.raises(InputError, match="were trained on"):
+        run.model(10, overrides={"task.split_seed": 1})
+    run.model(10, overrides={"task.train_share": 0.9})  # It holds out some of the same examples.
 
 
 def test_a_damaged_copy_of_the_data_is_noticed(table, tmp_path):

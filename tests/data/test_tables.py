@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxattn import InputError
+from jaxattn import Config, InputError
+from jaxattn.settings import CodePolicy, expand
 from jaxattn.tasks import Dataset
 
 ROWS = [(f"é {n} b" + " c" * (n % 3), "odd" if n % 2 else "even") for n in range(20)]
@@ -125,3 +126,47 @@ def test_rows_on_both_sides_are_counted_and_are_not_hard(tmp_path):
     task = read(tmp_path, "\n".join(["input,answer,split", *rows]))
     assert task.overlap() == 3
     assert task.side(True).are_hard().tolist() == [False] * 3 + [True] * 5
+
+
+def overridden(task, changes):
+    return expand(Config, {"task": task}, changes, CodePolicy()).members[0].task
+
+
+@pytest.mark.parametrize("answers", ["labels", "sequences"])
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+@pytest.mark.parametrize("named", ["path", "held_out_path"])
+def test_a_named_file_is_read_again_and_the_other_is_kept(named, gap, answers, tmp_path):
+    def write(key, numbers):
+        words = [gap.join(f"{number:b}") for number in numbers]
+        cells = [
+            {"x": word, "y": word[::-1], "strata.n": len(word), "heuristics.same": word}
+            for word in words
+        ]
+        (tmp_path / f"{key}.jsonl").write_text("\n".join(map(json.dumps, cells)))
+
+    settings = {key: tmp_path / f"{key}.jsonl" for key in ("path", "held_out_path")}
+    write("path", range(1, 20))
+    write("held_out_path", range(20, 30))
+    before = Dataset(**settings, answers=answers)
+    write(named, range(30, 70))
+    expected = Dataset(**settings, answers=answers)
+    (other,) = settings.keys() - {named}
+    settings[other].unlink()
+
+    found = overridden(before, {f"task.{named}": settings[named]})
+    assert found.data == expected.data != before.data
+    assert overridden(before, {"task.split_seed": 1}).data == before.data
+
+
+def test_a_task_given_as_an_override_brings_its_own_data(tmp_path):
+    arrays = Dataset(tokens=np.arange(30).reshape(10, 3), answer=np.arange(10) % 2)
+    assert overridden(read(tmp_path, CLEAN), {"task": arrays}).data == arrays.data
+
+
+def test_a_trained_row_is_known_in_a_table_that_is_padded_further(tmp_path):
+    task = read(tmp_path, CLEAN)
+    longer = read(tmp_path, CLEAN + "é 0 b c c c c,odd\n")
+    trained = set(described(task, [False]))
+    batch = longer.subset(21, held_out=False)
+    expected = [longer.describe(batch[row]) in trained for row in range(len(batch))]
+    assert task.are_trained_on(batch).tolist() == expected and 0 < sum(expected) < len(expected)

@@ -10,8 +10,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxattn import InputError
+from jaxattn import Config, InputError
 from jaxattn.data import corpus, statistics
+from jaxattn.settings import CodePolicy, expand
 from jaxattn.tasks import Text
 
 WORDS = np.random.default_rng(0).choice(["the ", "café ", "cat ", "sat.\n", "on "], 600)
@@ -93,3 +94,16 @@ def test_repeated_windows_are_found_across_chunks(monkeypatch):
     expected = [window.tobytes() in tokens.tobytes() for window in windows]
     assert statistics.occur_in(windows, tokens).tolist() == expected and 0 < sum(expected) < 300
     assert statistics.count_pairs(tokens, 3)[1, 2] == Counter(pairwise(tokens))[1, 2]
+
+
+def test_a_named_text_is_read_again_and_the_other_is_kept(tmp_path):
+    held_out = tmp_path / "held_out.txt"
+    held_out.write_text("the cat sat. " * 9)
+    before = read(tmp_path, held_out_path=held_out)
+    held_out.write_text("a dog sat. " * 9)
+    expected = read(tmp_path, held_out_path=held_out)
+    (tmp_path / "a.txt").write_text("edited, and not named")
+    (found,) = expand(
+        Config, {"task": before}, {"task.held_out_path": held_out}, CodePolicy()
+    ).members
+    assert found.task.data == expected.data != before.data
