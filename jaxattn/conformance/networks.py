@@ -1,6 +1,5 @@
 """The suites for `Architecture`, `Encoding` and `Probe`."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,11 +19,13 @@ from jaxattn.conformance.trials import (
 )
 from jaxattn.examples import Example
 from jaxattn.model import Architecture, Model, Transformer
-from jaxattn.positions import Encoding
+from jaxattn.model.heads import entries_of_heads
+from jaxattn.positions import Encoding, Geometry
 from jaxattn.probes import Probe
 from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import holds_answers
+from jaxattn.training.compiling import shapes_of
 from jaxattn.training.config import Config
 from jaxattn.training.family import Family
 
@@ -34,7 +35,8 @@ def check_architecture(architecture: Architecture, task: Task | None = None) -> 
 
     Its parameters must be storable and its logits finite. An example's logits must not depend on
     the rest of the batch, or on `last`. Where a task's inputs hold the earlier answers, no position
-    may see a later one. Training applies this check to your own architectures.
+    may see a later one. A position embedding must be declared. Training applies this check to your
+    own architectures.
 
     Args:
         architecture: The architecture, with the settings to test.
@@ -62,12 +64,11 @@ def architecture_problems(family: Family) -> Iterator[str]:
     if found["drops_embedding"]:
         yield "its encoding's position embedding is never added. Call jaxattn.add_positions"
     if "keys" in found and not is_close(found["keys"][-2], found["keys"][-1]):
-        warnings.warn(
-            f"{family.config.model.name} gives one token different keys at different positions, "
-            "and declares no position embedding. If it has one, head scores would move it with the "
-            "token, and call a positional head symbolic. Declare it as the site "
-            "'position_embedding'.",
-            stacklevel=1,
+        yield (
+            "it gives one token different keys at different positions, and declares no position "
+            "embedding, so head scores would call a positional head symbolic. Add the embedding "
+            "as jaxattn.site('position_embedding', added), in the shape of the hidden vectors. If "
+            "there is none, as in a recurrent layer, declare zeros"
         )
 
 
@@ -92,7 +93,8 @@ def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
     if "position_embedding" not in activations and (layers := model.attention_layers()):
         found["drops_embedding"] = all(_has_embedding(one.encoding, one.geometry) for one in layers)
         repeated = replace(batch, tokens=jnp.broadcast_to(tokens[:, :1], tokens.shape))
-        if (keys := model(repeated).activations["layer_0.key"][0]).shape[0] > 1:
+        keys = model(repeated).activations["layer_0.key"][0]
+        if len(keys) == length > 1:  # Scores refuse a layer whose keys are not those of tokens.
             found["keys"] = keys
     return found
 
@@ -134,6 +136,40 @@ def encoding_problems(family: Family) -> Iterator[str]:
 
     if not all(is_close(*sides) for sides in on_a_model(family, both_sides)):
         yield "`rotate` is not linear in the vectors, so head scores would be wrong under it"
+
+
+def freezing_problems(family: Family) -> Iterator[str]:
+    """Freezing a head must reach its share of the parameters that its encoding makes."""
+    config = family.config
+    freezes = any(one.update_factor() is not None for one in config.train.steering)
+    if not freezes and getattr(config.model, "frozen_heads", None) is None:
+        return
+    missed: list[str] = []
+
+    def look() -> None:
+        model = Model.init(config.model, family.signature, seeded_key(0))
+        for layer in model.attention_layers():
+            missed.extend(_out_of_reach(layer.encoding, layer.geometry))
+
+    shapes_of(look)
+    for name in missed:
+        yield (
+            f"its parameter '{name}' has values for each head, and would go on training in a "
+            "frozen one. Keep those values in a parameter `table`, with the heads as its second "
+            "axis"
+        )
+
+
+def _out_of_reach(encoding: Encoding, geometry: Geometry) -> Iterator[str]:
+    """A parameter has values for each head if its shape follows the number of heads."""
+    params = encoding.init_bias(seeded_key(0), geometry)
+    doubled = encoding.init_bias(seeded_key(0), replace(geometry, heads=2 * geometry.heads))
+    every_head = jnp.ones(geometry.heads, bool)
+    for name, array in params.items():
+        is_shared = np.shape(array) == np.shape(doubled.get(name))
+        entries = entries_of_heads(["position", name], np.shape(array), every_head, None)
+        if not is_shared and entries is None:
+            yield name
 
 
 def check_probe(

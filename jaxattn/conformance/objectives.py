@@ -88,16 +88,10 @@ def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]
     layout = shapes_of(initial, params)
     if holds(layout, optax.LookaheadState):
         yield "optax.lookahead needs two sets of weights, and a member has one. Leave it out"
-    if holds(layout, optax.contrib.ScheduleFreeState):
-        warnings.warn(
-            f"{name} is schedule-free. Metrics and replays measure the weights that it trains, and "
-            "not the averaged ones that it is meant to be evaluated at.",
-            stacklevel=1,
-        )
     with pinned_numerics():
         update = partial(step.update, config, family.signature, Kernels(), 1)
         after = jax.eval_shape(update, family.state, np.int32(1))[0].opt_state
-        reads_rate, reads_decay, reads_value = arguments_read(train.optimizer, params)
+        reads_rate, reads_decay, _ = arguments_read(train.optimizer, params)
         is_logged = jax.eval_shape(logged_rate, params) is not None
     for key in family.state.opt_state.keys() | after.keys():
         old, new = (_described(one.get(key)) for one in (family.state.opt_state, after))
@@ -114,17 +108,26 @@ def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]
         warnings.warn(
             f"train.learning_rate and train.schedule have no effect with {name}.", stacklevel=1
         )
-    if reads_value and train.clip_norm is not None:
-        warnings.warn(
-            f"{name} compares the objective with its gradient, which is clipped. Set "
-            "train.clip_norm=null.",
-            stacklevel=1,
-        )
     if weight_decay and not reads_decay:
         warnings.warn(
             f"train.weight_decay={weight_decay} has no effect with {name}, which ignores it. "
             "Use it in `build`, or set it to 0.",
             stacklevel=1,
+        )
+
+
+def clipping_problems(family: Family) -> Iterator[str]:
+    """A line search, or Polyak's step, needs the gradient of the very value that it is given."""
+    train = family.config.train
+    params = nest(family.state.params)
+    with pinned_numerics():
+        _, _, reads_value = arguments_read(train.optimizer, params)
+    layout = shapes_of(lambda at: train.optimizer.build(1.0, 1.0).init(at), params)
+    only_watches_value = holds(layout, optax.contrib.ReduceLROnPlateauState)
+    if reads_value and not only_watches_value and train.clip_norm is not None:
+        yield (
+            "it compares the objective with its gradient, which is clipped, so its steps would be "
+            "wrong. Set train.clip_norm=null"
         )
 
 

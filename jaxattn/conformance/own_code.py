@@ -6,12 +6,17 @@ from collections import defaultdict
 
 import numpy as np
 
-from jaxattn.conformance.networks import architecture_problems, encoding_problems
-from jaxattn.conformance.objectives import optimizer_problems, penalty_problems, schedule_problems
+from jaxattn.conformance.networks import architecture_problems, encoding_problems, freezing_problems
+from jaxattn.conformance.objectives import (
+    clipping_problems,
+    optimizer_problems,
+    penalty_problems,
+    schedule_problems,
+)
 from jaxattn.conformance.trials import refuse
 from jaxattn.errors import InputError
 from jaxattn.positions import Encoding
-from jaxattn.settings import is_users, users_classes
+from jaxattn.settings import is_users, sections, users_classes
 from jaxattn.store import Table
 from jaxattn.training.config import Config
 from jaxattn.training.family import Family
@@ -23,8 +28,11 @@ def check_own_code(plan: Plan) -> None:
     trainings: dict[Family, list[Config]] = defaultdict(list)
     for group in plan.unfinished:
         trainings[group.family] += group.configs
+    has_begun = any(group.folder.blocks() for group in plan.groups)
     for family, configs in trainings.items():
         _check_family(family, configs)
+        if not has_begun:  # Their mends change the training, which a stored run cannot do.
+            _check_recipe(family)
     if any(users_classes(group.config) for group in plan.groups):
         _rehearse_results(plan)
 
@@ -45,13 +53,18 @@ def _check_family(family: Family, members: list[Config]) -> None:
     encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
     if rotating := [kind for kind in encodings if kind.rotate is not Encoding.rotate]:
         doubts.append((rotating[0].name, encoding_problems(family)))
-    has_params = [kind for kind in encodings if kind.init_bias is not Encoding.init_bias]
-    if has_params and getattr(model, "frozen_heads", None):
-        problem = "frozen_heads reaches only its parameter `table`, if heads are its second axis"
-        doubts.append((has_params[0].name, iter([problem])))
     for name, problems in doubts:
         for problem in problems:
             warnings.warn(f"{name}: {problem}.", stacklevel=1)
+
+
+def _check_recipe(family: Family) -> None:
+    optimizer = family.config.train.optimizer
+    if is_users(type(optimizer)):
+        refuse(optimizer, clipping_problems(family))
+    for _, section in sections(family.config.model):
+        if isinstance(section, Encoding) and is_users(type(section)):
+            refuse(section, freezing_problems(family))
 
 
 def _rehearse_results(plan: Plan) -> None:

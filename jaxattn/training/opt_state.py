@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxattn.model import Params
 from jaxattn.training.optimizers import Optimizer
+from jaxattn.training.schedule_free import with_b1_of
 
 
 def to_arrays(opt_state: optax.OptState) -> dict[str, Any]:
@@ -37,7 +38,8 @@ def from_arrays(arrays: dict[str, Any], fresh: optax.OptState) -> optax.OptState
             return jax.random.wrap_key_data(arrays[_name(path)], impl=jax.random.key_impl(leaf))
         return arrays[_name(path)].astype(leaf.dtype)
 
-    return jax.tree.map_with_path(restore, jax.tree.map(jnp.asarray, fresh))
+    fresh = jax.tree.map(jnp.asarray, fresh)
+    return with_b1_of(fresh, jax.tree.map_with_path(restore, fresh))
 
 
 def _name(path: tuple) -> str:

@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 from pydantic import Field, PositiveFloat
 
 from jaxattn.errors import InputError
+from jaxattn.model import Params
 from jaxattn.settings import Component, Traced
+from jaxattn.training.schedule_free import schedule_free_average
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -40,6 +42,18 @@ class Optimizer(Component):
             learning_rate: This step's rate under `train.schedule`, as a traced number.
             weight_decay: `train.weight_decay`, as a traced number.
         """
+
+    def evaluation_params(self, opt_state: optax.OptState, params: Params) -> Params:
+        """Return the weights that are measured, stored and replayed.
+
+        By default they are the `params` that are trained, or their average if the state is that of
+        `optax.contrib.schedule_free`. Override it for another average that the state keeps.
+
+        Args:
+            opt_state: The state of the transformation from `build`, after an update.
+            params: The weights after that update, at which the next gradient is taken.
+        """
+        return schedule_free_average(opt_state, params)
 
 
 class AdamW(Optimizer):

@@ -34,7 +34,8 @@ def _check_batches(config: Config) -> None:
     if isinstance(task, FiniteTask) and config.train.fixed_batch and size < task.count(False):
         warnings.warn(
             f"train.fixed_batch trains on only {size} of the {task.count(False):,} training "
-            "examples. For all of them, set train.batch=all.",
+            "examples, and train_accuracy counts the others too. For all of them, set "
+            "train.batch=all.",
             stacklevel=2,
         )
 

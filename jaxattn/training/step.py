@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Int
 
 from jaxattn.errors import InputError
-from jaxattn.model import Model, Signature
+from jaxattn.model import Model, Params, Signature
 from jaxattn.model.kernels import Kernels
 from jaxattn.settings import is_users
 from jaxattn.store import State
@@ -22,8 +22,10 @@ from jaxattn.training.batches import CURRICULUM, DROPOUT, INIT, stream_key, trai
 from jaxattn.training.config import Config
 from jaxattn.training.curriculum import stage_at
 from jaxattn.training.objective import objective, objective_and_gradients
-from jaxattn.training.opt_state import holds, optimise, rate_used, to_arrays
+from jaxattn.training.opt_state import from_arrays, holds, optimise, rate_used
+from jaxattn.training.schedule_free import with_steps_scaled
 from jaxattn.training.steering import restrained, steered
+from jaxattn.training.training_params import state_of, training_params
 
 
 def update(
@@ -71,7 +73,7 @@ def _update(
 ) -> tuple[State, dict[str, Array]]:
     """Clipping happens here, inside the vmap, so one member's NaN cannot reach another."""
     train, batch = config.train, training_batch(config, step, data)
-    params = unflatten_dict(state.params, sep=".")
+    params = training_params(state)
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
     model = Model(config.model, signature, params, (), dropout_key, kernels)
     model = steered(model, train.steering, config.task, step - 1)
@@ -96,18 +98,26 @@ def _update(
         value=value,
         value_fn=lambda at: objective(at, twice_differentiable, config, batch, step)[0],
     )
-    updates = config.model.zero_frozen(updates)  # Momentum and weight decay would move them.
-    updates = restrained(updates, model, train.steering, step)
-    stepped = flatten_dict(optax.apply_updates(params, updates), sep=".")
+
+    def restrain(changes: Params) -> Params:
+        changes = config.model.zero_frozen(changes)  # Momentum and weight decay would move them.
+        return restrained(changes, model, train.steering, step)
+
+    stepped = optax.apply_updates(params, restrain(updates))
+    if holds(opt_state, optax.contrib.ScheduleFreeState):
+        factors = restrain(optax.tree.ones_like(params))
+        opt_state = with_steps_scaled(from_arrays(state.opt_state, opt_state), opt_state, factors)
+    after = state_of(train.optimizer, stepped, opt_state, before=state)
     if is_users(type(train.optimizer)):
         rate = rate_used(train.optimizer, params, opt_state, rate)
 
     # A diverged member becomes all NaN, so that it can never pass for a working one.
     skips_bad_steps = holds(opt_state, optax.ApplyIfFiniteState, optax.ZeroNansState)
-    finite = (skips_bad_steps or jnp.isfinite(value) & jnp.isfinite(norm)) & is_finite(stepped)
-    stepped = {name: jnp.where(finite, array, jnp.nan) for name, array in stepped.items()}
+    has_sound_gradient = skips_bad_steps or jnp.isfinite(value) & jnp.isfinite(norm)
+    finite = has_sound_gradient & is_finite(after.params)
+    measured = {name: jnp.where(finite, array, jnp.nan) for name, array in after.params.items()}
     log = {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
-    return State(stepped, to_arrays(opt_state)), terms | log
+    return State(measured, after.opt_state), terms | log
 
 
 def advance(
@@ -180,7 +190,8 @@ def fresh_opt_state(config: Config, params: dict[str, Array]) -> dict[str, Any]:
     optimizer = config.train.optimizer.build(config.train.learning_rate, config.train.weight_decay)
     if not hasattr(optimizer, "init"):
         raise InputError(f"{config.train.optimizer.name}: build must return an optax optimiser.")
-    return to_arrays(optimizer.init(unflatten_dict(params, sep=".")))
+    nested = unflatten_dict(params, sep=".")
+    return state_of(config.train.optimizer, nested, optimizer.init(nested)).opt_state
 
 
 def _require_storable(params: dict[str, Any]) -> None:

@@ -8,10 +8,12 @@ import optax
 import pytest
 from my_lab import AttentionOnAnswer, Largest, Recency
 from my_recipe import AttentionEntropy, GuardedLion, Halving, PostNorm
-from support import train_index
+from support import INDEX, train_index
 
 import jaxattn
 from jaxattn import InputError
+from jaxattn.api.training import plan
+from jaxattn.conformance.own_code import check_own_code
 from jaxattn.positions import APE, RoPE
 from jaxattn.tasks import CategoryPairs, Copy
 from jaxattn.training.optimizers import LBFGS, SGD, AdamW, Muon
@@ -77,13 +79,50 @@ def test_a_faulty_architecture_is_caught(body, message):
         jaxattn.check_architecture(architecture(body), COPY)
 
 
-def test_an_undeclared_position_embedding_is_warned_of():
+def with_positions(declare):
     def body(hidden, geometry, last):
-        hidden += nn.Embed(99, 4)(jnp.arange(hidden.shape[1]))[None]
-        return jaxattn.Attention(RoPE(), geometry)(hidden)
+        added = nn.Embed(99, 4)(jnp.arange(hidden.shape[1]))
+        hidden += declare("position_embedding", jnp.broadcast_to(added, hidden.shape))
+        return jaxattn.Attention(RoPE(), geometry)(jaxattn.site("layer_0.input", hidden))
 
-    with pytest.warns(UserWarning, match="declares no position embedding"):
-        jaxattn.check_architecture(architecture(body))
+    return architecture(body)
+
+
+def test_an_undeclared_position_embedding_is_refused(tmp_path):
+    jaxattn.check_architecture(with_positions(jaxattn.site))
+    settings = {"task": COPY, "model": with_positions(lambda name, added: added)}
+    with pytest.raises(InputError, match="declares no position embedding"):
+        jaxattn.train(settings, out=tmp_path / "run", progress=False)
+    assert not (tmp_path / "run").exists()
+
+
+class Learnt(jaxattn.Encoding):
+    kept_as: str
+
+    def init_bias(self, key, geometry):
+        return {self.kept_as: jnp.ones((1, geometry.heads)), "shared": jnp.ones(2)}
+
+    def bias(self, params, queries, pairs, geometry):
+        slopes = params[self.kept_as] * params["shared"].sum()
+        return slopes[:, :, None, None] * pairs.key[:, None]
+
+
+@pytest.mark.parametrize(
+    "freezing",
+    [{"model.frozen_heads": [[0, 0]]}, {"train.steering": [{"name": "freeze", "heads": [[0, 0]]}]}],
+)
+def test_a_head_that_cannot_be_frozen_whole_is_refused(freezing, tmp_path):
+    check_own_code(plan(INDEX, freezing | {"model.position": Learnt(kept_as="table")}, tmp_path))
+    check_own_code(plan(INDEX, {"model.position": Learnt(kept_as="slopes")}, tmp_path))
+    with pytest.raises(InputError, match="'slopes' has values for each head"):
+        train_index(tmp_path, freezing | {"model.position": Learnt(kept_as="slopes")})
+
+
+def test_a_step_that_goes_by_the_objective_is_refused_a_clipped_gradient(tmp_path):
+    changes = {"train.optimizer": optimizer(optax.polyak_sgd), "train.weight_decay": 0}
+    with pytest.raises(InputError, match=r"train\.clip_norm=null"):
+        train_index(tmp_path, changes)
+    check_own_code(plan(INDEX, changes | {"train.clip_norm": None}, tmp_path))
 
 
 def component(contract, method, function, **fields):
@@ -145,8 +184,6 @@ def test_a_slip_is_caught(message):
     [
         (lambda: {"train.optimizer": optimizer(optax.sgd)}, "weight_decay=0.01 has no effect"),
         (lambda: {"train.optimizer": optimizer(lambda _: optax.sgd(0.1))}, "learning_rate is NaN"),
-        (lambda: {"train.optimizer": optimizer(optax.contrib.schedule_free_sgd)}, "schedule-free"),
-        (lambda: {"train.optimizer": optimizer(optax.polyak_sgd)}, "which is clipped"),
         (
             lambda: {
                 "train.schedule": schedule(optax.constant_schedule(3e-4)),

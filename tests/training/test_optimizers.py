@@ -13,6 +13,7 @@ from support import assert_same_run, train_index
 import jaxattn
 from jaxattn.conformance.trials import as_in_training
 from jaxattn.model.kernels import CpuKernels
+from jaxattn.store import RunFolder
 from jaxattn.training import step
 from jaxattn.training.batches import training_batch
 from jaxattn.training.family import Family
@@ -170,14 +171,105 @@ def test_muon_spares_a_readout_at_any_depth():
     assert chosen["readout"]["kernel"] is None and chosen["hidden"]["kernel"] is not None
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_fork_starts_another_optimiser_from_the_parents_weights(tmp_path):
-    class CopiesWeights(jaxattn.Optimizer):
-        def build(self, learning_rate, weight_decay):
-            return optax.contrib.schedule_free_sgd(learning_rate)
+class ScheduleFree(jaxattn.Optimizer):
+    b1: jaxattn.Traced[float] = 0.9
+    wrapped: bool = False
 
+    def build(self, learning_rate, weight_decay):
+        plain = optax.contrib.schedule_free_sgd(learning_rate, None, self.b1, weight_decay)
+        if not self.wrapped:
+            return plain
+        return optax.apply_if_finite(optax.chain(optax.masked(plain, {"embedding": True})), 2)
+
+
+def bigram_gradient(family, weights, at):
+    batch = training_batch(family.config, jnp.int32(at))
+
+    def loss(embedding):
+        logits = embedding[batch.tokens[:, -1]]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.answer[:, 0]).mean()
+
+    return np.asarray(jax.grad(loss)(weights))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_schedule_free_run_holds_the_average_of_its_plain_steps(wrapped):
+    family = family_of(ScheduleFree(wrapped=wrapped), learning_rate=2, warmup_steps=0)
+    start, end, _ = trained(family)
+    x = start["embedding"]
+    z = x
+    for at in range(1, 5):
+        z = z - 2 * bigram_gradient(family, 0.1 * z + 0.9 * x, at)
+        x = (1 - 1 / at) * x + z / at
+    assert np.abs(0.1 * (z - x)).max() > 1e-3  # The trained weights are that far from it.
+    np.testing.assert_allclose(end.params["embedding"], x, atol=1e-5)
+
+
+def test_an_optimiser_can_name_its_own_evaluation_weights():
+    class Averaged(jaxattn.Optimizer):
+        def build(self, learning_rate, weight_decay):
+            def update(updates, average, params):
+                stepped = optax.apply_updates(params, updates)
+                return updates, optax.incremental_update(stepped, average, 0.5)
+
+            averaging = optax.GradientTransformation(lambda params: params, update)
+            return optax.chain(optax.sgd(learning_rate), averaging)
+
+        def evaluation_params(self, opt_state, params):
+            return opt_state[1]
+
+    family = family_of(Averaged(), learning_rate=2, warmup_steps=0)
+    start, end, _ = trained(family)
+    weights = start["embedding"]
+    average = weights
+    for at in range(1, 5):
+        weights = weights - 2 * bigram_gradient(family, weights, at)
+        average = (average + weights) / 2
+    np.testing.assert_allclose(end.params["embedding"], average, atol=1e-5)
+
+
+def test_a_schedule_free_member_that_diverges_stays_so():
+    class SpoilsValue(jaxattn.Penalty):
+        def value(self, model, activations, batch, step):
+            return jnp.where(step == 2, jnp.nan, 0.0)
+
+    _, _, log = trained(family_of(ScheduleFree(), penalties=[SpoilsValue()]))
+    assert log["finite"].tolist() == [True, False, False, False]
+
+
+def test_a_frozen_head_of_a_schedule_free_model_stays_still():
+    freeze = {"name": "freeze", "heads": [[0, 0]]}
+    model = jaxattn.Transformer(layers=1, width=8)
+    family = family_of(ScheduleFree(), {"name": "index", "length": 4}, model, steering=[freeze])
+    start, end, _ = trained(family)
+    name = "layer_0.attention.value.kernel"
+    frozen, free = np.split(np.abs(end.params[name] - start[name]), 2, axis=-1)
+    assert frozen.max() < 1e-6 and free.max() > 1e-4
+
+
+@pytest.mark.bits
+@pytest.mark.slow
+def test_a_schedule_free_run_is_measured_resumed_and_forked_at_its_average(tmp_path):
+    changes = {"train.optimizer": ScheduleFree(), "checkpoint.every": 7}
+    whole = train_index(tmp_path / "whole", changes)
+    train_index(tmp_path / "cut", changes | {"train.steps": 10})
+    assert_same_run(whole, train_index(tmp_path / "cut", changes), [3, 20])
+    control = whole.fork(9, {}, out=tmp_path / "control", progress=False)
+    np.testing.assert_equal(control.params(20), whole.params(20))
+
+    other = whole.fork(9, {"train.optimizer.b1": 0.5}, out=tmp_path / "other", progress=False)
+    for run, b1 in ((whole, 0.9), (other, 0.5)):
+        state = RunFolder(run.path).group(0).blocks()[-1].state()
+        for name, x in state.params.items():
+            y = state.opt_state[f"training_params.{name}"]
+            np.testing.assert_allclose(
+                b1 * x + (1 - b1) * state.opt_state[f"z.{name}"], y, atol=1e-6
+            )
+
+
+@pytest.mark.slow
+def test_a_fork_starts_another_optimiser_from_the_parents_weights(tmp_path):
     parent = train_index(tmp_path / "parent")
-    changes = {"train.optimizer": CopiesWeights(), "train.learning_rate": 1e-6}
+    changes = {"train.optimizer": ScheduleFree(), "train.learning_rate": 1e-6}
     fork = parent.fork(15, changes, out=tmp_path / "fork", progress=False)
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), fork.params(18), parent.params(15))
