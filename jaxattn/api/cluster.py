@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +13,22 @@ from typing import Any
 from pydantic import Field
 
 from jaxattn.api.execution import execute
+from jaxattn.api.requeueing import NOTICE_SECONDS, saving_before_requeue
 from jaxattn.api.sources import SettingsSource, Source, read_source
 from jaxattn.api.training import plan
-from jaxattn.errors import InputError, Interrupted
+from jaxattn.errors import InputError
 from jaxattn.machine import cache_folder
 from jaxattn.settings.base import Settings, validate
 from jaxattn.store.shards import MAX_SHARDS, Shard
 from jaxattn.training.budget import require_disk
 from jaxattn.training.devices import require_allotted_gpu
+from jaxattn.training.family import Family
+from jaxattn.training.plan import Plan
+from jaxattn.training.sizing import MOST_LANES
 
 _USUAL_MOST_JOBS = 64
 _MOST_TIMEOUTS = 100
-_GRACE_SECONDS = 600
+_GPU_WORKING_BYTES = 8 * 2**30  # Half of a small GPU, since the login node cannot see the real one.
 # submitit needs these as it sets them, and two tasks of one job would claim the same shard.
 _RESERVED = (
     "array",
@@ -62,11 +66,16 @@ class SlurmOptions:
     flags: Mapping[str, str | bool]
 
     @property
-    def wants_gpu(self) -> bool:
-        """Whether the options ask for a GPU, as `gpus=1` and `gres=gpu:a100:2` do."""
+    def gpus(self) -> int:
+        """How many GPUs each job asks for, as with `gpus=1` or `gres=gpu:a100:2`."""
         asked = [str(value) for name, value in self.flags.items() if name.startswith("gpus")]
         asked += re.findall(r"\bgpu\b[^,]*", str(self.flags.get("gres", "")))
-        return any(one.rpartition(":")[2] != "0" for one in asked)
+        counts = [one.rpartition(":")[2] for one in asked]
+        return max((int(count) if count.isdecimal() else 1 for count in counts), default=0)
+
+    @property
+    def wants_gpu(self) -> bool:
+        return self.gpus > 0
 
     @property
     def setup(self) -> list[str]:
@@ -113,13 +122,9 @@ class _Job:
     def __call__(self) -> None:
         if self.wants_gpu:
             require_allotted_gpu(was_asked=True)
-        try:
+        with saving_before_requeue():
             planned = plan(self.source, self.overrides, self.out, self.shard)
-            execute(planned, True, self.tensorboard, self.wandb)
-        except Interrupted:
-            # Saved. A job that ends by itself may not be requeued, so leave the ending to Slurm.
-            time.sleep(_GRACE_SECONDS)
-            raise
+            execute(planned, progress=True, tensorboard=self.tensorboard, wandb=self.wandb)
 
     def checkpoint(self) -> Any:
         """Tell submitit what to requeue: the same job, which resumes from the run's folder."""
@@ -147,10 +152,11 @@ def submit(
         overrides: Settings to change, by dotted key, as in `{"train.steps": 500}`.
         out: The run's folder, as for `train`. It must be on a disk that the nodes share.
         slurm: Options for Slurm. `jobs` is the size of the array: by default one job for each group
-            of members, up to 64. `time` is how long a job runs before it requeues itself, in
-            minutes or in any form that `sbatch` takes: by default 60. Any other key is a long
-            option of `sbatch`, as in `{"partition": "gpu", "exclusive": True}`, and is left out if
-            its value is False or None.
+            of members, or with GPUs as few as hold all members at once, up to 64. `time` is how
+            long a job runs before it requeues itself, in minutes or in any form that `sbatch`
+            takes: by default 60. Any other key is a long option of `sbatch`, as in
+            `{"partition": "gpu", "exclusive": True}`, and is left out if its value is False or
+            None.
         tensorboard: Whether the jobs also write logs for TensorBoard.
         wandb: Whether they log each member as a run of Weights & Biases.
 
@@ -168,24 +174,36 @@ def submit(
     source = read_source(settings)
     planned = plan(source, overrides, out)
     require_disk(planned.groups, planned.folder.nearest_existing())
-    run, groups = planned.folder.path, len(planned.groups)
+    run = planned.folder.path
     if re.search(r"[%\n]", str(run)):
         raise InputError(f"Slurm cannot log beside {run}. Choose a path without % or line breaks.")
-    count = min(options.jobs or _USUAL_MOST_JOBS, groups)
+    count = _count_jobs(planned, options)
     # Beside the run and not in it: submitit hands each job over as a pickle.
     logs = run.with_name(f"{run.name}-slurm")
+    _make_private(logs)
     executor = submitit.SlurmExecutor(logs, max_num_timeout=_MOST_TIMEOUTS)
     executor.update_parameters(
         job_name=options.name,
         time=options.minutes,
+        signal_delay_s=NOTICE_SECONDS,
         wckey=None,
         stderr_to_stdout=True,
         array_parallelism=count,
         additional_parameters=options.flags,
         setup=options.setup,
     )
-    rest = tensorboard, wandb, options.wants_gpu
-    jobs = [_Job(source, overrides, run, Shard(n, count), *rest) for n in range(count)]
+    jobs = [
+        _Job(
+            source=source,
+            overrides=overrides,
+            out=run,
+            shard=Shard(number, count),
+            tensorboard=tensorboard,
+            wandb=wandb,
+            wants_gpu=options.wants_gpu,
+        )
+        for number in range(count)
+    ]
     try:
         first, *_ = executor.submit_array(jobs)
     except submitit.core.utils.FailedJobError as refusal:
@@ -193,6 +211,38 @@ def submit(
     except OSError as error:
         raise InputError(f"Cannot write to {logs}: {error.strerror}.") from None
     return Submission(first.job_id.partition("_")[0], count, len(planned.configs), run, logs)
+
+
+def _count_jobs(planned: Plan, options: SlurmOptions) -> int:
+    """The size of the array. The plan's new groups suit this machine, and not a job's GPU."""
+    if not options.wants_gpu:
+        return min(options.jobs or _USUAL_MOST_JOBS, len(planned.groups))
+    stored_groups = len(planned.stored.groups) if planned.stored else 0
+    most_groups = 0
+    members: Counter[Family] = Counter()
+    for index, group in enumerate(planned.groups):
+        is_settled = index < stored_groups or group.config.train.group_size is not None
+        most_groups += 1 if is_settled else len(group.members)
+        members[group.family] += len(group.members)
+    if options.jobs:
+        return min(options.jobs, most_groups)
+    working_bytes = sum(count * family.working_bytes() for family, count in members.items())
+    gpus = max(members.total() / MOST_LANES, working_bytes / _GPU_WORKING_BYTES)
+    return min(math.ceil(gpus / options.gpus), most_groups, _USUAL_MOST_JOBS)
+
+
+def _make_private(folder: Path) -> None:
+    """A job runs the pickle that it finds there, so whoever can write there can run code."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
+            raise InputError(
+                f"{folder} belongs to another user, who could change what your jobs run. Remove "
+                "it, or choose another --out."
+            )
+        folder.chmod(0o700)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:

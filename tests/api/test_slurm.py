@@ -50,6 +50,9 @@ def test_jobs_that_are_preempted_or_out_of_time_requeue_and_lose_nothing(tmp_pat
     slurm("scancel", "--signal", "USR2", first)
     wait_until(lambda: not slurm("squeue", "--noheader"), logs)
     assert restarts() == 2 and "JobState=COMPLETED" in slurm("scontrol", "show", "job", first)
+    (log,) = logs.glob(f"{first}_*.out")
+    after_notice = log.read_text().rpartition("Stopped and saved.")[2]
+    assert "Caught signal SIGUSR2" in after_notice
 
     assert all(digests(block) == before for block, before in saved.items())
     uninterrupted = train(tmp_path / "whole", {"train.steps": STEPS})

@@ -1,14 +1,19 @@
 """What reaches sbatch, by way of a stand-in that keeps the script."""
 
+import os
 import shlex
+import signal
 
 import pytest
-from support import SMALL
+from support import INDEX, SMALL
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.api.cluster import read_slurm_options
+from jaxattn.api.cluster import _Job, read_slurm_options
+from jaxattn.api.sources import read_source
 from jaxattn.cli.training import _slurm_options
+from jaxattn.store import WHOLE, GroupFolder
+from jaxattn.store.locks import writers
 
 
 @pytest.fixture
@@ -21,8 +26,8 @@ def written(tmp_path, monkeypatch):
         (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=":")
 
-    def submit(slurm):
-        jaxattn.submit(SMALL, out=tmp_path / "run", slurm=slurm)
+    def submit(slurm, overrides=None):
+        jaxattn.submit(SMALL, overrides, out=tmp_path / "run", slurm=slurm)
         lines = (folder / "script").read_text().splitlines()
         words = [shlex.split(line)[1:] for line in lines if line.startswith("#SBATCH")]
         pairs = [word.removeprefix("--").partition("=") for (word,) in words]
@@ -36,6 +41,73 @@ def written(tmp_path, monkeypatch):
 def test_the_defaults(written):
     options = written(None)
     assert (options["job-name"], options["time"], options["requeue"]) == ("jaxattn", "60", True)
+
+
+def test_a_sweep_of_256_tiny_members_is_one_gpu_job(written):
+    changes = {"sweep": [{"seed": range(256)}], "train.group_size": None, "train.steps": 1}
+    assert "array" not in written({"gres": "gpu:1"}, changes)
+
+
+@pytest.mark.parametrize(
+    ("group_size", "slurm", "array"),
+    [
+        (None, {}, "0-4%5"),
+        (None, {"gpus": 1}, "0-2%3"),
+        (1, {"gres": "gpu"}, "0-2%3"),
+        (None, {"gres": "gpu:a100:2"}, "0-1%2"),
+        (None, {"gpus": 1, "jobs": 16}, "0-9%10"),
+        (5, {"gpus": 1, "jobs": 16}, "0-1%2"),
+    ],
+)
+def test_gpu_jobs_are_counted_by_what_a_gpu_holds(written, group_size, slurm, array, monkeypatch):
+    monkeypatch.setattr("jaxattn.api.cluster.MOST_LANES", 4)
+    changes = {"sweep": [{"seed": range(10)}], "train.group_size": group_size}
+    assert written(slurm, changes)["array"] == array
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_the_owner_can_reach_the_pickles(written, exists, tmp_path):
+    folder = tmp_path / "run-slurm"
+    if exists:
+        folder.mkdir()
+        folder.chmod(0o777)
+    written(None)
+    assert list(folder.glob("*.pkl")) and folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_another_users_folder_gets_no_pickle(written, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(InputError, match="belongs to another user"):
+        written(None)
+    assert not list(tmp_path.rglob("*.pkl"))
+
+
+@pytest.mark.slow
+def test_a_job_that_is_out_of_time_saves_before_it_requeues(tmp_path, monkeypatch):
+    write = GroupFolder.write
+    seen = []
+
+    def write_and_give_notice(folder, contents):
+        write(folder, contents)
+        if len(folder.blocks()) == 1:
+            os.kill(os.getpid(), signal.SIGUSR2)
+
+    def requeue(*_):
+        seen.append((writers(tmp_path), jaxattn.open_run(tmp_path).steps[-1]))
+        raise SystemExit
+
+    monkeypatch.setattr(GroupFolder, "write", write_and_give_notice)
+    job = _Job(read_source(INDEX), {"train.steps": 100_000}, tmp_path, WHOLE, tensorboard=False)
+    as_submitit_sets = {signal.SIGUSR2: requeue, signal.SIGTERM: lambda *_: None}
+    previous = {number: signal.signal(number, one) for number, one in as_submitit_sets.items()}
+    try:
+        with pytest.raises(SystemExit):
+            job()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    last_saved = jaxattn.open_run(tmp_path).steps[-1]
+    assert seen == [([], last_saved)] and last_saved < 100_000
 
 
 @pytest.mark.parametrize("jobs", [1, 2])  # submitit writes a lone job and an array apart.
