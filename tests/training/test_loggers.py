@@ -1,12 +1,14 @@
 """Each logger gets each member's whole history, and cannot stop training."""
 
 import json
+import os
 
 import pytest
 from support import INDEX, SMALL, python, train
 
 import jaxattn
-from jaxattn.training.loggers import TensorBoard
+from jaxattn.api.training import plan
+from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 
 
 @pytest.mark.slow
@@ -42,11 +44,23 @@ def test_weights_and_biases_has_a_run_for_each_member(tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    options = "train.steps=20", "--wandb", "--no-report", "--json", "--out", tmp_path / "run"
-    done = python("-m", "jaxattn", "run", SMALL, *options, env=offline)
-    assert done.returncode == 0 and json.loads(done.stdout) and "has stopped" not in done.stderr
-    run, members = jaxattn.open_run(tmp_path / "run"), set()
-    for path in run.path.glob("wandb/offline-run-*/*.wandb"):
+
+    def log_up_to(steps):
+        options = f"train.steps={steps}", "--wandb", "--shard", "0/1", "--out", tmp_path / "run"
+        done = python("-m", "jaxattn", "run", SMALL, "--json", *options, env=offline)
+        assert done.returncode == 0 and json.loads(done.stdout) and "has stopped" not in done.stderr
+        return sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+
+    log_up_to(10)
+    paths = log_up_to(20)
+    assert log_up_to(20) == paths and len(paths) == 3
+    for path in tmp_path.glob("run/wandb/**/*"):
+        assert not path.is_symlink()
+        assert path.is_dir() or os.fsencode(tmp_path) not in path.read_bytes()
+
+    run = jaxattn.open_run(tmp_path / "run")
+    members = set()
+    for path in paths:
         records = list(map(Record.FromString, payloads(path.read_bytes())))
         (begun,) = (one.run for one in records if one.HasField("run"))
         config = {item.key: json.loads(item.value_json) for item in begun.config.update}
@@ -57,10 +71,42 @@ def test_weights_and_biases_has_a_run_for_each_member(tmp_path):
         ]
         members.add(member := config["member"])
         assert begun.run_group == "run" and config["model"] == run.member_settings(member)["model"]
-        assert [row["_step"] for row in rows] == list(range(21))
+        assert [row["_step"] for row in rows] == [0, 10, 20]
+        assert rows[-1]["train_loss"] == run.training_log.train_loss.sel(member=member, step=20)
         logged = [row["accuracy"] for row in rows if "accuracy" in row]
         assert logged == run.metrics.accuracy.sel(member=member).values.tolist()
     assert members == {0, 1, 2}
+
+
+def test_weights_and_biases_gets_a_few_members_at_a_time_and_all_in_the_end(run, monkeypatch):
+    begun = []
+    open_counts = []
+    logged = {member: {} for member in range(3)}
+
+    def begin(_, member):
+        begun.append(member)
+        open_counts.append(len(begun))
+
+    def log(_, member, scalars):
+        assert member in begun and not scalars.keys() & logged[member].keys()
+        logged[member] |= scalars
+
+    monkeypatch.setattr(WeightsAndBiases, "__init__", lambda *_: None)
+    monkeypatch.setattr(WeightsAndBiases, "most_live", 1)
+    monkeypatch.setattr(WeightsAndBiases, "begin", begin)
+    monkeypatch.setattr(WeightsAndBiases, "log", log)
+    monkeypatch.setattr(WeightsAndBiases, "end", lambda _, member: begun.remove(member))
+    logbook = Logbook(WeightsAndBiases(None))
+    groups = plan(SMALL, None, run.path).groups
+    for is_last in (False, True):
+        for group in reversed(groups):
+            logbook.follow(group, is_last)
+    logbook.close(wait=True)
+
+    assert open_counts == [1, 1, 1] and not begun
+    for member, rows in logged.items():
+        recorded = run.metrics.loss.sel(member=member).to_series().to_dict()
+        assert {step: row["loss"] for step, row in rows.items()} == recorded
 
 
 def payloads(log):

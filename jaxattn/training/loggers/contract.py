@@ -4,13 +4,15 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxattn.store import RunFolder, Table
+from jaxattn.settings import MAX_MEMBERS
+from jaxattn.store import Block, RunFolder, Table
 from jaxattn.training.group import Group
 
 Scalars = Mapping[int, Mapping[str, float]]  # By step, in order, and then by name.
@@ -18,7 +20,16 @@ _MAX_SERIES = 256  # Per measurement. Larger ones, such as attention patterns, a
 
 
 class Logger(ABC):
-    """It is given each member's whole history, from its first step, whenever training starts."""
+    """It is given each member's whole history, from its first step, whenever training starts.
+
+    Attributes:
+        most_live: How many members it follows while they train. The others come one at a time,
+            when their group has ended.
+        takes_every_step: Whether it gets the training log between evaluations too.
+    """
+
+    most_live: ClassVar[int] = MAX_MEMBERS
+    takes_every_step: ClassVar[bool] = True
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -33,22 +44,33 @@ class Logger(ABC):
     def end(self, member: int) -> None: ...
 
 
+@dataclass
+class _Progress:
+    """How far a group is logged. Its first `live` members are begun, and not yet ended."""
+
+    live: int
+    next_step: int
+
+
 class Logbook:
     """Feeds one logger from its own thread, so that training neither waits for it nor fails."""
 
     def __init__(self, logger: Logger) -> None:
-        self._logger, self._thread = logger, ThreadPoolExecutor(1)
-        self._next_steps: dict[Group, int] = {}
+        self._logger = logger
+        self._thread = ThreadPoolExecutor(1)
+        self._progress: dict[Group, _Progress] = {}
         self._has_failed = False
+        self._is_cancelled = False
 
     def follow(self, group: Group, is_last: bool = False) -> None:
         """Log those of the group's blocks that are new."""
         self._thread.submit(self._guarded, self._catch_up, group, is_last)
 
     def close(self, wait: bool) -> None:
+        self._is_cancelled = not wait
         self._thread.shutdown(cancel_futures=not wait)
-        for group in list(self._next_steps):
-            self._guarded(self._end, group)
+        for group in list(self._progress):
+            self._guarded(self._end_live, group)
 
     def _guarded(self, work: Callable, *arguments: Any) -> None:
         try:
@@ -63,31 +85,73 @@ class Logbook:
             )
 
     def _catch_up(self, group: Group, is_last: bool) -> None:
-        if group not in self._next_steps:
-            self._next_steps[group] = group.first_step
-            for member in group.members:
-                self._logger.begin(member)
-        for block in group.folder.blocks():
-            if block.first == self._next_steps[group]:  # A block after a gap waits its turn.
-                tables = block.table("log"), block.table("evaluations")
-                for lane, member in enumerate(group.members):
-                    self._logger.log(member, _scalars(tables, lane))
-                self._next_steps[group] = block.last + 1
+        if group not in self._progress:
+            self._begin_live(group)
+        progress = self._progress[group]
+        live = group.members[: progress.live]
+        for block in _blocks_from(group, progress.next_step):
+            if live:
+                curves = self._curves(block)
+                for index, member in enumerate(live):
+                    self._logger.log(member, _scalars(curves, index))
+            progress.next_step = block.last + 1
         if is_last:
-            self._end(group)
+            self._end_live(group)
+            if len(live) < len(group.members):
+                self._log_in_turn(group, first_index=len(live))
 
-    def _end(self, group: Group) -> None:
-        del self._next_steps[group]
-        for member in group.members:
+    def _begin_live(self, group: Group) -> None:
+        room = self._logger.most_live - sum(one.live for one in self._progress.values())
+        live = group.members[:room]
+        self._progress[group] = _Progress(live=len(live), next_step=group.first_step)
+        for member in live:
+            self._logger.begin(member)
+
+    def _end_live(self, group: Group) -> None:
+        progress = self._progress.pop(group)
+        for member in group.members[: progress.live]:
             self._logger.end(member)
+
+    def _log_in_turn(self, group: Group, first_index: int) -> None:
+        history = [self._curves(block) for block in _blocks_from(group, group.first_step)]
+        for index in range(first_index, len(group.members)):
+            if self._is_cancelled:
+                return
+            member = group.members[index]
+            self._logger.begin(member)
+            for curves in history:
+                self._logger.log(member, _scalars(curves, index))
+            self._logger.end(member)
+
+    def _curves(self, block: Block) -> list[Table]:
+        log = block.table("log")
+        evaluations = block.table("evaluations")
+        if not self._logger.takes_every_step:
+            log = log.select(np.isin(log.steps, evaluations.steps))
+        return [_only_curves(log), _only_curves(evaluations)]
+
+
+def _blocks_from(group: Group, step: int) -> Iterator[Block]:
+    """The blocks that follow on from `step`. One after a gap waits its turn."""
+    for block in group.folder.blocks():
+        if block.first == step:
+            yield block
+            step = block.last + 1
+
+
+def _only_curves(table: Table) -> Table:
+    values = {
+        name: array
+        for name, array in table.values.items()
+        if array.dtype.kind == "f" and math.prod(array.shape[2:]) <= _MAX_SERIES
+    }
+    return Table(table.steps, values, table.axes)
 
 
 def _scalars(tables: Sequence[Table], lane: int) -> Scalars:
     found: dict[int, dict[str, float]] = defaultdict(dict)
     for table in tables:
         for name, array in table.values.items():
-            if array.dtype.kind != "f" or math.prod(array.shape[2:]) > _MAX_SERIES:
-                continue
             for place in np.ndindex(array.shape[2:]):
                 axes = zip(table.axes.get(name, ()), place, strict=True)
                 tag = "/".join([name, *(f"{dim}_{labels[at]}" for (dim, labels), at in axes)])
