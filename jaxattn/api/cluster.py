@@ -53,7 +53,7 @@ _CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})")
 
 class _Options(Settings):
     jobs: int | None = Field(default=None, ge=1, le=MAX_SHARDS)
-    time: int = Field(default=60, ge=3)  # A job is asked to stop 90 seconds before its limit.
+    time: int = Field(default=60, ge=3)  # Longer than the notice that a job is given.
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ def _out_of_reach(encoding: Encoding, geometry: Geometry) -> Iterator[str]:
     doubled = encoding.init_bias(seeded_key(0), replace(geometry, heads=2 * geometry.heads))
     every_head = jnp.ones(geometry.heads, bool)
     for name, array in params.items():
-        is_shared = np.shape(array) == np.shape(doubled.get(name))
+        is_shared = name in doubled and np.shape(array) == np.shape(doubled[name])
         entries = entries_of_heads(["position", name], np.shape(array), every_head, None)
         if not is_shared and entries is None:
             yield name

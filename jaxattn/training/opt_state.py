@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxattn.model import Params
 from jaxattn.training.optimizers import Optimizer
-from jaxattn.training.schedule_free import with_b1_of
+from jaxattn.training.schedule_free import with_b1_of, with_steps_scaled
 
 
 def to_arrays(opt_state: optax.OptState) -> dict[str, Any]:
@@ -66,6 +66,19 @@ def optimise(
     is_sophia = holds(opt_state, optax.contrib.HutchinsonState)  # It has its own word for it.
     extra = {"grad": gradients, "value": value, "obj_fn" if is_sophia else "value_fn": value_fn}
     return transformation.update(gradients, opt_state, params, **extra)
+
+
+def restrained_state(
+    opt_state: optax.OptState,
+    arrays: dict[str, Any],
+    params: Params,
+    restrain: Callable[[Params], Params],
+) -> optax.OptState:
+    """Hold back a copy of the weights in a state, which was `arrays`, as their updates are."""
+    if not holds(opt_state, optax.contrib.ScheduleFreeState):
+        return opt_state
+    factors = restrain(optax.tree.ones_like(params))
+    return with_steps_scaled(from_arrays(arrays, opt_state), opt_state, factors)
 
 
 def arguments_read(optimizer: Optimizer, params: Params) -> list[bool]:

@@ -22,8 +22,7 @@ from jaxattn.training.batches import CURRICULUM, DROPOUT, INIT, stream_key, trai
 from jaxattn.training.config import Config
 from jaxattn.training.curriculum import stage_at
 from jaxattn.training.objective import objective, objective_and_gradients
-from jaxattn.training.opt_state import from_arrays, holds, optimise, rate_used
-from jaxattn.training.schedule_free import with_steps_scaled
+from jaxattn.training.opt_state import holds, optimise, rate_used, restrained_state
 from jaxattn.training.steering import restrained, steered
 from jaxattn.training.training_params import state_of, training_params
 
@@ -104,9 +103,7 @@ def _update(
         return restrained(changes, model, train.steering, step)
 
     stepped = optax.apply_updates(params, restrain(updates))
-    if holds(opt_state, optax.contrib.ScheduleFreeState):
-        factors = restrain(optax.tree.ones_like(params))
-        opt_state = with_steps_scaled(from_arrays(state.opt_state, opt_state), opt_state, factors)
+    opt_state = restrained_state(opt_state, state.opt_state, params, restrain)
     after = state_of(train.optimizer, stepped, opt_state, before=state)
     if is_users(type(train.optimizer)):
         rate = rate_used(train.optimizer, params, opt_state, rate)
@@ -115,7 +112,9 @@ def _update(
     skips_bad_steps = holds(opt_state, optax.ApplyIfFiniteState, optax.ZeroNansState)
     has_sound_gradient = skips_bad_steps or jnp.isfinite(value) & jnp.isfinite(norm)
     finite = has_sound_gradient & is_finite(after.params)
-    measured = {name: jnp.where(finite, array, jnp.nan) for name, array in after.params.items()}
+    measured: dict[str, Any] = {
+        name: jnp.where(finite, array, jnp.nan) for name, array in after.params.items()
+    }
     log = {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
     return State(measured, after.opt_state), terms | log
 

@@ -24,7 +24,7 @@ _IS_EVALUATED_APART = "is_evaluated_apart"  # 0 only in a state from `with_train
 
 def training_params(state: State) -> Params:
     """The weights at which the next gradient is taken."""
-    flat = dict(state.params)
+    flat: dict[str, Any] = dict(state.params)
     if _IS_EVALUATED_APART in state.opt_state:
         for name, measured in state.params.items():
             has_diverged = jnp.isnan(measured)

@@ -51,8 +51,8 @@ def test_jobs_that_are_preempted_or_out_of_time_requeue_and_lose_nothing(tmp_pat
     wait_until(lambda: not slurm("squeue", "--noheader"), logs)
     assert restarts() == 2 and "JobState=COMPLETED" in slurm("scontrol", "show", "job", first)
     (log,) = logs.glob(f"{first}_*.out")
-    after_notice = log.read_text().rpartition("Stopped and saved.")[2]
-    assert "Caught signal SIGUSR2" in after_notice
+    second_attempt = log.read_text().split("Starting with")[2]
+    assert second_attempt.index("Stopped and saved.") < second_attempt.index("Requeued job")
 
     assert all(digests(block) == before for block, before in saved.items())
     uninterrupted = train(tmp_path / "whole", {"train.steps": STEPS})

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -170,3 +171,18 @@ def test_a_trained_row_is_known_in_a_table_that_is_padded_further(tmp_path):
     batch = longer.subset(21, held_out=False)
     expected = [longer.describe(batch[row]) in trained for row in range(len(batch))]
     assert task.are_trained_on(batch).tolist() == expected and 0 < sum(expected) < len(expected)
+
+
+def test_a_kept_table_needs_no_file_of_its_tokenizer(tmp_path):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([CLEAN], vocab_size=266, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"held_out_path": tmp_path / "test.csv", "tokenizer": tmp_path / "tokenizer.json"}
+    (tmp_path / "test.csv").write_text("input,answer\né 1 1,odd\né 2 2,even\n")
+    before = read(tmp_path, CLEAN, **settings)
+    (tmp_path / "test.csv").write_text("input,answer\né 3 3,odd\né 4 4,even\n")
+    expected = read(tmp_path, CLEAN, **settings)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "table.csv").unlink()
+    found = overridden(before, {"task.held_out_path": tmp_path / "test.csv"})
+    assert found.data == expected.data != before.data
