@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxattn.model import Params
 from jaxattn.training.optimizers import Optimizer
+from jaxattn.training.schedule_free import with_b1_of, with_steps_scaled
 
 
 def to_arrays(opt_state: optax.OptState) -> dict[str, Any]:
@@ -37,7 +38,8 @@ def from_arrays(arrays: dict[str, Any], fresh: optax.OptState) -> optax.OptState
             return jax.random.wrap_key_data(arrays[_name(path)], impl=jax.random.key_impl(leaf))
         return arrays[_name(path)].astype(leaf.dtype)
 
-    return jax.tree.map_with_path(restore, jax.tree.map(jnp.asarray, fresh))
+    fresh = jax.tree.map(jnp.asarray, fresh)
+    return with_b1_of(fresh, jax.tree.map_with_path(restore, fresh))
 
 
 def _name(path: tuple) -> str:
@@ -64,6 +66,19 @@ def optimise(
     is_sophia = holds(opt_state, optax.contrib.HutchinsonState)  # It has its own word for it.
     extra = {"grad": gradients, "value": value, "obj_fn" if is_sophia else "value_fn": value_fn}
     return transformation.update(gradients, opt_state, params, **extra)
+
+
+def restrained_state(
+    opt_state: optax.OptState,
+    arrays: dict[str, Any],
+    params: Params,
+    restrain: Callable[[Params], Params],
+) -> optax.OptState:
+    """Hold back a copy of the weights in a state, which was `arrays`, as their updates are."""
+    if not holds(opt_state, optax.contrib.ScheduleFreeState):
+        return opt_state
+    factors = restrain(optax.tree.ones_like(params))
+    return with_steps_scaled(from_arrays(arrays, opt_state), opt_state, factors)
 
 
 def arguments_read(optimizer: Optimizer, params: Params) -> list[bool]:
