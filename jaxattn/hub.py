@@ -11,8 +11,8 @@ from jaxattn.paths import local_path
 from jaxattn.settings.files import read_text
 
 _MAX_JSON_BYTES = 10_000_000
-_SAFE = "model.safetensors", "model.safetensors.index.json"
-_PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
+SAFE_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 
 class _UnreachableError(InputError):
@@ -22,8 +22,14 @@ class _UnreachableError(InputError):
 class ModelFiles:
     """Finds the files of one model, and downloads them if the model is on the Hub."""
 
-    def __init__(self, source: str | os.PathLike, revision: str | None = None) -> None:
-        self.source, self.revision, path = str(source), revision, local_path(source)
+    def __init__(
+        self, source: str | os.PathLike, revision: str | None = None, commit: str | None = None
+    ) -> None:
+        """A `commit` is where the `revision` once pointed, and is used in its place."""
+        path = local_path(source)
+        self.source = str(source)
+        self.revision = revision
+        self.commit = commit
         self.folder = path if path.is_dir() else None
         looks_local = not isinstance(source, str) or source.startswith((".", "/", "~"))
         if not self.folder and (looks_local or os.path.lexists(path)):
@@ -36,7 +42,7 @@ class ModelFiles:
             return self.folder / name if (self.folder / name).is_file() else None
         path = self._download(name)
         if path:  # The branch may move, so take every later file from the same commit.
-            self.revision = path.parent.name
+            self.commit = path.parent.name
         return path
 
     def first_of(self, *names: str) -> Path | None:
@@ -71,54 +77,71 @@ class ModelFiles:
             raise InputError(f"{path} holds no JSON object. Save or fetch it again.")
         return content
 
-    def shards(self, allow_pickle: bool = False) -> list[Path]:
-        index = self.first_of(*_SAFE, *(_PICKLED if allow_pickle else ()))
-        if index is None and allow_pickle:
-            raise InputError(f"{self.source} has neither {_SAFE[0]} nor {_PICKLED[0]}.")
-        if index is None:
-            raise InputError(
-                f"{self.source} has no {_SAFE[0]}. Pickled weights are never loaded unasked. If it "
-                f"has a {_PICKLED[0]} that you trust, pass allow_pickle=True (--allow-pickle)."
-            )
-        if index.suffix != ".json":
-            return [index]
+    def shard_names(self, name: str) -> list[str]:
+        """The files of weights that `name` stands for: itself, or those that an index lists."""
+        if not name.endswith(".json"):
+            return [name]
+        index = self.require(name)
         names = sorted(set(map(str, self.read_json(index).get("weight_map", {}).values())))
-        if not names or any(Path(name).name != name for name in names):
+        if not names or any(Path(one).name != one for one in names):
             raise InputError(f"{index} must list files of its own folder under weight_map.")
-        if index.name in _SAFE and not all(name.endswith(".safetensors") for name in names):
+        if name in SAFE_WEIGHTS and not all(one.endswith(".safetensors") for one in names):
             raise InputError(f"{index} must list .safetensors files. Save or fetch it again.")
-        return [self.require(name) for name in names]
+        return names
 
-    def is_on_main(self, shard: Path) -> bool:
-        """Whether the main branch has this same file, as far as the Hub says."""
-        hub = extra("huggingface_hub")
-        with suppress(Exception):  # It is only for a warning.
-            own, main = (
-                hub.get_hf_file_metadata(hub.hf_hub_url(self.source, shard.name, revision=one)).etag
-                for one in (self.revision, "main")
-            )
-            return own is not None and own == main
+    def is_on_main(self, name: str) -> bool:
+        """Whether the main branch has any of these same weights. They are not downloaded."""
+        if not self.has(name):
+            return False
+        for shard in self.shard_names(name):
+            own = self._etag(shard, self.commit or self.revision)
+            if own is not None and own == self._etag(shard, "main"):
+                return True
         return False
+
+    def has(self, name: str) -> bool:
+        """Whether the Hub says that this revision has the file. It is not downloaded."""
+        return self._etag(name, self.commit or self.revision) is not None
+
+    def branches(self) -> list[str] | None:
+        """The names of all branches and tags, or None if the Hub does not list them."""
+        hub = extra("huggingface_hub")
+        try:
+            refs = hub.list_repo_refs(self.source)
+        except Exception:  # Offline, or through a mirror that serves only files.
+            return None
+        return [ref.name for ref in (*refs.branches, *refs.tags)]
+
+    def _etag(self, name: str, revision: str | None) -> str | None:
+        hub = extra("huggingface_hub")
+        try:
+            url = hub.hf_hub_url(self.source, name, revision=revision)
+            return hub.get_hf_file_metadata(url).etag
+        except Exception:  # There is no such file, or no network.
+            cached = hub.try_to_load_from_cache(self.source, name, revision=revision)
+        # The cache links each file to a blob that is named by its etag.
+        if isinstance(cached, str) and Path(cached).is_symlink():
+            return Path(cached).readlink().name
+        return None
 
     def _download(self, name: str) -> Path | None:
         hub, errors = extra("huggingface_hub"), extra("huggingface_hub.errors")
+        revision = self.commit or self.revision
         try:
-            return Path(hub.hf_hub_download(self.source, name, revision=self.revision))
+            return Path(hub.hf_hub_download(self.source, name, revision=revision))
         except errors.GatedRepoError:
             problem = (
                 "is gated. Accept its terms on its Hugging Face page, then run `hf auth login`"
             )
         except errors.RevisionNotFoundError:
-            problem = (
-                f"has no revision '{self.revision}'. See the branches on its Hugging Face page"
-            )
+            problem = f"has no revision '{revision}'. See the branches on its Hugging Face page"
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             problem = (
                 "is neither a folder nor a model on the Hugging Face Hub. Check its name, or run "
                 "`hf auth login` if it is private"
             )
         except errors.LocalEntryNotFoundError as error:
-            cache_entry = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            cache_entry = hub.try_to_load_from_cache(self.source, name, revision=revision)
             if cache_entry is not None:  # The cache remembers that there is no such file.
                 return None
             reason = str(error.__cause__ or "offline").strip().partition("\n")[0][:120]

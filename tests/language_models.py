@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import tokenizers
 from safetensors.numpy import save_file
 
 TEXT = "Ana likes red. Bob likes green. Bob likes"
@@ -22,15 +21,37 @@ CONFIG = {
 }
 
 
-def save_tokenizer(folder):
-    words = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, unk_token="?")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", 1)]
-    )
-    tokenizer.enable_truncation(4)  # Saved tokenizers often carry this.
-    tokenizer.save(str(folder / "tokenizer.json"))
+def save_tokenizer(folder, words=WORDS, pieces=r"\w+|[^\w\s]+"):
+    """It adds BOS, and each match of `pieces` is a token. Every `tokenizers` reads this format."""
+    bos = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    settings = {
+        "version": "1.0",
+        # Saved tokenizers often carry this.
+        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "padding": None,
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"Regex": f"<s>|{pieces}"},
+            "behavior": "Removed",
+            "invert": True,
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [bos, first],
+            "pair": [bos, first, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "decoder": None,
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: at for at, word in enumerate(words)},
+            "unk_token": "?",
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
 
 
 def save_model(folder, seed=0):

@@ -33,6 +33,7 @@ def open_checkpoints(
     bos: bool | None = None,
     tokenizer: str | os.PathLike | None = None,
     allow_pickle: bool = False,
+    weights: str | None = None,
     out: str | os.PathLike | None = None,
 ) -> "Checkpoints":
     """Open the checkpoints of a Hugging Face language model, to replay them like a run.
@@ -41,14 +42,18 @@ def open_checkpoints(
 
     Args:
         models: Names on the Hub, folders or `LanguageModel`s, or one of those. A Trainer's output
-            folder stands for the checkpoints in it. An earlier `out` opens its series again.
+            folder stands for the checkpoints in it. An earlier `out` opens its series again, at the
+            commits that were measured.
         prompts: Texts or `Prompt`s, as from `pretrained.read_prompts`. By default they are
-            `name_colour_prompts()`. Patching needs each prompt's counterfactual and both answers.
+            `name_colour_prompts()`, or for exports of a built-in task, examples of that task.
+            Patching needs each prompt's counterfactual and both answers.
         revisions: Branches, tags or commits of the one named model.
-        steps: The training step of each checkpoint. By default they are read from the names.
+        steps: The training step of each checkpoint. By default it is read from a folder's
+            `trainer_state.json`, or else from its name.
         bos: Whether to put the beginning-of-sequence token first. By default the tokenizer decides.
         tokenizer: A name or folder to take the tokenizer from, if the checkpoints have none.
         allow_pickle: Whether to read `pytorch_model.bin`, as in `pretrained.load`.
+        weights: Which file of weights to read, as in `pretrained.load`.
         out: A folder that keeps results as they finish, so that repeating a replay resumes it.
 
     Returns:
@@ -57,17 +62,24 @@ def open_checkpoints(
     folder = local_path(out) if out else None
     path = local_path(models) if isinstance(models, str | os.PathLike) else None
     if path and (path / SERIES_FILE).is_file() and path != folder:
-        if any(one is not None for one in (prompts, revisions, steps, bos, tokenizer, out)):
+        options = (prompts, revisions, steps, bos, tokenizer, weights, out)
+        if any(option is not None for option in options):
             raise InputError(
                 f"{models} holds a series with its own prompts. To change it, open its models."
             )
         stored = Subject.read(path)
-        series = Series(dict(stored.sources), stored.tokenizer, allow_pickle)
+        series = Series(
+            sources=dict(stored.sources),
+            tokenizer=stored.tokenizer,
+            allow_pickle=allow_pickle,
+            weights=stored.weights,
+            commits=dict(stored.commits),
+        )
         return Checkpoints(series, SeriesFolder(path, stored))
-    series = Series.of(checkpoints_in(models), revisions, steps, tokenizer, allow_pickle)
-    return Checkpoints(
-        series, SeriesFolder(folder, Subject.of(series, listed_prompts(prompts), bos))
-    )
+    listed = checkpoints_in(models, has_steps=steps is not None)
+    series = Series.of(listed, revisions, steps, tokenizer, allow_pickle, weights)
+    texts = series.usual_prompts() if prompts is None else listed_prompts(prompts)
+    return Checkpoints(series, SeriesFolder(folder, Subject.of(series, texts, bos)))
 
 
 class Checkpoints:
@@ -118,7 +130,7 @@ class Checkpoints:
         _require_one_member([member or 0])
         loaded = self._series.load(step)
         bos = loaded.bos_token if self._replay.has_bos(loaded) else None
-        return replace(loaded.model, encode=text_encoder(loaded.tokenizer, bos))
+        return replace(loaded.model, encode=text_encoder(loaded.tokenizer, bos, loaded.exported))
 
     def replay(
         self,
@@ -151,7 +163,7 @@ class Checkpoints:
         with self._replay.of(read_probes(probe), on, len(chosen), progress) as (names, measure):
             each = list(map(trajectory, self._series.measure(measure, chosen)))
         for name, results in zip(names, each, strict=True):
-            self._folder.add(name, results)
+            self._folder.add(name, results, self._series.commits)
         given = [str(name) for results in each for name in results]
         for name in (name for name in given if given.count(name) > 1):
             raise InputError(f"Two of these probes give '{name}'. Replay them apart.")

@@ -50,10 +50,10 @@ def write_params(target: Path, format: str, params: dict[str, Any]) -> None:
                 write_checkpoint(scratch, nest(params))
 
 
-def write_for_transformers(target: Path, model: Any, task: Any) -> None:
+def write_for_transformers(target: Path, model: Any, task: Any, step: int | None = None) -> None:
     from jaxattn.pretrained.exporting import transformers_files  # Only this format needs JAX.
 
-    files = transformers_files(model, task)
+    files = transformers_files(model, task, step)
     with atomically(target) as scratch:
         scratch.mkdir()
         for name, content in files.items():

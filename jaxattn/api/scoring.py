@@ -1,7 +1,6 @@
 """`score`: the positional and symbolic scores of pretrained models, alone or as a trajectory."""
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,9 +11,9 @@ from jaxattn.analysis import datasets
 from jaxattn.paths import local_path
 from jaxattn.pretrained import LanguageModel, Prompt
 from jaxattn.pretrained.measuring import ScoringOptions, over_prompts, score_prompt
-from jaxattn.pretrained.prompts import are_built_in, listed_prompts, usual_blocks
+from jaxattn.pretrained.prompts import listed_prompts, usual_blocks
 from jaxattn.pretrained.series import ModelSource, Series
-from jaxattn.pretrained.tokenising import tokenise, tokens_of
+from jaxattn.pretrained.tokenising import tokenise
 from jaxattn.pretrained.trajectories import trajectory
 from jaxattn.settings.base import validate
 from jaxattn.training.progress import Reporter
@@ -37,6 +36,7 @@ def score(
     progress: bool = True,
     shuffles: int = 8,
     allow_pickle: bool = False,
+    weights: str | None = None,
 ) -> xr.Dataset:
     """Measure how positional and how symbolic each head of a pretrained language model is.
 
@@ -48,18 +48,18 @@ def score(
     Args:
         model: A name on the Hugging Face Hub, a folder, or a `LanguageModel`. A list of them is
             taken as checkpoints of one training run, which are loaded one at a time.
-        prompts: One text or `Prompt`, or a list of them. By default, `name_colour_prompts()`.
+        prompts: One text or `Prompt`, or a list of them. By default, `name_colour_prompts()`,
+            or for an export of a built-in task, examples of that task.
         revisions: Branches, tags or commits of the one named model, to score as its checkpoints.
-        steps: The training step of each checkpoint. By default the steps are read from names such
-            as `step1000` or `checkpoint-5k`.
+        steps: The training step of each checkpoint. By default it is read from a folder's
+            `trainer_state.json`, or else from a name such as `step1000` or `checkpoint-5k`.
         blocks: What is swapped: whole sentences, or this many tokens at a time. The default is
             `"sentence"` for the built-in prompts, and 1 for yours.
         temperature: That of the softmax which weighs each pair of blocks by the difference in their
             attention. A small one puts all the weight on the most unequal pair.
         fixed_prefix: The number of leading tokens that are never swapped. The first token is
             usually an attention sink.
-        bos: Whether to put the beginning-of-sequence token first. By default, built-in prompts get
-            it if the model's tokenizer would add it, and yours do not.
+        bos: Whether to put the beginning-of-sequence token first. By default the tokenizer decides.
         planes: Whether to score each RoPE plane too, which takes most of the time.
         masked_planes: RoPE planes to mask in every head, for a second pass that gives
             `masked_answer_probability`. Plane 0 is the fastest.
@@ -71,6 +71,7 @@ def score(
         shuffles: How many times each head is scored again with its query and key weights shuffled,
             for `positional_shuffled`, `symbolic_shuffled` and `clearance`. Planes get one shuffle.
         allow_pickle: Whether to read `pytorch_model.bin`, as in `pretrained.load`.
+        weights: Which file of weights to read, as in `pretrained.load`.
 
     Returns:
         A dataset. `positional`, `symbolic` and the other results by layer and head are means over
@@ -79,8 +80,8 @@ def score(
         With a list of models or revisions, it also has `member` and `step` axes, like a run's.
     """
     out = local_path(out) if out else None  # Refused now, and not after a download.
-    texts = listed_prompts(prompts)
-    series = Series.of(model, revisions, steps, tokenizer, allow_pickle)
+    series = Series.of(model, revisions, steps, tokenizer, allow_pickle, weights)
+    texts = series.usual_prompts() if prompts is None else listed_prompts(prompts)
     written = {
         "blocks": usual_blocks(texts) if blocks is None else blocks,
         "temperature": temperature,
@@ -105,7 +106,7 @@ def kept_scores(
     out: Path | None,
     reporter: Reporter,
 ) -> xr.Dataset:
-    bos = _usual_bos(model, prompts) if options.bos is None else options.bos
+    bos = model.adds_bos if options.bos is None else options.bos
     tokenised = [tokenise(model, one, options.blocks, options.fixed_prefix, bos) for one in prompts]
 
     def measure() -> xr.Dataset:
@@ -125,16 +126,3 @@ def kept_scores(
         return results
 
     return datasets.kept(out, repr((model.digest(), tokenised, prompts, options)), measure)
-
-
-def _usual_bos(model: LanguageModel, prompts: Sequence[Prompt]) -> bool:
-    if are_built_in(prompts) or not model.adds_bos:
-        return model.adds_bos
-    firsts = (tokens_of(model, prompt.text, None, bos=False).ids[:1] for prompt in prompts)
-    if any(first != (model.bos_token,) for first in firsts):
-        warnings.warn(
-            "This model expects a BOS token, and your prompts get none. Choose with bos= "
-            "(--bos or --no-bos).",
-            stacklevel=4,
-        )
-    return False

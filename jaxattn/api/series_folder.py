@@ -3,20 +3,21 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import quote
 
 import pydantic
 import xarray as xr
 
 from jaxattn.analysis import datasets
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, JaxattnError
 from jaxattn.paths import local_path
 from jaxattn.pretrained import LanguageModel, Prompt
 from jaxattn.pretrained.prompts import BuiltInPrompt, are_built_in
-from jaxattn.pretrained.series import Series
+from jaxattn.pretrained.series import ModelSource, Series
 from jaxattn.store.files import atomically, reading
 from jaxattn.store.folder import SERIES_FILE
 
@@ -29,15 +30,18 @@ class Subject(pydantic.BaseModel):
     prompts: list[Prompt]
     are_built_in: bool
     bos: bool | None
+    weights: str | None = None
+    commits: dict[int, str] = {}  # Of each step that has been loaded from the Hub.
 
     @classmethod
     def of(cls, series: Series, prompts: list[Prompt], bos: bool | None) -> Self:
         return cls(
-            sources={step: (_whole(one), at) for step, (one, at) in series.sources.items()},
+            sources={step: _reloadable(*source) for step, source in series.sources.items()},
             tokenizer=_whole(series.tokenizer) if series.tokenizer else None,
             prompts=prompts,
             are_built_in=are_built_in(prompts),
             bos=bos,
+            weights=series.weights,
         )
 
     @classmethod
@@ -45,16 +49,28 @@ class Subject(pydantic.BaseModel):
         with reading(folder / SERIES_FILE, "Open the checkpoints into this folder again."):
             return cls.model_validate(json.loads((folder / SERIES_FILE).read_bytes()))
 
-    def text(self) -> str:
-        return json.dumps(self.model_dump(), indent=1)
+    def stamp(self) -> str:
+        """Names what was asked. Which weights answered is for each result's digests to say."""
+        asked = self.model_dump(exclude={"weights", "commits"})
+        for prompt in asked["prompts"]:
+            if not prompt["verbatim"]:  # Stored stamps cover a prompt's four texts.
+                del prompt["verbatim"]
+        return hashlib.sha256(json.dumps(asked, indent=1).encode()).hexdigest()
 
     def listed_prompts(self) -> list[Prompt]:
         return [BuiltInPrompt(**asdict(p)) if self.are_built_in else p for p in self.prompts]
 
 
-def _whole(source: Any) -> str:
-    if isinstance(source, LanguageModel):
-        return source.name
+def _reloadable(source: ModelSource, revision: str | None) -> tuple[str, str | None]:
+    if not isinstance(source, LanguageModel):
+        return _whole(source), revision
+    if source.commit is None:
+        return _whole(source.name), None
+    name, _, own_revision = source.name.partition("@")
+    return name, own_revision or None
+
+
+def _whole(source: str | os.PathLike) -> str:
     return str(path.resolve()) if (path := local_path(source)).is_dir() else os.fspath(source)
 
 
@@ -70,27 +86,35 @@ class SeriesFolder:
         if self.path and (self.path.is_file() or (self.path / "run.json").exists()):
             raise InputError(f"{self.path} is a file or a run. Give out another folder.")
 
-    def add(self, name: str, results: xr.Dataset) -> None:
+    def add(self, name: str, results: xr.Dataset, commits: Mapping[int, str]) -> None:
         self._held.pop(name, None)
         self._held[name] = results
         if self.path:
+            all_commits = self._stored_commits(self.path) | dict(commits)
+            subject = self.subject.model_copy(update={"commits": all_commits})
             with atomically(self.path / SERIES_FILE) as scratch:
-                scratch.write_text(self.subject.text(), encoding="utf-8")
-            marked = results.assign_attrs(probe=name, subject=self._stamp())
+                scratch.write_text(json.dumps(subject.model_dump(), indent=1), encoding="utf-8")
+            marked = results.assign_attrs(probe=name, subject=self.subject.stamp())
             datasets.save(marked, self.path / "latest" / f"{quote(name, safe='')}.nc")
 
     def latest(self) -> dict[str, xr.Dataset]:
         """Those of other prompts, and of weights that have since been replaced, are left out."""
         files = (self.path / "latest").glob("[!.]*.nc") if self.path else ()
+        stamp = self.subject.stamp()
         stored = {}
         for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
             results = datasets.load(file, "Delete it, and replay its probe.")
-            if results.attrs.pop("subject", None) == self._stamp():
+            if results.attrs.pop("subject", None) == stamp:
                 stored[results.attrs.pop("probe")] = results
         found = stored if self.path else self._held
         digests = {name: one.digest.to_series().to_dict() for name, one in found.items()}
         newest = {step: digest for own in digests.values() for step, digest in own.items()}
         return {name: found[name] for name in found if digests[name].items() <= newest.items()}
 
-    def _stamp(self) -> str:
-        return hashlib.sha256(self.subject.text().encode()).hexdigest()
+    def _stored_commits(self, path: Path) -> dict[int, str]:
+        """Those of steps that an earlier call measured, if it was of the same checkpoints."""
+        try:
+            stored = Subject.read(path)
+        except JaxattnError:  # A file that is missing or damaged is about to be written anew.
+            return {}
+        return stored.commits if stored.sources == self.subject.sources else {}

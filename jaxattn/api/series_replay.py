@@ -1,5 +1,6 @@
 """What a series of checkpoints does with each model that it loads."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -100,6 +101,8 @@ class SeriesReplay:
 
     def _kind(self, model: LanguageModel) -> tuple:
         """What checkpoints must share to share their examples and a compilation."""
-        network, tokenizer = model.model, hash(model.tokenizer.to_str())
+        network = model.model
+        tokenizer = hash(pickle.dumps(model.tokenizer))  # A compiled one has no `to_str`.
         shapes = jax.tree.structure(network.params)
-        return network.architecture, network.signature, shapes, tokenizer, model.bos_token
+        reading = (tokenizer, model.bos_token, model.exported)
+        return network.architecture, network.signature, shapes, reading

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -37,6 +38,10 @@ Bos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Put BOS first.
 Revisions = Annotated[str | None, typer.Option(metavar="A,B", help="Of one model.")]
 Steps = Annotated[str | None, typer.Option(metavar="0,500", help="If names lack them.")]
 Tokenizer = Annotated[str | None, typer.Option(help="If the model has none.")]
+Verbatim = Annotated[bool, typer.Option("--verbatim", help="Add no space before an answer.")]
+Weights = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Of several, such as pytorch_model.bin.")
+]
 
 
 def checkpoints(
@@ -50,6 +55,7 @@ def checkpoints(
     text: Text = None,
     prompts: Prompts = None,
     fields: Fields = None,
+    verbatim: Verbatim = False,
     facts: Facts = None,
     count: Count = None,
     bos: Bos = None,
@@ -57,6 +63,7 @@ def checkpoints(
     steps: Steps = None,
     tokenizer: Tokenizer = None,
     allow_pickle: arg.AllowPickle = False,
+    weights: Weights = None,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/series/NAME.")] = None,
     report: arg.Report = True,
     as_json: arg.Json = False,
@@ -69,12 +76,13 @@ def checkpoints(
     with _folder(out, "series", above) as out, working():
         series = jaxattn.open_checkpoints(
             models if len(models) > 1 else models[0],
-            _prompts(text, prompts, fields, facts, count),
+            _prompts(text, prompts, fields, facts, count, verbatim),
             revisions=_names(revisions),
             steps=arg.read_numbers("--steps", steps),
             bos=bos,
             tokenizer=tokenizer,
             allow_pickle=allow_pickle,
+            weights=weights,
             out=out,
         )
         results = series.replay(probe or USUAL_PROBES, progress=True)
@@ -91,6 +99,7 @@ def score(
     text: Text = None,
     prompts: Prompts = None,
     fields: Fields = None,
+    verbatim: Verbatim = False,
     facts: Facts = None,
     count: Count = None,
     blocks: Annotated[
@@ -105,6 +114,7 @@ def score(
     steps: Steps = None,
     tokenizer: Tokenizer = None,
     allow_pickle: arg.AllowPickle = False,
+    weights: Weights = None,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/scores/NAME.")] = None,
     shuffles: Annotated[int, typer.Option(help="Of queries and keys, as the control.")] = 8,
     as_json: arg.Json = False,
@@ -115,7 +125,7 @@ def score(
     with _folder(out, "scores", models[-1]) as out:
         results = jaxattn.score(
             models if len(models) > 1 else models[0],
-            _prompts(text, prompts, fields, facts, count),
+            _prompts(text, prompts, fields, facts, count, verbatim),
             revisions=_names(revisions),
             steps=arg.read_numbers("--steps", steps),
             blocks=cast(Any, blocks),  # The library converts it.
@@ -128,6 +138,7 @@ def score(
             out=out,
             shuffles=shuffles,
             allow_pickle=allow_pickle,
+            weights=weights,
         )
     if results.sizes.get("step") == 1:
         results = results.isel(member=0, step=0, drop=True)
@@ -174,7 +185,10 @@ def _prompts(
     fields: list[str] | None,
     facts: int | None,
     count: int | None,
-) -> "str | list[Prompt]":
+    verbatim: bool,
+) -> "str | list[Prompt] | None":
+    if verbatim and path is None:
+        raise InputError("--verbatim goes with --prompts, whose answers it takes as written.")
     if fields and (path is None or not all("=" in one for one in fields)):
         raise InputError("--field goes with --prompts, as in --field text=story.")
     is_built_in = facts is not None or (count is not None and path is None)
@@ -185,7 +199,10 @@ def _prompts(
         return text
     if path is not None:
         named = {key: name for key, _, name in (one.partition("=") for one in fields or ())}
-        return jaxattn.pretrained.read_prompts(path, fields=named, count=count)
+        prompts = jaxattn.pretrained.read_prompts(path, fields=named, count=count)
+        return [replace(prompt, verbatim=verbatim) for prompt in prompts]
+    if not is_built_in:
+        return None
     facts = 16 if facts is None else facts
     usual_count = 1 if facts > 64 else 4
     return jaxattn.pretrained.name_colour_prompts(facts, usual_count if count is None else count)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxattn.data.tokenizing import added_token_ids
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.pretrained.language_model import LanguageModel, text_encoder
 from jaxattn.pretrained.prompts import Prompt
-from jaxattn.pretrained.tokenising import Tokens, tokens_of
+from jaxattn.pretrained.tokenising import Tokens, tokens_of, with_bos
 from jaxattn.tasks import Task
 
 _REPEATS, _REPEATED_TOKENS = 16, 50
@@ -35,6 +37,7 @@ class PromptSet(Task):
         tokenizer: The model's tokenizer.
         encode: Turns a typed text into tokens.
         size: The size of the model's vocabulary, which may exceed the tokenizer's.
+        answer_count: How many of those tokens the model can answer with.
     """
 
     held: Any
@@ -42,6 +45,7 @@ class PromptSet(Task):
     tokenizer: Any
     encode: Any
     size: int
+    answer_count: int
 
     @property
     def vocabulary(self) -> Sequence[str]:
@@ -60,21 +64,26 @@ class PromptSet(Task):
 
 
 def of_prompts(model: LanguageModel, prompts: Sequence[Prompt], bos: bool) -> PromptSet:
-    """Prompts without answers are asked for each of their next tokens."""
-    given = [tokens_of(model, one.text, one.answer, bos) for one in prompts]
-    if len(kinds := {bool(one.answer) for one in given}) > 1:
-        lacking = next(one.text for one in prompts if one.answer is None)
+    """Prompts without answers are asked for each of their next tokens that can be an answer."""
+    given = [tokens_of(model, one, bos) for one in prompts]
+    lacking = [one.text for one in given if not one.answer]
+    if 0 < len(lacking) < len(given):
         raise InputError(
-            f"Some prompts have an answer, and {lacking[:40]!r} has none. Give it one."
+            f"Some prompts have an answer, and {lacking[0][:40]!r} has none. Give it one."
         )
-    rows = [_Row(one.ids + one.answer, len(one.ids) if True in kinds else 1) for one in given]
+    rows = [_Row(one.ids + one.answer, 1 if lacking else len(one.ids)) for one in given]
     for prompt, row in zip(prompts, rows, strict=True):
         if not 0 < row.first_answer < len(row.ids):
             raise InputError(
                 f"The prompt {prompt.text!r} has nothing to predict from. Lengthen it."
             )
-    held, has_pairs = _batch(rows), any(one.counterfactual for one in prompts)
-    return _task(model, bos, held, _pairs(model, prompts, given, held, bos) if has_pairs else None)
+    held = _batch(rows)
+    if model.exported:
+        held = replace(held, mask=held.mask & np.isin(held.answer, model.exported.outputs))
+    pairs = None
+    if any(one.counterfactual for one in prompts):
+        pairs = _pairs(model, prompts, given, held, bos)
+    return _task(model, bos, held, pairs)
 
 
 def of_repeats(model: LanguageModel, bos: bool) -> PromptSet:
@@ -83,10 +92,11 @@ def of_repeats(model: LanguageModel, bos: bool) -> PromptSet:
     known = min(tokenizer.get_vocab_size(), signature.vocabulary_size)
     plain = np.setdiff1d(
         range(known),
-        [*tokenizer.get_added_tokens_decoder(), -1 if model.bos_token is None else model.bos_token],
+        [*added_token_ids(tokenizer), -1 if model.bos_token is None else model.bos_token],
     )
     length = min(_REPEATED_TOKENS, len(plain), (signature.token_shape[0] - bos) // 2)
-    draws, first = np.random.default_rng(0), tokens_of(model, "", None, bos).ids
+    draws = np.random.default_rng(0)
+    first = with_bos(model, []) if bos else []
     once = (draws.choice(plain, length, replace=False).tolist() for _ in range(_REPEATS))
     rows = [_Row([*first, *ids, *ids, ids[0]], bos + length + 1) for ids in once]
     return _task(model, bos, _batch(rows), None)
@@ -94,8 +104,14 @@ def of_repeats(model: LanguageModel, bos: bool) -> PromptSet:
 
 def _task(model: LanguageModel, bos: bool, held: Example, pairs: Any) -> PromptSet:
     size = model.model.signature.vocabulary_size
-    encode = text_encoder(model.tokenizer, model.bos_token if bos else None)
-    return PromptSet(held=held, pairs=pairs, tokenizer=model.tokenizer, encode=encode, size=size)
+    return PromptSet(
+        held=held,
+        pairs=pairs,
+        tokenizer=model.tokenizer,
+        encode=text_encoder(model.tokenizer, model.bos_token if bos else None, model.exported),
+        size=size,
+        answer_count=len(model.exported.outputs) if model.exported else size,
+    )
 
 
 def _batch(rows: Sequence[_Row]) -> Example:
@@ -114,8 +130,11 @@ def _pairs(
     tokens, answer, mask = np.array(held.tokens), np.array(held.answer), np.zeros_like(held.mask)
     before_answers = tokens.shape[1] + 1 - answer.shape[1]
     for row, (prompt, own) in enumerate(zip(prompts, given, strict=True)):
-        if prompt.counterfactual and prompt.counterfactual_answer:
-            other = tokens_of(model, prompt.counterfactual, prompt.counterfactual_answer, bos)
+        if prompt.counterfactual:
+            changed = Prompt(
+                prompt.counterfactual, prompt.counterfactual_answer, verbatim=prompt.verbatim
+            )
+            other = tokens_of(model, changed, bos)
             both = zip(own.answer, other.answer, strict=False)
             differing = [at for at, (one, two) in enumerate(both) if one != two]
             if differing and len(other.ids) == len(own.ids):

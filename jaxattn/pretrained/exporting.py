@@ -2,17 +2,19 @@
 
 import itertools
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxattn.data import TaskData
-from jaxattn.data.tokenizing import CHARACTERS, WORDS
+from jaxattn.data.tokenizing import CHARACTERS, WORDS, build_tokenizer
 from jaxattn.errors import InputError, extra
 from jaxattn.model import Model
+from jaxattn.pretrained.answers_only import with_answers_only
+from jaxattn.pretrained.exported import export_entries
 from jaxattn.pretrained.standard import standardise
+from jaxattn.pretrained.steps import TRAINER_STATE
 from jaxattn.pretrained.weights import as_tensors
 from jaxattn.tasks import Task
 
@@ -23,47 +25,38 @@ _NO_SPECIAL_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_i
 class _Vocabulary(NamedTuple):
     """The tokenizer's ids of the task's tokens, its outputs, and each combination of `parts`."""
 
-    tokenizer: Any
+    definition: str
+    size: int
     tokens: list[int]
     outputs: list[int]
     joined: list[int]
     parts: np.ndarray
 
 
-def transformers_files(model: Model, task: Task) -> dict[str, bytes]:
+def transformers_files(model: Model, task: Task, step: int | None) -> dict[str, bytes]:
     """Each file's contents, by its name."""
     vocabulary = _vocabulary(task, model.signature.token_shape[1:])
-    size, outputs = vocabulary.tokenizer.get_vocab_size(), vocabulary.outputs
-    config, description, params = standardise(model, size)
+    standard = standardise(model, vocabulary.size)
 
-    table = params["tokens.embedding"]
-    params["tokens.embedding"] = embedding = np.zeros((size, table.shape[1]))
-    embedding[vocabulary.tokens], embedding[vocabulary.joined] = (
-        table,
-        table[vocabulary.parts].sum(1),
-    )
-    for name in params.keys() & {"readout.kernel", "readout.bias"}:
-        # A token that is no answer gets the answers' mean logit, which is never the highest.
-        own = params[name] if params[name].shape[-1] == len(outputs) else np.zeros(len(outputs))
-        params[name] = np.repeat(own.mean(axis=-1, keepdims=True), size, axis=-1)
-        params[name][..., outputs] = own
+    table = standard.params["tokens.embedding"]
+    embedding = np.zeros((vocabulary.size, table.shape[1]))
+    embedding[vocabulary.tokens] = table
+    embedding[vocabulary.joined] = table[vocabulary.parts].sum(axis=1)
+    standard.params["tokens.embedding"] = embedding
+    config, description, params = with_answers_only(standard, vocabulary.outputs)
 
-    config |= _NO_SPECIAL_TOKENS | {"output_token_ids": outputs}
+    config |= _NO_SPECIAL_TOKENS | export_entries(task, vocabulary.outputs)
     config |= {f"{site}_pdrop": 0.0 for site in ("embd", "attn", "resid") if "n_embd" in config}
     if config.get("attn_logit_softcapping"):
         config["attn_implementation"] = "eager"  # The default kernel leaves the cap out.
-    if len(outputs) < size:
-        warnings.warn(
-            f"Only {len(outputs):,} of the {size:,} exported tokens are the task's answers. "
-            "Take logits[..., model.config.output_token_ids] before a softmax or a loss.",
-            stacklevel=3,
-        )
-    tensors = dict(as_tensors(description, params))
     texts = {
         "config.json": json.dumps(config, indent=1),
-        "tokenizer.json": vocabulary.tokenizer.to_str(),
+        "tokenizer.json": vocabulary.definition,
         "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}),
     }
+    if step is not None:
+        texts[TRAINER_STATE] = json.dumps({"global_step": int(step)})
+    tensors = dict(as_tensors(description, params))
     weights = extra("safetensors.numpy").save(tensors, {"format": "pt"})
     return {name: text.encode() for name, text in texts.items()} | {"model.safetensors": weights}
 
@@ -81,37 +74,62 @@ def _vocabulary(task: Task, part_shape: Sequence[int]) -> _Vocabulary:
     joined = [",".join(words[at] for at in row) for row in parts]
     data = getattr(task, "data", None)
     definition = isinstance(data, TaskData) and data.encoded.index.get("tokenizer")
+    names: dict[str, str] = {}
     if definition and definition not in (CHARACTERS, WORDS):
-        tokenizer, names = _extended(definition, [*words, *outputs])
+        settings, names = _extended(definition, [*words, *outputs])
     else:
-        tokenizer, names = _word_level([*words, *outputs, *joined], definition == CHARACTERS), {}
+        settings = _word_level([*words, *outputs, *joined], definition == CHARACTERS)
+    # Written by hand, since `transformers` cannot read what `tokenizers` 1.x would save.
+    written = json.dumps(settings)
+    tokenizer = build_tokenizer(written, source="The export's tokenizer")
 
     def ids(own: list[str]) -> list[int]:
         return [tokenizer.token_to_id(names.get(word, word)) for word in own]
 
-    return _Vocabulary(tokenizer, ids(words), ids(outputs), ids(joined), parts.reshape(-1, count))
+    return _Vocabulary(
+        definition=written,
+        size=tokenizer.get_vocab_size(),
+        tokens=ids(words),
+        outputs=ids(outputs),
+        joined=ids(joined),
+        parts=parts.reshape(-1, count),
+    )
 
 
-def _word_level(words: Sequence[str], by_character: bool) -> Any:
+def _word_level(words: Sequence[str], by_character: bool) -> dict[str, Any]:
     """The task's tokens keep their numbers. Any other text is an error."""
-    library = extra("tokenizers")
     ids = {word: at for at, word in enumerate(dict.fromkeys(words))}
-    tokenizer = library.Tokenizer(library.models.WordLevel(ids))
-    tokenizer.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()
+    settings: dict[str, Any] = {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": None,
+        "decoder": None,
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": "⟨unknown to the task⟩"},
+    }
     if by_character:
-        each = library.Regex(r"⟨\w+⟩|[\s\S]")
-        tokenizer.pre_tokenizer = library.pre_tokenizers.Split(each, "isolated")
-        tokenizer.decoder = library.decoders.Fuse()
-    return tokenizer
+        settings["pre_tokenizer"] = {
+            "type": "Split",
+            "pattern": {"Regex": r"⟨\w+⟩|[\s\S]"},
+            "behavior": "Isolated",
+            "invert": False,
+        }
+        settings["decoder"] = {"type": "Fuse"}
+    return settings
 
 
-def _extended(definition: str, words: Sequence[str]) -> tuple[Any, dict[str, str]]:
+def _extended(definition: str, words: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The task's own tokenizer. Labels are bracketed, so that no text splits on them."""
-    tokenizer = extra("tokenizers").Tokenizer.from_str(definition)
+    tokenizer = build_tokenizer(definition, source="The run's tokenizer")
     lacking = [word for word in words if tokenizer.token_to_id(word) is None]
     names = {word: f"⟨{word.strip('⟨⟩')}⟩" for word in lacking}
-    tokenizer.add_special_tokens(list(names.values()))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.post_processor = extra("tokenizers").processors.TemplateProcessing("$A")
-    return tokenizer, names
+    settings = json.loads(definition)
+    added = list(settings.get("added_tokens") or [])
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    for at, name in enumerate(dict.fromkeys(names.values()), tokenizer.get_vocab_size()):
+        added.append({"id": at, "content": name, "special": True} | flags)
+    settings |= dict.fromkeys(["truncation", "padding", "post_processor"])
+    return settings | {"added_tokens": added}, names

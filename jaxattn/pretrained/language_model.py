@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,17 +12,18 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from jaxattn.data.tokenizing import can_encode, encode, read_tokenizer
 from jaxattn.errors import InputError, extra
 from jaxattn.hub import ModelFiles
 from jaxattn.model import Model, Output, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
+from jaxattn.pretrained.exported import Exported, read_exported
+from jaxattn.pretrained.prompts import Prompt
+from jaxattn.pretrained.revisions import find_weights
 from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
 from jaxattn.training.memory import available_memory, memory_of, require_memory
-
-# The defaults of settings that came after the first release, whose digests must stay as they were.
-_LATER = {"input_norms": True, "query_key_norm": "none", "causal": True}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,9 +34,12 @@ class LanguageModel:
         name: The name or folder that it was loaded from, followed by `@revision` if one was given.
         model: The network and its weights. It is an ordinary `Model`, which takes strings or token
             indices, and has all the usual activation sites and edits. Calling this calls that.
-        tokenizer: Its `tokenizers.Tokenizer`, with truncation and padding turned off.
+        tokenizer: Its `tokenizers.Tokenizer`, with truncation and padding turned off. Under
+            `tokenizers` 1.x it is compiled.
         bos_token: The index of its beginning-of-sequence token, or None if it has none.
         is_main: Whether it is a revision that shares a file of weights with its main branch.
+        commit: The commit that it was loaded from, if it is on the Hub.
+        exported: What it says of its task, if it is one of jaxattn's own exports.
     """
 
     name: str
@@ -43,6 +47,8 @@ class LanguageModel:
     tokenizer: Any
     bos_token: int | None
     is_main: bool = False
+    commit: str | None = None
+    exported: Exported | None = None
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r})"
@@ -105,20 +111,30 @@ class LanguageModel:
 
     @cached_property
     def _digest(self) -> str:
-        written = self.architecture.to_dict().items()
-        settings = {k: v for k, v in written if k not in _LATER or v != _LATER[k]}
-        digest = hashlib.sha256(json.dumps(settings).encode())
+        # Without defaults, so that adding a setting to the transformer changes no digest.
+        digest = hashlib.sha256(_changed_settings(self.architecture).encode())
         for array in jax.tree.leaves(self.model.params):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
     @cached_property
-    def tensor_digests(self) -> dict[str, str]:
-        """The SHA-256 digest of each parameter, by its dotted name."""
-        return {
-            name: hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-            for name, array in flatten_dict(self.model.params, sep=".").items()
-        }
+    def matrix_digests(self) -> dict[str, str]:
+        """The SHA-256 digest of each matrix that training must change, by its dotted name.
+
+        Gains and biases may stay the same, a table of positions may be sinusoidal, and a matrix of
+        zeros stands for a part that the model lacks.
+        """
+        digests = {}
+        for name, array in flatten_dict(self.model.params, sep=".").items():
+            values = np.ascontiguousarray(array)
+            if values.ndim > 1 and name != "position.table" and values.any():
+                digests[name] = hashlib.sha256(values.data).hexdigest()
+        return digests
+
+
+def _changed_settings(architecture: Transformer) -> str:
+    settings = architecture.to_dict()
+    return json.dumps({key: settings[key] for key in architecture.written()}, sort_keys=True)
 
 
 def load(
@@ -127,6 +143,7 @@ def load(
     *,
     tokenizer: str | os.PathLike | None = None,
     allow_pickle: bool = False,
+    weights: str | None = None,
 ) -> LanguageModel:
     """Load a language model from the Hugging Face Hub or from a folder, with float32 weights.
 
@@ -138,31 +155,57 @@ def load(
         revision: A branch, tag or commit of a model on the Hub. By default, its main branch.
         tokenizer: Another name or folder to take tokenizer.json from, for a checkpoint that was
             saved without one. By default it is then looked for in the folder above.
-        allow_pickle: Whether to read `pytorch_model.bin` if there are no safetensors. That goes
-            through the `weights_only` loader of torch 2.6 or later, from the `pickle` extra.
+        allow_pickle: Whether to read `pytorch_model.bin` if there are no safetensors, or if a
+            revision's are a copy of the main branch's. That goes through the `weights_only` loader
+            of torch 2.6 or later, from the `pickle` extra.
+        weights: Which file to read where there are several: `model.safetensors`,
+            `pytorch_model.bin`, or either with `.index.json` added for its shards.
 
     Returns:
         The model with its tokenizer.
 
     Raises:
         InputError: If a file cannot be found or read, if the model has a setting or a tensor that
-            is not implemented, or if its weights do not fit in memory.
+            is not implemented, if its weights do not fit in memory, or if an early revision has
+            only the main branch's weights.
     """
     files = ModelFiles(source, revision)
-    name = f"{source}@{revision}" if revision else str(source)
+    return load_files(files, tokenizer=tokenizer, allow_pickle=allow_pickle, weights=weights)
+
+
+def load_files(
+    files: ModelFiles,
+    tokenizer: str | os.PathLike | None,
+    allow_pickle: bool,
+    weights: str | None,
+    later_revisions: Sequence[str] = (),
+) -> LanguageModel:
+    name = f"{files.source}@{files.revision}" if files.revision else files.source
     config = files.read_json(files.require("config.json"))
-    description, holder = describe(config, name), _tokenizer_files(files, tokenizer)
-    loaded_tokenizer, shards = _load_tokenizer(holder), files.shards(allow_pickle)
-    weight_bytes = 4 * sum(map(count_weights, shards))
+    description = describe(config, name)
+    tokenizer_files = _tokenizer_files(files, tokenizer)
+    loaded_tokenizer = _load_tokenizer(tokenizer_files)
+    found = find_weights(files, allow_pickle=allow_pickle, chosen=weights, later=later_revisions)
+
+    weight_bytes = 4 * sum(map(count_weights, found.shards))
     advice = "Use a smaller model or a larger machine."
     room = min(available_memory(), memory_of(jax.local_devices()[0]))  # They pass through the host.
     require_memory(name, weight_bytes, room, advice)
-    tensors = (tensor for shard in shards for tensor in read_tensors(shard))
-    encode = text_encoder(loaded_tokenizer, _added_first(loaded_tokenizer))
-    model = replace(convert(description, tensors, name), encode=encode)
-    bos = _bos_token(loaded_tokenizer, holder.optional_json("tokenizer_config.json"), config)
-    is_main = revision not in (None, "main") and any(map(files.is_on_main, shards))
-    return LanguageModel(name, model, loaded_tokenizer, bos, is_main)
+    tensors = (tensor for shard in found.shards for tensor in read_tensors(shard))
+    model = convert(description, tensors, name)
+
+    exported = read_exported(config)
+    encoder = text_encoder(loaded_tokenizer, _added_first(loaded_tokenizer), exported)
+    tokenizer_config = tokenizer_files.optional_json("tokenizer_config.json")
+    return LanguageModel(
+        name=name,
+        model=replace(model, encode=encoder),
+        tokenizer=loaded_tokenizer,
+        bos_token=_bos_token(loaded_tokenizer, tokenizer_config, config),
+        is_main=found.is_main,
+        commit=files.commit,
+        exported=exported,
+    )
 
 
 def _tokenizer_files(files: ModelFiles, named: str | os.PathLike | None) -> ModelFiles:
@@ -176,10 +219,15 @@ def _tokenizer_files(files: ModelFiles, named: str | os.PathLike | None) -> Mode
 
 
 def _added_first(tokenizer: Any) -> int | None:
-    if not (added := tokenizer.encode("").ids):
+    added = tokenizer.encode("").ids
+    if not added:
         return None
-    encoded = tokenizer.encode("a")  # What is added may also be an end marker.
-    return added[0] if encoded.special_tokens_mask[0] else None
+    # What is added may also be an end marker, which a text of ordinary tokens tells apart.
+    for token in range(tokenizer.get_vocab_size()):
+        text = tokenizer.decode([token])
+        if can_encode(tokenizer, text) and encode(tokenizer, text)[:1] not in ([], added[:1]):
+            return added[0] if tokenizer.encode(text).ids[0] == added[0] else None
+    return None
 
 
 def _bos_token(tokenizer: Any, settings: dict[str, Any], config: dict[str, Any]) -> int | None:
@@ -190,23 +238,21 @@ def _bos_token(tokenizer: Any, settings: dict[str, Any], config: dict[str, Any])
     return next((one for one in (*found, config.get("bos_token_id")) if isinstance(one, int)), None)
 
 
-def text_encoder(tokenizer: Any, bos: int | None) -> Callable[[str], list[int]]:
+def text_encoder(
+    tokenizer: Any, bos: int | None, exported: Exported | None
+) -> Callable[[str], list[int]]:
     """It puts any `bos` token first, unless the text does so itself."""
 
-    def encode(text: str) -> list[int]:
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
+    def encoder(text: str) -> list[int]:
+        if exported:
+            text = exported.respell(Prompt(text)).text
+        ids = encode(tokenizer, text)
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
-    return encode
+    return encoder
 
 
 def _load_tokenizer(files: ModelFiles) -> Any:
+    extra("tokenizers")  # So that the error names this feature's extra.
     advice = "Name a model or folder that has one with tokenizer= (--tokenizer)."
-    tokenizers, path = extra("tokenizers"), files.require("tokenizer.json", advice)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # It raises nothing narrower.
-        raise InputError(f"Cannot read {path} ({error}). {advice}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return read_tokenizer(files.require("tokenizer.json", advice))

@@ -48,7 +48,7 @@ class Prober:
 def _baselines(probe: Probe, task: PromptSet) -> dict[str, Any]:
     """What a uniform guess gets, or a head that spreads its attention evenly."""
     if isinstance(probe, Accuracy):
-        return {"loss_uniform": np.log(task.size)}
+        return {"loss_uniform": np.log(task.answer_count)}
     if not isinstance(probe, Induction | PreviousToken):
         return {}
     examples = probe.choose(task.held)

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -150,7 +149,10 @@ def _prompt(place: str, entry: Any, named: Mapping[str, str]) -> Prompt:
 def _text(place: str, key: str, value: Any) -> str | None:
     if isinstance(value, list) and value:
         if len(value) > 1:
-            warnings.warn(f"'{key}' lists several texts. Only the first is used.", stacklevel=1)
+            raise InputError(
+                f"{place}: '{key}' lists {len(value)} texts, and a prompt takes one. Keep one, or "
+                "write a prompt for each."
+            )
         value = value[0]
     if not isinstance(value, str | None):
         raise InputError(f"{place}: '{key}' must be text, not {value!r:.60}.")

@@ -18,20 +18,24 @@ class Prompt:
 
     Attributes:
         text: The input. Heads are scored at its last token.
-        answer: The text that should come next, usually with a leading space, as in `" green"`.
-            If it is None, `score` takes the model's likeliest token in its place.
+        answer: The text that should come next. It is tokenised as it would be in running text, so
+            after `likes`, both `"green"` and `" green"` are the next word. If it is None, `score`
+            takes the model's likeliest token in its place.
         counterfactual: A changed text of equally many tokens, from which patching takes its values.
         counterfactual_answer: What should follow that text, in place of `answer`.
+        verbatim: Whether the answers follow their texts exactly as written, with no space added.
+            Set it to score the rest of a word.
     """
 
     text: str
     answer: str | None = None
     counterfactual: str | None = None
     counterfactual_answer: str | None = None
+    verbatim: bool = False
 
 
 class BuiltInPrompt(Prompt):
-    """A prompt of ours, which by default is swapped by sentence and gets the model's usual BOS."""
+    """A prompt of ours, which by default is swapped by sentence."""
 
 
 def first_names() -> list[str]:
@@ -79,9 +83,7 @@ def are_built_in(prompts: Sequence[Prompt]) -> bool:
     return all(isinstance(prompt, BuiltInPrompt) for prompt in prompts)
 
 
-def listed_prompts(prompts: str | Prompt | Sequence[str | Prompt] | None) -> list[Prompt]:
-    if prompts is None:
-        return name_colour_prompts()
+def listed_prompts(prompts: str | Prompt | Sequence[str | Prompt]) -> list[Prompt]:
     given = [prompts] if isinstance(prompts, str | Prompt) else prompts
     is_list = isinstance(given, Sequence) and 1 <= len(given) <= MAX_PROMPTS
     if not is_list or not all(isinstance(one, str | Prompt) for one in given):

@@ -1,12 +1,14 @@
 """A prompt's tokens and its answer's, and the blocks that head scores swap."""
 
 import re
-import warnings
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxattn.data.tokenizing import encode
 from jaxattn.errors import InputError
 from jaxattn.pretrained.language_model import LanguageModel
 from jaxattn.pretrained.prompts import Prompt
@@ -14,15 +16,19 @@ from jaxattn.pretrained.prompts import Prompt
 MAX_TOKENS = 4096
 MAX_BLOCKS = 1024
 _SENTENCE_END = re.compile(r"[.!?][\"'”)]*(?:[ \t\r]*\n+|(?=\s))|\n+")
+# A word and its punctuation, or an operator that stands alone.
+_BEFORE_A_SPACE = re.compile(r"([^\W_]|\S[.,:;?!)\]]|[.,?!][\"”]|\s[-+*/=<>→|.,:;?!]+)\Z")
+_UNFINISHED_NUMBER = re.compile(r"\d[.,:]?\Z")
+_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 BlockRule = Literal["sentence"] | int
 
 
 class Tokens(NamedTuple):
-    """`ends` says where in the text each of the `ids` ends. Without an answer, that is empty."""
+    """A prompt's tokens and its answer's, which are empty if it has none."""
 
+    text: str
     ids: tuple[int, ...]
-    ends: list[int]
     answer: tuple[int, ...]
 
 
@@ -41,21 +47,26 @@ class Tokenised:
         return [*[-1] * self.fixed_prefix, *blocks, -1]
 
 
-def tokens_of(model: LanguageModel, text: str, answer: str | None, bos: bool) -> Tokens:
+def tokens_of(model: LanguageModel, prompt: Prompt, bos: bool) -> Tokens:
     """A text that begins with the BOS token gets no second one."""
-    if bos and model.bos_token is None:
-        raise InputError(f"{model.name} has no BOS token. Do without it (--no-bos).")
     limit = min(MAX_TOKENS, model.model.signature.token_shape[0])
-    encoded = _encode(model, text[: 100 * limit])
-    first: list[Any] = [model.bos_token] * (bos and encoded.ids[:1] != [model.bos_token])
-    is_cut = len(text) + len(answer or "") > 100 * limit
-    after = [] if answer is None or is_cut else _answer_tokens(model, text, answer, encoded.ids)
-    if is_cut or len(first + encoded.ids + after[:-1]) > limit:
-        raise InputError(
-            f"The prompt {text[:40]!r} is over the limit of {limit:,} tokens. Shorten it."
-        )
-    ends = [0] * len(first) + [end for _, end in encoded.offsets]
-    return Tokens((*first, *encoded.ids), ends, tuple(after))
+    too_long = f"The prompt {prompt.text[:40]!r} is over the limit of {limit:,} tokens. Shorten it."
+    if len(prompt.text) + len(prompt.answer or "") > 100 * limit:
+        raise InputError(too_long)
+    if model.exported:
+        prompt = model.exported.respell(prompt)
+    ids = _encode(model, prompt.text)
+    answer = _answer_tokens(model, prompt, ids)
+    ids = with_bos(model, ids) if bos else ids
+    if len(ids + answer[:-1]) > limit:
+        raise InputError(too_long)
+    return Tokens(text=prompt.text, ids=tuple(ids), answer=tuple(answer))
+
+
+def with_bos(model: LanguageModel, ids: list[int]) -> list[int]:
+    if model.bos_token is None:
+        raise InputError(f"{model.name} has no BOS token. Do without it (--no-bos).")
+    return ids if ids[:1] == [model.bos_token] else [model.bos_token, *ids]
 
 
 def tokenise(
@@ -63,12 +74,13 @@ def tokenise(
 ) -> Tokenised:
     """Tokenise a prompt, and cut the tokens between its fixed prefix and its last into blocks."""
     subject = f"The prompt {prompt.text[:40]!r}"
-    ids, token_ends, answer = tokens_of(model, prompt.text, prompt.answer, bos)
+    text, ids, answer = tokens_of(model, prompt, bos)
     query = len(ids) - 1
     if blocks == "sentence":
-        ends = [match.end() for match in _SENTENCE_END.finditer(prompt.text)]
-        sentences = np.searchsorted(ends, np.subtract(token_ends, 1), side="right")
-        starts = (np.flatnonzero(np.diff(sentences)) + 1).tolist()
+        own = _encode(model, text)
+        added = len(ids) - len(own)
+        beginnings = (text[: match.end()] for match in _SENTENCE_END.finditer(text))
+        starts = sorted({added + _count_within(model, one, own) for one in beginnings})
     else:
         starts = list(range(fixed_prefix, query, blocks))
     edges = [fixed_prefix, *(start for start in starts if fixed_prefix < start < query), query]
@@ -86,27 +98,64 @@ def tokenise(
     return Tokenised(ids, fixed_prefix, tuple(np.diff(edges).tolist()), answer)
 
 
-def _encode(model: LanguageModel, text: str) -> Any:
-    try:
-        encoded = model.tokenizer.encode(text, add_special_tokens=False)
-    except TypeError:
-        raise InputError(f"The prompt {text[:40]!r} is not valid Unicode. Use UTF-8.") from None
-    if max(encoded.ids, default=0) >= model.model.signature.vocabulary_size:
+def _encode(model: LanguageModel, text: str) -> list[int]:
+    ids = encode(model.tokenizer, text)
+    if max(ids, default=0) >= model.model.signature.vocabulary_size:
         raise InputError(f"The tokenizer gives tokens that {model.name} lacks. Use its own.")
-    return encoded
+    return ids
 
 
-def _answer_tokens(model: LanguageModel, text: str, answer: str, ids: list[int]) -> list[int]:
-    whole = _encode(model, text + answer).ids
+def _count_within(model: LanguageModel, beginning: str, ids: Sequence[int]) -> int:
+    """How many of a text's tokens lie wholly within its `beginning`."""
+    own = _encode(model, beginning)
+    shared = 0
+    while shared < min(len(own), len(ids)) and own[shared] == ids[shared]:
+        shared += 1
+    # Line breaks may merge at the end of a text, and stay apart before a word.
+    rest = model.tokenizer.decode(own[shared:])
+    count = shared
+    while rest and count < len(ids):
+        if not rest.startswith(model.tokenizer.decode(ids[shared : count + 1])):
+            break
+        count += 1
+    return count
+
+
+def _answer_tokens(model: LanguageModel, prompt: Prompt, ids: list[int]) -> list[int]:
+    answer = prompt.answer
+    if answer is None:
+        return []
+    # A model of characters has its spaces spelt out, like any other character.
+    is_by_character = len(ids) == len(prompt.text)
+    if not prompt.verbatim and not is_by_character and _lacks_its_space(prompt.text, answer):
+        answer = f" {answer}"
+    whole = _encode(model, prompt.text + answer)
     if whole[: len(ids)] != ids or len(whole) == len(ids):
         raise InputError(
             f"The answer {answer!r} does not begin a new token after its prompt. Start it with a "
             "space, and end the prompt without one."
         )
-    if re.search(r"[\w.,:;=]$", text) and re.match(r"[A-Za-z]", answer):
-        warnings.warn(
-            "An answer has no space before it, and is scored as the rest of its prompt's last "
-            'word. If it is a word of its own, write it as in " Paris".',
-            stacklevel=1,
+    tokens = whole[len(ids) :]
+    if model.exported and not set(tokens) <= set(model.exported.outputs):
+        raise InputError(
+            f"{model.name} never answers {answer.strip()!r}. Give one of its task's answers."
         )
-    return whole[len(ids) :]
+    return tokens
+
+
+def _lacks_its_space(text: str, answer: str) -> bool:
+    """Whether running text would have a space between the two."""
+    if not answer[:1].isalnum() or not _BEFORE_A_SPACE.search(text[-8:]):
+        return False
+    if not re.search(r"\s", text) and not text.endswith(":"):  # A formula, or a sequence.
+        return False
+    if answer[0].isdigit() and _UNFINISHED_NUMBER.search(text[-2:]):
+        return False
+    if unicodedata.name(answer[0], "").startswith(_SCRIPTS_WITHOUT_SPACES):
+        return False
+    if re.search(r"\S\.\Z", text[-2:]) and answer[0].islower():
+        raise InputError(
+            f"After {text[-20:]!r}, the answer {answer[:20]!r} may be a new word or not. Start it "
+            "with a space, or take it as written with verbatim=True (--verbatim)."
+        )
+    return True

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import weakref
 
 import jax
@@ -13,6 +14,7 @@ import jaxattn
 from jaxattn import Edit, InputError, pretrained
 from jaxattn.pretrained import Prompt
 from jaxattn.pretrained.examples import of_repeats
+from jaxattn.pretrained.language_model import load_files
 
 PROMPTS = [
     Prompt("Ana likes red. Ana likes", " red", "Ana likes green. Ana likes", " green"),
@@ -28,6 +30,34 @@ def trainer(tmp_path):
         saved = save_model(folder / f"checkpoint-{step}", step)
         (saved / "tokenizer.json").replace(folder / "tokenizer.json")
     return folder
+
+
+def record_step(folder, step):
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+def names_by_step(series):
+    found = series.replay("weight_norms").checkpoint.to_series()
+    return {step: name.rpartition("/")[2] for step, name in found.items()}
+
+
+def test_a_trainers_own_record_orders_its_folders(trainer):
+    record_step(save_model(trainer / "best", 1), 60)
+    record_step(trainer / "checkpoint-100", 400)
+    shutil.copytree(trainer / "checkpoint-100", trainer / "final")
+    series = jaxattn.open_checkpoints(trainer, "Ana likes")
+    assert names_by_step(series) == {20: "checkpoint-20", 60: "best", 400: "checkpoint-100"}
+
+
+def test_a_folder_of_an_unknown_step_is_refused_until_the_steps_are_given(trainer):
+    save_model(trainer / "best", 1)
+    with pytest.raises(InputError, match=r"best has no step.*checkpoint-20, checkpoint-100, best"):
+        jaxattn.open_checkpoints(trainer, "Ana likes")
+    series = jaxattn.open_checkpoints(trainer, "Ana likes", steps=[20, 100, 70])
+    assert names_by_step(series) == {20: "checkpoint-20", 70: "best", 100: "checkpoint-100"}
+    (trainer / "best" / "trainer_state.json").write_text("{")
+    with pytest.raises(InputError, match="has no global_step"):
+        jaxattn.open_checkpoints(trainer, "Ana likes")
 
 
 def run(model, text, *edits):
@@ -82,15 +112,15 @@ SCALE = 1.0
 
 
 def test_results_resume_until_the_probe_or_the_weights_change(trainer, tmp_path, monkeypatch):
-    loaded, load = [], pretrained.load
+    loaded = []
 
     def watched(*arguments, **options):
         assert all(earlier() is None for earlier in loaded)
-        model = load(*arguments, **options)
+        model = load_files(*arguments, **options)
         loaded.append(weakref.ref(model.model.params["tokens"]["embedding"]))
         return model
 
-    monkeypatch.setattr("jaxattn.pretrained.series.load", watched)
+    monkeypatch.setattr("jaxattn.pretrained.series.load_files", watched)
     out = tmp_path / "out"
     first = jaxattn.open_checkpoints(trainer, PROMPTS, out=out).replay(TopLogit()).top
     with monkeypatch.context() as patched:

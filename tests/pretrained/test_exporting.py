@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import scipy.special
 from language_models import TEXT, save_tokenizer
 from safetensors.numpy import load_file
 from support import train_index
@@ -12,10 +13,13 @@ from support import train_index
 import jaxattn
 from jaxattn import InputError, pretrained
 from jaxattn.api.exporting import write_for_transformers
+from jaxattn.pretrained import Prompt
+from jaxattn.pretrained.series import Series
 from jaxattn.pretrained.standard import standardise
-from jaxattn.training.batches import signature_of
+from jaxattn.pretrained.tokenising import tokens_of
+from jaxattn.training.batches import example_batch, signature_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Only .* answers")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
 LAYER = {"norm": "layer", "mlp_width": 6}
@@ -32,7 +36,7 @@ EXPRESSIBLE = [
     ("ministral", GATED | {"windows": [3, None]}),
     ("qwen3", {"query_key_norm": "head", "position": {"pairing": "interleaved"}}),
     ("olmo2", GATED | NORMED_AFTER | {"query_key_norm": "layer", "key_heads": 2}),
-    ("gemma2", GATED | {"output_norms": True, "logit_cap": 1, "readout_cap": 2}),
+    ("gemma2", GATED | {"output_norms": True, "logit_cap": 1, "readout_cap": 30}),
     ("gpt2", LAYER | {"position": "ape", "key_heads": 1, "mlp_bias": True}),
     ("gpt2", {"norm": "layer", "position": "sinusoidal"}),
     ("gpt_neox", LAYER | {"block": "parallel", "position": {"base": 5, "planes": 1}}),
@@ -40,13 +44,18 @@ EXPRESSIBLE = [
 ]
 
 
-def random_model(task=TASK, **settings):
+def random_model(task=TASK, seed=0, **settings):
     architecture = jaxattn.Transformer(**{"layers": 2, "heads": 4, "width": 16} | settings)
     shapes = jax.eval_shape(
         lambda: jaxattn.Model.init(architecture, signature_of(task), jax.random.key(0))
     )
-    draws = np.random.default_rng(0)
+    draws = np.random.default_rng(seed)
     return jax.tree.map(lambda x: np.float32(draws.normal(0.1, 0.5, x.shape)), shapes)
+
+
+def assert_only_answers(logits, outputs):
+    stray = np.delete(scipy.special.softmax(np.float64(logits), axis=-1), outputs, axis=-1)
+    assert (stray.sum(axis=-1) < 1e-9).all()
 
 
 def through_transformers(folder, text):
@@ -60,7 +69,7 @@ def through_transformers(folder, text):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     with torch.no_grad():
         logits = model(ids).logits[0].numpy()
-    assert set(logits.argmax(axis=-1)) <= set(model.config.output_token_ids)
+    assert_only_answers(logits, model.config.output_token_ids)
     return logits[:, model.config.output_token_ids]
 
 
@@ -113,6 +122,77 @@ def test_the_setting_in_the_way_is_named(settings, named):
         standardise(random_model(**settings), 9)
 
 
+@pytest.mark.parametrize("settings", [{}, LAYER | {"position": "ape"}])
+def test_an_exports_plain_softmax_is_the_models_own(settings, tmp_path):
+    model = random_model(**settings)
+    write_for_transformers(tmp_path / "out", model, TASK)
+    loaded = pretrained.load(tmp_path / "out")
+    tokens = np.random.default_rng(0).integers(len(TASK.vocabulary), size=(20, 7))
+    logits = jax.jit(loaded.model)(tokens).logits
+    outputs = list(loaded.exported.outputs)
+    expected = jax.nn.log_softmax(jax.jit(model)(tokens).logits)
+    np.testing.assert_allclose(
+        np.array(jax.nn.log_softmax(logits))[..., outputs], expected, atol=1e-4
+    )
+    assert_only_answers(logits, outputs)
+
+
+def test_a_cap_that_leaves_other_tokens_a_share_is_refused(tmp_path):
+    model = random_model(**GATED, output_norms=True, readout_cap=2)
+    with pytest.raises(InputError, match="readout_cap=2"):
+        write_for_transformers(tmp_path / "out", model, TASK)
+
+
+@pytest.mark.parametrize("settings", [{}, {"norm": "layer", "position": "sinusoidal"}])
+def test_a_series_of_exports_has_its_steps_and_is_no_copy(settings, tmp_path):
+    for step, name in [(30, "a"), (5, "b")]:
+        write_for_transformers(tmp_path / name, random_model(seed=step, **settings), TASK, step)
+    series = Series.of([tmp_path / "a", tmp_path / "b"])
+    series.measure(lambda _: [], None)  # A warning would be an error.
+    assert series.sources == {5: (tmp_path / "b", None), 30: (tmp_path / "a", None)}
+
+
+@pytest.mark.parametrize(
+    "task",
+    [TASK, jaxattn.tasks.Binding(lines=3, variables=3), jaxattn.tasks.Modular(modulus=5)],
+    ids=lambda task: task.name,
+)
+def test_an_export_reads_examples_as_reports_write_them(task, tmp_path):
+    write_for_transformers(tmp_path / "out", random_model(task), task)
+    loaded = pretrained.load(tmp_path / "out")
+    example = jax.device_get(jax.jit(lambda: example_batch(task, jax.random.key(1), 1))())[0]
+    found = tokens_of(loaded, Prompt(task.describe(example)), bos=False)
+    parts = [loaded.tokenizer.id_to_token(token).split(",") for token in found.ids]
+    expected = np.array(task.vocabulary)[example.tokens]
+    assert np.reshape(parts, expected.shape).tolist() == expected.tolist()
+    assert found.answer == (loaded.exported.outputs[example.answer[0]],)
+    if task.name != "recall":  # These two work out an answer that is left off.
+        question = task.describe(example).partition("->")[0]
+        assert tokens_of(loaded, Prompt(question), bos=False) == found
+    with pytest.raises(InputError, match=f"learnt the task {task.name}.*looks like"):
+        jaxattn.score(loaded, pretrained.name_colour_prompts())
+
+
+def test_an_export_is_measured_on_its_own_task_by_default(tmp_path):
+    model = random_model()
+    write_for_transformers(tmp_path / "out", model, TASK)
+    found = jaxattn.open_checkpoints(tmp_path / "out").replay("accuracy").squeeze()
+    examples = jax.jit(lambda: example_batch(TASK, jax.random.key(0), 32, held_out=True))()
+    odds = np.array(jax.nn.log_softmax(jax.jit(model)(examples.tokens).logits[:, -1]))
+    assert found.loss == pytest.approx(-odds[np.arange(32), examples.answer[:, 0]].mean(), 1e-4)
+    assert found.loss_uniform == pytest.approx(np.log(len(TASK.outputs)))
+    with pytest.raises(InputError, match="never answers 'x0'"):
+        jaxattn.score(tmp_path / "out", Prompt("x3 y1 x0 y2 x3", "x0"))
+
+
+def test_a_config_cannot_name_code_or_data_as_its_task(tmp_path):
+    write_for_transformers(tmp_path / "out", random_model(), TASK)
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    for task in ({"name": "mine:Task"}, {"name": "text", "path": "config.json"}):
+        (tmp_path / "out" / "config.json").write_text(json.dumps(config | {"jaxattn_task": task}))
+        assert pretrained.load(tmp_path / "out").exported.task is None
+
+
 def test_the_command_writes_each_format(tmp_path, command):
     run = train_index(tmp_path / "run")
     options = "export", run.path, "--step", "3", "--out"
@@ -123,8 +203,7 @@ def test_the_command_writes_each_format(tmp_path, command):
     assert (tmp_path / "orbax" / "_METADATA").is_file()
     for name, format in [("plain", "safetensors"), ("a.npz", "orbax"), ("b", "onnx")]:
         assert command(*options, tmp_path / name, "--format", format)[0] == 2
-    with pytest.warns(UserWarning, match="output_token_ids"):
-        folder = run.export(3, path=tmp_path / "standard", format="transformers")
+    folder = run.export(3, path=tmp_path / "standard", format="transformers")
     loaded, tokens = pretrained.load(folder), run.examples.tokens[0]
     logits = [jax.jit(model)(tokens).logits for model in (run.model(3), loaded.model)]
     np.testing.assert_allclose(logits[1][:, : logits[0].shape[1]], logits[0], atol=1e-4)

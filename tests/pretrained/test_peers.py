@@ -11,6 +11,7 @@ from language_models import save_model, save_tokenizer
 import jaxattn
 from jaxattn import positions, pretrained
 from jaxattn.pretrained.layerwise import run_by_layer
+from jaxattn.pretrained.tokenising import tokenise
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -142,6 +143,29 @@ def test_scores_of_real_models_match_literal_swaps_through_transformers(known):
     np.testing.assert_allclose(found.top_log_probability, known["top_log_probs"], atol=0.02)
     for name in ("positional", "symbolic"):
         np.testing.assert_allclose(found[name], known[name], atol=2e-3)
+
+
+@pytest.mark.parametrize("known", REFERENCE, ids=lambda known: known["model"])
+def test_sentences_and_answers_are_cut_as_transformers_cuts_the_text(known):
+    import transformers
+
+    try:
+        model = pretrained.load(known["model"])
+    except jaxattn.InputError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))
+    sentences = ["Zoë said 3.5.", ' "Why?"\n\n', "It is late. \n", "A b!", " Bob likes"]
+    text = "".join(sentences)
+    theirs = transformers.AutoTokenizer.from_pretrained(known["model"])
+    last_characters = [
+        end - 1 for _, end in theirs(text, return_offsets_mapping=True).offset_mapping
+    ]
+    ends = np.cumsum(list(map(len, sentences)))
+    found = tokenise(model, pretrained.Prompt(text, "green"), "sentence", 0, bos=False)
+    expected = np.searchsorted(ends, last_characters, side="right")
+    assert found.block_of_each_token()[:-1] == expected[:-1].tolist()
+    assert [*found.ids, *found.answer] == theirs(f"{text} green").input_ids
 
 
 @pytest.mark.parametrize("heads", [8, 6])

@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from language_models import CONFIG, TEXT, WORDS, save_model
+from language_models import CONFIG, TEXT, WORDS, save_model, save_tokenizer
 from safetensors.numpy import load_file, save_file
 
 import jaxattn
@@ -90,22 +90,30 @@ def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     assert again.positional[0].values.tolist() == printed["positional"][:2]
 
 
-def test_only_built_in_prompts_get_bos_and_sentences_unasked(folder):
+def test_every_prompt_gets_the_tokenizers_bos_and_only_built_in_ones_get_sentences(folder):
     options = {"planes": False, "progress": False}
-    with pytest.warns(UserWarning, match="expects a BOS"):
-        own = jaxattn.score(folder, TEXT, **options)
-    assert own.token_id[0, 0] == WORDS.index("Ana") and own.attrs["blocks"] == "1"
+    own = jaxattn.score(folder, TEXT, **options)
+    ids = pretrained.load(folder).tokenizer.encode(TEXT).ids
+    assert ids[0] == 1 and own.token_id[0].values.tolist() == ids and own.attrs["blocks"] == "1"
+    assert jaxattn.open_checkpoints(folder, TEXT).examples.tokens[0].tolist() == ids[:-1]
     built_in = jaxattn.score(folder, pretrained.name_colour_prompts(2, 1), **options)
     assert built_in.token_id[0, 0] == 1
     assert built_in.block[0].values.tolist() == [-1, 0, 0, 0, 0, 1, 1, 1, 1, 2, -1]
 
 
-def test_a_line_break_belongs_to_the_sentence_that_it_ends(folder):
+@pytest.mark.parametrize(
+    ("breaks", "pieces", "sizes"),
+    [("\n", r"\n", (5, 5, 1)), ("\n\n", r"\n+(?!\S)|\n", (6, 6, 1))],
+)
+def test_a_line_break_belongs_to_the_sentence_that_it_ends(breaks, pieces, sizes, folder):
+    """In the second case, as in GPT-2, two breaks are one token only at the end of a text."""
+    save_tokenizer(folder, [*WORDS, "\n", "\n\n"], rf"\w+|\.|{pieces}")
+    saved = json.loads((folder / "tokenizer.json").read_text()) | {"decoder": {"type": "Fuse"}}
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
     model = pretrained.load(folder)
-    model.tokenizer.add_tokens(["\n"])
-    model = replace(model, model=replace(model.model, signature=Signature(9, 9, (40,))))
-    prompt = Prompt(TEXT.replace(". ", ".\n"))
-    assert tokenise(model, prompt, "sentence", 0, False).block_sizes == (5, 5, 1)
+    model = replace(model, model=replace(model.model, signature=Signature(10, 10, (40,))))
+    prompt = Prompt(TEXT.replace(". ", f".{breaks}"))
+    assert tokenise(model, prompt, "sentence", 0, False).block_sizes == sizes
 
 
 def test_edits_are_never_dropped_unnoticed(folder):
@@ -216,7 +224,8 @@ def test_refusals_of_the_hub_say_what_to_do(status, code, message, tmp_path, mon
         ("Ana " * 41, {}, "limit of 40 tokens"),
         (TEXT, {"masked_planes": [2]}, "planes 0 to 1"),
         (TEXT, {"temperature": 0}, "temperature"),
-        (Prompt(TEXT, "green"), {}, "Start it with a space"),
+        (Prompt(TEXT, "green", verbatim=True), {}, "Start it with a space"),
+        (Prompt("Ana likes red.", "green"), {}, "may be a new word or not"),
     ],
 )
 def test_prompts_that_cannot_be_scored_are_refused(text, options, message, folder):

@@ -2,21 +2,19 @@
 
 import json
 import shutil
-import warnings
-from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from language_models import CONFIG, TEXT, WORDS, save_model
+from language_models import CONFIG, TEXT, WORDS, save_model, save_tokenizer
 from safetensors.numpy import load_file, save_file
 
 import jaxattn
 from jaxattn import InputError, pretrained
 from jaxattn.pretrained import Prompt
 from jaxattn.pretrained.series import Series
+from jaxattn.pretrained.steps import checked_steps, places_of, steps_of
 from jaxattn.pretrained.tokenising import tokens_of
-from jaxattn.pretrained.trajectories import steps_of
 
 
 @pytest.fixture
@@ -57,8 +55,7 @@ def test_a_key_that_changes_nothing_is_ignored_and_a_doubtful_one_is_warned_of(f
 def test_the_tokenizer_decides_bos_and_a_text_gets_it_once(folder):
     model, ana = pretrained.load(rewrite(folder, bos_token_id=5)), WORDS.index("Ana")
     for text in ("Ana", "<s> Ana"):
-        model.tokenizer.add_special_tokens(["<s>"])
-        assert tokens_of(model, text, None, bos=True).ids == (1, ana)
+        assert tokens_of(model, Prompt(text), bos=True).ids == (1, ana)
         assert model.model.encode(text) == [1, ana]
 
     saved = json.loads((folder / "tokenizer.json").read_text()) | {"post_processor": None}
@@ -85,35 +82,89 @@ def test_an_answers_probability_is_that_of_all_its_tokens(folder):
     each = odds[np.arange(3), [WORDS.index(word) for word in ("green", ".", "Ana")]]
     assert found.answer_probability == pytest.approx(each.prod(), rel=1e-4)
     assert found.first_token_probability == pytest.approx(each[0], rel=1e-4)
-    with pytest.warns(UserWarning, match="no space before it"):
-        tokens_of(model, "Ana likes red.", "Bob", bos=False)
-    assert tokens_of(model, "Ana likes red.", "7", bos=False).answer == (0,)
 
 
 @pytest.mark.parametrize(
-    ("names", "steps", "warning"),
+    ("prompt", "token"),
     [
-        ("a/step-500k-1T b/step-1.5M step20-tokens4B iter_0000007/", [5e5, 15e5, 20, 7], None),
-        ("global_step9/hf ckpt_12 ep0-ba30 step1,000 run/2000", [9, 12, 30, 1000, 2000], None),
-        ("step5-run/checkpoint-20 step5-run/checkpoint-10", [20, 10], None),
-        ("stage2-step1000-tokens5B stage1-step900-tokens4B", [1000, 900], None),
-        ("c/stage2-step100 c/stage1-step900", [1, 0], "Each stage counts"),
-        ("e/checkpoint-1000 e/final e/checkpoint-300", [1000, 1001, 300], "put at 1001"),
-        ("b/checkpoint-500 a/checkpoint-500", [0, 1], "order given"),
-        ("step1000 best", [0, 1], "order given"),
-        ("EleutherAI/pythia-14m", [0], None),
+        (Prompt("Ana likes", "red"), " red"),
+        (Prompt("Ana likes", " red"), " red"),
+        (Prompt("Ana likes", "red", verbatim=True), "red"),
+        (Prompt("Ana likes", "7"), " 7"),
+        (Prompt("Answer:", "red"), " red"),
+        (Prompt("Ana likes,", "red"), " red"),
+        (Prompt("Ana likes 3 + 4 =", "7"), " 7"),
+        (Prompt("Ana likes 3+4=", "7"), "7"),
+        (Prompt("Ana likes 1", "7"), "7"),
+        (Prompt("Ana likes 1.", "7"), "7"),
+        (Prompt("Ana likes (", "red"), "red"),
+        (Prompt("Ana likes\n", "red"), "red"),
+        (Prompt("Ana likes 很", "红"), "红"),
+        (Prompt("likes", "red"), "red"),
     ],
 )
-def test_steps_are_read_from_names_as_people_write_them(names, steps, warning):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        assert steps_of(names.split(), None) == steps
-    assert [warning in str(one.message) for one in said] == [True] * bool(warning)
+def test_an_answer_is_tokenised_as_in_running_text(prompt, token, folder):
+    words = ["?", "<s>", "red", " red", "7", " 7", "红", " 红"]
+    save_tokenizer(folder, words, r" ?(?:Answer|Ana|likes|red|\S)|\s")
+    assert tokens_of(pretrained.load(folder), prompt, bos=False).answer == (words.index(token),)
+
+
+def test_a_model_of_characters_gets_no_space_added(folder):
+    save_tokenizer(folder, ["?", "<s>", "a", "b", " "], ".")
+    assert tokens_of(pretrained.load(folder), Prompt("ab a", "b"), bos=False).answer == (3,)
+
+
+def test_a_word_that_a_tokenizer_cannot_write_is_named(folder):
+    save_tokenizer(folder, ["!", "<s>", "Ana", "likes"])
+    with pytest.raises(InputError, match="no token for 'Bob'"):
+        jaxattn.score(folder, "Ana likes Bob likes Ana")
+    with pytest.raises(InputError, match="no token for 'Bob'"):
+        pretrained.load(folder)("Bob")
+    (folder / "book.txt").write_text("Ana likes Bob " * 50)
+    with pytest.raises(InputError, match="no token for 'Bob'"):
+        jaxattn.tasks.Text(path=folder / "book.txt", tokenizer=folder, length=4).describe_data()
+
+
+def steps_in(names):
+    return steps_of(names.split(), places_of(names.split()))
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("a/step-500k-1T b/step-1.5M step20-tokens4B iter_0000007/", [5e5, 15e5, 20, 7]),
+        ("global_step9/hf ckpt_12 ep0-ba30 step1,000 run/2000", [9, 12, 30, 1000, 2000]),
+        ("step5-run/checkpoint-20 step5-run/checkpoint-10", [20, 10]),
+        ("stage2-step1000-tokens5B stage1-step900-tokens4B", [1000, 900]),
+        ("EleutherAI/pythia-14m", [0]),
+    ],
+)
+def test_steps_are_read_from_names_as_people_write_them(names, steps):
+    assert steps_in(names) == steps
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("c/stage2-step100 c/stage1-step900", "Each stage counts"),
+        ("e/checkpoint-1000 e/final e/checkpoint-300", "e/final has no step"),
+        ("b/checkpoint-500 a/checkpoint-500", "of step 500"),
+    ],
+)
+def test_no_step_is_made_up_beside_real_ones(names, cause):
+    with pytest.raises(InputError, match=f"{cause}.*--steps"):
+        steps_in(names)
+
+
+def test_models_without_steps_keep_the_order_given():
+    with pytest.warns(UserWarning, match="order given"):
+        assert steps_in("small large") == [0, 1]
 
 
 def test_given_steps_must_differ():
-    assert steps_of(["step1000", "main"], [1000, 9000]) == [1000, 9000]
+    assert checked_steps([1000, 9000], 2) == [1000, 9000]
     with pytest.raises(InputError, match="2 different whole numbers"):
-        steps_of(["step1000", "main"], [5, 5])
+        checked_steps([5, 5], 2)
 
 
 def test_checkpoints_that_repeat_one_another_in_part_get_a_warning(folder):
@@ -121,15 +172,12 @@ def test_checkpoints_that_repeat_one_another_in_part_get_a_warning(folder):
         save_model(folder.with_name("step20"), 1),
         load_file(folder / "model.safetensors"),
     )
-    Series.of([folder, later], None, None, None, False).measure(lambda _: [], None)
+    Series.of([folder, later]).measure(lambda _: [], None)
     rewrite(later, lambda own: own | {name: stale[name] for name in stale if "layers.1" in name})
     with pytest.warns(
         UserWarning, match=r"step20 repeats 7 of its 15 weight matrices from .*step10"
     ):
-        Series.of([folder, later], None, None, None, False).measure(lambda _: [], None)
-    copies = [replace(pretrained.load(folder), is_main=True), later]
-    with pytest.warns(UserWarning, match="repeats"), pytest.warns(match="from the main branch"):
-        Series.of(copies, None, None, None, False).measure(lambda _: [], None)
+        Series.of([folder, later]).measure(lambda _: [], None)
 
 
 @pytest.fixture
@@ -224,6 +272,7 @@ def test_prompt_files_as_people_save_them(name, content, expected, tmp_path):
         ("a.csv", "text,answer\na", "line 2: this row lacks cells"),
         ("a.csv", "text,answer\n,b", "line 2: the prompt is empty"),
         ("a.yaml", "- text: {a: b}", "prompt 1: 'text' must be text"),
+        ("a.jsonl", '{"text": "a", "answers": [" b", " c"]}', "'answers' lists 2 texts"),
         ("a.txt", "a\n" * 1001, "--count"),
         ("a.txt", "\n", "1 to 1,000 prompts"),
     ],

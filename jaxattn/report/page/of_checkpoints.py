@@ -32,7 +32,8 @@ def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
     panels = dict(list(panels.items())[:_MOST_PANELS])
     scores = at_every_step(scored[-1]) if scored else xr.Dataset(coords={"step": steps})
     (member,), maps = page.members, {title: maps[title] for title in panels}
-    member |= contents.course(answer_curves(scores), scores, contents.CURVE_VALUES, panels)
+    curves = answer_curves(scores) if scored else {}
+    member |= contents.course(curves, scores, contents.CURVE_VALUES, panels)
     member["maps"] = contents.head_maps(maps, member["steps"], contents.MAP_VALUES)
     return page
 

@@ -13,6 +13,7 @@ from jaxattn.store.manifest import library_versions
 _NEEDED = (
     *("positional", "symbolic", "attention", "answer_probability", "checkpoint"),
     *("text", "token", "token_id", "top_token", "top_log_probability"),
+    *("answer", "answer_is_given"),
 )
 _CURVES = {
     "answer_probability": "probability of the answer",
@@ -29,7 +30,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
 
     heads = scores.sizes["layer"] * scores.sizes["head"]
     # The heads' scores stay means over every prompt that was scored, whichever are selected.
-    prompts = int(scores.attrs.get("prompt_count", scores.sizes["prompt"]))
+    prompts = int(scores.attrs["prompt_count"])
     basis = "one prompt" if prompts == 1 else f"{prompts} prompts"
     of_planes = 3 * (scores.sizes.get("plane", 0) + 2)
     of_prompt = min(scores.sizes["position"], contents.MOST_KEYS) + 1
@@ -67,7 +68,7 @@ def _example(own: xr.Dataset, index: int) -> dict[str, Any]:
     def said(at: xr.Dataset) -> str:
         top = zip(at.top_token.values, np.exp(at.top_log_probability.values), strict=True)
         text = ", ".join(f"{str(token)!r} {probability:.0%}" for token, probability in top)
-        if not at.get("answer_is_given", False):
+        if not at.answer_is_given:
             return text
         return (
             f"{text}. The answer {str(at.answer.values)!r} gets {float(at.answer_probability):.1%}."
@@ -90,9 +91,9 @@ def _example(own: xr.Dataset, index: int) -> dict[str, Any]:
 
 def answer_curves(scores: xr.Dataset) -> dict[str, xr.DataArray]:
     labels = dict(_CURVES)
-    if not np.any(scores.get("answer_is_given", True)):
+    if not scores.answer_is_given.any():
         labels["answer_probability"] = "probability of the model's own guess"
-    elif not np.all(scores.get("answer_is_given", True)):
+    elif not scores.answer_is_given.all():
         labels["answer_probability"] += ", or else of the model's own guess"
     return {label: scores[name].mean("prompt") for name, label in labels.items() if name in scores}
 
@@ -101,7 +102,10 @@ def _checked(scores: xr.Dataset) -> xr.Dataset:
     """With a step axis and no member axis. Any of the steps, prompts, heads and planes will do."""
     if not isinstance(scores, xr.Dataset) or "checkpoint" not in scores.variables:
         raise InputError("A report needs a run, or the results of `jaxattn score`.")
-    if missing := [name for name in _NEEDED if name not in scores.variables]:
+    missing = [name for name in _NEEDED if name not in scores.variables]
+    if "prompt_count" not in scores.attrs:
+        missing.append("the attribute prompt_count")
+    if missing:
         raise InputError(f"These scores lack {', '.join(missing)}. Keep them for the report.")
     scores = scores.isel(member=0, drop=True, missing_dims="ignore")
     scores = scores if "step" in scores.coords else scores.assign_coords(step=0)
