@@ -27,7 +27,7 @@ class Exported:
 
     Attributes:
         outputs: The tokens that it can answer with.
-        task: The task, if it is built in and needs no data file.
+        task: The task, if it is built in, answers with tokens, and needs no data file.
     """
 
     outputs: tuple[int, ...]
@@ -39,8 +39,7 @@ class Exported:
             return prompt
         example = self._parse(self.task, prompt.text)
         answer = prompt.answer
-        # After the arrow of a longer answer stand tokens that the text already holds.
-        if answer is None and self._examples.answer.shape[1] == 1:
+        if answer is None and self._answer_follows_arrow:
             answer = prompt.text.partition("->")[2].strip() or None
             worked_out = int(np.ravel(example.answer)[0])
             if answer is None and worked_out != ABSTAIN:
@@ -63,6 +62,15 @@ class Exported:
         with pinned_numerics(), jax.core.eval_context():  # A model may be called under `jit`.
             return jax.device_get(jax.jit(draw)(jax.random.key(0)))
 
+    @cached_property
+    def _answer_follows_arrow(self) -> bool:
+        """Otherwise the text before the arrow already holds the answer, as it is fed back."""
+        assert self.task is not None
+        example = self._examples[0]
+        described = self._parse(self.task, self.task.describe(example))
+        offset = len(example.tokens) - len(example.answer)
+        return len(described.tokens) == offset + int(np.argmax(example.mask)) + 1
+
     def _parse(self, task: Task, text: str) -> Example:
         with jax.core.eval_context():
             try:
@@ -83,7 +91,9 @@ def export_entries(task: Task, outputs: Sequence[int]) -> dict[str, Any]:
     """The entries of a config.json from which `read_exported` reads."""
     entries: dict[str, Any] = {"output_token_ids": list(outputs)}
     if type(task) in _built_in_tasks().values():
-        entries["jaxattn_task"] = task.to_dict()
+        answer = jax.eval_shape(lambda: task.sample(jax.random.key(0)).answer)
+        if np.issubdtype(answer.dtype, np.integer):  # A number to regress on is no token.
+            entries["jaxattn_task"] = task.to_dict()
     return entries
 
 

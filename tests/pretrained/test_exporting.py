@@ -173,6 +173,15 @@ def test_an_export_reads_examples_as_reports_write_them(task, tmp_path):
         jaxattn.score(loaded, pretrained.name_colour_prompts())
 
 
+def test_an_answer_of_several_digits_follows_its_arrow(tmp_path):
+    task = jaxattn.tasks.Reverse()
+    write_for_transformers(tmp_path / "out", random_model(task), task)
+    loaded = pretrained.load(tmp_path / "out")
+    found = tokens_of(loaded, Prompt("^672= -> 276"), bos=False)
+    assert list(map(loaded.tokenizer.id_to_token, found.ids)) == list("^672=")
+    assert list(map(loaded.tokenizer.id_to_token, found.answer)) == list("276")
+
+
 def test_an_export_is_measured_on_its_own_task_by_default(tmp_path):
     model = random_model()
     write_for_transformers(tmp_path / "out", model, TASK)
