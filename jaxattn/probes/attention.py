@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 from pydantic import PositiveInt
 
 from jaxattn.examples import Example
 from jaxattn.model import Model
+from jaxattn.positions import Pairs
 from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, by_layer
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
 from jaxattn.probes.sites import role_positions, unpadded, visible_keys
@@ -34,7 +35,7 @@ class PreviousToken(Probe):
 
     The result is `previous_token`, over layer and head. It is the mean over the examples and over
     all their positions, except the first and any padding. A head that always looks one position
-    back scores 1.
+    back scores 1. `previous_token_uniform`, over layer, is what a head that attends evenly gets.
     """
 
     name = "previous_token"
@@ -44,7 +45,7 @@ class PreviousToken(Probe):
         def targets(batch: Example) -> Array:
             return jnp.eye(batch.tokens.shape[1], k=-1, dtype=bool)[None].repeat(len(batch), 0)
 
-        return {"previous_token": _attention_on(targets, model, examples)}
+        return _attention_on("previous_token", targets, model, examples)
 
 
 class Induction(Probe):
@@ -52,14 +53,15 @@ class Induction(Probe):
 
     The result is `induction`, over layer and head. It is measured on the task's own examples, as
     the mean over the positions whose token has occurred before, and is NaN if there are none. A
-    token of several parts is a copy only if every part is the same.
+    token of several parts is a copy only if every part is the same. `induction_uniform`, over
+    layer, is what a head that attends evenly gets.
     """
 
     name = "induction"
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        return {"induction": _attention_on(after_earlier_copies, model, examples)}
+        return _attention_on("induction", after_earlier_copies, model, examples)
 
 
 class RoleAttention(SelectiveProbe):
@@ -111,14 +113,35 @@ def after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:
     return jnp.roll(earlier_copy, 1, axis=-1)
 
 
-def _attention_on(targets: Callable[[Example], Array], model: Model, examples: Example) -> Labelled:
+def _attention_on(
+    name: str, targets: Callable[[Example], Array], model: Model, examples: Example
+) -> Measurements:
     """Sum each head's attention on the target keys, and average over the queries that have any."""
 
-    def totals(batch: Example) -> tuple[Array, Array]:
+    def totals(batch: Example) -> tuple[Array, Array, Array]:
         patterns = by_layer(model(batch).activations, "pattern")
         is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
-        return attention, is_target.any(axis=-1).sum(axis=-1)
+        even = _even_patterns(model, batch, layers=patterns.shape[1])
+        uniform = jnp.sum(even * is_target[:, None], axis=(-2, -1))
+        return attention, uniform, is_target.any(axis=-1).sum(axis=-1)
 
-    attention, queries = examples.in_batches(totals, size=32)
-    return Labelled(attention.sum(axis=0) / queries.sum(), ["layer", "head"])
+    attention, uniform, queries = examples.in_batches(totals, size=32)
+    return {
+        name: Labelled(attention.sum(axis=0) / queries.sum(), ["layer", "head"]),
+        f"{name}_uniform": Labelled(uniform.sum(axis=0) / queries.sum(), ["layer"]),
+    }
+
+
+def _even_patterns(
+    model: Model, batch: Example, layers: int
+) -> Float[Array, "#batch layer query key"]:
+    """Equal attention on each key that a query sees. Attention of the user's own is causal."""
+    at = jnp.arange(batch.tokens.shape[1])
+    pairs = Pairs(at[None, :, None], at[None, None, :])
+    is_padding = model.signature.is_padding(batch.tokens)
+    each = [layer.visible(pairs, is_padding) for layer in model.attention_layers()]
+    if len(each) != layers:
+        each = [pairs.key <= pairs.query] * layers
+    visible = jnp.stack(jnp.broadcast_arrays(*each), axis=1)
+    return visible / jnp.maximum(visible.sum(axis=-1, keepdims=True), 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import PositiveInt
 
 from jaxattn.display import html_table
@@ -121,13 +121,17 @@ class Probe(Component):
             Scalars or `Labelled` arrays, by name.
         """
 
-    def __call__(self, model: Model, task: Task, examples: Any) -> dict[str, Labelled]:
+    def __call__(
+        self, model: Model, task: Task, examples: Any, *, init_key: PRNGKeyArray | None = None
+    ) -> dict[str, Labelled]:
         """Apply `measure` to this probe's share of the examples.
 
         Args:
             model: A network, such as `run.model(step)`.
             task: Its task, such as `run.member_task()`.
             examples: A batch, such as `run.examples` or `task.batch(key, 64)`.
+            init_key: The key from which `Model.init` drew this model's first weights, for a probe
+                whose baseline is the untrained model. Without it, a fixed key draws them.
 
         Returns:
             `Labelled` arrays by name, which the figures, `save` and `as_dataset` take.
@@ -138,10 +142,21 @@ class Probe(Component):
                 "A probe is called on a Model, a Task and an Example, such as run.examples."
             )
         with Kernels().pinned():
-            results = self.measure(model, task, self.choose(examples))
-        if not isinstance(results, Mapping):
-            raise InputError(f"Probe {self.name} must return a dict, as in {{'name': value}}.")
+            examples = self.choose(examples)
+            results = self.measure(model, task, examples)
+            if not isinstance(results, Mapping):
+                raise InputError(f"Probe {self.name} must return a dict, as in {{'name': value}}.")
+            results = dict(results)
+            for name, result in self._untrained(model, task, examples, init_key).items():
+                if name in results:  # A subclass may have renamed it.
+                    results[f"{name}_untrained"] = result
         return {name: self._labelled(name, result) for name, result in results.items()}
+
+    def _untrained(
+        self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
+    ) -> Measurements:
+        """The results that need a baseline, as the model gives them with its first weights."""
+        return {}
 
     def choose(self, examples: Example) -> Example:
         """Return those of the `examples` that this probe measures."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PRNGKeyArray
 from pydantic import PositiveInt
 
 from jaxattn.errors import InputError, suggest
@@ -43,11 +43,13 @@ class SelectiveProbe(Probe):
     examples: PositiveInt | None = 256
     where: str | tuple[str, ...] = ()
 
-    def __call__(self, model: Model, task: Task, examples: Example) -> dict[str, Labelled]:
+    def __call__(
+        self, model: Model, task: Task, examples: Example, *, init_key: PRNGKeyArray | None = None
+    ) -> dict[str, Labelled]:
         if self.where and model.edits:
             # `where` reorders the examples. An edit with a row for each fails on a single one.
             jax.eval_shape(model, examples[:1])
-        return super().__call__(model, task, examples)
+        return super().__call__(model, task, examples, init_key=init_key)
 
     def choose(self, examples: Example) -> Example:
         """Select the examples to measure: the first `examples` that meet the conditions in `where`.
@@ -63,8 +65,7 @@ class SelectiveProbe(Probe):
         meets = jnp.ones(len(examples), bool)
         for condition in [self.where] if isinstance(self.where, str) else self.where:
             meets &= _meets_condition(condition, examples)
-        masked = replace(examples, mask=jnp.asarray(examples.mask) & meets[:, None])
-        return masked[jnp.argsort(~meets, stable=True)[: self.examples]]
+        return counting_only(examples, meets)[jnp.argsort(~meets, stable=True)[: self.examples]]
 
 
 def _meets_condition(condition: str, examples: Example) -> Bool[Array, " batch"]:
@@ -81,6 +82,11 @@ def _meets_condition(condition: str, examples: Example) -> Bool[Array, " batch"]
 def has_answer(examples: Example) -> Bool[Array, " batch"]:
     """Return whether each example has any answer position that counts."""
     return jnp.asarray(examples.mask).any(axis=1)
+
+
+def counting_only(examples: Example, counts: Bool[Array, " batch"]) -> Example:
+    """Return the same batch, in which no answer of the other examples counts."""
+    return replace(examples, mask=jnp.asarray(examples.mask) & counts[:, None])
 
 
 def map_over_examples(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
@@ -131,4 +137,4 @@ def other_examples(examples: Example) -> Example:
     first, end = (jnp.searchsorted(queries[order], queries, side) for side in ("left", "right"))
     next_rank = jnp.argsort(order) + 1
     others = examples[order[jnp.where(next_rank < end, next_rank, first)]]
-    return replace(others, mask=jnp.asarray(others.mask) & (end - first > 1)[:, None])
+    return counting_only(others, end - first > 1)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveInt
 
 from jaxattn.examples import Example
@@ -20,17 +21,29 @@ from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
 
 Vector = Float[Array, " parameter"]
+_TOLERANCE = 0.01
+_MOST_ROUNDS = 20
+
+
+class _Estimate(NamedTuple):
+    """An eigenvalue and its vector, with the norm of their residual, after so many rounds."""
+
+    value: Float[Array, ""]
+    vector: Vector
+    error: Float[Array, ""]
+    rounds: Int[Array, ""]
 
 
 class Sharpness(Probe):
     """Measure the top eigenvalue of the Hessian of the task's loss, by the Lanczos method.
 
-    The result is `sharpness`, which approaches that eigenvalue from below as `iterations` grow.
-    The Hessian has an eigenvalue within `sharpness_error` of it, so a large error calls for more.
+    The result is `sharpness`, and the Hessian has an eigenvalue within `sharpness_error` of it. The
+    method starts again from its best vector until that error is under 1%, for at most 20 rounds.
     Weight decay and penalties are not part of the loss.
 
     Attributes:
-        iterations: The number of products with the Hessian. Each keeps a vector of all weights.
+        iterations: The number of products with the Hessian in a round. Each keeps a vector of all
+            weights.
         on: Whose loss it is, on a finite task: the `training` examples or the `held_out` ones. Any
             other task gives its evaluation examples.
     """
@@ -60,6 +73,20 @@ def top_eigenvalue(
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The highest eigenvalue of a symmetric matrix, and the norm of its eigenvector's residual."""
 
+    def needs_more(known: _Estimate) -> Bool[Array, ""]:
+        is_rough = known.error > _TOLERANCE * abs(known.value)
+        return is_rough & (known.rounds < _MOST_ROUNDS)
+
+    unknown = _Estimate(
+        value=jnp.float32(0), vector=start, error=jnp.float32(jnp.inf), rounds=jnp.int32(0)
+    )
+    found = jax.lax.while_loop(needs_more, partial(_lanczos, product, iterations), unknown)
+    return found.value, found.error
+
+
+def _lanczos(product: Callable[[Vector], Vector], iterations: int, known: _Estimate) -> _Estimate:
+    start = known.vector
+
     def extend(carry: tuple[Array, Vector], at: Array) -> tuple:
         basis, vector = carry
         basis, image = basis.at[at].set(vector), product(vector)
@@ -79,4 +106,9 @@ def top_eigenvalue(
     small = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
     # One matrix at a time, since a batched decomposition can hang on a CPU.
     values, vectors = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.eigh(x))(small)
-    return values[-1], abs(beside[-1] * vectors[-1, -1])
+    return _Estimate(
+        value=values[-1],
+        vector=vectors[:, -1] @ basis,
+        error=abs(beside[-1] * vectors[-1, -1]),
+        rounds=known.rounds + 1,
+    )

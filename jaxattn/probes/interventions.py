@@ -1,7 +1,6 @@
 """Causal maps: replace one cell of an activation at a time, and see what the answer does."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -17,11 +16,13 @@ from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import (
     counterfactuals_of,
+    counting_only,
     has_answer,
     map_over_examples,
     other_examples,
 )
 from jaxattn.probes.metrics import Logits, MetricProbe
+from jaxattn.probes.noise import clear_gap
 from jaxattn.probes.sites import (
     Axis,
     Cells,
@@ -42,10 +43,10 @@ class _CausalMap(NamedTuple):
 
     Attributes:
         effect: The change in the metric when each cell is replaced.
-        normalised: That change over the reference's, on the same examples.
-        gives_target: The share of answers that are the target's when each cell is replaced.
+        normalised: That change over the reference's on the same examples, or NaN if that is noise.
+        target_share: The share of answers that are the target's when each cell is replaced.
         gap: The change in the metric under the reference.
-        gave_target: The share of answers that are the target's when nothing is replaced.
+        clean_target_share: The share of answers that are the target's when nothing is replaced.
     """
 
     effect: Labelled
@@ -119,10 +120,10 @@ class _Intervention(MetricProbe):
             ]
             return model(examples, edits=edits, last=last).logits
 
+        before = self._metric(task, clean.logits, examples, targets)
+
         def summary(logits: Logits, is_counted: Bool[Array, " batch"]) -> tuple[Array, Array]:
-            after, before = (
-                self._metric(task, x, examples, targets) for x in (logits, clean.logits)
-            )
+            after = self._metric(task, logits, examples, targets)
             hits = gives_answer(task, logits, targets.answer, targets)
             return (after - before).mean(where=is_counted), hits.mean(where=is_counted)
 
@@ -130,14 +131,16 @@ class _Intervention(MetricProbe):
             # Not every example has every role.
             is_counted = has_answer(targets) & cell[1].any(axis=1)
             effect, hits = summary(logits_with_edit(cell, among), is_counted)
-            return effect, effect / summary(reference_logits, is_counted)[0], hits
+            return effect, effect / clear_gap(before, reference_metric, is_counted), hits
 
         masks = cells.layers, cells.positions, cells.heads
         every_cell = masks[0].any(axis=0), masks[1].any(axis=0), masks[2].any(axis=0)
         reference_logits = (
             logits_with_edit(every_cell, slice(None)) if reference is None else reference
         )
-        found, per_layer = [], len(cells.layers) // len(sites)
+        reference_metric = self._metric(task, reference_logits, examples, targets)
+        found = []
+        per_layer = len(cells.layers) // len(sites)
         for part in np.array_split(range(len(sites)), min(len(sites), _MOST_RESTARTS)):
             among = slice(part[0], part[-1] + 1)
             own = tuple(mask[among.start * per_layer : among.stop * per_layer] for mask in masks)
@@ -190,8 +193,8 @@ class Patch(_Intervention):
 
     - `patch_effect`: for each cell, the mean change in the metric.
     - `patch_gap`: the mean change when the whole input is the counterfactual.
-    - `patch_normalised`: each cell's effect over the gap on the same examples. Early in training
-      the gap is near zero, so read the raw effect there.
+    - `patch_normalised`: each cell's effect over the gap on the same examples. It is NaN where that
+      gap is within 3 standard errors of zero, as it is early in training.
     - `patch_moved`: for each cell, the share of answers that are now the counterfactual's.
     - `unpatched_moved`: that share without any patch.
     - `patch_examples`: how many examples count, which are those whose counterfactual could be made
@@ -231,14 +234,16 @@ class Ablate(_Intervention):
 
     - `ablation_effect`: for each cell, the mean change in the metric.
     - `ablation_gap`: the mean change when every cell is ablated at once.
-    - `ablation_normalised`: each cell's effect over the gap on the same examples.
+    - `ablation_normalised`: each cell's effect over the gap on the same examples. It is NaN where
+      that gap is within 3 standard errors of zero.
     - `ablation_accuracy`: for each cell, the accuracy that is left.
     - `unablated_accuracy`: the accuracy without any ablation.
     - `ablation_examples`: how many examples count.
 
     Attributes:
         source: What replaces the activation: `zero`, its `mean` over the examples that reach each
-            position, or with `resample`, its value in the next example of the same length.
+            position, or with `resample`, its value in the next example of the same length. An
+            example that would get its own value back, for want of another, does not count.
         metric: The quantity whose change is measured: the `loss` or the `accuracy` on the original
             answer.
     """
@@ -248,13 +253,13 @@ class Ablate(_Intervention):
     metric: Literal["loss", "accuracy"] = "loss"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        is_present = unpadded(model, examples) & has_answer(examples)[:, None]
         if self.source == "resample":
             donors = other_examples(examples)
-            examples = replace(
-                examples, mask=has_answer(donors)[:, None] & jnp.asarray(examples.mask)
-            )
-
-        is_present = unpadded(model, examples) & has_answer(examples)[:, None]
+            examples = counting_only(examples, has_answer(donors))
+        elif self.source == "mean":
+            is_shared = is_present.sum(axis=0) > 1
+            examples = counting_only(examples, is_shared[examples.query_positions()])
 
         def replacement(site: str, clean: Array) -> Array:
             if self.source == "resample":

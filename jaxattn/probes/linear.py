@@ -3,18 +3,20 @@
 Both probes fit on the even-numbered examples and test on the odd ones, afresh for each model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Float, Int
-from pydantic import NonNegativeFloat, PositiveInt
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model import Edit, Model
+from jaxattn.model.contract import Params
 from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import (
@@ -27,10 +29,18 @@ from jaxattn.probes.sites import role_positions, sites_named
 from jaxattn.randomness import seeded_key
 from jaxattn.tasks import Task
 
+Basis = Float[Array, "feature rank"]
 _FIT_STEPS = 300
 # On a CPU, JAX 0.10 can deadlock in a batched decomposition, which waits on its own thread pool.
 _eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
 _svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False))
+
+
+class _Share(NamedTuple):
+    """A share of some examples, and its standard error."""
+
+    value: Float[Array, "*axes"]
+    error: Float[Array, "*axes"]
 
 
 class Classifier(NamedTuple):
@@ -52,18 +62,21 @@ def fit(
     labels: Int[Array, "batch slot"],
     classes: int,
     components: int | None,
-    penalty: float,
+    penalty: float | Float[Array, ""],
 ) -> Classifier:
     """Fit softmax regression on the leading principal components, with an L1 penalty, by FISTA."""
     targets = jax.nn.one_hot(labels, classes)  # All zero where the label abstains.
     has_label = targets.sum(axis=-1, keepdims=True)
-    mean = vectors.mean(axis=0)
-    variances, axes = _eigh(jnp.cov(vectors.T).reshape(len(mean), -1))
+    is_used = has_label.any(axis=1)  # The other examples must not shape the components.
+    count = jnp.maximum(is_used.sum(), 1)
+    mean = vectors.sum(axis=0, where=is_used) / count
+    centred = jnp.where(is_used, vectors - mean[None], 0)
+    variances, axes = _eigh(centred.T @ centred / jnp.maximum(count - 1, 1))
     # Loud components are scaled down to the median one, or they would drown the rest. No variance
     # is then above 1, so a step of 1 is stable.
     floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
     basis = (axes * jax.lax.rsqrt(jnp.maximum(variances, floor))[None])[:, -(components or 0) :]
-    inputs = (vectors - mean[None]) @ basis
+    inputs = centred @ basis
     initial_bias = jnp.where(targets.any(axis=0), 0, -1e9)
 
     def step(index: Array, state: tuple) -> tuple:
@@ -91,7 +104,6 @@ class _ConceptProbe(SelectiveProbe):
             example is read at its query.
         components: How many of the activation's leading principal components the classifier may
             use. If it is not set, it may use all.
-        penalty: The strength of the L1 penalty on the classifier's weights.
     """
 
     examples: PositiveInt | None = 2048
@@ -99,7 +111,6 @@ class _ConceptProbe(SelectiveProbe):
     site: str = "output"
     at: str | None = None
     components: PositiveInt | None = None
-    penalty: NonNegativeFloat = 1e-4
 
     def _positions(self, task: Task, examples: Example) -> Int[Array, " batch"]:
         """Return the position to read in each example, or -1 where an example lacks the role."""
@@ -131,13 +142,34 @@ class _ConceptProbe(SelectiveProbe):
             yield layer, site, activations[site][jnp.arange(len(examples)), positions]
 
     def _fit_and_test(
-        self, task: Task, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
+        self,
+        task: Task,
+        vectors: Float[Array, "batch feature"],
+        labels: Int[Array, "batch slot"],
+        penalty: float | Float[Array, ""],
     ) -> tuple[Classifier, Float[Array, ""]]:
         """Fit a classifier on the even-numbered examples, and find its accuracy on the odd ones."""
         classes = max(len(task.vocabulary), len(task.outputs))
-        classifier = fit(vectors[::2], labels[::2], classes, self.components, self.penalty)
+        classifier = fit(vectors[::2], labels[::2], classes, self.components, penalty)
         accuracy = classifier.accuracy(vectors[1::2], labels[1::2])
         return classifier, jnp.where(labels.max() < classes, accuracy, jnp.nan)
+
+    def _accuracies(self, model: Model, task: Task, examples: Example, penalty: float) -> Labelled:
+        labels = self._labels(task, examples)
+        positions = self._positions(task, examples)
+        layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
+        accuracy = jax.lax.map(
+            lambda one: self._fit_and_test(task, one, labels, penalty)[1], jnp.stack(vectors)
+        )
+        return Labelled(accuracy, ["layer"], {"layer": layers})
+
+
+def _with_first_weights(model: Model, init_key: PRNGKeyArray | None) -> Model:
+    @jax.jit  # So that the forward pass by which Flax finds the shapes is not run.
+    def draw(key: PRNGKeyArray) -> Params:
+        return Model.init(model.architecture, model.signature, key).params
+
+    return model.with_params(draw(seeded_key(0) if init_key is None else init_key))
 
 
 class LinearProbe(_ConceptProbe):
@@ -148,18 +180,24 @@ class LinearProbe(_ConceptProbe):
     Principal components above the median variance are first scaled down to it.
 
     The result is `probe_accuracy`, by layer. For a concept that is a vector of labels, it is the
-    mean over all of them. Compare it with step 0, since an untrained model can carry a concept too.
+    mean over all of them. Its baseline is `probe_accuracy_untrained`: the same for the model with
+    untrained weights, which can carry a concept too.
+
+    Attributes:
+        penalty: The strength of the L1 penalty on the classifier's weights.
     """
 
     name = "linear_probe"
+    penalty: NonNegativeFloat = 1e-4
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        labels, positions = self._labels(task, examples), self._positions(task, examples)
-        layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
-        accuracy = jax.lax.map(
-            lambda one: self._fit_and_test(task, one, labels)[1], jnp.stack(vectors)
-        )
-        return {"probe_accuracy": Labelled(accuracy, ["layer"], {"layer": layers})}
+        return {"probe_accuracy": self._accuracies(model, task, examples, self.penalty)}
+
+    def _untrained(
+        self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
+    ) -> Measurements:
+        untrained = _with_first_weights(model, init_key)
+        return {"probe_accuracy": self._accuracies(untrained, task, examples, self.penalty)}
 
 
 class Subspace(_ConceptProbe):
@@ -169,7 +207,9 @@ class Subspace(_ConceptProbe):
     orthonormal basis U. On the tested examples, the activation h is then replaced by
     `h + U U^T (h' - h)`, where h' comes from a counterfactual. The results, by layer, are:
 
-    - `subspace_accuracy`: the accuracy of the classifier.
+    - `subspace_accuracy`: the accuracy of the classifier. `subspace_accuracy_untrained` is that of
+      one fitted to the model with untrained weights, under the weakest penalty.
+    - `subspace_penalty`: the penalty under which it was fitted.
     - `subspace_basis`: the directions of U.
     - `subspace_rank`: how many were found. If that is below `rank`, the others are zero.
     - `subspace_moved`: the share of answers that are the counterfactual's after the swap.
@@ -179,45 +219,46 @@ class Subspace(_ConceptProbe):
       `subspace_label`, this is what `jaxattn.report.plot_subspace` draws.
 
     Attributes:
+        penalty: The strength of the L1 penalty on the classifier's weights. If it is not set, each
+            layer takes the weakest of `penalties` whose swap moves as many answers as the best, to
+            within two standard errors. The tested examples have no part in that choice.
+        penalties: The strengths from which the penalty is chosen.
         rank: The number of the classifier's leading directions that span the subspace.
         counterfactual: The name of the task's counterfactual from which the swapped values come, or
             `other_example`, which every task has. If it is not set, it is the task's first.
     """
 
     name = "subspace"
+    penalty: NonNegativeFloat | None = None
+    penalties: tuple[NonNegativeFloat, ...] = Field(default=(1e-4, 1e-3, 1e-2, 1e-1), min_length=1)
     rank: PositiveInt = 9
     counterfactual: str | None = None
 
+    def idle(self) -> dict[str, str]:
+        return {} if self.penalty is None else {"penalties": f"penalty={self.penalty}"}
+
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        labels, positions = self._labels(task, examples), self._positions(task, examples)
-        test_examples, test_positions = examples[1::2], positions[1::2]
-        counterfactuals = counterfactuals_of(task, examples, self.counterfactual)[1::2]
-        mask = jax.nn.one_hot(test_positions, test_examples.tokens.shape[1], dtype=bool)[..., None]
-
-        def moved_share(site: str, new: Array, basis: Array | None) -> Float[Array, ""]:
-            edit = Edit(site, new[:, None], mask, basis)
-            logits = model(test_examples, edits=[edit]).logits[:, -test_examples.answer.shape[1] :]
-            hits = gives_answer(task, logits, counterfactuals.answer, counterfactuals)
-            return hits.mean(where=has_answer(counterfactuals) & (test_positions >= 0))
-
+        labels = self._labels(task, examples)
+        positions = self._positions(task, examples)
+        # The even-numbered examples are halved again, to fit under each penalty and to choose one.
+        choosing = self._swaps(model, task, examples[2::4])
+        testing = self._swaps(model, task, examples[1::2])
         rows = {}
-        runs = (
-            self._vectors(model, examples, positions),
-            self._vectors(model, counterfactuals, test_positions),
-        )
-        for (layer, site, vectors), (_, _, new) in zip(*runs, strict=True):
-            classifier, accuracy = self._fit_and_test(task, vectors, labels)
+        for layer, site, vectors in self._vectors(model, examples, positions):
+            penalty = self._penalty(task, vectors[::2], labels[::2], partial(choosing, site))
+            classifier, accuracy = self._fit_and_test(task, vectors, labels, penalty)
             basis = self._leading_directions(classifier)
-            key, is_found = seeded_key(layer), basis.any(axis=0, keepdims=True)
-            random = jnp.linalg.qr(jax.random.normal(key, basis.shape))[0] * is_found
+            is_found = basis.any(axis=0, keepdims=True)
+            random = jnp.linalg.qr(jax.random.normal(seeded_key(layer), basis.shape))[0] * is_found
             rows[layer] = {
                 "subspace_basis": basis.T,
                 "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
                 "subspace_rank": is_found.sum(),
                 "subspace_accuracy": accuracy,
-                "subspace_moved": moved_share(site, new, basis),
-                "random_moved": moved_share(site, new, random),
-                "whole_moved": moved_share(site, new, None),
+                "subspace_penalty": penalty,
+                "subspace_moved": testing(site, basis).value,
+                "random_moved": testing(site, random).value,
+                "whole_moved": testing(site, None).value,
             }
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
         axes = {
@@ -229,7 +270,57 @@ class Subspace(_ConceptProbe):
             for name, values in stacked.items()
         } | {"subspace_label": Labelled(labels[1::2, 0], ["example"])}
 
-    def _leading_directions(self, classifier: Classifier) -> Float[Array, "feature rank"]:
+    def _untrained(
+        self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
+    ) -> Measurements:
+        untrained = _with_first_weights(model, init_key)
+        weakest = self._candidates()[0]
+        return {"subspace_accuracy": self._accuracies(untrained, task, examples, weakest)}
+
+    def _candidates(self) -> list[float]:
+        return sorted(self.penalties) if self.penalty is None else [self.penalty]
+
+    def _swaps(
+        self, model: Model, task: Task, examples: Example
+    ) -> Callable[[str, Basis | None], _Share]:
+        """Return a function from a site and a basis to the share of these answers that move."""
+        # Made from these examples alone, or `other_example` would bring in those of the fit.
+        others = counterfactuals_of(task, examples, self.counterfactual)
+        positions = self._positions(task, examples)
+        donated = {site: new for _, site, new in self._vectors(model, others, positions)}
+        mask = jax.nn.one_hot(positions, examples.tokens.shape[1], dtype=bool)[..., None]
+        counts = has_answer(others) & (positions >= 0)
+
+        def moved(site: str, basis: Basis | None) -> _Share:
+            edit = Edit(site, donated[site][:, None], mask, basis)
+            logits = model(examples, edits=[edit]).logits[:, -examples.answer.shape[1] :]
+            share = gives_answer(task, logits, others.answer, others).mean(where=counts)
+            return _Share(value=share, error=jnp.sqrt(share * (1 - share) / counts.sum()))
+
+        return moved
+
+    def _penalty(
+        self,
+        task: Task,
+        vectors: Float[Array, "batch feature"],
+        labels: Int[Array, "batch slot"],
+        moved: Callable[[Basis], _Share],
+    ) -> Float[Array, ""]:
+        """Choose by the swap, since accuracy is as high along directions that the model ignores."""
+        candidates = jnp.float32(self._candidates())
+        if len(candidates) == 1:
+            return candidates[0]
+
+        def moved_under(penalty: Float[Array, ""]) -> _Share:
+            classifier, _ = self._fit_and_test(task, vectors, labels, penalty)
+            return moved(self._leading_directions(classifier))
+
+        shares = jax.lax.map(moved_under, candidates)
+        best = jnp.argmax(shares.value)
+        is_as_good = shares.value >= shares.value[best] - 2 * shares.error[best]
+        return candidates[jnp.argmax(is_as_good)]
+
+    def _leading_directions(self, classifier: Classifier) -> Basis:
         # Adding one vector to every class changes no prediction, so it is no part of the concept.
         is_present = jnp.broadcast_to(classifier.bias[None] > -1e8, classifier.weights.shape)
         weights = classifier.weights - classifier.weights.mean(-1, keepdims=True, where=is_present)

@@ -16,6 +16,7 @@ from jaxattn.report.style import colour, figure_of, legend, prepare_axes
 
 Edge = tuple[str, str]
 _PARTS = {"query": (1, 0.25), "key": (2, -0.25), "value": (0, 0.0)}  # A colour, and a bend.
+_ENDS = ("embedding", "readout")
 _MOST_NODES = 40  # Of more, only those in the circuit are drawn.
 
 
@@ -46,7 +47,7 @@ def plot_circuit(
     ax = prepare_axes(ax, (4.5, 4))
     used = {name.partition(".")[0] for edge in shown for name in edge}
     everything = [*effects.dropna("source", how="all").source.values, "readout"]
-    places = _places(everything if len(everything) <= _MOST_NODES else list(used))
+    places = _places(everything if len(everything) <= _MOST_NODES else list(used or _ENDS))
     labels = {}
     for node, place in places.items():
         shade = "black" if node in used else "#BBBBBB"
@@ -72,6 +73,9 @@ def plot_circuit(
         ax.plot([], [], color=colour(index), label=part)
     ax.set(xlim=(-0.6, 0.6), ylim=(-0.4, max(y for _, y in places.values()) + 0.4))
     ax.set_axis_off()
+    if "in_circuit" in results and not shown:
+        note = "no circuit: the whole effect is within noise"
+        ax.text(0.5, 1, note, transform=ax.transAxes, ha="center", va="top", size=8)
     legend(ax, loc="lower left", handlelength=1)
     return figure_of(ax)
 

@@ -1,6 +1,5 @@
 """Every head of one model at one moment: a pretrained model, or one member and step of a run."""
 
-import warnings
 from typing import Any
 
 import xarray as xr
@@ -86,7 +85,7 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
     Args:
         scores: Results of `jaxattn.score`, or of the `Scores` probe, called directly or replayed.
             For the row of planes, join the direct results of `Scores` and `PlaneScores` with `|`.
-            Of several members, only the first is shown, with a warning.
+            Of several members, the first is shown, and named above the first panel.
         axes: The axes to draw in, three for each row. By default a new figure is made.
 
     Returns:
@@ -101,15 +100,14 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
         if not scores.positional.size:
             checks.require_values(scores.positional)
         last, member = scores.isel(member=0, step=-1), int(scores.member[0])
-        if scores.sizes["member"] > 1:
-            message = f"plot_scores shows only member {member}. Choose one with .sel(member=...)."
-            warnings.warn(message, stacklevel=2)
     maps = checks.only_axes(last[list(_SCORES)], "layer", "head")
     shape = 1 + has_planes + is_trajectory, 3
     rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape)[0])
 
     first, *others = next(rows)
     plot_head_plane(last, first)
+    if is_trajectory and scores.sizes["member"] > 1:
+        first.set_title(f"member {member}, step {int(last.step)}", fontsize="medium")
     for name, ax in zip(_SCORES, others, strict=True):
         plot_map(maps[name], (0, 1), ax)
     if has_planes:

@@ -25,8 +25,8 @@ def plot_map(
 
     Args:
         values: An xarray array, or one result of a probe that was called directly. If the probe
-            has only one result, all that it returns will do. The first axis gives the rows, and the
-            second the columns.
+            has only one result with two axes, all that it returns will do. The first axis gives the
+            rows, and the second the columns.
         limits: The values at the two ends of the colour scale. By default the scale starts at 0, or
             lies evenly about 0 if any value is negative.
         ax: The axes to draw in. By default a new figure is made.
@@ -43,7 +43,7 @@ def plot_map(
         >>> ax.get_ylabel(), ax.get_xlabel()
         ('layer', 'head')
     """
-    values = checks.array_of_numbers(values, "values")
+    values = checks.array_of_numbers(_only_map(checks.as_xarray(values)), "values")
     if values.ndim != 2:
         raise InputError(
             f"plot_map needs two axes, not {values.dims}. Select with .sel first, which a probe's "
@@ -68,6 +68,14 @@ def plot_map(
         for label in ax.get_xticklabels():
             label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
     return figure_of(ax)
+
+
+def _only_map(results: Any) -> Any:
+    """Of several results, the one that has two axes, if just one does."""
+    if not isinstance(results, xr.Dataset):
+        return results
+    maps = [values for values in results.values() if values.ndim == 2]
+    return maps[0] if len(maps) == 1 else results
 
 
 def _parse_limits(limits: Any) -> tuple[float, float | None]:

@@ -179,16 +179,13 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     # After the last layer, the readout alone would explain it.
     check("constants' subspace / a random one", constants, -1, role="context")
     claim, early = "constants' subspace / a random one", "a layer before the last"
-    check(f"{claim}, {early}", constants, -2, expected=False)
+    check(f"{claim}, {early}", constants, -2)
     on_chain = both_ends(found["constants"], site="layer_0.output", at="depth_2", where="depth>=2")
     check(f"{claim}, at the chain's second line after the first layer", on_chain, 0)
     check("names' subspace / a random one, after the first layer", names, 0)
 
-    # There the usual fit separates the classes along directions that the model does not read.
-    sparser = both_ends(found["constants"], penalty=1e-2)
-    check(f"{claim}, {early}, from a sparser fit", sparser, -2, role="context")
     crossed = both_ends(found["names"], counterfactual="root")
-    outside, inside = (median(one.isel(step=-1, layer=-2)) for one in (crossed, sparser))
+    outside, inside = (median(one.isel(step=-1, layer=-2)) for one in (crossed, constants))
     claim = f"6. A changed constant, {early}: answers moved within the names' subspace / by all"
     control = {"the constants' subspace": inside.subspace_moved / inside.whole_moved}
     study.check(claim, outside.subspace_moved / outside.whole_moved, "<=", 1 / 3, control)
@@ -257,15 +254,15 @@ def through_training(study: Study, run: jaxattn.Run, member: int) -> None:
 
 
 def state(study: Study, run: jaxattn.Run, members: list[int]) -> None:
-    accuracy = median(at_the_end(run, probes.LinearProbe(concept="state"), members)).probe_accuracy
+    found = median(at_the_end(run, probes.LinearProbe(concept="state"), members))
     examples = jax.tree.map(jax.numpy.asarray, run.examples.as_batch())
     values = np.asarray(jax.jit(jax.vmap(run.member_task(0).concepts))(examples)["state"])
     control = {
-        "line 1's constant": (values == run.examples.heuristics["line_1"])[values >= 0].mean()
+        "line 1's constant": (values == run.examples.heuristics["line_1"])[values >= 0].mean(),
+        "untrained, in its best layer": found.probe_accuracy_untrained.max(),
     }
-    study.report(
-        "7. Linear probe at the query: accuracy on each variable's value", accuracy, control
-    )
+    claim = "7. Linear probe at the query: accuracy on each variable's value"
+    study.report(claim, found.probe_accuracy, control)
 
 
 def generalisation(study: Study, run: jaxattn.Run, members: list[int]) -> None:

@@ -8,7 +8,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import probes, report, theory
-from jaxattn.probes.circuits.edges import without_edges
+from jaxattn.probes.circuits.ablation import without_edges
 from jaxattn.probes.circuits.graph import Graph
 from jaxattn.randomness import seeded_key
 from jaxattn.studies.findings import Finding

@@ -22,6 +22,7 @@ from jaxattn.probes.circuits.parts import Parts
 Activations = Mapping[str, Array]
 Written = list[Float[Array, "..."]]  # For each writer, over source, batch, position and width.
 ByEdge = Float[Array, "source target"]
+EdgeSet = Bool[Array, "source target"]
 PROJECTIONS = ("query", "key", "value")
 _SUMS = (".input", ".attention_output", ".mlp_input", ".output")
 

@@ -87,24 +87,41 @@ def _rows(found: Sequence[Shortcut]) -> list[list[str]]:
 
 
 def _circuit(own: xr.Dataset) -> dict[str, Any]:
-    edges, verdicts = [], []
+    edges = []
+    verdicts = []
     for at in (own.isel(step=index) for index in range(own.sizes["step"])):
         effects = at.edge_effect.transpose("source", "target")
-        count, gap = int(effects.count()), float(at.edge_gap)
         if "in_circuit" in at:
             effects = effects.where(at.in_circuit == 1)
-            verdict = (
-                f"Its {int(effects.count())} of {count} edges keep {at.circuit_faithfulness:.2f} "
-                f"of the effect, where as many random edges keep {at.random_faithfulness:.2f}."
-            )
-        else:
-            verdict = f"These are the strongest of {count} edges. No circuit was searched for."
         strongest = effects.to_series().dropna().sort_values(key=abs, ascending=False)
         shown = strongest.iloc[:_MOST_EDGES].items()
         edges.append([[*edge, float(f"{effect:.3g}")] for edge, effect in shown])
-        verdict += f" The {_MOST_EDGES} strongest are drawn." * (len(strongest) > _MOST_EDGES)
-        verdict += f" Changing the whole input has an effect of {gap:.2g}."
-        verdicts.append(verdict + " Where that is near 0, a circuit explains only noise.")
+        sentences = [_verdict(at)]
+        if len(strongest) > _MOST_EDGES:
+            sentences.append(f"The {_MOST_EDGES} strongest are drawn.")
+        sentences.append(f"Changing the whole input has an effect of {float(at.edge_gap):.2g}.")
+        verdicts.append(" ".join(sentences))
     sources = own.edge_effect.dropna("source", how="all").source.values.tolist()
     nodes = [*sources, "readout"]
     return {"steps": own.step.values.tolist(), "nodes": nodes, "edges": edges, "verdicts": verdicts}
+
+
+def _verdict(at: xr.Dataset) -> str:
+    count = int(at.edge_effect.count())
+    if not count:
+        return "The edges' effects could not be measured."
+    if "in_circuit" not in at:
+        return f"These are the strongest of {count} edges. No circuit was searched for."
+    size = int((at.in_circuit == 1).sum())
+    if not size:
+        return "There is no circuit, since the effect that it would explain is within noise."
+    if at.circuit_faithfulness.isnull():
+        return f"Its {size} of {count} edges are untested: other examples show no clear effect."
+    # A run may hold figures that were recorded without such a test.
+    is_tested = "circuit_examples" in at and at.circuit_examples.notnull()
+    examples = "other examples than those" if is_tested else "the examples"
+    return (
+        f"On {examples} that chose them, its {size} of {count} edges keep "
+        f"{at.circuit_faithfulness:.2f} of the effect, where as many random edges keep "
+        f"{at.random_faithfulness:.2f}."
+    )
