@@ -1,6 +1,7 @@
 """Edges, the logit lens and heads' weights, against a plain interpreter and hand-built heads."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ from support import mostly_slow
 import jaxattn
 from jaxattn import Edit, InputError, as_dataset, probes
 from jaxattn.positions import APE, NoEncoding, RoPE
+from jaxattn.probes.circuits.pairing import Paired
 from jaxattn.training.batches import signature_of
 
 TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
 EXAMPLES = jax.jit(lambda: TASK.batch(jax.random.key(0), 12))()
+ONE_LAYER = {"layers": 1, "mlp_width": 6}
 WIRING = {
     ("embedding", "L0H0.value"),
     ("L0H0", "L1H1.key"),
@@ -130,6 +133,43 @@ def test_attributions_that_leave_the_embedding_add_up_to_the_gap(settings):
     assert found.edge_gap_estimate == pytest.approx(found.edge_gap.item(), rel=0.02)
 
 
+def sharpened(model, factor):
+    """With sharp attention, most of the change comes within a short part of the way."""
+    params = jax.tree.map(np.array, model.params)
+    params["layer_0"]["attention"]["query"]["kernel"] *= factor
+    return model.with_params(params)
+
+
+def test_attribution_takes_points_until_the_totals_agree():
+    model = random_model(**ONE_LAYER)
+    models = jax.tree.map(lambda *each: np.stack(each), sharpened(model, 0), sharpened(model, 30))
+
+    def attributed(**settings):
+        probe = probes.Edges(counterfactual="other_example", **settings)
+        found = jax.jit(jax.vmap(lambda one: probe(one, TASK, EXAMPLES[:2])))(models)
+        return {name: np.asarray(result.values) for name, result in found.items()}
+
+    found = attributed()
+    assert found["edge_points"][0] < found["edge_points"][1]
+    others = interpret(sharpened(model, 30), np.asarray(EXAMPLES.tokens[:2]))[0]
+    first, second = np.asarray(EXAMPLES.answer[:2, 0])
+    leads = others[:, second] - others[:, first]
+    assert found["edge_gap_estimate"][1] == pytest.approx(leads[1] - leads[0], rel=0.02)
+    at_once = attributed(points=int(found["edge_points"][1]))
+    np.testing.assert_allclose(found["edge_effect"][1], at_once["edge_effect"][1], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_attribution_that_never_agrees_gives_no_effects():
+    class Stepped(probes.Edges):
+        def per_example(self, task, logits, examples, targets):
+            return jnp.sign(super().per_example(task, logits, examples, targets))
+
+    found = measured(Stepped(), induction_circuit())
+    assert found.edge_gap == 2 and found.edge_gap_estimate == 0
+    assert found.edge_points == 729 and found.edge_effect.isnull().all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["head", "layer"])
 def test_a_norm_on_keys_comes_after_their_patch_and_into_the_qk_circuit(kind):
@@ -155,6 +195,53 @@ def test_both_methods_and_the_search_find_the_wiring_of_hand_built_heads():
     assert found.circuit_faithfulness > 0.99 and found.random_faithfulness < 0.1
 
 
+class Routed(jaxattn.tasks.Recall):
+    """Its counterfactual exchanges two items, or changes the query, as the example's `way` says."""
+
+    def counterfactuals(self, example, key):
+        kinds = super().counterfactuals(example, key)
+        choose = partial(jnp.where, example.strata["way"])
+        return {"routed": jax.tree.map(choose, kinds["query"], kinds["items"])}
+
+
+def test_a_circuit_is_tested_on_examples_that_did_not_choose_it():
+    examples = replace(EXAMPLES, strata={"way": jnp.arange(12) % 2})
+    probe = probes.Circuit(method="exact", draws=1)
+    found = measured(probe, induction_circuit(), examples, Routed(**dict(TASK)))
+    # The items' path has no edge into a query, so it keeps nothing where the query changes.
+    assert {edge for edge, kept in edges_of(found.in_circuit).items() if kept} == WIRING
+    assert found.circuit_examples == 6 and found.model_accuracy == 1
+    assert found.circuit_faithfulness == pytest.approx(0, abs=0.01)
+    assert found.circuit_accuracy == 0
+
+
+def test_the_halves_share_no_input():
+    examples = EXAMPLES[:11]
+    halves = jax.jit(
+        lambda: Paired.of(TASK, examples, "other_example").halves(TASK, "other_example")
+    )()
+    inputs = [
+        {tuple(row) for batch in half for row in batch.tokens[half.counts].tolist()}
+        for half in halves
+    ]
+    assert min(map(len, inputs)) >= 4 and not inputs[0] & inputs[1]
+
+
+@pytest.mark.slow
+def test_an_untrained_model_has_no_circuit():
+    found = measured(probes.Circuit(counterfactual="other_example"), random_model(**ONE_LAYER))
+    assert not found.in_circuit.any() and found.edge_effect.notnull().any()
+    for name in ("circuit_size", "circuit_faithfulness", "random_faithfulness"):
+        assert found[name].isnull(), name
+
+
+@pytest.mark.slow
+def test_a_single_pair_chooses_a_circuit_and_cannot_test_it():
+    found = measured(probes.Circuit(), induction_circuit(), EXAMPLES[:1])
+    assert {edge for edge, kept in edges_of(found.in_circuit).items() if kept} == WIRING
+    assert found.circuit_examples == 0 and found.circuit_faithfulness.isnull()
+
+
 def test_a_change_of_the_query_goes_through_the_query_edge_alone():
     found = measured(probes.Circuit(counterfactual="query", prune=False), induction_circuit())
     kept = {edge for edge, kept in edges_of(found.in_circuit).items() if kept}
@@ -163,13 +250,17 @@ def test_a_change_of_the_query_goes_through_the_query_edge_alone():
 
 def test_ablating_an_edge_of_the_circuit_breaks_it_and_another_does_not():
     def accuracy(*edges):
-        return measured(probes.AblateEdges(edges=edges), induction_circuit()).ablated_accuracy
+        found = measured(probes.AblateEdges(edges=edges), induction_circuit())
+        assert found.intact_accuracy == 1
+        return found.ablated_accuracy
 
     assert accuracy(("L0H0", "L1H1.key")) < 0.7 and accuracy(("L0H0", "L1H1.query")) == 1
     with pytest.raises(InputError, match=r"L0H0.key does not read L1H1"):
         accuracy(("L1H1", "L0H0.key"))
     with pytest.raises(InputError, match="no part 'L2H0'"):
         accuracy(("L2H0", "readout"))
+    with pytest.raises(InputError, match="two examples or more"):
+        measured(probes.AblateEdges(edges=[("L1H1", "readout")]), induction_circuit(), EXAMPLES[:1])
 
 
 def test_edges_see_a_models_edits_and_refuse_those_that_hide_the_sources():
@@ -205,6 +296,34 @@ def test_the_lens_and_the_contributions_are_those_of_the_formula(settings):
     shorter = replace(model, architecture=model.architecture.model_copy(update={"layers": 1}))
     losses = [measured(probes.Accuracy(), one).loss for one in (shorter, model)]
     np.testing.assert_allclose(found.lens_loss, losses, rtol=1e-5)
+
+
+class InPairs(jaxattn.tasks.Recall):
+    """Each answer's rival is the next label, but for label 0, which has none."""
+
+    def counterfactuals(self, example, key):
+        rival = (example.answer + 1) % self.labels
+        return {"pair": replace(example, answer=rival, mask=example.answer > 0)}
+
+
+def test_the_lens_splits_the_difference_of_a_pairs_answers():
+    model = random_model(**ONE_LAYER, norm="none", readout_bias=True)
+    found = measured(probes.LogitLens(), model, task=InPairs(**dict(TASK)))
+    logits, out = interpret(model, EXAMPLES.tokens)
+    answers = np.asarray(EXAMPLES.answer[:, 0])
+    rows = np.flatnonzero(answers > 0)
+
+    def difference(by_output):
+        return np.mean(by_output[rows, answers[rows]] - by_output[rows, (answers[rows] + 1) % 4])
+
+    readout = model.params["readout"]
+    assert found.rival_examples == len(rows) < 12
+    assert found.answer_logit == pytest.approx(difference(logits), abs=1e-5)
+    heads = [difference(out[f"L0H{head}"][:, -1] @ readout["kernel"]) for head in range(2)]
+    np.testing.assert_allclose(found.head_contribution[0], heads, atol=1e-5)
+    biases = difference(np.tile(readout["bias"], (12, 1)))
+    assert found.bias_contribution == pytest.approx(biases, abs=1e-5)
+    assert found.lens_accuracy.item() == pytest.approx(np.mean(logits.argmax(axis=1) == answers))
 
 
 def test_only_the_induction_head_writes_the_answer():

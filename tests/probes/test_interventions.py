@@ -4,12 +4,14 @@ import itertools
 import re
 from dataclasses import replace
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
 from my_lab import Largest
+from scipy.stats import ttest_rel
 from support import assert_same_bits, mostly_slow, random_model, random_tokens, train
 
 import jaxattn
@@ -17,6 +19,7 @@ from jaxattn import Edit, InputError, Transformer, report, theory
 from jaxattn.probes import Ablate, LinearProbe, Patch, Subspace
 from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.probes.linear import fit
+from jaxattn.probes.noise import clear_gap
 from jaxattn.tasks import Binding, Index
 from jaxattn.training.batches import signature_of
 
@@ -116,6 +119,35 @@ def test_a_map_equals_a_loop_of_edits(site):
         np.testing.assert_allclose(got, effects[at.any(axis=1)].mean(), atol=1e-5)
 
 
+def test_a_gap_is_clear_from_three_standard_errors():
+    draws = np.random.default_rng(0)
+    before = draws.normal(size=(200, 16))
+    after = before + draws.normal(0.8, 1, (200, 16))
+    counts = np.arange(16) < 12
+    gaps = jax.vmap(clear_gap, (0, 0, None))(*map(jnp.asarray, (before, after, counts)))
+    is_clear = abs(ttest_rel(after[:, :12], before[:, :12], axis=1).statistic) > 3
+    assert 50 < is_clear.sum() < 150
+    expected = np.where(is_clear, (after - before)[:, :12].mean(axis=1), np.nan)
+    np.testing.assert_allclose(gaps, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("after", "gap"), [(12.0, 2), (10.0, np.nan), (10.000002, np.nan)])
+def test_one_examples_gap_need_only_exceed_rounding(after, gap):
+    found = clear_gap(jnp.array([10.0]), jnp.array([after]), jnp.array([True]))
+    np.testing.assert_equal(float(found), gap)
+
+
+def test_an_untrained_model_has_effects_and_no_normalised_ones():
+    found = measured(Patch(site="layer_1.head_output"), RANDOM, BINDING, PROGRAMS)
+    assert found.patch_gap != 0 and found.patch_effect.notnull().all()
+    assert found.patch_normalised.isnull().all()
+
+
+def test_an_example_is_not_ablated_by_its_own_mean():
+    found = measured(Ablate(), examples=SYMBOLS[:1])
+    assert found.ablation_examples == 0 and found.ablation_accuracy.isnull().all()
+
+
 def test_a_metric_of_ones_own():
     class NewLogit(Patch):
         def per_example(self, task, logits, examples, targets):
@@ -136,6 +168,82 @@ def test_the_subspace_of_a_planted_concept_is_found_and_carries_the_answer():
 
     before_attention = measured(LinearProbe(site="input")).probe_accuracy.item()
     assert before_attention < 0.45 and measured(LinearProbe()).probe_accuracy.item() == 1
+
+
+class LookUp(jaxattn.Architecture):
+    """Each token has a vector, and the sign of its first feature is the answer."""
+
+    def module(self, signature):
+        return LookUpModule()
+
+
+class LookUpModule(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        vectors = jaxattn.site("output", nn.Embed(512, 8, name="table")(tokens))
+        return jnp.stack([-vectors[..., 0], vectors[..., 0]], axis=-1)
+
+
+def test_a_subspaces_penalty_is_chosen_without_the_tested_examples():
+    """The second feature tells the classes apart best, though it is faint and never read."""
+    draws = np.random.default_rng(0)
+    labels = draws.integers(0, 2, 512)
+    table = draws.normal(0, 1, (512, 8))
+    table[:, 0] = 2 * labels - 1 + draws.normal(0, 0.8, 512)
+    table[:, 1] = 0.03 * (2 * labels - 1)
+    signature = jaxattn.Signature(512, 2, (1,))
+    model = jaxattn.Model(LookUp(), signature, {"table": {"embedding": np.float32(table)}})
+    task = Index(length=6, symbols=2)
+
+    def measuring(probe):
+        jitted = jax.jit(lambda examples: probe(model, task, examples))
+
+        def measure(answers):
+            examples = jaxattn.Example(
+                np.arange(512)[:, None], answers[:, None], np.ones((512, 1), bool)
+            )
+            return jaxattn.as_dataset(jitted(examples)).squeeze()
+
+        return measure
+
+    weak = measuring(Subspace(rank=1, penalty=1e-4))(labels)
+    assert weak.subspace_accuracy > 0.95 and weak.subspace_moved < 0.3
+
+    measure = measuring(Subspace(rank=1))
+    chosen = measure(labels)
+    assert chosen.subspace_penalty > 1e-4 and abs(chosen.subspace_basis[0]) > 0.9
+    assert chosen.subspace_moved == pytest.approx(chosen.whole_moved.item(), abs=0.05)
+
+    # With the tested labels inverted, a choice that looked at them would take the weakest.
+    misled = measure(np.where(np.arange(512) % 2, 1 - labels, labels))
+    assert misled.subspace_penalty == chosen.subspace_penalty and misled.subspace_moved < 0.3
+
+
+def test_the_baseline_of_a_linear_probe_is_the_model_with_its_first_weights():
+    architecture = Transformer(layers=1, width=8)
+    key = jax.random.key(5)
+    first = jaxattn.Model.init(architecture, signature_of(INDEX), key)
+    silent = jax.tree.map(jnp.zeros_like, first)
+
+    @jax.jit
+    def accuracies(model):
+        found = LinearProbe()(model, INDEX, SYMBOLS, init_key=key)
+        return found["probe_accuracy"].values, found["probe_accuracy_untrained"].values
+
+    at_first, baseline = accuracies(first)
+    later, later_baseline = accuracies(silent)
+    assert baseline == later_baseline == at_first > later
+
+
+def test_examples_without_a_label_do_not_choose_the_components():
+    draws = np.random.default_rng(0)
+    labels = draws.integers(0, 2, 256)
+    vectors = draws.normal(0, 0.1, (256, 4))
+    vectors[:, 0] += labels
+    labels[128:] = jaxattn.ABSTAIN
+    vectors[128:, 1] *= 1000
+    inputs = jnp.float32(vectors), jnp.asarray(labels[:, None])
+    assert fit(*inputs, 2, 1, 1e-4).accuracy(*inputs) == 1
 
 
 def test_a_subspace_has_no_more_directions_than_its_concept():
@@ -199,7 +307,8 @@ def test_bad_interventions_are_refused(probe, task, message):
 def test_replay_patches_any_task_from_other_examples(run):
     found = run.replay({"name": "patch", "site": "embedding", "by": []}, [0, 300], [1, 2])
     assert found.patch_effect.dims == ("member", "step", "layer")
-    np.testing.assert_allclose(found.patch_normalised, 1, atol=1e-4)
+    np.testing.assert_allclose(found.patch_normalised.sel(step=300), 1, atol=1e-4)
+    assert (found.patch_effect / found.patch_gap).values == pytest.approx(1, abs=1e-4)
     assert (found.patch_gap.sel(step=300) > 5 * abs(found.patch_gap.sel(step=0))).all()
     assert report.plot_map(found.patch_effect.sel(layer=0)).axes[0].get_xlabel() == "step"
 

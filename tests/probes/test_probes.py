@@ -6,7 +6,7 @@ from my_lab import Largest
 from scipy.special import log_softmax
 from support import random_model, random_tokens
 
-from jaxattn import ABSTAIN, Example, InputError, Labelled, Probe
+from jaxattn import ABSTAIN, Edit, Example, InputError, Labelled, Probe
 from jaxattn.probes import Accuracy, Induction, Patterns, PreviousToken, WeightNorms
 
 
@@ -61,6 +61,17 @@ def test_attention_probes_read_the_right_cells():
     np.testing.assert_allclose(
         values(Induction(), model, examples)["induction"], induction, atol=1e-6
     )
+
+
+def test_the_baseline_of_attention_probes_is_what_a_head_without_queries_gets():
+    model = random_model(windows=(None, 3))
+    tokens = jnp.array([[1, 2, 3, 1, 2, 1, 4]])
+    examples = Example(tokens, tokens[:, -1:])
+    even = model.with_edits(Edit("layer_0.query", 0.0), Edit("layer_1.query", 0.0))
+    for probe in (PreviousToken(), Induction()):
+        expected = values(probe, even, examples)[probe.name][:, 0]
+        found = values(probe, model, examples)[f"{probe.name}_uniform"]
+        np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_weight_norms():

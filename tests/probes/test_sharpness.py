@@ -36,7 +36,7 @@ def test_the_top_is_the_highest_and_not_the_largest_in_size(spectrum):
     assert value == pytest.approx(max(spectrum), abs=1e-4) and error < 1e-4
 
 
-def test_too_few_iterations_fall_short_and_show_an_error():
-    spectrum = jnp.linspace(0, 1, 200)
+def test_too_few_iterations_are_repeated_until_the_error_is_small():
+    spectrum = jnp.linspace(0, 1, 200)  # One round of three reaches 0.89.
     value, error = top_eigenvalue(lambda x: spectrum * x, jnp.ones(200), 3)
-    assert 0.5 < value < 0.95 and error > 0.05
+    assert value == pytest.approx(1, abs=0.01) and error <= 0.01

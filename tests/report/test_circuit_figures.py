@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 from jaxattn import InputError, Phase, Timeline, report
+from jaxattn.report.page import causes
 from jaxattn.studies.circuits import appearances
 
 SOURCES, TARGETS = ["embedding", "L0H0"], ["L0H0.key", "L0H0.value", "readout"]
@@ -24,6 +25,33 @@ def test_a_circuit_has_an_arrow_for_each_of_its_edges():
     assert arrows(report.plot_circuit(edges.assign(in_circuit=EFFECTS == 3))) == [(3.9, "-")]
     with pytest.raises(InputError, match="edges"):
         report.plot_circuit(edges.rename(edge_effect="other"))
+
+
+@pytest.mark.parametrize(
+    ("size", "faithfulness", "tested", "words"),
+    [
+        (1, 0.87, 64, "other examples than those that chose them, its 1 of 4 edges keep 0.87"),
+        (1, 0.91, np.nan, "On the examples that chose them"),
+        (1, np.nan, 0, "untested"),
+        (0, np.nan, 64, "no circuit"),
+    ],
+)
+def test_the_page_says_what_a_circuit_was_tested_on(size, faithfulness, tested, words):
+    results = EFFECTS.to_dataset().assign(
+        in_circuit=(EFFECTS == 3) * size,
+        edge_gap=5.0,
+        circuit_faithfulness=faithfulness,
+        random_faithfulness=0.1,
+        circuit_examples=tested,
+    )
+    (verdict,) = causes.recorded(results.expand_dims(step=[0]), [0], 1)["circuit"]["verdicts"]
+    assert words in verdict and "nan" not in verdict
+    assert len(arrows(report.plot_circuit(results))) == size
+
+
+def test_a_map_is_drawn_from_results_that_hold_its_baseline_too():
+    results = xr.Dataset({"effect": EFFECTS, "baseline": EFFECTS.mean("target")})
+    np.testing.assert_array_equal(report.plot_map(results).axes[0].images[0].get_array(), EFFECTS)
 
 
 def test_the_strongest_edges_get_a_line_each():
