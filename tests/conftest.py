@@ -31,6 +31,7 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxattn-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = "-1"  # Else commands keep a cache apart.
     is_optimised = config.getoption("--optimised")
     # The older emitters compile a fifth faster. XLA aborts at a flag that it no longer knows.
     if not is_optimised and jax.__version_info__ < (0, 11):
