@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 
 def answers_at(
-    subjects: Subjects, device: Any, steps: Sequence[int], exact: bool | None = True
+    subjects: Subjects, device: Any, steps: Sequence[int], exact: bool | None = None
 ) -> np.ndarray:
     """One member's answers, over step, example and answer position."""
     table = subjects.measure(device, (TopAnswers(),), steps, exact)
@@ -39,7 +39,7 @@ def answers_at(
 
 
 def find_shortcuts(
-    replayer: Replayer, member: int, rules: PhaseRules, device: Any, exact: bool | None = True
+    replayer: Replayer, member: int, rules: PhaseRules, device: Any, exact: bool | None = None
 ) -> Found:
     records, diverged = replayer.records, replayer.records.diverged_step(member)
     (saved,) = records.steps_by_group(None, [member]).values()

@@ -135,6 +135,8 @@ class Timeline(_Result):
         last_step: The last step that was looked at.
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.
+        copy_distance: If they were located on close copies of steps that are not stored, how far
+            the furthest is from training's weights, as a share of their norm. Otherwise 0.
         pure_heads: The spans in which a head is purely positional or purely symbolic.
         last_scores: Each head's scores at the last step, with their shuffled control.
         rules: The rules that found all this. `rules.by` is the stratum whose worst level decided.
@@ -162,6 +164,7 @@ class Timeline(_Result):
     last_step: int | None = None
     finished: bool = False
     located: bool = False
+    copy_distance: float = 0.0
     pure_heads: list[PureHead] = []
     learnt: dict[str, dict[int, int | None]] = {}
     rules: PhaseRules = PhaseRules(by=None)

@@ -23,6 +23,7 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import MismatchError
 from jaxattn.probes.behaviour import TopAnswers, conflict_sets
 from jaxattn.settings.phases import PhaseRules
+from jaxattn.store import COPY_DISTANCE
 from jaxattn.training.workers import in_parallel
 
 if TYPE_CHECKING:
@@ -140,6 +141,7 @@ class _Course:
         }
         self._lacks_adopted = set(self.recorded) if adopted.guesses else set()
         self.between: dict[int, Verdict] = {}
+        self.copy_distance = 0.0
 
     def wanted_steps(self) -> set[int]:
         return set(self._lacks_adopted) or steps_to_measure(self.judge, self.recorded, self.between)
@@ -156,6 +158,7 @@ class _Course:
             verdict = verdict._replace(agrees=np.vstack([verdict.agrees, agrees]))
             self._lacks_adopted.discard(step)
         verdicts[step] = verdict
+        self.copy_distance = max(self.copy_distance, measured.values[COPY_DISTANCE][row].item())
 
     def timeline(self, records: Records, is_located: bool) -> Timeline:
         rules = self.judge.rules
@@ -178,6 +181,7 @@ class _Course:
             last_step=self.last_step,
             finished=self.last_step == records.manifest.members[self.member].last_step,
             located=is_located,
+            copy_distance=self.copy_distance if is_located else 0.0,
             pure_heads=list(pure_heads(evaluations, rules, self.end, transition)),
             last_scores=list(last_scores(evaluations)),
             learnt={name: learnt_at(evaluations, name, rules) for name in examples.strata},
@@ -218,7 +222,7 @@ def _locate(
                     return False
                 for row, lane in enumerate(lanes):
                     courses[lane].add(measured, row)
-        except MismatchError:  # The steps between evaluations were not stored, and differ here.
+        except MismatchError:  # Steps between evaluations were not stored, and drift here.
             return False
 
 

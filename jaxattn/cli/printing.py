@@ -77,6 +77,8 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
         print(sentence)
     if any(timeline.phases and not timeline.located for timeline in timelines):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
+    if any(timeline.copy_distance for timeline in timelines):
+        print("Some boundaries were located on close copies of steps that are not stored.")
 
 
 def _print_interventions(timelines: Sequence[Timeline]) -> None:

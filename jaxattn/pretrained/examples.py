@@ -79,7 +79,8 @@ def of_prompts(model: LanguageModel, prompts: Sequence[Prompt], bos: bool) -> Pr
             )
     held = _batch(rows)
     if model.exported:
-        held = replace(held, mask=held.mask & np.isin(held.answer, model.exported.outputs))
+        is_output = np.isin(held.answer, model.exported.outputs)
+        held = replace(held, mask=np.asarray(held.mask) & is_output)
     pairs = None
     if any(one.counterfactual for one in prompts):
         pairs = _pairs(model, prompts, given, held, bos)

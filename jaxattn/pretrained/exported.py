@@ -69,7 +69,7 @@ class Exported:
         example = self._examples[0]
         described = self._parse(self.task, self.task.describe(example))
         offset = len(example.tokens) - len(example.answer)
-        return len(described.tokens) == offset + int(np.argmax(example.mask)) + 1
+        return len(described.tokens) == offset + int(np.argmax(np.asarray(example.mask))) + 1
 
     def _parse(self, task: Task, text: str) -> Example:
         with jax.core.eval_context():
@@ -128,7 +128,7 @@ def _spelt(task: Task, tokens: Int[np.ndarray, "length *parts"]) -> str:
 def _answer_words(task: Task, answer: str) -> list[str]:
     """Reports write a number's digits without spaces."""
     outputs = set(task.outputs)
-    words = []
+    words: list[str] = []
     for word in answer.split():
         if word not in outputs and set(word) <= outputs:
             words.extend(word)
@@ -140,11 +140,12 @@ def _answer_words(task: Task, answer: str) -> list[str]:
 def _as_prompt(task: Task, example: Example) -> Prompt:
     """The answer goes on for as long as the example feeds each of its tokens back."""
     offset = len(example.tokens) - len(example.answer)
-    first = int(np.argmax(example.mask))
+    mask = np.asarray(example.mask)
+    first = int(np.argmax(mask))
     words = [task.outputs[example.answer[first]]]
     for at in range(first + 1, len(example.answer)):
         fed = _spelt(task, example.tokens[offset + at : offset + at + 1])
-        if not example.mask[at] or fed != words[-1]:
+        if not mask[at] or fed != words[-1]:
             break
         words.append(task.outputs[example.answer[at]])
     return Prompt(_spelt(task, example.tokens[: offset + first + 1]), " " + " ".join(words))

@@ -1,6 +1,5 @@
 """What the model answers: loss, accuracy, and agreement with each heuristic."""
 
-import re
 from typing import Any
 
 import jax
@@ -64,11 +63,6 @@ def conflict_sets(examples: Example) -> tuple[Any, dict[str, Any]]:
         for name, guess in examples.heuristics.items()
     }
     return examples.are_hard(), conflicts
-
-
-def is_added_later(result: str) -> bool:
-    """Whether version 0.1.0 did not record this result, though its probes were the same."""
-    return bool(re.fullmatch(r"hard_accuracy_by_.*|.*_shuffled|clearance|token_accuracy", result))
 
 
 class Accuracy(Probe):

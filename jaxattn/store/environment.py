@@ -33,7 +33,7 @@ def environment_digest() -> str:
     setup = [
         describe_environment(devices[0].device_kind),
         len(devices),
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        os.environ.get("PJRT_NPROC"),
         devices[0].client.platform_version,
         jax.config.values.get("jax_disable_most_optimizations"),
     ]

@@ -72,12 +72,6 @@ class Manifest(_Record):
     def first_step(self) -> int:
         return self.origin.step if self.origin else 0
 
-    @property
-    def earlier_releases(self) -> list[str]:
-        """The other versions of jaxattn that have trained this run."""
-        versions = {environment["jaxattn"] for environment in self.environments}
-        return sorted(versions - {VERSION})
-
     def place(self, member: int) -> tuple[int, int]:
         """A member's group, and its lane there."""
         return next(

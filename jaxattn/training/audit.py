@@ -13,7 +13,6 @@ import numpy as np
 from jaxattn.errors import ChangedCodeError, InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Accuracy, Probe
-from jaxattn.probes.behaviour import is_added_later
 from jaxattn.settings import is_users, users_classes
 from jaxattn.store import Block, EvaluationSet, Table
 from jaxattn.training.copies import opens_alike
@@ -82,8 +81,11 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
             if (stretch.log.values["checksum"] != block.checksums(stretch.log.steps)).any():
                 yield f"training gives other weights from step {stretch.log.steps[0]}"
     probes = group.family.recorded_probes
-    given = group.measurer(probes).result_shapes()
-    names = _recorded_names(group) | {name for name in given if not is_added_later(name)}
+    names = _recorded_names(group)
+    for probe in probes:
+        given = group.measurer((probe,)).result_shapes()
+        if given and not names.intersection(given):
+            yield f"'{min(given)}' is not measured as it was recorded"
     for name in _changed_results(group, probes, names, examples, device):
         yield f"'{name}' is not measured as it was recorded"
 

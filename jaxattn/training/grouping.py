@@ -30,8 +30,7 @@ def extend(
     continued = _match(stored, requested)
     taken = set(map(id, continued))
     everyone = [*continued, *(member for member in requested if id(member) not in taken)]
-    rules = {member.settings["phases"]["by"] for member in stored.members}
-    everyone = [_with_rule(member, was_pooled=rules == {None}) for member in everyone]
+    everyone = [_with_rule(member) for member in everyone]
 
     sets: dict[str, int] = {}
     members = [
@@ -52,11 +51,9 @@ def extend(
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
-def _with_rule(member: Requested, was_pooled: bool) -> Requested:
-    """Name the stratum that decides its phases. Unless told otherwise, a pooled run stays so."""
-    config = member.config
-    stays_pooled = was_pooled and "by" not in config.phases.model_fields_set
-    named = with_numbers(config, {"phases.by": None if stays_pooled else config.judged_by()})
+def _with_rule(member: Requested) -> Requested:
+    """Name the stratum that decides its phases."""
+    named = with_numbers(member.config, {"phases.by": member.config.judged_by()})
     return member._replace(config=named)
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Int
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Labelled
-from jaxattn.probes.behaviour import is_added_later
 from jaxattn.store import Arrays, Table
 from jaxattn.training.compiling import Compiled
 
@@ -80,8 +79,8 @@ class Measurer:
 def _merged(each: Iterable[dict[str, Labelled]]) -> dict[str, Labelled]:
     results: dict[str, Labelled] = {}
     for found in each:
-        # A user's probe may have had a name before a built-in result took it.
-        if repeated := {name for name in results.keys() & found.keys() if not is_added_later(name)}:
+        repeated = results.keys() & found.keys()
+        if repeated:
             raise InputError(
                 f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always recorded."
             )

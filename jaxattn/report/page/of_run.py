@@ -140,6 +140,8 @@ def _caveats(timelines: Sequence[Timeline], shown: int) -> list[str]:
         )
     if any(timeline.phases and not timeline.located for timeline in timelines):
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
+    if any(timeline.copy_distance for timeline in timelines):
+        notes.append("Some phase boundaries were located on close copies of unstored steps.")
     flattered = dict.fromkeys(one.data for one in timelines if "flatters" in one.data)
     return notes + [contents.shortened(note, 400) for note in list(flattered)[:3]]
 
