@@ -6,7 +6,6 @@ use, so importing the package is quick.
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -106,10 +105,6 @@ _EXPORTS = {
     "training.schedules": ["Schedule"],
     "training.steering": ["Steering"],
 }
-# XLA splits long sums among its CPU threads, so their number decides the last bits. By default it
-# is the number of cores, and it can only be chosen before JAX first computes.
-os.environ.setdefault("PJRT_NPROC", "16")
-
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 

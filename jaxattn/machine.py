@@ -16,12 +16,28 @@ SLURM_GPUS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 def processor() -> str:
     """Machines that share a home folder must not run code that was compiled for one another."""
+    features = _cpuinfo_line("flags", "Features")
+    return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:12]}"
+
+
+def describe_processor() -> str:
+    name = _cpuinfo_line("model name").partition(":")[2].strip()
+    return f"{name or platform.processor()} ({processor()})"
+
+
+def _cpuinfo_line(*starts: str) -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()}-{hashlib.sha256(features.encode()).hexdigest()[:12]}"
+    return next((line for line in lines if line.startswith(starts)), "")
+
+
+def count_cores() -> int:
+    """Those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cache_folder() -> Path:

@@ -11,7 +11,7 @@ from jaxattn.analysis.step_weights import params_at, store_steps
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Params
 from jaxattn.settings import CodePolicy, users_classes, validate
-from jaxattn.store import writing
+from jaxattn.store import keep_cpu_threads, writing
 from jaxattn.training import audit
 from jaxattn.training import overrides as changes
 from jaxattn.training.config import Config
@@ -36,7 +36,9 @@ class Replayer:
         families: Families | None = None,
         configs: Sequence[Config] = (),
     ) -> None:
-        self.records, self.families = records, families or Families()
+        keep_cpu_threads(records.manifest.environments)
+        self.records = records
+        self.families = families or Families()
         self.policy = replace(policy, stored_data=cache(records.folder.read_data))
         self._configs = dict(enumerate(configs))
         self._lock = threading.Lock()  # Importing the user's file is not safe from two threads.

@@ -10,7 +10,7 @@ from jaxattn.api.preparation import Estimate, prepare
 from jaxattn.api.run import Run, open_planned
 from jaxattn.api.sources import SettingsSource, Source, read_source
 from jaxattn.settings import CodePolicy, expand
-from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
+from jaxattn.store import WHOLE, Manifest, RunFolder, Shard, keep_cpu_threads
 from jaxattn.training.config import Config
 from jaxattn.training.family import Families
 from jaxattn.training.grouping import Requested
@@ -86,9 +86,11 @@ def plan(
 ) -> Plan:
     """Read the settings, expand their sweep into members, and plan those for the folder `out`."""
     source = read_source(settings)
+    folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
+    stored = folder.existing_manifest()
+    keep_cpu_threads(stored.environments if stored else [])
     sweep = expand(Config, source.written, overrides or {}, CodePolicy(folder=source.folder))
     heading = Manifest(settings=sweep.settings, swept_keys=sweep.swept_keys)
-    folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
     return make_plan(
         list(map(Requested, sweep.members)), heading, folder, families or Families(), shard
     )

@@ -25,8 +25,8 @@ def plot_map(
 
     Args:
         values: An xarray array, or one result of a probe that was called directly. If the probe
-            has only one result with two axes, all that it returns will do. The first axis gives the
-            rows, and the second the columns.
+            has only one result and its baselines, all that it returns will do. The first axis gives
+            the rows, and the second the columns.
         limits: The values at the two ends of the colour scale. By default the scale starts at 0, or
             lies evenly about 0 if any value is negative.
         ax: The axes to draw in. By default a new figure is made.
@@ -71,11 +71,12 @@ def plot_map(
 
 
 def _only_map(results: Any) -> Any:
-    """Of several results, the one that has two axes, if just one does."""
-    if not isinstance(results, xr.Dataset):
-        return results
-    maps = [values for values in results.values() if values.ndim == 2]
-    return maps[0] if len(maps) == 1 else results
+    """Leave out a lone result's baselines, whose names begin with its own."""
+    if isinstance(results, xr.Dataset):
+        for name, values in results.items():
+            if all(str(other).startswith(str(name)) for other in results):
+                return values
+    return results
 
 
 def _parse_limits(limits: Any) -> tuple[float, float | None]:

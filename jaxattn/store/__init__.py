@@ -1,6 +1,7 @@
 """The run folder: its manifest, blocks, evaluation sets and locks. Reading it needs no JAX."""
 
 from jaxattn.store.blocks import Arrays, Block, Contents, GroupFolder, State
+from jaxattn.store.cpu_threads import keep_cpu_threads
 from jaxattn.store.environment import describe_environment
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
@@ -27,6 +28,7 @@ __all__ = [
     "Table",
     "busy",
     "describe_environment",
+    "keep_cpu_threads",
     "writers",
     "writing",
 ]

@@ -4,10 +4,9 @@ import hashlib
 import json
 import os
 import platform
-from contextlib import suppress
-from pathlib import Path
 
-from jaxattn.machine import processor
+from jaxattn.machine import describe_processor
+from jaxattn.store.cpu_threads import cpu_threads
 from jaxattn.store.manifest import library_versions
 
 
@@ -16,8 +15,10 @@ def describe_environment(device: str) -> dict[str, str]:
     environment = library_versions()
     environment["python"] = platform.python_version()
     environment["machine"] = platform.machine()
-    environment["processor"] = f"{_processor_name()} ({processor()})"
+    environment["processor"] = describe_processor()
     environment["device"] = device
+    if device == "cpu":
+        environment["cpu_threads"] = str(cpu_threads())
     # A flag with a path says where to write, and a run stores no path.
     flags = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if "/" not in flag]
     if flags:
@@ -33,16 +34,7 @@ def environment_digest() -> str:
     setup = [
         describe_environment(devices[0].device_kind),
         len(devices),
-        os.environ.get("PJRT_NPROC"),
         devices[0].client.platform_version,
         jax.config.values.get("jax_disable_most_optimizations"),
     ]
     return hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:16]
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

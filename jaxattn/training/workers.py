@@ -1,6 +1,5 @@
 """Sharing jobs among the cores or accelerators present, without reconfiguring JAX."""
 
-import os
 import queue
 import signal
 import threading
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxattn.errors import JaxattnError
+from jaxattn.machine import count_cores
 from jaxattn.threads import require_own_threads
 
 Job = TypeVar("Job")
@@ -28,8 +28,7 @@ def worker_devices() -> list[Any]:
     devices = jax.local_devices()
     if devices[0].platform != "cpu":
         return devices
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [devices[worker % len(devices)] for worker in range(max(cores or 1, len(devices)))]
+    return [devices[worker % len(devices)] for worker in range(max(count_cores(), len(devices)))]
 
 
 def in_parallel(

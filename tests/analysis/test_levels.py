@@ -1,4 +1,4 @@
-"""The worst level of difficulty decides the phases, and older runs keep the pooled rule."""
+"""The worst level of difficulty decides the phases."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, digests, located_phases
+from support import digests, located_phases
 
 import jaxattn
 from jaxattn.analysis.phases import Judge, Verdict
@@ -70,29 +70,16 @@ def test_the_rule_can_be_changed_afterwards_and_few_examples_are_warned_of(bindi
         jaxattn.train(TINY, {"phases.by": "hops"}, binding.path.parent / "other")
 
 
-def test_a_repeated_command_judges_again_only_if_it_names_a_rule(binding, tmp_path):
+def test_a_repeated_command_judges_by_its_own_rule(binding, tmp_path):
     path = shutil.copytree(binding.path, tmp_path / "run")
     before = digests(path / "groups")
     for changes, rule in [
         ({"phases.by": None}, None),
-        ({}, None),
-        ({"phases.by": "auto"}, "depth"),
+        ({}, "depth"),
     ]:
         jaxattn.train(TINY, changes, path, progress=False)
         assert json.loads((path / "phases" / "0.json").read_text())["rules"]["by"] == rule
     assert digests(path / "groups") == before
-
-
-@pytest.mark.filterwarnings("ignore:jaxattn 0.1.0")
-def test_a_run_of_the_first_release_says_its_rule_and_gains_the_new_metric(tmp_path, command):
-    path = shutil.copytree(ROOT / "tests/release/first/stored/padded", tmp_path / "old")
-    before, run = digests(path), jaxattn.open_run(path)
-    assert run.phases()[0].rules.by is None
-    assert "An earlier version judged these" in command("phases", path)[1]
-    assert run.phases(by="auto", locate=False)[0].rules.by == "scale"
-    metrics = run.metrics  # With no shortcut, every example is hard.
-    np.testing.assert_allclose(metrics.hard_accuracy_by_scale, metrics.accuracy_by_scale, atol=1e-6)
-    assert digests(path) == before
 
 
 def test_a_task_may_name_its_own_difficulty_and_have_a_setting_of_that_name():

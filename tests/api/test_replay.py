@@ -106,7 +106,12 @@ def test_other_bits_are_refused_on_request_and_never_stored(run, sparse, monkeyp
     with pytest.raises(MismatchError, match="other bits"):
         elsewhere.store([3])
     assert digests(sparse.path) == before
-    assert not elsewhere.phases(systematic=0.6)[2].located
+    with pytest.warns(UserWarning, match="close copies"):
+        on_copies = elsewhere.phases(systematic=0.6)[2]
+    original = run.phases(systematic=0.6)[2]
+    assert on_copies.located
+    assert [phase.start for phase in on_copies.phases] == [phase.start for phase in original.phases]
+    assert original.copy_distance == 0 < on_copies.copy_distance < 1e-3
 
 
 def test_a_longer_fork_must_choose_where_its_rate_decays(tmp_path):

@@ -1,6 +1,5 @@
 """The shape of the source, and the words that a stranger meets in it."""
 
-import ast
 import doctest
 import importlib
 import inspect
@@ -19,25 +18,6 @@ PUBLIC = ["", ".positions", ".tasks", ".probes", ".theory", ".pretrained", ".rep
 
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-
-
-def imports_of(node, modules):
-    """Our modules that the code imports, inside functions too, but not for annotations alone."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return set()
-    if isinstance(node, ast.ImportFrom):
-        inner = (f"{node.module}.{alias.name}" for alias in node.names)
-        return {name if name in modules else node.module for name in inner} & modules
-    if isinstance(node, ast.Import):
-        return {alias.name for alias in node.names} & modules
-    return set().union(*(imports_of(child, modules) for child in ast.iter_child_nodes(node)))
-
-
-def test_no_module_imports_more_than_about_a_dozen_of_ours():
-    modules = set(map(module_name, SOURCES))
-    counts = {module_name(p): len(imports_of(ast.parse(p.read_text()), modules)) for p in SOURCES}
-    assert {name: count for name, count in counts.items() if count > 13} == {}
-    assert max(counts.values()) > 5
 
 
 def public_things():

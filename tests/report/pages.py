@@ -56,6 +56,9 @@ def trajectory(steps=3, layers=8, heads=2, planes=4, length=5):
     dims = {name: ["member", "step", *inner.split()] for name, inner in axes.items()}
     draw = np.random.default_rng(0).random
     scores = xr.Dataset({name: (dims[name], draw([sizes[d] for d in dims[name]])) for name in dims})
+    scores["answer"] = "prompt", ["b"]
+    scores["answer_is_given"] = "prompt", [True]
+    scores.attrs["prompt_count"] = 1
     return scores.assign_coords(
         step=np.arange(steps) * 1000, checkpoint=("step", [HOSTILE] * steps), text=("prompt", ["a"])
     )

@@ -51,7 +51,8 @@ def test_a_map_has_the_values_and_labels_of_one_result():
 
 def test_a_map_takes_a_lone_result_and_asks_which_of_several(one_plane):
     result = one_plane["previous_token"]
-    ax, bar = report.plot_map({"previous_token": result}).axes
+    baseline = one_plane["previous_token_uniform"]
+    ax, bar = report.plot_map({"previous_token": result, "previous_token_uniform": baseline}).axes
     np.testing.assert_array_equal(ax.images[0].get_array(), result.values)
     assert bar.get_ylabel() == "previous token"
     with pytest.raises(InputError, match=r"one variable.*Choose from: accuracy, "):

@@ -135,5 +135,5 @@ def test_a_selected_member_or_layer_and_a_diverged_member_are_drawn():
 
 
 def test_scores_of_any_member_are_drawn_and_leaving_others_out_is_said():
-    with pytest.warns(UserWarning, match="only member 4"):
-        report.plot_scores(METRICS[["positional", "symbolic"]].assign_coords(member=[4, 5]))
+    figure = report.plot_scores(METRICS[["positional", "symbolic"]].assign_coords(member=[4, 5]))
+    assert figure.axes[0].get_title().startswith("member 4, ")

@@ -24,6 +24,6 @@ def another_processor(error=1e-6):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(optax, "apply_updates", apply_roughly)
         patch.setattr(Families, "of", lambda _, config: _FAMILY_OF(families, config))
-        patch.setattr("jaxattn.store.environment.processor", lambda: "another")
+        patch.setattr("jaxattn.store.environment.describe_processor", lambda: "another")
         patch.setenv(PROGRAM_CACHE, "")
         yield

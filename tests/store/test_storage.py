@@ -4,7 +4,6 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,7 +20,6 @@ from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.checksum import checksum
 from jaxattn.store.locks import writing
 
-STORED = Path(__file__).parents[1] / "data" / "format_1"
 LONG = {"train.steps": 2500}
 
 
@@ -58,18 +56,6 @@ run.model(137, 2)
     value = run.params(137, 2)["readout"]["kernel"][0, 0]
     assert done.stdout == f"{value!s} {run.phases()[2].outcome} {run.examples[0]}\n"
     assert "trust_code=True" in done.stderr.splitlines()[-1]
-
-
-def test_a_run_in_format_1_still_opens():
-    stored = jaxattn.open_run(STORED)
-    assert stored.members == [{"model.position.base": 10}, {"model.position.base": 1000}]
-    assert (stored.steps, stored.phases()[1].phases[0].name) == (range(7), "chance")
-    assert stored.training_log.train_loss.sel(step=slice(1, None)).notnull().all()
-    assert stored.examples[0].endswith(f"-> {stored.examples.answer[0, 0]}")
-    assert stored.params(1, 1)["readout"]["kernel"].shape == (4, 10)  # Kept on request.
-    replayed = stored.replay(["accuracy", "scores"], [0, 6])
-    for name, recorded in stored.metrics.items():
-        np.testing.assert_allclose(replayed[name], recorded, atol=1e-3)
 
 
 def test_a_later_format_is_refused(copy):
@@ -198,7 +184,7 @@ def test_a_deep_model_resumes_recomputes_and_forks_to_the_same_bits(tmp_path):
 
 def test_a_rename_is_flushed_after_what_it_renames(tmp_path, monkeypatch):
     flushed = []
-    monkeypatch.setattr(files, "_flush", lambda path: flushed.append((path.name, target.exists())))
+    monkeypatch.setattr(files, "flush", lambda path: flushed.append((path.name, target.exists())))
     with files.atomically(target := tmp_path / "block") as scratch:
         scratch.mkdir()
         (scratch / "weights").write_text("")

@@ -206,24 +206,45 @@ def test_bad_slurm_options_are_refused(sbatch, tmp_path, options, message):
 
 ON_SOME_CORES = """
 import os, sys
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-os.environ.pop("PJRT_NPROC", None)
+cores, threads, steps, out = sys.argv[1:]
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
+if threads:
+    os.environ["PJRT_NPROC"] = threads
 import jaxattn
 settings = {
     "task": {"name": "index", "length": 100},
     "model": {"layers": 2, "width": 32},
-    "train": {"steps": 2, "batch": 64, "warmup_steps": 0},
+    "train": {"batch": 64, "warmup_steps": 0, "schedule": "constant"},
     "evaluate": {"examples": 8, "probes": [], "locate": False},
+    "checkpoint": {"every": 4},
 }
-jaxattn.train(settings, out=sys.argv[2], progress=False)
+if steps == "replay":
+    jaxattn.open_run(out).params(1, exact=True)
+else:
+    jaxattn.train(settings, {"train.steps": int(steps)}, out, progress=False)
+assert os.environ.get("PJRT_NPROC", "") == threads
 """
 
 
 @pytest.mark.slow
 @pytest.mark.bits
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="It needs two cores.")
-def test_the_number_of_cores_changes_no_bits(tmp_path):
-    for cores in "12":
-        done = python("-c", ON_SOME_CORES, cores, tmp_path / cores)
+def test_a_run_keeps_its_bits_on_other_cores(tmp_path):
+    def work(name, steps, cores, threads=""):
+        done = python("-c", ON_SOME_CORES, cores, threads, steps, tmp_path / name)
         assert done.returncode == 0, done.stderr
-    assert_same_bits(*(jaxattn.open_run(tmp_path / cores).params(2) for cores in "12"))
+
+    def bits(name):
+        return jaxattn.open_run(tmp_path / name).params(4)
+
+    work("whole", steps=4, cores=2, threads=16)  # As a machine with 16 cores trains it.
+    work("moved", steps=2, cores=2, threads=16)
+    work("moved", steps=4, cores=1)
+    work("moved", steps="replay", cores=2)
+    assert_same_bits(bits("moved"), bits("whole"))
+
+    work("one", steps=4, cores=1)
+    work("two", steps=4, cores=2)
+    assert_same_bits(bits("one"), bits("two"))
+    with pytest.raises(AssertionError):  # So this model does show the number of threads.
+        assert_same_bits(bits("two"), bits("whole"))
