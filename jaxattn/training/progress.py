@@ -15,6 +15,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from jaxattn.display import printable
+
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -25,7 +27,7 @@ class Reporter:
         )
 
     def say(self, message: str) -> None:
-        self.console.print(message, soft_wrap=True, emoji=False)
+        self.console.print(printable(message), soft_wrap=True, emoji=False)
 
     @contextmanager
     def bar(self, title: str, total: int) -> Iterator[Callable[[int], None]]:

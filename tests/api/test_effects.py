@@ -80,7 +80,7 @@ MEANINGS = {
     "train.optimizer.epsilon": (0.1, TRAINING),
     "train.weight_decay": (0.1, TRAINING),
     "train.clip_norm": (None, TRAINING),
-    "train.schedule": ("linear", (WARNS, REFUSED)),  # It acts, and is told where its decay ends.
+    "train.schedule": ("linear", TRAINING),
     "train.warmup_steps": (2, (WARNS, REFUSED)),  # The fork comes after it.
     "train.decay_steps": (15, (WARNS, REFUSED)),  # The schedule is constant.
     "train.final_rate_ratio": (0.5, (WARNS, REFUSED)),
