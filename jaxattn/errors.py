@@ -44,7 +44,8 @@ class Interrupted(KeyboardInterrupt):
 def suggest(given: str, valid: Iterable[str]) -> str:
     """Return a sentence that offers the nearest valid name, or lists them all if none is near."""
     names = sorted(valid)
-    if nearest := difflib.get_close_matches(given.lower(), names, n=1):
+    nearest = difflib.get_close_matches(given.lower(), names, n=1)
+    if nearest:
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 

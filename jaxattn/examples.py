@@ -107,7 +107,8 @@ class Example:
         Returns:
             What `function` returns, with the rows of all the examples in their order.
         """
-        count, rows = len(self), rows_by_batch(self, size)
+        count = len(self)
+        rows = rows_by_batch(self, size)
         if len(rows) == 1:
             return function(self)
         rows = jnp.minimum(rows, count - 1)

@@ -30,7 +30,8 @@ class Helper:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Make one call at a time. What it raises there is raised here."""
-        calls, answers = self._process.stdin, self._process.stdout
+        calls = self._process.stdin
+        answers = self._process.stdout
         assert calls and answers
         try:
             pickle.dump((function, arguments), calls, pickle.HIGHEST_PROTOCOL)
@@ -54,7 +55,8 @@ def serve() -> None:
     """Answer calls until the parent ends. It outlives a signal, so that a stopping run can save."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
+    answers = sys.stdout.buffer
+    sys.stdout = sys.stderr
     gc.set_threshold(100_000)  # It collects often enough, and imports a tenth faster.
     for module in sys.argv[1:]:
         importlib.import_module(module)

@@ -50,7 +50,8 @@ class ModelFiles:
         doubts = []
         for name in names:
             try:
-                if path := self.find(name):
+                path = self.find(name)
+                if path:
                     return path
             except _UnreachableError as error:
                 doubts.append(error)
@@ -60,11 +61,13 @@ class ModelFiles:
 
     def optional_json(self, name: str) -> dict[str, Any]:
         with suppress(_UnreachableError):
-            return self.read_json(path) if (path := self.find(name)) else {}
+            path = self.find(name)
+            return self.read_json(path) if path else {}
         return {}
 
     def require(self, name: str, advice: str = "Is it a whole Hugging Face model?") -> Path:
-        if path := self.find(name):
+        path = self.find(name)
+        if path:
             return path
         raise InputError(f"{self.source} has no {name}. {advice}")
 
@@ -125,7 +128,8 @@ class ModelFiles:
         return None
 
     def _download(self, name: str) -> Path | None:
-        hub, errors = extra("huggingface_hub"), extra("huggingface_hub.errors")
+        hub = extra("huggingface_hub")
+        errors = extra("huggingface_hub.errors")
         revision = self.commit or self.revision
         try:
             return Path(hub.hf_hub_download(self.source, name, revision=revision))

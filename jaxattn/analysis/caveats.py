@@ -17,7 +17,8 @@ _NOT_FOR_TRAINING = ("evaluate.", "checkpoint.", "phases.", "train.group_size", 
 
 def warn_of_twins(records: Records) -> None:
     """Members that were meant to differ, and trained alike, are not independent results."""
-    manifest, alike = records.manifest, defaultdict(list)
+    manifest = records.manifest
+    alike = defaultdict(list)
     for index, group in enumerate(manifest.groups):
         blocks = records.folder.group(index).blocks()
         if len(blocks) > 1 and blocks[-1].last == manifest.members[group.members[0]].last_step:
@@ -29,7 +30,8 @@ def warn_of_twins(records: Records) -> None:
     for first, *others in alike.values():
         own, *theirs = (flatten(manifest.members[one].settings) for one in (first, *others))
         differing = {key for settings in theirs for key in differences(own, settings)}
-        if keys := sorted(key for key in differing if not key.startswith(_NOT_FOR_TRAINING)):
+        keys = sorted(key for key in differing if not key.startswith(_NOT_FOR_TRAINING))
+        if keys:
             warnings.warn(
                 f"Members {[first, *others]} have the same weights, so {' and '.join(keys)} had no "
                 "effect on them. Count them as one.",
@@ -41,8 +43,10 @@ def warn_of_twins(records: Records) -> None:
 def warn_of_small_levels(timelines: Iterable[Timeline]) -> None:
     """A level with few hard examples passes or fails its threshold by luck."""
     for timeline in timelines:
-        by, counts = timeline.rules.by, timeline.hard_examples_by_level
-        if few := [f"{n} at {by} {at}" for at, n in counts.items() if n < _FEW_EXAMPLES]:
+        by = timeline.rules.by
+        counts = timeline.hard_examples_by_level
+        few = [f"{n} at {by} {at}" for at, n in counts.items() if n < _FEW_EXAMPLES]
+        if few:
             warnings.warn(
                 f"Under {_FEW_EXAMPLES} examples that no heuristic gets right decide the phases: "
                 f"{', '.join(few)}. So transition steps are rough, and a level with none is not "

@@ -37,17 +37,21 @@ def criterion_of(
 ) -> Criterion | None:
     """What the rules ask of these results. None if they ask for accuracy on hard examples."""
     metric = examples.metric if rules.metric == AUTO else rules.metric
-    level, whose = rules.below if rules.above is None else rules.above, ""
+    level = rules.below if rules.above is None else rules.above
+    whose = ""
     if metric not in recorded:
         raise InputError(f"phases.metric: '{metric}' is not recorded. {suggest(metric, recorded)}")
     if metric == "accuracy" and level is None:
         return None
-    rises, baselines = rules.below is None, examples.baselines.get("loss", {})
+    rises = rules.below is None
+    baselines = examples.baselines.get("loss", {})
     if level is None and metric.endswith("accuracy"):
         level = rules.systematic
     elif level is None and metric == "loss" and baselines:
         name = min(baselines, key=baselines.__getitem__)
-        level, rises, whose = baselines[name], False, f", which is the {name} model's"
+        level = baselines[name]
+        rises = False
+        whose = f", which is the {name} model's"
     elif level is None:
         raise InputError(f"phases.metric={metric} needs a threshold. Set phases.above or below.")
 

@@ -68,7 +68,8 @@ def _require_distinct_names(
     results = {name for table in tables for name in table.values}
     axes = {dim for table in tables for of_one in table.axes.values() for dim, _ in of_one}
     settings = {key for own in swept.values() for key in own}
-    if shared := (results & axes) | ((results | axes) & settings):
+    shared = (results & axes) | ((results | axes) & settings)
+    if shared:
         raise InputError(
             f"'{min(shared)}' names two of a probe's result, an axis and a swept setting. Rename "
             "it in your probe or task."
@@ -116,7 +117,8 @@ def save(results: xr.Dataset | xr.DataArray | Mapping[str, Any], path: str | os.
         path: A name that ends in `.nc` for netCDF, or in `.csv` for a table in long form, which
             has one row for each value.
     """
-    path, results = check_output_path(path), as_xarray(results)
+    path = check_output_path(path)
+    results = as_xarray(results)
     if not isinstance(results, xr.Dataset | xr.DataArray):
         raise InputError(f"save needs a dataset, such as run.metrics, not {results!r:.80}.")
     if isinstance(results, xr.DataArray):
@@ -152,7 +154,8 @@ def kept(out: Path | None, request: str, measure: Callable[[], xr.Dataset]) -> x
 def _long_form(results: xr.Dataset) -> Any:
     import pandas as pd
 
-    if (rows := sum(array.size for array in results.values())) > MAX_CSV_ROWS:
+    rows = sum(array.size for array in results.values())
+    if rows > MAX_CSV_ROWS:
         raise InputError(
             f"{rows:,} rows is past the CSV limit of {MAX_CSV_ROWS:,}. Use a .nc file."
         )

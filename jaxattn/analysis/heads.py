@@ -40,7 +40,8 @@ def pure_heads(
     if not all(name in evaluations.values for name in names):
         return
     positional, symbolic, swappable = (evaluations.values[name][:, 0] for name in names)
-    gap, steps = rules.purity, evaluations.steps.tolist()
+    gap = rules.purity
+    steps = evaluations.steps.tolist()
 
     def pure(high: np.ndarray, low: np.ndarray) -> np.ndarray:
         return (high >= 1 - gap) & (low <= gap) & (swappable >= gap)

@@ -14,8 +14,10 @@ def interventions_of(train: Mapping[str, Any], first_step: int) -> list[Interven
     """Those that act on some update from `first_step` on."""
     found = []
     for kind, name, start, own in _scheduled(train):
-        start, end = max(start, first_step), min(own["stop"] or train["steps"], train["steps"])
-        if (strength := own["weight" if kind == "penalty" else "strength"]) and start < end:
+        start = max(start, first_step)
+        end = min(own["stop"] or train["steps"], train["steps"])
+        strength = own["weight" if kind == "penalty" else "strength"]
+        if strength and start < end:
             found.append(
                 Intervention(kind=kind, name=name, start=start, end=end, strength=strength)
             )
@@ -25,13 +27,15 @@ def interventions_of(train: Mapping[str, Any], first_step: int) -> list[Interven
 def _scheduled(train: Mapping[str, Any]) -> Iterator[tuple[Any, str, int, Mapping[str, Any]]]:
     for one in train.get("steering", ()):
         offset = None if one.get("offset") is None else f"offset {one['offset']}"
-        aim = f" to {aim}" if (aim := one.get("role") or offset) else ""
+        aim = one.get("role") or offset
+        aim = f" to {aim}" if aim else ""
         yield "steering", f"{_name(one)} {_heads(one['heads'])}{aim}", one["start"], one
     for one in train.get("penalties", ()):
         yield "penalty", f"{one['label'] or _name(one)} penalty", one["start"], one
     end = 0
     for one in train.get("curriculum", ()):
-        start, end = end if one["start"] is None else one["start"], one["stop"]
+        start = end if one["start"] is None else one["start"]
+        end = one["stop"]
         yield "stage", f"stage: {describe_settings(one['task'])}", start, one
 
 

@@ -41,7 +41,8 @@ def timelines(
     stored = {member: records.stored_timeline(member) for member in members}
     found = {m: got for m, got in stored.items() if got and got.rules == rules[m]}
     warn_of_corrections(records)
-    if missing := [member for member in members if member not in found]:
+    missing = [member for member in members if member not in found]
+    if missing:
         from jaxattn.analysis.tracker import track
 
         replayer = make_replayer() if locate else None
@@ -58,7 +59,8 @@ def shortcuts(
     from jaxattn.analysis.shortcuts import find_shortcuts
     from jaxattn.training.workers import in_parallel
 
-    if idle := thresholds.keys() - {"heuristic", "hold"}:
+    idle = thresholds.keys() - {"heuristic", "hold"}
+    if idle:
         raise InputError(f"{min(idle)} has no bearing on shortcuts. Only heuristic and hold do.")
 
     def work(member: int, device: Any) -> list[Shortcut]:

@@ -28,7 +28,8 @@ def learnt_at(
 ) -> dict[int, int | None]:
     """When each level is learnt: on all its examples, or on the hard ones of a set."""
     name = f"accuracy_by_{stratum}"
-    ((_, levels),), accuracies = evaluations.axes[name], evaluations.values[name]
+    ((_, levels),) = evaluations.axes[name]
+    accuracies = evaluations.values[name]
     if hard_of is not None:
         sets = hard_of.hard_by_level(stratum, levels)
         accuracies = shares_within(evaluations.values["correct"], sets)

@@ -83,7 +83,8 @@ def replay(
     progress: bool,
 ) -> dict[int, Table]:
     """Each group's results, with the work shared among the devices."""
-    probes, records = read_probes(probe), replayer.records
+    probes = read_probes(probe)
+    records = replayer.records
     at = records.steps_by_group(steps, members)
     chosen = {
         index: [records.manifest.groups[index].members[lane] for lane in lanes]

@@ -47,7 +47,8 @@ class Judge:
         def share(flags: np.ndarray, within: Any = None) -> np.ndarray:
             counted = weights  # Whole numbers, which float32 sums exactly.
             if within is not None:
-                counted, flags = weights.compress(within, axis=1), flags.compress(within, axis=1)
+                counted = weights.compress(within, axis=1)
+                flags = flags.compress(within, axis=1)
             total = np.maximum(counted.sum(axis=1, keepdims=True, dtype=float), 1)
             return np.hstack([counted @ part.T for part in _in_parts(flags)]) / total
 
@@ -56,18 +57,21 @@ class Judge:
 
         correct = np.stack([verdict.correct for verdict in verdicts])
         agrees = np.stack([verdict.agrees for verdict in verdicts], axis=1)
-        accuracy, hard = share(correct), np.atleast_2d(self.hard)
+        accuracy = share(correct)
+        hard = np.atleast_2d(self.hard)
         if self.criterion is None:
             worst = np.min([accuracy, *(share(correct, level) for level in hard)], axis=0)
             is_solved = worst >= self.rules.systematic
             is_guessing = accuracy <= self.chance + self.rules.chance_margin
-            fit, held_out = recorded("train_accuracy"), share(correct, hard.any(axis=0))
+            fit = recorded("train_accuracy")
+            held_out = share(correct, hard.any(axis=0))
         else:
             is_solved, is_guessing = (
                 np.broadcast_to([bound.holds(one.results) for one in verdicts], accuracy.shape)
                 for bound in (self.criterion.systematic, self.criterion.chance)
             )
-            fit, held_out = recorded("train_token_accuracy"), recorded("token_accuracy")
+            fit = recorded("train_token_accuracy")
+            held_out = recorded("token_accuracy")
 
         rules = {SYSTEMATIC: is_solved}
         for index, conflict in enumerate(self.conflicts.values()):
@@ -112,7 +116,8 @@ def find_phases(
         """Only verdicts on single held-out examples can be resampled."""
         return index > 0 and judge.criterion is None and starts[index][0] != MEMORISED
 
-    names, ends = list(judge.conflicts), [*(start for _, start in starts[1:]), end]
+    names = list(judge.conflicts)
+    ends = [*(start for _, start in starts[1:]), end]
     return [
         Phase(
             name=_NAMES[min(label, FIRST_HEURISTIC)],
@@ -222,8 +227,11 @@ def _interval(
     index: int,
 ) -> tuple[int, int]:
     """Where a phase starts if the examples are resampled, widened over steps never looked at."""
-    labels, start = [label for label, _ in starts], starts[index][1]
-    test, first, last = _has_changed(labels[index - 1], labels[index]), index - 1, index
+    labels = [label for label, _ in starts]
+    start = starts[index][1]
+    test = _has_changed(labels[index - 1], labels[index])
+    first = index - 1
+    last = index
     # A short transition must not hem the interval in, so the phase beyond it counts too.
     if labels[first] == TRANSITION and first and labels[first - 1] != labels[last]:
         first -= 1
@@ -231,7 +239,8 @@ def _interval(
         last += 1
     end = ends[last]
     seen = {step: verdict for step, verdict in seen.items() if starts[first][1] <= step < end}
-    steps, count = sorted(seen), judge.hard.shape[-1]
+    steps = sorted(seen)
+    count = judge.hard.shape[-1]
     verdicts = [seen[step] for step in steps]
     resampled = [judge.labels(verdicts, weights) for weights in _in_parts(_resamples(count))]
     splits = _best_split(test(np.concatenate(resampled)))
@@ -245,7 +254,8 @@ def _interval(
 @lru_cache(maxsize=1)
 def _resamples(count: int) -> Int[np.ndarray, "sample example"]:
     """How often each example is drawn. All boundaries and members share these draws."""
-    draws, shares = np.random.default_rng(0), np.full(count, 1 / count)
+    draws = np.random.default_rng(0)
+    shares = np.full(count, 1 / count)
     return np.array([draws.multinomial(count, shares).astype(np.uint8) for _ in range(_RESAMPLES)])
 
 

@@ -62,7 +62,8 @@ class Records:
 
     def steps(self, steps: Iterable[int], groups: Iterable[int]) -> list[int]:
         """Valid steps, in order."""
-        if not (reached := self.reached(groups)):
+        reached = self.reached(groups)
+        if not reached:
             raise InputError(f"No step of these members is saved yet in {self.folder.path}.")
         chosen = set()
         for step in steps if isinstance(steps, Iterable) else [steps]:
@@ -195,7 +196,8 @@ class Records:
 
     def store_timeline(self, timeline: Timeline) -> None:
         member = timeline.member
-        settings, checksum = self.manifest.members[member].settings, self._last_checksum(member)
+        settings = self.manifest.members[member].settings
+        checksum = self._last_checksum(member)
         source = {"source": {"settings": settings, "checksum": checksum}}
         with atomically(self.folder.phases_path(member)) as scratch:
             scratch.write_text(json.dumps(timeline.model_dump(mode="json") | source))

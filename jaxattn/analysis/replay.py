@@ -55,7 +55,8 @@ class Replayer:
             return self._configs[member]
 
     def group_of(self, member: int) -> Group:
-        folder, manifest = self.records.folder, self.records.manifest
+        folder = self.records.folder
+        manifest = self.records.manifest
         return Group.of(folder, manifest, manifest.place(member)[0], self.config, self.families)
 
     def can_build(self, member: int) -> bool:
@@ -79,7 +80,8 @@ class Replayer:
         return group
 
     def recomputed(self, member: int, step: int, exact: bool | None) -> "Table":
-        group, device = self.audited(member), worker_devices()[0]
+        group = self.audited(member)
+        device = worker_devices()[0]
         (params,) = params_at(group, device, [step], [group.members.index(member)], exact)
         return params
 
@@ -100,9 +102,11 @@ class Replayer:
         self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence["Probe"]
     ) -> None:
         """Warn of overrides that change nothing. They are tried on one member of each family."""
-        keys, uses = changes.keys_in(overrides), changes.replay_uses(probes)
+        keys = changes.keys_in(overrides)
+        uses = changes.replay_uses(probes)
         for member in {self.config(one).family(): one for one in members if keys}.values():
-            trained, changed = self.config(member), self.changed(member, overrides)
+            trained = self.config(member)
+            changed = self.changed(member, overrides)
             changes.warn_of_trained_examples(trained, changed)
             changes.warn_of_no_effect(trained, changed, keys, uses, self.families.outcomes)
 

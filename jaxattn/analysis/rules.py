@@ -14,8 +14,10 @@ from jaxtyping import Bool, Int
 from jaxattn.examples import ABSTAIN, Example
 
 Kind = Literal["constant", "copy", "commonest", "table"]
-_MOST_POSITIONS, _MOST_QUESTIONS = 256, 16_384
-_LEAST_CONFLICTS, _STANDARD_ERRORS = 20, 4  # Hundreds of rules are tried at each step.
+_MOST_POSITIONS = 256
+_MOST_QUESTIONS = 16_384
+_LEAST_CONFLICTS = 20
+_STANDARD_ERRORS = 4  # Hundreds of rules are tried at each step.
 _LEAST_GAIN = 0.3  # Of the way from the shuffled agreement to 1.
 _WITHOUT_EXCEPTION = 0.95
 _PRICE_OF_A_TABLE = 0.1  # A table can imitate a copy or a constant, so it must do clearly better.
@@ -55,7 +57,8 @@ class Questions:
 
     def rules(self) -> list[Rule]:
         """From the end only if the queries differ in position, since else that adds nothing."""
-        reach, parts = min(self.tokens.shape[1], _MOST_POSITIONS), self.tokens.shape[2]
+        reach = min(self.tokens.shape[1], _MOST_POSITIONS)
+        parts = self.tokens.shape[2]
         is_covered = np.ptp(self.query) == 0 and reach == self.tokens.shape[1]
         positions = [*range(reach), *(() if is_covered else range(-1, -reach - 1, -1))]
         places = [(at, part if parts > 1 else None) for at in positions for part in range(parts)]
@@ -94,8 +97,10 @@ class Finder:
         places = {text: output for output, text in enumerate(outputs)}
         # A mapping's last entry is for the feature ABSTAIN.
         self.as_output = np.array([*(places.get(text, ABSTAIN) for text in vocabulary), ABSTAIN])
-        self.outputs, self.held_out = len(outputs), held_out
-        self.asked, self.trained = Questions.of(held_out), Questions.of(trained)
+        self.outputs = len(outputs)
+        self.held_out = held_out
+        self.asked = Questions.of(held_out)
+        self.trained = Questions.of(trained)
         self.is_judged = self.asked.example % 2 == 1
         self.features = {r: self.asked.feature(r, self.as_output) for r in self.asked.rules()}
 
@@ -121,7 +126,8 @@ class Finder:
         return float(np.mean(match.mapping[self.features[match.rule]] == self.asked.answer))
 
     def _match(self, rule: Rule, said: Int[np.ndarray, " question"], least: float) -> Match | None:
-        feature, is_fitted = self.features[rule], rule.kind in ("constant", "table")
+        feature = self.features[rule]
+        is_fitted = rule.kind in ("constant", "table")
         mapping = self._fit(feature, said, ~self.is_judged) if is_fitted else self.as_output
         guess = mapping[feature]
         conflicts = self.is_judged & (guess != ABSTAIN) & (guess != self.asked.answer)
@@ -151,7 +157,8 @@ class Finder:
 
     def _pays(self, rule: Rule, mapping: np.ndarray) -> bool:
         guess = mapping[self.trained.feature(rule, self.as_output)]
-        if not (answers := guess != ABSTAIN).any():
+        answers = guess != ABSTAIN
+        if not answers.any():
             return False
         accuracy, shuffled, error = self._agreement(
             rule, guess[answers], self.trained.answer[answers]

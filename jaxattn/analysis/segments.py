@@ -23,9 +23,11 @@ def held_segments(
     held = (label for index in range(len(labels)) if (label := held_at(index)) is not None)
     first_held = next(held, labels[0])
     if opening is not None and opening in (labels[0], first_held):
-        segments, start = [(opening, 0)], list(labels).index(opening)
+        segments = [(opening, 0)]
+        start = list(labels).index(opening)
     else:
-        segments, start = [(first_held if labels[0] == first_held else between, 0)], 0
+        segments = [(first_held if labels[0] == first_held else between, 0)]
+        start = 0
     for index in range(start + 1, len(labels) - hold + 1):
         if segments[-1][0] in labels[index : index + hold]:
             continue
@@ -46,6 +48,7 @@ def _trimmed(
     assigned = [between] * len(labels)
     ends = [*(start for _, start in segments[1:]), len(labels)]
     for (label, start), end in zip(segments, ends, strict=True):
-        if own := [index for index in range(start, end) if labels[index] == label]:
+        own = [index for index in range(start, end) if labels[index] == label]
+        if own:
             assigned[own[0] : own[-1] + 1] = [label] * (own[-1] + 1 - own[0])
     return [(label, at) for at, label in enumerate(assigned) if not at or label != assigned[at - 1]]

@@ -20,7 +20,8 @@ from jaxattn.training.batches import TRAIN, example_batch, stream_key
 from jaxattn.training.compiling import Compiled
 from jaxattn.training.family import Family
 
-_TRAINING_EXAMPLES, _NO_RULE = 4096, -1
+_TRAINING_EXAMPLES = 4096
+_NO_RULE = -1
 
 
 class Found(NamedTuple):
@@ -41,12 +42,15 @@ def answers_at(
 def find_shortcuts(
     replayer: Replayer, member: int, rules: PhaseRules, device: Any, exact: bool | None = None
 ) -> Found:
-    records, diverged = replayer.records, replayer.records.diverged_step(member)
+    records = replayer.records
+    diverged = replayer.records.diverged_step(member)
     (saved,) = records.steps_by_group(None, [member]).values()
-    if not (steps := [step for step in saved if diverged is None or step < diverged]):
+    steps = [step for step in saved if diverged is None or step < diverged]
+    if not steps:
         return Found([], {})
     subjects = Subjects.of(replayer, [member], {}, device)
-    task, family = subjects.trained.config.task, subjects.trained.family
+    task = subjects.trained.config.task
+    family = subjects.trained.family
     if subjects.examples.answer.dtype.kind == "f":
         raise InputError(f"Shortcuts need answers that are classes, and {task.name} has numbers.")
     trained = family.once("training sample", partial(_training_sample, family, device))
@@ -61,7 +65,8 @@ def find_shortcuts(
     known = list(dict.fromkeys(map(identity, filter(None, matches))))
     labels = [known.index(identity(match)) if match else _NO_RULE for match in matches]
     segments = held_segments(labels, min(rules.hold, len(steps)), between=_NO_RULE)
-    edges, ends = [*(index for _, index in segments), len(steps)], [*steps, steps[-1] + 1]
+    edges = [*(index for _, index in segments), len(steps)]
+    ends = [*steps, steps[-1] + 1]
     found = Found([], {})
     for (label, first), stop in zip(segments, edges[1:], strict=True):
         own = [m for m in matches[first:stop] if m and known.index(identity(m)) == label]

@@ -90,7 +90,8 @@ class Checkpoints:
     """
 
     def __init__(self, series: Series, folder: SeriesFolder) -> None:
-        self._series, self._folder = series, folder
+        self._series = series
+        self._folder = folder
         prompts = folder.subject.listed_prompts()
         self._replay = SeriesReplay(prompts, folder.subject.bos, folder.path)
 

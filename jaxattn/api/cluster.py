@@ -281,7 +281,8 @@ def _minutes(limit: Any) -> Any:
     """Convert sbatch's forms of time to the minutes that submitit needs, rounding up like Slurm."""
     if not (isinstance(limit, str) and (clock := _CLOCK.fullmatch(limit.strip()))):
         return limit
-    days, parts = clock[1], [int(part) for part in clock[2].split(":")]
+    days = clock[1]
+    parts = [int(part) for part in clock[2].split(":")]
     if days is None and len(parts) < 3:
         parts.insert(0, 0)  # These forms begin with the minutes, and the rest with the hours.
     hours, minutes, seconds, *_ = *parts, 0, 0

@@ -28,13 +28,15 @@ if TYPE_CHECKING:
 
 def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool = False) -> Estimate:
     """Prepare the plan, train its unfinished groups, and find each member's phases."""
-    path, reporter = plan.folder.path, Reporter(progress)
+    path = plan.folder.path
+    reporter = Reporter(progress)
     asked = (TensorBoard, tensorboard), (WeightsAndBiases, wandb)
     logbooks = [Logbook(kind(plan.folder)) for kind, is_asked in asked if is_asked]
     if plan.stored or plan.lacks_manifest:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.
-    prepared, replayer = prepare(plan, progress), Replayer.of_plan(plan)
+    prepared = prepare(plan, progress)
+    replayer = Replayer.of_plan(plan)
     with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
         try:
             with together(path, stop):
@@ -108,7 +110,9 @@ def store_timelines(
 
 def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
     """Write the manifest and the examples, unless another shard has just done so."""
-    folder, manifest, found = plan.folder, plan.manifest, plan.folder.existing_manifest()
+    folder = plan.folder
+    manifest = plan.manifest
+    found = plan.folder.existing_manifest()
     if found and _layout(found) == _layout(manifest):
         manifest = manifest.model_copy(update={"id": found.id, "environments": found.environments})
     elif not is_alone:

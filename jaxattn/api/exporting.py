@@ -22,7 +22,8 @@ _OTHER_FORMATS = (
 def export_target(path: Any, format: str | None) -> tuple[Path, str]:
     target = local_path(path).resolve()
     named = _FILES.get(target.suffix.lower())
-    if (format := str(format or named or "orbax").lower()) not in get_args(Format):
+    format = str(format or named or "orbax").lower()
+    if format not in get_args(Format):
         raise InputError(f"Unknown format '{format}'. {suggest(format, get_args(Format))}")
     if named not in (None, format):
         raise InputError(f"{target.name} is no name for the format {format}. Change its ending.")

@@ -57,7 +57,8 @@ def plan_fork(
     """Apply `overrides`, which may hold a sweep, to each of the parent's `members`."""
     for group in parent.records.by_group(members):
         (step,) = parent.records.steps([step], [group])
-    manifest, given = parent.records.manifest, keys_in(overrides)
+    manifest = parent.records.manifest
+    given = keys_in(overrides)
     children: list[tuple[int, Config]] = []
     sweeps = []
     for member in members:
@@ -96,7 +97,8 @@ def plan_fork(
         {key: [value] for key in swept_keys if (value := look_up(settings, key)) is not None}
         for settings in each
     ]
-    settings, origin = each[0] | {"sweep": listed}, Origin(run=manifest.id, step=step)
+    settings = each[0] | {"sweep": listed}
+    origin = Origin(run=manifest.id, step=step)
     heading = Manifest(settings=settings, swept_keys=swept_keys, origin=origin)
     try:
         plan = make_plan(requested, heading, folder, parent.families)
@@ -154,7 +156,8 @@ def _require_continuable(parent: Replayer, member: int, config: Config, step: in
             "needs more than that."
         )
     trained = parent.config(member)
-    old, new = parent.families.of(trained), parent.families.of(config)
+    old = parent.families.of(trained)
+    new = parent.families.of(config)
     new.require_weights_of(old)
     warn_of_trained_examples(trained, config)
     for key in ("steering", "curriculum"):
@@ -230,10 +233,13 @@ def _warn_of_idle_overrides(
     """Each key is tried once for each family, on the first child in which it differs."""
     tried: set[tuple[str, str]] = set()
     for member, child in children:
-        trained, family = parent.config(member), child.family()
-        old, new = trained.to_dict(), child.to_dict()
+        trained = parent.config(member)
+        family = child.family()
+        old = trained.to_dict()
+        new = child.to_dict()
         keys = {key for key in given if look_up(old, key) != look_up(new, key)}
-        if untried := [key for key in keys if (family, key) not in tried]:
+        untried = [key for key in keys if (family, key) not in tried]
+        if untried:
             tried.update((family, key) for key in untried)
             uses = fork_uses(step, child)
             warn_of_no_effect(trained, child, untried, uses, parent.families.outcomes)

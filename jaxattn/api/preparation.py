@@ -67,7 +67,8 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
     budget.require_room_for_weights(plan.groups)
     check_own_code(plan)
     budget.require_disk(plan.groups, plan.folder.nearest_existing())
-    disk, compilations = budget.disk_bytes(plan.groups), len(budget.by_compilation(plan.groups))
+    disk = budget.disk_bytes(plan.groups)
+    compilations = len(budget.by_compilation(plan.groups))
     reporter.say(
         f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
         f"disk needed {decimal(disk)}."
@@ -104,7 +105,8 @@ def _in_use(plan: Plan, groups_at_once: int) -> list[Any]:
 
 def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
     """Compile what is to be trained, and meanwhile draw the evaluation sets that it needs."""
-    examples, in_training = {}, {group.examples_index for group in plan.unfinished}
+    examples = {}
+    in_training = {group.examples_index for group in plan.unfinished}
 
     def draw(index: int, group: Group, device: Any) -> None:
         if index in plan.stored_sets:
@@ -115,7 +117,8 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
 
     jobs: list[Callable[[Any], Any]] = []
     for group in budget.by_compilation(plan.unfinished):
-        family, size = group.family, group.size
+        family = group.family
+        size = group.size
         functions = [*group.measurer().programs, family.advancer(size)]
         functions += [] if plan.manifest.origin else [family.initialiser(size)]
         jobs += [function.executable for function in functions]

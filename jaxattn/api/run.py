@@ -62,8 +62,10 @@ class Run:
     """
 
     def __init__(self, folder: RunFolder, policy: CodePolicy, plan: Plan | None = None) -> None:
-        self._folder, self._policy = folder, policy
-        self._loaded, self._stamp = Records(folder, folder.read_manifest()), folder.manifest_stamp()
+        self._folder = folder
+        self._policy = policy
+        self._loaded = Records(folder, folder.read_manifest())
+        self._stamp = folder.manifest_stamp()
         self._families = plan.families if plan else None
         self._configs = plan.configs if plan else []
         self._replaying: Replayer | None = None
@@ -72,9 +74,13 @@ class Run:
     @property
     def _records(self) -> Records:
         """Read again if the run has been extended since."""
-        if (stamp := self._folder.manifest_stamp()) != self._stamp:
-            self._loaded, self._stamp = Records(self._folder, self._folder.read_manifest()), stamp
-            self._configs, self._replaying, self._datasets = [], None, {}
+        stamp = self._folder.manifest_stamp()
+        if stamp != self._stamp:
+            self._loaded = Records(self._folder, self._folder.read_manifest())
+            self._stamp = stamp
+            self._configs = []
+            self._replaying = None
+            self._datasets = {}
         return self._loaded
 
     def __reduce__(self) -> tuple:
@@ -195,7 +201,8 @@ class Run:
             A model. Call it on tokens for logits and named activations, or give it to a probe.
             It is under whatever steering is in force at that step.
         """
-        member, replayer = self._records.member(member), self._replayer()
+        member = self._records.member(member)
+        replayer = self._replayer()
         params = self.params(step, member, exact=exact)
         return replayer.model(member, params, int(step), overrides or {})
 
@@ -442,7 +449,8 @@ class Run:
         return self._replaying
 
     def _recorded(self, name: str, read: Any) -> xr.Dataset:
-        records, groups = self._records, range(len(self._records.manifest.groups))
+        records = self._records
+        groups = range(len(self._records.manifest.groups))
         blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
         if name not in self._datasets or self._datasets[name][0] != blocks:
             tables = {group: read(group) for group in groups}

@@ -71,7 +71,8 @@ def _reloadable(source: ModelSource, revision: str | None) -> tuple[str, str | N
 
 
 def _whole(source: str | os.PathLike) -> str:
-    return str(path.resolve()) if (path := local_path(source)).is_dir() else os.fspath(source)
+    path = local_path(source)
+    return str(path.resolve()) if path.is_dir() else os.fspath(source)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,10 @@ Measure = Callable[[LanguageModel], list[xr.Dataset]]
 
 class SeriesReplay:
     def __init__(self, prompts: list[Prompt], bos: bool | None, out: Path | None) -> None:
-        self.prompts, self._bos, self._out, self._once = prompts, bos, out, Memo()
+        self.prompts = prompts
+        self._bos = bos
+        self._out = out
+        self._once = Memo()
         self.known_task: PromptSet | None = None
 
     def has_bos(self, model: LanguageModel) -> bool:
@@ -50,7 +53,8 @@ class SeriesReplay:
         usual = [
             "repeats" if isinstance(p, Induction | PreviousToken) else "prompts" for p in probes
         ]
-        inputs, reporter = [on or one for one in usual], Reporter(progress)
+        inputs = [on or one for one in usual]
+        reporter = Reporter(progress)
         names = [
             probe.name + f", on {own}" * (own != default)
             for probe, own, default in zip(probes, inputs, usual, strict=True)
@@ -58,7 +62,8 @@ class SeriesReplay:
         probers = Memo()  # For this replay alone, since a probe's code may change between two.
 
         def measure(model: LanguageModel) -> list[xr.Dataset]:
-            found, kind = [], self._kind(model)
+            found = []
+            kind = self._kind(model)
             for at, (probe, own) in enumerate(zip(probes, inputs, strict=True)):
                 if type(probe) in (Scores, PlaneScores):
                     found.append(self._scores(model, probe, own))

@@ -54,7 +54,8 @@ def read_source(source: SettingsSource | Source) -> Source:
         raise InputError(
             f"There is no file {path}. {suggest(str(path), [*nearby[:20], *presets()])}"
         )
-    if task := _task_for(path):
+    task = _task_for(path)
+    if task:
         recipe = read_file(_PRESETS / "for_files" / f"{task}.yaml")
         return Source(recipe | {"task": {"name": task, "path": str(path)}}, path.stem)
     return Source(read_file(path), path.stem, path.resolve().parent)

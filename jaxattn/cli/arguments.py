@@ -54,7 +54,8 @@ def steps_in(run: "Run | Checkpoints", text: str | None) -> range | None:
     """Like a Python slice, except that a step outside the run is an error later, not clipped."""
     if text is None:
         return None
-    first, last = run.steps[0] if run.steps else 0, run.steps[-1] if run.steps else -1
+    first = run.steps[0] if run.steps else 0
+    last = run.steps[-1] if run.steps else -1
     try:
         parts = [int(part) if part.strip() else None for part in text.split(":")]
         start, stop, stride = parts + [None] * (3 - len(parts))

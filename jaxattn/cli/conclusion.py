@@ -47,7 +47,8 @@ class Conclusion:
             print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
             return
         printing.print_timelines(timelines)
-        if (table := run.transitions()).members.max() > 1:
+        table = run.transitions()
+        if table.members.max() > 1:
             printing.print_transitions(table)
         if "accuracy_by_scale" in (metrics := run.metrics):
             printing.print_scales(metrics.accuracy_by_scale, timelines)
@@ -62,7 +63,8 @@ def _draw(records: "Records", timelines: list["Timeline"]) -> list[Path]:
     from jaxattn.report import plot_overview, plot_scales, save_figure
 
     tables = {group: records.metrics(group) for group in range(len(records.manifest.groups))}
-    metrics, folder = records.dataset(tables, records.members(None)), records.folder.path
+    metrics = records.dataset(tables, records.members(None))
+    folder = records.folder.path
     figures = {"overview": plot_overview(metrics, timelines)}
     if "accuracy_by_scale" in metrics:
         figures["scales"] = plot_scales(metrics, timelines)

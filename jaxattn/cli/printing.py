@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
     from jaxattn.api.preparation import Estimate
 
-_MOST_HEADS, _MOST_COLUMNS = 12, 6
+_MOST_HEADS = 12
+_MOST_COLUMNS = 6
 _WHAT_IS_CLEAR = (
     f"A head stands clear if it is {CLEARANCE:g} standard deviations more positional, or more "
     "symbolic, than it is with its query and key weights shuffled."
@@ -218,7 +219,8 @@ def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> Non
 
 
 def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
-    outputs, members = answers.output.values, answers.member.values
+    outputs = answers.output.values
+    members = answers.member.values
 
     def cell(probability: Any) -> str:
         known = [pair for pair in zip(probability, outputs, strict=True) if not math.isnan(pair[0])]

@@ -53,7 +53,8 @@ def shortcuts(
     from jaxattn.cli import printing
 
     with working():
-        run, chosen = arg.open_run(path, trust_code), arg.read_members(members)
+        run = arg.open_run(path, trust_code)
+        chosen = arg.read_members(members)
         found = run.shortcuts(chosen, exact=arg.exactness(inexact), **_thresholds(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
@@ -166,7 +167,8 @@ def store(
 ) -> None:
     """Keep steps for good, so that prune leaves them. Missing ones are recomputed."""
     run = jaxattn.open_run(path, trust_code=trust_code)
-    if (chosen := arg.steps_in(run, steps)) is None:
+    chosen = arg.steps_in(run, steps)
+    if chosen is None:
         raise InputError("Say which steps to store, as in --steps 100:300.")
     with working():
         run.store(chosen, arg.read_members(members))

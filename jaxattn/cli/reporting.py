@@ -19,7 +19,8 @@ from jaxattn.paths import local_path
 if TYPE_CHECKING:
     from jaxattn.api.run import Run
 
-POLL_SECONDS, _RELOAD_SECONDS = 2, 15
+POLL_SECONDS = 2
+_RELOAD_SECONDS = 15
 
 
 def report(
@@ -48,7 +49,8 @@ def report(
     trust_code: arg.TrustCode = False,
 ) -> None:
     """Write one HTML file that scrubs through training, and works offline."""
-    paths, chosen = [local_path(one) for one in (path, *(others or ()))], arg.read_members(members)
+    paths = [local_path(one) for one in (path, *(others or ()))]
+    chosen = arg.read_members(members)
     if watch:
         leave_room_for_training(paths[0], always=True)
         _wait_for(paths)
@@ -94,10 +96,8 @@ def _follow(runs: list["Run"], write: Callable[..., Path]) -> None:
         raise InputError("--watch follows a run as it trains. Drop it for scores and checkpoints.")
     shown = None
     while True:
-        began, saved = (
-            time.monotonic(),
-            {block for run in runs for block in run.path.glob("groups/*/[0-9]*")},
-        )
+        began = time.monotonic()
+        saved = {block for run in runs for block in run.path.glob("groups/*/[0-9]*")}
         is_idle = not any(writers(run.path) for run in runs)
         timelines = (one for run in runs for one in run.phases(locate=False))
         if is_idle and all(one.finished for one in timelines):

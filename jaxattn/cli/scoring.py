@@ -169,7 +169,8 @@ def _folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
     whole = os.fsencode(path.resolve() if path.exists() else source)
     for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
         folder = Path("checkpoints", kind, path.resolve().name + suffix)
-        if not (marker := folder / "source.txt").is_file() or marker.read_bytes() == whole:
+        marker = folder / "source.txt"
+        if not marker.is_file() or marker.read_bytes() == whole:
             break
     try:
         yield folder

@@ -43,11 +43,9 @@ def run(
     from jaxattn.store.shards import Shard
 
     # Slips are refused before JAX loads.
-    overrides, source, share = (
-        arg.read_settings(assignments),
-        read_source(settings),
-        Shard.read(shard),
-    )
+    overrides = arg.read_settings(assignments)
+    source = read_source(settings)
+    share = Shard.read(shard)
     if slurm is not None and (shard is not None or distributed):
         raise InputError("--slurm gives each job its shard. Drop --shard and --distributed.")
     if slurm is not None and not dry_run:

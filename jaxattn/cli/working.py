@@ -23,10 +23,8 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def guarded(**arguments: Any) -> None:
-        handler, hook = (
-            signal.signal(signal.SIGTERM, signal.default_int_handler),
-            sys.unraisablehook,
-        )
+        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        hook = sys.unraisablehook
 
         # JAX runs Python code at each garbage collection, and Python drops what is raised there.
         def on_dropped(error: Any) -> None:

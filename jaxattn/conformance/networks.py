@@ -48,8 +48,10 @@ def check_architecture(architecture: Architecture, task: Task | None = None) -> 
 
 
 def architecture_problems(family: Family) -> Iterator[str]:
-    found, task = on_a_model(family, _observe), family.config.task
-    logits, batch = found["logits"], found["batch"]
+    found = on_a_model(family, _observe)
+    task = family.config.task
+    logits = found["logits"]
+    batch = found["batch"]
     if not is_finite(logits):
         yield "its logits are not finite. Look for a division by 0, or a mask that hides every key"
     if not is_close(found["beside_others"], logits[0]):
@@ -74,8 +76,10 @@ def architecture_problems(family: Family) -> Iterator[str]:
 
 def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
     logits, activations = model(batch)
-    tokens, size = batch.tokens, model.signature.vocabulary_size
-    changed, length = (tokens + 1) % size, tokens.shape[1]
+    tokens = batch.tokens
+    size = model.signature.vocabulary_size
+    changed = (tokens + 1) % size
+    length = tokens.shape[1]
     others = changed.at[0].set(tokens[0])
     # Each example's tokens change from a cut of its own on, and its earlier logits must not.
     cuts = np.linspace(length - 1, 1, len(tokens)).round()
@@ -124,11 +128,9 @@ def encoding_problems(family: Family) -> Iterator[str]:
     def both_sides(config: Config, model: Model, batch: Example) -> list[tuple[Any, Any]]:
         sides = []
         for layer in model.attention_layers()[:1]:
-            length, heads, width = (
-                batch.tokens.shape[1],
-                layer.geometry.heads,
-                layer.geometry.query_key_width,
-            )
+            length = batch.tokens.shape[1]
+            heads = layer.geometry.heads
+            width = layer.geometry.query_key_width
             x, y = jax.random.normal(seeded_key(0), (2, 1, length, heads, width))
             of_x, of_y, of_sum = (layer.rotate(v, jnp.arange(length)) for v in (x, y, x - 2 * y))
             sides.append((of_sum, of_x - 2 * of_y))

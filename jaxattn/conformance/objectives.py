@@ -75,7 +75,9 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
 
 def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]:
     """The checks that compile nothing. Settings that the optimiser ignores get a warning."""
-    config, train, params = family.config, family.config.train, nest(family.state.params)
+    config = family.config
+    train = family.config.train
+    params = nest(family.state.params)
     name = train.optimizer.name
 
     def initial(params: Any) -> Any:
@@ -161,7 +163,8 @@ def schedule_problems(config: Config) -> Iterator[str]:
         yield "it must give one number for each step"
     for at in np.flatnonzero(~(np.isfinite(found) & (found >= 0)) & (counts < steps)):
         yield f"after {int(counts[at])} updates it gives {found[at]}, and needs 0 or more"
-    if (peak := np.nanmax(found)) < _LEAST_PEAK:
+    peak = np.nanmax(found)
+    if peak < _LEAST_PEAK:
         warnings.warn(
             f"train.schedule peaks at {peak:.3g}. It is a factor on train.learning_rate, so the "
             f"rate peaks at {peak * config.train.learning_rate:.3g}. Let the schedule peak at 1.",

@@ -38,7 +38,8 @@ def check_own_code(plan: Plan) -> None:
 
 
 def _check_family(family: Family, members: list[Config]) -> None:
-    model, train = family.config.model, family.config.train
+    model = family.config.model
+    train = family.config.train
     if is_users(type(model)):
         refuse(model, architecture_problems(family))
     if is_users(type(train.optimizer)):
@@ -51,7 +52,8 @@ def _check_family(family: Family, members: list[Config]) -> None:
     own = [(at, one) for at, one in enumerate(train.penalties) if is_users(type(one))]
     doubts = [(one.name, penalty_problems(family, at)) for at, one in own]
     encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
-    if rotating := [kind for kind in encodings if kind.rotate is not Encoding.rotate]:
+    rotating = [kind for kind in encodings if kind.rotate is not Encoding.rotate]
+    if rotating:
         doubts.append((rotating[0].name, encoding_problems(family)))
     for name, problems in doubts:
         for problem in problems:

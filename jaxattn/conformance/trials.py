@@ -18,7 +18,8 @@ from jaxattn.training.config import Config
 from jaxattn.training.family import Family
 from jaxattn.training.workers import worker_devices
 
-SMALL_TASK, SMALL_MODEL = Index(length=4, symbols=4), Transformer(layers=1, width=8)
+SMALL_TASK = Index(length=4, symbols=4)
+SMALL_MODEL = Transformer(layers=1, width=8)
 
 
 def require_instance(given: Any, contract: type[Component]) -> None:

@@ -77,7 +77,8 @@ def _names(key: str, array: np.ndarray) -> list[str]:
 
 
 def _check_shapes(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    tokens, answer = arrays["tokens"], arrays["answer"]
+    tokens = arrays["tokens"]
+    answer = arrays["answer"]
     if tokens.ndim not in (2, 3) or not tokens.size:
         raise InputError(f"`tokens` needs the shape (example, position), not {tokens.shape}.")
     if tokens.size > MOST_CELLS:
@@ -106,9 +107,11 @@ def _check_shapes(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def _mask(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """Beside a single answer, a mask over the tokens marks the real ones, and the last answers."""
-    tokens, answer = arrays["tokens"], arrays["answer"]
+    tokens = arrays["tokens"]
+    answer = arrays["answer"]
     mask = arrays.get("mask", np.ones(answer.shape, bool)).astype(bool).reshape(len(tokens), -1)
-    if len(empty := np.flatnonzero(~mask.any(axis=1))):
+    empty = np.flatnonzero(~mask.any(axis=1))
+    if len(empty):
         raise InputError(f"row {empty[0]} of `mask` is all false, so it has no answer. Drop it.")
     if mask.size == answer.size:
         return mask
@@ -124,7 +127,8 @@ def mask_at(queries: np.ndarray, length: int) -> np.ndarray:
 
 def _ids(name: str, ids: np.ndarray, names: list[str] | None) -> list[str]:
     limit = len(names) if names else _MOST_IDS
-    if len(outside := np.argwhere((ids < 0) | (ids >= limit))):
+    outside = np.argwhere((ids < 0) | (ids >= limit))
+    if len(outside):
         hint = " To leave a position out, give a `mask`." * (name == "answer")
         raise InputError(
             f"row {outside[0, 0]} of `{name}` holds {ids[tuple(outside[0])]}. Ids must be from 0 "

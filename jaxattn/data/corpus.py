@@ -15,7 +15,8 @@ from jaxattn.errors import InputError
 from jaxattn.settings.files import read_text
 
 MOST_BYTES = 1_000_000_000
-_PIECE, _PIECES_AT_ONCE = 2**16, 8  # A tokenizer needs a hundred times its input's memory.
+_PIECE = 2**16
+_PIECES_AT_ONCE = 8  # A tokenizer needs a hundred times its input's memory.
 _END_OF_WORD = re.compile(r"(?<=\S)\s")
 
 
@@ -58,7 +59,8 @@ def _file_tokens(path: Path, tokenizer: Tokenizer) -> Iterator[Sequence[str]]:
 
 def _pieces(path: Path) -> Iterator[str]:
     """Cut where a word ends, so that a tokenizer sees whole words."""
-    text, start = read_text(path, MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n"), 0
+    text = read_text(path, MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    start = 0
     if "\0" in text or not text or text.isspace():
         raise InputError(f"{path} is empty, or is not text. Give a plain text file.")
     while start < len(text):

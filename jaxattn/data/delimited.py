@@ -9,7 +9,8 @@ from pathlib import Path
 
 from jaxattn.errors import InputError
 
-_SEPARATORS, _MOST_TITLE_ROWS = ",;\t|", 10
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_ROWS = 10
 
 Recognise = Callable[[Sequence[str]], int]  # How many of a row's cells are known names of columns.
 
@@ -55,10 +56,8 @@ def _records(
     path: Path, text: str, separator: str, is_spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
     lines = io.StringIO(text, newline=None)
-    reader, line = (
-        csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True),
-        1,
-    )
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    line = 1
     try:
         for cells in reader:
             if "".join(cells).strip():

@@ -35,7 +35,9 @@ class TaskData:
     """
 
     def __init__(self, digest: str, source: Mapping[str, Any], load: Callable[[], Encoded]) -> None:
-        self.digest, self.source, self._load = digest, source, load
+        self.digest = digest
+        self.source = source
+        self._load = load
         self._derived: dict[Hashable, Any] = {}
 
     @classmethod

@@ -14,9 +14,12 @@ from jaxattn.data.tables import Row
 from jaxattn.data.tokenizing import CHARACTERS, WORDS, Tokenizer, in_order
 
 Answers = Literal["auto", "labels", "sequences"]
-PADDING, ANSWER, END = "⟨padding⟩", "⟨answer⟩", "⟨end⟩"
+PADDING = "⟨padding⟩"
+ANSWER = "⟨answer⟩"
+END = "⟨end⟩"
 MOST_TOKENS = 4096
-_ROWS_PER_LABEL, _MOST_LABELS = 4, 1000
+_ROWS_PER_LABEL = 4
+_MOST_LABELS = 1000
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _SIDES = dict.fromkeys(["train", "training", "false", "no", "0"], False) | dict.fromkeys(
     ["test", "held_out", "held-out", "heldout", "validation", "valid", "val", "dev", "eval"], True
@@ -29,7 +32,8 @@ def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answe
     texts, labels = ([row.cells[name] for row in rows] for name in ("input", "answer"))
     is_spaced = 2 * sum(" " in text for text in texts) >= len(texts)
     tokenizer = tokenizer or Tokenizer(WORDS if is_spaced else CHARACTERS)
-    inputs, spelt = tokenizer.split(texts), tokenizer.split(labels)
+    inputs = tokenizer.split(texts)
+    spelt = tokenizer.split(labels)
     if answers == "auto":
         are_few = len(set(labels)) <= min(len(rows) / _ROWS_PER_LABEL, _MOST_LABELS)
         answers = "labels" if are_few or max(map(len, spelt)) == 1 else "sequences"
@@ -77,13 +81,15 @@ def _placed(
     rows: Sequence[Sequence[str]], names: Sequence[str], where: np.ndarray, elsewhere: int
 ) -> np.ndarray:
     """Each row's tokens as ids, in its places in `where`. What is not among `names` abstains."""
-    ids, array = {name: at for at, name in enumerate(names)}, np.full(where.shape, elsewhere, "i4")
+    ids = {name: at for at, name in enumerate(names)}
+    array = np.full(where.shape, elsewhere, "i4")
     array[where] = [ids.get(token, -1) for row in rows for token in row]
     return array
 
 
 def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
-    longest, row = int(lengths.max()), rows[int(lengths.argmax())]
+    longest = int(lengths.max())
+    row = rows[int(lengths.argmax())]
     if longest > MOST_TOKENS:
         raise row.refusal(
             f"it has {longest:,} tokens, and the limit is {MOST_TOKENS:,}. Shorten it"
@@ -96,13 +102,15 @@ def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
 
 
 def _is_held_out(row: Row) -> bool:
-    if (side := row.cells.get("split", "").lower()) not in _SIDES:
+    side = row.cells.get("split", "").lower()
+    if side not in _SIDES:
         raise row.refusal(f"the split is {side!r}. Write train or test")
     return _SIDES[side]
 
 
 def _level(row: Row, name: str) -> int:
-    if not (found := re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", row.cells.get(name, ""))):
+    found = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", row.cells.get(name, ""))
+    if not found:
         raise row.refusal(f"{name} is {row.cells.get(name, '')!r}. Write a whole number")
     return int(found[1])
 
@@ -111,7 +119,8 @@ def _warn_of_respelt_labels(labels: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for label in labels:
         key = re.sub(r"(?<=\d)[.,]0+$", "", label.casefold() if len(label) > 1 else label)
-        if (first := seen.setdefault(key, label)) != label:
+        first = seen.setdefault(key, label)
+        if first != label:
             warnings.warn(
                 f"The answers {first!r} and {label!r} count as two labels. If they are one, spell "
                 "them alike.",

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 2**22
 _DISCOUNT = 0.75
-_MULTIPLIER, _FILTER_BITS = np.uint64(0x9E3779B97F4A7C15), 26
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_FILTER_BITS = 26
 
 
 def _chunks(tokens: np.ndarray, overlap: int) -> Iterator[np.ndarray]:
@@ -36,11 +37,14 @@ def ngram_baselines(
 
     The unigram model adds one to each count. The bigram model is interpolated Kneser-Ney.
     """
-    before, after, size = before.ravel(), after.ravel(), counts.shape[0]
+    before = before.ravel()
+    after = after.ravel()
+    size = counts.shape[0]
     unigram = (counts.sum(axis=0) + 1) / (counts.sum() + size)
     is_seen = counts > 0
     continuation = (is_seen.sum(axis=0) + 1) / (is_seen.sum() + size)
-    totals, followers = counts.sum(axis=1)[before], is_seen.sum(axis=1)[before]
+    totals = counts.sum(axis=1)[before]
+    followers = is_seen.sum(axis=1)[before]
     discounted = np.maximum(counts[before, after] - _DISCOUNT, 0)
     spare = np.where(totals, _DISCOUNT * followers, 1)
     bigram = (discounted + spare * continuation[after]) / np.maximum(totals, 1)
@@ -61,10 +65,12 @@ def occur_in(
     windows: Int[np.ndarray, "window length"], tokens: Int[np.ndarray, " token"]
 ) -> Bool[np.ndarray, " window"]:
     """Whether each window occurs anywhere in `tokens`, going by 64-bit hashes."""
-    length, shift = windows.shape[1], np.uint64(64 - _FILTER_BITS)
+    length = windows.shape[1]
+    shift = np.uint64(64 - _FILTER_BITS)
     parts = np.array_split(windows, 1 + windows.size // _CHUNK)
     wanted = np.concatenate([_hashes(part.ravel(), length)[::length] for part in parts])
-    may_match, found = np.zeros(2**_FILTER_BITS, bool), np.zeros(len(wanted), bool)
+    may_match = np.zeros(2**_FILTER_BITS, bool)
+    found = np.zeros(len(wanted), bool)
     may_match[wanted >> shift] = True
     for chunk in _chunks(tokens, length - 1):
         hashes = _hashes(chunk, length)

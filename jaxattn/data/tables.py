@@ -110,7 +110,8 @@ def _json_lines(path: Path, text: str, named: Columns) -> Iterator[Row]:
                 f"{place} is not a JSON object ({record!s:.60}). Write each line as in "
                 '{"input": "a b", "answer": "c"}.'
             )
-        if (keys := tuple(record)) not in known:
+        keys = tuple(record)
+        if keys not in known:
             known[keys] = _columns(place, keys, named)
         yield Row(place, {role: _cell(place, record[keys[at]]) for role, at in known[keys].items()})
 

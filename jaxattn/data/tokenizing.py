@@ -11,7 +11,8 @@ from jaxattn.errors import InputError, extra
 from jaxattn.hub import ModelFiles
 from jaxattn.settings.files import read_text
 
-CHARACTERS, WORDS = "characters", "words"
+CHARACTERS = "characters"
+WORDS = "words"
 _MOST_TOKENIZER_BYTES = 100_000_000
 
 
@@ -59,7 +60,8 @@ class Tokenizer:
 
     def ids(self, text: str, vocabulary: Sequence[str]) -> list[int]:
         """The place of each of a typed text's tokens in a task's vocabulary."""
-        places, (tokens,) = {token: at for at, token in enumerate(vocabulary)}, self.split([text])
+        places = {token: at for at, token in enumerate(vocabulary)}
+        (tokens,) = self.split([text])
         for token in (token for token in tokens if token not in places):
             raise InputError(f"The token {token!r} is not in this run's data. Type other text.")
         if not tokens:

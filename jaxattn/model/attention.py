@@ -68,11 +68,9 @@ class Attention(nn.Module):
     norm_epsilon: float = 1e-6
 
     def setup(self) -> None:
-        heads, width, features = (
-            self.geometry.heads,
-            self.geometry.width,
-            self.geometry.query_key_width,
-        )
+        heads = self.geometry.heads
+        width = self.geometry.width
+        features = self.geometry.query_key_width
         key_heads = self.key_heads or heads
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
@@ -102,17 +100,20 @@ class Attention(nn.Module):
             The output at each position that attends, without the residual.
         """
         forward = current_pass()
-        layer, kernels = f"layer_{len(forward.attentions)}", forward.kernels
+        layer = f"layer_{len(forward.attentions)}"
+        kernels = forward.kernels
         forward.attentions.append(self)
         at_keys = jnp.arange(hidden.shape[1])
         at_queries = at_keys[-(last or 0) :]
         pairs = Pairs.of(at_queries, at_keys, forward.scale if scale is None else scale)
 
-        queries, keys = self.query(hidden, last), self._per_query_head(self.key(hidden))
+        queries = self.query(hidden, last)
+        keys = self._per_query_head(self.key(hidden))
         if self.query_key_norm != "none":
             queries = self.query_norm(site(f"{layer}.raw_query", queries))
             keys = self.key_norm(site(f"{layer}.raw_key", keys))
-        queries, keys = site(f"{layer}.query", queries), site(f"{layer}.key", keys)
+        queries = site(f"{layer}.query", queries)
+        keys = site(f"{layer}.key", keys)
         values = site(f"{layer}.value", self._per_query_head(self.value(hidden)))
         queries = site(f"{layer}.rotated_query", self.rotate(queries, at_queries))
         keys = site(f"{layer}.rotated_key", self.rotate(keys, at_keys))

@@ -33,7 +33,8 @@ class Decoder(nn.Module):
     signature: Signature
 
     def setup(self) -> None:
-        settings, signature = self.settings, self.signature
+        settings = self.settings
+        signature = self.signature
         self.geometry = settings.geometry(signature)
         init = nn.initializers.normal(1.0)
         self.tokens = nn.Embed(signature.vocabulary_size, settings.width, embedding_init=init)
@@ -47,7 +48,8 @@ class Decoder(nn.Module):
     def __call__(
         self, tokens: Int[Array, "batch length *part"], last: int | None = None
     ) -> Float[Array, "batch query output"]:
-        settings, parts = self.settings, tokens.reshape(*tokens.shape[:2], -1)
+        settings = self.settings
+        parts = tokens.reshape(*tokens.shape[:2], -1)
         hidden = current_pass().kernels.embed(self.tokens.embedding, parts)
         if settings.embedding_scale != 1:
             hidden = hidden * settings.embedding_scale
@@ -70,13 +72,15 @@ class DecoderLayer(nn.Module):
     index: int
 
     def setup(self) -> None:
-        settings, ablated = self.settings, self.settings.ablated_heads
+        settings = self.settings
+        ablated = self.settings.ablated_heads
         gain = (2 * settings.layers) ** -0.5
         norm, output_norm = (
             partial(Norm, settings.norm if is_used else "none", settings.norm_epsilon)
             for is_used in (settings.input_norms, settings.output_norms)
         )
-        self.attention_norm, self.attention_output_norm = norm(), output_norm()
+        self.attention_norm = norm()
+        self.attention_output_norm = output_norm()
         self.attention = Attention(
             settings.position,
             self.geometry,
@@ -96,19 +100,23 @@ class DecoderLayer(nn.Module):
         )
         if settings.mlp_width:
             widen = partial(Dense, (settings.mlp_width,), settings.mlp_bias)
-            self.mlp_norm, self.mlp_output_norm = norm(), output_norm()
-            self.mlp_in, self.mlp_gate = widen(), widen()
+            self.mlp_norm = norm()
+            self.mlp_output_norm = output_norm()
+            self.mlp_in = widen()
+            self.mlp_gate = widen()
             self.mlp_out = Dense((settings.width,), settings.mlp_bias, gain)
 
     def __call__(
         self, inputs: Float[Array, "batch length width"], last: int | None
     ) -> Float[Array, "batch query width"]:
-        settings, layer = self.settings, f"layer_{self.index}"
+        settings = self.settings
+        layer = f"layer_{self.index}"
         inputs = current_pass().kernels.materialise(site(f"{layer}.input", inputs))
         normed = self.attention_norm(inputs)
         attended = self.attention_output_norm(self.attention(normed, last=last))
         attended = dropout(self, site(f"{layer}.attention_output", attended), settings.dropout)
-        inputs, normed = inputs[:, -(last or 0) :], normed[:, -(last or 0) :]
+        inputs = inputs[:, -(last or 0) :]
+        normed = normed[:, -(last or 0) :]
         hidden = inputs + attended if settings.residual else attended
         if settings.mlp_width:
             read = site(f"{layer}.mlp_input", hidden if settings.block == "sequential" else inputs)
@@ -120,7 +128,8 @@ class DecoderLayer(nn.Module):
         return site(f"{layer}.output", hidden)
 
     def _mlp(self, normed: Float[Array, "*axes width"], layer: str) -> Float[Array, "*axes width"]:
-        activation, inner = _ACTIVATIONS[self.settings.activation], self.mlp_in(normed)
+        activation = _ACTIVATIONS[self.settings.activation]
+        inner = self.mlp_in(normed)
         if self.settings.mlp_gate:
             inner = activation(self.mlp_gate(normed)) * inner
         else:
@@ -133,7 +142,8 @@ def _causal_convolution(
     hidden: Float[Array, "batch length width"], weights: Float[Array, "back width"]
 ) -> Float[Array, "batch length width"]:
     """A depthwise convolution, in which row k of the weights is for the token k + 1 back."""
-    reach, length = len(weights), hidden.shape[1]
+    reach = len(weights)
+    length = hidden.shape[1]
     padded = jnp.pad(hidden, [(0, 0), (reach, 0), (0, 0)])
     shifted = [padded[:, start : start + length] for start in reversed(range(reach))]
     return reduce(jnp.add, map(jnp.multiply, weights[:, None, None], shifted))

@@ -51,7 +51,8 @@ class Edit:
         if self.keep is not None:
             value = value + self.keep * activation
         if self.basis is not None:
-            basis, width = jnp.asarray(self.basis), activation.shape[-1]
+            basis = jnp.asarray(self.basis)
+            width = activation.shape[-1]
             if basis.ndim != 2 or len(basis) != width:
                 raise InputError(f"A subspace at {self.site} needs vectors of {width} numbers.")
             with jax.default_matmul_precision("float32"):

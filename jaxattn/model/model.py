@@ -98,10 +98,12 @@ class Model:
         module = architecture.module(signature)
         if not isinstance(module, nn.Module):
             raise InputError(f"{architecture.name}: `module` must return a flax.linen.Module.")
-        tokens, scale = jnp.zeros((1, *signature.token_shape), jnp.int32), jnp.ones(1, jnp.int32)
+        tokens = jnp.zeros((1, *signature.token_shape), jnp.int32)
+        scale = jnp.ones(1, jnp.int32)
         with ForwardPass(scale=scale).opened():
             variables = module.init(key, tokens, **_keywords(module, scale, None, train=False))
-        if (found := set(variables) - {"intermediates"}) != {"params"}:
+        found = set(variables) - {"intermediates"}
+        if found != {"params"}:
             raise InputError(
                 f"{architecture.name} has the variables {sorted(found)}, and needs `params` alone. "
                 "Use a norm without running statistics, such as nn.LayerNorm."
@@ -126,12 +128,14 @@ class Model:
         """
         examples = inputs.as_batch() if hasattr(inputs, "as_batch") else inputs
         if isinstance(examples, Example):
-            inputs, scale = examples.tokens, examples.scale if scale is None else scale
+            inputs = examples.tokens
+            scale = examples.scale if scale is None else scale
         elif encode := self.encode:
             inputs = jax.tree.map(lambda x: encode(x) if isinstance(x, str) else x, inputs)
         tokens = _checked_tokens(inputs, self.signature)
         is_single = tokens.ndim == len(self.signature.token_shape)
-        tokens, edits = tokens[None] if is_single else tokens, [*self.edits, *_checked_edits(edits)]
+        tokens = tokens[None] if is_single else tokens
+        edits = [*self.edits, *_checked_edits(edits)]
         if self.steering:
             edits = [*self.steering(_as_batch(examples, tokens, is_single)), *edits]
         logits, forward = self._run(tokens, scale, edits, last)
@@ -174,7 +178,8 @@ class Model:
     def _run(
         self, tokens: Array, scale: Any, edits: Sequence[Edit], last: int | None
     ) -> tuple[Float[Array, "batch position output"], ForwardPass]:
-        (batch, length), name = tokens.shape[:2], self.architecture.name
+        (batch, length) = tokens.shape[:2]
+        name = self.architecture.name
         if last is not None and last not in range(1, length + 1):
             raise InputError(f"last must be from 1 to the length, {length}, not {last}.")
         if np.shape(scale) not in ((), (1,), (batch,)):
@@ -188,7 +193,8 @@ class Model:
 
         if kernels.precision == "bfloat16" and not forward.attentions:
             raise InputError(f"model: {name} computes in float32 only. Drop train.precision.")
-        shape, outputs = getattr(logits, "shape", None), self.signature.output_size
+        shape = getattr(logits, "shape", None)
+        outputs = self.signature.output_size
         if shape == (batch, outputs) and last in (None, 1):
             logits = logits[:, None]
         elif shape not in ((batch, length, outputs), (batch, last, outputs)):
@@ -246,7 +252,8 @@ def _checked_tokens(inputs: Any, signature: Signature) -> Array:
         raise InputError(
             "The sequences of a batch must be equally long. Call the model on each in turn."
         ) from None
-    (_, *parts), size = signature.token_shape, signature.vocabulary_size
+    (_, *parts) = signature.token_shape
+    size = signature.vocabulary_size
     rank_fits = tokens.ndim - len(parts) in (1, 2) and tokens.size > 0
     parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
     if not (rank_fits and parts_fit and jnp.issubdtype(tokens.dtype, jnp.integer)):
@@ -257,7 +264,8 @@ def _checked_tokens(inputs: Any, signature: Signature) -> Array:
         )
     if not isinstance(tokens, jax.core.Tracer):
         values = np.asarray(tokens)
-        if (outside := values[(values < 0) | (values >= size)]).size:
+        outside = values[(values < 0) | (values >= size)]
+        if outside.size:
             raise InputError(f"Token {outside[0]} is outside the vocabulary, 0 to {size - 1}.")
     return jnp.asarray(tokens, jnp.int32)
 

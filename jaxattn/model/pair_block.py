@@ -51,7 +51,8 @@ class PairBlock(Architecture):
 
     def allowed(self, signature: Signature) -> Bool[np.ndarray, "feature feature"]:
         """Return the entries of W that attention may use, for a task with this `signature`."""
-        size, length = signature.vocabulary_size, signature.token_shape[0]
+        size = signature.vocabulary_size
+        length = signature.token_shape[0]
         is_position = np.arange(size) >= size - length
         choices = {"positions": is_position, "categories": ~is_position}
         features = choices.get(self.attends_to, np.ones(size, bool))

@@ -68,7 +68,8 @@ class T5(Encoding):
         pairs: Pairs,
         geometry: Geometry,
     ) -> Float[Array, "1 head query key"]:
-        distances, buckets = pairs.query - pairs.key, self.bucket_of(np.arange(pairs.key.size + 1))
+        distances = pairs.query - pairs.key
+        buckets = self.bucket_of(np.arange(pairs.key.size + 1))
         if geometry.causal:
             distances = jnp.maximum(distances, 0)
         else:  # A negative distance counts from the end.

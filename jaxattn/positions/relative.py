@@ -125,7 +125,8 @@ class RPE(_ByRelation):
     scale_hint: PositiveInt | None = None
 
     def relation(self, geometry: Geometry) -> Relation:
-        rows, hint = self.max_length or geometry.longest, self.scale_hint or 1
+        rows = self.max_length or geometry.longest
+        hint = self.scale_hint or 1
 
         def distance(query: Array, key: Array) -> Array:
             require_rows(rows, key.size)
@@ -191,7 +192,8 @@ class LBPE(LabelledEncoding):
     hidden_width: PositiveInt = 32
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        keys, hidden = jax.random.split(key, 3), self.hidden_width
+        keys = jax.random.split(key, 3)
+        hidden = self.hidden_width
         return self._init_table(keys[0], self.labels, geometry) | {
             "hidden": jax.random.normal(keys[1], (4, hidden)),  # The last row is the bias.
             "output": jax.random.normal(keys[2], (hidden, self.labels)) * hidden**-0.5,

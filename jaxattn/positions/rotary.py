@@ -105,8 +105,10 @@ class RoPE(Encoding):
     ) -> Float[Array, "batch length head feature"]:
         radians = jnp.outer(positions, self.plane_angles(geometry))[None, :, None]
         plane_weights = self._mask_array(geometry)
-        cos, sin = jnp.cos(radians) * plane_weights, jnp.sin(radians) * plane_weights
-        cos, sin = self._per_feature(cos, cos), self._per_feature(-sin, sin)
+        cos = jnp.cos(radians) * plane_weights
+        sin = jnp.sin(radians) * plane_weights
+        cos = self._per_feature(cos, cos)
+        sin = self._per_feature(-sin, sin)
         # Without the barrier, XLA computes the sines again for every example and head.
         cos, sin = jax.lax.optimization_barrier((cos, sin))
         rotary, unrotated = jnp.split(vectors, [cos.shape[-1]], axis=-1)
@@ -130,7 +132,8 @@ class RoPE(Encoding):
     def _mask_array(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
         if self.plane_mask is None:
             return 1.0
-        mask, planes = jnp.asarray(self.plane_mask, jnp.float32), self._plane_count(geometry)
+        mask = jnp.asarray(self.plane_mask, jnp.float32)
+        planes = self._plane_count(geometry)
         if mask.shape not in ((planes,), (geometry.heads, planes)):
             raise InputError(
                 f"model.position.plane_mask needs {planes} entries, or {geometry.heads} rows of "

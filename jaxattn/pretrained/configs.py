@@ -30,14 +30,16 @@ class Description:
 def describe(config: Mapping[str, Any], source: str) -> Description:
     """Translate a config.json, and refuse what would compute otherwise than `transformers` does."""
     reader = Reader(config)
-    if (name := str(reader.take("model_type", None))) not in FAMILIES:
+    name = str(reader.take("model_type", None))
+    if name not in FAMILIES:
         raise InputError(
             f"{source} has the model_type '{name}', which is not implemented. "
             + suggest("", FAMILIES)
         )
     try:
         settings = FAMILIES[name].read(reader)
-        scales, size = settings.pop("query_scales", None), int(reader.take("vocab_size"))
+        scales = settings.pop("query_scales", None)
+        size = int(reader.take("vocab_size"))
         signature = Signature(size, size, (int(settings.pop("context")),))
         reader.finish()
         architecture = validate(Transformer, settings)

@@ -18,7 +18,8 @@ from jaxattn.pretrained.prompts import Prompt
 from jaxattn.pretrained.tokenising import Tokens, tokens_of, with_bos
 from jaxattn.tasks import Task
 
-_REPEATS, _REPEATED_TOKENS = 16, 50
+_REPEATS = 16
+_REPEATED_TOKENS = 50
 
 
 class _Row(NamedTuple):
@@ -89,7 +90,8 @@ def of_prompts(model: LanguageModel, prompts: Sequence[Prompt], bos: bool) -> Pr
 
 def of_repeats(model: LanguageModel, bos: bool) -> PromptSet:
     """Distinct random tokens, and then the same again, as in Olsson et al. (arXiv 2209.11895)."""
-    tokenizer, signature = model.tokenizer, model.model.signature
+    tokenizer = model.tokenizer
+    signature = model.model.signature
     known = min(tokenizer.get_vocab_size(), signature.vocabulary_size)
     plain = np.setdiff1d(
         range(known),
@@ -116,10 +118,13 @@ def _task(model: LanguageModel, bos: bool, held: Example, pairs: Any) -> PromptS
 
 
 def _batch(rows: Sequence[_Row]) -> Example:
-    longest, earliest = max(len(row.ids) for row in rows), min(row.first_answer for row in rows)
-    ids, counts = np.zeros((len(rows), longest), np.int32), np.zeros((len(rows), longest), bool)
+    longest = max(len(row.ids) for row in rows)
+    earliest = min(row.first_answer for row in rows)
+    ids = np.zeros((len(rows), longest), np.int32)
+    counts = np.zeros((len(rows), longest), bool)
     for at, row in enumerate(rows):
-        ids[at, : len(row.ids)], counts[at, row.first_answer : len(row.ids)] = row.ids, True
+        ids[at, : len(row.ids)] = row.ids
+        counts[at, row.first_answer : len(row.ids)] = True
     strata = {"prompt": np.arange(len(rows), dtype=np.int32)}
     return Example(ids[:, :-1], ids[:, earliest:], counts[:, earliest:], strata=strata)
 
@@ -128,7 +133,9 @@ def _pairs(
     model: LanguageModel, prompts: Sequence[Prompt], given: list[Tokens], held: Example, bos: bool
 ) -> Example | str:
     """Two answers are compared at the first token in which they differ."""
-    tokens, answer, mask = np.array(held.tokens), np.array(held.answer), np.zeros_like(held.mask)
+    tokens = np.array(held.tokens)
+    answer = np.array(held.answer)
+    mask = np.zeros_like(held.mask)
     before_answers = tokens.shape[1] + 1 - answer.shape[1]
     for row, (prompt, own) in enumerate(zip(prompts, given, strict=True)):
         if prompt.counterfactual:
@@ -141,11 +148,13 @@ def _pairs(
             if differing and len(other.ids) == len(own.ids):
                 place = row, len(own.ids) + differing[0] - before_answers
                 tokens[row, : len(own.ids)] = other.ids
-                answer[place], mask[place] = other.answer[differing[0]], True
+                answer[place] = other.answer[differing[0]]
+                mask[place] = True
     need = "an answer, a counterfactual of equally many tokens, and another counterfactual_answer"
     if not mask.any():
         return f"No prompt can be patched. Each needs {need}."
-    if left_out := np.flatnonzero(~mask.any(axis=1)).tolist():
+    left_out = np.flatnonzero(~mask.any(axis=1)).tolist()
+    if left_out:
         warnings.warn(
             f"Patching leaves out {len(left_out)} of {len(prompts)} prompts, such as "
             f"{prompts[left_out[0]].text[:40]!r}. Each needs {need}.",

@@ -63,7 +63,8 @@ def transformers_files(model: Model, task: Task, step: int | None) -> dict[str, 
 
 def _vocabulary(task: Task, part_shape: Sequence[int]) -> _Vocabulary:
     """A position of several parts becomes one token, as in `a=,3`, with their vectors' sum."""
-    words, outputs = list(task.vocabulary), list(task.outputs)
+    words = list(task.vocabulary)
+    outputs = list(task.outputs)
     count = part_shape[0] if part_shape else 1
     if count > 1 and len(words) ** count > _MOST_JOINED_TOKENS:
         raise InputError(

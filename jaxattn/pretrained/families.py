@@ -82,7 +82,8 @@ def _mistral(reader: Reader) -> Written:
 
 def _qwen2(reader: Reader, head_width: int = 0) -> Written:
     found = _gated(reader, head_width)
-    window, first = reader.take("sliding_window", 4096), reader.take("max_window_layers", 28)
+    window = reader.take("sliding_window", 4096)
+    first = reader.take("max_window_layers", 28)
     window = window if reader.take("use_sliding_window", False) else None
     return found | {
         "activation": reader.activation("hidden_act", "silu"),

@@ -71,7 +71,8 @@ class LanguageModel:
     @property
     def planes(self) -> int:
         """The number of RoPE planes in each head, which is 0 under another encoding."""
-        if not isinstance(rope := self.architecture.position, RoPE):
+        rope = self.architecture.position
+        if not isinstance(rope, RoPE):
             return 0
         return len(rope.plane_features(self.architecture.geometry(self.model.signature)))
 
@@ -88,10 +89,12 @@ class LanguageModel:
         Raises:
             InputError: If the model has no such plane.
         """
-        masked, valid = set(planes), range(self.planes)
+        masked = set(planes)
+        valid = range(self.planes)
         if not valid:
             raise InputError(f"{self.name} does not use RoPE, so it has no planes to mask.")
-        if outside := masked.difference(valid):
+        outside = masked.difference(valid)
+        if outside:
             raise InputError(f"{self.name} has the planes 0 to {valid[-1]}, not {min(outside)}.")
         mask = tuple(int(plane not in masked) for plane in valid)
         rope = self.architecture.position.model_copy(update={"plane_mask": mask})

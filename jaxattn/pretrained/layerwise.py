@@ -38,9 +38,12 @@ def run_by_layer(
         )
     shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}
     with pinned_numerics():
-        ids, results, device = jnp.array([tokens]), [], worker_devices()[0]
+        ids = jnp.array([tokens])
+        results = []
+        device = worker_devices()[0]
         hidden = jnp.asarray(shared["tokens"]["embedding"])[ids] * whole.embedding_scale
-        geometry, positions = whole.geometry(model.signature), jnp.arange(len(tokens))
+        geometry = whole.geometry(model.signature)
+        positions = jnp.arange(len(tokens))
         added = whole.position.embed(shared.get("position", {}), positions, geometry)
         hidden = hidden if added is None else hidden + added[None]
         for layer in range(whole.layers):
@@ -83,7 +86,8 @@ def _one_layer(
 ) -> tuple[Float[Array, "1 length width"], Float[Array, "last vocabulary"], dict[str, Labelled]]:
     """The layer's output, the last logits if it were the final layer, and the probes' results."""
     plain = Model(architecture, signature, params)
-    model, examples = plain.with_edits(Edit("layer_0.input", hidden)), Example(tokens, tokens)
+    model = plain.with_edits(Edit("layer_0.input", hidden))
+    examples = Example(tokens, tokens)
     activations = model(tokens).activations
     output = activations["layer_0.output"]
     logits = plain(tokens[:, -last:], edits=[Edit("layer_0.output", output[:, -last:])]).logits

@@ -25,8 +25,10 @@ class Prober:
     """
 
     def __init__(self, probe: Probe, model: Model, task: PromptSet) -> None:
-        blank, self._examples = replace(model, params={}), task.held
-        self._baselines, self._device = _baselines(probe, task), worker_devices()[0]
+        blank = replace(model, params={})
+        self._examples = task.held
+        self._baselines = _baselines(probe, task)
+        self._device = worker_devices()[0]
 
         def measure(params: Any, examples: Example) -> dict:
             return probe(blank.with_params(params), task, examples)
@@ -52,7 +54,8 @@ def _baselines(probe: Probe, task: PromptSet) -> dict[str, Any]:
     if not isinstance(probe, Induction | PreviousToken):
         return {}
     examples = probe.choose(task.held)
-    positions, is_induction = np.arange(examples.tokens.shape[1]), isinstance(probe, Induction)
+    positions = np.arange(examples.tokens.shape[1])
+    is_induction = isinstance(probe, Induction)
     targets = after_earlier_copies(examples).sum(axis=-1) if is_induction else positions[None] > 0
     shares = np.asarray(targets) / (positions + 1)
     counts = (shares > 0) & (positions <= np.asarray(examples.query_positions())[:, None])

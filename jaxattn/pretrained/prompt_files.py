@@ -15,7 +15,8 @@ from jaxattn.pretrained.prompts import MAX_PROMPTS, Prompt
 from jaxattn.settings.files import parse_yaml, read_text
 
 Entries = Iterator[tuple[str, Any]]  # Each with its place in the file.
-_MOST_BYTES, _MOST_YAML_BYTES = 100_000_000, 4_000_000
+_MOST_BYTES = 100_000_000
+_MOST_YAML_BYTES = 4_000_000
 # A field's own name comes first, and settles any doubt.
 _USUAL_NAMES = {
     "text": "prompt clean clean_prompt clean_text clean_prefix input question sentence prefix",
@@ -47,7 +48,8 @@ def read_prompts(
     Raises:
         InputError: If the file cannot be read, is over 100 MB, or has a bad entry, which it names.
     """
-    path, named = local_path(path), dict(fields or {})
+    path = local_path(path)
+    named = dict(fields or {})
     for field in named.keys() - _USUAL_NAMES.keys():
         raise InputError(f"A prompt has no field '{field}'. {suggest(str(field), _USUAL_NAMES)}")
     if count is not None and count not in range(1, MAX_PROMPTS + 1):
@@ -132,7 +134,8 @@ def _prompt(place: str, entry: Any, named: Mapping[str, str]) -> Prompt:
         raise InputError(f'{place}: must be a string, or {{"text": "...", "answer": "..."}}.')
     found: dict[str, Any] = {}
     for field in _USUAL_NAMES:
-        keys, mend = _candidates(field, list(entry), named), f"--field {field}=NAME (fields=)"
+        keys = _candidates(field, list(entry), named)
+        mend = f"--field {field}=NAME (fields=)"
         if len(keys) > 1:
             rivals = " and ".join(map(repr, keys))
             raise InputError(f"{place}: {rivals} could each be the {field}. Choose with {mend}.")

@@ -67,7 +67,9 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
             f"Built-in prompts take 2 to {MAX_FACTS} facts and a count of 1 to {MAX_PROMPTS:,}, "
             f"not {facts} and {count}."
         )
-    names, generator, prompts = first_names(), random.Random(seed), list[Prompt]()
+    names = first_names()
+    generator = random.Random(seed)
+    prompts = list[Prompt]()
     for _ in range(count):
         colour_of = {name: generator.choice(COLOURS) for name in generator.sample(names, facts)}
         # The first name is never asked for, since it may be in the fixed prefix.

@@ -43,7 +43,8 @@ class Reader:
     """Hands out a config's values, and remembers which keys were asked for."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config, self.asked = config, set[str]()
+        self.config = config
+        self.asked = set[str]()
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
         if key not in self.config and default is _REQUIRED:
@@ -52,13 +53,16 @@ class Reader:
         return self.config.get(key, default)
 
     def activation(self, key: str, default: str) -> str:
-        if (name := self.take(key, default)) not in ACTIVATIONS:
+        name = self.take(key, default)
+        if name not in ACTIVATIONS:
             raise InputError(f"{key} = {name!r} is not implemented")
         return ACTIVATIONS[name]
 
     def windows(self, window: int | None, sliding: list[bool]) -> list[int | None]:
-        if kinds := self.take("layer_types", None):
-            if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        kinds = self.take("layer_types", None)
+        if kinds:
+            unknown = set(kinds) - {"full_attention", "sliding_attention"}
+            if unknown:
                 raise InputError(f"layer_types has {min(unknown)!r}, which is not implemented")
             sliding = [kind == "sliding_attention" for kind in kinds]
         return [window if slides else None for slides in sliding]
@@ -68,7 +72,8 @@ class Reader:
         older, newer = (self.take(key, None) or {} for key in ("rope_scaling", "rope_parameters"))
         if newer and any(newer.get(key) != older[key] for key in older if key != "type"):
             raise InputError("rope_scaling and rope_parameters disagree")
-        name, scaling = "rope_scaling" if older else "rope_parameters", Reader(newer | older)
+        name = "rope_scaling" if older else "rope_parameters"
+        scaling = Reader(newer | older)
         kind = scaling.take("rope_type", scaling.take("type", "default"))
         share = 1 if share is None else scaling.take("partial_rotary_factor", share)
         planes = int(head_width * share) // 2

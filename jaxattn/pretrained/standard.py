@@ -40,7 +40,8 @@ def standardise(model: Model, vocabulary_size: int) -> Standard:
         raise _refusal("train.steering" if model.steering else f"model.name={ours.name}")
     if ours.width % ours.heads:
         raise _refusal(f"model.heads={ours.heads}, which does not divide the width")
-    geometry, obstacles = ours.geometry(model.signature), {}
+    geometry = ours.geometry(model.signature)
+    obstacles = {}
     params = {name: np.array(x) for name, x in flatten_dict(model.params, sep=".").items()}
     # `transformers` gives any Qwen 2 model its own kind of tokenizer, and never the task's.
     for name, family in (item for item in FAMILIES.items() if item[0] != "qwen2"):
@@ -77,7 +78,8 @@ def _angles(settings: Transformer, geometry: Geometry) -> np.ndarray:
 
 
 def _every_spelling(ours: Transformer, geometry: Geometry) -> dict[str, Any]:
-    angles, width = _angles(ours, geometry), geometry.query_key_width
+    angles = _angles(ours, geometry)
+    width = geometry.query_key_width
     is_spread = len(angles) > 1 and (angles[:2] > 0).all()
     base = float((angles[0] / angles[1]) ** len(angles)) if is_spread else 10_000.0
     base = float(ours.position.base or base) if isinstance(ours.position, RoPE) else base
@@ -118,7 +120,8 @@ def _every_spelling(ours: Transformer, geometry: Geometry) -> dict[str, Any]:
 
 
 def _obstacles(ours: Transformer, target: Description, own: Geometry) -> list[str]:
-    theirs, layers = target.architecture, range(ours.layers)
+    theirs = target.architecture
+    layers = range(ours.layers)
     other = theirs.geometry(target.signature)
     differs = {key: getattr(ours, key) != getattr(theirs, key) for key in _MUST_AGREE}
     differs["windows"] = any(ours.window(n) != theirs.window(n) for n in layers)
@@ -146,12 +149,14 @@ def _has_position(ours: Transformer, theirs: Transformer, own: Geometry, other: 
         is_masked and ours.query_key_norm != "none"
     ):
         return False
-    wanted, given = _angles(ours, own), _angles(theirs, other)
+    wanted = _angles(ours, own)
+    given = _angles(theirs, other)
     return wanted.shape == given.shape and np.allclose(wanted, given, rtol=1e-6, atol=1e-20)
 
 
 def _folded(ours: Transformer, target: Description, geometry: Geometry, given: Params) -> Params:
-    theirs, params = target.architecture, dict(given)
+    theirs = target.architecture
+    params = dict(given)
     shapes = parameter_shapes(theirs, target.signature)
     params.setdefault("readout.kernel", params["tokens.embedding"].T)
     scale = ours.embedding_scale / theirs.embedding_scale
@@ -182,8 +187,11 @@ def _attention(
     ours: Transformer, target: Description, geometry: Geometry, layer: int, params: Params
 ) -> Params:
     """Reorder the planes, fold in masks and ablations, and give each head the target's sizes."""
-    theirs, width, heads = target.architecture, geometry.query_key_width, ours.heads
-    order, mask = np.arange(width), np.ones((heads, width))
+    theirs = target.architecture
+    width = geometry.query_key_width
+    heads = ours.heads
+    order = np.arange(width)
+    mask = np.ones((heads, width))
     if isinstance(ours.position, RoPE) and isinstance(theirs.position, RoPE):
         planes = ours.position.plane_features(geometry)
         order[theirs.position.plane_features(geometry)] = planes

@@ -19,7 +19,8 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|module|_(fsdp|checkpoint)_wrapped_module)\
 # Causal masks and RoPE tables, which older files store and the settings determine.
 _BUFFER = re.compile(r".*\.(inv_freq|masked_bias|attn\.bias|attention\.bias)")
 _TABLES = {"tokens": "embedding", "position": "table"}
-_FUSED, _PARTS = "attention.fused", ("attention.query", "attention.key", "attention.value")
+_FUSED = "attention.fused"
+_PARTS = ("attention.query", "attention.key", "attention.value")
 
 
 def convert(
@@ -59,11 +60,13 @@ def parameter_shapes(architecture: Transformer, signature: Signature) -> dict[st
 
 def _as_params(description: Description, name: str, tensor: np.ndarray, source: str) -> Named:
     """Yield the parameters that one Hugging Face tensor holds, under our names and layout."""
-    family, heads = description.family, description.architecture.heads
+    family = description.family
+    heads = description.architecture.heads
     pattern = rf"(?:{family.body}\.)?(?:{family.layers}\.(\d+)\.)?(.+)\.(weight|bias)"
     match = re.fullmatch(pattern, _WRAPPERS.sub("", name))
     layer, theirs, kind = match.groups() if match else (None, "", "")
-    if (module := (family.outer if layer is None else family.inner).get(theirs)) is None:
+    module = (family.outer if layer is None else family.inner).get(theirs)
+    if module is None:
         raise InputError(f"{source} has the tensor {name}, which is not implemented.")
     leaf = "bias" if kind == "bias" else _leaf(module)
     if leaf == "kernel" and (family.is_transposed or layer is None):
@@ -81,7 +84,8 @@ def _as_params(description: Description, name: str, tensor: np.ndarray, source: 
 
 def as_tensors(description: Description, params: Mapping[str, np.ndarray]) -> Named:
     """The reverse of `convert`, for a config whose query scales are 1."""
-    family, settings = description.family, description.architecture
+    family = description.family
+    settings = description.architecture
     # Of two names for one module, the later is the family's own.
     names = {
         ours: theirs if ours == "readout" else f"{family.body}.{theirs}"

@@ -80,11 +80,13 @@ class RoleAttention(SelectiveProbe):
     at: str | None = None
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        layers, roles = attention_layers(model, self), map_over_examples(task.roles, examples)
+        layers = attention_layers(model, self)
+        roles = map_over_examples(task.roles, examples)
         positions = jnp.arange(examples.tokens.shape[1])
 
         def on_roles(batch: Example) -> tuple[Array, Array, Array]:
-            own, queries = map_over_examples(task.roles, batch), batch.query_positions()
+            own = map_over_examples(task.roles, batch)
+            queries = batch.query_positions()
             if self.at is not None:
                 queries = jnp.where(role_positions(own, self.at), positions[None], -1).max(axis=1)
             rows = by_layer(model(batch).activations, "pattern")[

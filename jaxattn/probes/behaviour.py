@@ -122,7 +122,8 @@ class Accuracy(Probe):
                 results[f"{kind}_by_{name}"] = Labelled(by_level, [name], {name: values})
         if self.per_example:
             results["correct"] = Labelled(correct, ["example"])
-        if names := sorted(agrees):
+        names = sorted(agrees)
+        if names:
             labels = {"heuristic": names}
             shares = [agrees[name].mean(where=conflicts[name]) for name in names]
             results["heuristic_agreement"] = Labelled(jnp.stack(shares), ["heuristic"], labels)
@@ -161,7 +162,8 @@ class Answer(Probe):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         if examples.answer.dtype.kind == "f":
             raise InputError(f"The probe answer needs classes, and {task.name} has real numbers.")
-        example, labels = task.parse(self.text), {"output": task.outputs}
+        example = task.parse(self.text)
+        labels = {"output": task.outputs}
         probability = jax.nn.softmax(model(example, last=1).logits[0])
         is_expected = jnp.arange(len(task.outputs)) == jnp.ravel(example.answer)[-1]
         return {

@@ -44,7 +44,8 @@ class Labelled:
     def __init__(
         self, values: Any, dims: Sequence[str], labels: Mapping[str, Sequence] | None = None
     ) -> None:
-        shape, given = jnp.shape(values), labels or {}
+        shape = jnp.shape(values)
+        given = labels or {}
         if len(dims) != len(shape):
             raise InputError(f"Labelled got an array of shape {shape} but the axes {list(dims)}.")
         self.values = values
@@ -82,7 +83,8 @@ class Labelled:
     @classmethod
     def tree_unflatten(cls, axes: tuple, leaves: Sequence) -> "Labelled":
         labelled = object.__new__(cls)  # Under vmap the values have more axes than names.
-        labelled.values, labelled.axes = leaves[0], axes
+        labelled.values = leaves[0]
+        labelled.axes = axes
         return labelled
 
 
@@ -175,7 +177,8 @@ class Probe(Component):
             raise InputError(f"Probe {self.name} must name its results and their axes with text.")
         if len(set(dims)) < len(dims):
             raise InputError(f"Probe {self.name} repeats an axis in '{name}'. Name each apart.")
-        if reserved := {"member", "step"} & {name, *dict(result.axes)}:
+        reserved = {"member", "step"} & {name, *dict(result.axes)}
+        if reserved:
             raise InputError(f"Probe {self.name} may not use the name '{reserved.pop()}'.")
         return result
 
@@ -202,7 +205,8 @@ def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch
 
 def attention_layers(model: Model, probe: Probe) -> list[Attention]:
     """The model's `Attention` layers, for a probe that cannot do without them."""
-    if not (layers := model.attention_layers()):
+    layers = model.attention_layers()
+    if not layers:
         raise InputError(
             f"The probe {probe.name} needs a model that is built with jaxattn.Attention, outside "
             f"nn.scan and nn.remat, and {model.architecture.name} is not. Choose other probes, as "

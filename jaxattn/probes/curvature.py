@@ -89,7 +89,8 @@ def _lanczos(product: Callable[[Vector], Vector], iterations: int, known: _Estim
 
     def extend(carry: tuple[Array, Vector], at: Array) -> tuple:
         basis, vector = carry
-        basis, image = basis.at[at].set(vector), product(vector)
+        basis = basis.at[at].set(vector)
+        image = product(vector)
         rest = image
         for _ in range(2):  # Once leaves too much rounding in float32.
             rest -= (basis @ rest) @ basis

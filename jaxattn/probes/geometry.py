@@ -50,7 +50,8 @@ class Discrepancy(Probe):
             top = logits.max(axis=-1, keepdims=True, where=visible, initial=-jnp.inf)
             return discrepancy(jnp.where(visible, logits, top))
 
-        found, axes = examples.in_batches(gaps), ["layer", "head"]
+        found = examples.in_batches(gaps)
+        axes = ["layer", "head"]
         return {
             "discrepancy": Labelled(found.mean(axis=0), axes),
             "worst_discrepancy": Labelled(found.min(axis=0), axes),
@@ -70,11 +71,13 @@ class QueriesAndKeys(Probe):
         encoding, geometry = shared_encoding(attention_layers(model, self), self)
         if not isinstance(encoding, RoPE):
             raise InputError(f"queries_and_keys needs RoPE, and this member has {encoding.name}.")
-        activations, planes = model(examples).activations, encoding.plane_features(geometry)
+        activations = model(examples).activations
+        planes = encoding.plane_features(geometry)
         queries = by_layer(at_queries(activations, examples), "rotated_query")[..., planes]
         keys = by_layer(activations, "rotated_key")[..., planes]
         keys = jnp.where(unpadded(model, examples)[:, None, :, None, None, None], keys, jnp.nan)
-        inner, labels = ["head", "plane", "axis"], {"axis": ["x", "y"]}
+        inner = ["head", "plane", "axis"]
+        labels = {"axis": ["x", "y"]}
         return {
             "rotated_query": Labelled(queries, ["example", "layer", *inner], labels),
             "rotated_key": Labelled(keys, ["example", "layer", "key", *inner], labels),

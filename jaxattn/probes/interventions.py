@@ -97,7 +97,8 @@ class _Intervention(MetricProbe):
         last = examples.answer.shape[1]
         clean = model(examples, last=last)
         sites = sites_named(self.site, clean.activations)
-        originals, basis = clean.activations, self._basis()
+        originals = clean.activations
+        basis = self._basis()
         values = {
             site: jnp.broadcast_to(replacement(site, originals[site]), originals[site].shape)
             for site in sites.values()
@@ -149,10 +150,8 @@ class _Intervention(MetricProbe):
             Labelled(cells.shaped(jnp.concatenate(parts)), list(cells.labels), cells.labels)
             for parts in zip(*found, strict=True)
         )
-        gap, clean_target_share = (
-            summary(reference_logits, has_answer(targets))[0],
-            summary(clean.logits, has_answer(targets))[1],
-        )
+        gap = summary(reference_logits, has_answer(targets))[0]
+        clean_target_share = summary(clean.logits, has_answer(targets))[1]
         return _CausalMap(effect, normalised, hits, gap, clean_target_share)
 
     def _cells(

@@ -65,7 +65,8 @@ class PairSolution(Probe):
 
         # Beyond the loss of answering with the mean, which is 1, a model is no more broken.
         harm = jnp.maximum(jnp.minimum(losses, 1) - losses[-1], 0)
-        by_block, by_read = harm[:8].reshape(2, 2, 2), harm[8:10]
+        by_block = harm[:8].reshape(2, 2, 2)
+        by_read = harm[8:10]
         finds_position = jnp.minimum(by_block[0, 1, 1], by_read[0])
         compares_categories = jnp.minimum(by_block[0, 0, 0], by_read[1])
         in_value = _share_explained(matrices[1, : task.categories, : task.categories], task.table.T)

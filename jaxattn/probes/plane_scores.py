@@ -63,8 +63,10 @@ class PlaneScores(SwapProbe):
             )
             return {"positional": positional, "symbolic": symbolic, "share": spread}
 
-        (encoding, geometry), results = shared_encoding(layers, self), {}
-        unrotated, total = np.arange(geometry.query_key_width), jnp.float32(1e-30)
+        (encoding, geometry) = shared_encoding(layers, self)
+        results = {}
+        unrotated = np.arange(geometry.query_key_width)
+        total = jnp.float32(1e-30)
         if isinstance(encoding, RoPE):
             planes = encoding.plane_features(geometry)
             unrotated = np.setdiff1d(unrotated, planes)

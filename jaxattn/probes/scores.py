@@ -112,7 +112,8 @@ class SwapProbe(Probe):
         Returns:
             The scores. Those with the suffix `_shuffled` have a last axis `shuffle`.
         """
-        layers, examples = attention_layers(model, self), as_batch(examples)
+        layers = attention_layers(model, self)
+        examples = as_batch(examples)
         self._require_visible(model.edits)
         is_encoder = not all(attention.geometry.causal for attention in layers)
         longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
@@ -163,7 +164,8 @@ class SwapProbe(Probe):
 
         With `surround`, they lie on both sides of the query.
         """
-        query, start = self.query + length if self.query < 0 else self.query, self.fixed_prefix
+        query = self.query + length if self.query < 0 else self.query
+        start = self.fixed_prefix
         if surround and 0 <= query < length and length - start > 2:
             return Spans(tuple(range(start, length + 1)), query, surround)
         if isinstance(self.block_size, int):
@@ -247,7 +249,8 @@ class Scores(SwapProbe):
     def _per_example(
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
-        query, model = blocks.query, model_for(batch)
+        query = blocks.query
+        model = model_for(batch)
         swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
@@ -285,7 +288,8 @@ def _moved_at_input(
     model_for: ModelFor, batch: Example, blocks: Spans
 ) -> Float[Array, "batch layer head token block"]:
     """`Spans.moved`, from reruns. Scores only compare logits that come from the same rerun."""
-    length, query = batch.tokens.shape[1], blocks.query
+    length = batch.tokens.shape[1]
+    query = blocks.query
     pairs = np.transpose(np.triu_indices(len(blocks), k=1))
     swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(jnp.asarray(pairs))
     orders = jnp.concatenate([jnp.arange(length)[None], swapped])

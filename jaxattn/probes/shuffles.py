@@ -26,7 +26,8 @@ def shuffled_entries(
     """
     draws = np.random.default_rng(seed)
     for axis in (1, 0, 1):
-        size, lines = matrix.shape[axis], matrix.shape[1 - axis]
+        size = matrix.shape[axis]
+        lines = matrix.shape[1 - axis]
         rolls = jnp.asarray(draws.integers(size, size=(count, lines)), jnp.int32)[index]
         places = (jnp.expand_dims(jnp.arange(size), 1 - axis) + jnp.expand_dims(rolls, axis)) % size
         matrix = jnp.take_along_axis(matrix, places, axis, mode="promise_in_bounds")

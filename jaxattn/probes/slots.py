@@ -48,11 +48,13 @@ class QueryRow:
         query: int | Int[Array, ""],
         slots: int,
     ) -> list["QueryRow"]:
-        rows, scale = [], None if batch.scale is None else jnp.asarray(batch.scale)
+        rows = []
+        scale = None if batch.scale is None else jnp.asarray(batch.scale)
         is_padding = model.signature.is_padding(batch.tokens)
         kernels = replace(model.kernels, precision="float32").for_pass(*batch.tokens.shape[:2])
         for layer, attention in enumerate(layers):
-            key, rotated_key = f"layer_{layer}.key", f"layer_{layer}.rotated_key"
+            key = f"layer_{layer}.key"
+            rotated_key = f"layer_{layer}.rotated_key"
             if activations[key].shape[:2] != batch.tokens.shape[:2]:
                 raise InputError(f"Scores need a key for each token, and {key} has another shape.")
             edits = [edit for edit in model.edits if edit.site in (key, rotated_key)]
@@ -74,7 +76,8 @@ class QueryRow:
             # q . rotate(k, slot) = rotate^T(q, slot) . k, which rotates n vectors and not n * n.
             rotate = partial(self.attention.rotate, positions=jnp.arange(slots))
             (queries,) = jax.vjp(rotate, queries)[1](queries)
-        queries, keys = queries[..., features], self.keys[..., features]
+        queries = queries[..., features]
+        keys = self.keys[..., features]
         if keys.shape[2] == 1:
             products = self.kernels.einsum("bqhf,bkhf->bhqk", keys[:, :, 0], queries)
         else:
@@ -85,10 +88,8 @@ class QueryRow:
         self, features: Int[Array, " kept"] | slice = _ALL, keys: int | None = None
     ) -> tuple[Float[Array, "batch head key"], Float[Array, "batch head"]]:
         """The attention if heads had only these features, and its logits' standard deviation."""
-        query, seen = (
-            self.rotated_query[:, None],
-            self.rotated_keys[:, : keys or self.keys.shape[1] + 1],
-        )
+        query = self.rotated_query[:, None]
+        seen = self.rotated_keys[:, : keys or self.keys.shape[1] + 1]
         pairs = self._pairs(seen.shape[1])
         products = self.kernels.einsum("bqhf,bkhf->bhqk", query[..., features], seen[..., features])
         logits = self.attention.logits(products, query, pairs)
@@ -104,7 +105,8 @@ def _keys_by_slot(
     model: Model, layer: int, batch: Example, activations: dict[str, Array], slots: int
 ) -> Float[Array, "batch token #slot head feature"]:
     """Keys before any edit. A position embedding stays in its slot, and all else moves."""
-    key, inputs = f"layer_{layer}.key", f"layer_{layer}.input"
+    key = f"layer_{layer}.key"
+    inputs = f"layer_{layer}.input"
     others = tuple(edit for edit in model.edits if edit.site != key)
     unedited = replace(model, edits=others, kernels=Kernels())
     if "position_embedding" not in activations or not model.architecture.keeps_positions(layer):

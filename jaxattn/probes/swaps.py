@@ -106,14 +106,19 @@ class Spans:
 
     def destinations(self) -> Int[np.ndarray | Array, "token block"]:
         """The slot of each swappable token when its block swaps with each block."""
-        bounds, own, partner = self.bounds, self.owners()[:, None], np.arange(len(self))[None]
-        back, forward = bounds[partner] - bounds[own], bounds[partner + 1] - bounds[own + 1]
+        bounds = self.bounds
+        own = self.owners()[:, None]
+        partner = np.arange(len(self))[None]
+        back = bounds[partner] - bounds[own]
+        forward = bounds[partner + 1] - bounds[own + 1]
         return self._tokens()[:, None] + self._xp.where(partner <= own, back, forward)
 
     def swapped_order(self, pair: Int[Array, " 2"], length: int) -> Int[Array, " slot"]:
         """Which token stands in each slot after an earlier block and a later one swap."""
-        slots, bounds = jnp.arange(length), jnp.asarray(self.bounds)
-        (start, later), (earlier_size, later_size) = bounds[pair], jnp.diff(bounds)[pair]
+        slots = jnp.arange(length)
+        bounds = jnp.asarray(self.bounds)
+        (start, later) = bounds[pair]
+        (earlier_size, later_size) = jnp.diff(bounds)[pair]
         end = later + later_size
         regions = [start, start + later_size, end - earlier_size, end]
         shifts = [0, later - start, earlier_size - later_size, start - (end - earlier_size)]
@@ -128,7 +133,8 @@ class Spans:
         self, slot_logits: Float[Array, "*axes slot slot"]
     ) -> Float[Array, "*axes token block"]:
         """Each swappable token's logit when its block swaps with each block."""
-        start, end = self.edges[0], self.edges[-1]
+        start = self.edges[0]
+        end = self.edges[-1]
         if len(self) == end - start:
             return slot_logits[..., start:end, start:end]
         return slot_logits[..., self._tokens()[:, None], self.destinations()]
@@ -141,7 +147,8 @@ class Spans:
             moved = jnp.where(jnp.broadcast_to(is_before, moved.shape), moved, 0)
         if len(self) == moved.shape[-2]:
             return moved
-        starts, sizes = np.array([self.edges[:-1]]) - self.edges[0], xp.maximum(self.sizes, 1)[None]
+        starts = np.array([self.edges[:-1]]) - self.edges[0]
+        sizes = xp.maximum(self.sizes, 1)[None]
         places = np.arange(np.diff(self.edges).max())[:, None]
         # Blocks are padded to one size, since a slice for each of hundreds compiles slowly.
         padded = moved[..., starts + xp.minimum(places, sizes - 1), :]

@@ -132,7 +132,8 @@ def only_axes(results: Results, *axes: str) -> Results:
     """Return the results over just these axes, in this order. Any other must have one entry."""
     results = with_axes(results, *axes)
     others = [dim for dim in results.dims if dim not in axes]
-    if several := [str(dim) for dim in others if results.sizes[dim] != 1]:
+    several = [str(dim) for dim in others if results.sizes[dim] != 1]
+    if several:
         choice = ", ".join(f"{dim}=0" for dim in several)
         raise InputError(
             f"This figure shows one {' and one '.join(several)}. Select first, as in "

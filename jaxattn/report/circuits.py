@@ -57,7 +57,8 @@ def plot_circuit(
     for (source, target), effect in shown.items():
         node, _, part = target.partition(".")
         index, bend = _PARTS.get(part, (7, 0.0))
-        (x, y), (to_x, to_y) = places[source], places[node]
+        (x, y) = places[source]
+        (to_x, to_y) = places[node]
         around = 0.3 * (x == to_x and to_y - y > 1)  # So as not to run through the parts between.
         arrow = {
             "arrowstyle": "-|>",
@@ -102,13 +103,16 @@ def plot_edges(
     own = checks.select_variables(results, ["edge_effect", "edge_gap"], "edges")
     own = checks.only_axes(checks.one_member(own, timeline.member), "step", "source", "target")
     checks.require_values(own.edge_effect)
-    ax, rest = prepare_axes(ax), own.edge_effect.copy()
+    ax = prepare_axes(ax)
+    rest = own.edge_effect.copy()
     draw_phases(ax, timeline, in_legend=False)
     for index, (source, target) in enumerate(_strongest(abs(rest).max("step"), most)):
-        line, label = own.edge_effect.loc[:, source, target], f"{source} → {target}"
+        line = own.edge_effect.loc[:, source, target]
+        label = f"{source} → {target}"
         ax.plot(own.step, line, "-" if index < 7 else "--", color=colour(index % 7), label=label)
         rest.loc[:, source, target] = np.nan
-    low, high = rest.min(["source", "target"]), rest.max(["source", "target"])
+    low = rest.min(["source", "target"])
+    high = rest.max(["source", "target"])
     ax.fill_between(own.step, low, high, color=CONTROL_COLOUR, alpha=0.4, lw=0, label="other edges")
     ax.plot(own.step, own.edge_gap, ":", color="black", label="the whole input")
     ax.set_ylabel("edge effect")
@@ -126,7 +130,8 @@ def _places(nodes: list[str]) -> dict[str, tuple[float, int]]:
     """A row for each layer's heads and one for its MLP, in the order in which they run."""
 
     def order(node: str) -> tuple[tuple[float, bool], int]:
-        if not (found := re.fullmatch(r"L(\d+)(?:H(\d+)|MLP)", node)):
+        found = re.fullmatch(r"L(\d+)(?:H(\d+)|MLP)", node)
+        if not found:
             return (-1 if node == "embedding" else np.inf, False), 0
         return (int(found[1]), found[2] is None), int(found[2] or 0)
 

@@ -52,8 +52,10 @@ def plot_curves(
     ax = prepare_axes(ax)
     for index, (label, curve) in enumerate(arrays.items()):
         values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
-        median, shade = values.median(), colour(index)
-        if missing := (values.size() - values.count()).to_numpy().max(initial=0):
+        median = values.median()
+        shade = colour(index)
+        missing = (values.size() - values.count()).to_numpy().max(initial=0)
+        if missing:
             label = f"{label} (without up to {missing} of {values.size().max()})"
         marker = _MARKERS[index % len(_MARKERS)] if len(median) <= 20 else None
         ax.plot(

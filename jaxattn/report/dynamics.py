@@ -16,7 +16,8 @@ from jaxattn.report.results import baselines_of, further_accuracies, lines_of
 from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
 from jaxattn.settings.phases import CLEARANCE
 
-_MAX_NAMED_HEADS, _MAX_NAMED_LEVELS = 8, 5
+_MAX_NAMED_HEADS = 8
+_MAX_NAMED_LEVELS = 5
 _SCORES = ("positional", "symbolic")
 
 
@@ -42,7 +43,8 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in curves else []
     by = timeline.rules.by
     levels = curves.get(f"hard_accuracy_by_{by}")
-    own, curves = curves, checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
+    own = curves
+    curves = checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
     ax = prepare_axes(ax)
     curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
     draw_phases(ax, timeline)
@@ -55,7 +57,8 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     if shortcuts:
         ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
         for index, name in enumerate(curves.heuristic.values):
-            agreement, label = curves.heuristic_agreement[:, index], f"follows {escape_math(name)}"
+            agreement = curves.heuristic_agreement[:, index]
+            label = f"follows {escape_math(name)}"
             if agreement.notnull().any():
                 ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
     ax.set(ylim=(0, 1.02), ylabel="share of examples")
@@ -86,7 +89,8 @@ def plot_result(
     checks.require_choice(name, own, "result")
     ax = prepare_axes(ax)
     draw_phases(ax, timeline, in_legend=False)
-    lines, baselines = lines_of(own, name), baselines_of(own, name)
+    lines = lines_of(own, name)
+    baselines = baselines_of(own, name)
     for index, (label, line) in enumerate((lines | baselines).items()):
         shown = escape_math(label) if len(lines) + len(baselines) > 1 else None
         style = "--" if label in baselines else "-"
@@ -121,7 +125,8 @@ def plot_head_scores(
     if isinstance(score, str) and score in _SCORES:
         checks.select_variables(curves, [score], "scores")
     checks.require_choice(score, curves, "score")
-    ax, scores = prepare_axes(ax), checks.only_axes(curves[score], "step", "layer", "head")
+    ax = prepare_axes(ax)
+    scores = checks.only_axes(curves[score], "step", "layer", "head")
     draw_phases(ax, timeline, in_legend=False)
     for layer, head, style in _head_styles(scores):
         values = scores.sel(layer=layer, head=head)
@@ -131,8 +136,10 @@ def plot_head_scores(
                 height = np.interp(pure.start, curves.step, values)
                 fill = "white" if pure.is_clear is False else style["color"]
                 ax.plot(pure.start, height, "o", color=fill, mec="black", zorder=3)
-    if (control := curves.get(f"{score}_shuffled")) is not None:
-        low, high = control.min(["layer", "head"]), control.max(["layer", "head"])
+    control = curves.get(f"{score}_shuffled")
+    if control is not None:
+        low = control.min(["layer", "head"])
+        high = control.max(["layer", "head"])
         ax.fill_between(
             curves.step, low, high, color=CONTROL_COLOUR, alpha=0.35, lw=0, label="shuffled"
         )
@@ -158,10 +165,12 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     """
     own = checks.one_member(metrics, member)
     curves = checks.select_variables(own, _SCORES, "scores")
-    ax, curves = prepare_axes(ax, (3.6, 3.4)), checks.only_axes(curves, "step", "layer", "head")
+    ax = prepare_axes(ax, (3.6, 3.4))
+    curves = checks.only_axes(curves, "step", "layer", "head")
     for layer, head, style in _head_styles(curves.positional):
         path = curves.sel(layer=layer, head=head).dropna("step")
-        x, y = path.positional.values, path.symbolic.values
+        x = path.positional.values
+        y = path.symbolic.values
         ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
         ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
         ax.plot(x[-1:], y[-1:], "o", color=style["color"], mec="white", markersize=7, zorder=3)

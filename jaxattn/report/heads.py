@@ -30,7 +30,8 @@ def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = 
     """
     given = checks.dataset(scores)
     scores = checks.with_axes(checks.select_variables(given, _SCORES, "scores"), "layer")
-    ax, heads = prepare_axes(ax, (4.2, 3.4)), scores.to_dataframe().reset_index()
+    ax = prepare_axes(ax, (4.2, 3.4))
+    heads = scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -55,17 +56,20 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
     Returns:
         The figure.
     """
-    names, given = [*_SCORES, "share"], checks.dataset(scores)
+    names = [*_SCORES, "share"]
+    given = checks.dataset(scores)
     scores = checks.select_variables(
         scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores"
     )
-    ax, angles = prepare_axes(ax), checks.only_axes(scores.plane_angle, "plane")
+    ax = prepare_axes(ax)
+    angles = checks.only_axes(scores.plane_angle, "plane")
     for index, name in enumerate(names):
         values = scores[f"plane_{name}"]
         values = values.mean([dim for dim in values.dims if dim != "plane"])
         label = "share of the logit" if name == "share" else name
         ax.plot(angles, values, "o-", markersize=3, color=colour(index), label=label)
-        if (control := given.get(f"plane_{name}_shuffled")) is not None:
+        control = given.get(f"plane_{name}_shuffled")
+        if control is not None:
             control = control.mean([dim for dim in control.dims if dim != "plane"])
             ax.plot(angles, control, ":", color=colour(index), label="shuffled" * (name == "share"))
     ax.set_xscale("log" if (angles > 0).all() else "linear")
@@ -93,13 +97,15 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
     """
     scores = checks.dataset(scores)
     checks.select_variables(scores, _SCORES, "scores")
-    is_trajectory, has_planes = "step" in scores.dims, "plane_angle" in scores
+    is_trajectory = "step" in scores.dims
+    has_planes = "plane_angle" in scores
     last = scores = checks.with_axes(scores, "layer", "head")
     if is_trajectory:
         scores = checks.with_axes(scores, "member")
         if not scores.positional.size:
             checks.require_values(scores.positional)
-        last, member = scores.isel(member=0, step=-1), int(scores.member[0])
+        last = scores.isel(member=0, step=-1)
+        member = int(scores.member[0])
     maps = checks.only_axes(last[list(_SCORES)], "layer", "head")
     shape = 1 + has_planes + is_trajectory, 3
     rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape)[0])
@@ -128,7 +134,8 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
             ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
     if is_trajectory:
         by_head = [name for name in scores if set(scores[name].dims) == set(scores.positional.dims)]
-        trajectory, (first, *others) = scores[by_head], next(rows)
+        trajectory = scores[by_head]
+        (first, *others) = next(rows)
         plot_head_paths(trajectory, member, first)
         timeline = Timeline(member=member, settings={}, outcome="pending")
         for name, ax in zip(_SCORES, others, strict=True):

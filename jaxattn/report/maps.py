@@ -51,7 +51,8 @@ def plot_map(
         )
     if not values.size:
         checks.require_values(values)
-    ax, cells = prepare_axes(ax), values.values.astype(float)
+    ax = prepare_axes(ax)
+    cells = values.values.astype(float)
     largest = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
     default_limits = -largest if (cells < 0).any() else 0, largest
     low, high = default_limits if limits is None else _parse_limits(limits)
@@ -82,7 +83,8 @@ def _only_map(results: Any) -> Any:
 def _parse_limits(limits: Any) -> tuple[float, float | None]:
     try:
         low, high = limits
-        low, high = float(low), None if high is None else float(high)
+        low = float(low)
+        high = None if high is None else float(high)
     except (TypeError, ValueError):
         raise InputError(f"limits must be two numbers, as in (0, 1), not {limits!r:.80}.") from None
     if high is not None and low > high:
@@ -115,9 +117,8 @@ def plot_subspace(
         if isinstance(names, Mapping)
         else range(len(names) if isinstance(names, Sized) else 0)
     )
-    if unnamed := [
-        n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in known_labels
-    ]:
+    unnamed = [n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in known_labels]
+    if unnamed:
         raise InputError(
             f"names has no text for label {int(unnamed[0])}. Give a list with one for each "
             "label, such as run.member_task(0).vocabulary."

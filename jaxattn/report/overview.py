@@ -39,7 +39,8 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     """
     checks.require_steps(metrics)
     checks.require(metrics, xr.Dataset, "metrics")
-    if not (timelines := checks.timeline_list(timelines)):
+    timelines = checks.timeline_list(timelines)
+    if not timelines:
         raise InputError("plot_overview needs at least one timeline, as in run.phases().")
     column_members = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
@@ -68,7 +69,8 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
 
 
 def _new_axes(heights: Sequence[float], columns: int) -> list[Any]:
-    rows, size = len(heights), (2.7 * columns + 2.6, 2 * sum(heights) + 2.6)
+    rows = len(heights)
+    size = (2.7 * columns + 2.6, 2 * sum(heights) + 2.6)
     figure = NotebookFigure(figsize=size, layout="constrained")
     places = figure.add_gridspec(rows + 1, columns, height_ratios=[*heights, 1.1])
     cells = [places[cell] for cell in np.ndindex(rows, columns)]

@@ -64,7 +64,8 @@ def plot_queries_and_keys(
     if answer_key is not None:
         checks.require_label(vectors, "key", answer_key)
     ax = prepare_axes(ax, (4.2, 3.4))
-    keys, query = vectors.rotated_key.values, vectors.rotated_query.values
+    keys = vectors.rotated_key.values
+    query = vectors.rotated_query.values
     radius = 1.15 * np.linalg.norm(keys[:-1], axis=1).max()
     dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=vectors.key[:-1], s=22, label="keys")
     figure_of(ax).colorbar(dots, ax=ax, label="key position")

@@ -22,7 +22,8 @@ def lines_of(own: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
 
 
 def baselines_of(own: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
-    if (baselines := own.get(f"baseline_{name}")) is None:
+    baselines = own.get(f"baseline_{name}")
+    if baselines is None:
         return {}
     baselines = baselines.dropna("baseline", how="all")
     return {f"{label} model": baselines.sel(baseline=label) for label in baselines.baseline.values}

@@ -117,7 +117,8 @@ def grid(axes: Any, rows: int, columns: int, more: int = 0) -> tuple[np.ndarray,
     """Arrange the user's axes in a grid of this shape, and return it and the `more` after it."""
     if not isinstance(axes, Sequence | np.ndarray | np.flatiter):
         raise InputError(f"axes must be several, as from panels, not one {type(axes).__name__}.")
-    cells, count = np.array(axes, object).ravel(), rows * columns
+    cells = np.array(axes, object).ravel()
+    count = rows * columns
     for cell in cells:
         require(cell, Axes, "Each of axes", "an Axes, as after `figure, axes = panels(2, 3)`")
     if len(cells) != count + more:

@@ -29,7 +29,8 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
     Returns:
         The figure.
     """
-    ax, conditions = prepare_axes(ax), by_condition(timeline_list(timelines))
+    ax = prepare_axes(ax)
+    conditions = by_condition(timeline_list(timelines))
     places = _place_conditions(ax, [settings for settings, _ in conditions])
     labels_in_legend: set[str] = set()
 
@@ -77,15 +78,19 @@ def plot_doses(timelines: Sequence[Timeline], dose: str, ax: Axes | None = None)
     conditions = by_condition(timeline_list(timelines))
     numbers = [{k for k, v in one.items() if type(v) in (int, float)} for one, _ in conditions]
     require_choice(dose, set.intersection(*numbers) if numbers else (), "swept number")
-    ax, doses = prepare_axes(ax), sorted({settings[dose] for settings, _ in conditions})
+    ax = prepare_axes(ax)
+    doses = sorted({settings[dose] for settings, _ in conditions})
     arms: dict[str, dict[int, list[Timeline]]] = {}
     for settings, members in sorted(conditions, key=lambda condition: condition[0][dose]):
         rest = describe_settings({key: settings[key] for key in settings if key != dose})
         arms.setdefault(rest, {})[doses.index(settings[dose])] = members
     for index, (label, arm) in enumerate(arms.items()):
-        shift, shade, medians = 0.08 * (index - (len(arms) - 1) / 2), colour(index), []
+        shift = 0.08 * (index - (len(arms) - 1) / 2)
+        shade = colour(index)
+        medians = []
         for place, members in arm.items():
-            x, found = place + shift, summarise(members)
+            x = place + shift
+            found = summarise(members)
             last = max(member.last_step or 0 for member in members)
             steps = [np.inf if m.transition_step is None else m.transition_step for m in members]
             ax.plot([x] * len(steps), steps, ".", color=shade, alpha=0.4)

@@ -41,7 +41,8 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         describe_fields(cls)
         for name, field in cls.model_fields.items():
-            if mutable := {dict, list, set} & set(_leaf_types(field.annotation)):
+            mutable = {dict, list, set} & set(_leaf_types(field.annotation))
+            if mutable:
                 raise InputError(
                     f"{cls.__name__}.{name} is a {mutable.pop().__name__}, but settings are "
                     "frozen. Declare it as a tuple, as in tuple[int, ...]."
@@ -53,7 +54,8 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
         if not isinstance(written, Mapping):
             return written
         fields = {name.lower(): name for name in cls.model_fields}
-        if unknown := [str(key) for key in written if str(key).lower() not in fields]:
+        unknown = [str(key) for key in written if str(key).lower() not in fields]
+        if unknown:
             context = {"keys": unknown, "valid": cls._valid_keys(), "inner": cls._inner_keys()}
             raise PydanticCustomError("unknown_keys", "unknown settings {keys}", context)
         return {fields[key.lower()]: value for key, value in written.items()}
@@ -105,7 +107,8 @@ def _plain(value: Any) -> Any:
 
 
 def _leaf_types(annotation: Any) -> Iterator[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         yield from _leaf_types(arguments[0])
     elif origin is Literal:
@@ -179,7 +182,8 @@ def _explained() -> Iterator[None]:
     except pydantic.ValidationError as failure:
         problems = failure.errors()
         unknown = [problem for problem in problems if problem["type"] == "unknown_keys"]
-        if messages := dict(pair for found in unknown for pair in _unknown_keys(found)):
+        messages = dict(pair for found in unknown for pair in _unknown_keys(found))
+        if messages:
             raise UnknownKeysError(messages) from None
         raise InputError(_explain(problems[0])) from None
 
@@ -213,7 +217,8 @@ def _unknown_keys(problem: ErrorDetails) -> Iterator[tuple[str, str]]:
 
 
 def _explain(problem: ErrorDetails) -> str:
-    key, given = _dotted(problem["loc"]), problem["input"]
+    key = _dotted(problem["loc"])
+    given = problem["input"]
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
     if problem["type"] == "value_error":

@@ -72,7 +72,8 @@ class Component(Settings):
         fields = {str(key).lower(): value for key, value in pairs}
         name = fields.pop("name", cls.default_name)
         chosen = _uniquely_named(_find(cls, name, policy), policy)
-        if missing := sorted(chosen.__abstractmethods__):
+        missing = sorted(chosen.__abstractmethods__)
+        if missing:
             raise InputError(f"{chosen.name} must define {' and '.join(missing)}.")
         return chosen.model_validate(fields, context=info.context)
 
@@ -121,7 +122,8 @@ def _uniquely_named(kind: type[Component], policy: CodePolicy) -> type[Component
         return kind
     if "<locals>" in kind.__qualname__ and kind.__module__ not in _MAIN:
         variables = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        if holders := [name for name, value in variables.items() if value is kind]:
+        holders = [name for name, value in variables.items() if value is kind]
+        if holders:
             kind.name = f"{kind.__module__}:{holders[0]}"
     if policy.namesakes is None:
         return kind
@@ -147,7 +149,8 @@ def _find(contract: type[Component], name: Any, policy: CodePolicy) -> type[Comp
     known = {_declared_name(kind): kind for kind in defined if is_users(kind)}
     known |= {kind.name: kind for kind in defined if kind.name}
     built_in = [key for key in known if ":" not in key]
-    found, own_hint = name, "Name a class of your own, as in my_file:MyClass."
+    found = name
+    own_hint = "Name a class of your own, as in my_file:MyClass."
     if name is None:
         hint = f"Choose from: {', '.join(sorted(built_in))}." if built_in else own_hint
         raise InputError(f"needs a name. {hint}")

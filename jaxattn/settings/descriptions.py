@@ -12,7 +12,8 @@ _ENTRY = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 
 def describe_fields(kind: type[pydantic.BaseModel]) -> None:
     """Give each field its description, and list the inherited ones where `help` will show them."""
-    own, docstring = _entries(kind), inspect.cleandoc(kind.__doc__ or "")
+    own = _entries(kind)
+    docstring = inspect.cleandoc(kind.__doc__ or "")
     known = {name: text for base in kind.__mro__[::-1] for name, text in _entries(base).items()}
     inherited = []
     for name, field in kind.model_fields.items():

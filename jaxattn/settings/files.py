@@ -128,7 +128,8 @@ class _Expander:
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._refusal(key_node, "a key must be a plain name")
-            key, value = self._text(key_node).lower(), self.expand(value_node, depth)
+            key = self._text(key_node).lower()
+            value = self.expand(value_node, depth)
             if key in own:
                 raise self._refusal(key_node, f"'{key}' is given twice. Keep one")
             if key != "<<":

@@ -75,7 +75,9 @@ def into_lists(flat: Flat) -> Flat:
     indexed = {key: match for key in flat if (match := re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key))}
     moved = {key: value for key, value in flat.items() if key not in indexed}
     for key, match in indexed.items():
-        name, index, inner = match[1], int(match[2]), match[3]
+        name = match[1]
+        index = int(match[2])
+        inner = match[3]
         items = moved.get(name)
         if not isinstance(items, list | tuple) or index >= len(items):
             raise InputError(f"{key}: {name} lists no item {index}. List it; items count from 0.")

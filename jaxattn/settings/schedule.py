@@ -19,7 +19,8 @@ class EvaluationSchedule(Settings):
 
     def steps(self, first: int, last: int) -> list[int]:
         """The scheduled steps from `first` to `last`, and both ends."""
-        steps, step = {first, last}, 0
+        steps = {first, last}
+        step = 0
         while step < last:
             steps.add(max(step, first))
             step += self.every * max(1, int(step * self.growth / self.every))

@@ -30,7 +30,8 @@ class Overlay:
     @classmethod
     def read(cls, kind: type[Settings], written: Mapping[str, Any]) -> Self:
         flat = flatten(written)
-        is_whole_sweep, listed = "sweep" in flat, flat.pop("sweep", None) or []
+        is_whole_sweep = "sweep" in flat
+        listed = flat.pop("sweep", None) or []
         if not isinstance(listed, list | tuple) or not all(isinstance(p, Mapping) for p in listed):
             raise InputError("sweep: needs keys with lists of values, as in `seed: [0, 1]`.")
         dotted = {key: flat.pop(key) for key in list(flat) if key.startswith("sweep.")}
@@ -68,7 +69,8 @@ class Overlay:
         ]
         products = [mine | theirs for mine in untouched for theirs in other.products]
         merged = type(self)(self.values | other.values, products)
-        if hidden := merged.inner_swept_keys & other.values.keys():
+        hidden = merged.inner_swept_keys & other.values.keys()
+        if hidden:
             raise InputError(f"{min(hidden)} is set inside a swept section. Change it there.")
         return merged
 
@@ -141,13 +143,15 @@ def expand(
     strict: bool = True,
 ) -> Sweep[SettingsT]:
     """Validate every member. A key is dropped where it belongs to another member's component."""
-    source, changes = Overlay.read(kind, written), Overlay.read(kind, overrides)
+    source = Overlay.read(kind, written)
+    changes = Overlay.read(kind, overrides)
     overlay = source.overridden_by(changes)
     resolver = _Resolver(kind, replace(policy, overridden=changes.keys))
     resolved = [(choice, resolver.member(overlay, choice)) for choice in _choices(overlay)]
 
     mistakes = {}
-    if unused := resolver.dropped.keys() - resolver.applied:
+    unused = resolver.dropped.keys() - resolver.applied
+    if unused:
         # A preset's RoPE base is no typo just because an override chose another encoding.
         earlier = _Resolver(kind, policy)
         for choice in [{}, *_choices(source)]:
@@ -180,7 +184,8 @@ class _Resolver(Generic[SettingsT]):
     """Validates members, and remembers which keys applied to some and were dropped for others."""
 
     def __init__(self, kind: type[SettingsT], policy: CodePolicy) -> None:
-        self.kind, self.policy = kind, replace(policy, namesakes={})
+        self.kind = kind
+        self.policy = replace(policy, namesakes={})
         self.applied: set[str] = set()
         self.dropped: dict[str, str] = {}
 
@@ -225,7 +230,8 @@ def _restate(
     converted: dict[tuple[str, int], Any] = {}
     for choice, member in resolved:
         for key, written in choice.items():
-            if (value := look_up(member, key, absent)) is not absent:
+            value = look_up(member, key, absent)
+            if value is not absent:
                 converted.setdefault((key, id(written)), value)
     products = [
         {

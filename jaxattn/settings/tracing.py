@@ -10,7 +10,9 @@ from jaxattn.errors import InputError
 from jaxattn.settings.base import Settings, SettingsT, sections, subsections, validate
 from jaxattn.settings.keys import nest
 
-_TRACED, _HOST_ONLY, _STATIC = "jaxattn.traced", "jaxattn.host_only", "jaxattn.static"
+_TRACED = "jaxattn.traced"
+_HOST_ONLY = "jaxattn.host_only"
+_STATIC = "jaxattn.static"
 _T = TypeVar("_T")
 
 Traced = Annotated[_T, _TRACED]

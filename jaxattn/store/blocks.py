@@ -198,7 +198,8 @@ class Block:
         return index
 
     def _read(self, index: dict, section: str, selection: object) -> Arrays:
-        names, folder = index[section], self.path / _checkpoint_name(index)
+        names = index[section]
+        folder = self.path / _checkpoint_name(index)
         try:
             with reading(self.path, _MEND):
                 read = read_slices(folder, [f"{section}.{name}" for name in names], selection)
@@ -247,7 +248,8 @@ class GroupFolder:
 
     def blocks_at(self, steps: Sequence[int]) -> Iterator[tuple[Block, list[int]]]:
         """Sorted steps, split up by the block that covers them."""
-        blocks, done = self.blocks(), 0
+        blocks = self.blocks()
+        done = 0
         while done < len(steps):
             at = bisect_left(blocks, steps[done], key=attrgetter("last"))
             if at == len(blocks) or blocks[at].first > steps[done]:
@@ -301,7 +303,8 @@ class GroupFolder:
         for block in (one for one in reversed(self.blocks()) if one.first <= last):
             if block.last < last:
                 break
-            found, last = [block, *found], block.first - 1
+            found = [block, *found]
+            last = block.first - 1
             if block.last < first and block.has_state():
                 return found
         raise self._missing(last)

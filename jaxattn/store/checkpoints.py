@@ -69,7 +69,8 @@ def _failing_once() -> Iterator[None]:
 
     Orbax closes its event loop at the first error, and every write still under way then fails too.
     """
-    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+    logger = logging.getLogger("absl")
+    hook = sys.unraisablehook
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
         return "orbax" not in Path(record.pathname).parts
@@ -110,7 +111,8 @@ def read_slices(path: Path, names: Iterable[str], index: Any = ...) -> dict[str,
     import tensorstore as ts
 
     require_own_threads("TensorStore")
-    context, folder = ts.Context(), {"driver": "file", "path": f"{path.resolve()}/"}
+    context = ts.Context()
+    folder = {"driver": "file", "path": f"{path.resolve()}/"}
     opening = {
         name: ts.open(
             {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": folder, "path": name}},

@@ -85,7 +85,8 @@ class EvaluationSet(Sequence[str]):
 
     def is_within(self, other: "EvaluationSet") -> bool:
         """Whether `other` has the same examples, perhaps with further strata."""
-        mine, theirs = self.arrays(), other.arrays()
+        mine = self.arrays()
+        theirs = other.arrays()
         added = theirs.keys() - mine.keys()
         is_alike = np.isclose(self.chance, other.chance)
         return all([is_alike, *(name.startswith("strata.") for name in added)]) and all(

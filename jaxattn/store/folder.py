@@ -49,7 +49,8 @@ class RunFolder:
 
     def read_data(self, digest: str) -> Encoded:
         """The run's own copy of a task's data."""
-        path, mend = self.data_path(digest), "Delete it, and repeat the command that made the run."
+        path = self.data_path(digest)
+        mend = "Delete it, and repeat the command that made the run."
         with reading(path, mend), open_arrays(path) as (index, arrays):
             encoded = Encoded({name: arrays[name] for name in arrays if name != "index"}, index)
             if encoded.digest() != digest:
@@ -57,7 +58,8 @@ class RunFolder:
         return encoded
 
     def write_data(self, data: TaskData) -> None:
-        if not (path := self.data_path(data.digest)).exists():
+        path = self.data_path(data.digest)
+        if not path.exists():
             with atomically(path) as scratch:  # Compressing would take longer than reading did.
                 write_arrays(scratch, data.encoded.index, data.encoded.arrays, compress=False)
 
@@ -115,7 +117,8 @@ class RunFolder:
 def _read(path: Path) -> Manifest:
     with reading(path, _MEND):
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) > FORMAT_VERSION:
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
             raise InputError(
                 f"{path.parent} has format version {version}, and this jaxattn reads up to "
                 f"{FORMAT_VERSION}. Upgrade jaxattn."

@@ -61,7 +61,8 @@ def busy(run: Path) -> StorageError:
 
 def _writers(locks: Path) -> Iterator[Shard]:
     for path in locks.iterdir():
-        if match := _WRITER.fullmatch(path.name):
+        match = _WRITER.fullmatch(path.name)
+        if match:
             try:
                 with filelock.FileLock(path, timeout=0):
                     continue

@@ -82,7 +82,8 @@ class Manifest(_Record):
 
     def swept(self, member: int) -> dict[str, Any]:
         """A member's value for each swept key that applies to it."""
-        absent, record = object(), self.members[member]
+        absent = object()
+        record = self.members[member]
         values = {key: look_up(record.settings, key, absent) for key in self.swept_keys}
         own = {key: value for key, value in values.items() if value is not absent}
         if record.parent is None:

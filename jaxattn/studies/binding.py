@@ -32,7 +32,8 @@ MUON |= {"evaluate.probes": [], "evaluate.growth": 0.25}
 def conduct(study: Study) -> None:
     run = study.train("binding", SPARSE | {f"sweep.{BASE}": [100, 1]}, seeds=SEEDS)
     members = [member for member, swept in enumerate(run.members) if swept[BASE] == 100]
-    on_phases, on_chain = study.on(Finding.THREE_PHASES), study.on(Finding.CHAIN)
+    on_phases = study.on(Finding.THREE_PHASES)
+    on_chain = study.on(Finding.CHAIN)
     phases(on_phases, run, members)
     at_the_transition(on_phases, run, members)
     along_the_chain(on_chain, run, members)
@@ -61,7 +62,8 @@ def share_in_three_phases(timelines: Sequence[jaxattn.Timeline]) -> float:
 
 def line_1_by_depth(examples: Any) -> dict[str, float]:
     """The accuracy of answering with the constant on line 1."""
-    is_right, depths = examples.heuristics["line_1"] == examples.answer, examples.strata["depth"]
+    is_right = examples.heuristics["line_1"] == examples.answer
+    depths = examples.strata["depth"]
     return {f"line 1, depth {n}": is_right[depths == n].mean() for n in np.unique(depths)}
 
 
@@ -74,7 +76,8 @@ def phases(study: Study, run: jaxattn.Run, members: list[int]) -> None:
         condition="with a whole line as one token",
     )
     steps = run.transitions()["median"].swap_dims(condition=BASE)
-    delay, claim = steps.sel({BASE: 1}) - steps.sel({BASE: 100}), "2. Transition step"
+    delay = steps.sel({BASE: 1}) - steps.sel({BASE: 100})
+    claim = "2. Transition step"
     spread = {"the range of seeds at base 100": np.ptp([t.transition_step or np.nan for t in slow])}
     study.check(
         f"{claim} at base 1 - at base 100 (inf is never)", delay, ">", 0, spread, role="context"
@@ -103,7 +106,8 @@ def at_the_transition(study: Study, run: jaxattn.Run, members: list[int]) -> Non
 def larger_programs(study: Study) -> None:
     run = study.train("binding-deep", LARGER, seeds=3)
     final = median(run.metrics.isel(step=-1))
-    worst, claim = final.accuracy_by_depth.min(skipna=False), "3. 16 lines, 26 variables: accuracy"
+    worst = final.accuracy_by_depth.min(skipna=False)
+    claim = "3. 16 lines, 26 variables: accuracy"
     study.check(f"{claim} at the worst depth", worst, ">=", 0.99, line_1_by_depth(run.examples))
     study.report(f"{claim} where no shortcut works", final.hard_accuracy_by_depth)
     figure, axes = report.panels(1, 3)
@@ -145,17 +149,16 @@ def along_the_chain(study: Study, demo: jaxattn.Run, members: list[int]) -> None
     muon = study.train("binding", SPARSE | MUON, seeds=6, label="binding-muon")
     for run, chosen, recipe in [(muon, None, ""), (demo, members, ", under the demo's AdamW")]:
         shares, distracted = (moved(run, chosen, kind) for kind in ("root", "distractor"))
-        claim, second = (
-            "5. Answers moved by a patch after the first layer",
-            shares.sel(role="depth_2"),
-        )
+        claim = "5. Answers moved by a patch after the first layer"
+        second = shares.sel(role="depth_2")
         check = partial(
             study.check, condition=None if recipe else "under Muon with zero initial keys"
         )
         control = {"if a distractor's constant changes": distracted.sel(role="depth_2")}
         check(f"{claim}, at the chain's second line{recipe}", second, ">=", 0.7, control)
         for role in ("root", "query", "off_chain"):
-            share, control = shares.sel(role=role), {"the second line": second}
+            share = shares.sel(role=role)
+            control = {"the second line": second}
             expected = not recipe or role != "root"
             check(f"{claim}, at {role}{recipe}", share, "<=", 0.1, control, expected=expected)
 
@@ -178,7 +181,8 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     constants, names = (both_ends(probe) for probe in found.values())
     # After the last layer, the readout alone would explain it.
     check("constants' subspace / a random one", constants, -1, role="context")
-    claim, early = "constants' subspace / a random one", "a layer before the last"
+    claim = "constants' subspace / a random one"
+    early = "a layer before the last"
     check(f"{claim}, {early}", constants, -2)
     on_chain = both_ends(found["constants"], site="layer_0.output", at="depth_2", where="depth>=2")
     check(f"{claim}, at the chain's second line after the first layer", on_chain, 0)
@@ -190,7 +194,8 @@ def subspaces(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     control = {"the constants' subspace": inside.subspace_moved / inside.whole_moved}
     study.check(claim, outside.subspace_moved / outside.whole_moved, "<=", 1 / 3, control)
 
-    constants, names = constants.isel(step=-1), names.isel(step=-1)
+    constants = constants.isel(step=-1)
+    names = names.isel(step=-1)
     figure, axes = report.panels(2, 3)
     for name, results, row in zip(found, (constants, names), axes, strict=True):
         shares = results[["subspace_moved", "random_moved", "whole_moved"]]
@@ -272,7 +277,8 @@ def generalisation(study: Study, run: jaxattn.Run, members: list[int]) -> None:
     guess = {"guessing": run.examples.chance}
     longer = {f"{n} lines": under(run, members, lines=n).hard_accuracy for n in (8, 12, 16)}
     study.report("7. Trained on 8 lines: accuracy where no shortcut works", longer, guess)
-    deeper, batch = under(run, members, depth=5), partial(tasks.Binding(depth=5).batch, size=4096)
+    deeper = under(run, members, depth=5)
+    batch = partial(tasks.Binding(depth=5).batch, size=4096)
     shortcut = line_1_by_depth(jax.device_get(jax.jit(batch)(seeded_key(study.seed))))
     study.report("7. Trained to depth 3: accuracy", deeper.accuracy_by_depth, shortcut)
     claim = "7. Trained to depth 3: accuracy where no shortcut works"

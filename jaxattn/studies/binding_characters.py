@@ -11,7 +11,8 @@ from jaxattn.studies.study import Study
 def conduct(study: Study) -> None:
     study = study.on(Finding.THREE_PHASES)
     run = study.train("binding-characters", {}, seeds=3)
-    timelines, metrics = run.phases(), run.metrics
+    timelines = run.phases()
+    metrics = run.metrics
     early = metrics.hard_accuracy_by_depth.min("depth").sel(
         step=run.steps[-1] // 10, method="nearest"
     )
@@ -26,7 +27,8 @@ def conduct(study: Study) -> None:
     study.check(claim, np.isfinite(ends).mean(), ">", 0.5, control)
     final = median(metrics.isel(step=-1))
     study.report("2. Final accuracy", final.accuracy_by_depth, line_1_by_depth(run.examples))
-    claim, guess = "2. Final accuracy where no shortcut works", {"guessing": run.examples.chance}
+    claim = "2. Final accuracy where no shortcut works"
+    guess = {"guessing": run.examples.chance}
     study.report(claim, final.hard_accuracy_by_depth, guess)
     for claim, field in [
         ("heuristic phase ends", "heuristic_end"),

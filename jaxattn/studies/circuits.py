@@ -16,7 +16,8 @@ from jaxattn.studies.study import Study
 from jaxattn.theory.induction import WIRING
 
 SEEDS = 4
-CHECKPOINTS, DRAWS = 100, 8
+CHECKPOINTS = 100
+DRAWS = 8
 # It changes the names too, so that edges into queries and keys have an effect.
 WHOLE_INPUT = "other_example"
 APPEARED = 0.1  # An edge has appeared once its effect stays above this share of its final one.
@@ -92,13 +93,16 @@ def appearances(effects: xr.DataArray) -> xr.DataArray:
 
 def persistence(study: Study, run: jaxattn.Run) -> None:
     """If the shortcut lies beneath the final mechanism, the edges that came later hide it."""
-    last, task, examples = run.steps[-1], run.member_task(0), run.examples.as_batch()[:1024]
+    last = run.steps[-1]
+    task = run.member_task(0)
+    examples = run.examples.as_batch()[:1024]
     steps = [*run.steps[: -1 : max(1, last // CHECKPOINTS)], last]
     edges = run.replay(probes.Edges(counterfactual=WHOLE_INPUT), steps)
     final = run.replay(probes.Circuit(counterfactual=WHOLE_INPUT), [last]).isel(step=0, drop=True)
     since = appearances(edges.edge_effect).transpose("member", ...).where(final.in_circuit == 1)
     hard = run.metrics.hard_accuracy.median("member", skipna=False)
-    claim, start = "6. Accuracy where no shortcut works, at the end", {"untrained": hard[0]}
+    claim = "6. Accuracy where no shortcut works, at the end"
+    start = {"untrained": hard[0]}
     study.check(claim, hard[-1], ">=", 0.9, start, role="premise")
 
     @jax.jit
@@ -109,14 +113,13 @@ def persistence(study: Study, run: jaxattn.Run) -> None:
     def answers(member: int, ablated: np.ndarray) -> xr.Dataset:
         return jaxattn.as_dataset(without(run.model(last, member), ablated))
 
-    draws, sizes = np.random.default_rng(study.seed), {}
+    draws = np.random.default_rng(study.seed)
+    sizes = {}
     found: dict[str, list[xr.Dataset]] = {"late": [], "random": [], "none": []}
     for member, timeline in enumerate(run.phases()):
         late = since[member].values >= (timeline.heuristic_end or np.inf)
-        is_edge, sizes[f"seed {timeline.settings['seed']}"] = (
-            final.edge_effect[0].notnull(),
-            late.sum(),
-        )
+        is_edge = final.edge_effect[0].notnull()
+        sizes[f"seed {timeline.settings['seed']}"] = late.sum()
         chosen = np.zeros((DRAWS, *late.shape), bool)
         chosen[:, is_edge] = [draws.permutation(late[is_edge]) for _ in range(DRAWS)]
         found["late"].append(answers(member, late))
@@ -147,7 +150,9 @@ def persistence(study: Study, run: jaxattn.Run) -> None:
 
 def unnamed_shortcut(study: Study, run: jaxattn.Run) -> None:
     """The search never reads the task's heuristics. Line 1's constant is part 1 of position 0."""
-    found, during, after = run.shortcuts(), [], []
+    found = run.shortcuts()
+    during = []
+    after = []
 
     def rules_at(member: int, step: int) -> list[tuple]:
         own = [one for one in found if one.member == member and one.start <= step < one.end]

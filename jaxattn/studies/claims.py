@@ -71,9 +71,11 @@ class Judgement(NamedTuple):
 
 def judge(claims: Sequence[Claim]) -> Judgement:
     """The verdict that these claims give on their finding."""
-    if unmet := [one for one in claims if one.role == "premise" and not one.holds]:
+    unmet = [one for one in claims if one.role == "premise" and not one.holds]
+    if unmet:
         return Judgement("untested", [f"a premise fails: {title(one)}" for one in unmet])
-    if not (evidence := [claim for claim in claims if claim.role == "evidence"]):
+    evidence = [claim for claim in claims if claim.role == "evidence"]
+    if not evidence:
         return Judgement("untested", ["it has no check"])
     held = [claim for claim in evidence if claim.holds]
     reasons = [

@@ -11,10 +11,12 @@ from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, trained_and_untrained
 
 SEEDS = 3
-DECAY, SHARE = "train.weight_decay", "task.train_share"
+DECAY = "train.weight_decay"
+SHARE = "task.train_share"
 FITS = 0.99  # The training accuracy from which a member fits its examples.
 CURVATURE_STEPS = 24
-TOP_FREQUENCIES, ABLATED = 4, 2
+TOP_FREQUENCIES = 4
+ABLATED = 2
 
 
 def conduct(study: Study) -> None:
@@ -42,7 +44,8 @@ def share_that_grok(timelines: Sequence[jaxattn.Timeline]) -> float:
 
 def turns_and_fits(run: jaxattn.Run, members: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """When each member turns systematic, and first fits its training examples. Never is inf."""
-    timelines, fits = run.phases(), run.metrics.train_accuracy.sel(member=members) >= FITS
+    timelines = run.phases()
+    fits = run.metrics.train_accuracy.sel(member=members) >= FITS
     turns = [timelines[member].transition_step or np.inf for member in members]
     return np.array(turns), fits.step.where(fits).min("step").fillna(np.inf).values
 
@@ -54,7 +57,8 @@ def delay(run: jaxattn.Run, members: Sequence[int]) -> float:
 
 
 def grokking(study: Study, run: jaxattn.Run, others: jaxattn.Run) -> None:
-    timelines, members = run.phases(), {decay: members_with(run, DECAY, decay) for decay in (1, 0)}
+    timelines = run.phases()
+    members = {decay: members_with(run, DECAY, decay) for decay in (1, 0)}
     decayed, free = ([timelines[member] for member in own] for own in members.values())
     claim = "1. Decay 1: share of seeds that go through memorised to systematic"
     study.check(claim, share_that_grok(decayed), ">", 0.5, {"decay 0": share_that_grok(free)})
@@ -110,9 +114,11 @@ def through_grokking(study: Study, run: jaxattn.Run) -> None:
     curvature = run.replay(probes.Sharpness(), steps, firsts.values())
     figure, axes = report.panels(2, 4)
     spectra = {name: fourier_shares(run, member, steps.tolist()) for name, member in firsts.items()}
-    ends, most = {}, max(float(spectrum.max()) for spectrum in spectra.values())
+    ends = {}
+    most = max(float(spectrum.max()) for spectrum in spectra.values())
     for (name, member), row in zip(firsts.items(), axes, strict=True):
-        timeline, spectrum = run.phases()[member], spectra[name]
+        timeline = run.phases()[member]
+        spectrum = spectra[name]
         report.plot_behaviour(run.metrics, timeline, row[0])
         report.plot_result(run.metrics, timeline, "total_weight_norm", row[1])
         report.plot_result(curvature, timeline, "sharpness", row[2])
@@ -134,7 +140,8 @@ def through_grokking(study: Study, run: jaxattn.Run) -> None:
 
 
 def induction_heads(study: Study, run: jaxattn.Run) -> None:
-    metrics, last = run.metrics, run.steps[-1]
+    metrics = run.metrics
+    last = run.steps[-1]
     accuracy = metrics.accuracy.sel(step=last)
     guessing = {"guessing among the context's labels": run.examples.chance}
     study.check("3. Recall: accuracy", accuracy.median(), ">=", 0.99, guessing, role="premise")
@@ -160,7 +167,8 @@ def induction_heads(study: Study, run: jaxattn.Run) -> None:
     claim = (
         f"4. Share of the accuracy lost without the {ABLATED} best previous-token heads of layer 0"
     )
-    lost, control = top[f"{ABLATED} heads"], {"as many other heads": rest[f"{ABLATED} heads"]}
+    lost = top[f"{ABLATED} heads"]
+    control = {"as many other heads": rest[f"{ABLATED} heads"]}
     # All four heads of that layer learn to look one back, so any two can stand in for the others.
     study.check(claim, lost, ">=", 0.5, control, expected=False)
     study.report("4. The same without more of the best, beside as many of the worst", top, rest)

@@ -58,7 +58,9 @@ def by_angle(values: xr.DataArray) -> xr.DataArray:
 
 
 def hand_built_heads(study: Study) -> None:
-    index, retrieval, induction = tasks.Index(), tasks.Retrieval(), tasks.PartialInduction()
+    index = tasks.Index()
+    retrieval = tasks.Retrieval()
+    induction = tasks.PartialInduction()
     found = {}
     for task, model in [
         (index, theory.index_head(index)),
@@ -79,7 +81,8 @@ def hand_built_heads(study: Study) -> None:
         claim = f"1. Hand-built {task.name} head: accuracy"
         study.check(claim, own["accuracy"], ">=", 1, {"shuffled": own["shuffled"]})
     for (name, (high, low)), other in zip(KINDS.items(), reversed(KINDS), strict=True):
-        claim, label = f"1. Hand-built {name} head", f"the {other} head"
+        claim = f"1. Hand-built {name} head"
+        label = f"the {other} head"
         study.check(f"{claim}: {high}", found[name][high], ">=", 0.9, {label: found[other][high]})
         study.check(f"{claim}: {low}", found[name][low], "<=", 0.1, {label: found[other][low]})
 
@@ -87,10 +90,12 @@ def hand_built_heads(study: Study) -> None:
 def angles(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     """Each task at an angle that suits it is the control for one that does not, and the reverse."""
     index, retrieval = (by_angle(final(run).accuracy) for run in runs.values())
-    best, still = index.max(), index.sel({ANGLE: 0})
+    best = index.max()
+    still = index.sel({ANGLE: 0})
     study.check("2. Index: accuracy at its best angle", best, ">=", 0.95, {"angle 0": still})
     study.check("2. Index: accuracy at angle 0", still, "<=", 0.25, {"its best angle": best})
-    still, fast = retrieval.sel({ANGLE: 0}), retrieval.sel({ANGLE: 2})
+    still = retrieval.sel({ANGLE: 0})
+    fast = retrieval.sel({ANGLE: 2})
     study.check("2. Retrieval: accuracy at angle 0", still, ">=", 0.85, {"base angle 2": fast})
     study.check("2. Retrieval: accuracy at base angle 2", fast, "<=", 0.5, {"angle 0": still})
 
@@ -98,7 +103,8 @@ def angles(study: Study, runs: dict[str, jaxattn.Run]) -> None:
 def trained_heads(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     figure, axes = report.panels(1, 2)
     for (name, run), ax in zip(runs.items(), axes, strict=True):
-        (high, low), last = KINDS[name], final(run)
+        (high, low) = KINDS[name]
+        last = final(run)
         best = float(by_angle(last.accuracy).idxmax())
         end = last.isel(member=last[ANGLE].values == best).median("member", skipna=False)
         # At angle 0 any sharp head is symbolic, so these say little without their control.
@@ -118,7 +124,8 @@ def exclusion(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     heads = xr.concat(
         [course(run)[["positional", "symbolic", "entropy"]] for run in runs.values()], "task"
     )
-    lower, keys = np.minimum(heads.positional, heads.symbolic), np.exp(heads.entropy)
+    lower = np.minimum(heads.positional, heads.symbolic)
+    keys = np.exp(heads.entropy)
     flat = {"nearly uniform heads": lower.where(keys >= 0.9 * tasks.Index().length).max()}
     claim = "3. The lower of a head's two scores, at its highest over focused heads"
     study.check(claim, lower.where(keys <= 2).max(), "<=", 0.5, flat)
@@ -155,7 +162,8 @@ def attention_on_the_answer(
     task: jaxattn.Task, model: jaxattn.Model, factor: complex, seed: int
 ) -> xr.DataArray:
     """By the answer's position, after `factor` has scaled and turned the query in its plane."""
-    params, batch = flatten_dict(model.params, sep="."), task.batch(seeded_key(seed), 4096)
+    params = flatten_dict(model.params, sep=".")
+    batch = task.batch(seeded_key(seed), 4096)
     turn = np.array([[factor.real, factor.imag], [-factor.imag, factor.real]], np.float32)
     changed = model.with_params(unflatten_dict(params | {QUERY: params[QUERY] @ turn}, sep="."))
     rows = changed(batch, last=1).activations["layer_0.pattern"][:, 0, -1]
@@ -166,7 +174,9 @@ def attention_on_the_answer(
 
 def peak_attention(study: Study) -> None:
     """The hand-built heads, with queries short enough that their attention is not saturated."""
-    index, retrieval, (figure, axes) = tasks.Index(), tasks.Retrieval(), report.panels(1, 2)
+    index = tasks.Index()
+    retrieval = tasks.Retrieval()
+    (figure, axes) = report.panels(1, 2)
     on_index = partial(attention_on_the_answer, index, seed=study.seed)
     full_turn = theory.index_head(index, 2 * np.pi / index.length)
     of_index = {
@@ -174,9 +184,11 @@ def peak_attention(study: Study) -> None:
         "a full turn, which has no ends": on_index(full_turn, 0.004),
     }
     on_retrieval = partial(attention_on_the_answer, retrieval, seed=study.seed)
-    still, angle = theory.retrieval_head(retrieval), 0.25 * np.pi / retrieval.length
+    still = theory.retrieval_head(retrieval)
+    angle = 0.25 * np.pi / retrieval.length
     architecture = with_numbers(still.architecture, {"position.angles": (angle,)})
-    turning, to_middle = replace(still, architecture=architecture), (retrieval.length + 1) / 2
+    turning = replace(still, architecture=architecture)
+    to_middle = (retrieval.length + 1) / 2
     of_retrieval = {
         "turned to the middle": on_retrieval(turning, 0.1 * np.exp(-1j * angle * to_middle)),
         "angle 0": on_retrieval(still, 0.1),
@@ -236,7 +248,8 @@ def masked_planes(study: Study) -> None:
     for name, row in zip(("index", "retrieval"), axes, strict=True):
         sweep = {"sweep": [{MASK: list(MASKS.values())}]}
         run = study.train(name, FOUR_PLANES | sweep, seeds=SEEDS, label=f"{name}-planes")
-        withheld, masked = {}, {}
+        withheld = {}
+        masked = {}
         whole = [m for m, swept in enumerate(run.members) if all(swept[MASK])]
         for label, mask in MASKS.items():
             members = [m for m, swept in enumerate(run.members) if swept[MASK] == mask]

@@ -128,7 +128,8 @@ def ideal(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for name in SEVEN[-3:]:  # In base 3, the lone digit is only ever 1 or 2.
         decimal = by_scale(trained(study, name, {"task.base": 10}, "-base-10"))
         claim = f"1. IPE with a hint, {name} in base 10: scale 20"
-        measured, start = final(decimal).sel(scale=20), untrained(decimal, 20)
+        measured = final(decimal).sel(scale=20)
+        start = untrained(decimal, 20)
         study.check(claim, measured, ">=", 0.95, start, expected=name == "addition")
         curves[f"{name}, base 10"] = decimal.isel(step=-1)
     figure, ax = report.panels(1, 1)
@@ -149,9 +150,11 @@ def baselines(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     def last(name: str, encoding: str, scale: int = 20) -> xr.DataArray:
         return final(by_scale(runs[name], encoding)).sel(scale=scale)
 
-    on_ape, study = study.on(Finding.APE_FAILS), study.on(Finding.IPE_SUCCEEDS)
+    on_ape = study.on(Finding.APE_FAILS)
+    study = study.on(Finding.IPE_SUCCEEDS)
     for name in ("copy", "shift", "parity"):
-        claim, start = f"2. APE, aligned {name}", untrained(by_scale(runs[name], "ape"), 5)
+        claim = f"2. APE, aligned {name}"
+        start = untrained(by_scale(runs[name], "ape"), 5)
         on_ape.check(f"{claim}: scale 5", last(name, "ape", 5), ">=", 0.95, start, role="premise")
         on_ape.check(f"{claim}: scale 20", last(name, "ape"), "<=", 0.1, {"IPE": last(name, "ipe")})
     for name in ("reverse", "shift"):
@@ -160,7 +163,8 @@ def baselines(study: Study, runs: dict[str, jaxattn.Run]) -> None:
             f"3. IPE - RPE, aligned {name}: scale 20", lead, ">=", 0.5, {"APE - RPE": other}
         )
     for name in ("copy", "parity"):  # Their operands lie at fixed offsets, so RPE has the labels.
-        claim, ape = f"3. RPE, aligned {name}: scale 20", {"APE": last(name, "ape")}
+        claim = f"3. RPE, aligned {name}: scale 20"
+        ape = {"APE": last(name, "ape")}
         study.check(claim, last(name, "rpe"), ">=", 0.95, ape, role="context", expected=False)
 
     figure, axes = report.panels(1, len(runs))
@@ -209,7 +213,8 @@ def learned(study: Study) -> None:
     example = {"task.test_scales": [12], "evaluate.examples": 1}
     for name, row in zip(SELECTS, axes, strict=True):
         run = trained(study, name, {ENCODING: "lbpe"})
-        accuracy, claim = by_scale(run), f"4. LBPE, {name}"
+        accuracy = by_scale(run)
+        claim = f"4. LBPE, {name}"
         fitted, longer = final(accuracy).sel(scale=[5, 20])
         study.check(f"{claim}: scale 5", fitted, ">=", 0.9, untrained(accuracy, 5), role="premise")
         study.check(

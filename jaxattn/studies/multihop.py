@@ -67,8 +67,11 @@ def head_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     kinds = {"number": ("positional", "symbolic"), "letter": ("symbolic", "positional")}
     figure, axes = report.panels(2, 3)
     for (name, run), sign, row in zip(runs.items(), (1, -1), axes, strict=True):
-        kind, metrics, timeline = kinds[name], run.metrics, run.phases()[0]
-        claim, shuffled = f"2. {name.capitalize()}", {"shuffled": pure(name, *kind, "_shuffled")}
+        kind = kinds[name]
+        metrics = run.metrics
+        timeline = run.phases()[0]
+        claim = f"2. {name.capitalize()}"
+        shuffled = {"shuffled": pure(name, *kind, "_shuffled")}
         study.check(f"{claim}: pure {kind[0]} heads", pure(name, *kind), ">=", 1, shuffled)
         clear = median((sign * metrics.clearance >= CLEARANCE).sum(["layer", "head"]))
         count, untrained = trained_and_untrained(clear)
@@ -92,7 +95,8 @@ def head_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
 
 
 def hop_order(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    steps, shares = {}, {}
+    steps = {}
+    shares = {}
     for name, run in runs.items():
         own = steps[name] = {n: np.median(learnt_at(run.phases(), "hops", n)) for n in range(1, 5)}
         shares[name] = 1 - own[1] / own[4]
@@ -101,7 +105,8 @@ def hop_order(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     lag, other = (own[4] - own[1] for own in steps.values())
     claim = "steps from learning 1 hop to learning 4"
     study.check(f"3. Number: {claim}", lag, ">", 0, {"Letter": other}, role="context")
-    claim, (number, letter) = f"{claim}, as a share of all", shares.values()
+    claim = f"{claim}, as a share of all"
+    (number, letter) = shares.values()
     study.check(f"3. Number: {claim}", number, ">=", IN_TURN, {"Letter": letter})
     study.check(f"3. Letter: {claim}", letter, "<", IN_TURN, {"Number": number})
 
@@ -124,7 +129,8 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     accuracy = {name: median(got.accuracy) for name, got in results.items()}
     number, letter = (one.sel(length=TRAINED_LENGTH + 100) for one in accuracy.values())
     undecoyed = median(with_extra_tokens(runs["letter"], 100, "accuracy", {}).accuracy).squeeze()
-    claim, shortcuts = "4. With 100 extra tokens: letter - number accuracy", {}
+    claim = "4. With 100 extra tokens: letter - number accuracy"
+    shortcuts = {}
     for decoys in (0, DECOYS):
         batch = partial(tasks.Letter(extra_tokens=100, decoys=decoys).batch, size=1024)
         shortcuts[decoys] = shortcut_accuracy(jax.jit(batch)(seeded_key(study.seed)))
@@ -174,14 +180,16 @@ def why_number_fails(study: Study, run: jaxattn.Run) -> None:
     claim = "4. Number under the paper's recipe at half size: accuracy"
     fitted, untrained = trained_and_untrained(median(gpt_j.metrics.accuracy))
     study.report(f"{claim} at 17 tokens", {"trained": fitted}, untrained)
-    measured, guess = accuracy(gpt_j, 100, {}), {"guessing": gpt_j.examples.chance}
+    measured = accuracy(gpt_j, 100, {})
+    guess = {"guessing": gpt_j.examples.chance}
     study.check(
         f"{claim} with 100 extra tokens", measured, ">=", 0.5, guess, role="context", expected=False
     )
 
 
 def mechanisms(study: Study) -> None:
-    lengths, (figure, axes) = range(2, 101), report.panels(1, 2)
+    lengths = range(2, 101)
+    (figure, axes) = report.panels(1, 2)
     cases: list[tuple[type[tasks.Number | tasks.Letter], Callable, xr.Dataset]] = [
         (tasks.Number, theory.solve_number, theory.index_discrepancy(lengths)),
         (tasks.Letter, theory.solve_letter, theory.retrieval_discrepancy(lengths)),
@@ -208,7 +216,8 @@ def mechanisms(study: Study) -> None:
         best = {"best input": ratio.best}
         study.check(f"{claim}, worst input", ratio.worst, "<=", 1, best, role="context")
         if "worst_single_match" in ratio:
-            claim, drawn = f"{claim}, worst input that the task draws", ratio.worst_single_match
+            claim = f"{claim}, worst input that the task draws"
+            drawn = ratio.worst_single_match
             study.check(claim, drawn, "<=", 1, best, role="context", expected=False)
 
         report.plot_curves({str(k).replace("_", " "): v for k, v in gaps.items()}, "length", ax)

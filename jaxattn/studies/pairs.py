@@ -68,7 +68,8 @@ def ranked(loss: xr.DataArray) -> dict[str, float]:
 
 
 def exact_solutions(study: Study) -> None:
-    draws, errors = np.random.default_rng(study.seed), []
+    draws = np.random.default_rng(study.seed)
+    errors = []
     for categories, length, seed in draws.integers(2, [9, 13, 10**6], (6, 3)):
         task = tasks.CategoryPairs(categories=categories, length=length, table_seed=seed)
 
@@ -116,7 +117,8 @@ def descended(loss: Callable, start: Any, rate: float, steps: int) -> jax.Array:
 
 def at_stationary_points(key: jax.Array) -> dict[str, dict[str, jax.Array]]:
     target, noise = jax.random.normal(key, (2, 3, 3))
-    loss, results = partial(theory.reduced_loss, target=target), {}
+    loss = partial(theory.reduced_loss, target=target)
+    results = {}
     spread = 3 * target.var(axis=1).mean()  # |Ac|^2 / N
 
     def with_softmax(point: tuple) -> jax.Array:
@@ -142,7 +144,8 @@ def at_stationary_points(key: jax.Array) -> dict[str, dict[str, jax.Array]]:
 def stalled_descent(study: Study) -> None:
     keys = jax.random.split(seeded_key(study.seed), 20)
     for name, found in jax.jit(jax.vmap(at_stationary_points))(keys).items():
-        point, worst = f"2. Point {name}, worst of 20 tables", jax.tree.map(jnp.max, found)
+        point = f"2. Point {name}, worst of 20 tables"
+        worst = jax.tree.map(jnp.max, found)
         premise = partial(study.check, role="premise")
         control = {"with a softmax": worst["softmax gradient"]}
         premise(f"{point}: gradient", worst["gradient"], "<=", 1e-5, control)
@@ -166,10 +169,8 @@ def from_the_origin(study: Study, shared: dict[str, Any]) -> None:
         run = study.train("pairs", changes, seeds=SEEDS, label=f"origin-{name}")
         losses[name] = run.metrics.loss.isel(step=-1).median(skipna=False)
     for name in ("softmax", "LayerNorm"):
-        claim, control = (
-            f"2. The layer, trained from the origin with {name}: loss",
-            {"with neither": losses["neither"]},
-        )
+        claim = f"2. The layer, trained from the origin with {name}: loss"
+        control = {"with neither": losses["neither"]}
         study.check(claim, losses[name], "<=", 0.01, control, expected=name == "softmax")
 
 
@@ -194,7 +195,8 @@ def learned_solutions(study: Study, run: jaxattn.Run, task: tasks.CategoryPairs)
         query_key = model.params["query_key"] * model.architecture.allowed(model.signature)
         drawn = [("W", query_key, ("key", "query")), ("v", model.params["value"], ("out", "in"))]
         for row, (name, matrix, dims) in enumerate(drawn):
-            ax, reach = axes[2 * row + index // 3, index % 3], float(jnp.abs(matrix).max())
+            ax = axes[2 * row + index // 3, index % 3]
+            reach = float(jnp.abs(matrix).max())
             labelled = xr.DataArray(matrix, dict.fromkeys(dims, task.vocabulary), name=name)
             report.plot_map(labelled, (-reach, reach), ax)
             ax.set_title(f"{name}, {title}")

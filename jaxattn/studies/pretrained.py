@@ -19,8 +19,10 @@ from jaxattn.studies.study import Study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 OTHER_MODELS = ("HuggingFaceTB/SmolLM2-360M", *(f"EleutherAI/pythia-{n}m" for n in (14, 70, 160)))
-PROMPTS, EASY_PROMPTS = 4, 24
-FACTS, SHOTS = 4, 3  # Of an easy prompt.
+PROMPTS = 4
+EASY_PROMPTS = 24
+FACTS = 4
+SHOTS = 3  # Of an easy prompt.
 
 
 def conduct(study: Study) -> None:
@@ -86,7 +88,9 @@ def planes(study: Study, by_tokens: xr.Dataset, by_blocks: xr.Dataset) -> None:
 
 
 def masked_planes(study: Study, model: pretrained.LanguageModel, score: Callable) -> None:
-    quarter, prompts, found = model.planes // 4, easy_prompts(model, study.seed), {}
+    quarter = model.planes // 4
+    prompts = easy_prompts(model, study.seed)
+    found = {}
     for name, first in {"fastest quarter": 0, "slowest quarter": model.planes - quarter}.items():
         masked = score(
             model, prompts, blocks="sentence", masked_planes=range(first, first + quarter)
@@ -104,9 +108,12 @@ def layers(study: Study, score: Callable) -> None:
             - scores.positional.tail(layer=half).median()
         )
 
-    accuracy, clear, (figure, axes) = {}, {}, report.panels(1, 1 + len(OTHER_MODELS))
+    accuracy = {}
+    clear = {}
+    (figure, axes) = report.panels(1, 1 + len(OTHER_MODELS))
     for source, ax in zip((MODEL, *OTHER_MODELS), axes, strict=True):
-        model, name = pretrained.load(source), source.rpartition("/")[2]
+        model = pretrained.load(source)
+        name = source.rpartition("/")[2]
         scores = score(model, easy_prompts(model, study.seed), blocks="sentence")
         accuracy[name] = (scores.top_token.isel(rank=0) == scores.answer).mean()
         clear[name] = (abs(scores.clearance) >= CLEARANCE).mean()
@@ -130,13 +137,18 @@ def layers(study: Study, score: Callable) -> None:
 
 def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.Prompt]:
     """A few solved examples, and then one to solve. Names of one token give them all one length."""
-    draws, encode = random.Random(seed), partial(model.tokenizer.encode, add_special_tokens=False)
-    names, prompts = [name for name in first_names() if len(encode(f" {name}").ids) == 1], []
+    draws = random.Random(seed)
+    encode = partial(model.tokenizer.encode, add_special_tokens=False)
+    names = [name for name in first_names() if len(encode(f" {name}").ids) == 1]
+    prompts = []
     for _ in range(EASY_PROMPTS):
-        people, text, answer = draws.sample(names, FACTS * (SHOTS + 1)), "", ""
+        people = draws.sample(names, FACTS * (SHOTS + 1))
+        text = ""
+        answer = ""
         for start in range(0, len(people), FACTS):
             likes = dict(zip(people[start:], draws.sample(COLOURS, FACTS), strict=False))
-            asked, facts = draws.choice(list(likes)), (f" {a} likes {b}." for a, b in likes.items())
+            asked = draws.choice(list(likes))
+            facts = (f" {a} likes {b}." for a, b in likes.items())
             text += f"{answer}.\n" * bool(start) + "".join(facts) + f" So {asked} likes"
             answer = f" {likes[asked]}"
         prompts.append(pretrained.Prompt(text, answer))

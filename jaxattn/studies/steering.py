@@ -13,9 +13,11 @@ from jaxattn.studies import circuits
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study
 
-OFFSET, STRENGTH = "train.steering.0.offset", "train.steering.0.strength"
+OFFSET = "train.steering.0.offset"
+STRENGTH = "train.steering.0.strength"
 WEIGHT = "train.penalties.0.weight"
-DOSES, WEIGHTS = (1, 2, 4), (0.02, 0.1, 0.5)
+DOSES = (1, 2, 4)
+WEIGHTS = (0.02, 0.1, 0.5)
 SEEDS = 6  # The fewest whose range is a 95% interval of the median.
 PLAIN = {"evaluate.probes": [], "evaluate.locate": False, "evaluate.examples": 1024}
 PLAIN |= {"checkpoint.every": 100, "evaluate.every": 20, "evaluate.growth": 0.04}
@@ -31,7 +33,8 @@ LONGER = {
     "letter": {"task.extra_tokens": 100, "task.decoys": 3},
 }
 LONGER_EXAMPLES = 256
-SOONER, FURTHER = 1.2, 0.05  # The least speed-up, and the least gain in accuracy, that count.
+SOONER = 1.2
+FURTHER = 0.05  # The least speed-up, and the least gain in accuracy, that count.
 
 
 def conduct(study: Study) -> None:
@@ -83,7 +86,8 @@ def previous_token_bias(study: Study) -> None:
         for dose in DOSES
     }
     report_turns(study, "1. Transition step", {"control": control} | each)
-    members, last = [one.member for one in biased], run.steps[-1]
+    members = [one.member for one in biased]
+    last = run.steps[-1]
     released = run.replay("accuracy", [last], members, overrides={"train.steering": []})
     kept = {"with it": run.metrics.accuracy.sel(member=members, step=last).median()}
     study.report("1. Final accuracy", {"without the bias": released.accuracy.median()}, kept)
@@ -118,7 +122,8 @@ def scores_move(study: Study, runs: dict[str, jaxattn.Run]) -> None:
 def imposed_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     """Each seed is compared with its own control, from which it differs only in the penalty."""
     figure, axes = report.panels(2, len(runs))
-    speed_ups, gains = [], []
+    speed_ups = []
+    gains = []
     for (name, run), (above, below) in zip(runs.items(), axes.T, strict=True):
         changes = LONGER[name] | {"evaluate.examples": LONGER_EXAMPLES}
         found = run.replay("accuracy", [run.steps[-1]], overrides=changes).isel(step=0)
@@ -160,7 +165,8 @@ def curriculum(study: Study) -> None:
             "binding-curriculum", {"train.curriculum": []}, seeds=3, label="binding-unstaged"
         ),
     }
-    shares, accuracies = {}, {}
+    shares = {}
+    accuracies = {}
     figure, axes = report.panels(1, 2)
     for (name, run), ax in zip(runs.items(), axes, strict=True):
         shares[name] = np.mean([timeline.outcome == "systematic" for timeline in run.phases()])

@@ -58,7 +58,8 @@ class Study:
         expected: bool = True,
     ) -> None:
         """NaN fails every comparison, so a figure that is missing never passes."""
-        compare, baselines = COMPARE[comparison], _floats(control or {})
+        compare = COMPARE[comparison]
+        baselines = _floats(control or {})
         self._add(
             claim=claim,
             measured=float(measured),

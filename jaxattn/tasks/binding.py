@@ -134,11 +134,14 @@ class Binding(Task):
             `distractor` it is one that a correct model does not give. `query` asks for a variable
             that has another value.
         """
-        program, noise = self._to_program(example), jax.random.uniform(key, (2,))
-        chain, answer = program.chain(), program.value()
+        program = self._to_program(example)
+        noise = jax.random.uniform(key, (2,))
+        chain = program.chain()
+        answer = program.value()
 
         def with_new_digit(lines: Bool[Array, " line"]) -> Example:
-            line, digits = weighted_index(lines, noise[0]), jnp.arange(DIGITS)
+            line = weighted_index(lines, noise[0])
+            digits = jnp.arange(DIGITS)
             digit = weighted_index((digits != answer) & (digits != program.right[line]), noise[1])
             new_program = program._replace(right=program.right.at[line].set(digit))
             return Example(self._to_tokens(new_program), digit, lines.any())
@@ -166,7 +169,8 @@ class Binding(Task):
             the chain's lines, starting from its constant. `query` is the queried variable, and
             `off_chain` is all the other lines. With character tokens, `colon` is the last position.
         """
-        chain, positions = self._to_program(example).chain(), jnp.arange(len(example.tokens))
+        chain = self._to_program(example).chain()
+        positions = jnp.arange(len(example.tokens))
         span = 4 if self.tokens == "char" else 1
         depths = jnp.append(chain, -1)[positions // span]
         is_right_side = positions % span == span // 2
@@ -198,7 +202,8 @@ class Binding(Task):
         shape = self.lines, self.variables, self.depth, self.constant_probability, self.reassign
         depth, skeleton, noise = Sampler(*shape).draw(key)
         query = weighted_index(skeleton.depth == depth, noise[-1])
-        left, root = skeleton.left, skeleton.root[query]
+        left = skeleton.left
+        root = skeleton.root[query]
 
         choices = DIGITS if self.pairs == "all" else DIGITS - 1
         right = jnp.where(

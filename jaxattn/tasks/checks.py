@@ -57,7 +57,9 @@ def check_task(task: Task, examples: int = 512) -> None:
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
         return jax.device_get(sample(seeded_key(0)))
 
-    training, training_again, held_out = draw(False), draw(False), draw(True)
+    training = draw(False)
+    training_again = draw(False)
+    held_out = draw(True)
     if not jax.tree.all(jax.tree.map(np.array_equal, training, training_again)):
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
     check_examples(task, training, held_out=False)
@@ -99,7 +101,8 @@ def check_heuristics(task: Task, examples: Example) -> None:
 
 def holds_answers(task: Task, batch: Example) -> bool:
     """Whether each answer but the last is the next input token, as in next-token prediction."""
-    answers, mask = batch.answer.shape[1], np.asarray(batch.mask)
+    answers = batch.answer.shape[1]
+    mask = np.asarray(batch.mask)
     is_followed = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1] > 0  # By another answer.
     counted = mask[:, :-1] & is_followed
     if batch.answer.dtype.kind == "f" or not counted.any():
@@ -111,12 +114,15 @@ def holds_answers(task: Task, batch: Example) -> bool:
 
 
 def _example_problems(task: Task, examples: Example) -> Iterator[str]:
-    tokens, answer, mask = examples.tokens, examples.answer, np.asarray(examples.mask)
+    tokens = examples.tokens
+    answer = examples.answer
+    mask = np.asarray(examples.mask)
     if tokens.dtype.kind not in "iu" or tokens.ndim not in (2, 3):
         yield "tokens must be integers of shape (length,) or (length, parts)"
     if answer.ndim != 2 or answer.shape[1] > tokens.shape[1]:
         yield "the answer must be a scalar, or a vector no longer than the tokens"
-    if unanswered := np.sum(~mask.any(axis=1)):
+    unanswered = np.sum(~mask.any(axis=1))
+    if unanswered:
         yield (
             f"{unanswered} of {len(tokens)} examples have no answer, so the sampler cannot make "
             "what its settings ask for. Ask for less depth, or allow longer examples"
@@ -131,7 +137,8 @@ def _example_problems(task: Task, examples: Example) -> Iterator[str]:
             )
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
-    if relation := task.relation:
+    relation = task.relation
+    if relation:
 
         @jax.jit  # One compilation is quicker than one for each operation.
         def highest_label(positions: jax.Array, scale: jax.Array | None) -> jax.Array:
@@ -153,5 +160,6 @@ def _strata_problems(task: Task, examples: Example) -> Iterator[str]:
 def _range_problems(
     what: str, values: np.ndarray | jax.Array, size: int, range_name: str
 ) -> Iterator[str]:
-    if (outside := values[(values < 0) | (values >= size)]).size:
+    outside = values[(values < 0) | (values >= size)]
+    if outside.size:
         yield f"{what} {outside[0]} is outside the {range_name}, 0 to {size - 1}"

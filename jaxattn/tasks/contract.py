@@ -189,7 +189,8 @@ class Task(Component):
         Returns:
             The tokens, then `->`, then the answers that count.
         """
-        vocabulary, outputs = self.vocabulary, self.outputs
+        vocabulary = self.vocabulary
+        outputs = self.outputs
         words = [",".join(vocabulary[p] for p in np.atleast_1d(parts)) for parts in example.tokens]
         answer = example.answer[example.mask]
         answer_words = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]

@@ -63,7 +63,8 @@ class Dataset(OwnData, TabularTask):
             raise InputError("takes a path or the arrays `tokens` and `answer`. Drop one.")
         given = flatten({key: written[key] for key in written.keys() & set(arrays.NAMES)})
         # Each member of a sweep brings the same arrays.
-        known, key = (info.context or CodePolicy()).read_data, tuple(map(id, given.values()))
+        known = (info.context or CodePolicy()).read_data
+        key = tuple(map(id, given.values()))
         if key not in known:
             known[key] = TaskData.of(arrays.encode_arrays(given))
         return {k: v for k, v in written.items() if k not in arrays.NAMES} | {"data": known[key]}
@@ -81,13 +82,15 @@ class Dataset(OwnData, TabularTask):
 
     def describe_data(self) -> str:
         index = self.table.encoded.index
-        if not (tokenizer := self._tokenizer()):
+        tokenizer = self._tokenizer()
+        if not tokenizer:
             return super().describe_data()
         kind = f"{len(self.outputs):,} labels" if index["answers"] == "labels" else "sequences"
         return f"{super().describe_data()} Inputs are {tokenizer.unit}, and answers are {kind}."
 
     def describe(self, example: Example) -> str:
-        if not (tokenizer := self._tokenizer()):
+        tokenizer = self._tokenizer()
+        if not tokenizer:
             return super().describe(example)
         first = len(example.tokens) - len(example.answer) + int(np.argmax(np.asarray(example.mask)))
         words = [self.vocabulary[token] for token in example.tokens[: first + 1]]
@@ -97,7 +100,8 @@ class Dataset(OwnData, TabularTask):
 
     def parse(self, text: str) -> Example:
         """Read `text` as the table's inputs were read. Anything from ` -> ` on is ignored."""
-        if not (tokenizer := self._tokenizer()):
+        tokenizer = self._tokenizer()
+        if not tokenizer:
             return super().parse(text)
         ids = tokenizer.ids(text.partition(" -> ")[0].strip(), self.vocabulary)
         marker = [at for at, token in enumerate(self.vocabulary) if token == rows.ANSWER]

@@ -124,7 +124,8 @@ class DigitTask(Task):
     def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
         if self.form == "aligned" and scale >= self.width:
             raise InputError(f"Scale {scale} needs task.width={scale + 1} or more.")
-        starts, w = self._part_starts(self._field_width(scale)), self._field_width(scale)
+        starts = self._part_starts(self._field_width(scale))
+        w = self._field_width(scale)
         return {
             starts["="] + k: {
                 role: [starts[field] + place for place in places]
@@ -158,7 +159,8 @@ class DigitTask(Task):
             InputError: If the text does not have the form of this task's prompts.
         """
         characters = "".join(text.partition("->")[0].split())
-        tokens, equals = super().parse(" ".join(characters)).tokens, characters.find("=")
+        tokens = super().parse(" ".join(characters)).tokens
+        equals = characters.find("=")
         widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
         for w in widths:
             starts = self._part_starts(w)
@@ -175,15 +177,19 @@ class DigitTask(Task):
 
     def _part_starts(self, w: Size) -> dict[str, Size]:
         """Return the position at which each mark and field begins, for fields of width w."""
-        starts, position = {}, 0
+        starts = {}
+        position = 0
         for part in self.prompt + "c":
-            starts[part], position = position, position + (w if part in "ab" else 1)
+            starts[part] = position
+            position = position + (w if part in "ab" else 1)
         return starts
 
     def _sample(self, key: PRNGKeyArray, scales: Sequence[int], with_strata: bool) -> Example:
         """Draw an example at one of the scales, padded with blanks to the length of the largest."""
-        max_width, token = self._field_width(scales[-1]), self.vocabulary.index
-        noise, places = jax.random.uniform(key, (3, max_width + 1)), jnp.arange(max_width + 1)
+        max_width = self._field_width(scales[-1])
+        token = self.vocabulary.index
+        noise = jax.random.uniform(key, (3, max_width + 1))
+        places = jnp.arange(max_width + 1)
         n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]
         w = self._field_width(n)
         a, b = (
@@ -196,7 +202,8 @@ class DigitTask(Task):
         fields["c"] = self._solve(fields, n, w)
 
         length = self._part_starts(max_width)["c"] + self._answer_length(scales[-1], max_width)
-        positions, starts = jnp.arange(length), self._part_starts(w)
+        positions = jnp.arange(length)
+        starts = self._part_starts(w)
         text = jnp.zeros_like(positions)
         for part, start in starts.items():
             content = (

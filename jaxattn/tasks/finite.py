@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from jaxattn.examples import Example
 from jaxattn.tasks.contract import Task
 
-_SAMPLE_EXAMPLES, _SAMPLE_TOKENS = 4096, 65_536
+_SAMPLE_EXAMPLES = 4096
+_SAMPLE_TOKENS = 65_536
 
 
 class FiniteTask(Task):

@@ -72,10 +72,8 @@ class Index(_Lookup):
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (self.extra_tokens + self.length + 1,))
-        context, position = (
-            uniform_index(self.symbols, noise[:-1]),
-            uniform_index(self.length, noise[-1]),
-        )
+        context = uniform_index(self.symbols, noise[:-1])
+        position = uniform_index(self.length, noise[-1])
         return Example(
             tokens=jnp.append(context, self.symbols + position),
             answer=context[self.extra_tokens + position],

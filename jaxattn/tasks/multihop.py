@@ -54,8 +54,10 @@ class _MultiHop(Task):
             A mask over the positions for each role. `query` is the last. `hop_1`, `hop_2`, ... are
             where that many hops lead, and the last of them is also the `target`.
         """
-        tokens, positions = jnp.asarray(example.tokens), jnp.arange(len(example.tokens))
-        roles, at = super().roles(example), positions[-1]
+        tokens = jnp.asarray(example.tokens)
+        positions = jnp.arange(len(example.tokens))
+        roles = super().roles(example)
+        at = positions[-1]
         for hop in range(1, self.hops + 1):
             is_pointer = at >= len(tokens) - self.pointers - 1
             at = jnp.where(is_pointer, self._follow(tokens, at), at)
@@ -75,7 +77,8 @@ class _MultiHop(Task):
         self, noise: Float[Array, " length"]
     ) -> tuple[Int[Array, ""], Int[Array, " length"]]:
         """Draw the hop count, and each token's hops from the query, which is -1 off the chain."""
-        hops, target = 1 + uniform_index(self.hops, noise[0]), uniform_index(self.targets, noise[1])
+        hops = 1 + uniform_index(self.hops, noise[0])
+        target = uniform_index(self.targets, noise[1])
         is_visited = permutation(noise[-self.pointers :]) < hops - 1
         is_answer = (self._slots == target)[: self.extra_tokens + self.targets]
         on_chain = jnp.concatenate([is_answer, is_visited, jnp.array([True])])
@@ -174,7 +177,8 @@ class Letter(_MultiHop):
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
         noise = jax.random.uniform(key, (4, max(len(slots), self.letters)))
-        letter_order, noise = permutation(noise[3, : self.letters]), noise[:, : len(slots)]
+        letter_order = permutation(noise[3, : self.letters])
+        noise = noise[:, : len(slots)]
         hops, chain_step = self._chain(noise[0])
         # The first `hops` shuffled letters make the chain. Everything else comes from the rest.
         off_chain = hops + uniform_index(self.letters - hops, noise[1:3])
@@ -183,7 +187,8 @@ class Letter(_MultiHop):
             others = self._with_decoys(others, hops, chain_step, jax.random.fold_in(key, 1))
         left = letter_order[jnp.where(chain_step >= 1, chain_step - 1, others)]
         right_letter = letter_order[jnp.where(chain_step >= 0, chain_step, off_chain[1])]
-        integer, is_target = uniform_index(self.integers, noise[2]), slots < self.targets
+        integer = uniform_index(self.integers, noise[2])
+        is_target = slots < self.targets
         right = self.letters + jnp.where(is_target, self.letters + integer, right_letter)
 
         as_answer = left * self.integers + integer
@@ -207,7 +212,8 @@ class Letter(_MultiHop):
         key: PRNGKeyArray,
     ) -> Int[Array, " length"]:
         """Give the last few letters to one target each, among those that could be the answer."""
-        slots, shared = self._slots, self.letters - self.decoys
+        slots = self._slots
+        shared = self.letters - self.decoys
         noise = jax.random.uniform(key, (2, len(slots)))
         is_target = slots < self.targets
         rank = jnp.argsort(jnp.argsort(noise[0] + ~(is_target & (slots >= 0) & (chain_step < 0))))

@@ -49,7 +49,8 @@ class Program(NamedTuple):
         return jnp.sum((self.right + 1) * (self.chain(variable) == 1)) - 1
 
     def __str__(self) -> str:
-        letters, rights = string.ascii_lowercase, string.digits + string.ascii_lowercase
+        letters = string.ascii_lowercase
+        rights = string.digits + string.ascii_lowercase
         lines = (f"{letters[a]}={rights[b]}" for a, b in zip(self.left, self.right, strict=True))
         return f"{' '.join(lines)} #{letters[self.query]}:"
 
@@ -57,14 +58,18 @@ class Program(NamedTuple):
 def read_program(text: str, variables: int) -> Program:
     """Parse a program whose lines are separated by spaces, commas, semicolons or line breaks."""
     characters = re.sub(r"[\s,;]", "", text.partition("->")[0].lower())
-    if not (match := re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", characters)):
+    match = re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", characters)
+    if not match:
         raise InputError(
             f"Cannot read the program {text[:60]!r}. Type up to 1,024 assignments of one letter or "
             "digit and then a query, as in 'a=3 b=a #b:'."
         )
-    left, right, query = match[1][::3], match[1][2::3], match[2]
+    left = match[1][::3]
+    right = match[1][2::3]
+    query = match[2]
     letters = string.ascii_lowercase[:variables]
-    if unknown := set(left + right + query) - set(letters + string.digits):
+    unknown = set(left + right + query) - set(letters + string.digits)
+    if unknown:
         raise InputError(f"This task's variables are a to {letters[-1]}, not {min(unknown)}.")
     for line, operand in enumerate(right + query):
         if operand.isalpha() and operand not in left[:line]:
@@ -109,7 +114,8 @@ class Sampler:
             skeleton = self._skeleton(noise[:-1, :3])
             return (depth, skeleton, noise[:, 3]), jnp.any(skeleton.depth == depth)
 
-        by_line, by_variable = np.zeros(self.lines, "int32"), np.zeros(self.variables, "int32")
+        by_line = np.zeros(self.lines, "int32")
+        by_variable = np.zeros(self.variables, "int32")
         empty = Skeleton(by_line, by_line, by_variable, by_variable)  # type: ignore[arg-type]
         blank = np.int32(1), empty, np.zeros(self.lines + 1, "float32")
         return first_accepted(jax.jit(attempt), blank, key, _MAX_ATTEMPTS)
@@ -119,7 +125,8 @@ class Sampler:
 
         # One number holds a variable's depth and root, since each array costs a pass in each line.
         def write_line(chains: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
-            depth, (line, noise) = chains >> _ROOT_BITS, inputs
+            depth = chains >> _ROOT_BITS
+            (line, noise) = inputs
             is_constant = (line == 0) | (noise[0] < self.constant_probability)
             weights = jnp.where(depth >= self.depth, 1, depth**3)
             right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))

@@ -75,7 +75,8 @@ class Recall(Task):
         Returns:
             In `items`, the two pairs have exchanged their items. `query` asks for the other item.
         """
-        tokens, match = jnp.asarray(example.tokens), self._match(example)
+        tokens = jnp.asarray(example.tokens)
+        match = self._match(example)
         other = (match + 2 * jax.random.randint(key, (), 1, self.pairs)) % (2 * self.pairs)
         exchanged = tokens.at[match].set(tokens[other]).at[other].set(tokens[match])
         return {

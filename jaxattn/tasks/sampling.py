@@ -55,12 +55,14 @@ def first_accepted(attempt: Callable, blank: Any, key: PRNGKeyArray, most: int) 
     """
 
     def for_lanes(keys: Shaped[PRNGKeyArray, " lane"]) -> Any:
-        count, lanes = len(keys), jnp.arange(len(keys))
+        count = len(keys)
+        lanes = jnp.arange(len(keys))
 
         def share_out(state: tuple) -> tuple:
             tried, is_open, results = state
             waiting = is_open.sum()
-            owner, turn = jnp.nonzero(is_open, size=count)[0][lanes % waiting], lanes // waiting
+            owner = jnp.nonzero(is_open, size=count)[0][lanes % waiting]
+            turn = lanes // waiting
             before = jax.tree.map(lambda array: array[owner], results)
             drawn, is_accepted = jax.vmap(attempt)(keys[owner], tried + turn, before)
             is_final = (is_accepted | (tried + turn >= most - 1)) & (turn < count // waiting)

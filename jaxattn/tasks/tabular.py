@@ -105,7 +105,8 @@ class TabularTask(FiniteTask):
                 f"Task {self.name}: {is_held_out.sum()} of the {len(whole)} examples are held out, "
                 f"and it needs two of those and one to train on. {mend}, or add rows."
             )
-        training, held_out = whole[~is_held_out], whole[is_held_out]
+        training = whole[~is_held_out]
+        held_out = whole[is_held_out]
         twins = _rows_among(held_out.tokens, training.tokens)
         chance, shortcuts = _guessing(training, held_out, len(self.outputs))
         if 0 < np.sum(twins >= 0) < len(twins):
@@ -132,7 +133,8 @@ def _guessing(
     training: Example, held_out: Example, outputs: int
 ) -> tuple[float | None, dict[str, np.ndarray]]:
     """The chance level, and as a heuristic the commonest answer, if it is very common."""
-    answers, asked = training.answer[training.mask], held_out.answer[held_out.mask]
+    answers = training.answer[training.mask]
+    asked = held_out.answer[held_out.mask]
     if len(answers) + len(asked) > len(training) + len(held_out):
         return None, {}
     commonest = np.bincount(answers).argmax()

@@ -120,7 +120,8 @@ def retrieval_discrepancy(
 
     def at_length(length: int) -> dict[str, float]:
         logits = retrieval_logits(length, angle, letters)
-        match, elsewhere = logits[0], ~np.eye(length, dtype=bool)
+        match = logits[0]
+        elsewhere = ~np.eye(length, dtype=bool)
         closest = (match[:, None] - logits[1:].max(axis=0))[elsewhere].min()
         farthest = (match[:, None] - logits[1:].min(axis=0)).min(axis=1, where=elsewhere, initial=2)
         return {

@@ -85,6 +85,7 @@ def require_function(function: Any, name: str, arguments: tuple[str, ...] = ("i"
 
 def number_from(function: Callable[..., Any], name: str, *arguments: int) -> Any:
     """Call the user's function `name` on these arguments, and require a number from it."""
-    if not is_number(result := function(*arguments)):
+    result = function(*arguments)
+    if not is_number(result):
         raise InputError(f"{name}{arguments} is {result!r:.80}. Make it return one number.")
     return result

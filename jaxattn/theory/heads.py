@@ -113,7 +113,8 @@ def _angle_or_default(angle: Any, max_angle: float) -> float:
 
 def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarray]:
     """Place the symbols on a circle, so that a matching key leads the others by `margin`."""
-    spacing, first = 2 * np.pi / task.symbols, task.values + 1
+    spacing = 2 * np.pi / task.symbols
+    first = task.values + 1
     points = np.exp(1j * spacing * np.arange(task.symbols))
     queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
     keys[first : first + task.symbols, 0] = points
@@ -133,7 +134,8 @@ def _one_head(
     The queries and keys are complex numbers, by token and plane. A token's embedding is its value,
     query and key side by side, and each projection picks one of the three.
     """
-    outputs, features = len(task.outputs), 2 * len(angles)
+    outputs = len(task.outputs)
+    features = 2 * len(angles)
     values = np.eye(len(task.vocabulary), outputs)  # Both vocabularies begin with the outputs.
     embedding = np.hstack([values, _as_features(queries) * features**0.5, _as_features(keys)])
     width = embedding.shape[1]

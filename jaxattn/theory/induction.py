@@ -7,7 +7,8 @@ from jaxattn.positions import APE
 from jaxattn.tasks import Recall
 from jaxattn.theory.checks import require_task
 
-_MARGIN, _ANSWER_LOGIT = 30.0, 10.0
+_MARGIN = 30.0
+_ANSWER_LOGIT = 10.0
 _NOISE = 0.01  # The scale of the weights of the two heads that do no work.
 WIRING = frozenset({("embedding", "L0H0.value"), ("L0H0", "L1H1.key"), ("L1H1", "readout")})
 
@@ -27,8 +28,10 @@ def induction_circuit(task: Recall) -> Model:
         A two-layer `Transformer` with its weights, with absolute positions and no norm.
     """
     require_task(task, Recall)
-    size, length = len(task.vocabulary), 2 * task.pairs + 1
-    width, noise = 2 * size + length + task.labels, np.random.default_rng(0)
+    size = len(task.vocabulary)
+    length = 2 * task.pairs + 1
+    width = 2 * size + length + task.labels
+    noise = np.random.default_rng(0)
     # The residual stream has a subspace for each of these.
     token, before, place, answer = np.split(np.eye(width), np.cumsum([size, size, length]), axis=1)
 

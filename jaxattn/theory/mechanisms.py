@@ -16,7 +16,8 @@ from jaxattn.positions import Geometry, RoPE
 from jaxattn.tasks import Letter, Number
 from jaxattn.theory.checks import require_angle, require_task
 
-INDEX_ANGLE, RETRIEVAL_ANGLE = 0.8, 0.0027
+INDEX_ANGLE = 0.8
+RETRIEVAL_ANGLE = 0.0027
 _SHARPNESS = 1e6
 
 
@@ -27,7 +28,8 @@ def plane_logits(
 ) -> Float[Array, "batch 1 length length"]:
     """Compute `cos(query_phase - key_phase + (n - j) angle)` for each query n and key j."""
     length = query_phases.shape[1]
-    rope, geometry = RoPE(angles=(angle,)), Geometry(2, 1, 2, length)
+    rope = RoPE(angles=(angle,))
+    geometry = Geometry(2, 1, 2, length)
     queries, keys = (
         rope.rotate(
             jnp.stack([jnp.cos(p), jnp.sin(p)], -1)[:, :, None], jnp.arange(length), geometry
@@ -110,13 +112,15 @@ def solve_letter(
     require_task(task, Letter)
     _require_batch(tokens, 2)
     require_angle(angle)
-    spacing, rights = 2 * np.pi / task.letters, task.letters + task.integers
+    spacing = 2 * np.pi / task.letters
+    rights = task.letters + task.integers
     max_angle = spacing / (2 * tokens.shape[1])
     if not 0 <= angle < max_angle:
         raise InputError(
             f"At this length the mechanism needs an angle from 0 to below {max_angle:.3g}."
         )
-    left, right = tokens[..., 0], tokens[..., 1] - task.letters
+    left = tokens[..., 0]
+    right = tokens[..., 1] - task.letters
     for _ in range(task.hops):
         query_letter = jnp.where(right < task.letters, right, left)
         logits = plane_logits(-spacing * query_letter, -spacing * left, angle)

@@ -36,9 +36,13 @@ def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:
     require_task(task, CategoryPairs)
     if not isinstance(held_in, str) or held_in not in SOLUTIONS:
         raise InputError(f"Unknown solution '{held_in}'. {suggest(str(held_in), SOLUTIONS)}")
-    table, count, size = task.table.astype(float), task.categories, len(task.vocabulary)
-    previous, gain = np.eye(task.length, k=1), 4 * np.abs(table).max()
-    no_categories, no_positions = np.zeros_like(table), np.zeros_like(previous)
+    table = task.table.astype(float)
+    count = task.categories
+    size = len(task.vocabulary)
+    previous = np.eye(task.length, k=1)
+    gain = 4 * np.abs(table).max()
+    no_categories = np.zeros_like(table)
+    no_positions = np.zeros_like(previous)
 
     if held_in == "query_key":
         query_key = block_diag(table, no_positions)
@@ -84,7 +88,8 @@ def _a_unit_for_each_pair(
     Its input holds 2 at the previous category, plus 1 at the current one.
     """
     same = np.eye(len(table), dtype=bool)
-    previous, current = categories[:, None], categories[None]
+    previous = categories[:, None]
+    current = categories[None]
     rows = np.where(same[..., None], previous, 2 * previous + current)
     # When a category repeats, every other unit of its row fires at 2, which its own takes back.
     weights = table - same * 2 * np.sum(table * ~same, axis=1, keepdims=True)

@@ -55,7 +55,8 @@ def fit_pola(
     trained_rows = whole_number(trained_rows, "trained_rows", least=0)
     rows = whole_number(rows, "rows", least=1)
     target = partial(number_from, target, "target")
-    if not isinstance(first := label(1, 1), Hashable):
+    first = label(1, 1)
+    if not isinstance(first, Hashable):
         raise InputError(f"label must return a number, text or tuple, not {type(first).__name__}.")
     by_label = defaultdict(list)
     for i, j in _pairs(trained_rows):

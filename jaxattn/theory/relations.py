@@ -63,7 +63,8 @@ class RelationCheck:
     def __str__(self) -> str:
         faults = {"consistent": self.inconsistent_at, "distinct": self.indistinct_at}
         lines = [f"not {k}: {at[0]} and {at[1]}" if at else k for k, at in faults.items()]
-        first, last = min(self.labels), max(self.labels)
+        first = min(self.labels)
+        last = max(self.labels)
         counts = {"labels": self.labels, "operators": self.operators}
         lines += [
             f"{k}: {n[first]} at scale {first}, {n[last]} by scale {last}"
@@ -115,13 +116,15 @@ def check_relation(
 
     first_pairs: dict[tuple[str | None, int], Pair] = {}
     operator_set: set[tuple[int, ...]] = set()
-    labels, operators = {}, {}
+    labels = {}
+    operators = {}
     for scale in scales:
         for row in _pairs_by_query(task, label, scale):
             for pair in row:
                 first_pairs.setdefault((pair.role, pair.label), pair)
             operator_set.add(tuple(sorted(pair.label for pair in row if pair.role is not None)))
-        labels[scale], operators[scale] = len(set().union(*operator_set)), len(operator_set)
+        labels[scale] = len(set().union(*operator_set))
+        operators[scale] = len(operator_set)
     operands = [pair for pair in first_pairs.values() if pair.role is not None]
     return RelationCheck(
         _find_conflict(operands, "role"),
@@ -150,6 +153,7 @@ def _find_conflict(pairs: Iterable[Pair], shared: str) -> tuple[Pair, Pair] | No
     """
     firsts: dict[Any, Pair] = {}
     for pair in pairs:
-        if (first := firsts.setdefault(getattr(pair, shared), pair)) is not pair:
+        first = firsts.setdefault(getattr(pair, shared), pair)
+        if first is not pair:
             return first, pair
     return None

@@ -38,13 +38,15 @@ def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
     target = square_matrix(target, "target")
     if not isinstance(point, tuple | list) or len(point) != 2:
         raise InputError("point must be a pair (p, V), such as one value of stationary_points.")
-    attention, value = numeric_array(point[0], "p"), square_matrix(point[1], "V")
+    attention = numeric_array(point[0], "p")
+    value = square_matrix(point[1], "V")
     if attention.ndim != 1 or not attention.size or value.shape != target.shape:
         raise InputError(
             f"The point needs a vector p, and a V of the target's shape, {target.shape}. "
             f"Their shapes are {attention.shape} and {value.shape}."
         )
-    (value_mean, value), (target_mean, target) = _split_row_means(value), _split_row_means(target)
+    (value_mean, value) = _split_row_means(value)
+    (target_mean, target) = _split_row_means(target)
     spread = _inner(attention, attention) * _inner(value, value) + _inner(target, target)
     spread -= 2 * attention[-1] * _inner(value, target)
     return spread / len(target) + jnp.sum((attention.sum() * value_mean - target_mean) ** 2)
@@ -65,9 +67,11 @@ def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
         Three pairs (p, V) by name. At `origin`, both are zero. At `zero_sum`, p sums to zero. At
         `mean_only`, p is zero at the last position, and V gives only the row means of A.
     """
-    target, positions = square_matrix(target, "target"), whole_number(positions, "positions", 2)
+    target = square_matrix(target, "target")
+    positions = whole_number(positions, "positions", 2)
     mean, centred = _split_row_means(target)
-    others, weight = 1.0 - jax.nn.one_hot(positions - 1, positions), 0.5  # Any weight but 0 does.
+    others = 1.0 - jax.nn.one_hot(positions - 1, positions)
+    weight = 0.5  # Any weight but 0 does.
     zero_sum_attention = weight * (others - (positions - 1) * (1 - others))
     value = centred * zero_sum_attention[-1] / _inner(zero_sum_attention, zero_sum_attention)
     value_mean = mean * weight * _inner(value, value) / (len(target) * _inner(mean, mean))

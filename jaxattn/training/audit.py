@@ -22,7 +22,9 @@ from jaxattn.training.recomputing import first_state
 
 _BEHAVIOUR = ("loss", "accuracy")
 # Room for another device's rounding, which may also turn the odd answer.
-_RELATIVE, _ABSOLUTE, _TURNED = 1e-3, 1e-4, 0.01
+_RELATIVE = 1e-3
+_ABSOLUTE = 1e-4
+_TURNED = 0.01
 
 
 def check_network(group: Group, stored: EvaluationSet, device: Any) -> None:
@@ -55,7 +57,8 @@ def check_update(group: Group, device: Any) -> None:
 
 def check_origin(group: Group, examples: Example, device: Any) -> None:
     """Without a manifest, only the same bits show that these settings made the stored blocks."""
-    if reason := next(_signs_of_another_origin(group, examples, device), None):
+    reason = next(_signs_of_another_origin(group, examples, device), None)
+    if reason:
         raise InputError(
             f"{group.folder.path} has no run.json to go by, and this command does not lead to its "
             f"blocks: {reason}. Repeat the exact command where the run was trained, or restore "
@@ -64,7 +67,8 @@ def check_origin(group: Group, examples: Example, device: Any) -> None:
 
 
 def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> Iterator[str]:
-    blocks, config = group.folder.blocks(), group.config
+    blocks = group.folder.blocks()
+    config = group.config
     if blocks[0].first != group.first_step or blocks[-1].last > config.train.steps:
         yield f"they hold steps {blocks[0].first} to {blocks[-1].last}"
     first = group.first_stretch(first_state(group, device)).log
@@ -106,7 +110,8 @@ def _witnesses(group: Group) -> Iterator[tuple[Block, Table]]:
     for search in (blocks, blocks[len(blocks) // 2 :: -1], blocks[::-1]):
         for block in takewhile(lambda one: one not in found, search):
             recorded = block.table("evaluations")
-            if len(rows := np.flatnonzero(np.isin(recorded.steps, block.stored_steps()))):
+            rows = np.flatnonzero(np.isin(recorded.steps, block.stored_steps()))
+            if len(rows):
                 found.add(block)
                 yield block, recorded.select(rows[-1:])
                 break
@@ -131,7 +136,8 @@ def _agrees(name: str, recorded: Table, measured: Table) -> bool:
     axes = [[(dim, list(labels)) for dim, labels in t.axes[name]] for t in (recorded, measured)]
     if axes[0] != axes[1]:
         return False
-    old, new = recorded.values[name], measured.values[name]
+    old = recorded.values[name]
+    new = measured.values[name]
     if old.dtype == bool:
         return bool(np.mean(old != new) <= _TURNED)
     slack = _TURNED if name == "accuracy" else _ABSOLUTE

@@ -53,11 +53,13 @@ def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Ex
 
     Without `data`, a finite task's own arrays are compiled in.
     """
-    task, size = config.task, config.batch_size
+    task = config.task
+    size = config.batch_size
     step = jnp.ones_like(step) if config.train.fixed_batch else step
     if isinstance(task, FiniteTask):
         data = jax.tree.map(jnp.asarray, training_data(task)) if data is None else data
-        count, key = task.count(held_out=False), stream_key(TRAIN, config.data_seed)
+        count = task.count(held_out=False)
+        key = stream_key(TRAIN, config.data_seed)
         is_whole = config.train.batch == "all"
         return task.take(data, jnp.arange(count) if is_whole else rows_at(key, step, size, count))
 

@@ -18,7 +18,8 @@ from jaxattn.training.memory import available_memory, memory_of, require_memory
 from jaxattn.training.workers import in_parallel
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
-_BLOCK_OVERHEAD, _ARRAY_OVERHEAD = 8_000, 800
+_BLOCK_OVERHEAD = 8_000
+_ARRAY_OVERHEAD = 800
 _LOG_BYTES = 14  # Per member and step, compressed.
 _EXAMPLE_BYTES = 3  # Per token, compressed, with its text.
 _RUNTIME_BYTES = 150 * 10**6  # Orbax, the plotting library and their threads, loaded later.
@@ -48,14 +49,18 @@ def disk_bytes(groups: Sequence[Group], every: int | None = None, todo: bool = F
 
 
 def _group_bytes(group: Group, every: int | None, spans: Sequence[tuple[int, int]]) -> int:
-    config, members = group.config, len(group.members)
-    state, every = group.family.state, every or config.checkpoint.every
-    length, last_step = group.block_length(every), config.train.steps
+    config = group.config
+    members = len(group.members)
+    state = group.family.state
+    every = every or config.checkpoint.every
+    length = group.block_length(every)
+    last_step = config.train.steps
     block = _BLOCK_OVERHEAD + _ARRAY_OVERHEAD * sum(map(len, state))
     block += members * size_in_bytes(state.opt_state)
     evaluated = config.evaluate.steps(group.first_step, last_step)
 
-    total, evaluation = 0.0, _evaluation_bytes(group.measurer())
+    total = 0.0
+    evaluation = _evaluation_bytes(group.measurer())
     for first, last in spans:
         ends = {last, first} if first == group.first_step else {last}
         blocks = _multiples(length, first, last) + sum(end % length > 0 for end in ends)
@@ -90,7 +95,8 @@ def every_within(groups: Sequence[Group], most_bytes: float) -> int | None:
 
 
 def require_disk(groups: Sequence[Group], near: Path) -> None:
-    free, needed = shutil.disk_usage(near).free, disk_bytes(groups, todo=True)
+    free = shutil.disk_usage(near).free
+    needed = disk_bytes(groups, todo=True)
     if needed <= free:
         return
     fitting = every_within(groups, 0.9 * free)
@@ -126,7 +132,8 @@ def plan_memory(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[int, i
 
 def _device_bytes(group: Group, device: Any) -> int:
     """One stretch runs, and the state and rows of the one before are still being read."""
-    family, size = group.family, group.size
+    family = group.family
+    size = group.size
     held = size_in_bytes(family.state) + family.stretch_size(size).rows * family.param_bytes
     functions = family.advancer(size), group.measurer()
     return size * held + max(function.working_bytes(device) for function in functions)
@@ -134,7 +141,8 @@ def _device_bytes(group: Group, device: Any) -> int:
 
 def _buffer_bytes(group: Group) -> int:
     """A block that fills, one that waits for the writer, and the one being written."""
-    family, steps = group.family, group.config.train.steps
+    family = group.family
+    steps = group.config.train.steps
     stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)
     block = stored * family.param_bytes + family.opt_state_bytes
     return 3 * len(group.members) * block

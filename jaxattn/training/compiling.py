@@ -107,18 +107,23 @@ class Compiled:
         span: int = 1,
         name: str | None = None,
     ) -> None:
-        self._effort, self._span, self._name = effort, span, name
+        self._effort = effort
+        self._span = span
+        self._name = name
         if span > 1:
-            mesh, whole = AbstractMesh((span,), (BATCH_AXIS,)), PartitionSpec()
+            mesh = AbstractMesh((span,), (BATCH_AXIS,))
+            whole = PartitionSpec()
             function = jax.shard_map(
                 function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
             )
-        self.function, self.arguments = jax.jit(function), shapes_of(lambda *x: x, *arguments)
+        self.function = jax.jit(function)
+        self.arguments = shapes_of(lambda *x: x, *arguments)
         self._once = Memo()
         self._fitting: set[Any] = set()
 
     def __call__(self, device: Any, *arguments: Any) -> Any:
-        executable, sharding = self.executable(device), sharding_at(device, self._span)
+        executable = self.executable(device)
+        sharding = sharding_at(device, self._span)
         if executable not in self._fitting:  # XLA may abort the process if it runs out.
             mend = "Use fewer or shorter examples, or a smaller model."
             require_memory("One computation", self.working_bytes(device), memory_of(device), mend)

@@ -81,7 +81,8 @@ class Training(Settings):
     @classmethod
     def _built_in_schedules_are_names(cls, written: Any, info: pydantic.ValidationInfo) -> Any:
         section = written if isinstance(written, dict) else {"name": written}
-        if isinstance(name := section.get("name"), Schedule | type) or ":" in str(name):
+        name = section.get("name")
+        if isinstance(name, Schedule | type) or ":" in str(name):
             return Schedule.model_validate(written, context=info.context)
         return _BuiltInSchedule.model_validate(section).name
 
@@ -211,7 +212,8 @@ class Config(Settings):
                 f"train.batch=all needs a finite set of examples, and the task {self.task.name} "
                 "draws new ones without end. Give a number, or list them in the task `dataset`."
             )
-        if (count := self.task.count(held_out=False)) % self.train.batch_shards:
+        count = self.task.count(held_out=False)
+        if count % self.train.batch_shards:
             raise InputError(f"train.batch_shards must divide the {count} training examples.")
         return count
 

@@ -21,7 +21,8 @@ _IN_USE: dict[Any, threading.Lock] = defaultdict(threading.Lock)  # Devices belo
 
 def describe_devices(used: Sequence[Any]) -> str:
     """As in `2 CPU cores`, or `4 of 8 NVIDIA H100`. A CPU is listed once for each core."""
-    count, kind = len(used), used[0].device_kind
+    count = len(used)
+    kind = used[0].device_kind
     if used[0].platform == "cpu":
         text = f"{count} CPU core{'s' * (count > 1)}"
     else:

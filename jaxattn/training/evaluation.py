@@ -20,7 +20,8 @@ from jaxattn.training.family import Family
 
 def draw_examples(family: Family, device: Any) -> EvaluationSet:
     def draw() -> EvaluationSet:
-        task, take = family.config.task, partial(evaluation_batch, family.config)
+        task = family.config.task
+        take = partial(evaluation_batch, family.config)
         compiled = Compiled(take, name=family.name_of("draw"))
         batch = take() if isinstance(task, FiniteTask) else jax.device_get(compiled(device))
         check_examples(task, batch)
@@ -51,7 +52,8 @@ def _facts(task: Task, batch: Example) -> dict[str, Any]:
 
 
 def require_no_leak(family: Family, examples: EvaluationSet) -> None:
-    task, model = family.config.task, family.config.model
+    task = family.config.task
+    model = family.config.model
     is_encoder = isinstance(model, Transformer) and not model.causal
     if is_encoder and holds_answers(task, examples.as_batch()):
         raise InputError(

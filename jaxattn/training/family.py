@@ -38,7 +38,8 @@ class Family:
     """One set of static settings. Its functions are vmapped over `size` members."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.once = config.filled(), Memo()
+        self.config = config.filled()
+        self.once = Memo()
         with pinned_numerics():
             self.signature = signature_of(config.task)
         if config.trained_lengths:
@@ -102,7 +103,8 @@ class Family:
 
     def advancer(self, size: int) -> Compiled:
         """From (numbers, state, start, count, row_of, data) to what `step.advance` gives."""
-        span, kernels = span_of(self.config.train.batch_shards), self.kernels(training=True)
+        span = span_of(self.config.train.batch_shards)
+        kernels = self.kernels(training=True)
         steps, rows = self.stretch_size(size)
 
         def advance(
@@ -151,7 +153,8 @@ class Family:
             return jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype)
 
         def make() -> Compiled:
-            wide, shared = jax.tree.map(widen, (self.config.numbers(), *shapes[:1])), shapes[1:]
+            wide = jax.tree.map(widen, (self.config.numbers(), *shapes[:1]))
+            shared = shapes[1:]
             vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
             is_slight = key._is_slight if isinstance(key, Probe) else key in _RUN_ONCE
             effort: Effort = "once" if is_slight else "small"
@@ -201,7 +204,8 @@ class Families:
 
     def __init__(self) -> None:
         self.audited: set[tuple[Any, Family]] = set()
-        self.outcomes, self._once = Memo(), Memo()
+        self.outcomes = Memo()
+        self._once = Memo()
 
     def of(self, config: Config) -> Family:
         # A class that is defined again, as in a notebook, keeps its name.

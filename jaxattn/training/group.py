@@ -55,8 +55,10 @@ class Group:
         families: Families,
     ) -> "Group":
         """The group that a run's manifest lists at `index`."""
-        members, size = manifest.groups[index].members, manifest.groups[index].size
-        configs, examples = list(map(config_of, members)), manifest.members[members[0]].examples
+        members = manifest.groups[index].members
+        size = manifest.groups[index].size
+        configs = list(map(config_of, members))
+        examples = manifest.members[members[0]].examples
         rest = run.group(index), examples, manifest.first_step
         return cls(members, configs, families.of(configs[0]), size, *rest)
 
@@ -91,7 +93,8 @@ class Group:
         """`state` itself, as a stretch that holds the first step alone."""
         each = (jax.tree.map(itemgetter(lane), state.params) for lane in range(len(self.members)))
         rows = state.params, stack([first_log(self.config, params) for params in each])
-        steps, rows = np.array([self.first_step]), jax.tree.map(lambda x: x[:, None], rows)
+        steps = np.array([self.first_step])
+        rows = jax.tree.map(lambda x: x[:, None], rows)
         return self._stretch(steps, steps, rows, state)
 
     def unroll(
@@ -109,7 +112,8 @@ class Group:
         multiple of `block`. The device works on the next stretch while the caller has this one.
         """
         numbers, state = self._pad((self.numbers, state))
-        advance, data = self.family.advancer(self.size), self.family.data_on(device)
+        advance = self.family.advancer(self.size)
+        data = self.family.data_on(device)
         sent = None
         try:
             for steps, wanted, row_of in cuts(
@@ -117,7 +121,8 @@ class Group:
             ):
                 span = np.int32(steps[0] - 1), np.int32(len(steps))
                 state, rows, log = advance(device, numbers, state, *span, row_of, data)
-                ready, sent = sent, (steps, wanted, send_to_host(rows, len(wanted), log), state)
+                ready = sent
+                sent = (steps, wanted, send_to_host(rows, len(wanted), log), state)
                 if ready:
                     yield self._stretch(*ready)
         except GeneratorExit:

@@ -26,15 +26,19 @@ def train_blocks(
     Once `stop` is set, it yields what it has trained so far, and ends. Two buffers take turns to
     hold the weights, so be done with one block before asking for the next but one.
     """
-    config, probes, parts = group.config, group.family.recorded_probes, []
+    config = group.config
+    probes = group.family.recorded_probes
+    parts = []
     evaluated = np.array(config.evaluate.steps(group.first_step, config.train.steps))
 
     def is_wanted(steps: np.ndarray) -> np.ndarray:
         return (steps % config.checkpoint.every == 0) | np.isin(steps, evaluated)
 
-    weights, spare = _Weights(group), _Weights(group)
+    weights = _Weights(group)
+    spare = _Weights(group)
     for stretch, ends_block in _stretches(group, device, is_wanted, stop):
-        steps, params = stretch.log.steps, stretch.params
+        steps = stretch.log.steps
+        params = stretch.params
         is_stored = params.steps % config.checkpoint.every == 0
         weights.add(params if is_stored.all() else params.select(is_stored))  # This spares a copy.
         due = params.select(np.isin(params.steps, evaluated))
@@ -55,7 +59,8 @@ class _Weights:
     """The stored steps of one block, in memory that is reused, since mapping more is slow."""
 
     def __init__(self, group: Group) -> None:
-        shapes, self._steps = group.family.state.params, list[int]()
+        shapes = group.family.state.params
+        self._steps = list[int]()
         lead = group.block_length() // group.config.checkpoint.every, len(group.members)
         ends = np.cumsum([math.prod(lead) * shape.size for shape in shapes.values()])
         parts = np.split(np.empty(ends[-1], np.float32), ends[:-1])
@@ -72,7 +77,8 @@ class _Weights:
 
     def take(self) -> Table:
         """Give what has been added, and begin again."""
-        steps, self._steps = np.array(self._steps), []
+        steps = np.array(self._steps)
+        self._steps = []
         return Table(steps, {name: array[: len(steps)] for name, array in self._arrays.items()})
 
 
@@ -85,14 +91,17 @@ def _stretches(
         if stop.is_set():
             return
         if first == group.first_step:
-            at, state = first, first_state(group, device)
+            at = first
+            state = first_state(group, device)
             if first == last:
                 require_continuity(group, device, state, last)
             yield group.first_stretch(state), True
         else:
-            at, state = first - 1, state_at(group, device, first - 1)
+            at = first - 1
+            state = state_at(group, device, first - 1)
         for stretch in group.unroll(device, state, at, last, is_wanted, length):
-            at, is_stopping = int(stretch.log.steps[-1]), stop.is_set()
+            at = int(stretch.log.steps[-1])
+            is_stopping = stop.is_set()
             if at == last:
                 require_continuity(group, device, stretch.padded_state, last)
             yield stretch, is_stopping or at == last or at % length == 0

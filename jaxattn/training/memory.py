@@ -20,7 +20,8 @@ def available_memory(root: Path = Path("/")) -> int:
     used = psutil.Process().memory_info()
     left = [limit - used.rss for limit in _limits(root)]
     for kind, field in _ULIMITS.items():
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
             left.append(limit - getattr(used, field, used.rss))
     return min([psutil.virtual_memory().available, *left])
 
@@ -52,7 +53,8 @@ def _limits(root: Path) -> Iterator[int]:
     except OSError:
         return
     for _, controller, path in (line.split(":", 2) for line in memberships):
-        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        if name:
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):
                 with suppress(OSError, ValueError):  # No limit is a missing file, or "max".

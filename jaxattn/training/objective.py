@@ -24,7 +24,8 @@ def objective(
     params: Params, model: Model, config: Config, batch: Example, step: Int[Array, ""]
 ) -> tuple[Float[Array, ""], Terms]:
     """The task's mean loss plus the weighted penalties, and each of those terms unweighted."""
-    answers, penalties = batch.answer.shape[1], config.train.penalties
+    answers = batch.answer.shape[1]
+    penalties = config.train.penalties
     last = None if any(penalty.reads_activations for penalty in penalties) else answers
     logits, activations = model.with_params(params)(batch, last=last)
     total = example_losses(config.task, logits[:, -answers:], batch).mean()
@@ -51,7 +52,8 @@ def objective_and_gradients(
     The shards are averaged in one order however many devices there are. Barriers and one flat
     vector keep XLA from fusing a shard with its surroundings, which differ with that number.
     """
-    differentiate, shards = jax.value_and_grad(objective, has_aux=True), config.train.batch_shards
+    differentiate = jax.value_and_grad(objective, has_aux=True)
+    shards = config.train.batch_shards
     if shards == 1:
         return differentiate(model.params, model, config, batch, step)
     assert model.dropout_key is not None

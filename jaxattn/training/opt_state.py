@@ -96,7 +96,8 @@ def arguments_read(optimizer: Optimizer, params: Params) -> list[bool]:
 
 def rate_used(optimizer: Optimizer, params: Params, opt_state: optax.OptState, given: Any) -> Any:
     """The learning rate of the update that left `opt_state`, or NaN if it cannot be known."""
-    if injected := optax.tree.get_all_with_path(opt_state, "learning_rate", _is_number):
+    injected = optax.tree.get_all_with_path(opt_state, "learning_rate", _is_number)
+    if injected:
         return injected[0][1].astype(jnp.float32) if len(injected) == 1 else math.nan
     has_schedule = holds(opt_state, optax.ScaleByScheduleState)
     return math.nan if has_schedule or not arguments_read(optimizer, params)[0] else given

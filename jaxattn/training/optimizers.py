@@ -155,7 +155,8 @@ class Muon(Optimizer):
     def _dimensions(self, params: Any) -> Any:
         def of_one(path: tuple, array: Any) -> optax.contrib.MuonDimensionNumbers | None:
             names = [entry.key for entry in path]
-            first, last = names[0], names[-1]
+            first = names[0]
+            last = names[-1]
             is_kernel = last == "kernel" and first != "position" and "readout" not in names
             is_hidden = is_kernel or first == last in ("query_key", "value")  # As in `pair_block`.
             is_chosen = self.orthogonalise and is_hidden and getattr(array, "ndim", 2) == 2

@@ -137,7 +137,8 @@ def warn_of_no_effect(
             (use.outcome, config, *use.arguments), partial(use.outcome, config, *use.arguments)
         )
 
-    old, new = flatten(trained.filled().to_dict()), flatten(changed.to_dict())
+    old = flatten(trained.filled().to_dict())
+    new = flatten(changed.to_dict())
     for key in sorted(set(keys) & differences(old, new).keys() & old.keys() & new.keys()):
         if key.endswith(".name") or key.removeprefix("task.") in FILE_KEYS:
             continue  # A file that is named is read, and the one before it may be gone or edited.

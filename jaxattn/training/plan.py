@@ -66,7 +66,8 @@ def make_plan(
     `heading` has the settings, swept keys and origin that the manifest is to state.
     """
     shard = own_share(shard)
-    stored, begun = folder.existing_manifest(), folder.groups_with_blocks()
+    stored = folder.existing_manifest()
+    begun = folder.groups_with_blocks()
     if stored and stored.origin != heading.origin:
         raise InputError(
             f"{folder.path} holds {'a fork' if stored.origin else 'a run'} with another origin. "
@@ -91,7 +92,8 @@ def make_plan(
     swept_keys = list(dict.fromkeys([*before.swept_keys, *heading.swept_keys]))
     manifest = manifest.model_copy(update={"settings": heading.settings, "swept_keys": swept_keys})
 
-    configs, groups = [member.config for member in members], []
+    configs = [member.config for member in members]
+    groups = []
     for index, record in enumerate(manifest.groups):
         parents = [parent for member in record.members if (parent := members[member].parent)]
         group = Group.of(folder, manifest, index, configs.__getitem__, families)
@@ -104,7 +106,8 @@ def make_plan(
     own = [group for index, group in enumerate(groups) if shard.owns(index)]
     in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
     stored_sets = {index for index in in_use if folder.examples_path(index).exists()}
-    unfinished, lacks_manifest = list(filter(Group.gaps, own)), bool(begun and not stored)
+    unfinished = list(filter(Group.gaps, own))
+    lacks_manifest = bool(begun and not stored)
     return Plan(
         *(folder, manifest, stored, configs, families, shard),
         *(groups, own, unfinished, stored_sets, lacks_manifest),

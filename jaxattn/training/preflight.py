@@ -30,7 +30,8 @@ def check_settings(configs: Sequence[Config], is_fork: bool) -> None:
 
 
 def _check_batches(config: Config) -> None:
-    size, task = config.batch_size, config.task
+    size = config.batch_size
+    task = config.task
     if isinstance(task, FiniteTask) and config.train.fixed_batch and size < task.count(False):
         warnings.warn(
             f"train.fixed_batch trains on only {size} of the {task.count(False):,} training "
@@ -42,7 +43,8 @@ def _check_batches(config: Config) -> None:
 
 def warn_of_idle_settings(members: Sequence[Settings]) -> None:
     """Warn of settings that are changed from their defaults, and act in none of the members."""
-    idle, acting = {}, set()
+    idle = {}
+    acting = set()
     for member in members:
         for prefix, section in sections(member):
             reasons = section.idle()

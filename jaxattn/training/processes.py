@@ -77,6 +77,7 @@ def together(run: Path, stop: Event) -> Iterator[None]:
 def _meet() -> None:
     import orbax.checkpoint as ocp
 
-    wait, key = ocp.multihost.get_barrier_sync_fn(), f"jaxattn-{next(_MEETINGS)}"
+    wait = ocp.multihost.get_barrier_sync_fn()
+    key = f"jaxattn-{next(_MEETINGS)}"
     # On another thread, so that this one still hears signals.
     in_parallel(lambda *_: wait(key=key, timeout_ms=_PATIENCE_MS), [None], [None])

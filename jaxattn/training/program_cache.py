@@ -79,9 +79,11 @@ def _keep(path: Path, program: jax.stages.Compiled) -> None:
     with suppress(StorageError, OSError, ValueError, RuntimeError, pickle.PicklingError):
         with atomically(path) as scratch:
             scratch.write_bytes(zlib.compress(pickle.dumps(serialize(program)), level=1))
-        entries, room = {one: one.stat() for one in path.parent.glob("*.program")}, MOST_CACHE_BYTES
+        entries = {one: one.stat() for one in path.parent.glob("*.program")}
+        room = MOST_CACHE_BYTES
         for one in sorted(entries, key=lambda one: -entries[one].st_mtime):
-            if (room := room - entries[one].st_size) < 0:
+            room = room - entries[one].st_size
+            if room < 0:
                 one.unlink()
 
 

@@ -44,14 +44,16 @@ class Reporter:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        task_id, said_at = progress.add_task(title, total=total), time.monotonic()
+        task_id = progress.add_task(title, total=total)
+        said_at = time.monotonic()
 
         def advance(amount: int) -> None:
             nonlocal said_at
             progress.advance(task_id, amount)
             task = progress.tasks[0]
             if progress.disable and time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
-                said_at, left = time.monotonic(), task.time_remaining
+                said_at = time.monotonic()
+                left = task.time_remaining
                 estimate = "" if left is None else f", {timedelta(seconds=left)} left"
                 self.say(f"{title}: {task.percentage:.0f}%{estimate}")
 

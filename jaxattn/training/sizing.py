@@ -49,7 +49,8 @@ def block_length(step_bytes: int, every: int, run_steps: int) -> int:
     """A multiple of `every`. It bounds what a kill loses, and what recomputing a step takes."""
     steps, size = (4096, 256 * _MEBIBYTE) if on_accelerator() else (256, 32 * _MEBIBYTE)
     if every == 1 and run_steps > 4 * steps:  # Each save takes Orbax a tenth of a second or more.
-        steps, size = 2 * steps, 2 * size
+        steps = 2 * steps
+        size = 2 * size
     if on_accelerator():  # The optimiser's state, which every block has, weighs two or more steps.
         size = max(size, min(_LEAST_BLOCK_STEPS // every * step_bytes, _LARGEST_BLOCK))
     return every * _within(size // step_bytes, steps // every)
@@ -86,7 +87,8 @@ def group_sizes(
     if not on_accelerator():
         wanted = min(members // 2, max(2, members // 16), _MOST_CPU_LANES)
         return in_groups_of(_within(8 * _MEBIBYTE // param_bytes, wanted), members)
-    memory, devices = device_memory(), jax.local_device_count() * shards
+    memory = device_memory()
+    devices = jax.local_device_count() * shards
     widest = _within(min(memory // 64 // param_bytes, memory // 2 // working_bytes()), MOST_LANES)
     count = min(members, devices * -(-members // (devices * widest)))
     return [-(-(members - group) // count) for group in range(count)]

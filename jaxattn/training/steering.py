@@ -154,7 +154,8 @@ class Clamp(Aimed):
 def require_no_overlap(steering: Sequence[Steering]) -> None:
     """A head may be frozen while its activations are changed, but not changed in two ways."""
     for (first, one), (second, other) in combinations(enumerate(steering), 2):
-        start, shared = max(one.start, other.start), set(one.heads) & set(other.heads)
+        start = max(one.start, other.start)
+        shared = set(one.heads) & set(other.heads)
         is_alike = (one.update_factor() is None) == (other.update_factor() is None)
         if shared and is_alike and one.is_due(start + 1) and other.is_due(start + 1):
             raise ValueError(
@@ -183,12 +184,14 @@ def steered(model: Model, steering: Sequence[Steering], task: Task, step: Step) 
 
 def restrained(updates: Params, model: Model, steering: Sequence[Steering], step: Step) -> Params:
     """The `updates` that lead to `step`, with those of the steered heads scaled."""
-    if not (scaling := [one for one in steering if one.update_factor() is not None]):
+    scaling = [one for one in steering if one.update_factor() is not None]
+    if not scaling:
         return updates
     flat = flatten_dict(updates, sep=".")
     for layer, attention in enumerate(model.attention_layers()):
         for name in (name for name in flat if name.startswith(f"{attention.name}.")):
-            path, update = name.removeprefix(f"{attention.name}.").split("."), flat[name]
+            path = name.removeprefix(f"{attention.name}.").split(".")
+            update = flat[name]
             for one in scaling:
                 chosen = _chosen(one, layer, attention, step)
                 entries = entries_of_heads(path, update.shape, chosen, attention.key_heads)

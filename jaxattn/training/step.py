@@ -40,7 +40,8 @@ def update(
 
     `data` has the arrays of each of `config.tasks`. Without it they are compiled in.
     """
-    tasks, stages = config.tasks, config.train.curriculum
+    tasks = config.tasks
+    stages = config.train.curriculum
 
     def on_task(at: int, state: State, step: Array) -> tuple[State, dict[str, Array]]:
         own = config.model_copy(update={"task": tasks[at]})
@@ -50,7 +51,8 @@ def update(
     if not stages:
         return on_task(0, state, step)
     key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
-    due, result = stage_at(stages, step, jax.random.uniform(key)), (state, blank_log(config))
+    due = stage_at(stages, step, jax.random.uniform(key))
+    result = (state, blank_log(config))
     for at in range(len(tasks)):
         # Under vmap a switch would run every stage. A loop of one turn or none runs only those
         # that some member is in. The turn reads the loop's own values, or XLA would hoist it out.
@@ -71,7 +73,8 @@ def _update(
     data: Any,
 ) -> tuple[State, dict[str, Array]]:
     """Clipping happens here, inside the vmap, so one member's NaN cannot reach another."""
-    train, batch = config.train, training_batch(config, step, data)
+    train = config.train
+    batch = training_batch(config, step, data)
     params = training_params(state)
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
     model = Model(config.model, signature, params, (), dropout_key, kernels)

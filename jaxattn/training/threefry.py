@@ -25,12 +25,14 @@ def unrolled(key: PRNGKeyArray) -> PRNGKeyArray:
 @jax.jit
 def _hash(key: UInt32[Array, " 2"], counter: Words) -> tuple[Words, Words]:
     keys = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    left, right = jnp.full_like(counter, keys[0]), counter + keys[1]
+    left = jnp.full_like(counter, keys[0])
+    right = counter + keys[1]
     for turn in range(1, 6):
         for bits in _ROTATIONS[(turn - 1) % 2]:
             left = jax.lax.add(left, right)
             right = left ^ ((right << bits) | (right >> (32 - bits)))
-        left, right = left + keys[turn % 3], right + (keys[(turn + 1) % 3] + turn)
+        left = left + keys[turn % 3]
+        right = right + (keys[(turn + 1) % 3] + turn)
     return left, right
 
 

@@ -21,7 +21,8 @@ from jaxattn.training.family import Family
 from jaxattn.training.penalties import HeadPenalty
 from jaxattn.training.steering import Aimed, visible_in
 
-_TRIAL_EXAMPLES, _MEANINGS = 256, ("vocabulary", "outputs")
+_TRIAL_EXAMPLES = 256
+_MEANINGS = ("vocabulary", "outputs")
 
 
 def require_possible(family: Family, members: Sequence[Config]) -> None:
@@ -52,14 +53,16 @@ def require_steerable(family: Family, members: Sequence[Config]) -> None:
 
 
 def _require_heads_and_aim(family: Family, one: Any) -> None:
-    config, counts = family.config, list[int]()
+    config = family.config
+    counts = list[int]()
 
     def unsteered() -> Model:
         return Model.init(config.model, family.signature, seeded_key(0))
 
     def sees_its_aim() -> list[Any]:
         batch = example_batch(config.task, seeded_key(0), _TRIAL_EXAMPLES)
-        batch, model = jax.tree.map(jax.numpy.asarray, batch), unsteered()
+        batch = jax.tree.map(jax.numpy.asarray, batch)
+        model = unsteered()
         visible = (visible_in(model, layer, batch) for layer in model.attention_layers())
         return [one.targets(config.task, batch, keys).any() for keys in visible]
 
@@ -67,7 +70,8 @@ def _require_heads_and_aim(family: Family, one: Any) -> None:
         shapes_of(lambda: counts.extend(a.geometry.heads for a in unsteered().attention_layers()))
         return counts
 
-    if not (heads := family.once("heads", count_heads)):
+    heads = family.once("heads", count_heads)
+    if not heads:
         raise InputError(f"{config.model.name} has no heads. Build it with jaxattn.Attention.")
     require_heads(one.heads or (), heads)
     if isinstance(one, Aimed):

@@ -14,7 +14,8 @@ import numpy as np
 import jaxattn
 from jaxattn.machine import SLURM_GPUS
 
-STEPS, UNSTORED = 48, 21
+STEPS = 48
+UNSTORED = 21
 SETTINGS = {
     "task": {"name": "binding", "lines": 4, "depth": 2},
     "model": {"layers": 2, "width": 16},
@@ -67,13 +68,17 @@ def agreement_with_cpu(run: jaxattn.Run, out: Path) -> dict[str, Any]:
 
 def scores(run: jaxattn.Run) -> dict[str, Any]:
     """The first layer's scores, against their definition: swap two tokens, and run the model."""
-    model, tokens = run.model(STEPS, 0), run.examples.tokens
+    model = run.model(STEPS, 0)
+    tokens = run.examples.tokens
     last_row = jax.jit(lambda x: model(x).activations["layer_0.pattern"][:, :, -1])
-    attention, cosines, gaps = np.float64(last_row(tokens)), [], []
+    attention = np.float64(last_row(tokens))
+    cosines = []
+    gaps = []
     for pair in map(list, combinations(range(tokens.shape[1] - 1), 2)):
         swapped = tokens.copy()
         swapped[:, pair] = tokens[:, pair[::-1]]
-        before, after = attention[..., pair], np.float64(last_row(swapped))[..., pair]
+        before = attention[..., pair]
+        after = np.float64(last_row(swapped))[..., pair]
         sizes = np.linalg.norm(before, axis=-1) * np.linalg.norm(after, axis=-1)
         cosines.append([(after * one).sum(axis=-1) / sizes for one in (before, before[..., ::-1])])
         gaps.append(abs(before[..., 0] - before[..., 1]))

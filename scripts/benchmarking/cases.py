@@ -76,18 +76,22 @@ def training(preset: str, repeats: int, steps: int) -> Ratios:
 
 def useful_flops(config: Config, length: int) -> tuple[int, int]:
     """In the products of one step of a model without MLPs: the model's own, and Muon's."""
-    width, layers = config.model.width, config.model.layers
+    width = config.model.width
+    layers = config.model.layers
     queries = (layers - 1) * length + 1  # The last layer needs one.
     projections = 2 * (queries + layers * length) * width**2
     attention = 2 * ((layers - 1) * length * (length + 1) // 2 + length) * width  # Causal.
     forward = 2 * config.train.batch * (projections + attention + width * len(config.task.outputs))
-    iterations, products, matrices = 5, 3, 4 * layers
+    iterations = 5
+    products = 3
+    matrices = 4 * layers
     return 3 * forward, matrices * iterations * products * 2 * width**3
 
 
 def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
     square = np.random.default_rng(0).normal(size=(size, size)).astype(np.float32)
-    ours, theirs = jax.numpy.asarray(square), torch.tensor(square)
+    ours = jax.numpy.asarray(square)
+    theirs = torch.tensor(square)
     with planned("binding-deep", {"sweep.seed": range(CORES), "train.group_size": 1}) as sweep:
         group = sweep.groups[0]
         model, muon = useful_flops(group.config, group.family.signature.token_shape[0])
@@ -99,13 +103,15 @@ def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
         }
         ways = {"binding-deep, a member per core": stepping(sweep, steps)} | products
         training, *others = medians("matmul: ms per call", ways, repeats, 1).values()
-    rate, peak = CORES * steps * (model + muon) / training, 4 * 2 * size**3 / min(others)
+    rate = CORES * steps * (model + muon) / training
+    peak = 4 * 2 * size**3 / min(others)
     print(f"  {rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s; {muon / (model + muon):.0%} is Muon's")
     return {"matmul_share": rate / peak}
 
 
 def checkpoint_overhead(repeats: int) -> Ratios:
-    families, scratch = Families(), tempfile.TemporaryDirectory()  # Deleting a run is not timed.
+    families = Families()
+    scratch = tempfile.TemporaryDirectory()  # Deleting a run is not timed.
 
     def train(changes: Mapping[str, Any]) -> None:
         out = tempfile.mkdtemp(dir=scratch.name)
@@ -129,7 +135,8 @@ def short_run(preset: str, steps: int) -> Iterator[jaxattn.Run]:
 
 def score_vs_literal(repeats: int, checkpoints: int = 10) -> Ratios:
     with short_run("binding-deep", 40) as run:
-        probe, steps = Scores(shuffles=0), run.steps[-checkpoints:]
+        probe = Scores(shuffles=0)
+        steps = run.steps[-checkpoints:]
         peers = [jobs.peer_of(run, step, 0) for step in steps]
         tokens = jobs.as_tensor(run.examples.tokens[: probe.examples])
         ways = {
@@ -145,7 +152,8 @@ def score_vs_literal(repeats: int, checkpoints: int = 10) -> Ratios:
 
 def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     with short_run("binding", 200) as run:
-        steps, inputs = run.steps[-checkpoints:], jobs.patching_inputs(run, 0)
+        steps = run.steps[-checkpoints:]
+        inputs = jobs.patching_inputs(run, 0)
         peers = [jobs.peer_of(run, step, 0) for step in steps]
         ways = {
             "jaxattn": lambda: run.replay("patch", steps).patch_effect.values[0],
@@ -159,7 +167,8 @@ def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
 def edges_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     """Attribution is an estimate, so its correlation with the loop's exact effects is shown too."""
     with short_run("binding", 200) as run:
-        steps, inputs = run.steps[-checkpoints:], jobs.patching_inputs(run, 0)
+        steps = run.steps[-checkpoints:]
+        inputs = jobs.patching_inputs(run, 0)
         peers = [jobs.peer_of(run, step, 0) for step in steps]
         ways = {
             "jaxattn": lambda: run.replay("edges", steps).edge_effect.values[0],
@@ -174,7 +183,8 @@ def edges_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     return {"edges_vs_loop": loop / ours}
 
 
-_binding, _index = partial(training, "binding", steps=128), partial(training, "index", steps=512)
+_binding = partial(training, "binding", steps=128)
+_index = partial(training, "index", steps=512)
 _RATIOS = ("vs_eager", "vs_tuned", "sweep_vs_eager", "sweep_vs_tuned")
 CASES: dict[str, Callable[[int], Ratios]] = {
     **{f"binding_{ratio}": _binding for ratio in _RATIOS},

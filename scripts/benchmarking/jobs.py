@@ -33,7 +33,8 @@ def job_of(groups: Sequence[Group], steps: int) -> Job:
             ({name: array[lane] for name, array in params.items()}, angles_of(config))
             for lane, config in enumerate(group.configs)
         ]
-    config, at = groups[0].config.filled(), np.arange(1, steps + 1)
+    config = groups[0].config.filled()
+    at = np.arange(1, steps + 1)
     batches = jax.device_get(jax.jit(jax.vmap(lambda one: training_batch(config, one)))(at))
     rates = config.train.rate(at).tolist()
     rows = zip(batches.tokens, batches.answer[..., 0], rates, strict=True)

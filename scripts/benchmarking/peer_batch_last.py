@@ -11,7 +11,8 @@ Hidden = Float[Tensor, "width length batch"]
 
 class BatchLastPeer(Peer):
     def forward(self, tokens: Int[Tensor, "batch length *part"]) -> Float[Tensor, "batch output"]:
-        length, table = tokens.shape[1], self.tokens.weight
+        length = tokens.shape[1]
+        table = self.tokens.weight
         turns = self.turns(length).T[..., None]
         if self.is_bare:
             return self._of_tokens(tokens.T.contiguous(), turns)
@@ -33,8 +34,10 @@ class BatchLastPeer(Peer):
         return (self.readout.weight @ _normed(self.final_norm, hidden)[:, 0]).T
 
     def _of_tokens(self, tokens: Int[Tensor, "length batch"], turns: Tensor) -> Tensor:
-        (layer,), table = self.layers, self.tokens.weight
-        queries, keys = layer.query(table).T[:, tokens[-1:]], layer.key(table).T[:, tokens]
+        (layer,) = self.layers
+        table = self.tokens.weight
+        queries = layer.query(table).T[:, tokens[-1:]]
+        keys = layer.key(table).T[:, tokens]
         pattern = _pattern(layer, queries[None], keys[None], turns)[0, 0]
         totals = pattern.new_zeros(len(table), tokens.shape[1]).scatter_add(0, tokens, pattern)
         return self.readout(layer.output(totals.T @ layer.value(table)))
@@ -53,7 +56,9 @@ def _pattern(
 ) -> Float[Tensor, "head query key batch"]:
     def rotated(vectors: Tensor) -> Tensor:
         own = turns[:, -vectors.shape[2] :]
-        (first, second), cos, sin = vectors.chunk(2, dim=1), own.cos(), own.sin()
+        (first, second) = vectors.chunk(2, dim=1)
+        cos = own.cos()
+        sin = own.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=1)
 
     logits = (rotated(queries)[:, :, :, None] * rotated(keys)[:, :, None]).sum(1)

@@ -12,7 +12,9 @@ from torch.nn import functional
 def rotated(
     vectors: Float[Tensor, "batch head length feature"], turns: Float[Tensor, "length plane"]
 ) -> Float[Tensor, "batch head length feature"]:
-    (first, second), cos, sin = vectors.chunk(2, dim=-1), turns.cos(), turns.sin()
+    (first, second) = vectors.chunk(2, dim=-1)
+    cos = turns.cos()
+    sin = turns.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -24,8 +26,10 @@ def norm(settings: Mapping[str, Any]) -> nn.Module:
 class Layer(nn.Module):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        width, self.heads = settings["width"], settings["heads"]
-        self.residual, self.nearest = settings["residual"], 0 if settings["attend_to_self"] else 1
+        width = settings["width"]
+        self.heads = settings["heads"]
+        self.residual = settings["residual"]
+        self.nearest = 0 if settings["attend_to_self"] else 1
         joined = self.heads * (settings["query_key_width"] or width // self.heads)
         self.attention_norm = norm(settings)
         self.query, self.key = (nn.Linear(width, joined, bias=False) for _ in range(2))
@@ -42,11 +46,10 @@ class Layer(nn.Module):
         return self._pattern(self.query(normed[:, first:]), self.key(normed), turns)
 
     def _pattern(self, queries: Tensor, keys: Tensor, turns: Tensor) -> Tensor:
-        first, at = len(turns) - queries.shape[1], torch.arange(len(turns))
-        queries, keys = (
-            rotated(self._split(queries), turns[first:]),
-            rotated(self._split(keys), turns),
-        )
+        first = len(turns) - queries.shape[1]
+        at = torch.arange(len(turns))
+        queries = rotated(self._split(queries), turns[first:])
+        keys = rotated(self._split(keys), turns)
         logits = queries @ keys.mT * queries.shape[-1] ** -0.5
         return logits.masked_fill(at[first:, None] - at < self.nearest, -torch.inf).softmax(dim=-1)
 
@@ -101,9 +104,11 @@ class Peer(nn.Module):
     def forward(self, tokens: Int[Tensor, "batch length *part"]) -> Float[Tensor, "batch output"]:
         """The last position's logits. The last layer computes no other query."""
         if self.is_bare:
-            (layer,), turns = self.layers, self.turns(tokens.shape[1])
+            (layer,) = self.layers
+            turns = self.turns(tokens.shape[1])
             return self.readout(layer.of_tokens(self.tokens.weight, tokens, turns))
-        hidden, length = self.embedded(tokens), tokens.shape[1]
+        hidden = self.embedded(tokens)
+        length = tokens.shape[1]
         turns = self.turns(length)
         for layer in self.layers:
             hidden = layer(hidden, turns, length - 1 if layer is self.layers[-1] else 0)

@@ -20,7 +20,9 @@ def scores(
     last = tokens.shape[1] - 1
     pairs = torch.tensor(list(itertools.combinations(range(last), 2)))
     orders = torch.arange(last + 1).repeat(len(pairs), 1).scatter(1, pairs, pairs.flip(1))
-    hidden, turns, found = model.embedded(tokens), model.turns(last + 1), []
+    hidden = model.embedded(tokens)
+    turns = model.turns(last + 1)
+    found = []
     for layer in model.layers:
         each = []
         for normed in layer.attention_norm(hidden).split(_EXAMPLES_AT_ONCE):
@@ -55,7 +57,8 @@ def patch_map(
     for hook in hooks:
         hook.remove()
 
-    before, effects = difference(model(clean[0])), torch.zeros(len(sites), model.layers[0].heads)
+    before = difference(model(clean[0]))
+    effects = torch.zeros(len(sites), model.layers[0].heads)
     for layer, head in itertools.product(*map(range, effects.shape)):
 
         def patch(_: object, __: object, heads: Tensor, at: tuple = (layer, head)) -> None:
@@ -77,13 +80,17 @@ def edge_map(
         return (logits.gather(1, changed[1]) - logits.gather(1, clean[1])).mean()
 
     (inputs, written), (_, others) = (_streams(model, one[0]) for one in (clean, changed))
-    changes, heads = list(map(torch.sub, others, written)), model.layers[0].heads
+    changes = list(map(torch.sub, others, written))
+    heads = model.layers[0].heads
     targets = list(itertools.product(range(len(inputs)), ("query", "key", "value"), range(heads)))
-    before, effects = difference(), torch.full((len(changes), len(targets) + 1), torch.nan)
+    before = difference()
+    effects = torch.full((len(changes), len(targets) + 1), torch.nan)
     for target, (at, part, head) in enumerate(targets):
-        layer, linear = model.layers[at], getattr(model.layers[at], part)
+        layer = model.layers[at]
+        linear = getattr(model.layers[at], part)
         for source, change in enumerate(changes[: 1 + at * heads]):
-            stream, weights = inputs[at] + change, linear.weight.chunk(heads)[head]
+            stream = inputs[at] + change
+            weights = linear.weight.chunk(heads)[head]
 
             def patch(
                 _: object, __: object, out: Tensor, own: tuple = (layer, stream, weights, head)

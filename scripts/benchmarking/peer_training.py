@@ -25,7 +25,8 @@ class Job(NamedTuple):
 
 
 def _loop(job: Job, params: list[Tensor], set_gradients: Callable) -> Callable[[], None]:
-    train, adam = job.settings["train"], job.settings["train"]["optimizer"]
+    train = job.settings["train"]
+    adam = job.settings["train"]["optimizer"]
     decays = {"betas": (adam["beta1"], adam["beta2"]), "weight_decay": train["weight_decay"]}
     optimizer = torch.optim.AdamW(params, eps=adam["epsilon"], fused=True, **decays)
     batches = [(torch.tensor(x).long(), torch.tensor(y).long(), rate) for x, y, rate in job.batches]
@@ -62,7 +63,8 @@ def in_turn(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]]]:
 
 def as_ensemble(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]]]:
     """All members at once, under `torch.func.vmap`."""
-    models, most = job.models(), job.settings["train"]["clip_norm"]
+    models = job.models()
+    most = job.settings["train"]["clip_norm"]
     params, buffers = torch.func.stack_module_state(models)
 
     def clipped_gradients(params: dict, buffers: dict, tokens: Tensor, answer: Tensor) -> dict:
@@ -105,7 +107,9 @@ def _serve(pipe: Any, way: Callable, job: Job, compiled: bool) -> None:
 @contextmanager
 def on_each_core(way: Callable, job: Job, compiled: bool, cores: int) -> Iterator[Callable]:
     """A process for each core, with one thread and its share of the members."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    context = multiprocessing.get_context("spawn")
+    pipes = []
+    processes = []
     for core in range(min(cores, len(job.members))):
         ours, theirs = context.Pipe()
         share = job._replace(members=job.members[core::cores])

@@ -44,7 +44,8 @@ def compiled_for(device: jax.Device, program: Compiled) -> dict[str, float]:
     with pinned_numerics():
         lowered = program.function.lower(*jax.tree.map(placed, program.arguments))
         executable = lowered.compile(GPU_OPTIONS | {"xla_gpu_autotune_level": 0})
-    use, text = executable.memory_analysis(), executable.as_text()
+    use = executable.memory_analysis()
+    text = executable.as_text()
     size = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
     return {"gigabytes": round(size / 1e9, 3), "sorts": len(re.findall(r" sort\(|RadixSort", text))}
 
@@ -54,7 +55,8 @@ def main() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     jax.devices()
     described = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    device, found = described.devices[0], {}
+    device = described.devices[0]
+    found = {}
     # Sized as for the three quarters of its memory that JAX takes.
     as_on_gpu = {"on_accelerator": lambda: True, "device_memory": lambda: 2**35}
     with mock.patch.multiple(sizing, **as_on_gpu), tempfile.TemporaryDirectory() as out:

@@ -12,7 +12,8 @@ import numpy as np
 
 import jaxattn
 
-KILLS, STEPS = 20, 9000
+KILLS = 20
+STEPS = 9000
 SETTINGS = Path(__file__).parents[1] / "examples" / "own_code" / "my_sweep.yaml"
 
 
@@ -36,11 +37,13 @@ def blocks(out: Path) -> set[Path]:
 
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/cache"  # Restarts need not compile.
-    whole, killed = Path(scratch, "whole"), Path(scratch, "killed")
+    whole = Path(scratch, "whole")
+    killed = Path(scratch, "killed")
     assert start(whole).wait() == 0
 
     for kill in range(KILLS):
-        before, process = blocks(killed), start(killed)
+        before = blocks(killed)
+        process = start(killed)
         if kill % 4 == 0:  # Some kills land in start-up, and the rest among the writes.
             time.sleep(random.uniform(0, 8))
         else:
@@ -55,7 +58,8 @@ with tempfile.TemporaryDirectory() as scratch:
         print(f"kill {kill + 1}: {len(blocks(killed))} blocks, {half_written} half written")
     assert start(killed).wait() == 0
 
-    first, second = jaxattn.open_run(whole), jaxattn.open_run(killed)
+    first = jaxattn.open_run(whole)
+    second = jaxattn.open_run(killed)
     assert first.metrics.identical(second.metrics) and first.phases() == second.phases()
     assert first.training_log.identical(second.training_log)
     for member in range(len(first.members)):

@@ -42,10 +42,12 @@ with tempfile.TemporaryDirectory() as out:
     _, cost = measure("replay", out, "--probe", "weight_norms", "--steps", ":", "--trust-code")
     print(f"replay of every step: {cost}")
 
-    run, seconds = jaxattn.open_run(out), []
+    run = jaxattn.open_run(out)
+    seconds = []
     every = run.member_settings(0)["checkpoint"]["every"]
     for _ in range(201):
-        step, member = random.choice(run.steps[::every]), random.randrange(len(run.members))
+        step = random.choice(run.steps[::every])
+        member = random.randrange(len(run.members))
         began = time.perf_counter()
         run.params(step, member)
         seconds.append(time.perf_counter() - began)

@@ -9,7 +9,8 @@ from jaxattn.model.kernels.plain import Kernels
 
 __all__ = ["CpuKernels", "Kernels", "OneHotEmbedding"]
 
-_LEAST_BATCH, _MOST_POSITIONS = 16, 64  # Outside these, `BatchLast` does not pay.
+_LEAST_BATCH = 16
+_MOST_POSITIONS = 64  # Outside these, `BatchLast` does not pay.
 
 
 @dataclass(frozen=True)

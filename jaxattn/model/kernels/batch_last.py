@@ -61,7 +61,8 @@ class BatchLast(Kernels):
 def _einsum(spec: str, own_gradients: bool, left: Array, right: Array) -> Array:
     axes = spec.replace("->", ",").split(",")
     laid = tuple(map(_laid_out, axes))
-    left, right = _moved(left, axes[0], laid[0]), _moved(right, axes[1], laid[1])
+    left = _moved(left, axes[0], laid[0])
+    right = _moved(right, axes[1], laid[1])
     contract = _contract if own_gradients else _contract.fun
     return _moved(contract(laid, left, right), laid[2], axes[2])
 
@@ -102,7 +103,8 @@ def _moved(array: Array, axes: str, order: str) -> Array:
 def _contract(axes: tuple[str, ...], left: Array, right: Array) -> Array:
     """An einsum of the first two `axes` into the third. Each axis is in two of them at least."""
     operands = [(in_memory(left), axes[0]), (in_memory(right), axes[1])]
-    result, summed = axes[2], "".join(axis for axis in axes[0] if axis not in axes[2])
+    result = axes[2]
+    summed = "".join(axis for axis in axes[0] if axis not in axes[2])
     if not summed:
         return jnp.multiply(*(_moved(array, own, result) for array, own in operands))
     if not set(axes[0]) & set(axes[1]) & set(result):
@@ -115,12 +117,14 @@ def _contract(axes: tuple[str, ...], left: Array, right: Array) -> Array:
 def _slices(array: Array, axes: str, along: str, order: str) -> list[Array]:
     if not along:
         return [_moved(array, axes, order)]
-    rows, rest = jnp.unstack(array, axis=axes.index(along[0])), axes.replace(along[0], "")
+    rows = jnp.unstack(array, axis=axes.index(along[0]))
+    rest = axes.replace(along[0], "")
     return [one for row in rows for one in _slices(row, rest, along[1:], order)]
 
 
 def _contract_backward(axes: tuple[str, ...], operands: tuple, cotangent: Array) -> tuple:
-    (left, right), (of_left, of_right, of_result) = operands, axes
+    (left, right) = operands
+    (of_left, of_right, of_result) = axes
     return (
         _contract((of_result, of_right, of_left), cotangent, right),
         _contract((of_left, of_result, of_right), left, cotangent),
@@ -136,7 +140,8 @@ _contract.defvjp(_contract_forward, _contract_backward)
 
 def _matrix_product(operands: list[tuple[Array, str]], summed: str, result: str) -> Array:
     """Contract as two plain matrices, which XLA multiplies in place, transposed or not."""
-    matrices, sums = [], []
+    matrices = []
+    sums = []
     shape: list[int] = []
     for array, own in sorted(operands, key=lambda operand: result[0] not in operand[1]):
         is_summed_first = own.startswith(summed)
@@ -178,7 +183,8 @@ def _rms_norm_forward(hidden: Array, gain: Array, epsilon: float) -> tuple[Array
 
 
 def _rms_norm_backward(_: float, kept: tuple, cotangent: Array) -> tuple:
-    (hidden, gain, factor), cotangent = kept, in_memory(cotangent)
+    (hidden, gain, factor) = kept
+    cotangent = in_memory(cotangent)
     products = in_memory(cotangent * hidden).reshape(len(gain), -1)
     inward = in_memory((gain @ products).reshape(factor.shape) * factor**3 / len(gain))
     of_hidden = cotangent * factor[None] * gain[:, None, None] - hidden * inward[None]

@@ -28,7 +28,8 @@ class ByToken(Kernels):
         return self._remember(super().embed(table, parts), table, parts)
 
     def materialise(self, hidden: Array) -> Array:
-        stored, known = super().materialise(hidden), self._lookups.get(id(hidden))
+        stored = super().materialise(hidden)
+        known = self._lookups.get(id(hidden))
         return self._remember(stored, *known[1:]) if known else stored
 
     def project(self, hidden: Array, weights: Array, last: int | None = None) -> Array:
@@ -37,7 +38,8 @@ class ByToken(Kernels):
         if id(hidden) not in self._read_by_one_query:
             return super().project(hidden, weights, last)
         _, table, parts = self._lookups[id(hidden)]
-        table, parts = super().project(table[None], weights)[0], parts[:, -(last or 0) :]
+        table = super().project(table[None], weights)[0]
+        parts = parts[:, -(last or 0) :]
         rows = [table.reshape(len(table), -1).at[part].get(**_UNCHECKED) for part in parts.T]
         projected = reduce(jnp.add, rows).swapaxes(0, 1).reshape(*parts.shape[:2], *table.shape[1:])
         return self._remember(projected, table, parts)
@@ -46,7 +48,8 @@ class ByToken(Kernels):
         """Add up the attention that falls on each token, and weigh the tokens' values by it."""
         if id(values) not in self._lookups:
             return super().attend(pattern, values)
-        (_, table, parts), (batch, heads, queries, _) = self._lookups[id(values)], pattern.shape
+        (_, table, parts) = self._lookups[id(values)]
+        (batch, heads, queries, _) = pattern.shape
         cells = parts.T * batch + jnp.arange(batch)[None, None]
         totals = jnp.zeros((len(table) * batch, heads, queries))
         totals = totals.at[cells].add(pattern.transpose(3, 0, 1, 2)[None], **_UNCHECKED)

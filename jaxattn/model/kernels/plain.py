@@ -31,7 +31,8 @@ class Kernels:
         """In `spec`, `b` is the batch, and `q` and `k` are positions."""
         if self.precision != "bfloat16":
             return jnp.einsum(spec, left, right)
-        left, right = left.astype(self.precision), right.astype(self.precision)
+        left = left.astype(self.precision)
+        right = right.astype(self.precision)
         return jnp.einsum(spec, left, right, preferred_element_type=jnp.float32)
 
     def embed(

@@ -77,10 +77,12 @@ class Graph:
                     f"MLPs write, which {probe} needs. Edit head_output or mlp_output instead."
                 )
         graph = cls(model, Parts.of(model, probe), [], [], [], [])
-        settings, first = graph.parts.settings, 0
+        settings = graph.parts.settings
+        first = 0
         graph._add_writer("input", 0, ["embedding"])
         for layer in range(settings.layers):
-            heads, before = [f"L{layer}H{n}" for n in range(settings.heads)], len(graph.writers)
+            heads = [f"L{layer}H{n}" for n in range(settings.heads)]
+            before = len(graph.writers)
             inputs = range(first, before)
             for part in PROJECTIONS:
                 is_normed = settings.query_key_norm != "none" and part != "value"
@@ -123,7 +125,8 @@ class Graph:
         """The model in which each patched edge carries `others` in place of its source's output."""
 
         def rewire(reader: Reader, activation: Array, seen: Activations) -> Array:
-            shift, last = jnp.zeros(()), np.s_[..., -activation.shape[1] :, :]
+            shift = jnp.zeros(())
+            last = np.s_[..., -activation.shape[1] :, :]
             for writer, other in ((self.writers[at], others[at]) for at in reader.writers):
                 change = other[last] - self._written_by(writer, seen)[last]
                 weights = is_patched[writer.sources, reader.targets].astype(change.dtype)

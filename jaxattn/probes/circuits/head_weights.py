@@ -27,7 +27,8 @@ class _Product(NamedTuple):
 
         @jax.custom_batching.sequential_vmap  # A batched decomposition can hang on a CPU.
         def of_one(left: Factor, right: Factor) -> tuple[Array, Array, Array]:
-            (left, inner_left), (right, inner_right) = jnp.linalg.qr(left), jnp.linalg.qr(right)
+            (left, inner_left) = jnp.linalg.qr(left)
+            (right, inner_right) = jnp.linalg.qr(right)
             core = inner_left @ inner_right.T
             return left @ core, right @ core.T, jnp.linalg.svd(core, compute_uv=False)
 
@@ -65,10 +66,12 @@ class HeadWeights(Probe):
         return {"examples": f"the probe {self.name}"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        parts, offsets = Parts.of(model, self.name), sorted(set(self.offsets))
+        parts = Parts.of(model, self.name)
+        offsets = sorted(set(self.offsets))
         each = [_circuits(parts, *one, offsets) for one in enumerate(model.attention_layers())]
         qk, ov = jax.tree.map(lambda *layers: jnp.stack(layers), *each)
-        (by_query, by_key, qk_spectrum), (by_value, written, ov_spectrum) = qk.sides(), ov.sides()
+        (by_query, by_key, qk_spectrum) = qk.sides()
+        (by_value, written, ov_spectrum) = ov.sides()
         labels: dict[str, Any] = {"offset": offsets}
         heads = ["layer", "head"]
         pairs = ["source_layer", "source_head", *heads]

@@ -61,19 +61,22 @@ class Parts:
 
     def projection(self, layer: int, part: str, name: str = "kernel") -> Float[Array, "..."]:
         """The `query`, `key` or `value` kernel or bias, whose last axes are head and feature."""
-        own, heads = self.params[f"layer_{layer}"]["attention"][part], self.settings.heads
+        own = self.params[f"layer_{layer}"]["attention"][part]
+        heads = self.settings.heads
         array = own[name] if name in own else jnp.zeros_like(own["kernel"][0])
         shared = heads if part == "query" else self.settings.key_heads or heads
         return jnp.repeat(array.reshape(*array.shape[:-1], shared, -1), heads // shared, axis=-2)
 
     def folded(self, layer: int, part: str) -> Float[Array, "width head feature"]:
         """A projection's kernel, with the gain and the centring of the norm before it."""
-        norm, kernel = self.norm("attention_norm", layer), self.projection(layer, part).T
+        norm = self.norm("attention_norm", layer)
+        kernel = self.projection(layer, part).T
         return norm.centre(kernel * norm.param("scale", 1.0, kernel)).T
 
     def head_gain(self, layer: int, part: str) -> Float[Array, "head feature"]:
         """The gain of the norm on each head's `query` or `key`, or 1 without one."""
-        own, shape = self.params[f"layer_{layer}"]["attention"], self.projection(layer, part).shape
+        own = self.params[f"layer_{layer}"]["attention"]
+        shape = self.projection(layer, part).shape
         gain = own.get(f"{part}_norm", {"scale": jnp.ones(shape[2])})["scale"].reshape(-1, shape[2])
         return jnp.repeat(gain, shape[1] // len(gain), axis=0)
 
@@ -86,7 +89,8 @@ class Parts:
     ) -> Float[Array, "head batch position width"]:
         """What each head adds to the residual stream. An output norm keeps its scale of all."""
         each = jnp.einsum("bphf,hfw->hbpw", heads, self.output(layer))
-        if (norm := self.norm("attention_output_norm", layer)).kind == "none":
+        norm = self.norm("attention_output_norm", layer)
+        if norm.kind == "none":
             return each
         bias = self.params[f"layer_{layer}"]["attention"]["output"].get("bias", jnp.zeros(1))
         return norm.fold(each) * norm.scale(each.sum(axis=0) + bias[None, None])[None]

@@ -32,7 +32,8 @@ def of_members(members: Sequence[Named]) -> Words:
     for member in members:
         by_state.setdefault(_state(member.timeline), []).append(member)
     words: Words = []
-    if turned := by_state.pop("turned", []):
+    turned = by_state.pop("turned", [])
+    if turned:
         turned.sort(key=lambda member: member.timeline.transition_step or 0)
         criteria = {member.timeline.criterion for member in turned}
         goal = (
@@ -76,7 +77,8 @@ def _state(timeline: Timeline) -> str:
 
 def _turning(member: Named) -> Words:
     timeline = member.timeline
-    step, is_first = timeline.transition_step, len(timeline.phases) == 1
+    step = timeline.transition_step
+    is_first = len(timeline.phases) == 1
     when = f" {'by' if is_first or not timeline.located else 'at'} step {step:,}"
     link = Link(member.name, {"member": member.place, "step": step})
     return [link, when + " (still training)" * (not timeline.finished)]
@@ -111,9 +113,11 @@ def of_task(run: Run, member: int) -> str:
 
 def of_phases(timelines: Sequence[Timeline]) -> dict[str, str]:
     """What each phase that occurs means, under the first member's thresholds."""
-    if not (judged := [timeline for timeline in timelines if timeline.phases]):
+    judged = [timeline for timeline in timelines if timeline.phases]
+    if not judged:
         return {}
-    rules, goals = judged[0].rules, list(dict.fromkeys(one.describe_rule() for one in judged))
+    rules = judged[0].rules
+    goals = list(dict.fromkeys(one.describe_rule() for one in judged))
     meanings = {
         "chance": "It does hardly better than guessing.",
         "heuristic": f"It follows a shortcut: where that is wrong, it still gives the shortcut's "

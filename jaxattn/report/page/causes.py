@@ -11,7 +11,9 @@ from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.report.page import contents
 from jaxattn.report.page.replaying import stored_near
 
-_MOST_EDGES, _MOST_FRAMES, _ALL_FRAMES = 40, 12, 320
+_MOST_EDGES = 40
+_MOST_FRAMES = 12
+_ALL_FRAMES = 320
 _PROBE = {"name": "circuit", "counterfactual": "other_example"}
 _EXAMPLES = 128
 
@@ -39,11 +41,13 @@ def add(
         entries[timeline.member]["shortcuts"] = _rows(run.shortcuts([timeline.member]))
 
     def find_circuits(timeline: Timeline) -> None:
-        member, boundaries = timeline.member, [phase.start for phase in timeline.phases]
+        member = timeline.member
+        boundaries = [phase.start for phase in timeline.phases]
         stored = stored_near(
             run.stored_steps(member), [*entries[member].get("steps", ()), *boundaries]
         )
-        if steps := contents.thinned(stored, _MOST_FRAMES, boundaries):
+        steps = contents.thinned(stored, _MOST_FRAMES, boundaries)
+        if steps:
             probe = _PROBE | {"examples": min(_EXAMPLES, len(run.member_examples(member)))}
             found = run.replay(probe, steps, [member], progress=progress)
             entries[member]["circuit"] = _circuit(found.isel(member=0))

@@ -10,7 +10,9 @@ import xarray as xr
 from jaxattn.settings.phases import CLEARANCE
 
 # At up to seven bytes for a number, and with plotly's 5 MB, a page stays below 15 MB.
-CURVE_VALUES, MAP_VALUES, DETAIL_VALUES = 380_000, 100_000, 800_000
+CURVE_VALUES = 380_000
+MAP_VALUES = 100_000
+DETAIL_VALUES = 800_000
 MOST_KEYS = 128
 _MOST_STEPS = 400
 _SCORES = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled", "clearance")
@@ -135,7 +137,8 @@ def head_maps(named: Lines, steps: Sequence[int], budget: int) -> list:
     for title, values in named.items():
         if set(values.dims) == {"step", "layer", "head"}:
             shown = values.sel(step=steps)
-            if (budget := budget - shown.size) >= 0:
+            budget = budget - shown.size
+            if budget >= 0:
                 maps.append(
                     [shortened(title), head_axes(shown.to_dataset(name="map")), by_head(shown)]
                 )
@@ -146,12 +149,15 @@ def planes(results: xr.Dataset) -> dict[str, Any]:
     """Each head's scores by frequency, from the probe `plane_scores`. Unrotated is angle 0."""
     rotated = "plane_angle" in results and bool(results.plane_angle.notnull().any())
     unrotated = "unrotated_share" in results and bool(results.unrotated_share.notnull().any())
-    angles, parts = [], []
+    angles = []
+    parts = []
     if rotated:
         first = results.plane_angle.isel(step=0, missing_dims="ignore").values
-        angles, parts = [f"{angle:.2g}" for angle in first], ["plane"]
+        angles = [f"{angle:.2g}" for angle in first]
+        parts = ["plane"]
     if unrotated:
-        angles, parts = [*angles, "none"], [*parts, "unrotated"]
+        angles = [*angles, "none"]
+        parts = [*parts, "unrotated"]
 
     def joined(score: str) -> Any:
         each = (results[f"{part}_{score}"].drop_vars("plane", errors="ignore") for part in parts)

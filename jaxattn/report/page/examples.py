@@ -37,7 +37,8 @@ def choose(
     examples: EvaluationSet, by: str | None, task: Task, is_causal: bool
 ) -> dict[str, Shown]:
     """By name: a hard example of each level, from the hardest, and one that a shortcut solves."""
-    is_hard, hard = np.asarray(examples.as_batch().are_hard()), "hard, " * bool(examples.heuristics)
+    is_hard = np.asarray(examples.as_batch().are_hard())
+    hard = "hard, " * bool(examples.heuristics)
     if by:
         levels = np.unique(examples.strata[by][is_hard]).tolist()
         chosen = contents.spread(levels, _MOST_LEVELS)[::-1]
@@ -48,7 +49,8 @@ def choose(
     kinds["one that a shortcut solves"] = ~is_hard
 
     def shown(index: int) -> Shown:
-        tokens, mask = examples.tokens[index], examples.mask[index]
+        tokens = examples.tokens[index]
+        mask = examples.mask[index]
         query = len(tokens) - len(mask) + int(np.flatnonzero(mask)[-1])
         is_real = (tokens != task.padding_token).reshape(len(tokens), -1).any(axis=1)
         last = query if is_causal else max(query, int(np.flatnonzero(is_real)[-1]))
@@ -68,7 +70,8 @@ class ReadExamples(Probe):
         shown = [Shown(*one) for one in self.shown]
         batch = examples[np.array([one.example for one in shown])]
         logits, activations = model(batch)
-        patterns, logits = by_layer(activations, "pattern"), logits[:, -batch.answer.shape[1] :]
+        patterns = by_layer(activations, "pattern")
+        logits = logits[:, -batch.answer.shape[1] :]
         is_real = batch.answer.dtype.kind == "f"
         found = {
             "said": logits[..., 0] if is_real else logits.argmax(-1),

@@ -8,7 +8,8 @@ from jaxattn.report.page import contents
 from jaxattn.report.page.of_scores import answer_curves, page_of_scores
 from jaxattn.store.manifest import library_versions
 
-_MOST_LINES, _MOST_PANELS = 5, 24
+_MOST_LINES = 5
+_MOST_PANELS = 24
 
 
 def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
@@ -22,16 +23,19 @@ def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
     def at_every_step(own: xr.Dataset) -> xr.Dataset:
         return own.isel(member=0, drop=True).reindex(step=steps)
 
-    panels, maps = {}, {}
+    panels = {}
+    maps = {}
     for probe, own in ((probe, at_every_step(own)) for probe, own in results.items()):
         for name, lines in highlights(own, _MOST_LINES).items():
             title = name + "".join(probe.partition(", on ")[1:])
-            panels[title], maps[title] = lines, own[name]
+            panels[title] = lines
+            maps[title] = own[name]
     if len(panels) > _MOST_PANELS:
         page.notes.append(f"The page shows {_MOST_PANELS} of {len(panels)} results.")
     panels = dict(list(panels.items())[:_MOST_PANELS])
     scores = at_every_step(scored[-1]) if scored else xr.Dataset(coords={"step": steps})
-    (member,), maps = page.members, {title: maps[title] for title in panels}
+    (member,) = page.members
+    maps = {title: maps[title] for title in panels}
     curves = answer_curves(scores) if scored else {}
     member |= contents.course(curves, scores, contents.CURVE_VALUES, panels)
     member["maps"] = contents.head_maps(maps, member["steps"], contents.MAP_VALUES)

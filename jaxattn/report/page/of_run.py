@@ -17,7 +17,9 @@ from jaxattn.report.page.replaying import at_boundaries, replayed
 from jaxattn.report.results import baselines_of, further_accuracies, lines_of
 from jaxattn.settings import flatten
 
-_MOST_MEMBERS, _MOST_RESULTS, _MOST_SEARCHED = 256, 12, 16
+_MOST_MEMBERS = 256
+_MOST_RESULTS = 12
+_MOST_SEARCHED = 16
 _MOST_HEURISTICS = _MOST_LEVELS = 6
 Entry = dict[str, Any]
 
@@ -32,7 +34,8 @@ def page_of_runs(
     """The members of all runs are numbered through, so the first run's keep their ids."""
     timelines = [run.phases(locate=False) for run in runs]
     chosen = _chosen(members, list(map(len, timelines)))
-    names, sharing = _names(runs), sum(map(len, chosen))
+    names = _names(runs)
+    sharing = sum(map(len, chosen))
     page = contents.Page(
         title=" and ".join(run.path.name for run in runs),
         summary=[],
@@ -59,7 +62,8 @@ def page_of_runs(
             page.about.append("Other members have other settings of the task, or other tasks.")
 
     everyone = [one.timeline for one in named]
-    page.summary, page.phases = answer.of_members(named), answer.of_phases(everyone)
+    page.summary = answer.of_members(named)
+    page.phases = answer.of_phases(everyone)
     page.has_shortcuts = any(
         "where no shortcut works" in dict(e.get("curves", ())) for e in page.members
     )
@@ -97,7 +101,8 @@ def _add_courses(
     """Give each member its curves and its examples. Return the reasons for what is missing."""
     if not begun:
         return []
-    metrics, log = run.metrics, run.training_log  # After the timelines, so they reach as far.
+    metrics = run.metrics
+    log = run.training_log  # After the timelines, so they reach as far.
     boundaries = {one.member: [phase.start for phase in one.phases[1:]] for one in begun}
     between = at_boundaries(run, boundaries, metrics)
     for timeline in begun:
@@ -111,7 +116,8 @@ def _add_courses(
             name: lines_of(own, name) | baselines_of(own, name) for name in names
         }
         results |= _logged(log.sel(member=member).reindex(step=own.step), results["loss"])
-        budget, curves = contents.CURVE_VALUES // sharing, _curves(own, timeline)
+        budget = contents.CURVE_VALUES // sharing
+        curves = _curves(own, timeline)
         entry = contents.course(curves, own, budget, results, boundaries[member])
         by_head = {name: own[name] for name in names}
         maps = contents.head_maps(by_head, entry["steps"], contents.MAP_VALUES // sharing)
@@ -214,7 +220,8 @@ def _curves(own: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
         for name in agreements.heuristic.values[:_MOST_HEURISTICS]:
             curves[f"follows {name}"] = agreements.sel(heuristic=name)
     curves |= further_accuracies(own)
-    if by := timeline.rules.by:
+    by = timeline.rules.by
+    if by:
         hard = "hard, " * ("heuristic_agreement" in own)
         for level in contents.spread(list(timeline.hard_examples_by_level), _MOST_LEVELS):
             curves[f"{hard}{by} {level}"] = own[f"hard_accuracy_by_{by}"].sel({by: level})

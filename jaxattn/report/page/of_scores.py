@@ -23,7 +23,8 @@ _MOST_PROMPTS = 8
 
 
 def page_of_scores(scores: xr.Dataset) -> contents.Page:
-    given, scores = scores, _checked(scores)
+    given = scores
+    scores = _checked(scores)
     names = np.broadcast_to(scores.checkpoint.values, scores.sizes["step"]).tolist()
     member = {"label": contents.shortened(names[-1], 80), "outcome": "", "phases": []}
     member |= contents.course(answer_curves(scores), scores, contents.CURVE_VALUES)
@@ -37,7 +38,8 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     affordable = contents.DETAIL_VALUES // (heads * scores.sizes["step"]) - of_planes
     count = max(1, min(_MOST_PROMPTS, scores.sizes["prompt"], affordable // of_prompt))
     most = contents.DETAIL_VALUES // (heads * (of_planes + count * of_prompt))
-    if frames := contents.spread(scores.step.values.tolist(), most):
+    frames = contents.spread(scores.step.values.tolist(), most)
+    if frames:
         shown = scores.sel(step=frames)
         member["detail"] = {  # type: ignore[assignment]
             "steps": frames,

@@ -26,10 +26,13 @@ from jaxattn.settings import EvaluationSchedule
 from jaxattn.training.compiling import shapes_of
 
 SCORED_EXAMPLES = 32
-_MOST_QUERIES, _ENOUGH_FRAMES, _MOST_BOUNDARIES = 36, 24, 128
+_MOST_QUERIES = 36
+_ENOUGH_FRAMES = 24
+_MOST_BOUNDARIES = 128
 _ANSWER_VALUES = 10
 # These bound the time: the steps replayed over all members, and the weights read for them.
-_MOST_FRAMES, _MOST_WEIGHTS = 2400, 400_000_000
+_MOST_FRAMES = 2400
+_MOST_WEIGHTS = 400_000_000
 
 
 def stored_near(stored: Sequence[int], steps: Iterable[int]) -> list[int]:
@@ -47,7 +50,8 @@ def at_boundaries(
         unseen[member] = set(steps) - set(seen.tolist())
     found = {}
     for member in unseen if sum(map(len, unseen.values())) <= _MOST_BOUNDARIES else ():
-        if steps := sorted(unseen[member].intersection(run.stored_steps(member))):
+        steps = sorted(unseen[member].intersection(run.stored_steps(member)))
+        if steps:
             options = _recorded_scores(run.member_settings(member))
             # As training has them, so that its compiled programs are used.
             probes = [Accuracy(per_example=True), *([] if options is None else [Scores(**options)])]
@@ -96,7 +100,8 @@ def _details(
     run: Run, timelines: Sequence[Timeline], sharing: int, progress: bool
 ) -> dict[int, dict[str, Any]]:
     members = [timeline.member for timeline in timelines]
-    task, examples = run.member_task(members[0]), run.member_examples(members[0])
+    task = run.member_task(members[0])
+    examples = run.member_examples(members[0])
     settings = run.member_settings(members[0])
     stored = sorted(set.intersection(*(set(run.stored_steps(member)) for member in members)))
     schedule = EvaluationSchedule(**{key: settings["evaluate"][key] for key in ("every", "growth")})
@@ -124,10 +129,12 @@ def _details(
     # The richest that leaves enough steps.
     ways = [(every, True), (every, False), (dict(list(every.items())[:1]), False)]
     chosen, is_whole = max(ways, key=lambda way: min(frames_of(*way), _ENOUGH_FRAMES))
-    if not (frames := contents.thinned(steps, frames_of(chosen, is_whole), sorted(boundaries))):
+    frames = contents.thinned(steps, frames_of(chosen, is_whole), sorted(boundaries))
+    if not frames:
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
-    scored, shown = min(SCORED_EXAMPLES, len(examples)), tuple(chosen.values())
+    scored = min(SCORED_EXAMPLES, len(examples))
+    shown = tuple(chosen.values())
     probes: list[Probe] = [shown_examples.ReadExamples(shown=shown, is_whole=is_whole)]
     is_alike = len({(one.encoding, one.geometry) for one in layers}) == 1
     has_pairs = max(one.query for one in shown) >= 2 and min(one.window or 3 for one in layers) > 2
