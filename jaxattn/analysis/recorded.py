@@ -23,13 +23,16 @@ def further_results(names: Iterable[str]) -> list[str]:
 
 def last_results(evaluations: "Table", examples: "EvaluationSet") -> dict[str, float]:
     """One member's results at its last evaluation, under names for a reader."""
-    kinds = ["accuracy", *["token_accuracy"] * bool(examples.mask.sum() > len(examples))]
+    kinds = ["accuracy"]
+    if examples.mask.sum() > len(examples):
+        kinds.append("token_accuracy")
     loss, *others = further_results(evaluations.values)
     accuracies = (prefix + kind for kind in kinds for prefix in ("", "train_"))
     found = {}
     for name in (loss, *accuracies, *others):
         values = evaluations.values.get(name, np.zeros((0, 1)))[-1:, 0]
         if np.isfinite(values).any():
-            found[name + ", highest" * (values.size > 1)] = float(np.nanmax(values))
+            label = f"{name}, highest" if values.size > 1 else name
+            found[label] = float(np.nanmax(values))
         found |= {f"{name} of {k}": v for k, v in examples.baselines.get(name, {}).items()}
     return {name: value for name, value in found.items() if np.isfinite(value)}

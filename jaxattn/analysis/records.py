@@ -68,7 +68,9 @@ class Records:
         chosen = set()
         for step in steps if isinstance(steps, Iterable) else [steps]:
             if not _is_integer(step) or int(step) not in reached:
-                hint = " Earlier steps are in the run that it was forked from." * (reached[0] > 0)
+                hint = ""
+                if reached[0] > 0:
+                    hint = " Earlier steps are in the run that it was forked from."
                 raise InputError(
                     f"step must be from {reached[0]} to {reached[-1]}, not {step!r}.{hint}"
                 )
@@ -212,10 +214,10 @@ class Records:
         """Of the member's final weights, or None if training has not got there."""
         group, lane = self.manifest.place(member)
         last_step = self.manifest.members[member].last_step
-        for block in self.folder.group(group).blocks()[-1:]:
-            if block.last == last_step:
-                return int(block.checksums([last_step])[0, lane])
-        return None
+        blocks = self.folder.group(group).blocks()
+        if not blocks or blocks[-1].last != last_step:
+            return None
+        return int(blocks[-1].checksums([last_step])[0, lane])
 
 
 def shares_within(

@@ -20,7 +20,7 @@ def held_segments(
         window = list(labels[index : index + hold])
         return window[0] if window == window[:1] * hold and window else None
 
-    held = (label for index in range(len(labels)) if (label := held_at(index)) is not None)
+    held = (label for label in map(held_at, range(len(labels))) if label is not None)
     first_held = next(held, labels[0])
     if opening is not None and opening in (labels[0], first_held):
         segments = [(opening, 0)]

@@ -66,7 +66,9 @@ class Shortcut(_Result):
 
     def describe(self) -> str:
         """Return the rule in a few words, as in `copy position 0`."""
-        place = f"position {self.position}" + f", part {self.part}" * (self.part is not None)
+        place = f"position {self.position}"
+        if self.part is not None:
+            place += f", part {self.part}"
         words = {"constant": f"always {self.answer}", "commonest": "the commonest token"}
         return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
 
@@ -199,9 +201,9 @@ class Timeline(_Result):
         return f"{rule}, over all {count}such examples pooled."
 
     def __repr__(self) -> str:
-        who = f"member {self.member}" + f" ({describe_settings(self.settings)})" * bool(
-            self.settings
-        )
+        who = f"member {self.member}"
+        if self.settings:
+            who += f" ({describe_settings(self.settings)})"
         spans = [f"{phase.name} from {phase.start}" for phase in self.phases]
         if self.diverged_step is not None:
             spans.append(f"diverged at {self.diverged_step}")

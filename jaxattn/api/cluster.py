@@ -253,7 +253,8 @@ def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:
             f"not {slurm!r:.80}."
         )
     given = {str(key).lstrip("-").replace("_", "-"): value for key, value in (slurm or {}).items()}
-    own = {key: value for key in ("jobs", "time") if (value := given.pop(key, None)) is not None}
+    taken = {key: given.pop(key, None) for key in ("jobs", "time")}
+    own = {key: value for key, value in taken.items() if value is not None}
     if "time" in own:
         own["time"] = _minutes(own["time"])
     try:
@@ -279,13 +280,16 @@ def read_slurm_options(slurm: Mapping[str, Any] | None) -> SlurmOptions:
 
 def _minutes(limit: Any) -> Any:
     """Convert sbatch's forms of time to the minutes that submitit needs, rounding up like Slurm."""
-    if not (isinstance(limit, str) and (clock := _CLOCK.fullmatch(limit.strip()))):
+    if not isinstance(limit, str):
+        return limit
+    clock = _CLOCK.fullmatch(limit.strip())
+    if not clock:
         return limit
     days = clock[1]
     parts = [int(part) for part in clock[2].split(":")]
     if days is None and len(parts) < 3:
         parts.insert(0, 0)  # These forms begin with the minutes, and the rest with the hours.
-    hours, minutes, seconds, *_ = *parts, 0, 0
+    hours, minutes, seconds = [*parts, 0, 0][:3]
     return (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
 
 

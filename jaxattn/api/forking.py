@@ -93,10 +93,10 @@ def plan_fork(
 
     newly_swept = [key for sweep in sweeps for key in sweep.swept_keys]
     swept_keys = list(dict.fromkeys([*manifest.swept_keys, *newly_swept]))
-    listed = [
-        {key: [value] for key in swept_keys if (value := look_up(settings, key)) is not None}
-        for settings in each
-    ]
+    listed = []
+    for written in each:
+        values = {key: look_up(written, key) for key in swept_keys}
+        listed.append({key: [value] for key, value in values.items() if value is not None})
     settings = each[0] | {"sweep": listed}
     origin = Origin(run=manifest.id, step=step)
     heading = Manifest(settings=settings, swept_keys=swept_keys, origin=origin)

@@ -56,7 +56,7 @@ class SeriesReplay:
         inputs = [on or one for one in usual]
         reporter = Reporter(progress)
         names = [
-            probe.name + f", on {own}" * (own != default)
+            probe.name if own == default else f"{probe.name}, on {own}"
             for probe, own, default in zip(probes, inputs, usual, strict=True)
         ]
         probers = Memo()  # For this replay alone, since a probe's code may change between two.

@@ -50,7 +50,8 @@ class Conclusion:
         table = run.transitions()
         if table.members.max() > 1:
             printing.print_transitions(table)
-        if "accuracy_by_scale" in (metrics := run.metrics):
+        metrics = run.metrics
+        if "accuracy_by_scale" in metrics:
             printing.print_scales(metrics.accuracy_by_scale, timelines)
         for path in (path for path in paths if path.suffix == ".png"):
             print(f"Figure: {path} (and .svg, .pdf)")

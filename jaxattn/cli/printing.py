@@ -154,7 +154,9 @@ def print_clear_heads(clearance: "xr.DataArray") -> None:
     heads = clearance.transpose("layer", "head").to_series().sort_values(key=abs, ascending=False)
     for kind in ("positional", "symbolic"):
         names = [f"L{at[0]}H{at[1]}" for at, value in heads.items() if clear_as(value) == kind]
-        listed = ", ".join(names[:_MOST_HEADS]) + ", ..." * (len(names) > _MOST_HEADS)
+        listed = ", ".join(names[:_MOST_HEADS])
+        if len(names) > _MOST_HEADS:
+            listed += ", ..."
         print(f"Clear as {kind}: {len(names)} of {len(heads)} heads. {listed}".strip())
     print(_WHAT_IS_CLEAR)
 
@@ -247,9 +249,9 @@ def print_series(results: "xr.Dataset") -> None:
 
     own = results.isel(member=0)
     shown = sorted({*np.linspace(0, own.sizes["step"] - 1, 6).round().astype(int)})
-    rows = [
-        [name.replace("_", " "), label * (label != name), *(f"{x:.3g}" for x in line.values[shown])]
-        for name, lines in highlights(own, most=1).items()
-        for label, line in lines.items()
-    ]
+    rows = []
+    for name, lines in highlights(own, most=1).items():
+        for label, line in lines.items():
+            figures = [f"{value:.3g}" for value in line.values[shown]]
+            rows.append([name.replace("_", " "), "" if label == name else label, *figures])
     print_table(["result", "of", *(f"step {step}" for step in own.step.values[shown])], rows)

@@ -13,6 +13,7 @@ import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.cli.working import working
+from jaxattn.display import printable
 from jaxattn.errors import InputError
 from jaxattn.paths import local_path
 
@@ -81,7 +82,7 @@ def _wait_for(paths: list[Path]) -> None:
     """A run has no folder until it has compiled, or has left the queue."""
     for path in paths:
         if not path.exists():
-            print(f"Waiting for {path} to appear. Ctrl-C stops.", file=sys.stderr)
+            print(printable(f"Waiting for {path} to appear. Ctrl-C stops."), file=sys.stderr)
         while not path.exists() or (
             (path / ".locks").is_dir() and not (path / "run.json").exists()
         ):

@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from jaxattn.display import printable
 from jaxattn.errors import Interrupted
 
 
@@ -36,7 +37,7 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
         except Interrupted as interruption:
-            print(interruption, file=sys.stderr)
+            print(printable(str(interruption)), file=sys.stderr)
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             _leave()

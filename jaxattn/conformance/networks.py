@@ -94,7 +94,8 @@ def _observe(config: Config, model: Model, batch: Example) -> dict[str, Any]:
         "last_only": model(batch, last=batch.answer.shape[1]).logits,
         "drops_embedding": False,
     }
-    if "position_embedding" not in activations and (layers := model.attention_layers()):
+    layers = [] if "position_embedding" in activations else model.attention_layers()
+    if layers:
         found["drops_embedding"] = all(_has_embedding(one.encoding, one.geometry) for one in layers)
         repeated = replace(batch, tokens=jnp.broadcast_to(tokens[:, :1], tokens.shape))
         keys = model(repeated).activations["layer_0.key"][0]

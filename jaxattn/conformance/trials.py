@@ -36,7 +36,8 @@ def refuse(component: Component, problems: Iterable[str]) -> None:
 
 def as_in_training(config: Config, function: Callable[[Config], Any]) -> Any:
     """Compile and call `function(config)`, with the traced settings as tracers."""
-    config, numbers = config.filled(), config.numbers()
+    numbers = config.numbers()
+    config = config.filled()
     try:
         compiled = Compiled(lambda traced: function(with_numbers(config, traced)), numbers)
         return jax.device_get(compiled(worker_devices()[0], numbers))

@@ -71,7 +71,8 @@ def _as_array(name: str, given: Any) -> np.ndarray:
 
 
 def _names(key: str, array: np.ndarray) -> list[str]:
-    if array.ndim != 1 or len(set(names := list(map(str, array)))) < len(array):
+    names = list(map(str, array.ravel()))
+    if array.ndim != 1 or len(set(names)) < len(names):
         raise InputError(f"`{key}` must list a different name for each id.")
     return names
 
@@ -129,7 +130,7 @@ def _ids(name: str, ids: np.ndarray, names: list[str] | None) -> list[str]:
     limit = len(names) if names else _MOST_IDS
     outside = np.argwhere((ids < 0) | (ids >= limit))
     if len(outside):
-        hint = " To leave a position out, give a `mask`." * (name == "answer")
+        hint = " To leave a position out, give a `mask`." if name == "answer" else ""
         raise InputError(
             f"row {outside[0, 0]} of `{name}` holds {ids[tuple(outside[0])]}. Ids must be from 0 "
             f"to {limit - 1:,}.{hint}"

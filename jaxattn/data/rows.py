@@ -37,20 +37,24 @@ def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answe
     if answers == "auto":
         are_few = len(set(labels)) <= min(len(rows) / _ROWS_PER_LABEL, _MOST_LABELS)
         answers = "labels" if are_few or max(map(len, spelt)) == 1 else "sequences"
-    ending = [END] * (answers == "sequences" and len(set(map(len, spelt))) > 1)
+    needs_end = answers == "sequences" and len(set(map(len, spelt))) > 1
+    ending = [END] if needs_end else []
 
     def answer_tokens(written: Sequence[str]) -> list[list[str]]:
         if answers == "labels":
             return [[label] for label in written]
         return [[*tokens, *ending] for tokens in tokenizer.split(written)]
 
-    marker = [ANSWER] * (answers == "sequences" or max(map(len, inputs)) < _SHORTEST)
+    needs_marker = answers == "sequences" or max(map(len, inputs)) < _SHORTEST
+    marker = [ANSWER] if needs_marker else []
     targets = answer_tokens(labels)
     sequences = [[*one, *marker, *target[:-1]] for one, target in zip(inputs, targets, strict=True)]
     lengths, counts = (np.array(list(map(len, each))) for each in (sequences, targets))
     _require_size(rows, lengths)
     is_padded = lengths.min() < lengths.max()
-    vocabulary = in_order(itertools.chain(*sequences)) + [PADDING] * bool(is_padded)
+    vocabulary = in_order(itertools.chain(*sequences))
+    if is_padded:
+        vocabulary.append(PADDING)
     outputs = in_order(itertools.chain(*targets))
     if answers == "labels":
         _warn_of_respelt_labels(outputs)

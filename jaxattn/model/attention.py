@@ -204,6 +204,8 @@ def add_positions(
 
 def position_params(module: nn.Module, init: Callable, geometry: Geometry) -> dict[str, Array]:
     """Return an encoding's parameters. They lie under `position`, if it has any."""
-    if module.is_initializing() and (params := init(module.make_rng("params"), geometry)):
-        module.put_variable("params", "position", params)
+    if module.is_initializing():
+        params = init(module.make_rng("params"), geometry)
+        if params:
+            module.put_variable("params", "position", params)
     return dict(module.get_variable("params", "position", {}))

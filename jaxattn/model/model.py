@@ -130,7 +130,8 @@ class Model:
         if isinstance(examples, Example):
             inputs = examples.tokens
             scale = examples.scale if scale is None else scale
-        elif encode := self.encode:
+        elif self.encode:
+            encode = self.encode
             inputs = jax.tree.map(lambda x: encode(x) if isinstance(x, str) else x, inputs)
         tokens = _checked_tokens(inputs, self.signature)
         is_single = tokens.ndim == len(self.signature.token_shape)
@@ -225,7 +226,8 @@ class Model:
     def __repr__(self) -> str:
         count = sum(map(np.size, jax.tree.leaves(self.params)))
         edited = "".join(f", edited at {edit.site}" for edit in self.edits)
-        edited += ", steered" * bool(self.steering)
+        if self.steering:
+            edited += ", steered"
         return f"Model({self.architecture.name}, {count:,} parameters{edited})"
 
     def _repr_html_(self) -> str:

@@ -122,12 +122,11 @@ class Transformer(Architecture):
 
     def idle(self) -> dict[str, str]:
         of_mlp = () if self.mlp_width else ("mlp_gate", "mlp_bias", "activation", "block")
-        of_norm = [
-            "input_norms",
-            "output_norms",
-            *["norm_epsilon"] * (self.query_key_norm == "none"),
-        ]
-        of_norm *= self.norm == "none"
+        of_norm = []
+        if self.norm == "none":
+            of_norm = ["input_norms", "output_norms"]
+            if self.query_key_norm == "none":
+                of_norm.append("norm_epsilon")
         return dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
 
     def window(self, layer: int) -> int | None:

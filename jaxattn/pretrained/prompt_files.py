@@ -56,7 +56,7 @@ def read_prompts(
         raise InputError(f"count must be from 1 to {MAX_PROMPTS:,}, not {count}.")
     entries = list(islice(_entries(path, named), count or MAX_PROMPTS + 1))
     if not 1 <= len(entries) <= MAX_PROMPTS:
-        mend = " Take its first few with count= (--count)." * bool(entries)
+        mend = " Take its first few with count= (--count)." if entries else ""
         raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.{mend}")
     return [_prompt(place, entry, named) for place, entry in entries]
 

@@ -130,7 +130,10 @@ def _obstacles(ours: Transformer, target: Description, own: Geometry) -> list[st
     differs["position"] = not differs["query_key_width"] and not _has_position(
         ours, theirs, own, other
     )
-    for key in ("attention_bias", "readout_bias", *["mlp_bias"] * bool(ours.mlp_width)):
+    biases = ["attention_bias", "readout_bias"]
+    if ours.mlp_width:
+        biases.append("mlp_bias")
+    for key in biases:
         differs[key] = getattr(ours, key) and not getattr(theirs, key)
     if ours.mlp_width:
         differs["activation"] = ours.activation != theirs.activation

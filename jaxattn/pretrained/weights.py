@@ -79,7 +79,8 @@ def _as_params(description: Description, name: str, tensor: np.ndarray, source: 
     for part, array in parts.items():
         if part == _PARTS[0] and int(layer or 0) < len(description.query_scales):
             array = array * np.float32(description.query_scales[int(layer or 0)])
-        yield f"layer_{layer}." * (layer is not None) + f"{part}.{leaf}", array
+        prefix = "" if layer is None else f"layer_{layer}."
+        yield f"{prefix}{part}.{leaf}", array
 
 
 def as_tensors(description: Description, params: Mapping[str, np.ndarray]) -> Named:

@@ -143,7 +143,7 @@ class SwapProbe(Probe):
         return {
             name: _labelled(
                 jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
-                ["shuffle"] * name.endswith("_shuffled"),
+                ["shuffle"] if name.endswith("_shuffled") else [],
             )
             for name, values in results.items()
         }

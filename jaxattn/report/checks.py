@@ -98,7 +98,8 @@ def select_variables(results: Any, names: Sequence[str], probe: str) -> xr.Datas
 def require_choice(given: Any, valid: Iterable[Hashable], what: str) -> None:
     """Refuse a name that is not among the valid ones, and offer the nearest."""
     require(given, str, f"The {what}", "a name")
-    if given not in (names := list(map(str, valid))):
+    names = list(map(str, valid))
+    if given not in names:
         raise InputError(f"These results have no {what} '{given}'. {suggest(given, names)}")
 
 
@@ -107,7 +108,8 @@ def require_label(results: xr.Dataset | xr.DataArray, axis: str, label: Any) -> 
     label = label.item() if getattr(label, "shape", None) == () else label
     if not isinstance(label, int | float | str):
         raise InputError(f"The {axis} must be one number, not {type(label).__name__}.")
-    if label not in (labels := results[axis].values.tolist()):
+    labels = results[axis].values.tolist()
+    if label not in labels:
         excerpt = labels if len(labels) <= _MAX_LISTED_LABELS else [*labels[:3], "...", labels[-1]]
         raise InputError(
             f"These results have no {axis} {label!r}. They have: {', '.join(map(str, excerpt))}."

@@ -53,7 +53,7 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
         style = "-" if label == "by token" else "-." if label.endswith("model") else ":"
         ax.plot(line.step, line, style, color=colour((6, 2, 2, 7, 4)[index % 5]), label=label)
     if by and levels is not None:
-        _draw_levels(ax, checks.only_axes(levels, "step", by), "hard, " * bool(shortcuts) + by)
+        _draw_levels(ax, checks.only_axes(levels, "step", by), f"hard, {by}" if shortcuts else by)
     if shortcuts:
         ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
         for index, name in enumerate(curves.heuristic.values):
@@ -208,6 +208,10 @@ def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
     name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MAX_NAMED_HEADS
     for layer in scores.layer.values:
         for place, head in enumerate(scores["head"].values):
-            label = f"layer {layer}, head {head}" if name_each else f"layer {layer}" * (place == 0)
+            label = ""
+            if name_each:
+                label = f"layer {layer}, head {head}"
+            elif place == 0:
+                label = f"layer {layer}"
             dashes = ("-", "--", ":", "-.")[head % 4]
             yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}

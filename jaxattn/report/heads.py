@@ -71,7 +71,8 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
         control = given.get(f"plane_{name}_shuffled")
         if control is not None:
             control = control.mean([dim for dim in control.dims if dim != "plane"])
-            ax.plot(angles, control, ":", color=colour(index), label="shuffled" * (name == "share"))
+            label = "shuffled" if name == "share" else ""
+            ax.plot(angles, control, ":", color=colour(index), label=label)
     ax.set_xscale("log" if (angles > 0).all() else "linear")
     ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
     legend(ax)

@@ -50,9 +50,14 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
                 mark(x, member.diverged_step, "diverged", "x", color="black")
             elif member.transition_step is None:
                 mark(x, member.last_step, "not by then", "^", color=colour(0), mfc="white", ms=8)
-            elif is_one_seed and (interval := member.phases[-1].start_interval):
-                ax.vlines(x, *interval, color=colour(0))
-        if not is_one_seed and np.isfinite(median := summarise(members)["median"]):
+            elif is_one_seed:
+                interval = member.phases[-1].start_interval
+                if interval:
+                    ax.vlines(x, *interval, color=colour(0))
+        if is_one_seed:
+            continue
+        median = summarise(members)["median"]
+        if np.isfinite(median):
             mark(x, median, "median of seeds", "_", color="black", ms=16, mew=2)
     ax.set(ylim=(0, None), ylabel="step")
     legend(ax, loc="center left", bbox_to_anchor=(1, 0.5))

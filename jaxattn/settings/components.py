@@ -104,7 +104,8 @@ def source_files(stored: Any) -> set[Path]:
     text = json.dumps(stored)
     named = (k for k in _descendants(Component) if is_users(k) and json.dumps(k.name) in text)
     modules = (sys.modules.get(kind.__module__) for kind in named)
-    return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+    files = (getattr(module, "__file__", None) for module in modules)
+    return {Path(file) for file in files if file}
 
 
 def _declared_name(kind: type) -> str:

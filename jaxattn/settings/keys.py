@@ -72,7 +72,8 @@ def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
 
 def into_lists(flat: Flat) -> Flat:
     """Move each value with a key like `train.penalties.0.weight` into the list that it indexes."""
-    indexed = {key: match for key in flat if (match := re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key))}
+    matches = {key: re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key) for key in flat}
+    indexed = {key: match for key, match in matches.items() if match}
     moved = {key: value for key, value in flat.items() if key not in indexed}
     for key, match in indexed.items():
         name = match[1]

@@ -71,8 +71,11 @@ def check_rounding(members: Sequence[Settings]) -> None:
 
 
 def _require_valid(section: Settings, key: str, value: Any, traced: np.ndarray) -> None:
+    if not isinstance(value, float):
+        return
     # In its shortest digits, so that 0.1 stays within a range that ends at 0.1.
-    if isinstance(value, float) and (rounded := float(str(traced))) != value:
+    rounded = float(str(traced))
+    if rounded != value:
         try:
             validate(type(section), dict(section) | {key.rpartition(".")[2]: rounded})
         except InputError:

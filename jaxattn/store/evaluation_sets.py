@@ -56,7 +56,7 @@ class EvaluationSet(Sequence[str]):
         overlap = f"{self.counts['overlap']:,} of the {self.counts['held_out']:,} held-out examples"
         if not self.counts["overlap"]:
             return f"{self.about} No held-out example occurs in training."
-        apart = " Phases are judged without them." * ("seen_in_training" in self.heuristics)
+        apart = " Phases are judged without them." if "seen_in_training" in self.heuristics else ""
         return f"{self.about} {overlap} also occur in training, which flatters the results.{apart}"
 
     def as_batch(self) -> "Example":

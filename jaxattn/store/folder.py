@@ -24,7 +24,8 @@ _FIGURES = [
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = local_path(path).resolve()
-        self._manifest, self._spare = self.path / "run.json", self.path / ".run.json"
+        self._manifest = self.path / "run.json"
+        self._spare = self.path / ".run.json"
         local_path(self._manifest)  # The folder itself may be closed to this user.
 
     def manifest_stamp(self) -> tuple[int, int]:

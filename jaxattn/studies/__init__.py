@@ -39,7 +39,8 @@ def reproduce(
         Each claim with what was measured, its control, and the verdict on its paper's finding. A
         claim that fails raises no error: see its `holds` and `expected`.
     """
-    if study is not None and str(study).lower() not in (names := (*STUDIES, *LONG_STUDIES)):
+    names = (*STUDIES, *LONG_STUDIES)
+    if study is not None and str(study).lower() not in names:
         raise InputError(f"Unknown study '{study}'. {suggest(str(study), names)}")
     if not isinstance(seed, Integral) or not 0 <= seed <= 1_000_000:
         raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")

@@ -33,7 +33,8 @@ def conduct(study: Study) -> None:
     shared = {"task.table_seed": study.seed, "train.group_size": SEEDS}
     from_the_origin(study.on(Finding.STALLING), shared | {"evaluate.probes": []})
 
-    study, run = study.on(Finding.UNCONSTRAINED), study.train("pairs", shared, seeds=SEEDS)
+    run = study.train("pairs", shared, seeds=SEEDS)
+    study = study.on(Finding.UNCONSTRAINED)
     loss = medians(run.metrics.loss)
     for variant in VARIANTS:
         final, untrained = trained_and_untrained(loss.sel({USES: variant}))

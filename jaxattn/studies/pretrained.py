@@ -149,7 +149,9 @@ def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.
             likes = dict(zip(people[start:], draws.sample(COLOURS, FACTS), strict=False))
             asked = draws.choice(list(likes))
             facts = (f" {a} likes {b}." for a, b in likes.items())
-            text += f"{answer}.\n" * bool(start) + "".join(facts) + f" So {asked} likes"
+            if start:
+                text += f"{answer}.\n"
+            text += "".join(facts) + f" So {asked} likes"
             answer = f" {likes[asked]}"
         prompts.append(pretrained.Prompt(text, answer))
     return prompts

@@ -155,8 +155,9 @@ class Letter(_MultiHop):
 
     @pydantic.model_validator(mode="after")
     def _letters_are_left_over(self) -> "Letter":
-        if self.letters <= (taken := self.hops + self.decoys):
-            decoys = f" and {self.decoys} decoys" * bool(self.decoys)
+        taken = self.hops + self.decoys
+        if self.letters <= taken:
+            decoys = f" and {self.decoys} decoys" if self.decoys else ""
             raise ValueError(f"{self.hops} hops{decoys} need at least {taken + 1} letters.")
         if self.decoys >= self.targets:
             raise ValueError(f"{self.decoys} decoys need at least {self.decoys + 1} targets.")

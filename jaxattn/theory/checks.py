@@ -44,7 +44,8 @@ def whole_number(value: Any, name: str, least: int) -> int:
 def whole_numbers(values: Any, name: str, least: int) -> list[int]:
     """Return the argument `name` as a list of at least one integer, each `least` or more."""
     is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
-    if not is_several or not (items := list(values)):
+    items = list(values) if is_several else []
+    if not items:
         raise InputError(
             f"This needs a list of {name} of {least} or more, such as range({least}, 21), "
             f"not {values!r:.80}."

@@ -24,11 +24,13 @@ def describe_devices(used: Sequence[Any]) -> str:
     count = len(used)
     kind = used[0].device_kind
     if used[0].platform == "cpu":
-        text = f"{count} CPU core{'s' * (count > 1)}"
+        text = f"{count} CPU cores" if count > 1 else "1 CPU core"
     else:
         text = f"{count} of {jax.local_device_count()} {kind}"
     processes = jax.process_count()
-    return text + f", in process {jax.process_index()} of {processes}" * (processes > 1)
+    if processes > 1:
+        text += f", in process {jax.process_index()} of {processes}"
+    return text
 
 
 def require_allotted_gpu(was_asked: bool = False) -> None:

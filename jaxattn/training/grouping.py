@@ -78,9 +78,12 @@ def without_untrained(stored: Manifest, folders: Sequence[GroupFolder]) -> Manif
 
 def _earliest_end(folder: GroupFolder) -> int:
     """A run's last step must be evaluated, so it can end at its last saved step only if that is."""
-    for block in folder.blocks()[-1:]:
-        return block.last + (block.last not in block.table("evaluations").steps)
-    return 0
+    blocks = folder.blocks()
+    if not blocks:
+        return 0
+    block = blocks[-1]
+    is_evaluated = block.last in block.table("evaluations").steps
+    return block.last if is_evaluated else block.last + 1
 
 
 def _new_groups(

@@ -52,7 +52,8 @@ def train_blocks(
             yield Contents(
                 weights.take(), log, evaluations, group.unpad(stretch.padded_state.opt_state)
             )
-            weights, spare, parts = spare, weights, []
+            weights, spare = spare, weights
+            parts = []
 
 
 class _Weights:

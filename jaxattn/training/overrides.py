@@ -149,12 +149,10 @@ def warn_of_no_effect(
                 continue
         except InputError:  # The other changes depend on this one.
             continue
-        hint = " The weights are drawn already. For other batches, change data_seed."
-        warnings.warn(
-            f"{key}={new[key]} has no effect here: the results are those of {key}={old[key]}."
-            + hint * (key == "seed"),
-            stacklevel=2,
-        )
+        message = f"{key}={new[key]} has no effect here: the results are those of {key}={old[key]}."
+        if key == "seed":
+            message += " The weights are drawn already. For other batches, change data_seed."
+        warnings.warn(message, stacklevel=2)
 
 
 def _lowered(function: Callable, *arguments: Any) -> bytes:

@@ -95,7 +95,8 @@ def make_plan(
     configs = [member.config for member in members]
     groups = []
     for index, record in enumerate(manifest.groups):
-        parents = [parent for member in record.members if (parent := members[member].parent)]
+        grouped = [members[member] for member in record.members]
+        parents = [member.parent for member in grouped if member.parent]
         group = Group.of(folder, manifest, index, configs.__getitem__, families)
         groups.append(replace(group, parents=parents))
     by_family: dict[Family, list[Config]] = defaultdict(list)

@@ -32,7 +32,8 @@ _OPTION = re.compile(r"XLA_FLAGS|LIBTPU_INIT_ARGS|JAX_(?!PLATFORMS|.*CACHE)")
 
 def entry(name: str | None, devices: Sequence[Any], *details: Any) -> Path | None:
     """The file for a program, or None if it is not to be kept."""
-    if not (name and (folder := os.environ.get(PROGRAM_CACHE))):
+    folder = os.environ.get(PROGRAM_CACHE)
+    if not name or not folder:
         return None
     hardware = [(one.id, one.device_kind, one.client.platform_version) for one in devices]
     options = sorted(item for item in os.environ.items() if _OPTION.match(item[0]) and item[1])

@@ -211,7 +211,8 @@ def _chosen(one: Steering, layer: int, attention: Attention, step: Step) -> Bool
 
 
 def _confined(layer: int, chosen: Bool[Array, " head"], edit: Edit) -> Edit:
-    if edit.site not in (sites := (*BY_QUERY_AND_KEY, *_BY_POSITION_AND_HEAD)):
+    sites = (*BY_QUERY_AND_KEY, *_BY_POSITION_AND_HEAD)
+    if edit.site not in sites:
         raise InputError(f"Steering edits one of {', '.join(sites)}, and not '{edit.site}'.")
     heads = chosen[:, None, None] if edit.site in BY_QUERY_AND_KEY else chosen[:, None]
     mask = jnp.logical_and(*jnp.broadcast_arrays(edit.mask, heads))

@@ -59,12 +59,16 @@ def scoreboard(groups: dict[str, list[Claim]]) -> str:
 def checks(claims: list[Claim]) -> str:
     def row(claim: Claim) -> list[str]:
         controls = (f"{name}: {number(value)}" for name, value in (claim.control or {}).items())
-        return [
-            title(claim) + f" ({claim.role})" * (claim.role != "evidence"),
-            number(claim.measured) + " **fails**" * (not claim.holds),
-            f"{claim.comparison} {claim.threshold:g}",
-            "; ".join(controls) + " **passes too**" * bool(claim.control_holds),
-        ]
+        name = title(claim)
+        if claim.role != "evidence":
+            name += f" ({claim.role})"
+        measured = number(claim.measured)
+        if not claim.holds:
+            measured += " **fails**"
+        control = "; ".join(controls)
+        if claim.control_holds:
+            control += " **passes too**"
+        return [name, measured, f"{claim.comparison} {claim.threshold:g}", control]
 
     parts = []
     for finding in Finding:

@@ -51,7 +51,8 @@ def table(kind: type[Settings]) -> str:
             raise ValueError(f"{kind.__name__}.{name} needs an entry under Attributes:.")
         is_traced = Traced.__metadata__[0] in field.metadata
         default = "required" if field.is_required() else shown(field.default)
-        rows.append(f"| `{name}` | {default} | {field.description}{' Traced.' * is_traced} |\n")
+        meaning = f"{field.description} Traced." if is_traced else field.description
+        rows.append(f"| `{name}` | {default} | {meaning} |\n")
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows) if rows else ""
 
 

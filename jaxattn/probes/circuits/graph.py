@@ -86,9 +86,8 @@ class Graph:
             inputs = range(first, before)
             for part in PROJECTIONS:
                 is_normed = settings.query_key_norm != "none" and part != "value"
-                graph._add_reader(
-                    "raw_" * is_normed + part, layer, [f"{head}.{part}" for head in heads], inputs
-                )
+                site = f"raw_{part}" if is_normed else part
+                graph._add_reader(site, layer, [f"{head}.{part}" for head in heads], inputs)
             graph._add_writer("head_output", layer, heads)
             first = 0 if settings.residual else before
             if settings.mlp_width:

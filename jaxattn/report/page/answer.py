@@ -81,7 +81,9 @@ def _turning(member: Named) -> Words:
     is_first = len(timeline.phases) == 1
     when = f" {'by' if is_first or not timeline.located else 'at'} step {step:,}"
     link = Link(member.name, {"member": member.place, "step": step})
-    return [link, when + " (still training)" * (not timeline.finished)]
+    if not timeline.finished:
+        when += " (still training)"
+    return [link, when]
 
 
 def _listed(items: Sequence[Words]) -> Words:
@@ -148,7 +150,7 @@ def of_heads(scores: xr.Dataset) -> Words:
         )
         if names:
             links: list[Words] = [[Link(name, {"head": name})] for name in names[:3]]
-            words += [" (", "above all " * (len(names) > 3), *_listed(links), ")"]
+            words += [" (", "above all " if len(names) > 3 else "", *_listed(links), ")"]
         words.append(ending)
     if is_series:
         before = sum(clear_as(value) is not None for value in clearance[0].values.flat)

@@ -24,7 +24,7 @@ def hints(circuits: bool, shortcuts: bool) -> list[str]:
         "`--shortcuts` looks for simple rules that the task does not name": not shortcuts,
     }
     options = ", and ".join(filter(missing.get, missing))
-    return [f"With `jaxattn report`, {options}."] * bool(options)
+    return [f"With `jaxattn report`, {options}."] if options else []
 
 
 def add(

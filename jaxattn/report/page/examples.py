@@ -38,7 +38,7 @@ def choose(
 ) -> dict[str, Shown]:
     """By name: a hard example of each level, from the hardest, and one that a shortcut solves."""
     is_hard = np.asarray(examples.as_batch().are_hard())
-    hard = "hard, " * bool(examples.heuristics)
+    hard = "hard, " if examples.heuristics else ""
     if by:
         levels = np.unique(examples.strata[by][is_hard]).tolist()
         chosen = contents.spread(levels, _MOST_LEVELS)[::-1]
@@ -103,7 +103,8 @@ def described(
         words = [outputs[int(one)] if outputs else f"{one:.3g}" for one in said]
         text = " ".join(word if word.strip() else repr(word) for word in words)
         verdict = "right" if is_right.all() else "wrong"
-        verdict += f", {sureness.prod():.0%} sure" * bool(outputs)
+        if outputs:
+            verdict += f", {sureness.prod():.0%} sure"
         return f"{contents.shortened(text)} ({verdict})"
 
     found = []

@@ -45,9 +45,10 @@ def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
 def _page_without_scores(results: dict[str, xr.Dataset]) -> contents.Page:
     names = {int(at.step): str(at.values) for one in results.values() for at in one.checkpoint}
     last = contents.shortened(names[max(names)], 80)
+    noun = "checkpoints" if len(names) > 1 else "checkpoint"
     return contents.Page(
         title=last,
-        summary=[f"Probes were replayed on {len(names)} checkpoint{'s' * (len(names) > 1)}."],
+        summary=[f"Probes were replayed on {len(names)} {noun}."],
         members=[{"label": last, "outcome": "", "phases": []}],
         settings=[{f"step {step}": contents.shortened(names[step]) for step in sorted(names)}],
         versions=[library_versions()],

@@ -184,14 +184,20 @@ def _outcome(timeline: Timeline) -> str:
         return "not begun"
     phase = timeline.phases[-1]
     where = "between phases" if phase.name == "transition" else phase.name
-    return f"{where} from step {phase.start:,}" + ", still training" * (not timeline.finished)
+    text = f"{where} from step {phase.start:,}"
+    if not timeline.finished:
+        text += ", still training"
+    return text
 
 
 def _called(timeline: Timeline, run: str) -> str:
     settings = contents.shortened(describe_settings(timeline.settings), 50)
-    return (
-        f"member {timeline.member}" + f" of {run}" * bool(run) + f" ({settings})" * bool(settings)
-    )
+    name = f"member {timeline.member}"
+    if run:
+        name += f" of {run}"
+    if settings:
+        name += f" ({settings})"
+    return name
 
 
 def _entry(timeline: Timeline, run: str) -> Entry:
@@ -222,7 +228,7 @@ def _curves(own: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
     curves |= further_accuracies(own)
     by = timeline.rules.by
     if by:
-        hard = "hard, " * ("heuristic_agreement" in own)
+        hard = "hard, " if "heuristic_agreement" in own else ""
         for level in contents.spread(list(timeline.hard_examples_by_level), _MOST_LEVELS):
             curves[f"{hard}{by} {level}"] = own[f"hard_accuracy_by_{by}"].sel({by: level})
     return curves

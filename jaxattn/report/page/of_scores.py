@@ -54,7 +54,7 @@ def page_of_scores(scores: xr.Dataset) -> contents.Page:
     settings = {name: np.asarray(value).item() for name, value in scores.attrs.items()}
     if "step" in given.coords:
         settings |= {f"step {at}": name for at, name in zip(scores.step.values, names, strict=True)}
-    series = f", at each of {len(names)} checkpoints" * (len(names) > 1)
+    series = f", at each of {len(names)} checkpoints" if len(names) > 1 else ""
     return contents.Page(
         title=contents.shortened(names[-1]),
         summary=of_heads(scores),

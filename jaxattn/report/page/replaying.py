@@ -149,14 +149,14 @@ def _details(
         "headAxes": contents.head_axes(results),
         "basis": f"{scored} examples",
     }
-    return {
-        member: shared
-        | {
-            "planes": contents.planes(own := results.sel(member=member)),
+    details = {}
+    for member in members:
+        own = results.sel(member=member)
+        details[member] = shared | {
+            "planes": contents.planes(own),
             "examples": shown_examples.described(own, chosen, examples, task, is_whole),
         }
-        for member in members
-    }
+    return details
 
 
 def _recorded_scores(settings: Mapping[str, Any]) -> dict[str, Any] | None:
