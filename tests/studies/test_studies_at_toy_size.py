@@ -208,6 +208,7 @@ def test_steering(reproduce, monkeypatch):
         toy=TINY,
         stand_ins={"number-.*": "binding-penalised", "binding-(curriculum|unstaged)": "binding"},
         untrained=["5. Hand-built"],
+        undefined=("6. The circuit at the end",),
         needs_no_training=[Finding.ATTRIBUTION],
         figures="bias penalties curriculum circuits edges",
     )
