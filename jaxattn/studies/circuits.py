@@ -141,7 +141,8 @@ def persistence(study: Study, run: jaxattn.Run) -> None:
     study.report(claim, {name: own.hard_accuracy for name, own in left.items()})
     first = since[0].to_series().dropna().sort_values()
     named = {f"{source} → {target}": step for (source, target), step in first.items()}
-    study.report("6. First seed: the step at which each final edge appears", named)
+    if named:  # A model that has learnt nothing has no circuit.
+        study.report("6. First seed: the step at which each final edge appears", named)
     figure, axes = report.panels(2, 1)
     report.plot_behaviour(run.metrics, run.phases()[0], axes[0])
     report.plot_edges(edges, run.phases()[0], ax=axes[1])

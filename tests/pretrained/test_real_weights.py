@@ -46,8 +46,8 @@ def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
     assert set(top) == {(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)}
 
     clean, old, changed, new = (
-        torch.tensor([loaded.tokenizer.encode(text).ids for text in texts])
-        for texts in zip(*(vars(one).values() for one in INDIRECT_OBJECTS), strict=True)
+        torch.tensor([loaded.tokenizer.encode(getattr(one, part)).ids for one in INDIRECT_OBJECTS])
+        for part in ("text", "answer", "counterfactual", "counterfactual_answer")
     )
 
     def difference(tokens):
