@@ -50,7 +50,7 @@ def test_the_page_says_what_a_circuit_was_tested_on(size, faithfulness, tested, 
 
 
 def test_a_map_is_drawn_from_results_that_hold_its_baseline_too():
-    results = xr.Dataset({"effect": EFFECTS, "baseline": EFFECTS.mean("target")})
+    results = xr.Dataset({"effect": EFFECTS, "effect_untrained": EFFECTS.mean("target")})
     np.testing.assert_array_equal(report.plot_map(results).axes[0].images[0].get_array(), EFFECTS)
 
 
