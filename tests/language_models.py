@@ -3,7 +3,10 @@
 import json
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
+
+import jaxattn
 
 TEXT = "Ana likes red. Bob likes green. Bob likes"
 WORDS = ["?", "<s>", "Ana", "Bob", "likes", "red", "green", "."]
@@ -67,3 +70,13 @@ def save_model(folder, seed=0):
     (folder / "config.json").write_text(json.dumps(CONFIG))
     save_tokenizer(folder)
     return folder
+
+
+def load_or_skip(name):
+    """A model from the Hub. The test is skipped where the Hub cannot be reached."""
+    try:
+        return jaxattn.pretrained.load(name)
+    except jaxattn.InputError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from language_models import save_model, save_tokenizer
+from language_models import load_or_skip, save_model, save_tokenizer
 
 import jaxattn
 from jaxattn import positions, pretrained
@@ -130,12 +130,7 @@ REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "pretrained_scores.
 
 @pytest.mark.parametrize("known", REFERENCE, ids=lambda known: known["model"])
 def test_scores_of_real_models_match_literal_swaps_through_transformers(known):
-    try:
-        model = pretrained.load(known["model"])
-    except jaxattn.InputError as error:
-        if "cannot be fetched" not in str(error):
-            raise
-        pytest.skip(str(error))
+    model = load_or_skip(known["model"])
     options = {key: known[key] for key in ("temperature", "fixed_prefix")}
     found = jaxattn.score(model, known["text"], planes=False, progress=False, **options).squeeze()
     assert found.token_id.values.tolist() == known["token_ids"]
@@ -149,12 +144,7 @@ def test_scores_of_real_models_match_literal_swaps_through_transformers(known):
 def test_sentences_and_answers_are_cut_as_transformers_cuts_the_text(known):
     import transformers
 
-    try:
-        model = pretrained.load(known["model"])
-    except jaxattn.InputError as error:
-        if "cannot be fetched" not in str(error):
-            raise
-        pytest.skip(str(error))
+    model = load_or_skip(known["model"])
     sentences = ["Zoë said 3.5.", ' "Why?"\n\n', "It is late. \n", "A b!", " Bob likes"]
     text = "".join(sentences)
     theirs = transformers.AutoTokenizer.from_pretrained(known["model"])

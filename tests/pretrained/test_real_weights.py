@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from language_models import save_tokenizer
+from language_models import load_or_skip, save_tokenizer
 from support import python
 
 import jaxattn
@@ -25,12 +25,7 @@ def test_induction_heads_and_a_patch_map_of_gpt_2_are_those_from_hooks():
     import torch
     import transformers
 
-    try:
-        loaded = jaxattn.pretrained.load(GPT_2)
-    except jaxattn.InputError as error:
-        if "cannot be fetched" not in str(error):
-            raise
-        pytest.skip(str(error))
+    loaded = load_or_skip(GPT_2)
     series = jaxattn.open_checkpoints(loaded, INDIRECT_OBJECTS)
     # Layer 8 acts on the answer only through later layers. All twelve would take minutes.
     patch = {"name": "patch", "site": "layer_8.head_output"}
