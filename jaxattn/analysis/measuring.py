@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxattn.analysis.replay import Replayer
-from jaxattn.analysis.step_weights import measured_params_at
+from jaxattn.analysis.step_weights import params_at
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
@@ -66,7 +66,7 @@ class Subjects(NamedTuple):
         self, device: Any, probes: tuple[Probe, ...], steps: Sequence[int], exact: bool | None
     ) -> Iterator[Table]:
         lanes = list(map(self.trained.members.index, self.measured.members))
-        for params, distances in measured_params_at(self.trained, device, steps, lanes, exact):
+        for params, distances in params_at(self.trained, device, steps, lanes, exact):
             table = self.measured.measure(device, probes, params, self.examples)
             if distances.any():
                 table = replace(table, values=table.values | {COPY_DISTANCE: distances})

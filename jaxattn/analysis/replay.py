@@ -82,7 +82,7 @@ class Replayer:
     def recomputed(self, member: int, step: int, exact: bool | None) -> "Table":
         group = self.audited(member)
         device = worker_devices()[0]
-        (params,) = params_at(group, device, [step], [group.members.index(member)], exact)
+        ((params, _),) = params_at(group, device, [step], [group.members.index(member)], exact)
         return params
 
     def changed(self, member: int, overrides: Mapping[str, Any]) -> Config:

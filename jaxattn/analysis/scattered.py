@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.analysis.step_weights import measured_params_at
+from jaxattn.analysis.step_weights import params_at
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.store import COPY_DISTANCE, Table
@@ -59,7 +59,7 @@ def _snapshots(
             lanes_at[step].append(lane)
     for steps in group.folder.split_at_states(sorted(lanes_at)):
         read = sorted({lane for step in steps for lane in lanes_at[step]})
-        for table, distances in measured_params_at(group, device, steps, read, exact=None):
+        for table, distances in params_at(group, device, steps, read, exact=None):
             wanted = [lanes_at[step] for step in table.steps]
             rows = np.repeat(np.arange(len(wanted)), list(map(len, wanted)))
             lanes = np.concatenate(wanted)

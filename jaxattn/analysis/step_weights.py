@@ -11,23 +11,18 @@ from jaxattn.training.group import Group
 from jaxattn.training.recomputing import recompute
 
 
-def measured_params_at(
+def params_at(
     group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool | None
 ) -> Iterator[tuple[Table, Float[np.ndarray, "step member"]]]:
-    """As `params_at`, each with its distance from training's weights: 0 unless it is a copy."""
+    """The parameters at sorted `steps`, at most a block at a time, in no set order.
+
+    Each comes with its distance from training's weights, which is 0 unless it is a copy.
+    """
     stored, missing = group.folder.sources(steps)
     for block, chosen in stored:
         yield block.params(chosen, lanes), np.zeros((len(chosen), len(lanes)))
     for recomputed in recompute(group, device, missing, lanes, exact):
         yield recomputed.params, recomputed.distances
-
-
-def params_at(
-    group: Group, device: Any, steps: Sequence[int], lanes: list[int], exact: bool | None
-) -> Iterator[Table]:
-    """The parameters at sorted `steps`, at most a block at a time, in no set order."""
-    for params, _ in measured_params_at(group, device, steps, lanes, exact):
-        yield params
 
 
 def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
