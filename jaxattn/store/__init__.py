@@ -1,10 +1,11 @@
 """The run folder: its manifest, blocks, evaluation sets and locks. Reading it needs no JAX."""
 
-from jaxattn.store.blocks import Arrays, Block, Contents, GroupFolder, State
+from jaxattn.store.blocks import Arrays, Block, Contents, State
 from jaxattn.store.cpu_threads import keep_cpu_threads
 from jaxattn.store.environment import describe_environment
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.folder import RunFolder
+from jaxattn.store.groups import GroupFolder
 from jaxattn.store.locks import busy, writers, writing
 from jaxattn.store.manifest import GroupRecord, Manifest, Member, Origin
 from jaxattn.store.shards import WHOLE, Shard

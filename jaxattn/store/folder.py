@@ -8,8 +8,8 @@ from pathlib import Path
 from jaxattn.data import Encoded, TaskData
 from jaxattn.errors import InputError, StorageError, suggest
 from jaxattn.paths import local_path
-from jaxattn.store.blocks import GroupFolder
 from jaxattn.store.files import atomically, open_arrays, reading, remove, write_arrays
+from jaxattn.store.groups import GroupFolder
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
 from jaxattn.store.migrations import upgraded
 

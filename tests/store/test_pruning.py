@@ -14,7 +14,7 @@ from support import assert_same_bits, assert_same_run, digests, mostly_slow, tra
 
 import jaxattn
 from jaxattn.errors import DiskFullError
-from jaxattn.store import blocks, files, writing
+from jaxattn.store import GroupFolder, blocks, files, writing
 from jaxattn.store.checksum import checksum
 from jaxattn.training import group
 
@@ -262,5 +262,5 @@ def test_finding_steps_lists_the_folder_once(tmp_path, monkeypatch):
         (tmp_path / f"{first:07d}-{first + 2:07d}").mkdir()
     listings, list_folder = [], Path.iterdir
     monkeypatch.setattr(Path, "iterdir", lambda path: listings.append(path) or list_folder(path))
-    found = list(blocks.GroupFolder(tmp_path).blocks_at(range(1, 3000, 2)))
+    found = list(GroupFolder(tmp_path).blocks_at(range(1, 3000, 2)))
     assert len(listings) == 1 and [steps for _, steps in found[:3]] == [[1], [3, 5], [7]]
