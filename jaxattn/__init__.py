@@ -14,15 +14,6 @@ if TYPE_CHECKING:
     from jaxattn.analysis.timeline import Phase as Phase
     from jaxattn.analysis.timeline import Shortcut as Shortcut
     from jaxattn.analysis.timeline import Timeline as Timeline
-    from jaxattn.api.checkpoints import Checkpoints as Checkpoints
-    from jaxattn.api.checkpoints import open_checkpoints as open_checkpoints
-    from jaxattn.api.cluster import submit as submit
-    from jaxattn.api.preparation import Estimate as Estimate
-    from jaxattn.api.run import Run as Run
-    from jaxattn.api.run import open_run as open_run
-    from jaxattn.api.scoring import score as score
-    from jaxattn.api.training import estimate as estimate
-    from jaxattn.api.training import train as train
     from jaxattn.conformance import check_architecture as check_architecture
     from jaxattn.conformance import check_encoding as check_encoding
     from jaxattn.conformance import check_optimizer as check_optimizer
@@ -51,6 +42,15 @@ if TYPE_CHECKING:
     from jaxattn.positions import Relation as Relation
     from jaxattn.probes import Labelled as Labelled
     from jaxattn.probes import Probe as Probe
+    from jaxattn.runs.checkpoints.score import score as score
+    from jaxattn.runs.checkpoints.series import Checkpoints as Checkpoints
+    from jaxattn.runs.checkpoints.series import open_checkpoints as open_checkpoints
+    from jaxattn.runs.prepare import Estimate as Estimate
+    from jaxattn.runs.run import Run as Run
+    from jaxattn.runs.run import open_run as open_run
+    from jaxattn.runs.submit import submit as submit
+    from jaxattn.runs.train import estimate as estimate
+    from jaxattn.runs.train import train as train
     from jaxattn.settings import Traced as Traced
     from jaxattn.studies import reproduce as reproduce
     from jaxattn.studies.claims import Claim as Claim
@@ -65,12 +65,12 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "analysis.datasets": ["as_dataset", "save"],
     "analysis.timeline": ["Phase", "Shortcut", "Timeline"],
-    "api.checkpoints": ["Checkpoints", "open_checkpoints"],
-    "api.cluster": ["submit"],
-    "api.preparation": ["Estimate"],
-    "api.run": ["Run", "open_run"],
-    "api.scoring": ["score"],
-    "api.training": ["estimate", "train"],
+    "runs.checkpoints.series": ["Checkpoints", "open_checkpoints"],
+    "runs.submit": ["submit"],
+    "runs.prepare": ["Estimate"],
+    "runs.run": ["Run", "open_run"],
+    "runs.checkpoints.score": ["score"],
+    "runs.train": ["estimate", "train"],
     "conformance": [
         "check_architecture",
         "check_encoding",

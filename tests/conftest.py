@@ -11,7 +11,7 @@ import jaxtyping
 import pytest
 from hypothesis import settings
 
-from jaxattn.machine import PROGRAM_CACHE
+from jaxattn.runtime.machine import PROGRAM_CACHE
 
 OWN_CODE = Path(__file__).parent.parent / "scripts" / "examples" / "own_code"
 sys.path.insert(0, str(OWN_CODE))
@@ -51,7 +51,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def shared_families(pytestconfig):
     """Runs of one shape share their traced and compiled code, which is most of their cost."""
-    from jaxattn.training.family import Families
+    from jaxattn.training.programs import Families
 
     shared, unshared = Families(), Families.of
     with pytest.MonkeyPatch.context() as patch:
@@ -70,7 +70,7 @@ def own_families(request, shared_families):
             or request.node.get_closest_marker("traces")
             or request.path.parent.name == "release"
         ):
-            patch.setattr("jaxattn.training.family.Families.of", shared_families)
+            patch.setattr("jaxattn.training.programs.Families.of", shared_families)
             patch.setenv(PROGRAM_CACHE, "")
         yield
 

@@ -1,1 +1,1 @@
-"""After training: replay, phases, and statistics over seeds."""
+"""Datasets in, spans and statistics out. Nothing here runs a model or imports JAX."""

@@ -11,9 +11,9 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
+from jaxattn.runtime.files import atomically, reading
+from jaxattn.runtime.paths import local_path
 from jaxattn.store import COPY_DISTANCE, Table
-from jaxattn.store.files import atomically, reading
 
 MAX_CSV_ROWS = 20_000_000
 
@@ -136,8 +136,8 @@ def as_netcdf(results: xr.Dataset) -> xr.Dataset:
     return results.rename({name: str(name).replace("/", ".") for name in names})
 
 
-def load(path: Path, mend: str) -> xr.Dataset:
-    with reading(path, mend):
+def load(path: Path, hint: str) -> xr.Dataset:
+    with reading(path, hint):
         return xr.load_dataset(path, engine="h5netcdf")
 
 

@@ -1,8 +1,8 @@
 """The levels of a stratum: which examples are hard at each, and when each is learnt."""
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxattn.analysis.records import shares_within
 from jaxattn.analysis.segments import held_segments
 from jaxattn.errors import InputError, suggest
 from jaxattn.settings.phases import PhaseRules
@@ -39,3 +39,12 @@ def learnt_at(
         for is_learnt, index in held_segments(labels, rules.hold, between=False)[-1:]:
             learnt[level] = int(evaluations.steps[index]) if is_learnt else None
     return learnt
+
+
+def shares_within(
+    flags: Bool[np.ndarray, "*axes example"], sets: Bool[np.ndarray, "set example"]
+) -> Float[np.ndarray, "*axes set"]:
+    """The share of each set of examples that is flagged, or NaN for an empty set."""
+    counted = np.float32(sets)
+    with np.errstate(invalid="ignore"):
+        return flags @ counted.T / counted.sum(axis=1)

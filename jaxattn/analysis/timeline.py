@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from jaxattn.display import html_table
+from jaxattn.runtime.display import html_table
 from jaxattn.settings.phases import PhaseRules
 
 

@@ -28,8 +28,8 @@ from jaxattn.cli.scoring import checkpoints, score
 from jaxattn.cli.startup import start_up
 from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
-from jaxattn.display import PrintableStream, printable
 from jaxattn.errors import InputError, JaxattnError
+from jaxattn.runtime.display import PrintableStream, printable
 
 app = typer.Typer(
     add_completion=False,

@@ -11,8 +11,8 @@ from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxattn.api.checkpoints import Checkpoints
-    from jaxattn.api.run import Run
+    from jaxattn.runs.checkpoints.series import Checkpoints
+    from jaxattn.runs.run import Run
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Assignments = Annotated[

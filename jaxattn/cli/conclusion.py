@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.cli.working import working
-from jaxattn.helper import Helper
+from jaxattn.runtime.helper_process import Helper
 
 if TYPE_CHECKING:
-    from jaxattn.analysis.records import Records
     from jaxattn.analysis.timeline import Timeline
-    from jaxattn.api.run import Run
+    from jaxattn.runs.records import Records
+    from jaxattn.runs.run import Run
 
-_FOR_DRAWING = __name__, "jaxattn.analysis.records", "jaxattn.report.overview"
+_FOR_DRAWING = __name__, "jaxattn.runs.records", "jaxattn.report.overview"
 _BACKENDS = [f"matplotlib.backends.backend_{name}" for name in ("agg", "svg", "pdf")]
 
 
@@ -26,7 +26,7 @@ class Conclusion:
 
     def show(self, run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
         from jaxattn.cli import printing
-        from jaxattn.training.workers import in_parallel
+        from jaxattn.runtime.workers import in_parallel
 
         timelines = run.phases()
 

@@ -18,13 +18,13 @@ from jaxattn.analysis.timeline import (
     describe_value,
     short_key,
 )
-from jaxattn.display import printable
+from jaxattn.runtime.display import printable
 from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from jaxattn.api.preparation import Estimate
+    from jaxattn.runs.prepare import Estimate
 
 _MOST_HEADS = 12
 _MOST_COLUMNS = 6

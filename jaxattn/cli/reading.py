@@ -11,7 +11,7 @@ import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
+from jaxattn.runtime.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr

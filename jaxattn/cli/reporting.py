@@ -13,12 +13,12 @@ import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.cli.startup import leave_room_for_training
 from jaxattn.cli.working import working
-from jaxattn.display import printable
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
+from jaxattn.runtime.display import printable
+from jaxattn.runtime.paths import local_path
 
 if TYPE_CHECKING:
-    from jaxattn.api.run import Run
+    from jaxattn.runs.run import Run
 
 POLL_SECONDS = 2
 _RELOAD_SECONDS = 15
@@ -99,9 +99,9 @@ def _follow(runs: list["Run"], write: Callable[..., Path]) -> None:
     while True:
         began = time.monotonic()
         saved = {block for run in runs for block in run.path.glob("groups/*/[0-9]*")}
-        is_idle = not any(writers(run.path) for run in runs)
+        is_unused = not any(writers(run.path) for run in runs)
         timelines = (one for run in runs for one in run.phases(locate=False))
-        if is_idle and all(one.finished for one in timelines):
+        if is_unused and all(one.finished for one in timelines):
             return
         if saved != shown:
             page = write(refresh=_RELOAD_SECONDS)

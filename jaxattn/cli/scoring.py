@@ -16,7 +16,7 @@ import jaxattn
 from jaxattn.cli import arguments as arg
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
+from jaxattn.runtime.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -69,8 +69,8 @@ def checkpoints(
     as_json: arg.Json = False,
 ) -> None:
     """Replay a Hugging Face model's checkpoints. `replay` and `report` then take the folder OUT."""
-    from jaxattn.api.checkpoints import USUAL_PROBES
     from jaxattn.cli.printing import print_series
+    from jaxattn.runs.checkpoints.series import USUAL_PROBES
 
     above = models[0] if len(models) == 1 else str(local_path(models[-1]).resolve().parent)
     with _folder(out, "series", above) as out, working():
@@ -160,7 +160,7 @@ def _names(text: str | None) -> list[str] | None:
 @contextmanager
 def _folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
     """By default `checkpoints/KIND/NAME`, or `NAME-2` if another model of that name has that."""
-    from jaxattn.store.files import atomically
+    from jaxattn.runtime.files import atomically
 
     if out:
         yield local_path(out)

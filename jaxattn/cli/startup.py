@@ -8,7 +8,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
-from jaxattn.machine import MOST_CACHE_BYTES, PROGRAM_CACHE, cache_folder
+from jaxattn.runtime.machine import MOST_CACHE_BYTES, PROGRAM_CACHE, cache_folder
 
 
 def start_up() -> None:
@@ -17,7 +17,7 @@ def start_up() -> None:
         return
     gc.set_threshold(100_000)  # By default, collecting takes a tenth of importing and tracing.
     atexit.register(gc.freeze)  # And the last collection most of a second.
-    # NumPy's idle threads would otherwise spin for a while, on cores that training needs.
+    # NumPy's unused threads would otherwise spin for a while, on cores that training needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # Otherwise every command would take three quarters of a GPU, and leave none to the next.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -37,7 +37,7 @@ def start_up() -> None:
 
 def leave_room_for_training(run: Path, always: bool = False) -> None:
     """Compute on the CPU while `run` is trained on a TPU, which admits only one process."""
-    from jaxattn.paths import local_path
+    from jaxattn.runtime.paths import local_path
     from jaxattn.store import writers
 
     if "jax" in sys.modules or os.environ.get("JAX_PLATFORMS") or not find_spec("libtpu"):

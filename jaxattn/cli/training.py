@@ -38,8 +38,8 @@ def run(
     as_json: arg.Json = False,
 ) -> None:
     """Train a sweep from a preset, a settings file or a file of data. Repeat it to resume."""
-    from jaxattn.api.sources import read_source
     from jaxattn.cli import printing
+    from jaxattn.runs.sources import read_source
     from jaxattn.store.shards import Shard
 
     # Slips are refused before JAX loads.
@@ -52,12 +52,12 @@ def run(
         _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, wandb, as_json)
         return
     conclusion = Conclusion() if not dry_run and shard is None else None
-    from jaxattn.api.cluster import read_slurm_options
-    from jaxattn.api.execution import execute
-    from jaxattn.api.preparation import prepare
-    from jaxattn.api.run import open_planned
-    from jaxattn.api.training import plan
-    from jaxattn.training.processes import join_other_hosts
+    from jaxattn.runs.execute import execute
+    from jaxattn.runs.prepare import prepare
+    from jaxattn.runs.run import open_planned
+    from jaxattn.runs.submit import read_slurm_options
+    from jaxattn.runs.train import plan
+    from jaxattn.training.plans.hosts import join_other_hosts
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
@@ -115,7 +115,7 @@ def _report_command(path: Path) -> str:
 
 def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the presets, or print one as editable YAML."""
-    from jaxattn.api import sources
+    from jaxattn.runs import sources
 
     if name:
         print(sources.preset_path(name).read_text(encoding="utf-8"), end="")

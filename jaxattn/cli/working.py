@@ -10,8 +10,8 @@ from typing import Any
 
 import typer
 
-from jaxattn.display import printable
 from jaxattn.errors import Interrupted
+from jaxattn.runtime.display import printable
 
 
 def working() -> AbstractContextManager:

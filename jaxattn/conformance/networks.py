@@ -22,12 +22,12 @@ from jaxattn.model import Architecture, Model, Transformer
 from jaxattn.model.heads import entries_of_heads
 from jaxattn.positions import Encoding, Geometry
 from jaxattn.probes import Probe
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.compiling import shapes_of
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import holds_answers
-from jaxattn.training.compiling import shapes_of
 from jaxattn.training.config import Config
-from jaxattn.training.family import Family
+from jaxattn.training.programs import Programs
 
 
 def check_architecture(architecture: Architecture, task: Task | None = None) -> None:
@@ -44,12 +44,12 @@ def check_architecture(architecture: Architecture, task: Task | None = None) -> 
     """
     require_instance(architecture, Architecture)
     config = Config(task=task or SMALL_TASK, model=architecture)
-    refuse(architecture, architecture_problems(Family(config)))
+    refuse(architecture, architecture_problems(Programs(config)))
 
 
-def architecture_problems(family: Family) -> Iterator[str]:
-    found = on_a_model(family, _observe)
-    task = family.config.task
+def architecture_problems(programs: Programs) -> Iterator[str]:
+    found = on_a_model(programs, _observe)
+    task = programs.config.task
     logits = found["logits"]
     batch = found["batch"]
     if not is_finite(logits):
@@ -120,12 +120,14 @@ def check_encoding(encoding: Encoding, task: Task | None = None) -> None:
         task: The task to test it on. By default a short `index` task.
     """
     require_instance(encoding, Encoding)
-    family = Family(Config(task=task or SMALL_TASK, model=Transformer(layers=1, position=encoding)))
-    refuse(encoding, encoding_problems(family))
-    refuse(encoding, architecture_problems(family))
+    programs = Programs(
+        Config(task=task or SMALL_TASK, model=Transformer(layers=1, position=encoding))
+    )
+    refuse(encoding, encoding_problems(programs))
+    refuse(encoding, architecture_problems(programs))
 
 
-def encoding_problems(family: Family) -> Iterator[str]:
+def encoding_problems(programs: Programs) -> Iterator[str]:
     def both_sides(config: Config, model: Model, batch: Example) -> list[tuple[Any, Any]]:
         sides = []
         for layer in model.attention_layers()[:1]:
@@ -137,20 +139,20 @@ def encoding_problems(family: Family) -> Iterator[str]:
             sides.append((of_sum, of_x - 2 * of_y))
         return sides
 
-    if not all(is_close(*sides) for sides in on_a_model(family, both_sides)):
+    if not all(is_close(*sides) for sides in on_a_model(programs, both_sides)):
         yield "`rotate` is not linear in the vectors, so head scores would be wrong under it"
 
 
-def freezing_problems(family: Family) -> Iterator[str]:
+def freezing_problems(programs: Programs) -> Iterator[str]:
     """Freezing a head must reach its share of the parameters that its encoding makes."""
-    config = family.config
+    config = programs.config
     freezes = any(one.update_factor() is not None for one in config.train.steering)
     if not freezes and getattr(config.model, "frozen_heads", None) is None:
         return
     missed: list[str] = []
 
     def look() -> None:
-        model = Model.init(config.model, family.signature, seeded_key(0))
+        model = Model.init(config.model, programs.signature, seeded_key(0))
         for layer in model.attention_layers():
             missed.extend(_out_of_reach(layer.encoding, layer.geometry))
 
@@ -188,13 +190,13 @@ def check_probe(
         architecture: The network to test it on. By default a small transformer.
     """
     require_instance(probe, Probe)
-    family = Family(Config(task=task or SMALL_TASK, model=architecture or SMALL_MODEL))
+    programs = Programs(Config(task=task or SMALL_TASK, model=architecture or SMALL_MODEL))
 
     def twice(config: Config, model: Model, batch: Example) -> list[Any]:
         pair = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)
         return [jax.vmap(lambda one: probe(one, config.task, batch))(pair) for _ in range(2)]
 
-    first, second = map(jax.tree.leaves, on_a_model(family, twice))
+    first, second = map(jax.tree.leaves, on_a_model(programs, twice))
     if any(map(np.iscomplexobj, first)):
         refuse(probe, ["its results must be real. Give the two parts of a complex number"])
     if not all(np.allclose(*both, equal_nan=True) for both in zip(first, second, strict=True)):

@@ -21,16 +21,16 @@ from jaxattn.conformance.trials import (
     require_instance,
 )
 from jaxattn.model.kernels import Kernels
+from jaxattn.runtime.compiling import pinned_numerics, shapes_of
 from jaxattn.settings import nest
-from jaxattn.training import step
-from jaxattn.training.compiling import pinned_numerics, shapes_of
 from jaxattn.training.config import MAX_STEPS, Config
-from jaxattn.training.family import Family
-from jaxattn.training.objective import objective
-from jaxattn.training.opt_state import arguments_read, holds, rate_used
 from jaxattn.training.optimizers import Optimizer
 from jaxattn.training.penalties import Penalty
+from jaxattn.training.programs import Programs
 from jaxattn.training.schedules import Schedule
+from jaxattn.training.step import update
+from jaxattn.training.step.objective import objective
+from jaxattn.training.step.opt_state import arguments_read, holds, rate_used
 
 if TYPE_CHECKING:
     from jaxattn.examples import Example
@@ -54,15 +54,15 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
     require_instance(optimizer, Optimizer)
     train = {"optimizer": optimizer, "learning_rate": learning_rate, "schedule": "constant"}
     train |= {"warmup_steps": 0, "fixed_batch": True, "clip_norm": None, "weight_decay": 0}
-    family = Family(Config(task=SMALL_TASK, model=SMALL_MODEL, train=train))
-    refuse(optimizer, optimizer_problems(family))
+    programs = Programs(Config(task=SMALL_TASK, model=SMALL_MODEL, train=train))
+    refuse(optimizer, optimizer_problems(programs))
 
     def losses(config: Config) -> Any:
-        take_step = partial(step.update, config, family.signature, Kernels(), 1)
-        start = step.initial_state(config, family.signature)
+        take_step = partial(update.update, config, programs.signature, Kernels(), 1)
+        start = update.initial_state(config, programs.signature)
         return jax.lax.scan(take_step, start, jnp.arange(1, _TRIAL_STEPS + 1))[1]["train_loss"]
 
-    first, *_, last = as_in_training(family.config, losses)
+    first, *_, last = as_in_training(programs.config, losses)
     if not last < first:
         refuse(
             optimizer,
@@ -73,11 +73,11 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
         )
 
 
-def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]:
+def optimizer_problems(programs: Programs, weight_decay: float = 0) -> Iterator[str]:
     """The checks that compile nothing. Settings that the optimiser ignores get a warning."""
-    config = family.config
-    train = family.config.train
-    params = nest(family.state.params)
+    config = programs.config
+    train = programs.config.train
+    params = nest(programs.state.params)
     name = train.optimizer.name
 
     def initial(params: Any) -> Any:
@@ -91,12 +91,12 @@ def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]
     if holds(layout, optax.LookaheadState):
         yield "optax.lookahead needs two sets of weights, and a member has one. Leave it out"
     with pinned_numerics():
-        update = partial(step.update, config, family.signature, Kernels(), 1)
-        after = jax.eval_shape(update, family.state, np.int32(1))[0].opt_state
+        take_step = partial(update.update, config, programs.signature, Kernels(), 1)
+        after = jax.eval_shape(take_step, programs.state, np.int32(1))[0].opt_state
         reads_rate, reads_decay, _ = arguments_read(train.optimizer, params)
         is_logged = jax.eval_shape(logged_rate, params) is not None
-    for key in family.state.opt_state.keys() | after.keys():
-        old, new = (_described(one.get(key)) for one in (family.state.opt_state, after))
+    for key in programs.state.opt_state.keys() | after.keys():
+        old, new = (_described(one.get(key)) for one in (programs.state.opt_state, after))
         if old != new:
             yield f"an update turns '{key}' in its state from {old} into {new}. Keep its type"
     if not is_logged:
@@ -118,10 +118,10 @@ def optimizer_problems(family: Family, weight_decay: float = 0) -> Iterator[str]
         )
 
 
-def clipping_problems(family: Family) -> Iterator[str]:
+def clipping_problems(programs: Programs) -> Iterator[str]:
     """A line search, or Polyak's step, needs the gradient of the very value that it is given."""
-    train = family.config.train
-    params = nest(family.state.params)
+    train = programs.config.train
+    params = nest(programs.state.params)
     with pinned_numerics():
         _, _, reads_value = arguments_read(train.optimizer, params)
     layout = shapes_of(lambda at: train.optimizer.build(1.0, 1.0).init(at), params)
@@ -187,10 +187,12 @@ def check_penalty(
     """
     require_instance(penalty, Penalty)
     settings = {"task": task or SMALL_TASK, "model": architecture or SMALL_MODEL}
-    refuse(penalty, penalty_problems(Family(Config(**settings, train={"penalties": [penalty]})), 0))
+    refuse(
+        penalty, penalty_problems(Programs(Config(**settings, train={"penalties": [penalty]})), 0)
+    )
 
 
-def penalty_problems(family: Family, index: int) -> Iterator[str]:
+def penalty_problems(programs: Programs, index: int) -> Iterator[str]:
     def value_and_gradients(config: Config, model: "Model", batch: "Example") -> Any:
         penalty = config.train.penalties[index].model_copy(update={"weight": 1.0})
         alone = config.model_copy(
@@ -204,7 +206,7 @@ def penalty_problems(family: Family, index: int) -> Iterator[str]:
 
         return jax.value_and_grad(value)(model.params)
 
-    value, gradients = on_a_model(family, value_and_gradients)
+    value, gradients = on_a_model(programs, value_and_gradients)
     if not is_finite((value, gradients)):
         yield (
             f"its {'gradient' if is_finite(value) else 'value'} is not finite. A pattern is 0 at "

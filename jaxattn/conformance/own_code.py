@@ -19,54 +19,54 @@ from jaxattn.positions import Encoding
 from jaxattn.settings import is_users, sections, users_classes
 from jaxattn.store import Table
 from jaxattn.training.config import Config
-from jaxattn.training.family import Family
-from jaxattn.training.plan import Plan
+from jaxattn.training.plans.plan import Plan
+from jaxattn.training.programs import Programs
 from jaxattn.training.schedules import Schedule
 
 
 def check_own_code(plan: Plan) -> None:
-    trainings: dict[Family, list[Config]] = defaultdict(list)
+    trainings: dict[Programs, list[Config]] = defaultdict(list)
     for group in plan.unfinished:
-        trainings[group.family] += group.configs
+        trainings[group.programs] += group.configs
     has_begun = any(group.folder.blocks() for group in plan.groups)
-    for family, configs in trainings.items():
-        _check_family(family, configs)
+    for programs, configs in trainings.items():
+        _check_family(programs, configs)
         if not has_begun:  # Their mends change the training, which a stored run cannot do.
-            _check_recipe(family)
+            _check_recipe(programs)
     if any(users_classes(group.config) for group in plan.groups):
         _rehearse_results(plan)
 
 
-def _check_family(family: Family, members: list[Config]) -> None:
-    model = family.config.model
-    train = family.config.train
+def _check_family(programs: Programs, members: list[Config]) -> None:
+    model = programs.config.model
+    train = programs.config.train
     if is_users(type(model)):
-        refuse(model, architecture_problems(family))
+        refuse(model, architecture_problems(programs))
     if is_users(type(train.optimizer)):
         most_decay = max(member.train.weight_decay for member in members)
-        refuse(train.optimizer, optimizer_problems(family, most_decay))
+        refuse(train.optimizer, optimizer_problems(programs, most_decay))
     if isinstance(train.schedule, Schedule):
         for member in {(one.train.schedule, one.train.steps): one for one in members}.values():
             refuse(train.schedule, schedule_problems(member))
     # What follows may be meant, so it does not stop a run.
     own = [(at, one) for at, one in enumerate(train.penalties) if is_users(type(one))]
-    doubts = [(one.name, penalty_problems(family, at)) for at, one in own]
+    doubts = [(one.name, penalty_problems(programs, at)) for at, one in own]
     encodings = [kind for kind in users_classes(model) if issubclass(kind, Encoding)]
     rotating = [kind for kind in encodings if kind.rotate is not Encoding.rotate]
     if rotating:
-        doubts.append((rotating[0].name, encoding_problems(family)))
+        doubts.append((rotating[0].name, encoding_problems(programs)))
     for name, problems in doubts:
         for problem in problems:
             warnings.warn(f"{name}: {problem}.", stacklevel=1)
 
 
-def _check_recipe(family: Family) -> None:
-    optimizer = family.config.train.optimizer
+def _check_recipe(programs: Programs) -> None:
+    optimizer = programs.config.train.optimizer
     if is_users(type(optimizer)):
-        refuse(optimizer, clipping_problems(family))
-    for _, section in sections(family.config.model):
+        refuse(optimizer, clipping_problems(programs))
+    for _, section in sections(programs.config.model):
         if isinstance(section, Encoding) and is_users(type(section)):
-            refuse(section, freezing_problems(family))
+            refuse(section, freezing_problems(programs))
 
 
 def _rehearse_results(plan: Plan) -> None:
@@ -74,7 +74,7 @@ def _rehearse_results(plan: Plan) -> None:
     from jaxattn.analysis import datasets  # Only these runs need to wait for xarray.
 
     tables = []
-    for group in {group.family: group for group in plan.groups}.values():
+    for group in {group.programs: group for group in plan.groups}.values():
         results = group.measurer().result_shapes()
         axes = {name: [(dim, at[:2]) for dim, at in got.axes] for name, got in results.items()}
         blanks = {name: np.zeros([1, 1, *(len(at) for _, at in axes[name])]) for name in axes}

@@ -9,14 +9,14 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model, Transformer
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.compiling import Compiled
+from jaxattn.runtime.randomness import seeded_key
+from jaxattn.runtime.workers import worker_devices
 from jaxattn.settings import Component, nest, with_numbers
 from jaxattn.tasks import Index
-from jaxattn.training.batches import example_batch
-from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
-from jaxattn.training.family import Family
-from jaxattn.training.workers import worker_devices
+from jaxattn.training.programs import Programs
+from jaxattn.training.step.batches import example_batch
 
 SMALL_TASK = Index(length=4, symbols=4)
 SMALL_MODEL = Transformer(layers=1, width=8)
@@ -49,20 +49,22 @@ def as_in_training(config: Config, function: Callable[[Config], Any]) -> Any:
         ) from error
 
 
-def on_a_model(family: Family, function: Callable[[Config, Model, Example], Any]) -> Any:
+def on_a_model(programs: Programs, function: Callable[[Config, Model, Example], Any]) -> Any:
     """Call `function` with 8 examples and random weights, since initial zeros can hide a fault."""
     draw = np.random.default_rng(0).normal
     params = {
         name: (draw(size=leaf.shape) / np.sqrt(np.prod(leaf.shape[:-1]))).astype(np.float32)
-        for name, leaf in family.state.params.items()
+        for name, leaf in programs.state.params.items()
     }
 
     def run(config: Config) -> Any:
-        model = Model(config.model, family.signature, nest(jax.tree.map(jax.numpy.asarray, params)))
+        model = Model(
+            config.model, programs.signature, nest(jax.tree.map(jax.numpy.asarray, params))
+        )
         batch = example_batch(config.task, seeded_key(0), 8)
         return function(config, model, jax.tree.map(jax.numpy.asarray, batch))
 
-    return as_in_training(family.config, run)
+    return as_in_training(programs.config, run)
 
 
 def is_finite(tree: Any) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxattn.display import shapes_table
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model.attention import Attention
@@ -23,6 +22,7 @@ from jaxattn.model.contract import Architecture, Params, Signature
 from jaxattn.model.edits import Edit
 from jaxattn.model.forward import ForwardPass
 from jaxattn.model.kernels import Kernels
+from jaxattn.runtime.display import shapes_table
 
 
 class Output(NamedTuple):

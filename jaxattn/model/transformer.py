@@ -120,7 +120,7 @@ class Transformer(Architecture):
             raise ValueError("a tied readout has no bias. Make one of the two false.")
         return self
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         of_mlp = () if self.mlp_width else ("mlp_gate", "mlp_bias", "activation", "block")
         of_norm = []
         if self.norm == "none":

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxattn.data.tokenizing import added_token_ids
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.pretrained.language_model import LanguageModel, text_encoder
 from jaxattn.pretrained.prompts import Prompt
 from jaxattn.pretrained.tokenising import Tokens, tokens_of, with_bos
 from jaxattn.tasks import Task
+from jaxattn.tasks.data.tokenizing import added_token_ids
 
 _REPEATS = 16
 _REPEATED_TOKENS = 50

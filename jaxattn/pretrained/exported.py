@@ -13,10 +13,10 @@ from jaxattn import tasks
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.pretrained.prompts import Prompt
+from jaxattn.runtime.compiling import pinned_numerics
 from jaxattn.settings.base import validate
 from jaxattn.tasks import Task
-from jaxattn.training.batches import example_batch
-from jaxattn.training.compiling import pinned_numerics
+from jaxattn.training.step.batches import example_batch
 
 _PROMPTS = 32
 

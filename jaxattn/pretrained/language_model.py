@@ -12,9 +12,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxattn.data.tokenizing import can_encode, encode, read_tokenizer
 from jaxattn.errors import InputError, extra
-from jaxattn.hub import ModelFiles
 from jaxattn.model import Model, Output, Transformer
 from jaxattn.positions import RoPE
 from jaxattn.pretrained.configs import describe
@@ -23,7 +21,9 @@ from jaxattn.pretrained.prompts import Prompt
 from jaxattn.pretrained.revisions import find_weights
 from jaxattn.pretrained.tensors import count_weights, read_tensors
 from jaxattn.pretrained.weights import convert
-from jaxattn.training.memory import available_memory, memory_of, require_memory
+from jaxattn.runtime.hub import ModelFiles
+from jaxattn.runtime.memory import available_memory, memory_of, require_memory
+from jaxattn.tasks.data.tokenizing import can_encode, encode, read_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False)

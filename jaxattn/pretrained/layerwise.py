@@ -17,8 +17,8 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model, Signature, Transformer
 from jaxattn.probes import Labelled, PlaneScores, Scores
-from jaxattn.training.compiling import Compiled, pinned_numerics
-from jaxattn.training.workers import worker_devices
+from jaxattn.runtime.compiling import Compiled, pinned_numerics
+from jaxattn.runtime.workers import worker_devices
 
 
 def run_by_layer(

@@ -13,8 +13,8 @@ from jaxattn.model import Model
 from jaxattn.pretrained.examples import PromptSet
 from jaxattn.probes import Accuracy, Induction, PreviousToken, Probe
 from jaxattn.probes.attention import after_earlier_copies
-from jaxattn.training.compiling import Compiled
-from jaxattn.training.workers import worker_devices
+from jaxattn.runtime.compiling import Compiled
+from jaxattn.runtime.workers import worker_devices
 
 
 class Prober:

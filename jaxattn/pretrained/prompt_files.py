@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from jaxattn.data.delimited import plain_name, read_delimited
 from jaxattn.errors import InputError, suggest
-from jaxattn.paths import local_path
 from jaxattn.pretrained.prompts import MAX_PROMPTS, Prompt
-from jaxattn.settings.files import parse_yaml, read_text
+from jaxattn.runtime.paths import local_path, read_text
+from jaxattn.settings.files import parse_yaml
+from jaxattn.tasks.data.delimited import plain_name, read_delimited
 
 Entries = Iterator[tuple[str, Any]]  # Each with its place in the file.
 _MOST_BYTES = 100_000_000
@@ -56,8 +56,8 @@ def read_prompts(
         raise InputError(f"count must be from 1 to {MAX_PROMPTS:,}, not {count}.")
     entries = list(islice(_entries(path, named), count or MAX_PROMPTS + 1))
     if not 1 <= len(entries) <= MAX_PROMPTS:
-        mend = " Take its first few with count= (--count)." if entries else ""
-        raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.{mend}")
+        hint = " Take its first few with count= (--count)." if entries else ""
+        raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.{hint}")
     return [_prompt(place, entry, named) for place, entry in entries]
 
 
@@ -135,13 +135,13 @@ def _prompt(place: str, entry: Any, named: Mapping[str, str]) -> Prompt:
     found: dict[str, Any] = {}
     for field in _USUAL_NAMES:
         keys = _candidates(field, list(entry), named)
-        mend = f"--field {field}=NAME (fields=)"
+        hint = f"--field {field}=NAME (fields=)"
         if len(keys) > 1:
             rivals = " and ".join(map(repr, keys))
-            raise InputError(f"{place}: {rivals} could each be the {field}. Choose with {mend}.")
+            raise InputError(f"{place}: {rivals} could each be the {field}. Choose with {hint}.")
         if not keys and (field == "text" or field in named):
             raise InputError(
-                f"{place}: cannot find the {field} among {list(entry)!r:.200}. Name it with {mend}."
+                f"{place}: cannot find the {field} among {list(entry)!r:.200}. Name it with {hint}."
             )
         found[field] = _text(place, keys[0], entry[keys[0]]) if keys else None
     if found["text"] is None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.hub import PICKLED_WEIGHTS, SAFE_WEIGHTS, ModelFiles
 from jaxattn.pretrained.steps import named_place
+from jaxattn.runtime.hub import PICKLED_WEIGHTS, SAFE_WEIGHTS, ModelFiles
 
 _ALLOW_PICKLE = "pass allow_pickle=True (--allow-pickle)"
 
@@ -69,15 +69,15 @@ def _checked(
     if own:
         return own
     subject = f"{files.source}@{files.revision} has the same {copies[0]} as the main branch"
-    mend = "Leave it out"
+    hint = "Leave it out"
     if any(files.has(name) for name in PICKLED_WEIGHTS if name not in candidates):
-        mend = f"To read its {PICKLED_WEIGHTS[0]} instead, {_ALLOW_PICKLE}"
+        hint = f"To read its {PICKLED_WEIGHTS[0]} instead, {_ALLOW_PICKLE}"
     if later and not is_chosen:
         raise InputError(
-            f"{subject}, though training went on to {later[-1]}. {mend}. If the main branch "
+            f"{subject}, though training went on to {later[-1]}. {hint}. If the main branch "
             f"really is this step, say weights='{copies[0]}' (--weights)."
         )
-    warnings.warn(f"{subject}. That is wrong unless training ended there. {mend}.", stacklevel=2)
+    warnings.warn(f"{subject}. That is wrong unless training ended there. {hint}.", stacklevel=2)
     return candidates
 
 

@@ -11,8 +11,6 @@ from typing import Any, Self
 import xarray as xr
 
 from jaxattn.errors import InputError
-from jaxattn.hub import ModelFiles
-from jaxattn.paths import local_path
 from jaxattn.pretrained.exported import read_exported
 from jaxattn.pretrained.language_model import LanguageModel, load_files
 from jaxattn.pretrained.prompts import Prompt, name_colour_prompts
@@ -24,6 +22,8 @@ from jaxattn.pretrained.steps import (
     unknown_steps,
 )
 from jaxattn.pretrained.trajectories import warn_of_repeats
+from jaxattn.runtime.hub import ModelFiles
+from jaxattn.runtime.paths import local_path
 
 ModelSource = str | os.PathLike | LanguageModel
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
-from jaxattn.settings.files import read_text
+from jaxattn.runtime.paths import local_path, read_text
 
 TRAINER_STATE = "trainer_state.json"
 _MOST_STATE_BYTES = 500_000_000  # It holds the whole log.

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxattn.data.tokenizing import encode
 from jaxattn.errors import InputError
 from jaxattn.pretrained.language_model import LanguageModel
 from jaxattn.pretrained.prompts import Prompt
+from jaxattn.tasks.data.tokenizing import encode
 
 MAX_TOKENS = 4096
 MAX_BLOCKS = 1024

@@ -6,12 +6,12 @@ from jaxattn.probes.circuits import AblateEdges, Circuit, Edges, HeadWeights, Lo
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.curvature import Sharpness
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
+from jaxattn.probes.head_scores.plane_scores import PlaneScores
+from jaxattn.probes.head_scores.scores import Scores
 from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
-from jaxattn.probes.plane_scores import PlaneScores
-from jaxattn.probes.scores import Scores
 from jaxattn.probes.weights import WeightNorms
 
 __all__ = [

@@ -156,7 +156,7 @@ class Answer(Probe):
     name = "answer"
     text: str
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"examples": "the probe answer"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

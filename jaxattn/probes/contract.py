@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import PositiveInt
 
-from jaxattn.display import html_table
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
 from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Encoding, Geometry
+from jaxattn.runtime.display import html_table
 from jaxattn.settings import Component
 from jaxattn.tasks import Task
 

@@ -16,7 +16,7 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Probe
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks.contract import Task, with_answer_axis
 
 OTHER_EXAMPLE = "other_example"

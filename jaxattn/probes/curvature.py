@@ -16,7 +16,7 @@ from jaxattn.model import Model
 from jaxattn.model.kernels import Kernels
 from jaxattn.probes.behaviour import answer_logits, example_losses
 from jaxattn.probes.contract import Measurements, Probe
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
 

@@ -22,7 +22,7 @@ class Labels(Probe):
     name = "labels"
     examples: PositiveInt | None = 1
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"examples": "the probe labels, which reads the first"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

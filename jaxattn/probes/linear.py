@@ -26,7 +26,7 @@ from jaxattn.probes.counterfactuals import (
     map_over_examples,
 )
 from jaxattn.probes.sites import role_positions, sites_named
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 
 Basis = Float[Array, "feature rank"]
@@ -234,7 +234,7 @@ class Subspace(_ConceptProbe):
     rank: PositiveInt = 9
     counterfactual: str | None = None
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {} if self.penalty is None else {"penalties": f"penalty={self.penalty}"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

@@ -18,7 +18,7 @@ class WeightNorms(Probe):
 
     name = "weight_norms"
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"examples": "the probe weight_norms"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.recorded import further_results
+from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
 from jaxattn.report.checks import require
 from jaxattn.report.colours import COLOURS
-from jaxattn.store.files import atomically
+from jaxattn.runtime.files import atomically
+from jaxattn.runtime.paths import local_path
 
 _FORMATS = (".png", ".svg", ".pdf")
 

@@ -89,7 +89,7 @@ class Settings(pydantic.BaseModel, metaclass=_RaisesInputError):
         defaults = {name: fields[name].get_default(call_default_factory=True) for name in fields}
         return {name: _written(value) for name, value in self if value != defaults[name]}
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         """Return the settings that others leave without effect, each with the one that does so."""
         return {}
 

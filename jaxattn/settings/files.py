@@ -4,7 +4,6 @@ YAML's own guesses are unsafe here: it reads `1e-3` as text, `010` as 8 and `no`
 """
 
 import itertools
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,26 +12,11 @@ from typing import Any
 import yaml
 
 from jaxattn.errors import InputError
+from jaxattn.runtime.paths import read_text
 
 MAX_FILE_BYTES = 256_000
 MAX_VALUES = 50_000  # Counted after aliases are expanded.
 MAX_DEPTH = 20
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    """A file in UTF-8 or UTF-16, with or without a BOM."""
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size  # It is 0 for a pipe.
-            content = b"" if size > most_bytes else file.read(most_bytes + 1)
-        if max(size, len(content)) > most_bytes:
-            raise InputError(f"{path} is over {most_bytes:,} bytes. Is it the right file?")
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
 
 
 def read_file(path: Path) -> dict[str, Any]:

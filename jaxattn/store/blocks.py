@@ -8,11 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxattn.errors import DiskFullError, StorageError
-from jaxattn.settings.keys import nest
-from jaxattn.store.checkpoints import read_slices, write_checkpoint
-from jaxattn.store.checksum import checksum
-from jaxattn.store.environment import environment_digest
-from jaxattn.store.files import (
+from jaxattn.runtime.files import (
     PARTIAL,
     atomically,
     flush,
@@ -21,11 +17,15 @@ from jaxattn.store.files import (
     remove,
     write_arrays,
 )
+from jaxattn.settings.keys import nest
+from jaxattn.store.checkpoints import read_slices, write_checkpoint
+from jaxattn.store.checksum import checksum
+from jaxattn.store.environment import environment_digest
 from jaxattn.store.tables import Table
 
 Arrays = dict[str, np.ndarray]
 
-_MEND = (
+_HINT = (
     "Other blocks are still readable. To rebuild this one, delete its folder and run the command "
     "that made the run again."
 )
@@ -55,7 +55,7 @@ class Block:
 
     def table(self, name: str, without: Sequence[str] = ()) -> Table:
         """The `log` or the `evaluations`."""
-        with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, arrays):
+        with reading(self.path, _HINT), open_arrays(self.path / "record.npz") as (index, arrays):
             return Table.unpack(name, index[name], arrays, without)
 
     def stored_steps(self) -> list[int]:
@@ -80,7 +80,7 @@ class Block:
 
     def stamp(self) -> tuple[Path, int, int]:
         """It changes if the block is deleted and trained again."""
-        with reading(self.path, _MEND):
+        with reading(self.path, _HINT):
             status = self.path.stat()
         return self.path, status.st_ino, status.st_mtime_ns
 
@@ -147,7 +147,7 @@ class Block:
     def replace_checkpoint(self, params: Table, opt_state: Arrays) -> None:
         """The new checkpoint is written beside the old one, and counts once the record names it."""
         self.remove_leftovers()
-        with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, arrays):
+        with reading(self.path, _HINT), open_arrays(self.path / "record.npz") as (index, arrays):
             record = {name: arrays[name] for name in arrays if name != "index"}
         index["stored_steps"] = params.steps.tolist()
         index["optimizer"] = list(opt_state)
@@ -181,7 +181,7 @@ class Block:
         self.remove_leftovers()
 
     def _listed_index(self) -> dict:
-        with reading(self.path, _MEND), open_arrays(self.path / "record.npz") as (index, _):
+        with reading(self.path, _HINT), open_arrays(self.path / "record.npz") as (index, _):
             return index
 
     def _index(self) -> dict:
@@ -194,7 +194,7 @@ class Block:
         names = index[section]
         folder = self.path / _checkpoint_name(index)
         try:
-            with reading(self.path, _MEND):
+            with reading(self.path, _HINT):
                 read = read_slices(folder, [f"{section}.{name}" for name in names], selection)
         except StorageError:
             if self._index() != index:
@@ -207,7 +207,7 @@ class Block:
 
     def _verify(self, arrays: Arrays, expected: int) -> None:
         if checksum(arrays) != expected:
-            raise StorageError(f"{self.path} is damaged (its checksum does not match). {_MEND}")
+            raise StorageError(f"{self.path} is damaged (its checksum does not match). {_HINT}")
 
 
 def _checkpoint_name(index: dict) -> str:

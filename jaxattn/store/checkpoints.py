@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn.helper import Helper
-from jaxattn.threads import require_own_threads
+from jaxattn.runtime.helper_process import Helper
+from jaxattn.runtime.threads import require_own_threads
 
 _CHUNK_BYTES = 2**20  # The least that Orbax accepts without a warning.
 _SECONDS_TO_SETTLE = 1

@@ -8,7 +8,7 @@ be slow: on two cores, four threads take half as long again as two.
 import os
 from collections.abc import Mapping, Sequence
 
-from jaxattn.machine import count_cores, describe_processor
+from jaxattn.runtime.machine import count_cores, describe_processor
 
 _VARIABLE = "PJRT_NPROC"
 _FEWEST = 2  # A lone thread multiplies matrices by another method.

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 
-from jaxattn.machine import describe_processor
+from jaxattn.runtime.machine import describe_processor
 from jaxattn.store.cpu_threads import cpu_threads
 from jaxattn.store.manifest import library_versions
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxattn.errors import StorageError
+from jaxattn.runtime.files import atomically, open_arrays, reading, write_arrays
 from jaxattn.settings.keys import agree
-from jaxattn.store.files import atomically, open_arrays, reading, write_arrays
 
 if TYPE_CHECKING:
     from jaxattn.examples import Example
@@ -105,10 +105,10 @@ class EvaluationSet(Sequence[str]):
 
     @classmethod
     def read(cls, path: Path, source: Mapping[str, Any]) -> Self:
-        mend = "Delete it and run the command that made the run again."
-        with reading(path, mend), open_arrays(path) as (fields, arrays):
+        hint = "Delete it and run the command that made the run again."
+        with reading(path, hint), open_arrays(path) as (fields, arrays):
             if not agree(fields.pop("source", {}), source):
-                raise StorageError(f"{path} was drawn under other settings. {mend}")
+                raise StorageError(f"{path} was drawn under other settings. {hint}")
             for key in sorted(set(arrays) - {"index"}):
                 section, nested, name = key.partition(".")
                 if nested:

@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxattn.data import Encoded, TaskData
 from jaxattn.errors import InputError, StorageError, suggest
-from jaxattn.paths import local_path
-from jaxattn.store.files import atomically, open_arrays, reading, remove, write_arrays
+from jaxattn.runtime.files import atomically, open_arrays, reading, remove, write_arrays
+from jaxattn.runtime.paths import local_path
 from jaxattn.store.groups import GroupFolder
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
 from jaxattn.store.migrations import upgraded
+from jaxattn.store.task_data import Encoded, TaskData
 
-_MEND = "Repeat the command that made the run, which mends it."
+_HINT = "Repeat the command that made the run, which mends it."
 SERIES_FILE = "checkpoints.json"  # In place of run.json, for other people's checkpoints.
 _FIGURES = [
     "report.html",
@@ -45,14 +45,14 @@ class RunFolder:
 
     def data_path(self, digest: str) -> Path:
         if not digest.isalnum():
-            raise StorageError(f"{self._manifest} is damaged: {digest!r:.40} is no digest. {_MEND}")
+            raise StorageError(f"{self._manifest} is damaged: {digest!r:.40} is no digest. {_HINT}")
         return self.path / "data" / f"{digest}.npz"
 
     def read_data(self, digest: str) -> Encoded:
         """The run's own copy of a task's data."""
         path = self.data_path(digest)
-        mend = "Delete it, and repeat the command that made the run."
-        with reading(path, mend), open_arrays(path) as (index, arrays):
+        hint = "Delete it, and repeat the command that made the run."
+        with reading(path, hint), open_arrays(path) as (index, arrays):
             encoded = Encoded({name: arrays[name] for name in arrays if name != "index"}, index)
             if encoded.digest() != digest:
                 raise ValueError("it is not the data that its name says")
@@ -72,7 +72,7 @@ class RunFolder:
         if self._manifest.is_file():
             return _read(self._manifest)
         if self.groups_with_blocks():
-            raise InputError(f"{self.path} has lost its run.json. {_MEND}")
+            raise InputError(f"{self.path} has lost its run.json. {_HINT}")
         raise InputError(f"{self.path} is not a run: it has no run.json. {self._near_runs()}")
 
     def existing_manifest(self) -> Manifest | None:
@@ -116,7 +116,7 @@ class RunFolder:
 
 
 def _read(path: Path) -> Manifest:
-    with reading(path, _MEND):
+    with reading(path, _HINT):
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         if version > FORMAT_VERSION:

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxattn.errors import StorageError
+from jaxattn.runtime.files import atomically, reading, remove
 from jaxattn.store.blocks import Block, Contents, write_block
 from jaxattn.store.checksum import checksum
-from jaxattn.store.files import atomically, reading, remove
 from jaxattn.store.tables import Table
 
 _NAME = re.compile(r"(\d+)-(\d+)(-kept-\w+)?")

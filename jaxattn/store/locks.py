@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from jaxattn.errors import StorageError
-from jaxattn.store.files import PARTIAL, remove
+from jaxattn.runtime.files import PARTIAL, remove
 from jaxattn.store.shards import WHOLE, Shard
 
 _GATE_SECONDS = 300

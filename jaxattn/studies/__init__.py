@@ -5,7 +5,7 @@ import os
 from numbers import Integral
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.paths import local_path
+from jaxattn.runtime.paths import local_path
 from jaxattn.studies.claims import Claim
 from jaxattn.studies.study import Study
 
@@ -44,7 +44,7 @@ def reproduce(
         raise InputError(f"Unknown study '{study}'. {suggest(str(study), names)}")
     if not isinstance(seed, Integral) or not 0 <= seed <= 1_000_000:
         raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")
-    from jaxattn.training.compiling import pinned_numerics
+    from jaxattn.runtime.compiling import pinned_numerics
 
     claims = []
     for name in [study.lower()] if study else STUDIES:

@@ -11,7 +11,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import probes, report, tasks
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, trained_and_untrained
 

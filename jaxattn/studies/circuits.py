@@ -10,7 +10,7 @@ import jaxattn
 from jaxattn import probes, report, theory
 from jaxattn.probes.circuits.ablation import without_edges
 from jaxattn.probes.circuits.graph import Graph
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study
 from jaxattn.theory.induction import WIRING

@@ -10,8 +10,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import jaxattn
 from jaxattn import probes, report, tasks, theory
-from jaxattn.probes.shuffles import with_shuffled_heads
-from jaxattn.randomness import seeded_key
+from jaxattn.probes.head_scores.shuffles import with_shuffled_heads
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.settings import with_numbers
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Figures, Study, trained_and_untrained

@@ -10,7 +10,7 @@ import xarray as xr
 
 import jaxattn
 from jaxattn import report, tasks, theory
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.settings.phases import CLEARANCE
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, learnt_at, trained_and_untrained

@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxattn
 from jaxattn.analysis.timeline import Timeline, describe_settings
-from jaxattn.store.files import atomically
+from jaxattn.runtime.files import atomically
+from jaxattn.runtime.progress import Reporter
 from jaxattn.studies.claims import COMPARE, Claim, Comparison, Role, by_finding, judge
 from jaxattn.studies.findings import Finding
-from jaxattn.training.progress import Reporter
 
 if TYPE_CHECKING:
     import xarray as xr

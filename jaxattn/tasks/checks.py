@@ -11,7 +11,7 @@ import numpy as np
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Pairs
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks.contract import Task
 
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
-from jaxattn.data import Encoded, TaskData, arrays, rows, tables
-from jaxattn.data.stored_rows import stored_rows
-from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.settings import CodePolicy, flatten
+from jaxattn.store.task_data import Encoded, TaskData
+from jaxattn.tasks.data import arrays, rows, tables
+from jaxattn.tasks.data.stored_rows import stored_rows
+from jaxattn.tasks.data.tokenizing import Tokenizer
 from jaxattn.tasks.own_data import FILE_KEYS, Locate, OwnData
 from jaxattn.tasks.tabular import TabularTask
 
@@ -74,7 +75,7 @@ class Dataset(OwnData, TabularTask):
         """The examples as arrays, with their digest."""
         return self.data
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         encoded = self.table.encoded
         of_split = ("train_share", "split_seed") if "held_out" in encoded.arrays else ()
         of_tables = () if "tokenizer" in encoded.index else _OF_TABLES

@@ -70,7 +70,7 @@ class DigitTask(Task):
             )
         return self
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"width": "form=hinted"} if self.form == "hinted" else {}
 
     @abstractmethod

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
-from jaxattn.data import TaskData
-from jaxattn.data.arrays import encode_arrays
 from jaxattn.examples import Example
+from jaxattn.store.task_data import TaskData
+from jaxattn.tasks.data.arrays import encode_arrays
 from jaxattn.tasks.tabular import TabularTask
 
 _OPERATIONS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}

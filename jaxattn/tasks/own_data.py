@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import pydantic
 
-from jaxattn.data import Encoded, TaskData
-from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
+from jaxattn.runtime.paths import local_path
 from jaxattn.settings import CodePolicy, Settings
+from jaxattn.store.task_data import Encoded, TaskData
+from jaxattn.tasks.data.tokenizing import Tokenizer
 
 Locate = Callable[[str], Path]
 FILE_KEYS = ("path", "held_out_path")

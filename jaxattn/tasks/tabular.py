@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 from pydantic import Field
 
-from jaxattn.data import TaskData
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
+from jaxattn.store.task_data import TaskData
 from jaxattn.tasks.finite import FiniteTask, shuffled
 
 _LOPSIDED = 0.6  # From this share of one answer on, accuracy alone says too little.
@@ -100,10 +100,10 @@ class TabularTask(FiniteTask):
         kept = round(self.train_share * len(whole))
         is_held_out = arrays.get("held_out", shuffled(len(whole), self.split_seed) >= kept)
         if not 1 < is_held_out.sum() < len(whole):
-            mend = "Mark some rows of each kind" if "held_out" in arrays else "Change train_share"
+            hint = "Mark some rows of each kind" if "held_out" in arrays else "Change train_share"
             raise InputError(
                 f"Task {self.name}: {is_held_out.sum()} of the {len(whole)} examples are held out, "
-                f"and it needs two of those and one to train on. {mend}, or add rows."
+                f"and it needs two of those and one to train on. {hint}, or add rows."
             )
         training = whole[~is_held_out]
         held_out = whole[is_held_out]

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, Integer
 from pydantic import Field
 
-from jaxattn.data import Encoded, TaskData, statistics
-from jaxattn.data.corpus import read_corpus
-from jaxattn.data.tokenizing import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
+from jaxattn.store.task_data import Encoded, TaskData
+from jaxattn.tasks.data import statistics
+from jaxattn.tasks.data.corpus import read_corpus
+from jaxattn.tasks.data.tokenizing import Tokenizer
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.tasks.own_data import Locate, OwnData
 
@@ -46,7 +47,7 @@ class Text(OwnData, FiniteTask):
         """The loss, which must fall below the bigram model's."""
         return "loss"
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"train_share": "held_out_path"} if self.held_out_path else {}
 
     def side(self, held_out: bool) -> Integer[np.ndarray, " token"]:

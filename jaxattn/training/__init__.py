@@ -1,1 +1,1 @@
-"""The compiled step, the optimisers, and sweeps over members and devices."""
+"""The settings of a run, and the trainer: groups of members, compiled and vmapped."""

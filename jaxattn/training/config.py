@@ -107,14 +107,14 @@ class Training(Settings):
             raise ValueError("lbfgs searches along the whole batch. Set train.batch_shards=1.")
         return self
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         of_decay = () if self.decays else ("decay_steps", "final_rate_ratio")
-        idle = {"fixed_batch": "batch=all"} if self.batch == "all" else {}
+        unused = {"fixed_batch": "batch=all"} if self.batch == "all" else {}
         if isinstance(self.schedule, Schedule):
-            return idle | dict.fromkeys(
+            return unused | dict.fromkeys(
                 ("warmup_steps", *of_decay), f"schedule={self.schedule.name}"
             )
-        return idle | dict.fromkeys(of_decay, "schedule=constant")
+        return unused | dict.fromkeys(of_decay, "schedule=constant")
 
     @property
     def decays(self) -> bool:
@@ -255,7 +255,7 @@ class Config(Settings):
         """Return the traced settings, which compiled code takes as arguments."""
         return tracing.traced_numbers(self.filled())
 
-    def family(self) -> str:
+    def compile_key(self) -> str:
         """Return text that is equal for members that can share a compilation."""
         shapes = {key: value.shape for key, value in self.numbers().items()}
         blanks = dict.fromkeys(tracing.host_only_keys(self)) | shapes

@@ -58,9 +58,9 @@ def intervals(
     known = last_known or group.unpad(state.params)
     for step, stored in _stops(group, start, end):
         logs = []
-        for stretch in group.unroll(device, state, start, step, no_steps):
-            logs.append(stretch.log)
-        after = group.unpad(stretch.padded_state)
+        for chunk in group.unroll(device, state, start, step, no_steps):
+            logs.append(chunk.log)
+        after = group.unpad(chunk.padded_state)
         distance = np.ones(len(group.members))
         is_close = np.zeros(len(group.members), bool)
         if stored is not None:

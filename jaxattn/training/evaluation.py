@@ -9,20 +9,20 @@ import numpy as np
 from jaxattn.errors import ChangedCodeError, InputError
 from jaxattn.examples import Example
 from jaxattn.model import Transformer
+from jaxattn.runtime.compiling import Compiled
 from jaxattn.store import EvaluationSet
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import check_examples, holds_answers
 from jaxattn.tasks.finite import FiniteTask
-from jaxattn.training.batches import evaluation_batch
-from jaxattn.training.compiling import Compiled
-from jaxattn.training.family import Family
+from jaxattn.training.programs import Programs
+from jaxattn.training.step.batches import evaluation_batch
 
 
-def draw_examples(family: Family, device: Any) -> EvaluationSet:
+def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
     def draw() -> EvaluationSet:
-        task = family.config.task
-        take = partial(evaluation_batch, family.config)
-        compiled = Compiled(take, name=family.name_of("draw"))
+        task = programs.config.task
+        take = partial(evaluation_batch, programs.config)
+        compiled = Compiled(take, name=programs.name_of("draw"))
         batch = take() if isinstance(task, FiniteTask) else jax.device_get(compiled(device))
         check_examples(task, batch)
         arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
@@ -31,10 +31,10 @@ def draw_examples(family: Family, device: Any) -> EvaluationSet:
         guessing = np.mean(float(len(task.outputs)) ** -np.asarray(batch.mask).sum(axis=1))
         chance = guessing if task.chance is None else task.chance
         examples = EvaluationSet(text, float(chance), **vars(batch), **_facts(task, batch))
-        require_no_leak(family, examples)
+        require_no_leak(programs, examples)
         return examples
 
-    return family.once("evaluation set", draw)
+    return programs.once("evaluation set", draw)
 
 
 def _facts(task: Task, batch: Example) -> dict[str, Any]:
@@ -51,9 +51,9 @@ def _facts(task: Task, batch: Example) -> dict[str, Any]:
     return facts
 
 
-def require_no_leak(family: Family, examples: EvaluationSet) -> None:
-    task = family.config.task
-    model = family.config.model
+def require_no_leak(programs: Programs, examples: EvaluationSet) -> None:
+    task = programs.config.task
+    model = programs.config.model
     is_encoder = isinstance(model, Transformer) and not model.causal
     if is_encoder and holds_answers(task, examples.as_batch()):
         raise InputError(
@@ -63,22 +63,22 @@ def require_no_leak(family: Family, examples: EvaluationSet) -> None:
 
 
 def redraw_examples(
-    family: Family, stored: EvaluationSet, device: Any, may_gain_strata: bool = True
+    programs: Programs, stored: EvaluationSet, device: Any, may_gain_strata: bool = True
 ) -> EvaluationSet:
     """Draw the examples again, and require them to be the stored ones.
 
     Training cannot take more strata, since the blocks that are stored would lack them.
     """
-    drawn = draw_examples(family, device)
+    drawn = draw_examples(programs, device)
     if not stored.is_within(drawn) or not (may_gain_strata or drawn.is_within(stored)):
         raise ChangedCodeError(
-            f"Task {family.config.task.name} no longer draws this run's examples, so its code "
+            f"Task {programs.config.task.name} no longer draws this run's examples, so its code "
             "has changed. Restore it, or train in another folder."
         )
     return drawn
 
 
-def with_new_strata(family: Family, stored: EvaluationSet, device: Any) -> EvaluationSet:
+def with_new_strata(programs: Programs, stored: EvaluationSet, device: Any) -> EvaluationSet:
     """A run's examples, with any strata that its task has gained since."""
-    old, new = (jax.tree.map(np.shape, one) for one in (stored.as_batch(), family.example_shapes))
-    return stored if old == new else redraw_examples(family, stored, device)
+    old, new = (jax.tree.map(np.shape, one) for one in (stored.as_batch(), programs.example_shapes))
+    return stored if old == new else redraw_examples(programs, stored, device)

@@ -12,12 +12,12 @@ import numpy as np
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
 from jaxattn.store import Arrays, GroupFolder, Manifest, RunFolder, State, Table
+from jaxattn.training.chunks import Chunk, IsWanted, cuts, send_to_host
 from jaxattn.training.config import Config
-from jaxattn.training.family import Families, Family
-from jaxattn.training.measurer import Measurer
-from jaxattn.training.sizing import block_length
-from jaxattn.training.step import first_log
-from jaxattn.training.stretches import IsWanted, Stretch, cuts, send_to_host
+from jaxattn.training.programs import Families, Programs
+from jaxattn.training.sizes import block_length
+from jaxattn.training.snapshots import Measurer
+from jaxattn.training.step.update import first_log
 
 
 class Parent(NamedTuple):
@@ -38,7 +38,7 @@ class Group:
 
     members: Sequence[int]
     configs: Sequence[Config]
-    family: Family
+    programs: Programs
     size: int
     folder: GroupFolder
     examples_index: int
@@ -73,7 +73,7 @@ class Group:
 
     def block_length(self, every: int | None = None) -> int:
         """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
-        step_bytes = self.size * self.family.param_bytes
+        step_bytes = self.size * self.programs.param_bytes
         return block_length(
             step_bytes, every or self.config.checkpoint.every, self.config.train.steps
         )
@@ -83,19 +83,19 @@ class Group:
         return list(self.folder.gaps(self.first_step, self.config.train.steps))
 
     def initial_state(self, device: Any) -> State:
-        return self.unpad(self.family.initialiser(self.size)(device, self._pad(self.numbers)))
+        return self.unpad(self.programs.initialiser(self.size)(device, self._pad(self.numbers)))
 
     def fresh_opt_state(self, device: Any, params: Arrays) -> Arrays:
-        restart = self.family.restarter(self.size)
+        restart = self.programs.restarter(self.size)
         return self.unpad(restart(device, *self._pad((self.numbers, params))))
 
-    def first_stretch(self, state: State) -> Stretch:
-        """`state` itself, as a stretch that holds the first step alone."""
+    def first_chunk(self, state: State) -> Chunk:
+        """`state` itself, as a chunk that holds the first step alone."""
         each = (jax.tree.map(itemgetter(lane), state.params) for lane in range(len(self.members)))
         rows = state.params, stack([first_log(self.config, params) for params in each])
         steps = np.array([self.first_step])
         rows = jax.tree.map(lambda x: x[:, None], rows)
-        return self._stretch(steps, steps, rows, state)
+        return self._chunk(steps, steps, rows, state)
 
     def unroll(
         self,
@@ -105,36 +105,36 @@ class Group:
         end: int,
         is_wanted: IsWanted | None = None,
         block: int | None = None,
-    ) -> Iterator[Stretch]:
+    ) -> Iterator[Chunk]:
         """Train from `state`, which is at step `start`, to step `end`.
 
-        Only the weights of wanted steps leave the device: by default, all. No stretch crosses a
-        multiple of `block`. The device works on the next stretch while the caller has this one.
+        Only the weights of wanted steps leave the device: by default, all. No chunk crosses a
+        multiple of `block`. The device works on the next chunk while the caller has this one.
         """
         numbers, state = self._pad((self.numbers, state))
-        advance = self.family.advancer(self.size)
-        data = self.family.data_on(device)
+        advance = self.programs.advancer(self.size)
+        data = self.programs.data_on(device)
         sent = None
         try:
             for steps, wanted, row_of in cuts(
-                start, end, self.family.stretch_size(self.size), is_wanted, block
+                start, end, self.programs.chunk_size(self.size), is_wanted, block
             ):
                 span = np.int32(steps[0] - 1), np.int32(len(steps))
                 state, rows, log = advance(device, numbers, state, *span, row_of, data)
                 ready = sent
                 sent = (steps, wanted, send_to_host(rows, len(wanted), log), state)
                 if ready:
-                    yield self._stretch(*ready)
+                    yield self._chunk(*ready)
         except GeneratorExit:
             jax.block_until_ready(state)  # Leave no work behind.
             raise
         if sent:
-            yield self._stretch(*sent)
+            yield self._chunk(*sent)
 
     def measurer(self, probes: tuple[Probe, ...] | None = None) -> Measurer:
         """The compiled form of these probes, or of those that training records."""
-        chosen = self.family.recorded_probes if probes is None else probes
-        return self.family.measurer(self.size, chosen)
+        chosen = self.programs.recorded_probes if probes is None else probes
+        return self.programs.measurer(self.size, chosen)
 
     def measure(
         self, device: Any, probes: tuple[Probe, ...], params: Table, examples: Example
@@ -153,12 +153,12 @@ class Group:
 
         return jax.tree.map(pad, tree)
 
-    def _stretch(self, steps: np.ndarray, wanted: np.ndarray, rows: Any, state: State) -> Stretch:
+    def _chunk(self, steps: np.ndarray, wanted: np.ndarray, rows: Any, state: State) -> Chunk:
         def table(at: np.ndarray, arrays: Arrays) -> Table:
             return Table(at, {name: x.swapaxes(0, 1)[: len(at)] for name, x in arrays.items()})
 
         params, log = self.unpad(rows)
-        return Stretch(table(wanted, params), table(steps, log), state)
+        return Chunk(table(wanted, params), table(steps, log), state)
 
 
 def stack(trees: Sequence[Any]) -> Any:

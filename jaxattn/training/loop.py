@@ -1,4 +1,4 @@
-"""Training one group: steps come in stretches, and stretches are gathered into blocks."""
+"""Training one group: steps come in chunks, and chunks are gathered into blocks."""
 
 import math
 import threading
@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxattn.examples import Example
 from jaxattn.store import Contents, Table
+from jaxattn.training.chunks import Chunk, IsWanted
 from jaxattn.training.group import Group
 from jaxattn.training.recomputing import first_state, require_continuity, state_at
-from jaxattn.training.stretches import IsWanted, Stretch
 
 
 def train_blocks(
@@ -27,7 +27,7 @@ def train_blocks(
     hold the weights, so be done with one block before asking for the next but one.
     """
     config = group.config
-    probes = group.family.recorded_probes
+    probes = group.programs.recorded_probes
     parts = []
     evaluated = np.array(config.evaluate.steps(group.first_step, config.train.steps))
 
@@ -36,21 +36,21 @@ def train_blocks(
 
     weights = _Weights(group)
     spare = _Weights(group)
-    for stretch, ends_block in _stretches(group, device, is_wanted, stop):
-        steps = stretch.log.steps
-        params = stretch.params
+    for chunk, ends_block in _chunks(group, device, is_wanted, stop):
+        steps = chunk.log.steps
+        params = chunk.params
         is_stored = params.steps % config.checkpoint.every == 0
         weights.add(params if is_stored.all() else params.select(is_stored))  # This spares a copy.
         due = params.select(np.isin(params.steps, evaluated))
-        parts.append((stretch.log, group.measure(device, probes, due, examples)))
+        parts.append((chunk.log, group.measure(device, probes, due, examples)))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if ends_block:
             if steps[-1] % config.checkpoint.every:  # A block always stores its last step.
-                last = group.unpad(stretch.padded_state.params)
+                last = group.unpad(chunk.padded_state.params)
                 weights.add(Table(steps[-1:], {name: last[name][None] for name in last}))
             log, evaluations = map(Table.join, zip(*parts, strict=True))
             yield Contents(
-                weights.take(), log, evaluations, group.unpad(stretch.padded_state.opt_state)
+                weights.take(), log, evaluations, group.unpad(chunk.padded_state.opt_state)
             )
             weights, spare = spare, weights
             parts = []
@@ -60,7 +60,7 @@ class _Weights:
     """The stored steps of one block, in memory that is reused, since mapping more is slow."""
 
     def __init__(self, group: Group) -> None:
-        shapes = group.family.state.params
+        shapes = group.programs.state.params
         self._steps = list[int]()
         lead = group.block_length() // group.config.checkpoint.every, len(group.members)
         ends = np.cumsum([math.prod(lead) * shape.size for shape in shapes.values()])
@@ -83,10 +83,10 @@ class _Weights:
         return Table(steps, {name: array[: len(steps)] for name, array in self._arrays.items()})
 
 
-def _stretches(
+def _chunks(
     group: Group, device: Any, is_wanted: IsWanted, stop: threading.Event
-) -> Iterator[tuple[Stretch, bool]]:
-    """The stretches that fill the group's gaps, each with whether it ends a block."""
+) -> Iterator[tuple[Chunk, bool]]:
+    """The chunks that fill the group's gaps, each with whether it ends a block."""
     length = group.block_length()
     for first, last in group.gaps():
         if stop.is_set():
@@ -96,15 +96,15 @@ def _stretches(
             state = first_state(group, device)
             if first == last:
                 require_continuity(group, device, state, last)
-            yield group.first_stretch(state), True
+            yield group.first_chunk(state), True
         else:
             at = first - 1
             state = state_at(group, device, first - 1)
-        for stretch in group.unroll(device, state, at, last, is_wanted, length):
-            at = int(stretch.log.steps[-1])
+        for chunk in group.unroll(device, state, at, last, is_wanted, length):
+            at = int(chunk.log.steps[-1])
             is_stopping = stop.is_set()
             if at == last:
-                require_continuity(group, device, stretch.padded_state, last)
-            yield stretch, is_stopping or at == last or at % length == 0
+                require_continuity(group, device, chunk.padded_state, last)
+            yield chunk, is_stopping or at == last or at % length == 0
             if is_stopping:
                 return

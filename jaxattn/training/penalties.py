@@ -15,7 +15,7 @@ from jaxattn.probes import Scores
 from jaxattn.probes.contract import by_layer
 from jaxattn.probes.sites import unpadded
 from jaxattn.settings import Component, Traced
-from jaxattn.training.timing import Timed
+from jaxattn.training.timed import Timed
 
 
 class Penalty(Timed, Component):

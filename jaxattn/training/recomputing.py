@@ -52,16 +52,16 @@ def recompute(
         recorded = Table.join([block.table("log") for block in blocks])
         done = 0
         is_wanted = partial(_among, part)
-        for stretch in group.unroll(device, start.state(), start.last, part[-1], is_wanted):
-            differs = _differs(stretch.log, recorded, lanes)
+        for chunk in group.unroll(device, start.state(), start.last, part[-1], is_wanted):
+            differs = _differs(chunk.log, recorded, lanes)
             if differs.any():
                 break
-            count = len(stretch.params.steps)
+            count = len(chunk.params.steps)
             if count:
                 yield Recomputed(
-                    params=stretch.params.select(members=list(lanes)),
+                    params=chunk.params.select(members=list(lanes)),
                     distances=np.zeros((count, len(lanes))),
-                    state=stretch.padded_state,
+                    state=chunk.padded_state,
                     is_copy=False,
                 )
                 done += count
@@ -104,12 +104,12 @@ def _copies(
         elif not may_drift:
             _warn_of_close_copies(group)
         is_wanted = partial(_among, wanted)
-        for stretch in group.unroll(device, interval.before, interval.start, wanted[-1], is_wanted):
-            if len(stretch.params.steps):
+        for chunk in group.unroll(device, interval.before, interval.start, wanted[-1], is_wanted):
+            if len(chunk.params.steps):
                 yield Recomputed(
-                    params=stretch.params.select(members=list(lanes)),
-                    distances=distances[np.searchsorted(wanted, stretch.params.steps)],
-                    state=stretch.padded_state,
+                    params=chunk.params.select(members=list(lanes)),
+                    distances=distances[np.searchsorted(wanted, chunk.params.steps)],
+                    state=chunk.padded_state,
                     is_copy=True,
                 )
 
@@ -123,12 +123,12 @@ def _allow_drift(group: Group, interval: Interval, step: int, lane: int, may_dri
             "weights' norm, which is not close"
         )
     cause = f"Step {step} of member {group.members[lane]} has to be recomputed, and {finding}."
-    mend = "Use a stored step, or the setup that run.json lists under environments."
+    hint = "Use a stored step, or the setup that run.json lists under environments."
     # Drift cannot be told from an edit that acts only later.
     if users_classes(group.config.train):
-        raise MismatchError(f"{cause} Your own training code may have changed. {mend}")
+        raise MismatchError(f"{cause} Your own training code may have changed. {hint}")
     if not may_drift:
-        raise MismatchError(f"{cause} {mend} Or accept the copy with exact=False (--inexact).")
+        raise MismatchError(f"{cause} {hint} Or accept the copy with exact=False (--inexact).")
     warnings.warn(cause, stacklevel=1)
 
 
@@ -156,10 +156,10 @@ def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block])
     everyone = range(len(group.members))
     for block in blocks:
         recorded = block.table("log")
-        for stretch in group.unroll(device, state, block.first - 1, block.last, no_steps):
-            if _differs(stretch.log, recorded, everyone).any():
+        for chunk in group.unroll(device, state, block.first - 1, block.last, no_steps):
+            if _differs(chunk.log, recorded, everyone).any():
                 return False
-        state = stretch.padded_state
+        state = chunk.padded_state
     return blocks[-1].stores_opt_state(group.unpad(state.opt_state))
 
 
@@ -192,7 +192,7 @@ def first_state(group: Group, device: Any) -> State:
     if not group.parents:
         return group.initial_state(device)
     states = [parent.state for parent in group.parents]
-    fits = [group.family.takes_opt_state_of(parent.group.family) for parent in group.parents]
+    fits = [group.programs.takes_opt_state_of(parent.group.programs) for parent in group.parents]
     if not all(fits):
         # Some optimisers copy the weights into their state, so it is made from the parents'.
         fresh = group.fresh_opt_state(device, stack([state.params for state in states]))

@@ -20,7 +20,7 @@ from jaxattn.probes.counterfactuals import map_over_examples
 from jaxattn.probes.sites import role_positions
 from jaxattn.settings import Component, Traced
 from jaxattn.tasks import Task
-from jaxattn.training.timing import Timed
+from jaxattn.training.timed import Timed
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Keys = Bool[Array, "#batch query key"]

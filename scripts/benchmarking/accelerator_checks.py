@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxattn
-from jaxattn.machine import SLURM_GPUS
+from jaxattn.runtime.machine import SLURM_GPUS
 
 STEPS = 48
 UNSTORED = 21

@@ -13,12 +13,12 @@ from unittest import mock
 import jax
 
 from benchmarking.timing import seconds
-from jaxattn.api import execution
-from jaxattn.api.training import plan
 from jaxattn.errors import JaxattnError
-from jaxattn.training.budget import every_within
+from jaxattn.runs import execute
+from jaxattn.runs.train import plan
 from jaxattn.training.group import Group
-from jaxattn.training.pace import seconds_of
+from jaxattn.training.plans.disk_speed import seconds_of
+from jaxattn.training.plans.resources import every_within
 
 PAPER_PRESETS = ("binding-paper", "number-paper", "letter-paper", "grokking-paper")
 _TINY = {"model.layers": 1, "train.batch": 4, "evaluate.examples": 8, "evaluate.probes": []}
@@ -55,7 +55,7 @@ def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any
     began = time.perf_counter()
     with mock.patch.multiple(execution, **{name: timed(name) for name in _PARTS}):
         planned = plan("binding", changes | {"checkpoint.every": every}, out)
-        estimate = execution.execute(planned, progress=True)
+        estimate = execute.execute(planned, progress=True)
     found = {"seconds": time.perf_counter() - began, **taken}
     shutil.rmtree(out)
     group = planned.groups[0]

@@ -18,13 +18,13 @@ from benchmarking.peer_batch_last import BatchLastPeer
 from benchmarking.peer_model import Peer
 from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
 from benchmarking.timing import medians, timings
-from jaxattn.api import execution
-from jaxattn.api.training import plan
 from jaxattn.probes import Edges, Scores
+from jaxattn.runs import execute
+from jaxattn.runs.train import plan
+from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.training.config import Config
-from jaxattn.training.family import Families
-from jaxattn.training.plan import Plan
-from jaxattn.training.workers import in_parallel, worker_devices
+from jaxattn.training.plans.plan import Plan
+from jaxattn.training.programs import Families
 
 Ratios = dict[str, float]
 CORES = len(worker_devices())
@@ -94,7 +94,7 @@ def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
     theirs = torch.tensor(square)
     with planned("binding-deep", {"sweep.seed": range(CORES), "train.group_size": 1}) as sweep:
         group = sweep.groups[0]
-        model, muon = useful_flops(group.config, group.family.signature.token_shape[0])
+        model, muon = useful_flops(group.config, group.programs.signature.token_shape[0])
         products = {
             f"{size} x {size} in JAX": lambda: jax.block_until_ready(
                 [ours @ ours for _ in range(4)]
@@ -115,7 +115,7 @@ def checkpoint_overhead(repeats: int) -> Ratios:
 
     def train(changes: Mapping[str, Any]) -> None:
         out = tempfile.mkdtemp(dir=scratch.name)
-        execution.execute(plan("binding", changes, out, families=families), progress=False)
+        execute.execute(plan("binding", changes, out, families=families), progress=False)
 
     with planned("binding", {}) as sweep:
         ends = {"checkpoint.every": sweep.configs[0].train.steps}

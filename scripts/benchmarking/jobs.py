@@ -14,9 +14,9 @@ from benchmarking.peer_training import Job
 from jaxattn import Run
 from jaxattn.probes import Patch
 from jaxattn.probes.counterfactuals import counterfactuals_of
-from jaxattn.training.batches import signature_of, training_batch
 from jaxattn.training.config import Config
 from jaxattn.training.group import Group
+from jaxattn.training.step.batches import signature_of, training_batch
 
 
 def angles_of(config: Config) -> np.ndarray:

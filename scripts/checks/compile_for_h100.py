@@ -15,9 +15,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
 
-from jaxattn.api.training import plan
-from jaxattn.training import sizing
-from jaxattn.training.compiling import GPU_OPTIONS, Compiled, pinned_numerics
+from jaxattn.runs.train import plan
+from jaxattn.runtime.compiling import GPU_OPTIONS, Compiled, pinned_numerics
 
 PRESETS = ["index", "binding", "number-paper", "letter-paper", "grokking-paper", "binding-paper"]
 MEMORY = 80 * 10**9
@@ -62,10 +61,10 @@ def main() -> None:
     with mock.patch.multiple(sizing, **as_on_gpu), tempfile.TemporaryDirectory() as out:
         for preset in sys.argv[1:] or PRESETS:
             group = plan(preset, {}, out).groups[0]
-            names = [probe.name for probe in group.family.recorded_probes]
-            programs = dict(zip(names, group.measurer().programs, strict=True))
-            programs["training"] = group.family.advancer(group.size)
-            sizes = {name: compiled_for(device, program) for name, program in programs.items()}
+            names = [probe.name for probe in group.programs.recorded_probes]
+            jobs = dict(zip(names, group.measurer().programs, strict=True))
+            jobs["training"] = group.programs.advancer(group.size)
+            sizes = {name: compiled_for(device, program) for name, program in jobs.items()}
             found[preset] = {"members": group.size} | sizes
             print(preset, found[preset], file=sys.stderr)
     print(json.dumps(found, indent=1))

@@ -37,7 +37,7 @@ def test_bad_input_gets_a_line_and_status_2_and_leaves_nothing(
 def test_a_printed_preset_is_a_settings_file(command, tmp_path):
     assert "encodings" in command("presets")[1]
     (tmp_path / "mine.yaml").write_text(command("presets", "binding")[1])
-    assert jaxattn.api.sources.read_source("mine.yaml").written["sweep"]
+    assert jaxattn.runs.sources.read_source("mine.yaml").written["sweep"]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from support import python
 
 import jaxattn
-from jaxattn.display import printable
+from jaxattn.runtime.display import printable
 
 RED = "\x1b[31m"
 SPELT = "\\u001b[31m"

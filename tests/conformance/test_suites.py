@@ -12,9 +12,9 @@ from support import INDEX, train_index
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.api.training import plan
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.positions import APE, RoPE
+from jaxattn.runs.train import plan
 from jaxattn.tasks import CategoryPairs, Copy
 from jaxattn.training.optimizers import LBFGS, SGD, AdamW, Muon
 from jaxattn.training.schedules import WarmupThenDecay

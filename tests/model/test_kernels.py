@@ -11,10 +11,10 @@ from support import mostly_slow, random_model, random_tokens
 from jaxattn import Edit, Example
 from jaxattn.model.kernels import BatchLast, CpuKernels, Kernels
 from jaxattn.probes import Scores
+from jaxattn.runtime.compiling import Compiled
 from jaxattn.settings.tracing import with_numbers
-from jaxattn.training.batches import training_batch
-from jaxattn.training.compiling import Compiled
 from jaxattn.training.config import Config
+from jaxattn.training.step.batches import training_batch
 
 FAST = CpuKernels(own_gradients=True)
 TOKENS = random_tokens(batch=16, length=5)

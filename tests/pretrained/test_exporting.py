@@ -12,12 +12,12 @@ from support import train_index
 
 import jaxattn
 from jaxattn import InputError, pretrained
-from jaxattn.api.exporting import write_for_transformers
 from jaxattn.pretrained import Prompt
+from jaxattn.pretrained.export.standard import standardise
 from jaxattn.pretrained.series import Series
-from jaxattn.pretrained.standard import standardise
 from jaxattn.pretrained.tokenising import tokens_of
-from jaxattn.training.batches import example_batch, signature_of
+from jaxattn.runs.export import write_for_transformers
+from jaxattn.training.step.batches import example_batch, signature_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -84,7 +84,7 @@ def test_a_trajectory_is_ordered_by_step_warns_of_duplicates_and_resumes(
     assert printed["step"] == [2, 10, 30] and 1 not in printed["token_ids"][0]
     assert (out / "scores.png").is_file()
 
-    monkeypatch.setattr("jaxattn.pretrained.measuring.run_by_layer", None)
+    monkeypatch.setattr("jaxattn.pretrained.prompt_scores.run_by_layer", None)
     again = jaxattn.score([folder, early], TEXT, bos=False, out=out, progress=False)
     assert again.positional.dims == ("member", "step", "layer", "head")
     assert again.positional[0].values.tolist() == printed["positional"][:2]

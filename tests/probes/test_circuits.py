@@ -13,7 +13,7 @@ import jaxattn
 from jaxattn import Edit, InputError, as_dataset, probes
 from jaxattn.positions import APE, NoEncoding, RoPE
 from jaxattn.probes.circuits.pairing import Paired
-from jaxattn.training.batches import signature_of
+from jaxattn.training.step.batches import signature_of
 
 TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
 EXAMPLES = jax.jit(lambda: TASK.batch(jax.random.key(0), 12))()

@@ -21,7 +21,7 @@ from jaxattn.probes.counterfactuals import counterfactuals_of, map_over_examples
 from jaxattn.probes.linear import fit
 from jaxattn.probes.noise import clear_gap
 from jaxattn.tasks import Binding, Index
-from jaxattn.training.batches import signature_of
+from jaxattn.training.step.batches import signature_of
 
 
 class Marked(Index):

@@ -12,7 +12,7 @@ from support import ENCODINGS, mostly_slow, random_model, random_tokens
 from jaxattn import Edit, Example, InputError
 from jaxattn.positions import APE, RPE, RoPE
 from jaxattn.probes import PlaneScores, Scores
-from jaxattn.probes.swaps import swap_scores
+from jaxattn.probes.head_scores.swaps import swap_scores
 
 
 def cosine(a, b):

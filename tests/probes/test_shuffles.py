@@ -11,7 +11,7 @@ from support import random_model, random_tokens
 import jaxattn
 from jaxattn import Example, tasks, theory
 from jaxattn.probes import RoleAttention, Scores
-from jaxattn.probes.shuffles import shuffled_entries, with_shuffled_heads
+from jaxattn.probes.head_scores.shuffles import shuffled_entries, with_shuffled_heads
 
 
 def values(probe, model, task, examples):

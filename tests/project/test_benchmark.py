@@ -10,10 +10,10 @@ from flax.traverse_util import flatten_dict
 from support import ROOT
 
 import jaxattn
-from jaxattn.api.training import plan
+from jaxattn.runs.train import plan
 from jaxattn.settings import nest
-from jaxattn.training.batches import training_batch
-from jaxattn.training.objective import objective_and_gradients
+from jaxattn.training.step.batches import training_batch
+from jaxattn.training.step.objective import objective_and_gradients
 
 pytestmark = pytest.mark.peers
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -24,13 +24,13 @@ def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
     from benchmarking import jobs, peer_batch_last, peer_model, peer_training
 
     group = plan(preset, {"train.warmup_steps": 2}, tmp_path).groups[1]
-    job, device, family = jobs.job_of([group], steps=3), jax.devices()[0], group.family
+    job, device, programs = jobs.job_of([group], steps=3), jax.devices()[0], group.programs
     config, (params, _), peer = group.configs[1].filled(), job.members[1], job.models()[1]
 
     @jax.jit
     def ours(params):
         model = jaxattn.Model(
-            config.model, family.signature, nest(params), kernels=family.kernels(training=True)
+            config.model, programs.signature, nest(params), kernels=programs.kernels(training=True)
         )
         return objective_and_gradients(model, config, training_batch(config, 1), 1)
 
@@ -42,8 +42,8 @@ def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
         np.testing.assert_allclose(peer.get_parameter(name).grad, gradient, atol=1e-6, rtol=1e-3)
 
     start = group.initial_state(device)
-    (stretch,) = group.unroll(device, start, 0, 3)
-    trained = {name: array[-1, 1] for name, array in stretch.params.values.items()}
+    (chunk,) = group.unroll(device, start, 0, 3)
+    trained = {name: array[-1, 1] for name, array in chunk.params.values.items()}
     ways = peer_training.in_turn, peer_training.as_ensemble
     for way, kind in product(ways, (peer_model.Peer, peer_batch_last.BatchLastPeer)):
         theirs = way(job._replace(peer=kind), compiled=False)()[1]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxattn import Config, InputError
-from jaxattn.api.sources import presets, read_source
 from jaxattn.positions import RoPE
+from jaxattn.runs.sources import presets, read_source
 from jaxattn.settings import agree
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.files import MAX_FILE_BYTES, read_assignments
@@ -191,9 +191,10 @@ def test_python_objects_are_settings_too():
 
 def test_numbers_share_a_compilation_and_shapes_do_not():
     numbers = "sweep.seed=[0,1]", "sweep.train.learning_rate=[1,2]", "sweep.train.steps=[5,9]"
-    assert len({one.family() for one in resolve("binding", *numbers).members}) == 1
+    assert len({one.compile_key() for one in resolve("binding", *numbers).members}) == 1
     assert (
-        len({one.family() for one in resolve("binding", "sweep.model.layers=[1,2]").members}) == 2
+        len({one.compile_key() for one in resolve("binding", "sweep.model.layers=[1,2]").members})
+        == 2
     )
 
 

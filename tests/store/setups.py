@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import optax
 import pytest
 
-from jaxattn.machine import PROGRAM_CACHE
-from jaxattn.training.family import Families
+from jaxattn.runtime.machine import PROGRAM_CACHE
+from jaxattn.training.programs import Families
 
 _FAMILY_OF = Families.of  # Before any fixture replaces it.
 _FAMILIES = {}

@@ -14,7 +14,8 @@ from support import assert_same_bits, assert_same_run, digests, mostly_slow, tra
 
 import jaxattn
 from jaxattn.errors import DiskFullError
-from jaxattn.store import GroupFolder, blocks, files, writing
+from jaxattn.runtime import files
+from jaxattn.store import GroupFolder, blocks, writing
 from jaxattn.store.checksum import checksum
 from jaxattn.training import group
 
@@ -70,7 +71,7 @@ def test_a_run_is_whole_wherever_pruning_is_killed(run, copy, renames):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "replace", dying)
-        patch.setattr("jaxattn.store.files.remove", lambda _: None)  # A kill cleans nothing up.
+        patch.setattr("jaxattn.runtime.files.remove", lambda _: None)  # A kill cleans nothing up.
         copy.prune(100)
     assert_same_run(copy, run, [100, 256])
     copy.prune(100)

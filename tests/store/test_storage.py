@@ -15,7 +15,8 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, python, s
 
 import jaxattn
 from jaxattn import InputError, StorageError
-from jaxattn.store import blocks, files
+from jaxattn.runtime import files
+from jaxattn.store import blocks
 from jaxattn.store.checkpoints import write_checkpoint
 from jaxattn.store.checksum import checksum
 from jaxattn.store.locks import writing

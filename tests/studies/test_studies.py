@@ -8,7 +8,7 @@ from support import ROOT, python
 
 import jaxattn
 from jaxattn import report
-from jaxattn.api.sources import read_source
+from jaxattn.runs.sources import read_source
 from jaxattn.studies import frequencies
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study

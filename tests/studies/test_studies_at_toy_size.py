@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 from support import ROOT
 
 import jaxattn
-from jaxattn.api.sources import read_source
 from jaxattn.pretrained import name_colour_prompts
+from jaxattn.runs.sources import read_source
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
 from jaxattn.studies import (

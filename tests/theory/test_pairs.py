@@ -85,15 +85,15 @@ def test_lbfgs_descends_on_its_batch_and_resumes_bit_for_bit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "mend"),
+    ("changes", "hint"),
     [
         ({"train.fixed_batch": False}, "fixed_batch=true"),
         ({"train.clip_norm": 1}, "clip_norm=null"),
         ({"task.name": "index"}, "Use the task `pairs`"),
     ],
 )
-def test_settings_that_do_not_go_together_are_refused(changes, mend, tmp_path):
-    with pytest.raises(InputError, match=mend):
+def test_settings_that_do_not_go_together_are_refused(changes, hint, tmp_path):
+    with pytest.raises(InputError, match=hint):
         jaxattn.estimate("pairs", QUICK | changes, tmp_path)
 
 

@@ -12,25 +12,26 @@ from support import ROOT, SMALL, assert_same_run, python, random_model, random_t
 
 import jaxattn
 from jaxattn import probes, theory
-from jaxattn.api.cluster import read_slurm_options
-from jaxattn.api.training import plan
 from jaxattn.model.kernels import Kernels, OneHotEmbedding
+from jaxattn.runs.submit import read_slurm_options
+from jaxattn.runs.train import plan
+from jaxattn.runtime import cuda
+from jaxattn.runtime.compiling import Compiled, size_in_bytes
+from jaxattn.runtime.memory import memory_of
 from jaxattn.store import Shard, writing
-from jaxattn.training import cuda, sizing
 from jaxattn.training import group as groups
-from jaxattn.training.compiling import Compiled, size_in_bytes
+from jaxattn.training import sizes
+from jaxattn.training.chunks import cuts
 from jaxattn.training.loop import train_blocks
-from jaxattn.training.memory import memory_of
-from jaxattn.training.processes import own_gpus
-from jaxattn.training.stretches import cuts
+from jaxattn.training.plans.hosts import own_gpus
 
 
-def test_stretches_cover_every_step_once_and_keep_each_wanted_one_in_its_own_row():
+def test_chunks_cover_every_step_once_and_keep_each_wanted_one_in_its_own_row():
     draws = np.random.default_rng(0)
     for _ in range(200):
         start_at, length, steps, block = draws.integers(1, 40, 4)
         size, is_wanted = (
-            sizing.StretchSize(steps, draws.integers(steps) + 1),
+            sizes.ChunkSize(steps, draws.integers(steps) + 1),
             draws.random(99) < 0.3,
         )
         kept, seen = [], []
@@ -78,7 +79,7 @@ def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
     monkeypatch.setattr(groups.Table, "select", lambda table, rows: table)
 
     (group,) = plan("binding-paper", {}, tmp_path).groups
-    state, config = group.family.state, group.config
+    state, config = group.programs.state, group.config
     never = SimpleNamespace(is_set=lambda: False)
     blocks = sum(1 for _ in train_blocks(group, jax.devices()[0], None, never, lambda _: None))
     stored = {*range(0, config.train.steps, config.checkpoint.every), config.train.steps}
@@ -86,9 +87,9 @@ def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
     assert (config.train.steps, blocks, len(stored)) == (105_400, 107, 107) and len(wanted) < 200
 
     waits = [size for kind, size in events if kind == "wait"]
-    least = len(wanted) * group.family.param_bytes + blocks * group.family.opt_state_bytes
+    least = len(wanted) * group.programs.param_bytes + blocks * group.programs.opt_state_bytes
     assert len(waits) <= len(wanted) + blocks + 2 and least <= sum(waits) < 1.02 * least
-    # Whenever the host waits for a stretch, the device has been given the next.
+    # Whenever the host waits for a chunk, the device has been given the next.
     kinds = "".join(kind[0] for kind, _ in events)
     assert re.fullmatch(r"dw+d(dw+)+", kinds) and kinds.count("d") == len(wanted)
 
@@ -96,10 +97,14 @@ def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
 @pytest.mark.parametrize(("members", "devices"), [(1, 8), (8, 8), (9, 8), (64, 8), (4096, 3)])
 def test_every_device_gets_its_share_of_the_members(accelerator, monkeypatch, members, devices):
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)
-    sizes = sizing.group_sizes(members, 50_000, lambda: 2**24, shards=1)
-    assert sum(sizes) == members and sizes[0] == max(sizes) <= min(sizes) + 1
-    assert len(sizes) == min(members, devices) or (members, len(sizes), sizes[0]) == (4096, 6, 683)
-    assert max(sizing.group_sizes(members, 50_000, lambda: 2**33, shards=1)) <= 2
+    counts = sizes.group_sizes(members, 50_000, lambda: 2**24, shards=1)
+    assert sum(counts) == members and counts[0] == max(counts) <= min(counts) + 1
+    assert len(counts) == min(members, devices) or (members, len(counts), counts[0]) == (
+        4096,
+        6,
+        683,
+    )
+    assert max(sizes.group_sizes(members, 50_000, lambda: 2**33, shards=1)) <= 2
 
 
 @pytest.mark.slow
@@ -152,7 +157,7 @@ def test_tf32_is_for_the_models_products_in_training(accelerator, monkeypatch, t
     group = plan(SMALL, {"train.precision": "tensorfloat32"}, tmp_path).groups[0]
     model = random_model(layers=1)
     for is_training, expected in [(True, {"HIGH", "HIGHEST"}), (False, {"HIGHEST"})]:
-        kernels = group.family.kernels(is_training)
+        kernels = group.programs.kernels(is_training)
         own = jaxattn.Model(model.architecture, model.signature, model.params, kernels=kernels)
         assert precisions(jax.grad(lambda m: m(random_tokens()).logits.sum()), own) == expected
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")

@@ -12,11 +12,11 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, python, s
 
 import jaxattn
 from jaxattn import InputError, StorageError
-from jaxattn.analysis.measuring import read_probes
-from jaxattn.api.training import plan
+from jaxattn.runs.measure import read_probes
+from jaxattn.runs.train import plan
+from jaxattn.runtime.compiling import pinned_numerics
 from jaxattn.store.locks import writing
 from jaxattn.store.shards import Shard
-from jaxattn.training.compiling import pinned_numerics
 
 SHORT = {"train.steps": 12, "checkpoint.every": 6, "evaluate.probes": []}
 SWEEPS = {
@@ -25,7 +25,7 @@ SWEEPS = {
 }
 ON_DEVICES = """
 import json, sys, jaxattn
-from jaxattn.training.compiling import Compiled
+from jaxattn.runtime.compiling import Compiled
 
 call, used = Compiled.__call__, set()
 
@@ -113,8 +113,8 @@ def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     group = plan(preset, changes, tmp_path).groups[0]
     functions = (
-        group.family.initialiser(group.size),
-        group.family.advancer(group.size),
+        group.programs.initialiser(group.size),
+        group.programs.advancer(group.size),
         *group.measurer(read_probes(probes.split())).programs,
     )
     for compiled in functions:

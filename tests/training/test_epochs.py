@@ -10,8 +10,8 @@ from scipy.stats import chisquare
 
 import jaxattn
 from jaxattn.tasks import Modular
-from jaxattn.training.batches import training_batch
-from jaxattn.training.epochs import rows_at
+from jaxattn.training.step.batches import training_batch
+from jaxattn.training.step.epochs import rows_at
 
 KEY = jax.random.key(0)
 

@@ -7,7 +7,7 @@ import pytest
 from support import INDEX, SMALL, python, train
 
 import jaxattn
-from jaxattn.api.training import plan
+from jaxattn.runs.train import plan
 from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 
 

@@ -12,9 +12,9 @@ from support import INDEX, assert_same_bits, train_index
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.api.training import plan
-from jaxattn.training.batches import training_batch
-from jaxattn.training.objective import objective_and_gradients
+from jaxattn.runs.train import plan
+from jaxattn.training.step.batches import training_batch
+from jaxattn.training.step.objective import objective_and_gradients
 
 
 class Poison(jaxattn.Penalty):
@@ -42,7 +42,7 @@ def config_of(run, member):
 
 def test_doses_share_a_compilation_and_part_at_the_start_step(doses):
     assert doses.members == [{"train.penalties.0.weight": weight} for weight in (0, 5)]
-    assert len({config_of(doses, member).family() for member in (0, 1)}) == 1
+    assert len({config_of(doses, member).compile_key() for member in (0, 1)}) == 1
     assert_same_bits(doses.params(5, 0), doses.params(5, 1))
     logged = doses.training_log.penalty_attention_entropy
     assert logged.sel(member=0, step=7) != logged.sel(member=1, step=7)

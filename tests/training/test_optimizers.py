@@ -14,10 +14,10 @@ import jaxattn
 from jaxattn.conformance.trials import as_in_training
 from jaxattn.model.kernels import CpuKernels
 from jaxattn.store import RunFolder
-from jaxattn.training import step
-from jaxattn.training.batches import training_batch
-from jaxattn.training.family import Family
-from jaxattn.training.opt_state import from_arrays, to_arrays
+from jaxattn.training.programs import Programs
+from jaxattn.training.step import update
+from jaxattn.training.step.batches import training_batch
+from jaxattn.training.step.opt_state import from_arrays, to_arrays
 
 RATE = optax.linear_schedule(1e-2, 4e-2, 3)  # The warm-up below.
 TRAIN = {"learning_rate": 4e-2, "warmup_steps": 4, "schedule": "constant", "clip_norm": None}
@@ -45,22 +45,24 @@ class Bigram(jaxattn.Architecture):
 
 def family_of(optimizer, task="index", model=None, **train):
     train = TRAIN | {"optimizer": optimizer, "batch": 16, "weight_decay": 0} | train
-    return Family(jaxattn.Config(task=task, model=model or Bigram(), train=train))
+    return Programs(jaxattn.Config(task=task, model=model or Bigram(), train=train))
 
 
-def trained(family, steps=4):
+def trained(programs, steps=4):
     def run(config):
-        take_step = partial(step.update, config, family.signature, CpuKernels("float32", True), 1)
-        start = step.initial_state(config, family.signature)
+        take_step = partial(
+            update.update, config, programs.signature, CpuKernels("float32", True), 1
+        )
+        start = update.initial_state(config, programs.signature)
         return start.params, *jax.lax.scan(take_step, start, jnp.arange(1, steps + 1))
 
-    return as_in_training(family.config, run)
+    return as_in_training(programs.config, run)
 
 
 @pytest.mark.parametrize("kind", RECIPES)
 def test_an_optimiser_follows_a_plain_loop_and_logs_its_rate(kind):
-    family = family_of(Recipe(kind=kind))
-    (start, end, log), optimizer = trained(family), RECIPES[kind](RATE)
+    programs = family_of(Recipe(kind=kind))
+    (start, end, log), optimizer = trained(programs), RECIPES[kind](RATE)
 
     def loss(params, batch):
         logits = params["embedding"][batch.tokens[:, -1]]
@@ -68,7 +70,7 @@ def test_an_optimiser_follows_a_plain_loop_and_logs_its_rate(kind):
 
     @jax.jit
     def plain(params, opt_state, at):
-        gradients = jax.grad(loss)(params, training_batch(family.config, at))
+        gradients = jax.grad(loss)(params, training_batch(programs.config, at))
         updates, opt_state = optimizer.update(gradients, opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
@@ -182,8 +184,8 @@ class ScheduleFree(jaxattn.Optimizer):
         return optax.apply_if_finite(optax.chain(optax.masked(plain, {"embedding": True})), 2)
 
 
-def bigram_gradient(family, weights, at):
-    batch = training_batch(family.config, jnp.int32(at))
+def bigram_gradient(programs, weights, at):
+    batch = training_batch(programs.config, jnp.int32(at))
 
     def loss(embedding):
         logits = embedding[batch.tokens[:, -1]]
@@ -194,12 +196,12 @@ def bigram_gradient(family, weights, at):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_schedule_free_run_holds_the_average_of_its_plain_steps(wrapped):
-    family = family_of(ScheduleFree(wrapped=wrapped), learning_rate=2, warmup_steps=0)
-    start, end, _ = trained(family)
+    programs = family_of(ScheduleFree(wrapped=wrapped), learning_rate=2, warmup_steps=0)
+    start, end, _ = trained(programs)
     x = start["embedding"]
     z = x
     for at in range(1, 5):
-        z = z - 2 * bigram_gradient(family, 0.1 * z + 0.9 * x, at)
+        z = z - 2 * bigram_gradient(programs, 0.1 * z + 0.9 * x, at)
         x = (1 - 1 / at) * x + z / at
     assert np.abs(0.1 * (z - x)).max() > 1e-3  # The trained weights are that far from it.
     np.testing.assert_allclose(end.params["embedding"], x, atol=1e-5)
@@ -218,12 +220,12 @@ def test_an_optimiser_can_name_its_own_evaluation_weights():
         def evaluation_params(self, opt_state, params):
             return opt_state[1]
 
-    family = family_of(Averaged(), learning_rate=2, warmup_steps=0)
-    start, end, _ = trained(family)
+    programs = family_of(Averaged(), learning_rate=2, warmup_steps=0)
+    start, end, _ = trained(programs)
     weights = start["embedding"]
     average = weights
     for at in range(1, 5):
-        weights = weights - 2 * bigram_gradient(family, weights, at)
+        weights = weights - 2 * bigram_gradient(programs, weights, at)
         average = (average + weights) / 2
     np.testing.assert_allclose(end.params["embedding"], average, atol=1e-5)
 
@@ -240,8 +242,8 @@ def test_a_schedule_free_member_that_diverges_stays_so():
 def test_a_frozen_head_of_a_schedule_free_model_stays_still():
     freeze = {"name": "freeze", "heads": [[0, 0]]}
     model = jaxattn.Transformer(layers=1, width=8)
-    family = family_of(ScheduleFree(), {"name": "index", "length": 4}, model, steering=[freeze])
-    start, end, _ = trained(family)
+    programs = family_of(ScheduleFree(), {"name": "index", "length": 4}, model, steering=[freeze])
+    start, end, _ = trained(programs)
     name = "layer_0.attention.value.kernel"
     frozen, free = np.split(np.abs(end.params[name] - start[name]), 2, axis=-1)
     assert frozen.max() < 1e-6 and free.max() > 1e-4

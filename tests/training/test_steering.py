@@ -10,10 +10,10 @@ from support import assert_same_bits, assert_same_run
 
 import jaxattn
 from jaxattn import InputError, probes
-from jaxattn.api.training import plan
-from jaxattn.training.batches import signature_of, training_batch
+from jaxattn.runs.train import plan
 from jaxattn.training.penalties import Entropy, Positional, Symbolic
 from jaxattn.training.steering import Ablation, Bias, Clamp, steered
+from jaxattn.training.step.batches import signature_of, training_batch
 
 TASK = jaxattn.tasks.Recall(pairs=3, items=5, labels=4)
 PLAIN = {
@@ -216,7 +216,7 @@ def test_a_score_penalty_moves_the_scores_its_way(task, tmp_path):
 
 
 def test_the_score_gradient_is_that_of_finite_differences():
-    from jaxattn.probes.swaps import swap_scores
+    from jaxattn.probes.head_scores.swaps import swap_scores
 
     logits, attention, change = np.float32(np.random.default_rng(0).normal(size=(3, 4, 4)))
 

@@ -8,11 +8,11 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, train
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.training import budget
-from jaxattn.training.batches import training_batch
 from jaxattn.training.config import Training
 from jaxattn.training.evaluation import draw_examples
-from jaxattn.training.family import Family
+from jaxattn.training.plans import resources
+from jaxattn.training.programs import Programs
+from jaxattn.training.step.batches import training_batch
 
 
 def test_a_member_follows_a_plain_optax_loop(run):
@@ -141,7 +141,7 @@ def test_more_values_and_steps_extend_a_run_and_change_nothing_stored(run, tmp_p
 def test_an_extension_can_be_taken_back_until_it_is_trained(run, tmp_path, monkeypatch):
     train(tmp_path, {"train.steps": 77})
     with monkeypatch.context() as patch:
-        patch.setattr("jaxattn.api.execution._train", lambda plan, prepared, stop, *_: stop.set())
+        patch.setattr("jaxattn.runs.execute._train", lambda plan, prepared, stop, *_: stop.set())
         with pytest.raises(jaxattn.Interrupted):
             train(tmp_path, {"train.steps": 30_000, "sweep.seed": [0, 1]})
     assert len(jaxattn.open_run(tmp_path).members) == 6
@@ -156,8 +156,8 @@ def test_chance_is_that_of_guessing_the_whole_answer():
             tokens = super().sample(key).tokens
             return jaxattn.Example(tokens, answer=tokens[:2])
 
-    family = Family(jaxattn.Config(task=Pair(), evaluate={"examples": 8}))
-    assert draw_examples(family, jax.devices()[0]).chance == pytest.approx(1 / 11**2)
+    programs = Programs(jaxattn.Config(task=Pair(), evaluate={"examples": 8}))
+    assert draw_examples(programs, jax.devices()[0]).chance == pytest.approx(1 / 11**2)
 
 
 @pytest.mark.slow
@@ -210,8 +210,8 @@ def test_the_estimate_of_disk_is_within_a_quarter(tmp_path, change):
 
 @pytest.mark.slow
 def test_a_run_too_large_for_the_disk_is_told_what_would_fit(tmp_path, monkeypatch):
-    usage = budget.shutil.disk_usage(tmp_path)._replace(free=600_000)
-    monkeypatch.setattr(budget.shutil, "disk_usage", lambda path: usage)
+    usage = resources.shutil.disk_usage(tmp_path)._replace(free=600_000)
+    monkeypatch.setattr(resources.shutil, "disk_usage", lambda path: usage)
     with pytest.raises(InputError, match=r"fit with checkpoint.every=(\d+)") as refusal:
         train(tmp_path / "run")
     assert not (tmp_path / "run").exists()

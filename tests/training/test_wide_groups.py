@@ -7,10 +7,11 @@ import pytest
 from support import INDEX
 
 import jaxattn
-from jaxattn.api.training import plan
-from jaxattn.training import budget, pace, sizing
+from jaxattn.runs.train import plan
+from jaxattn.training import sizes
 from jaxattn.training.group import Group
-from jaxattn.training.measurer import Measurer
+from jaxattn.training.plans import disk_speed, resources
+from jaxattn.training.snapshots import Measurer
 
 MEMBERS = 24
 WIDE = {"train.group_size": None, "train.steps": 60, "sweep.seed": range(MEMBERS)}
@@ -32,7 +33,7 @@ def work(accelerator, monkeypatch):
         counts["steps"] += self.size * (end - start)
         return unroll(self, device, state, start, end, *rest)
 
-    monkeypatch.setattr(sizing, "_MOST_MEASURED_LANES", 8)
+    monkeypatch.setattr(sizes, "_MOST_MEASURED_LANES", 8)
     monkeypatch.setattr(Measurer, "of_snapshots", measure)
     monkeypatch.setattr(Group, "unroll", train)
     return counts
@@ -86,27 +87,33 @@ def test_a_cpu_keeps_its_own_widths_and_not_those_of_an_accelerator(tmp_path):
 
 def test_a_wide_groups_blocks_are_mostly_weights(accelerator):
     step_bytes = 1024 * 55_000
-    assert sizing.block_length(step_bytes, every=1, run_steps=3000) >= 32
-    assert sizing.block_length(step_bytes, every=50, run_steps=3000) <= 200
+    assert sizes.block_length(step_bytes, every=1, run_steps=3000) >= 32
+    assert sizes.block_length(step_bytes, every=50, run_steps=3000) <= 200
 
 
 def test_a_dry_run_names_the_checkpoint_interval_that_frees_it_from_the_disk(
     accelerator, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(pace, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(pace, "_TRIAL_BYTES", 2**20)
+    monkeypatch.setattr(disk_speed, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(disk_speed, "_TRIAL_BYTES", 2**20)
     settings = {"train.steps": 1000}
     (group,) = plan(INDEX, settings, tmp_path).groups
-    device = pace.jax.local_devices()[0]
-    assert min(*pace.seconds_of(group, device), pace._bytes_per_second(group, device, tmp_path)) > 0
+    device = disk_speed.jax.local_devices()[0]
+    assert (
+        min(
+            *disk_speed.seconds_of(group, device),
+            disk_speed._bytes_per_second(group, device, tmp_path),
+        )
+        > 0
+    )
     assert not list(tmp_path.iterdir())
 
     def bound_at(bytes_per_second):
-        monkeypatch.setattr(pace, "seconds_of", lambda *_: (0.01, 0))
-        monkeypatch.setattr(pace, "_bytes_per_second", lambda *_: bytes_per_second)
-        return pace.disk_bound([group], [device], tmp_path)
+        monkeypatch.setattr(disk_speed, "seconds_of", lambda *_: (0.01, 0))
+        monkeypatch.setattr(disk_speed, "_bytes_per_second", lambda *_: bytes_per_second)
+        return disk_speed.disk_bound([group], [device], tmp_path)
 
-    needed = budget.disk_bytes([group])
+    needed = resources.disk_bytes([group])
     assert bound_at(needed / 9) is None
     bound = bound_at(needed / 40)
     assert (round(bound.training_seconds), round(bound.saving_seconds), bound.every) == (10, 40, 5)

@@ -85,7 +85,7 @@ class Edges(MetricProbe):
     counterfactual: str | None = None
     metric: Literal["logit_difference", "loss"] = "logit_difference"
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         if self.method == "exact":
             return {"points": "method=exact", "tolerance": "method=exact"}
         if self.points is not None:

@@ -62,7 +62,7 @@ class HeadWeights(Probe):
     offsets: tuple[int, ...] = Field(default=(0, 1, 2), min_length=1)
     basis: Literal["residual", "tokens", "none"] = "residual"
 
-    def idle(self) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         return {"examples": f"the probe {self.name}"}
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:

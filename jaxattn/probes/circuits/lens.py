@@ -13,7 +13,7 @@ from jaxattn.probes.circuits.graph import Activations, Graph
 from jaxattn.probes.circuits.pairing import Paired
 from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 
 _MEAN = "mean"

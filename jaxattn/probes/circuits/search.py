@@ -16,7 +16,7 @@ from jaxattn.probes.circuits.graph import EdgeSet, Graph
 from jaxattn.probes.circuits.pairing import Paired
 from jaxattn.probes.contract import Measurements
 from jaxattn.probes.noise import clear_gap
-from jaxattn.randomness import seeded_key
+from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 
 # From the edges that are kept to each pair's metric, and whether it gets the original answer.

@@ -11,16 +11,16 @@ import jinja2
 import xarray as xr
 from plotly.offline import get_plotlyjs
 
-from jaxattn.api.run import Run
 from jaxattn.errors import InputError
-from jaxattn.paths import local_path
 from jaxattn.report.colours import COLOURS, PHASE_COLOURS
 from jaxattn.report.page.contents import Page
 from jaxattn.report.page.of_scores import page_of_scores
-from jaxattn.store.files import atomically
+from jaxattn.runs.run import Run
+from jaxattn.runtime.files import atomically
+from jaxattn.runtime.paths import local_path
 
 if TYPE_CHECKING:
-    from jaxattn.api.checkpoints import Checkpoints
+    from jaxattn.runs.checkpoints.series import Checkpoints
 
 # In the order in which they run.
 _SCRIPTS = (

@@ -10,9 +10,9 @@ import xarray as xr
 
 from jaxattn.analysis.heads import clear_as
 from jaxattn.analysis.timeline import Timeline
-from jaxattn.api.run import Run
 from jaxattn.errors import JaxattnError
 from jaxattn.report.page.contents import Link, shortened
+from jaxattn.runs.run import Run
 
 _MOST_NAMED = 5
 Words = list[str | Link]

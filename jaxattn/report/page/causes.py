@@ -6,10 +6,10 @@ from typing import Any
 import xarray as xr
 
 from jaxattn.analysis.timeline import Shortcut, Timeline
-from jaxattn.api.run import Run
 from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.report.page import contents
 from jaxattn.report.page.replaying import stored_near
+from jaxattn.runs.run import Run
 
 _MOST_EDGES = 40
 _MOST_FRAMES = 12

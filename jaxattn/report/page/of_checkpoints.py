@@ -3,9 +3,9 @@
 import xarray as xr
 
 from jaxattn.analysis.highlights import highlights
-from jaxattn.api.checkpoints import Checkpoints
 from jaxattn.report.page import contents
 from jaxattn.report.page.of_scores import answer_curves, page_of_scores
+from jaxattn.runs.checkpoints.series import Checkpoints
 from jaxattn.store.manifest import library_versions
 
 _MOST_LINES = 5

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxattn.analysis.recorded import further_results
+from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
-from jaxattn.api.run import Run
 from jaxattn.errors import InputError
 from jaxattn.report.page import answer, causes, contents
 from jaxattn.report.page.replaying import at_boundaries, replayed
 from jaxattn.report.results import baselines_of, further_accuracies, lines_of
+from jaxattn.runs.run import Run
 from jaxattn.settings import flatten
 
 _MOST_MEMBERS = 256

@@ -15,15 +15,15 @@ import jax
 import xarray as xr
 
 from jaxattn.analysis.timeline import Timeline
-from jaxattn.api.run import Run
 from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.positions import RoPE
 from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
 from jaxattn.probes.contract import by_layer
 from jaxattn.report.page import contents
 from jaxattn.report.page import examples as shown_examples
+from jaxattn.runs.run import Run
+from jaxattn.runtime.compiling import shapes_of
 from jaxattn.settings import EvaluationSchedule
-from jaxattn.training.compiling import shapes_of
 
 SCORED_EXAMPLES = 32
 _MOST_QUERIES = 36

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from jaxattn.errors import extra
+from jaxattn.runtime.files import remove
 from jaxattn.store import RunFolder
-from jaxattn.store.files import remove
 from jaxattn.training.loggers.contract import Logger, Scalars
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.errors import extra
+from jaxattn.runtime.files import remove
 from jaxattn.store import Manifest, RunFolder
-from jaxattn.store.files import remove
 from jaxattn.training.loggers.contract import Logger, Scalars
 
 # It would else take over the console, sample the machine once for each member, and leave links

@@ -1,1 +1,0 @@
-"""`train`, `open_run` and `Run`: training, storage and analysis tied together."""

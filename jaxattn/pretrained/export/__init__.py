@@ -1,0 +1,1 @@
+"""Writing a member as a folder that `transformers` loads."""

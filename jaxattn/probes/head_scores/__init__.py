@@ -1,0 +1,1 @@
+"""Positional and symbolic scores: what a head's attention does when two tokens swap."""

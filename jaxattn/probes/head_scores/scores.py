@@ -1,0 +1,304 @@
+"""Positional and symbolic scores of whole heads."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import entr
+from jaxtyping import Array, Bool, Float, Int
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import BY_QUERY_AND_KEY, Attention, Edit, Model
+from jaxattn.model.kernels import Kernels
+from jaxattn.probes.contract import (
+    Labelled,
+    Measurements,
+    Probe,
+    as_batch,
+    attention_layers,
+    by_layer,
+)
+from jaxattn.probes.head_scores.shuffles import against_shuffles, fed_as, with_shuffled_heads
+from jaxattn.probes.head_scores.slots import QueryRow
+from jaxattn.probes.head_scores.swaps import Spans, swap_scores
+from jaxattn.probes.sites import may_be_padded, unpadded
+from jaxattn.tasks import Task
+
+ModelFor = Callable[[Example], Model]  # The control's edits depend on the input that it is given.
+_CONTROLLED = ("positional", "symbolic", "share")
+
+
+class SwapProbe(Probe):
+    """A probe that asks what becomes of a query's attention when two other slots are swapped.
+
+    Those are earlier slots. In an encoder later ones swap too, unless `block_size` is set.
+
+    Attributes:
+        temperature: How the pairs of slots are weighted. Small values put all the weight on the
+            pair whose attention differs most.
+        query: The position whose attention is scored. Negative values count back from
+            each example's last answer, which is -1.
+        fixed_prefix: The number of leading tokens that are never swapped.
+        block_size: Swap blocks of this many tokens, the last of which may be shorter, or blocks of
+            these sizes.
+        shuffles: How many times to score each head again with the entries of its layer's query and
+            key matrices shuffled. The means are the control, under the suffix `_shuffled`.
+    """
+
+    examples: PositiveInt | None = 256
+    temperature: PositiveFloat = 1e-4
+    query: int = -1
+    fixed_prefix: NonNegativeInt = 0
+    block_size: PositiveInt | tuple[PositiveInt, ...] = 1
+    shuffles: int = Field(default=0, ge=0, le=1000)
+
+    @abstractmethod
+    def _per_example(
+        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
+
+    def _with_control(
+        self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        results = self._per_example(lambda _: model, layers, batch, blocks)
+        if not self.shuffles:
+            return results
+        activations = model(batch).activations
+
+        def of_shuffle(index: Int[Array, ""]) -> dict[str, Array]:
+            control = with_shuffled_heads(model, layers, index, self.shuffles)
+
+            def model_for(inputs: Example) -> Model:
+                return fed_as(
+                    control, activations if inputs is batch else model(inputs).activations
+                )
+
+            found = self._per_example(model_for, layers, batch, blocks)
+            return {f"{name}_shuffled": found[name] for name in found if name.endswith(_CONTROLLED)}
+
+        controls = jax.lax.map(of_shuffle, jnp.arange(self.shuffles))
+        return results | {name: jnp.moveaxis(each, 0, -1) for name, each in controls.items()}
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        return self.of(model, examples)
+
+    def of(self, model: Model, examples: Any) -> dict[str, Labelled]:
+        """Score a model without a task.
+
+        Args:
+            model: A network that is built with `Attention`.
+            examples: A batch, all of which is used.
+
+        Returns:
+            `Labelled` arrays by name, over layer and head.
+        """
+        each = {name: got.values for name, got in self.by_shuffle(model, examples).items()}
+        return {name: _labelled(values) for name, values in against_shuffles(each).items()}
+
+    def by_shuffle(self, model: Model, examples: Any) -> dict[str, Labelled]:
+        """Score a model as `of` does, but keep each shuffle of the control apart.
+
+        Args:
+            model: A network that is built with `Attention`.
+            examples: A batch, all of which is used.
+
+        Returns:
+            The scores. Those with the suffix `_shuffled` have a last axis `shuffle`.
+        """
+        layers = attention_layers(model, self)
+        examples = as_batch(examples)
+        self._require_visible(model.edits)
+        is_encoder = not all(attention.geometry.causal for attention in layers)
+        longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
+
+        def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
+            (last,) = example[None].query_positions()
+            blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
+            is_inside = (blocks.query >= 0) & unpadded(model, example[None])[0, blocks.query]
+            results = self._with_control(model, layers, example[None], blocks)
+            has_pair = swappable_in(model, layers, example[None], blocks).sum(axis=-1).min() >= 2
+            return {name: one[0] for name, one in results.items()}, has_pair & is_inside
+
+        def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
+            if may_be_padded(batch):
+                return jax.vmap(of_one)(batch)
+            return self._with_control(model, layers, batch, longest), jnp.ones(len(batch), bool)
+
+        if _swappable(layers, longest).sum(axis=-1).min() < 2:
+            narrowest = min(filter(None, (attention.window for attention in layers)))
+            raise InputError(
+                f"A window of {narrowest} tokens holds fewer than two blocks to swap. Use smaller "
+                "blocks."
+            )
+        size = 64 if examples.tokens.shape[1] <= 16 else 32  # What fits a CPU's cache.
+        with Kernels().pinned():
+            results, scored = examples.in_batches(of_batch, size)
+        return {
+            name: _labelled(
+                jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
+                ["shuffle"] if name.endswith("_shuffled") else [],
+            )
+            for name, values in results.items()
+        }
+
+    def _require_visible(self, edits: Sequence[Edit]) -> None:
+        for edit in edits:
+            if edit.site.endswith(self._sites_past_the_formula()):
+                raise InputError(
+                    f"Scores follow from queries and keys, so they cannot see an edit of "
+                    f"{edit.site}. Edit that layer's queries or keys instead."
+                )
+
+    def _sites_past_the_formula(self) -> tuple[str, ...]:
+        return BY_QUERY_AND_KEY
+
+    def blocks(self, length: int, surround: bool = False) -> Spans:
+        """Return the slots or blocks that are swapped in an input of this `length`.
+
+        With `surround`, they lie on both sides of the query.
+        """
+        query = self.query + length if self.query < 0 else self.query
+        start = self.fixed_prefix
+        if surround and 0 <= query < length and length - start > 2:
+            return Spans(tuple(range(start, length + 1)), query, surround)
+        if isinstance(self.block_size, int):
+            edges = [*range(start, query, self.block_size), query]
+        else:
+            edges = np.cumsum([start, *self.block_size]).tolist()
+        if query >= length or len(edges) < 3:
+            raise InputError(
+                f"Scores need two slots or blocks to swap between fixed_prefix ({start}) and the "
+                f"query ({self.query}), within {length} tokens. Change them, or drop the probe."
+            )
+        if edges[-1] != query:
+            raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
+        return Spans(tuple(edges), query)
+
+
+def _labelled(values: Array, last_axes: Sequence[str] = ()) -> Labelled:
+    return Labelled(
+        values, [*["layer", "head", "plane"][: values.ndim - len(last_axes)], *last_axes]
+    )
+
+
+def _swappable(
+    layers: list[Attention], blocks: Spans
+) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
+    """The blocks that the query sees, but for its own, and that lie wholly inside a window."""
+    reach = np.array([[attention.window or np.inf] for attention in layers])
+    sees_later = np.array([[blocks.surround and not one.geometry.causal] for one in layers])
+    distances = blocks.query - np.array([blocks.edges[:-1]])
+    is_seen = (distances > 0) | ((distances < 0) & sees_later)
+    return (is_seen & (abs(distances) < reach))[None, :, None]
+
+
+def swappable_in(
+    model: Model, layers: list[Attention], batch: Example, blocks: Spans
+) -> Bool[np.ndarray | Array, "#batch layer 1 block"]:
+    if not blocks.surround:
+        return _swappable(layers, blocks)
+    is_padding = model.signature.is_padding(batch.tokens)[:, None, None, blocks.edges[0] :]
+    return _swappable(layers, blocks) & ~is_padding
+
+
+class Scores(SwapProbe):
+    """Whether each head attends by position or by symbol (Urrutia et al., 2511.11579).
+
+    Swap two tokens before the query. If the head's attention stays on the same positions, its
+    `positional` score is 1. If it follows the tokens, its `symbolic` score is 1. Both are averaged
+    over pairs of positions and over examples.
+
+    A head that looks only at itself gets arbitrary scores, so it also gives the `entropy` of the
+    query's attention in nats, and its `swappable_attention`: the share on the slots that move.
+    With a `fixed_prefix`, `prefix_attention` is the share on that.
+
+    Much of a score is the encoding's geometry, and not learning. So `positional_shuffled` and
+    `symbolic_shuffled` give what the head scores with its query and key weights shuffled.
+    `clearance` is how far its positional minus its symbolic score lies from theirs, in their
+    standard deviations. A head stands clear as positional from 3 up, and as symbolic from -3 down.
+
+    Under `train.steering`, a head is scored on its own attention, before any bias or clamp.
+
+    Attributes:
+        level: `layer` swaps the hidden vectors that enter each layer, in closed form. `input` swaps
+            the tokens and reruns the whole model, once for each pair.
+
+    Example:
+        >>> import jax, jaxattn
+        >>> task = jaxattn.tasks.Index(length=4)
+        >>> model, examples = jaxattn.theory.index_head(task), task.batch(jax.random.key(0), 8)
+        >>> scores = jaxattn.probes.Scores()(model, task, examples)
+        >>> round(scores["positional"].values.item(), 2)
+        1.0
+    """
+
+    name = "scores"
+    level: Literal["layer", "input"] = "layer"
+    shuffles: int = Field(default=8, ge=0, le=1000)
+
+    def _sites_past_the_formula(self) -> tuple[str, ...]:
+        return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
+
+    def _per_example(
+        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
+    ) -> dict[str, Array]:
+        query = blocks.query
+        model = model_for(batch)
+        swappable = swappable_in(model, layers, batch, blocks)
+        activations = model(batch).activations
+        attention = by_layer(activations, "pattern")[..., query, :]
+        if self.level == "layer":
+            rows = QueryRow.in_each_layer(
+                model, layers, batch, activations, query, blocks.edges[-1]
+            )
+            moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
+            # This is before any steering, and spares the control every other query's attention.
+            own = [row.attention_and_spread(keys=attention.shape[-1])[0] for row in rows]
+            attention = jnp.stack(own, axis=1)
+        elif model.steering:
+            raise InputError(
+                "Scores with level=input cannot tell a head's own attention from its steering. "
+                "Use level=layer, or replay with train.steering=[]."
+            )
+        else:
+            moved = _moved_at_input(model_for, batch, blocks)
+        means = blocks.mean(attention)
+        positional, symbolic = swap_scores(blocks.pooled(moved), means, self.temperature, swappable)
+        results = {
+            "positional": positional,
+            "symbolic": symbolic,
+            "entropy": entr(attention).sum(axis=-1),
+            "swappable_attention": jnp.sum(
+                means * (swappable * blocks.sizes[None, None, None]), axis=-1
+            ),
+        }
+        if self.fixed_prefix:
+            results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
+        return results
+
+
+def _moved_at_input(
+    model_for: ModelFor, batch: Example, blocks: Spans
+) -> Float[Array, "batch layer head token block"]:
+    """`Spans.moved`, from reruns. Scores only compare logits that come from the same rerun."""
+    length = batch.tokens.shape[1]
+    query = blocks.query
+    pairs = np.transpose(np.triu_indices(len(blocks), k=1))
+    swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(jnp.asarray(pairs))
+    orders = jnp.concatenate([jnp.arange(length)[None], swapped])
+    rerun_of = np.zeros((len(blocks), len(blocks)), int)
+    rerun_of[tuple(pairs.T)] = rerun_of[tuple(pairs.T[::-1])] = 1 + np.arange(len(pairs))
+
+    def logits(order: Array) -> Float[Array, "batch layer head slot"]:
+        reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
+        return by_layer(model_for(reordered)(reordered).activations, "logits")[..., query, :]
+
+    reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
+    return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]

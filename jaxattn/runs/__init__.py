@@ -1,0 +1,1 @@
+"""Runs: starting them, opening them, and measuring any history of weights."""

@@ -1,0 +1,177 @@
+"""Replay for any training history: Hugging Face revisions, or a Trainer's folders."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import xarray as xr
+
+from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import Model
+from jaxattn.pretrained.language_model import text_encoder
+from jaxattn.pretrained.prompts import Prompt, listed_prompts
+from jaxattn.pretrained.series import ModelSource, Series, checkpoints_in
+from jaxattn.pretrained.trajectories import trajectory
+from jaxattn.probes import Probe
+from jaxattn.runs.checkpoints.folder import SERIES_FILE, SeriesFolder, Subject
+from jaxattn.runs.checkpoints.history import PromptSet, SeriesReplay
+from jaxattn.runs.measure import read_probes
+from jaxattn.runtime.paths import local_path
+
+USUAL_PROBES = ("scores", "accuracy", "previous_token", "induction")
+
+
+def open_checkpoints(
+    models: ModelSource | Sequence[ModelSource],
+    prompts: str | Prompt | Sequence[str | Prompt] | None = None,
+    *,
+    revisions: Sequence[str] | None = None,
+    steps: Sequence[int] | None = None,
+    bos: bool | None = None,
+    tokenizer: str | os.PathLike | None = None,
+    allow_pickle: bool = False,
+    weights: str | None = None,
+    out: str | os.PathLike | None = None,
+) -> "Checkpoints":
+    """Open the checkpoints of a Hugging Face language model, to replay them like a run.
+
+    Nothing is loaded until it is measured. This needs the `pretrained` extra.
+
+    Args:
+        models: Names on the Hub, folders or `LanguageModel`s, or one of those. A Trainer's output
+            folder stands for the checkpoints in it. An earlier `out` opens its series again, at the
+            commits that were measured.
+        prompts: Texts or `Prompt`s, as from `pretrained.read_prompts`. By default they are
+            `name_colour_prompts()`, or for exports of a built-in task, examples of that task.
+            Patching needs each prompt's counterfactual and both answers.
+        revisions: Branches, tags or commits of the one named model.
+        steps: The training step of each checkpoint. By default it is read from a folder's
+            `trainer_state.json`, or else from its name.
+        bos: Whether to put the beginning-of-sequence token first. By default the tokenizer decides.
+        tokenizer: A name or folder to take the tokenizer from, if the checkpoints have none.
+        allow_pickle: Whether to read `pytorch_model.bin`, as in `pretrained.load`.
+        weights: Which file of weights to read, as in `pretrained.load`.
+        out: A folder that keeps results as they finish, so that repeating a replay resumes it.
+
+    Returns:
+        The series, which has `replay` and `model`, and which `report.write_report` takes.
+    """
+    folder = local_path(out) if out else None
+    path = local_path(models) if isinstance(models, str | os.PathLike) else None
+    if path and (path / SERIES_FILE).is_file() and path != folder:
+        options = (prompts, revisions, steps, bos, tokenizer, weights, out)
+        if any(option is not None for option in options):
+            raise InputError(
+                f"{models} holds a series with its own prompts. To change it, open its models."
+            )
+        stored = Subject.read(path)
+        series = Series(
+            sources=dict(stored.sources),
+            tokenizer=stored.tokenizer,
+            allow_pickle=allow_pickle,
+            weights=stored.weights,
+            commits=dict(stored.commits),
+        )
+        return Checkpoints(series, SeriesFolder(path, stored))
+    listed = checkpoints_in(models, has_steps=steps is not None)
+    series = Series.of(listed, revisions, steps, tokenizer, allow_pickle, weights)
+    texts = series.usual_prompts() if prompts is None else listed_prompts(prompts)
+    return Checkpoints(series, SeriesFolder(folder, Subject.of(series, texts, bos)))
+
+
+class Checkpoints:
+    """A language model's training history, with the prompts on which to measure it.
+
+    `open_checkpoints` gives one. It acts as a run of one member, and holds one checkpoint in memory
+    at a time.
+    """
+
+    def __init__(self, series: Series, folder: SeriesFolder) -> None:
+        self._series = series
+        self._folder = folder
+        prompts = folder.subject.listed_prompts()
+        self._replay = SeriesReplay(prompts, folder.subject.bos, folder.path)
+
+    def __repr__(self) -> str:
+        return f"Checkpoints(steps={self.steps!r:.200}, prompts={len(self._replay.prompts)})"
+
+    @property
+    def path(self) -> Path | None:
+        """The folder that keeps the results, if there is one."""
+        return self._folder.path
+
+    @property
+    def steps(self) -> list[int]:
+        """The step of each checkpoint, in order."""
+        return self._series.steps(None)
+
+    @property
+    def task(self) -> PromptSet:
+        """The prompts as a task, with which to call a probe on `model(step)` and `examples`."""
+        return self._replay.known_task or self._replay.task(self._series.load(self.steps[-1]))
+
+    @property
+    def examples(self) -> Example:
+        """The prompts and their answers as tokens, padded on the right."""
+        return self.task.held
+
+    @property
+    def results(self) -> dict[str, xr.Dataset]:
+        """Each probe's latest replay, by the probe's name. The report shows these."""
+        return self._folder.latest()
+
+    def model(self, step: int, member: int | None = None) -> Model:
+        """Load the checkpoint of one `step`, as a model that also takes strings.
+
+        The only `member` is 0.
+        """
+        _require_one_member([member or 0])
+        loaded = self._series.load(step)
+        bos = loaded.bos_token if self._replay.has_bos(loaded) else None
+        return replace(loaded.model, encode=text_encoder(loaded.tokenizer, bos, loaded.exported))
+
+    def replay(
+        self,
+        probe: Probe | str | Mapping[str, Any] | Sequence[Probe | str | Mapping] = USUAL_PROBES,
+        steps: Iterable[int] | None = None,
+        members: Iterable[int] | None = None,
+        *,
+        on: Literal["prompts", "repeats"] | None = None,
+        progress: bool = False,
+    ) -> xr.Dataset:
+        """Apply a probe to each checkpoint.
+
+        Probes read the prompts' answers, or if there are none, every next token. `scores` and
+        `plane_scores` give all that `jaxattn.score` gives, at each prompt's last token.
+
+        Args:
+            probe: A `Probe`, a name, its settings, or a list of these, as in `Run.replay`. By
+                default it is `scores`, `accuracy`, `previous_token` and `induction`.
+            steps: The steps to measure. By default all.
+            members: The only member is 0.
+            on: Whether to measure on the `prompts`, or on `repeats`: 50 random tokens and then the
+                same again. By default only `previous_token` and `induction` get those.
+            progress: Whether to report on standard error.
+
+        Returns:
+            A dataset over member, step and the probes' own axes.
+        """
+        _require_one_member(members)
+        chosen = self._series.steps(steps)
+        with self._replay.of(read_probes(probe), on, len(chosen), progress) as (names, measure):
+            each = list(map(trajectory, self._series.measure(measure, chosen)))
+        for name, results in zip(names, each, strict=True):
+            self._folder.add(name, results, self._series.commits)
+        given = [str(name) for results in each for name in results]
+        for name in (name for name in given if given.count(name) > 1):
+            raise InputError(f"Two of these probes give '{name}'. Replay them apart.")
+        padding = {"token_id": -1, "block": -1, "token": ""}
+        return xr.merge(each, join="outer", compat="equals", fill_value=padding)
+
+
+def _require_one_member(members: Iterable[int] | None) -> None:
+    if members is not None and (not isinstance(members, Iterable) or list(members) != [0]):
+        raise InputError("A series of checkpoints has one member, which is 0.")

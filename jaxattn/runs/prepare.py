@@ -1,0 +1,172 @@
+"""Checking that a plan fits, compiling it, and auditing what is stored. Nothing is stored."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rich.filesize import decimal
+
+from jaxattn.analysis.criteria import criterion_of
+from jaxattn.conformance.own_code import check_own_code
+from jaxattn.runs.records import Records
+from jaxattn.runtime.devices import describe_devices, require_allotted_gpu, span_of
+from jaxattn.runtime.progress import Reporter
+from jaxattn.runtime.workers import in_parallel, worker_devices
+from jaxattn.settings import users_classes
+from jaxattn.store import EvaluationSet
+from jaxattn.tasks.checks import check_heuristics
+from jaxattn.training import code_changes
+from jaxattn.training.evaluation import draw_examples, redraw_examples
+from jaxattn.training.plans import resources
+from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
+
+if TYPE_CHECKING:
+    from jaxattn.training.group import Group
+    from jaxattn.training.plans.plan import Plan
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a run will take, as `estimate` finds it.
+
+    Attributes:
+        settings: The resolved settings of the whole sweep.
+        members: The number of models.
+        groups: The number of groups. The members of a group train under one `vmap`.
+        compilations: How many times the training step is compiled.
+        disk_bytes: The final size of the run folder.
+        memory_bytes: The peak memory of the process.
+        devices: What it trains on, as in `2 CPU cores`.
+        disk_bound: If an accelerator would have to wait for the disk, for how long, and the
+            `checkpoint.every` that would free it.
+    """
+
+    settings: dict[str, Any]
+    members: int
+    groups: int
+    compilations: int
+    disk_bytes: int
+    memory_bytes: int
+    devices: str = ""
+    disk_bound: DiskBound | None = None
+
+
+class Prepared(NamedTuple):
+    estimate: Estimate
+    examples: dict[int, EvaluationSet]  # By `Group.examples_index`.
+    groups_at_once: int
+
+
+def prepare(plan: Plan, progress: bool) -> Prepared:
+    """Do all that can refuse a plan, and compile it."""
+    reporter = Reporter(progress)
+    require_allotted_gpu()
+    resources.require_room_for_weights(plan.groups)
+    check_own_code(plan)
+    resources.require_disk(plan.groups, plan.folder.nearest_existing())
+    disk = resources.disk_bytes(plan.groups)
+    compilations = len(resources.by_compilation(plan.groups))
+    reporter.say(
+        f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
+        f"disk needed {decimal(disk)}."
+    )
+    examples = _compile_and_draw(plan, reporter)
+    memory, at_once = resources.plan_memory(plan.unfinished, worker_devices())
+    _check_judging(plan, examples, reporter)
+    _audit(plan, examples)
+    devices = describe_devices(_in_use(plan, at_once))
+    if plan.unfinished:
+        reporter.say(f"Devices: {devices}.")
+    bound = disk_bound(plan.unfinished, worker_devices()[:at_once], plan.folder.nearest_existing())
+    if bound:
+        reporter.say(bound.describe())
+    estimate = Estimate(
+        settings=plan.manifest.settings,
+        members=len(plan.configs),
+        groups=len(plan.groups),
+        compilations=compilations,
+        disk_bytes=disk,
+        memory_bytes=memory,
+        devices=devices,
+        disk_bound=bound,
+    )
+    return Prepared(estimate, examples, at_once)
+
+
+def _in_use(plan: Plan, groups_at_once: int) -> list[Any]:
+    """On a CPU, XLA and evaluation use further cores beside those that groups take."""
+    devices = worker_devices()
+    span = max(span_of(group.config.train.batch_shards) for group in plan.groups)
+    return devices if devices[0].platform == "cpu" else devices[: groups_at_once * span]
+
+
+def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
+    """Compile what is to be trained, and meanwhile draw the evaluation sets that it needs."""
+    examples = {}
+    in_training = {group.examples_index for group in plan.unfinished}
+
+    def draw(index: int, group: Group, device: Any) -> None:
+        if index in plan.stored_sets:
+            stored = Records(plan.folder, plan.manifest).examples(group.members[0])
+            redraw_examples(
+                group.programs, stored, device, may_gain_strata=index not in in_training
+            )
+        examples[index] = draw_examples(group.programs, device)
+        check_heuristics(group.config.task, examples[index].as_batch())
+
+    jobs: list[Callable[[Any], Any]] = []
+    for group in resources.by_compilation(plan.unfinished):
+        programs = group.programs
+        size = group.size
+        functions = [*group.measurer().programs, programs.advancer(size)]
+        functions += [] if plan.manifest.origin else [programs.initialiser(size)]
+        jobs += [function.executable for function in functions]
+    # A set is drawn unless it is stored, no group trains on, and no own code has to be audited.
+    settled = plan.stored_sets - in_training
+    sets = {
+        group.examples_index: group
+        for group in plan.groups
+        if group.examples_index not in settled or users_classes(group.config)
+    }
+    jobs += [partial(draw, index, group) for index, group in sets.items()]
+    devices = worker_devices()  # One more thread traces while the others compile.
+    with reporter.bar("Compiling", len(jobs)) as advance:
+        in_parallel(lambda job, _: (job(devices[0]), advance(1)), jobs, [*devices, devices[0]])
+    return examples
+
+
+def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Reporter) -> None:
+    """Say what the data is, and refuse now any phases that could not be judged after training."""
+    kinds = {(one.phases, g.programs): g for g in plan.unfinished for one in g.configs}
+    for (rules, _), group in kinds.items():
+        criterion_of(rules, examples[group.examples_index], group.measurer().result_shapes())
+    for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
+        if one.counts["overlap"]:
+            warnings.warn(one.describe_data(), stacklevel=1)
+        else:
+            reporter.say(one.describe_data())
+
+
+def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
+    """Whatever is stored must be what these settings and the user's code give today."""
+
+    def check(group: Group, device: Any) -> None:
+        batch = examples[group.examples_index].as_batch()
+        if plan.lacks_manifest:
+            code_changes.check_origin(group, batch, device)
+        else:
+            code_changes.check_recorded(group, batch, device)
+            code_changes.check_update(group, device)
+
+    begun = [group for group in plan.groups if group.folder.blocks()]
+    # Every group, since a control with a strength of 0 hides an edit. A shard takes its own
+    # groups, and of the others' only the furthest in each compilation.
+    by_progress = sorted(begun, key=lambda group: len(group.folder.blocks()))
+    chosen = {*plan.own, *resources.by_compilation(by_progress)}
+    with_own_code = [group for group in begun if group in chosen and users_classes(group.config)]
+    in_parallel(check, begun if plan.lacks_manifest else with_own_code)
+    plan.families.audited.update((group.folder.path, group.programs) for group in plan.own)

@@ -1,0 +1,223 @@
+"""What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.errors import InputError
+from jaxattn.runtime.files import atomically, reading
+from jaxattn.settings import agree
+from jaxattn.settings.phases import AUTO, PhaseRules
+from jaxattn.settings.schedule import EvaluationSchedule
+from jaxattn.store import EvaluationSet, Manifest, RunFolder, Table, migrations
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+PER_EXAMPLE = ("correct", "agrees")
+
+
+@dataclass(frozen=True)
+class Records:
+    folder: RunFolder
+    manifest: Manifest
+
+    def member(self, member: int | None) -> int:
+        """A valid member id. It may be left out only if there is no choice."""
+        count = len(self.manifest.members)
+        if member is None and count == 1:
+            return 0
+        if not _is_integer(member) or not 0 <= member < count:  # type: ignore[operator]
+            raise InputError(f"member must be from 0 to {count - 1}, not {member!r}.")
+        return int(member)  # type: ignore[arg-type]
+
+    def members(self, members: Iterable[int] | None) -> list[int]:
+        members = range(len(self.manifest.members)) if members is None else members
+        chosen = sorted(
+            set(map(self.member, members if isinstance(members, Iterable) else [members]))
+        )
+        if not chosen:
+            raise InputError("No members were chosen. Give at least one.")
+        return chosen
+
+    def by_group(self, members: Sequence[int]) -> dict[int, list[int]]:
+        """The lanes that these members take in each group."""
+        wanted = set(members)
+        lanes = {
+            index: [lane for lane, member in enumerate(group.members) if member in wanted]
+            for index, group in enumerate(self.manifest.groups)
+        }
+        return {index: taken for index, taken in lanes.items() if taken}
+
+    def reached(self, groups: Iterable[int]) -> range:
+        """The steps that one of the groups, at least, has saved."""
+        lasts = [block.last for group in groups for block in self.folder.group(group).blocks()]
+        return range(self.manifest.first_step, max(lasts, default=-1) + 1)
+
+    def steps(self, steps: Iterable[int], groups: Iterable[int]) -> list[int]:
+        """Valid steps, in order."""
+        reached = self.reached(groups)
+        if not reached:
+            raise InputError(f"No step of these members is saved yet in {self.folder.path}.")
+        chosen = set()
+        for step in steps if isinstance(steps, Iterable) else [steps]:
+            if not _is_integer(step) or int(step) not in reached:
+                hint = ""
+                if reached[0] > 0:
+                    hint = " Earlier steps are in the run that it was forked from."
+                raise InputError(
+                    f"step must be from {reached[0]} to {reached[-1]}, not {step!r}.{hint}"
+                )
+            chosen.add(int(step))
+        if not chosen:
+            raise InputError("No steps were chosen. Give at least one.")
+        return sorted(chosen)
+
+    def steps_by_group(
+        self, steps: Iterable[int] | None, members: Sequence[int]
+    ) -> dict[int, list[int]]:
+        """For each group of the members, those `steps` (or evaluation steps) that it has saved."""
+        groups = self.by_group(members)
+        asked = None if steps is None else self.steps(steps, groups)
+        reached = {group: self.reached([group]) for group in groups}
+        return {
+            group: [step for step in asked or self.scheduled_steps(group) if step in saved]
+            for group, saved in reached.items()
+        }
+
+    def stored_steps(self, group: int) -> list[int]:
+        folder = self.folder.group(group)
+        blocks = *folder.blocks(), *folder.blocks(kept=True)
+        return sorted({step for block in blocks for step in block.stored_steps()})
+
+    def scheduled_steps(self, group: int) -> list[int]:
+        member = self.manifest.members[self.manifest.groups[group].members[0]]
+        written = member.settings["evaluate"]
+        schedule = EvaluationSchedule(every=written["every"], growth=written["growth"])
+        return schedule.steps(self.manifest.first_step, member.last_step)
+
+    def evaluations(self, group: int, without: Sequence[str] = ()) -> Table:
+        """On today's schedule: where an extended run once ended, it was evaluated off it."""
+        folder = self.folder.group(group)
+        table = folder.table("evaluations", self.manifest.first_step, without)
+        if migrations.in_format_1(table).any():
+            member = self.manifest.groups[group].members[0]
+            whole = migrations.upgraded_evaluations(
+                folder.table("evaluations", self.manifest.first_step),
+                self.manifest.members[member].settings,
+                self.examples(member),
+            )
+            values = {name: rows for name, rows in whole.values.items() if name not in without}
+            axes = {name: labels for name, labels in whole.axes.items() if name not in without}
+            table = Table(whole.steps, values, axes)
+        return table.select(np.isin(table.steps, self.scheduled_steps(group)))
+
+    def metrics(self, group: int) -> Table:
+        """The evaluations, with any baselines, and without the verdict on each example."""
+        table = self.evaluations(group, PER_EXAMPLE)
+        if not len(table.steps):
+            return table
+        examples = self.examples(self.manifest.groups[group].members[0])
+        values = dict(table.values)
+        axes = dict(table.axes)
+        for name, figures in examples.baselines.items():
+            shape = *values["loss"].shape, len(figures)
+            values[f"baseline_{name}"] = np.broadcast_to(list(figures.values()), shape)
+            axes[f"baseline_{name}"] = [("baseline", list(figures))]
+        return Table(table.steps, values, axes)
+
+    def log(self, group: int) -> Table:
+        return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])
+
+    def dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> "xr.Dataset":
+        """Join tables that hold, for each group, those of its members that are among `members`."""
+        from jaxattn.analysis.datasets import to_dataset  # xarray is slow to import.
+
+        parts = [
+            ([member for member in self.manifest.groups[group].members if member in members], table)
+            for group, table in tables.items()
+        ]
+        return to_dataset(parts, {member: self.manifest.swept(member) for member in members})
+
+    def overview(self) -> list[dict[str, Any]]:
+        """A row for each member: its swept settings, how far it is, and any stored outcome."""
+        rows = []
+        for index, group in enumerate(self.manifest.groups):
+            saved = next(reversed(self.reached([index])), None)
+            for member in group.members:
+                steps = {"saved_step": saved, "last_step": self.manifest.members[member].last_step}
+                timeline = self.stored_timeline(member)
+                ending = {
+                    key: getattr(timeline, key, None) for key in ("outcome", "transition_step")
+                }
+                rows.append({"member": member} | self.manifest.swept(member) | steps | ending)
+        return sorted(rows, key=lambda row: row["member"])
+
+    def diverged_step(self, member: int) -> int | None:
+        group, lane = self.manifest.place(member)
+        log = self.log(group)
+        diverged = log.steps[~log.values["finite"][:, lane]]
+        return int(diverged[0]) if len(diverged) else None
+
+    def rules(self, member: int) -> PhaseRules:
+        rules = PhaseRules(**self.manifest.members[member].settings["phases"])
+        if rules.by != AUTO:
+            return rules
+        stratum = migrations.difficulty_stratum(self.examples(member))
+        return rules.model_copy(update={"by": stratum})
+
+    def stored_timeline(self, member: int) -> Timeline | None:
+        """The timeline that training found, if it says that it came from the member as it is."""
+        path = self.folder.phases_path(member)
+        if not path.is_file():
+            return None
+        with reading(path, "Delete it: it is recomputed when it is missing."):
+            content = json.loads(path.read_bytes())
+            if "source" not in content:
+                return None
+            source = content["source"]
+            timeline = Timeline.model_validate(content)
+        record = self.manifest.members[member]
+        checksum = self._last_checksum(member)
+        is_current = (
+            checksum is not None
+            and source["checksum"] == checksum
+            and agree(source["settings"], record.settings)
+            and timeline.last_step == record.last_step
+            and timeline.rules == self.rules(member)
+        )
+        if not is_current:
+            return None
+        return timeline.model_copy(update={"settings": self.manifest.swept(member)})
+
+    def store_timeline(self, timeline: Timeline) -> None:
+        member = timeline.member
+        settings = self.manifest.members[member].settings
+        checksum = self._last_checksum(member)
+        source = {"source": {"settings": settings, "checksum": checksum}}
+        with atomically(self.folder.phases_path(member)) as scratch:
+            scratch.write_text(json.dumps(timeline.model_dump(mode="json") | source))
+
+    def examples(self, member: int) -> EvaluationSet:
+        record = self.manifest.members[member]
+        return EvaluationSet.read(
+            self.folder.examples_path(record.examples), record.examples_source
+        )
+
+    def _last_checksum(self, member: int) -> int | None:
+        """Of the member's final weights, or None if training has not got there."""
+        group, lane = self.manifest.place(member)
+        last_step = self.manifest.members[member].last_step
+        blocks = self.folder.group(group).blocks()
+        if not blocks or blocks[-1].last != last_step:
+            return None
+        return int(blocks[-1].checksums([last_step])[0, lane])
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

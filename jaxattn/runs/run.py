@@ -1,0 +1,458 @@
+"""A stored run, as the user sees it.
+
+JAX and xarray take seconds to import, so each method imports them only if it needs them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxattn.errors import InputError
+from jaxattn.runs import caveats, judging
+from jaxattn.runs.export import Format, export_target, write_for_transformers, write_params
+from jaxattn.runs.records import Records
+from jaxattn.runtime.display import html_table
+from jaxattn.settings import CodePolicy, nest, source_files
+from jaxattn.store import EvaluationSet, RunFolder, Table
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxattn.analysis.timeline import Shortcut, Timeline
+    from jaxattn.model import Model
+    from jaxattn.probes import Probe
+    from jaxattn.runs.pruning import Pruned
+    from jaxattn.runs.run_history import Replayer
+    from jaxattn.tasks import Task
+    from jaxattn.training.plans.plan import Plan
+
+
+def open_run(path: str | os.PathLike, *, trust_code: bool = False) -> Run:
+    """Open a run folder, finished or not. Opening and reading write nothing.
+
+    Args:
+        path: The folder that `train` or `jaxattn run` wrote.
+        trust_code: Allow importing the files that the run's settings name, as in `my_file:MyTask`.
+            Metrics, phases and stored weights need no code.
+
+    Returns:
+        The run. It sees later steps as a training process saves them.
+    """
+    return Run(RunFolder(path), CodePolicy(may_import=trust_code))
+
+
+def open_planned(plan: Plan) -> Run:
+    """Open the run that a plan has trained, with its settings and compiled code at hand."""
+    return Run(plan.folder, CodePolicy(may_import=False), plan)
+
+
+class Run:
+    """A stored sweep: its settings, its measurements, and every member's weights at every step.
+
+    `train` and `open_run` give one. A *member* is one model of the sweep, known by its place in
+    `members`. Where a method takes a `member`, it may be left out if there is only one.
+
+    A run can be pickled, and so sent to a worker process that was started with `spawn`.
+    """
+
+    def __init__(self, folder: RunFolder, policy: CodePolicy, plan: Plan | None = None) -> None:
+        self._folder = folder
+        self._policy = policy
+        self._loaded = Records(folder, folder.read_manifest())
+        self._stamp = folder.manifest_stamp()
+        self._families = plan.families if plan else None
+        self._configs = plan.configs if plan else []
+        self._replaying: Replayer | None = None
+        self._datasets: dict[str, tuple[list, xr.Dataset]] = {}
+
+    @property
+    def _records(self) -> Records:
+        """Read again if the run has been extended since."""
+        stamp = self._folder.manifest_stamp()
+        if stamp != self._stamp:
+            self._loaded = Records(self._folder, self._folder.read_manifest())
+            self._stamp = stamp
+            self._configs = []
+            self._replaying = None
+            self._datasets = {}
+        return self._loaded
+
+    def __reduce__(self) -> tuple:
+        """A worker opens the folder itself, and may import the code that is in use here."""
+        files = source_files([member.settings for member in self._records.manifest.members])
+        return Run, (self._folder, replace(self._policy, trusted=(*self._policy.trusted, *files)))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, members={len(self.members)})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self._records.overview())
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The resolved settings of the whole sweep."""
+        return deepcopy(self._records.manifest.settings)
+
+    @property
+    def members(self) -> list[dict[str, Any]]:
+        """Each member's swept settings."""
+        return [self._records.manifest.swept(member) for member in self._records.members(None)]
+
+    @property
+    def steps(self) -> range:
+        """The steps that can be asked for: up to the last that any member has saved."""
+        return self._records.reached(range(len(self._records.manifest.groups)))
+
+    @property
+    def environments(self) -> list[dict[str, str]]:
+        """The library versions, processor and device of each setup that trained or pruned it."""
+        return deepcopy(self._records.manifest.environments)
+
+    @property
+    def metrics(self) -> xr.Dataset:
+        """What was measured on the evaluation set, over member, step, layer, head and so on."""
+        caveats.warn_of_corrections(self._records)
+        return self._recorded("metrics", self._records.metrics)
+
+    @property
+    def training_log(self) -> xr.Dataset:
+        """The `train_loss`, `gradient_norm`, `learning_rate` and penalties of every update.
+
+        `train_loss` is the task's loss alone, and `gradient_norm` is taken before clipping.
+        """
+        return self._recorded("log", self._records.log).drop_vars("finite", errors="ignore")
+
+    @property
+    def examples(self) -> EvaluationSet:
+        """The evaluation set: a sequence of text, which models and probes take as it is."""
+        if len({member.examples for member in self._records.manifest.members}) > 1:
+            raise InputError("This run has several evaluation sets. Use member_examples(member).")
+        return self._records.examples(0)
+
+    def member_examples(self, member: int | None = None) -> EvaluationSet:
+        """Return the evaluation set of `member`, for a run whose members differ in their task."""
+        return self._records.examples(self._records.member(member))
+
+    def member_settings(self, member: int | None = None) -> dict[str, Any]:
+        """Return all the settings of `member`, as nested dicts."""
+        return deepcopy(self._records.manifest.members[self._records.member(member)].settings)
+
+    def member_task(self, member: int | None = None) -> Task:
+        """Return the task of `member`, with its `vocabulary` and `outputs`."""
+        return self._replayer().audited(self._records.member(member)).config.task
+
+    def stored_steps(self, member: int | None = None) -> list[int]:
+        """Return the steps at which the weights of `member` are on disk, ready to read."""
+        return self._records.stored_steps(
+            self._records.manifest.place(self._records.member(member))[0]
+        )
+
+    def is_fork_of(self, other: Run) -> bool:
+        """Return whether this run was forked from the `other`."""
+        origin = self._records.manifest.origin
+        return origin is not None and origin.run == other._records.manifest.id
+
+    def params(
+        self, step: int, member: int | None = None, *, exact: bool | None = None
+    ) -> dict[str, Any]:
+        """Read one member's parameters. A step that was not stored is recomputed.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            exact: What to do if recomputing gives other bits than training did, as it may on
+                another device. By default, a copy that is measured to be close is used, with a
+                warning, and any other raises a `MismatchError`. True refuses every copy. False
+                also accepts one that rounding has carried further.
+
+        Returns:
+            Nested dicts of NumPy arrays.
+        """
+        return nest(self._flat_params(step, member, exact))
+
+    def model(
+        self,
+        step: int,
+        member: int | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        exact: bool | None = None,
+    ) -> Model:
+        """Build one member's network, with its weights at one step.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            overrides: Settings to run the same weights under, such as another RoPE base.
+            exact: As in `params`.
+
+        Returns:
+            A model. Call it on tokens for logits and named activations, or give it to a probe.
+            It is under whatever steering is in force at that step.
+        """
+        member = self._records.member(member)
+        replayer = self._replayer()
+        params = self.params(step, member, exact=exact)
+        return replayer.model(member, params, int(step), overrides or {})
+
+    def export(
+        self,
+        step: int,
+        member: int | None = None,
+        *,
+        path: str | os.PathLike,
+        exact: bool | None = None,
+        format: Format | None = None,
+    ) -> Path:
+        """Write one member's parameters at one step.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            path: A new name. One that ends in `.safetensors` or `.npz` gets that format, with
+                dotted names. Any other becomes the folder of an ordinary Orbax checkpoint.
+            exact: As in `params`.
+            format: `orbax`, `safetensors` or `npz`, if the name does not say. `transformers` writes
+                a folder with a tokenizer, from which that library computes the same logits. If no
+                standard architecture can express the model, the error names the setting in the way.
+
+        Returns:
+            The path that was written.
+        """
+        target, chosen = export_target(path, format)
+        if chosen == "transformers":
+            model = self.model(step, member, exact=exact)
+            write_for_transformers(target, model, self.member_task(member))
+        else:
+            write_params(target, chosen, self._flat_params(step, member, exact))
+        return target
+
+    def store(self, steps: Iterable[int], members: Iterable[int] | None = None) -> None:
+        """Keep steps for good, so that `prune` leaves them. Missing ones are recomputed.
+
+        Args:
+            steps: The steps to keep.
+            members: Whose steps to keep; by default everyone's. Their whole groups are stored.
+        """
+        self._replayer().store(self._records.steps_by_group(steps, self._records.members(members)))
+
+    def prune(self, every: int, *, dry_run: bool = False, progress: bool = True) -> Pruned:
+        """Delete most stored steps, to free disk. They are recomputed when they are asked for.
+
+        It first trains them again, and deletes only those that come back bit for bit. Their bits
+        then depend on this setup. Metrics, logs and phases stay as they are. If pruning is killed
+        the run is still whole, and the same call finishes the job.
+
+        Args:
+            every: Keep the multiples of this, and a few states to recompute the other steps from.
+            dry_run: Only say what it would do if every step comes back. Nothing is recomputed.
+            progress: Whether to report on standard error.
+
+        Returns:
+            The counts of steps that are `kept`, `dropped`, and kept because they are `unproven`,
+            the `freed_bytes`, the `most_steps` of training that recomputing a step takes, and the
+            run's `environments`.
+        """
+        from jaxattn.runs.pruning import prune
+        from jaxattn.runs.run_history import Replayer
+
+        # From the folder alone, since a later reader will not have the settings in memory.
+        replayer = Replayer(self._records, self._policy, self._families)
+        return prune(replayer, every, dry_run, progress)
+
+    def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
+        """Find when each member guessed, followed a shortcut, and solved the task.
+
+        Changed thresholds and unfinished members are tracked afresh. That runs the model to locate
+        boundaries, unless its code is not trusted or the steps cannot be recomputed exactly here.
+        The timeline's `located` says which happened.
+
+        Args:
+            locate: If false, the model is never run, and new boundaries fall on evaluation steps.
+            **thresholds: Changes to the `phases` settings for this call, as in `systematic=0.95`,
+                `by="depth"`, or `metric="loss", below=1.5`.
+
+        Returns:
+            A timeline for each member.
+        """
+        return judging.timelines(self._records, thresholds, self._replayer, locate)
+
+    def shortcuts(
+        self, members: Iterable[int] | None = None, *, exact: bool | None = None, **thresholds: Any
+    ) -> list[Shortcut]:
+        """Find which simple rule each member follows, and over which steps.
+
+        The task need not name any heuristic. The rules tried are one constant answer, the token at
+        each position, copied or mapped through a table, and the commonest token. A member follows
+        one if it gives the rule's answer where that is wrong. `phases(adopt_shortcuts=True)` judges
+        the phases with what is found.
+
+        Args:
+            members: The members to examine. By default all.
+            exact: As in `params`.
+            **thresholds: `heuristic`, the least agreement, and `hold`, as in `phases`.
+
+        Returns:
+            A row for each span of evaluations in which a member follows one rule.
+        """
+        return judging.shortcuts(
+            self._replayer(), self._records.members(members), thresholds, exact
+        )
+
+    def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
+        """Sum up the transition step over seeds, for each combination of the other swept settings.
+
+        Args:
+            confidence: The level of the interval around the median.
+            **thresholds: As in `phases`.
+
+        Returns:
+            The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
+            of `members`, and of those that are `censored`, `diverged` or `unfinished`.
+        """
+        return judging.transitions(self._records, self.phases(**thresholds), confidence)
+
+    def aligned(
+        self,
+        offsets: Sequence[int] = range(-500, 501, 10),
+        results: xr.Dataset | None = None,
+        **thresholds: Any,
+    ) -> xr.Dataset:
+        """Shift each member's curves so that its transition step is at 0.
+
+        Args:
+            offsets: The steps before and after the transition at which to give the curves.
+            results: A dataset over member and step, such as `replay` gives. By default `metrics`.
+            **thresholds: As in `phases`.
+
+        Returns:
+            The same results, over `offset` in place of `step`.
+        """
+        results = self.metrics if results is None else results
+        return judging.aligned(self._records, self.phases(**thresholds), results, offsets)
+
+    def replay(
+        self,
+        probe: Probe | str | Mapping[str, Any] | Sequence[Probe | str | Mapping[str, Any]],
+        steps: Iterable[int] | None = None,
+        members: Iterable[int] | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        exact: bool | None = None,
+        progress: bool = False,
+    ) -> xr.Dataset:
+        """Apply a probe to the stored weights, whether or not training recorded it.
+
+        Args:
+            probe: A `Probe`, a name, settings such as `{"name": "scores", "examples": 64}`, or a
+                list of these.
+            steps: The steps to measure. By default they are those of `metrics`.
+            members: The members to measure. By default all.
+            overrides: Settings to run the same weights under, such as longer examples or a mask.
+            exact: As in `params`.
+            progress: Whether to report on standard error.
+
+        Returns:
+            A dataset like `metrics`, over member, step and the probes' own axes. If any step is a
+            copy, the coordinate `copy_distance` says how far each is from training's weights.
+        """
+        from jaxattn.runs.measure import replay
+
+        chosen = self._records.members(members)
+        tables = replay(self._replayer(), probe, steps, chosen, overrides or {}, exact, progress)
+        return self._dataset(tables, chosen)
+
+    def fork(
+        self,
+        step: int,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        out: str | os.PathLike,
+        members: Iterable[int] | None = None,
+        exact: bool | None = None,
+        progress: bool = True,
+        tensorboard: bool = False,
+        wandb: bool = False,
+    ) -> Run:
+        """Train on from one step in a new folder, under changed settings.
+
+        The optimiser's state is carried over, unless the kind of optimiser changes. Steps keep
+        their numbers. The same call again resumes the fork.
+
+        Args:
+            step: The step to start from.
+            overrides: The settings to change. A sweep gives each parent several children. To train
+                past the end of a decaying learning rate, give `train.decay_steps` too.
+            out: The new run's folder.
+            members: The members to continue. By default all.
+            exact: As in `params`.
+            progress: Whether to report on standard error.
+            tensorboard: Whether to log each member under `<out>/tensorboard`.
+            wandb: Whether to log each member as a run of Weights & Biases.
+
+        Returns:
+            The new run. If it began from a copy of the state, its datasets have the attribute
+            `origin_distance`.
+        """
+        from jaxattn.runs.execute import execute
+        from jaxattn.runs.forks import plan_fork
+
+        parents = self._records.members(members)
+        plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
+        if progress and plan.manifest.origin_distances:
+            print(
+                "This fork begins from a copy of its parent's state, which is off by up to "
+                f"{max(plan.manifest.origin_distances.values()):.2g} of the weights' norm.",
+                file=sys.stderr,
+            )
+        execute(plan, progress, tensorboard, wandb)
+        return open_planned(plan)
+
+    def _dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> xr.Dataset:
+        """Marked, if any of these members was forked from a copy of its parent's state."""
+        dataset = self._records.dataset(tables, members)
+        distances = self._records.manifest.origin_distances
+        if distances.keys() & set(members):
+            dataset.attrs["origin_distance"] = max(distances.get(member, 0) for member in members)
+        return dataset
+
+    def _flat_params(self, step: int, member: int | None, exact: bool | None) -> dict[str, Any]:
+        member = self._records.member(member)
+        group, lane = self._records.manifest.place(member)
+        steps = self._records.steps([step], [group])
+        stored, _ = self._folder.group(group).sources(steps)
+        if stored:
+            block, _ = stored[0]
+            table = block.params(steps, [lane])
+        else:
+            table = self._replayer().recomputed(member, steps[0], exact)
+        return {name: array[0, 0, ...].copy() for name, array in table.values.items()}
+
+    def _replayer(self) -> Replayer:
+        from jaxattn.runs.run_history import Replayer
+
+        records = self._records
+        if self._replaying is None:
+            self._replaying = Replayer(records, self._policy, self._families, self._configs)
+            self._families = self._replaying.families
+        return self._replaying
+
+    def _recorded(self, name: str, read: Any) -> xr.Dataset:
+        records = self._records
+        groups = range(len(self._records.manifest.groups))
+        blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
+        if name not in self._datasets or self._datasets[name][0] != blocks:
+            tables = {group: read(group) for group in groups}
+            self._datasets[name] = blocks, self._dataset(tables, records.members(None))
+        return self._datasets[name][1].copy(deep=True)

@@ -1,0 +1,1 @@
+"""What any job needs of the machine: files, compiling, devices, threads, memory and Slurm."""

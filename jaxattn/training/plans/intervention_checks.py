@@ -1,0 +1,110 @@
+"""Refusing steering, penalties and stages that could not act as they are written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.model import Model
+from jaxattn.model.heads import require_heads
+from jaxattn.runtime.compiling import pinned_numerics, shapes_of
+from jaxattn.runtime.randomness import seeded_key
+from jaxattn.tasks.finite import FiniteTask
+from jaxattn.training.config import Config
+from jaxattn.training.curriculum import starts
+from jaxattn.training.penalties import HeadPenalty
+from jaxattn.training.programs import Programs
+from jaxattn.training.steering import Aimed, visible_in
+from jaxattn.training.step.batches import evaluation_batch, example_batch
+
+_TRIAL_EXAMPLES = 256
+_MEANINGS = ("vocabulary", "outputs")
+
+
+def require_possible(programs: Programs, members: Sequence[Config]) -> None:
+    for train in (config.train for config in members):
+        begins = {f"steering.{at}": one.start for at, one in enumerate(train.steering)}
+        begins |= {f"curriculum.{at}": start for at, start in enumerate(starts(train.curriculum))}
+        for key in (key for key in begins if begins[key] >= max(train.steps, 1)):
+            raise InputError(
+                f"train.{key} starts at step {begins[key]}, and the run ends at {train.steps}, so "
+                "it would never act. Start it sooner, drop it, or train for longer."
+            )
+    _require_stages_fit(programs)
+    require_steerable(programs, members)
+
+
+def require_steerable(programs: Programs, members: Sequence[Config]) -> None:
+    """The heads that steering and penalties name must exist, and see what they are aimed at."""
+    named = {
+        one: f"train.{key}.{at}"
+        for config in members
+        for key in ("steering", "penalties")
+        for at, one in enumerate(getattr(config.train, key))
+        if key == "steering" or isinstance(one, HeadPenalty)
+    }
+    for one, key in named.items():
+        with _blamed_on(key):
+            programs.once(("steerable", one), partial(_require_heads_and_aim, programs, one))
+
+
+def _require_heads_and_aim(programs: Programs, one: Any) -> None:
+    config = programs.config
+    counts = list[int]()
+
+    def unsteered() -> Model:
+        return Model.init(config.model, programs.signature, seeded_key(0))
+
+    def sees_its_aim() -> list[Any]:
+        batch = example_batch(config.task, seeded_key(0), _TRIAL_EXAMPLES)
+        batch = jax.tree.map(jax.numpy.asarray, batch)
+        model = unsteered()
+        visible = (visible_in(model, layer, batch) for layer in model.attention_layers())
+        return [one.targets(config.task, batch, keys).any() for keys in visible]
+
+    def count_heads() -> list[int]:
+        shapes_of(lambda: counts.extend(a.geometry.heads for a in unsteered().attention_layers()))
+        return counts
+
+    heads = programs.once("heads", count_heads)
+    if not heads:
+        raise InputError(f"{config.model.name} has no heads. Build it with jaxattn.Attention.")
+    require_heads(one.heads or (), heads)
+    if isinstance(one, Aimed):
+        with pinned_numerics():
+            aim = one.offset, one.role, one.at
+            sees = programs.once(("aim", aim), lambda: jax.device_get(jax.jit(sees_its_aim)()))
+        for layer in (layer for layer, _ in one.heads if not sees[layer]):
+            keys = f"the role {one.role}" if one.role else f"a key at offset {one.offset}"
+            raise InputError(
+                f"no query of layer {layer}{f' at {one.at}' if one.at else ''} sees {keys}, so it "
+                "would never act. Aim at a key that it sees: offset 1 is the previous token."
+            )
+
+
+def _require_stages_fit(programs: Programs) -> None:
+    config = programs.config
+    plain = config.train.model_copy(update={"curriculum": ()})
+    for at, stage in enumerate(config.train.curriculum):
+        with _blamed_on(f"train.curriculum.{at}.task"):
+            task = stage.applied_to(config.task)
+            if any(list(getattr(task, k)) != list(getattr(config.task, k)) for k in _MEANINGS):
+                raise InputError("it changes what the tokens mean. Keep the task's vocabulary.")
+            changes = {"task": task, "train": plain, "trained_lengths": programs.signature.lengths}
+            Programs(config.model_copy(update=changes)).require_weights_of(programs)
+            if isinstance(task, FiniteTask) and isinstance(config.task, FiniteTask):
+                held_out = evaluation_batch(config)
+                if np.any(task.are_trained_on(held_out) & ~config.task.are_trained_on(held_out)):
+                    raise InputError("it trains on held-out examples. Keep the run's split.")
+
+
+@contextmanager
+def _blamed_on(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{key}: {error}") from None

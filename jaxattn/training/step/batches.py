@@ -1,0 +1,110 @@
+"""Random streams, and the batches that they draw: pure functions of a seed and a step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxattn.examples import Example
+from jaxattn.model import Signature
+from jaxattn.runtime.randomness import seeded_key
+from jaxattn.runtime.threefry import unrolled
+from jaxattn.settings import users_classes
+from jaxattn.tasks import Task
+from jaxattn.tasks.finite import FiniteTask
+from jaxattn.training.config import Config
+from jaxattn.training.step.epochs import rows_at
+
+# Separate streams, so that equal seeds do not give equal random numbers.
+INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM = range(5)
+_FEW_LANES = 4
+
+
+def stream_key(stream: int, seed: Any) -> Array:
+    return jax.random.fold_in(seeded_key(seed), stream)
+
+
+def example_batch(task: Task, key: Array, size: int, held_out: bool = False) -> Example:
+    """Up to `size` examples. A finite task's are taken on the host, so its data stays there."""
+    if isinstance(task, FiniteTask):
+        return task.subset(size, held_out=held_out)
+    return task.batch(key, size, held_out=held_out)
+
+
+def signature_of(task: Task) -> Signature:
+    trained, held_out = (
+        jax.eval_shape(partial(example_batch, task, size=1, held_out=side), jax.random.key(0))
+        for side in (False, True)
+    )
+    sizes = len(task.vocabulary), len(task.outputs), trained.tokens.shape[1:]
+    return Signature(*sizes, task.relation, held_out.tokens.shape[1], task.padding_token)
+
+
+def training_data(task: Task) -> Any:
+    """The arrays that the compiled step takes as an argument. An endless task has none."""
+    return task.side(held_out=False) if isinstance(task, FiniteTask) else None
+
+
+def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Example:
+    """The batch of the update that leads to `step`: a pure function of the data seed and step.
+
+    Without `data`, a finite task's own arrays are compiled in.
+    """
+    task = config.task
+    size = config.batch_size
+    step = jnp.ones_like(step) if config.train.fixed_batch else step
+    if isinstance(task, FiniteTask):
+        data = jax.tree.map(jnp.asarray, training_data(task)) if data is None else data
+        count = task.count(held_out=False)
+        key = stream_key(TRAIN, config.data_seed)
+        is_whole = config.train.batch == "all"
+        return task.take(data, jnp.arange(count) if is_whole else rows_at(key, step, size, count))
+
+    @jax.jit  # So that it is traced once.
+    def draw(seed: Array, step: Array) -> Example:
+        key = seeded_key(seed) if users_classes(task) else unrolled(seeded_key(seed))
+        return task.batch(jax.random.fold_in(jax.random.fold_in(key, TRAIN), step), size)
+
+    return _once_for_equal_seeds(draw)(config.data_seed, step)
+
+
+def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
+    """Under vmap, lanes that all have one seed, as in a sweep over bases, share a single draw."""
+    shared = jax.custom_batching.custom_vmap(draw)
+
+    @shared.def_vmap
+    def by_lane(lanes: int, is_mapped: list[bool], seeds: Array, steps: Array) -> tuple:
+        each = jax.vmap(draw, [0 if mapped else None for mapped in is_mapped])
+
+        def once(seeds: Array, step: Array) -> Example:
+            return jax.tree.map(lambda one: jax.lax.broadcast(one, [lanes]), draw(seeds[0], step))
+
+        def from_lane(lane: Array, earlier: Example) -> Example:
+            keep = jax.vmap(jnp.where, (0, 0, None))
+            is_done = jnp.arange(lanes) < lane
+            return jax.tree.map(partial(keep, is_done), earlier, draw(seeds[lane], steps))
+
+        if is_mapped[1]:
+            batches = each(seeds, steps)
+        elif lanes > _FEW_LANES:
+            batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
+        else:  # This compiles the sampler once, where a branch would compile it twice.
+            shapes = jax.eval_shape(draw, seeds[0], steps)
+            blank = jax.tree.map(lambda one: jnp.zeros((lanes, *one.shape), one.dtype), shapes)
+            draws = jnp.where(jnp.all(seeds == seeds[0]), 1, lanes)
+            batches = jax.lax.fori_loop(0, draws, from_lane, blank)
+        return batches, jax.tree.map(lambda _: True, batches)
+
+    return shared
+
+
+def evaluation_batch(config: Config) -> Example:
+    if isinstance(config.task, FiniteTask):
+        return config.task.subset(
+            config.evaluate.examples, held_out=True, seed=config.evaluate.seed
+        )
+    key = stream_key(EVALUATE, config.evaluate.seed)
+    return config.task.batch(key, config.evaluate.examples, held_out=True)
