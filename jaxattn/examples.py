@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Int, Shaped
+
+from jaxattn.heuristics import ABSTAIN as ABSTAIN
+from jaxattn.heuristics import are_hard
 
 if TYPE_CHECKING:  # Examples are held in NumPy's arrays as often as in JAX's.
     Array = Any
 else:
     from jaxtyping import Array
-
-ABSTAIN = -1
-"""A heuristic's answer where it has none."""
 
 _ATTENTION_CELLS = 2**21  # Per head and batch, so that long examples go a few at a time.
 _Result = TypeVar("_Result")
@@ -90,11 +89,7 @@ class Example:
 
     def are_hard(self) -> Bool[Array, " batch"]:
         """Return whether each example of a batch is one that no heuristic gets right."""
-        is_hard: Any = np.ones(len(self), bool)
-        for guess in self.heuristics.values():
-            is_wrong = (guess != self.answer) | (guess == ABSTAIN)
-            is_hard = is_hard & (is_wrong & self.mask).any(axis=1)
-        return is_hard
+        return are_hard(self)
 
     def in_batches(self, function: Callable[[Self], _Result], size: int = 128) -> _Result:
         """Compute `function(self)` on a few examples at a time, to bound its memory.

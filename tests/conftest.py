@@ -49,19 +49,20 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_families(pytestconfig):
+def shared_programs(pytestconfig):
     """Runs of one shape share their traced and compiled code, which is most of their cost."""
-    from jaxattn.training.programs import Families
+    from jaxattn.runtime.compiling import Memo
+    from jaxattn.training.programs import Programs
 
-    shared, unshared = Families(), Families.of
+    shared, unshared = Memo(), Programs.of
     with pytest.MonkeyPatch.context() as patch:
         if not pytestconfig.getoption("--optimised"):  # There, bits must survive compiling again.
-            patch.setattr(Families, "of", lambda _, config: unshared(shared, config))
+            patch.setattr(Programs, "of", lambda config, _: unshared(config, shared))
         yield unshared
 
 
 @pytest.fixture(autouse=True)
-def own_families(request, shared_families):
+def own_programs(request, shared_programs):
     """A test traces its own code if it patches something, or is about a release."""
     patches = "monkeypatch" in inspect.signature(request.function).parameters
     with pytest.MonkeyPatch.context() as patch:
@@ -70,7 +71,7 @@ def own_families(request, shared_families):
             or request.node.get_closest_marker("traces")
             or request.path.parent.name == "release"
         ):
-            patch.setattr("jaxattn.training.programs.Families.of", shared_families)
+            patch.setattr("jaxattn.training.programs.Programs.of", shared_programs)
             patch.setenv(PROGRAM_CACHE, "")
         yield
 

@@ -7,12 +7,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from my_lab import Recency
 
 import jaxattn
-from jaxattn.analysis.phases import find_phases, steps_to_measure
+from jaxattn.analysis.labellers import labeller_for
+from jaxattn.analysis.phases import PhaseFinder
 from jaxattn.model import Signature, Transformer
 from jaxattn.positions import APE, IPE, LBPE, RPE, T5, ALiBi, NoEncoding, Relation, RoPE, Sinusoidal
+from jaxattn.store import EvaluationSet
 
 ROOT = Path(__file__).parent.parent
 OWN_CODE = ROOT / "scripts" / "examples" / "own_code"
@@ -70,13 +73,30 @@ def python(*arguments, **options):
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
 
 
-def located_phases(judge, evaluate, end):
-    """The phases of a made-up member that is evaluated every 20 steps."""
-    recorded = evaluate(range(0, end, 20))
-    between = {}
-    while wanted := steps_to_measure(judge, recorded, between):
-        between |= evaluate(wanted)
-    return find_phases(judge, recorded, end, between)
+def made_up_examples(count, easy=None, **strata):
+    """The answer is 0. The heuristic `first` is right on the `easy` examples alone."""
+    answer = np.zeros((count, 1), int)
+    heuristics = {} if easy is None else {"first": np.where(easy, 0, 1)[:, None]}
+    arrays = {"tokens": answer, "answer": answer, "mask": answer == 0}
+    return EvaluationSet([""] * count, 0.1, strata=strata, heuristics=heuristics, **arrays)
+
+
+def made_up_phases(rules, examples, verdicts_at, end, locate=True):
+    """Of a member that is evaluated every 20 steps. `verdicts_at` gives correct and agrees."""
+
+    def results(steps):
+        correct, agrees = zip(*map(verdicts_at, steps), strict=True)
+        found = xr.Dataset({"correct": (("step", "example"), np.array(correct))}, {"step": steps})
+        if examples.heuristics:
+            found["agrees"] = ("step", "heuristic", "example"), np.array(agrees)[:, None]
+            found.coords["heuristic"] = ["first"]
+        return found
+
+    labeller, _ = labeller_for(rules, examples, ["accuracy"])
+    finder = PhaseFinder(labeller, results(list(range(0, end, 20))), rules.hold)
+    while locate and (wanted := finder.wanted_steps()):
+        finder.add(results(sorted(wanted)))
+    return finder.phases(end, locate)
 
 
 def assert_same_bits(first, second):

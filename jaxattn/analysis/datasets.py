@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,48 @@ from jaxattn.store import COPY_DISTANCE, Table
 MAX_CSV_ROWS = 20_000_000
 
 
-def to_dataset(
-    tables: Sequence[tuple[Sequence[int], Table]], swept: Mapping[int, Mapping[str, Any]]
-) -> xr.Dataset:
-    """Join each group's members and table. What a member lacks, such as a fourth layer, is NaN."""
-    _require_distinct_names([table for _, table in tables], swept)
-    parts = [_one_group(members, table) for members, table in tables if len(table.steps)]
-    joined = xr.concat(parts, "member", join="outer") if parts else xr.Dataset(coords={"step": []})
+def from_table(table: Table, members: Sequence[int]) -> xr.Dataset:
+    """A table of these members' results, as a dataset over member, step and their own axes."""
+    shared = {"member": list(members), "step": table.steps}
+    require_distinct_names(table.values, [dim for axes in table.axes.values() for dim, _ in axes])
+    # Results whose axes have the same labels are built together, since merging is slow.
+    parts: list[tuple[dict, dict]] = [({}, dict(shared))]
+    for name, array in table.values.items():
+        axes = {dim: list(labels) for dim, labels in table.axes.get(name, ())}
+        variables, coords = parts[0]
+        if any(coords.get(dim, labels) != labels for dim, labels in axes.items()):
+            variables = {}
+            coords = dict(shared)
+            parts.append((variables, coords))
+        variables[name] = (["member", "step", *axes], array.swapaxes(0, 1))
+        coords.update(axes)
+    joined = xr.merge([xr.Dataset(*part) for part in parts], join="outer")
+    # As a coordinate, it stays with any result that is selected.
+    return joined.set_coords(COPY_DISTANCE) if COPY_DISTANCE in joined else joined
+
+
+def join(parts: Sequence[xr.Dataset], swept: Mapping[int, Mapping[str, Any]]) -> xr.Dataset:
+    """Join datasets of some members at some steps. What a member lacks, such as a layer, is NaN."""
     members = sorted(swept)
-    joined = joined.reindex(member=members) if parts else joined.assign_coords(member=members)
-    if COPY_DISTANCE in joined:  # As a coordinate, it stays with any result that is selected.
-        distances = joined[COPY_DISTANCE].fillna(0)
-        joined = joined.drop_vars(COPY_DISTANCE).assign_coords({COPY_DISTANCE: distances})
-    return joined.assign_coords(setting_coordinates("member", [swept[m] for m in members]))
+    settings = setting_coordinates("member", [swept[member] for member in members])
+    by_members = defaultdict(list)
+    for part in parts:
+        if part.sizes["step"]:
+            by_members[tuple(part.member.values)].append(part)
+    if not by_members:
+        return xr.Dataset(coords={"step": [], "member": members} | settings)
+
+    options: dict[str, Any] = {"coords": "minimal", "compat": "override", "join": "outer"}
+    whole = [xr.concat(same, "step", **options).sortby("step") for same in by_members.values()]
+    results = {name for part in whole for name in part.data_vars}
+    require_distinct_names(results, {dim for part in whole for dim in part.dims}, settings)
+    joined = xr.concat(whole, "member", **options).reindex(member=members)
+    if COPY_DISTANCE in joined.coords:
+        distances = joined[COPY_DISTANCE].reset_coords(drop=True).fillna(0)
+        joined = joined.drop_vars(COPY_DISTANCE)
+        if distances.any():
+            joined = joined.assign_coords({COPY_DISTANCE: distances})
+    return joined.assign_coords(settings)
 
 
 def as_dataset(results: Mapping[str, Any]) -> xr.Dataset:
@@ -61,28 +91,17 @@ def _is_labelled(result: Any) -> bool:
     return hasattr(result, "to_xarray") and hasattr(result, "dims")
 
 
-def _require_distinct_names(
-    tables: Sequence[Table], swept: Mapping[int, Mapping[str, Any]]
+def require_distinct_names(
+    results: Iterable[Any], axes: Iterable[Any], settings: Iterable[Any] = ()
 ) -> None:
     """Results, axes and swept settings share one namespace, in which one would hide another."""
-    results = {name for table in tables for name in table.values}
-    axes = {dim for table in tables for of_one in table.axes.values() for dim, _ in of_one}
-    settings = {key for own in swept.values() for key in own}
-    shared = (results & axes) | ((results | axes) & settings)
+    counts = Counter([*set(results), *set(axes), *set(settings)])
+    shared = [name for name, count in counts.items() if count > 1]
     if shared:
         raise InputError(
             f"'{min(shared)}' names two of a probe's result, an axis and a swept setting. Rename "
             "it in your probe or task."
         )
-
-
-def _one_group(members: Sequence[int], table: Table) -> xr.Dataset:
-    variables = {}
-    for name, array in table.values.items():
-        axes = {dim: list(labels) for dim, labels in table.axes.get(name, ())}
-        coords = {"member": list(members), "step": table.steps, **axes}
-        variables[name] = xr.DataArray(array.swapaxes(0, 1), dims=list(coords), coords=coords)
-    return xr.merge([array.rename(name) for name, array in variables.items()], join="outer")
 
 
 def setting_coordinates(dim: str, settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -99,7 +118,9 @@ def setting_coordinates(dim: str, settings: Sequence[Mapping[str, Any]]) -> dict
 
 
 def _as_text(value: Any) -> Any:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def check_output_path(path: str | os.PathLike) -> Path:

@@ -10,10 +10,11 @@ from jaxattn.analysis.timeline import Intervention, describe_settings
 _MOST_HEADS = 3
 
 
-def interventions_of(train: Mapping[str, Any], first_step: int) -> list[Intervention]:
+def interventions_of(settings: Mapping[str, Any], first_step: int) -> list[Intervention]:
     """Those that act on some update from `first_step` on."""
+    train = settings["train"]
     found = []
-    for kind, name, start, own in _scheduled(train):
+    for kind, name, start, own in _scheduled(settings):
         start = max(start, first_step)
         end = min(own["stop"] or train["steps"], train["steps"])
         strength = own["weight" if kind == "penalty" else "strength"]
@@ -24,7 +25,12 @@ def interventions_of(train: Mapping[str, Any], first_step: int) -> list[Interven
     return found
 
 
-def _scheduled(train: Mapping[str, Any]) -> Iterator[tuple[Any, str, int, Mapping[str, Any]]]:
+def _scheduled(settings: Mapping[str, Any]) -> Iterator[tuple[Any, str, int, Mapping[str, Any]]]:
+    train = settings["train"]
+    for key, name in (("ablated_heads", "ablate"), ("frozen_heads", "freeze")):
+        heads = settings["model"].get(key)
+        if heads and settings["model"]["name"] == "transformer":
+            yield "steering", f"{name} {_heads(heads)}", 0, {"stop": None, "strength": 1.0}
     for one in train.get("steering", ()):
         offset = None if one.get("offset") is None else f"offset {one['offset']}"
         aim = one.get("role") or offset

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from jaxattn.store import EvaluationSet, Table
+    import xarray as xr
+
+    from jaxattn.store import EvaluationSet
 
 _SHOWN_ELSEWHERE = re.compile(
     r"((hard|train|token|train_token)_)?accuracy(_by_.*)?|heuristic_agreement|correct|agrees"
-    r"|baseline_.*|(positional|symbolic)(_shuffled)?|clearance|entropy|swappable_attention"
+    r"|baseline_.*|loss_uniform|(positional|symbolic)(_shuffled)?|clearance|entropy|swappable_attention"
 )
 
 
@@ -21,18 +23,18 @@ def further_results(names: Iterable[str]) -> list[str]:
     return sorted(shown, key=lambda name: name != "loss")
 
 
-def last_results(evaluations: "Table", examples: "EvaluationSet") -> dict[str, float]:
+def last_results(results: "xr.Dataset", examples: "EvaluationSet") -> dict[str, float]:
     """One member's results at its last evaluation, under names for a reader."""
-    kinds = ["accuracy"]
+    accuracies = ["accuracy", "train_accuracy"]
     if examples.mask.sum() > len(examples):
-        kinds.append("token_accuracy")
-    loss, *others = further_results(evaluations.values)
-    accuracies = (prefix + kind for kind in kinds for prefix in ("", "train_"))
+        accuracies += ["token_accuracy", "train_token_accuracy"]
+    loss, *others = further_results(map(str, results))
     found = {}
     for name in (loss, *accuracies, *others):
-        values = evaluations.values.get(name, np.zeros((0, 1)))[-1:, 0]
+        values = results[name].values[-1] if name in results else np.nan
         if np.isfinite(values).any():
-            label = f"{name}, highest" if values.size > 1 else name
+            label = f"{name}, highest" if np.size(values) > 1 else name
             found[label] = float(np.nanmax(values))
-        found |= {f"{name} of {k}": v for k, v in examples.baselines.get(name, {}).items()}
+        for baseline, value in examples.baselines.get(name, {}).items():
+            found[f"{name} of {baseline}"] = value
     return {name: value for name, value in found.items() if np.isfinite(value)}

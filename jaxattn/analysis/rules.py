@@ -6,12 +6,20 @@ gives the rule's answer where that is wrong.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxattn.examples import ABSTAIN, Example
+from jaxattn.analysis.spans import segment
+from jaxattn.analysis.timeline import Shortcut
+from jaxattn.heuristics import ABSTAIN
+from jaxattn.settings.phases import PhaseRules
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxattn.examples import Example
 
 Kind = Literal["constant", "copy", "commonest", "table"]
 _MOST_POSITIONS = 256
@@ -49,7 +57,7 @@ class Questions:
     answer: Int[np.ndarray, " question"]
 
     @classmethod
-    def of(cls, batch: Example, most: int | None = _MOST_QUESTIONS) -> "Questions":
+    def of(cls, batch: "Example", most: int | None = _MOST_QUESTIONS) -> "Questions":
         example, place = (axis[:most] for axis in np.nonzero(np.asarray(batch.mask)))
         tokens = np.asarray(batch.tokens).reshape(*batch.tokens.shape[:2], -1)
         query = tokens.shape[1] - batch.answer.shape[1] + place
@@ -92,7 +100,11 @@ class Finder:
     """Tries every rule on a model's answers. It fits on one half, and judges on the other."""
 
     def __init__(
-        self, held_out: Example, trained: Example, vocabulary: Sequence[str], outputs: Sequence[str]
+        self,
+        held_out: "Example",
+        trained: "Example",
+        vocabulary: Sequence[str],
+        outputs: Sequence[str],
     ) -> None:
         places = {text: output for output, text in enumerate(outputs)}
         # A mapping's last entry is for the feature ABSTAIN.
@@ -171,3 +183,41 @@ class Finder:
         shuffled = 1 / self.outputs if rule.kind == "constant" else float(np.dot(*shares))
         error = np.sqrt(max(shuffled * (1 - shuffled), 0) / len(guess))
         return float(np.mean(guess == other)), shuffled, float(error)
+
+
+def followed_rules(
+    finder: Finder, answers: "xr.DataArray", member: int, outputs: Sequence[str], rules: PhaseRules
+) -> tuple[list[Shortcut], dict[str, np.ndarray]]:
+    """The spans in which a member's answers follow one rule, and each rule's own answers."""
+    steps = answers.step.values.tolist()
+    edges = [*steps, steps[-1] + 1]
+    matches = [finder.best(at_step, rules.heuristic) for at_step in answers.values]
+
+    def label_of(match: Match | None) -> tuple[Rule, str | None] | None:
+        if match is None:
+            return None
+        return match.rule, outputs[match.mapping[0]] if match.rule.kind == "constant" else None
+
+    shortcuts = []
+    guesses: dict[str, np.ndarray] = {}
+    for span in segment(list(map(label_of, matches)), min(rules.hold, len(steps))):
+        if span.label is None:
+            continue
+        rule, answer = span.label
+        within = [m for m in matches[span.first : span.stop] if m and label_of(m) == span.label]
+        typical = sorted(within, key=lambda match: match.agreement)[(len(within) - 1) // 2]
+        shortcut = Shortcut(
+            member=member,
+            rule=rule.kind,
+            position=rule.position,
+            part=rule.part,
+            answer=answer,
+            start=edges[span.first],
+            end=edges[span.stop],
+            agreement=typical.agreement,
+            agreement_shuffled=typical.shuffled,
+            accuracy=finder.accuracy(typical),
+        )
+        shortcuts.append(shortcut)
+        guesses.setdefault(shortcut.describe(), finder.guesses(typical))
+    return shortcuts, guesses

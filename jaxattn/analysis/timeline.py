@@ -9,11 +9,7 @@ from jaxattn.runtime.display import html_table
 from jaxattn.settings.phases import PhaseRules
 
 
-class _Result(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True)
-
-
-class Phase(_Result):
+class Phase(pydantic.BaseModel, frozen=True):
     """A span of steps in which a member behaves in one way.
 
     Attributes:
@@ -34,7 +30,7 @@ class Phase(_Result):
     start_interval: tuple[int, int] | None = None
 
 
-class Shortcut(_Result):
+class Shortcut(pydantic.BaseModel, frozen=True):
     """A simple rule that explains a member's wrong answers over a span of steps.
 
     Attributes:
@@ -73,7 +69,7 @@ class Shortcut(_Result):
         return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
 
 
-class Intervention(_Result):
+class Intervention(pydantic.BaseModel, frozen=True):
     """A span of steps over which a member's training is changed.
 
     Attributes:
@@ -91,7 +87,7 @@ class Intervention(_Result):
     strength: float
 
 
-class PureHead(_Result):
+class PureHead(pydantic.BaseModel, frozen=True):
     """A segment in which a head is pure, to the nearest evaluation.
 
     `lead` is how many steps before the member's transition it began; negative if it lags.
@@ -108,7 +104,7 @@ class PureHead(_Result):
     is_clear: bool | None = None
 
 
-class HeadScores(_Result):
+class HeadScores(pydantic.BaseModel, frozen=True):
     """One head's scores, beside those that it gets when its queries and keys are shuffled.
 
     `clear_as` is the kind toward which it stands clear of that control, if it does.
@@ -123,7 +119,7 @@ class HeadScores(_Result):
     clear_as: Literal["positional", "symbolic"] | None
 
 
-class Timeline(_Result):
+class Timeline(pydantic.BaseModel, frozen=True):
     """What became of one member: its phases, and when its heads turned pure.
 
     Attributes:

@@ -53,8 +53,9 @@ class Conclusion:
         metrics = run.metrics
         if "accuracy_by_scale" in metrics:
             printing.print_scales(metrics.accuracy_by_scale, timelines)
-        for path in (path for path in paths if path.suffix == ".png"):
-            print(f"Figure: {path} (and .svg, .pdf)")
+        for path in paths:
+            if path.suffix == ".png":
+                print(f"Figure: {path} (and .svg, .pdf)")
         if page:
             print(f"Report: {page}")
 
@@ -63,8 +64,7 @@ def _draw(records: "Records", timelines: list["Timeline"]) -> list[Path]:
     """It reads the metrics itself, so that it need not wait for the command to import xarray."""
     from jaxattn.report import plot_overview, plot_scales, save_figure
 
-    tables = {group: records.metrics(group) for group in range(len(records.manifest.groups))}
-    metrics = records.dataset(tables, records.members(None))
+    metrics = records.dataset(records.metrics)
     folder = records.folder.path
     figures = {"overview": plot_overview(metrics, timelines)}
     if "accuracy_by_scale" in metrics:

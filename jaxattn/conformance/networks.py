@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -129,15 +130,15 @@ def check_encoding(encoding: Encoding, task: Task | None = None) -> None:
 
 def encoding_problems(programs: Programs) -> Iterator[str]:
     def both_sides(config: Config, model: Model, batch: Example) -> list[tuple[Any, Any]]:
-        sides = []
-        for layer in model.attention_layers()[:1]:
-            length = batch.tokens.shape[1]
-            heads = layer.geometry.heads
-            width = layer.geometry.query_key_width
-            x, y = jax.random.normal(seeded_key(0), (2, 1, length, heads, width))
-            of_x, of_y, of_sum = (layer.rotate(v, jnp.arange(length)) for v in (x, y, x - 2 * y))
-            sides.append((of_sum, of_x - 2 * of_y))
-        return sides
+        layers = model.attention_layers()
+        if not layers:
+            return []
+        length = batch.tokens.shape[1]
+        geometry = layers[0].geometry
+        shape = (2, 1, length, geometry.heads, geometry.query_key_width)
+        x, y = jax.random.normal(seeded_key(0), shape)
+        rotate = partial(layers[0].rotate, positions=jnp.arange(length))
+        return [(rotate(x - 2 * y), rotate(x) - 2 * rotate(y))]
 
     if not all(is_close(*sides) for sides in on_a_model(programs, both_sides)):
         yield "`rotate` is not linear in the vectors, so head scores would be wrong under it"
@@ -147,7 +148,7 @@ def freezing_problems(programs: Programs) -> Iterator[str]:
     """Freezing a head must reach its share of the parameters that its encoding makes."""
     config = programs.config
     freezes = any(one.update_factor() is not None for one in config.train.steering)
-    if not freezes and getattr(config.model, "frozen_heads", None) is None:
+    if not freezes:
         return
     missed: list[str] = []
 

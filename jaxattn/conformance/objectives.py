@@ -28,9 +28,9 @@ from jaxattn.training.optimizers import Optimizer
 from jaxattn.training.penalties import Penalty
 from jaxattn.training.programs import Programs
 from jaxattn.training.schedules import Schedule
-from jaxattn.training.step import update
 from jaxattn.training.step.objective import objective
 from jaxattn.training.step.opt_state import arguments_read, holds, rate_used
+from jaxattn.training.step.update import initial_state, update
 
 if TYPE_CHECKING:
     from jaxattn.examples import Example
@@ -58,8 +58,8 @@ def check_optimizer(optimizer: Optimizer, learning_rate: float = 3e-3) -> None:
     refuse(optimizer, optimizer_problems(programs))
 
     def losses(config: Config) -> Any:
-        take_step = partial(update.update, config, programs.signature, Kernels(), 1)
-        start = update.initial_state(config, programs.signature)
+        take_step = partial(update, config, programs.signature, Kernels(), 1)
+        start = initial_state(config, programs.signature)
         return jax.lax.scan(take_step, start, jnp.arange(1, _TRIAL_STEPS + 1))[1]["train_loss"]
 
     first, *_, last = as_in_training(programs.config, losses)
@@ -77,7 +77,7 @@ def optimizer_problems(programs: Programs, weight_decay: float = 0) -> Iterator[
     """The checks that compile nothing. Settings that the optimiser ignores get a warning."""
     config = programs.config
     train = programs.config.train
-    params = nest(programs.state.params)
+    params = nest(programs.param_shapes)
     name = train.optimizer.name
 
     def initial(params: Any) -> Any:
@@ -91,12 +91,13 @@ def optimizer_problems(programs: Programs, weight_decay: float = 0) -> Iterator[
     if holds(layout, optax.LookaheadState):
         yield "optax.lookahead needs two sets of weights, and a member has one. Leave it out"
     with pinned_numerics():
-        take_step = partial(update.update, config, programs.signature, Kernels(), 1)
+        take_step = partial(update, config, programs.signature, Kernels(), 1)
         after = jax.eval_shape(take_step, programs.state, np.int32(1))[0].opt_state
         reads_rate, reads_decay, _ = arguments_read(train.optimizer, params)
         is_logged = jax.eval_shape(logged_rate, params) is not None
     for key in programs.state.opt_state.keys() | after.keys():
-        old, new = (_described(one.get(key)) for one in (programs.state.opt_state, after))
+        old = _described(programs.state.opt_state.get(key))
+        new = _described(after.get(key))
         if old != new:
             yield f"an update turns '{key}' in its state from {old} into {new}. Keep its type"
     if not is_logged:
@@ -121,7 +122,7 @@ def optimizer_problems(programs: Programs, weight_decay: float = 0) -> Iterator[
 def clipping_problems(programs: Programs) -> Iterator[str]:
     """A line search, or Polyak's step, needs the gradient of the very value that it is given."""
     train = programs.config.train
-    params = nest(programs.state.params)
+    params = nest(programs.param_shapes)
     with pinned_numerics():
         _, _, reads_value = arguments_read(train.optimizer, params)
     layout = shapes_of(lambda at: train.optimizer.build(1.0, 1.0).init(at), params)

@@ -22,6 +22,7 @@ from jaxattn.training.config import Config
 from jaxattn.training.plans.plan import Plan
 from jaxattn.training.programs import Programs
 from jaxattn.training.schedules import Schedule
+from jaxattn.training.snapshots import result_shapes
 
 
 def check_own_code(plan: Plan) -> None:
@@ -30,14 +31,14 @@ def check_own_code(plan: Plan) -> None:
         trainings[group.programs] += group.configs
     has_begun = any(group.folder.blocks() for group in plan.groups)
     for programs, configs in trainings.items():
-        _check_family(programs, configs)
-        if not has_begun:  # Their mends change the training, which a stored run cannot do.
+        _check_components(programs, configs)
+        if not has_begun:  # Their fixes change the training, which a stored run cannot do.
             _check_recipe(programs)
     if any(users_classes(group.config) for group in plan.groups):
         _rehearse_results(plan)
 
 
-def _check_family(programs: Programs, members: list[Config]) -> None:
+def _check_components(programs: Programs, members: list[Config]) -> None:
     model = programs.config.model
     train = programs.config.train
     if is_users(type(model)):
@@ -75,14 +76,15 @@ def _rehearse_results(plan: Plan) -> None:
 
     tables = []
     for group in {group.programs: group for group in plan.groups}.values():
-        results = group.measurer().result_shapes()
+        results = result_shapes(group.probe_programs())
         axes = {name: [(dim, at[:2]) for dim, at in got.axes] for name, got in results.items()}
         blanks = {name: np.zeros([1, 1, *(len(at) for _, at in axes[name])]) for name in axes}
         tables.append((group.members[:1], Table(np.zeros(1, int), blanks, axes)))
     try:
         json.dumps([table.pack("evaluations")[0] for _, table in tables])
         swept = {member: plan.manifest.swept(member) for (member,), _ in tables}
-        datasets.as_netcdf(datasets.to_dataset(tables, swept)).to_netcdf(engine="h5netcdf")
+        parts = [datasets.from_table(table, members) for members, table in tables]
+        datasets.as_netcdf(datasets.join(parts, swept)).to_netcdf(engine="h5netcdf")
     except InputError:
         raise
     except (TypeError, ValueError) as error:

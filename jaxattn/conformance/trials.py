@@ -30,14 +30,15 @@ def require_instance(given: Any, contract: type[Component]) -> None:
 
 def refuse(component: Component, problems: Iterable[str]) -> None:
     """Raise the first of the problems, if there is one."""
-    for problem in problems:
+    problem = next(iter(problems), None)
+    if problem:
         raise InputError(f"{component.name}: {problem}.")
 
 
 def as_in_training(config: Config, function: Callable[[Config], Any]) -> Any:
     """Compile and call `function(config)`, with the traced settings as tracers."""
     numbers = config.numbers()
-    config = config.filled()
+    config = config.as_trained()
     try:
         compiled = Compiled(lambda traced: function(with_numbers(config, traced)), numbers)
         return jax.device_get(compiled(worker_devices()[0], numbers))
@@ -54,7 +55,7 @@ def on_a_model(programs: Programs, function: Callable[[Config, Model, Example], 
     draw = np.random.default_rng(0).normal
     params = {
         name: (draw(size=leaf.shape) / np.sqrt(np.prod(leaf.shape[:-1]))).astype(np.float32)
-        for name, leaf in programs.state.params.items()
+        for name, leaf in programs.param_shapes.items()
     }
 
     def run(config: Config) -> Any:

@@ -59,8 +59,15 @@ class Signature:
             query_key_width: The width of each head's queries and keys; by default `width / heads`.
             causal: Whether a query sees only the positions up to its own.
         """
-        sizes = width, heads, query_key_width or width // heads, self.token_shape[0]
-        return Geometry(*sizes, self.relation, self.held_out_length, causal)
+        return Geometry(
+            width=width,
+            heads=heads,
+            query_key_width=query_key_width or width // heads,
+            length=self.token_shape[0],
+            relation=self.relation,
+            held_out_length=self.held_out_length,
+            causal=causal,
+        )
 
 
 class Architecture(Component):
@@ -100,7 +107,3 @@ class Architecture(Component):
         It is, if a residual stream carries it there. Head scores then leave it in place.
         """
         return True
-
-    def zero_frozen(self, changes: Params) -> Params:
-        """Return `changes`, which are gradients or updates, with zeros for frozen parameters."""
-        return changes

@@ -73,11 +73,12 @@ class DecoderLayer(nn.Module):
 
     def setup(self) -> None:
         settings = self.settings
-        ablated = self.settings.ablated_heads
         gain = (2 * settings.layers) ** -0.5
-        norm, output_norm = (
-            partial(Norm, settings.norm if is_used else "none", settings.norm_epsilon)
-            for is_used in (settings.input_norms, settings.output_norms)
+        norm = partial(
+            Norm, settings.norm if settings.input_norms else "none", settings.norm_epsilon
+        )
+        output_norm = partial(
+            Norm, settings.norm if settings.output_norms else "none", settings.norm_epsilon
         )
         self.attention_norm = norm()
         self.attention_output_norm = output_norm()
@@ -91,7 +92,6 @@ class DecoderLayer(nn.Module):
             window=settings.window(self.index),
             length_scaling=settings.length_scaling,
             logit_cap=settings.logit_cap,
-            head_mask=None if ablated is None else ~settings.heads_among(ablated, self.index),
             key_gain=settings.key_gain,
             output_gain=gain,
             dropout=settings.dropout,

@@ -1,18 +1,15 @@
 """The one transformer, for trained, hand-built and pretrained weights alike."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Bool
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
-from jaxattn.model.contract import Architecture, Params, Signature
+from jaxattn.model.contract import Architecture, Signature
 from jaxattn.model.decoder import Decoder
-from jaxattn.model.heads import HeadList, entries_of_heads, heads_among, require_heads
+from jaxattn.model.heads import HeadList, require_heads
 from jaxattn.model.layers import QueryKeyNorm
 from jaxattn.positions import Encoding, Geometry, RoPE
 from jaxattn.settings import Traced
@@ -59,8 +56,10 @@ class Transformer(Architecture):
         dropout: The rate of dropout in training, on embeddings, patterns, and the outputs of
             attention and the MLP.
         convolution: Adds to each embedding a learned depthwise mix of this many earlier tokens.
-        ablated_heads: Heads whose output is zero, as in `[[layer, head], ...]`.
-        frozen_heads: Heads whose weights do not train, in the same form.
+        ablated_heads: Heads whose output is zero, as in `[[layer, head], ...]`. It is short for the
+            steering `ablate` over the whole run.
+        frozen_heads: Heads whose weights do not train, in the same form. It is short for the
+            steering `freeze` with `stop_gradient`.
         position: The position encoding.
     """
 
@@ -133,25 +132,6 @@ class Transformer(Architecture):
         """Return how many positions a query of layer `layer` sees, or None for all."""
         return self.windows[layer] if self.windows else None
 
-    def heads_among(self, heads: Any, layer: int) -> Bool[Array, " head"]:
-        """Return which heads of layer `layer` are among `heads`, which may be traced."""
-        return heads_among(heads, layer, self.heads)
-
-    def zero_frozen(self, changes: Params) -> Params:
-        """Zero the `changes` to frozen heads' projections, shared keys and values included."""
-        if self.frozen_heads is None:
-            return changes
-
-        def zeroed(path: tuple, change: Array) -> Array:
-            layer, *inner = (entry.key for entry in path)
-            if inner[:1] != ["attention"]:
-                return change
-            frozen = self.heads_among(self.frozen_heads, int(layer.removeprefix("layer_")))
-            entries = entries_of_heads(inner[1:], change.shape, frozen, self.key_heads)
-            return change if entries is None else jnp.where(entries, 0, change)
-
-        return jax.tree.map_with_path(zeroed, changes)
-
     def geometry(self, signature: Signature) -> Geometry:
         """Return the sizes of each layer's attention, for a task with this `signature`."""
         return signature.geometry(self.width, self.heads, self.query_key_width, self.causal)
@@ -163,4 +143,9 @@ class Transformer(Architecture):
         """Return the decoder as a Linen module, for a task with this `signature`."""
         if self.tied_readout and signature.output_size != signature.vocabulary_size:
             raise InputError("model.tied_readout needs a task whose outputs are its vocabulary.")
+        if self.ablated_heads:
+            raise InputError(
+                "model.ablated_heads is a setting of a run. Outside one, silence a head with an "
+                "edit of its head_output, as in model.with_edits(jaxattn.Edit(...))."
+            )
         return Decoder(self, signature)

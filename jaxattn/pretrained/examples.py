@@ -38,7 +38,7 @@ class PromptSet(Task):
         tokenizer: The model's tokenizer.
         encode: Turns a typed text into tokens.
         size: The size of the model's vocabulary, which may exceed the tokenizer's.
-        answer_count: How many of those tokens the model can answer with.
+        answers: How many of those tokens the model can answer with.
     """
 
     held: Any
@@ -46,7 +46,11 @@ class PromptSet(Task):
     tokenizer: Any
     encode: Any
     size: int
-    answer_count: int
+    answers: int
+
+    @property
+    def answer_count(self) -> int:
+        return self.answers
 
     @property
     def vocabulary(self) -> Sequence[str]:
@@ -113,7 +117,7 @@ def _task(model: LanguageModel, bos: bool, held: Example, pairs: Any) -> PromptS
         tokenizer=model.tokenizer,
         encode=text_encoder(model.tokenizer, model.bos_token if bos else None, model.exported),
         size=size,
-        answer_count=len(model.exported.outputs) if model.exported else size,
+        answers=len(model.exported.outputs) if model.exported else size,
     )
 
 

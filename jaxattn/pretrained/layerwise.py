@@ -31,9 +31,9 @@ def run_by_layer(
     """The log-probabilities after the `last` tokens, and each layer's results and `attention`."""
     whole = model.architecture
     assert isinstance(whole, Transformer)
-    if model.edits or whole.ablated_heads:
+    if model.edits or model.steering:
         raise InputError(
-            "A model with edits or ablated heads cannot be scored a layer at a time. Apply the "
+            "A model with edits or steering cannot be scored a layer at a time. Apply the "
             "probe to it whole, as in jaxattn.probes.Scores().of(model, examples)."
         )
     shared = {name: part for name, part in model.params.items() if not name.startswith("layer_")}

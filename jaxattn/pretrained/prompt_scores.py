@@ -1,47 +1,43 @@
-"""Scoring a language model on one prompt, and joining the results of several."""
+"""Scoring a language model on each prompt, and joining the results."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import xarray as xr
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.pretrained.language_model import LanguageModel
 from jaxattn.pretrained.layerwise import run_by_layer
 from jaxattn.pretrained.tokenising import Tokenised
 from jaxattn.probes import PlaneScores, Scores
 from jaxattn.probes.head_scores.shuffles import against_shuffles
-from jaxattn.settings.base import Settings
+from jaxattn.runtime.progress import Reporter
 
 
-class ScoringOptions(Settings):
-    blocks: Literal["sentence"] | PositiveInt
-    temperature: PositiveFloat
-    fixed_prefix: NonNegativeInt
-    bos: bool | None
-    planes: bool
-    masked_planes: tuple[NonNegativeInt, ...]
-    shuffles: int = Field(ge=0, le=1000)
+def score_prompts(
+    model: LanguageModel,
+    prompts: Sequence[Tokenised],
+    probes: Sequence[Scores | PlaneScores],
+    masked_planes: Sequence[int],
+    progress: bool,
+) -> xr.Dataset:
+    """Each prompt brings its own blocks and prefix, in place of the probes'."""
+    masked = model.without_planes(masked_planes) if masked_planes else None
+    layers = len(prompts) * model.architecture.layers
+    with Reporter(progress).bar("Scoring layers", layers) as advance:
+        each = [_score_prompt(model, masked, prompt, probes, advance) for prompt in prompts]
+    return _over_prompts(each)
 
 
-def score_prompt(
+def _score_prompt(
     model: LanguageModel,
     masked: LanguageModel | None,
     prompt: Tokenised,
-    options: ScoringOptions,
-    advance: Any,
+    probes: Sequence[Scores | PlaneScores],
+    advance: Callable[[int], None],
 ) -> xr.Dataset:
-    probes = tuple(
-        kind(
-            temperature=options.temperature,
-            fixed_prefix=prompt.fixed_prefix,
-            block_size=prompt.block_sizes,
-            shuffles=options.shuffles if kind is Scores else min(options.shuffles, 1),
-        )
-        for kind in ((Scores, PlaneScores) if options.planes and model.planes else (Scores,))
-    )
-    (log_probabilities,), found = run_by_layer(model.model, prompt.ids, probes, advance)
+    layout = {"fixed_prefix": prompt.fixed_prefix, "block_size": prompt.block_sizes}
+    fitted = tuple(probe.model_copy(update=layout) for probe in probes)
+    (log_probabilities,), found = run_by_layer(model.model, prompt.ids, fitted, advance)
     results = xr.Dataset(
         {
             name: xr.DataArray(got.values, [(dim, list(labels)) for dim, labels in got.axes])
@@ -81,7 +77,7 @@ def _text(model: LanguageModel, *tokens: int) -> str:
     return model.tokenizer.decode(tokens, skip_special_tokens=False).replace("\0", "\\0")
 
 
-def over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
+def _over_prompts(each: Sequence[xr.Dataset]) -> xr.Dataset:
     """Average the heads' results over the prompts. The rest stays by prompt, padded with -1."""
     longest = max(one.sizes["position"] for one in each)
     padded = [

@@ -2,13 +2,12 @@
 
 import filecmp
 import os
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
-
-import xarray as xr
 
 from jaxattn.errors import InputError
 from jaxattn.pretrained.exported import read_exported
@@ -21,7 +20,6 @@ from jaxattn.pretrained.steps import (
     steps_of,
     unknown_steps,
 )
-from jaxattn.pretrained.trajectories import warn_of_repeats
 from jaxattn.runtime.hub import ModelFiles
 from jaxattn.runtime.paths import local_path
 
@@ -112,31 +110,32 @@ class Series:
             )
         return sorted(set(map(int, steps)))
 
-    def measure(
-        self, function: Callable[[LanguageModel], Sequence[xr.Dataset]], steps: Iterable[int] | None
-    ) -> list[dict[int, xr.Dataset]]:
-        """For each of the function's results, that of each step."""
-
-        def at(step: int) -> list[xr.Dataset]:  # The model is freed when this returns.
-            model = self.load(step)
-            self._warn_of_copies(model, step)
-            labels = {"checkpoint": model.name, "digest": model.digest()}
-            if model.commit:
-                labels["commit"] = model.commit
-            return [results.assign_coords(labels) for results in function(model)]
-
-        chosen = self.steps(steps)
-        each = zip(*map(at, chosen), strict=True)
-        return [dict(zip(chosen, results, strict=True)) for results in each]
-
     def _revisions_after(self, step: int) -> list[str]:
         later = (revision for at, (_, revision) in self.sources.items() if at > step)
         return [revision for revision in later if revision and revision != "main"]
 
-    def _warn_of_copies(self, model: LanguageModel, step: int) -> None:
-        if step not in self._seen:
-            warn_of_repeats(model.name, model.matrix_digests, dict(self._seen.values()))
-            self._seen[step] = model.name, model.matrix_digests
+    def warn_of_copies(self, model: LanguageModel, step: int) -> None:
+        """Compare a checkpoint's learnt matrices with those of the ones that came before."""
+        if step in self._seen:
+            return
+        digests = model.matrix_digests
+        twin = ""
+        same: list[str] = []
+        for name, others in self._seen.values():
+            shared = [key for key in digests if others.get(key) == digests[key]]
+            if len(shared) > len(same):
+                twin = name
+                same = shared
+        self._seen[step] = (model.name, digests)
+        if same and len(same) == len(digests):
+            warnings.warn(f"{model.name} has the same weights as {twin}.", stacklevel=2)
+        elif same:
+            warnings.warn(
+                f"{model.name} repeats {len(same)} of its {len(digests)} weight matrices from "
+                f"{twin}, such as {same[0]}. Unless those were frozen, a file is a copy from "
+                "another step.",
+                stacklevel=2,
+            )
 
 
 def checkpoints_in(models: Any, has_steps: bool) -> Any:

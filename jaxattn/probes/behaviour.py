@@ -1,19 +1,18 @@
 """What the model answers: loss, accuracy, and agreement with each heuristic."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxattn.errors import InputError
-from jaxattn.examples import ABSTAIN, Example
+from jaxattn.examples import Example
+from jaxattn.heuristics import at_every_answer, conflicts
 from jaxattn.model import Model
 from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import per_answer
 from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.losses import example_losses
 
 _MOST_LOGITS = 2**26  # In one batch, which a large vocabulary makes smaller.
 
@@ -21,20 +20,6 @@ _MOST_LOGITS = 2**26  # In one batch, which a large vocabulary makes smaller.
 def answer_logits(model: Model, examples: Example) -> Float[Array, "batch answer output"]:
     """Run the model, and return its logits at the answer positions only."""
     return model(examples, last=examples.answer.shape[1]).logits
-
-
-def example_losses(
-    task: Task, logits: Float[Array, "batch answer output"], examples: Example
-) -> Float[Array, " batch"]:
-    """Return each example's mean loss over the answer positions that count."""
-    mask = jnp.asarray(examples.mask)
-    losses = jnp.where(mask, per_answer(task.loss, logits, examples.answer), 0)
-    return losses.sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
-
-
-def _at_every_answer(holds: Shaped[Array | np.ndarray, "batch answer"], examples: Example) -> Any:
-    """Booleans by example. From NumPy arrays they are NumPy's, which compiles nothing."""
-    return (holds | ~examples.mask).all(axis=1)  # type: ignore[operator]
 
 
 def gives_tokens(
@@ -52,17 +37,7 @@ def gives_answer(
     examples: Example,
 ) -> Bool[Array, " batch"]:
     """Return whether the model gives `answer` at every position that counts in `examples`."""
-    return _at_every_answer(gives_tokens(task, logits, answer), examples)
-
-
-def conflict_sets(examples: Example) -> tuple[Any, dict[str, Any]]:
-    """Find the examples that no heuristic gets right, and those that each answers wrongly."""
-    conflicts = {
-        name: _at_every_answer(guess != ABSTAIN, examples)
-        & ~_at_every_answer(guess == examples.answer, examples)
-        for name, guess in examples.heuristics.items()
-    }
-    return examples.are_hard(), conflicts
+    return at_every_answer(gives_tokens(task, logits, answer), examples.mask)
 
 
 class Accuracy(Probe):
@@ -71,6 +46,7 @@ class Accuracy(Probe):
     An example counts as right only if its whole answer is right. The results are:
 
     - `loss` and `accuracy`: the means over the examples.
+    - `loss_uniform`: the loss of guessing evenly among the task's answers, under cross-entropy.
     - `token_accuracy`: the share of all answer positions that are right.
     - `train_accuracy` and `train_token_accuracy`: the same on a finite task's training examples,
       or on a fixed sample of them if they are over 4,096 examples or 65,536 tokens.
@@ -102,18 +78,20 @@ class Accuracy(Probe):
         logits_of_one = examples.answer.shape[1] * model.signature.output_size
         size = min(128, _MOST_LOGITS // logits_of_one)
         losses, is_right, agrees = examples.in_batches(judge, size)
-        correct = _at_every_answer(is_right, examples)
-        hard, conflicts = conflict_sets(examples)
+        correct = at_every_answer(is_right, examples.mask)
+        hard = examples.are_hard()
         results: dict[str, Labelled | Array] = {
             "loss": losses.mean(),
             "accuracy": correct.mean(),
             "hard_accuracy": correct.mean(where=hard),
             "token_accuracy": is_right.mean(where=jnp.asarray(examples.mask)),
         }
+        if type(task).loss is Task.loss:
+            results["loss_uniform"] = jnp.log(task.answer_count)
         if isinstance(task, FiniteTask):
             trained = task.training_sample()
             fits = trained.in_batches(lambda batch: judge(batch)[1])
-            results["train_accuracy"] = _at_every_answer(fits, trained).mean()
+            results["train_accuracy"] = at_every_answer(fits, trained.mask).mean()
             results["train_token_accuracy"] = fits.mean(where=trained.mask)
         for name, values in task.strata.items():
             levels = jnp.array(list(values))[:, None] == examples.strata[name][None]
@@ -125,7 +103,7 @@ class Accuracy(Probe):
         names = sorted(agrees)
         if names:
             labels = {"heuristic": names}
-            shares = [agrees[name].mean(where=conflicts[name]) for name in names]
+            shares = [agrees[name].mean(where=conflicts(examples, name)) for name in names]
             results["heuristic_agreement"] = Labelled(jnp.stack(shares), ["heuristic"], labels)
             if self.per_example:
                 stacked = jnp.stack([agrees[name] for name in names])

@@ -9,7 +9,6 @@ import numpy as np
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.runs.records import Records
 from jaxattn.settings.keys import differences, flatten
-from jaxattn.store import migrations
 
 _FEW_EXAMPLES = 50
 _NOT_FOR_TRAINING = ("evaluate.", "checkpoint.", "phases.", "train.group_size", "train.steps")
@@ -19,16 +18,17 @@ def warn_of_twins(records: Records) -> None:
     """Members that were meant to differ, and trained alike, are not independent results."""
     manifest = records.manifest
     alike = defaultdict(list)
-    for index, group in enumerate(manifest.groups):
-        blocks = records.folder.group(index).blocks()
+    for number, group in enumerate(manifest.groups):
+        blocks = records.folder.group(number).blocks()
         if len(blocks) > 1 and blocks[-1].last == manifest.members[group.members[0]].last_step:
             log = blocks[-1].table("log")
-            for lane in np.flatnonzero(log.values["finite"][-1]):
-                end = tuple(log.values[name][-1, lane] for name in ("checksum", "train_loss"))
-                member = group.members[lane]
+            for index in np.flatnonzero(log.values["finite"][-1]):
+                end = tuple(log.values[name][-1, index] for name in ("checksum", "train_loss"))
+                member = group.members[index]
                 alike[blocks[-1].last, manifest.members[member].examples, end].append(member)
     for first, *others in alike.values():
-        own, *theirs = (flatten(manifest.members[one].settings) for one in (first, *others))
+        own = flatten(manifest.members[first].settings)
+        theirs = [flatten(manifest.members[member].settings) for member in others]
         differing = {key for settings in theirs for key in differences(own, settings)}
         keys = sorted(key for key in differing if not key.startswith(_NOT_FOR_TRAINING))
         if keys:
@@ -51,22 +51,6 @@ def warn_of_small_levels(timelines: Iterable[Timeline]) -> None:
                 f"Under {_FEW_EXAMPLES} examples that no heuristic gets right decide the phases: "
                 f"{', '.join(few)}. So transition steps are rough, and a level with none is not "
                 "judged. Raise evaluate.examples.",
-                stacklevel=1,
-            )
-            return
-
-
-def warn_of_corrections(records: Records) -> None:
-    """Say if blocks of format 1 were trained otherwise than their command asked."""
-    for index, group in enumerate(records.manifest.groups):
-        optimizer = records.manifest.members[group.members[0]].settings["train"]["optimizer"]
-        if optimizer.get("orthogonalise") is not False:
-            continue
-        blocks = records.folder.group(index).blocks()
-        if blocks and migrations.in_format_1(blocks[0].table("evaluations")).any():
-            warnings.warn(
-                "jaxattn 0.1.0 trained pair_block with AdamW where Muon was asked for. Train it "
-                "anew.",
                 stacklevel=1,
             )
             return

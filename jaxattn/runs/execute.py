@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from jaxattn.errors import Interrupted, StorageError
 from jaxattn.runs.caveats import warn_of_twins
 from jaxattn.runs.prepare import Estimate, Prepared, prepare
-from jaxattn.runs.run_history import Replayer
+from jaxattn.runs.records import Records
+from jaxattn.runs.run_history import RunHistory
 from jaxattn.runs.tracking import track
 from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, stop_on_signals, worker_devices
+from jaxattn.settings import CodePolicy
 from jaxattn.store import Contents, Manifest, busy, describe_environment, writing
 from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 from jaxattn.training.loop import train_blocks
@@ -30,25 +32,28 @@ def execute(plan: Plan, progress: bool, tensorboard: bool = False, wandb: bool =
     """Prepare the plan, train its unfinished groups, and find each member's phases."""
     path = plan.folder.path
     reporter = Reporter(progress)
-    asked = (TensorBoard, tensorboard), (WeightsAndBiases, wandb)
-    logbooks = [Logbook(kind(plan.folder)) for kind, is_asked in asked if is_asked]
+    logbooks = []
+    if tensorboard:
+        logbooks.append(Logbook(TensorBoard(plan.folder)))
+    if wandb:
+        logbooks.append(Logbook(WeightsAndBiases(plan.folder)))
     if plan.stored or plan.lacks_manifest:
         with writing(path, plan.shard):
             pass  # Refuses a second writer before it spends time compiling.
     prepared = prepare(plan, progress)
-    replayer = Replayer.of_plan(plan)
+    history = RunHistory(Records(plan.folder, plan.manifest), CodePolicy(), plan.memo, plan.configs)
     with writing(path, plan.shard, partial(_describe, plan, prepared)), stop_on_signals() as stop:
         try:
             with together(path, stop):
                 _train(plan, prepared, stop, reporter, logbooks)
                 members = [member for group in plan.own for member in group.members]
-                store_timelines(replayer, members, stop, reporter)
+                store_timelines(history, members, stop, reporter)
         finally:
             for logbook in logbooks:
                 logbook.close(wait=not stop.is_set())
     if stop.is_set():
         raise Interrupted(f"Stopped and saved in {path}. Repeat the command to resume.")
-    warn_of_twins(replayer.records)
+    warn_of_twins(history.records)
     return prepared.estimate
 
 
@@ -78,8 +83,9 @@ def _train(
             pending.pop().result()
         log(group, is_last=True)
 
-    for group in (group for group in plan.own if not group.gaps()):
-        log(group, is_last=True)
+    for group in plan.own:
+        if not group.gaps():
+            log(group, is_last=True)
     total = sum(
         len(group.members) * (last - max(first - 1, group.first_step))
         for group in plan.unfinished
@@ -91,20 +97,20 @@ def _train(
 
 
 def store_timelines(
-    replayer: Replayer, members: Sequence[int], stop: threading.Event, reporter: Reporter
+    history: RunHistory, members: Sequence[int], stop: threading.Event, reporter: Reporter
 ) -> None:
     """Track and store the timeline of each of these members that lacks a sound one."""
-    records = replayer.records
+    records = history.records
     missing = [member for member in members if records.stored_timeline(member) is None]
 
     def store(timeline: Timeline) -> None:
         records.store_timeline(timeline)
         advance(1)
 
-    located = {m: records.rules(m) for m in missing if replayer.config(m).evaluate.locate}
+    located = {m: records.rules(m) for m in missing if history.config(m).evaluate.locate}
     unlocated = {m: records.rules(m) for m in missing if m not in located}
     with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
-        track(records, located, replayer, store, stop)
+        track(records, located, history, store, stop)
         track(records, unlocated, None, store, stop)
 
 
@@ -138,4 +144,4 @@ def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
 
 
 def _layout(manifest: Manifest) -> dict[str, Any]:
-    return manifest.model_dump(mode="json", include={"members", "groups", "origin"})
+    return manifest.model_dump(mode="json", include={"members", "groups"})

@@ -13,10 +13,28 @@ from jaxattn.store.checkpoints import write_checkpoint
 
 Format = Literal["orbax", "safetensors", "npz", "transformers"]
 _FILES = {".safetensors": "safetensors", ".npz": "npz"}
-_OTHER_FORMATS = (
-    *(".pt", ".pth", ".bin", ".pkl", ".pickle", ".msgpack", ".flax", ".eqx", ".npy", ".h5"),
-    *(".hdf5", ".keras", ".onnx", ".gguf", ".nc", ".csv", ".json", ".zip", ".tar", ".gz"),
-)
+_OTHER_FORMATS = [
+    ".pt",
+    ".pth",
+    ".bin",
+    ".pkl",
+    ".pickle",
+    ".msgpack",
+    ".flax",
+    ".eqx",
+    ".npy",
+    ".h5",
+    ".hdf5",
+    ".keras",
+    ".onnx",
+    ".gguf",
+    ".nc",
+    ".csv",
+    ".json",
+    ".zip",
+    ".tar",
+    ".gz",
+]
 
 
 def export_target(path: Any, format: str | None) -> tuple[Path, str]:

@@ -1,110 +1,120 @@
 """A fork: a new run whose members start from another run's state."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from operator import itemgetter
-from typing import Any, NamedTuple
-
-import jax
+from typing import Any
 
 from jaxattn.errors import InputError
-from jaxattn.runs.caveats import warn_of_corrections
-from jaxattn.runs.run_history import Replayer
+from jaxattn.runs.run_history import RunHistory
 from jaxattn.runtime.workers import in_parallel
-from jaxattn.settings import (
-    MAX_MEMBERS,
-    CodePolicy,
-    expand,
-    look_up,
-    users_classes,
-    with_numbers,
-)
+from jaxattn.settings import MAX_MEMBERS, CodePolicy, expand, look_up, users_classes, with_numbers
 from jaxattn.store import GroupFolder, Manifest, Origin, RunFolder, State
-from jaxattn.training import code_changes
+from jaxattn.store.migrations import upgraded_state
+from jaxattn.training.code_changes import check_update
 from jaxattn.training.config import Config
-from jaxattn.training.group import Parent
+from jaxattn.training.group import unstack
 from jaxattn.training.plans.members import Requested
 from jaxattn.training.plans.overrides import (
     fork_uses,
     inherited_lengths,
     keys_in,
+    require_untrained_examples,
     warn_of_no_effect,
-    warn_of_trained_examples,
 )
 from jaxattn.training.plans.plan import Plan, make_plan
+from jaxattn.training.programs import Programs
 from jaxattn.training.recomputing import measured_state
 
-_NOT_NEEDED = State(params={}, opt_state={})  # For a child that has stored a state of its own.
-
-
-class _Fetched(NamedTuple):
-    """A parent's state at the fork's step, and its distance from training's if it is a copy."""
-
-    state: State
-    distance: float | None
+Children = Sequence[tuple[int, Config]]  # Each with its parent member.
 
 
 def plan_fork(
-    parent: Replayer,
-    step: int,
-    overrides: Mapping[str, Any],
-    members: Sequence[int],
-    exact: bool | None,
-    folder: RunFolder,
+    parent: RunHistory, steps: Mapping[int, int], overrides: Mapping[str, Any], folder: RunFolder
 ) -> Plan:
-    """Apply `overrides`, which may hold a sweep, to each of the parent's `members`."""
-    for group in parent.records.by_group(members):
-        (step,) = parent.records.steps([step], [group])
+    """Apply `overrides`, which may hold a sweep, to each parent member at its own step."""
     manifest = parent.records.manifest
+    steps = {member: _checked_step(parent, member, step) for member, step in steps.items()}
+    children, newly_swept = _children(parent, list(steps), overrides)
+    for member, config in children:
+        _require_continuable(parent, member, config, steps[member])
+    needed = _parents_to_fetch(folder, [member for member, _ in children])
+    states, distances = _parents_states(parent, {member: steps[member] for member in needed})
+
+    replaced = _replaced_keys(manifest, children)
+    requested = []
+    for member, config in children:
+        group = parent.group(member)
+        swept = manifest.swept(member)
+        origin = Origin(
+            run=manifest.id,
+            member=member,
+            step=steps[member],
+            swept={key: value for key, value in swept.items() if key in replaced},
+            distance=distances.get(member),
+        )
+        state = states.get(member)
+        if state and not Programs.of(config, parent.memo).takes_opt_state_of(group.programs):
+            state = State(state.params, opt_state={})
+        requested.append(Requested(config, origin, state, parent_width=group.size))
+    parent.records.warn_of_corrections()  # A fork inherits how its parent was trained.
+    _warn_of_unused_overrides(parent, children, keys_in(overrides), steps)
+
+    swept_keys = list(dict.fromkeys([*manifest.swept_keys, *newly_swept]))
+    settings = _as_one_sweep(children, swept_keys)
+    try:
+        plan = make_plan(requested, settings, swept_keys, folder, parent.memo)
+    except InputError as refusal:
+        raise InputError(f"{refusal}{_how_to_resume(folder, requested)}") from None
+    return _with_stored_origins(plan)
+
+
+def _checked_step(parent: RunHistory, member: int, step: int) -> int:
+    group, _ = parent.records.manifest.place(member)
+    (checked,) = parent.records.steps([step], [group])
+    return checked
+
+
+def _children(
+    parent: RunHistory, members: Sequence[int], overrides: Mapping[str, Any]
+) -> tuple[Children, list[str]]:
+    """The children of these members, and the keys that the overrides sweep."""
     given = keys_in(overrides)
-    children: list[tuple[int, Config]] = []
+    children = []
     sweeps = []
     for member in members:
         trained = parent.config(member)
-        sweeps.append(expand(Config, trained.written(), overrides, CodePolicy(), strict=False))
-        children += [(member, _inherit(trained, one, given)) for one in sweeps[-1].members]
+        sweep = expand(Config, trained.written(), overrides, CodePolicy(), strict=False)
+        sweeps.append(sweep)
+        children += [(member, _inherit(trained, child, given)) for child in sweep.members]
         if len(children) > MAX_MEMBERS:
             raise InputError(f"The fork has over {MAX_MEMBERS:,} members. Choose fewer parents.")
     for key, message in sweeps[0].unused.items():
         if all(key in sweep.unused for sweep in sweeps):
             raise InputError(message)
+    return children, [key for sweep in sweeps for key in sweep.swept_keys]
 
-    each = [config.to_dict() for _, config in children]
-    # Children of parents that differed in such a key are not replicates of one another.
-    replaced = {
-        key
-        for (member, _), settings in zip(children, each, strict=True)
-        for key, value in manifest.swept(member).items()
-        if look_up(settings, key) != value
-    }
-    for member, config in children:
-        _require_continuable(parent, member, config, step)
-    needed = _parents_to_fetch(folder, [member for member, _ in children])
-    fetched = _parents_states(parent, needed, step, exact)
-    requested = []
-    for member, config in children:
-        history = {key: value for key, value in manifest.swept(member).items() if key in replaced}
-        state = fetched[member].state if member in fetched else _NOT_NEEDED
-        requested.append(Requested(config, Parent(member, parent.group_of(member), history, state)))
-    warn_of_corrections(parent.records)  # A fork inherits how its parent was trained.
-    _warn_of_unused_overrides(parent, children, given, step)
 
-    newly_swept = [key for sweep in sweeps for key in sweep.swept_keys]
-    swept_keys = list(dict.fromkeys([*manifest.swept_keys, *newly_swept]))
+def _replaced_keys(manifest: Manifest, children: Children) -> set[str]:
+    """Children of parents that differed in such a key are not replicates of one another."""
+    replaced = set()
+    for member, config in children:
+        settings = config.to_dict()
+        for key, value in manifest.swept(member).items():
+            if look_up(settings, key) != value:
+                replaced.add(key)
+    return replaced
+
+
+def _as_one_sweep(children: Children, swept_keys: Sequence[str]) -> dict[str, Any]:
     listed = []
-    for written in each:
-        values = {key: look_up(written, key) for key in swept_keys}
+    for _, config in children:
+        settings = config.to_dict()
+        values = {key: look_up(settings, key) for key in swept_keys}
         listed.append({key: [value] for key, value in values.items() if value is not None})
-    settings = each[0] | {"sweep": listed}
-    origin = Origin(run=manifest.id, step=step)
-    heading = Manifest(settings=settings, swept_keys=swept_keys, origin=origin)
-    try:
-        plan = make_plan(requested, heading, folder, parent.families)
-    except InputError as refusal:
-        raise InputError(f"{refusal}{_how_to_resume(folder, origin, children)}") from None
-    return _with_distances(plan, fetched)
+    _, first = children[0]
+    return first.to_dict() | {"sweep": listed}
 
 
 def _inherit(trained: Config, child: Config, given: set[str]) -> Config:
@@ -126,15 +136,13 @@ def _inherit(trained: Config, child: Config, given: set[str]) -> Config:
     return with_numbers(child, held)
 
 
-def _how_to_resume(
-    folder: RunFolder, origin: Origin, children: Sequence[tuple[int, Config]]
-) -> str:
+def _how_to_resume(folder: RunFolder, requested: Sequence[Requested]) -> str:
     """Name the values that a stored fork has for the settings that a new one would inherit."""
     stored = folder.existing_manifest()
-    if stored is None or stored.origin != origin or not stored.members:
+    if stored is None or not stored.members or stored.members[0].origin is None:
         return ""
     first = stored.members[0]
-    asked = [config for member, config in children if member == first.parent]
+    asked = [child.config for child in requested if _is_same_place(child.origin, first.origin)]
     assignments = []
     decay_end = first.settings["train"]["decay_steps"]
     if decay_end is None:
@@ -149,17 +157,23 @@ def _how_to_resume(
     return f" To go on with the stored fork, add: {' '.join(assignments)}"
 
 
-def _require_continuable(parent: Replayer, member: int, config: Config, step: int) -> None:
+def _is_same_place(one: Origin | None, other: Origin | None) -> bool:
+    if one is None or other is None:
+        return False
+    return (one.run, one.member, one.step) == (other.run, other.member, other.step)
+
+
+def _require_continuable(parent: RunHistory, member: int, config: Config, step: int) -> None:
     if config.train.steps <= step:
         raise InputError(
             f"train.steps ({config.train.steps}) counts from step 0, so a fork at step {step} "
             "needs more than that."
         )
     trained = parent.config(member)
-    old = parent.families.of(trained)
-    new = parent.families.of(config)
+    old = Programs.of(trained, parent.memo)
+    new = Programs.of(config, parent.memo)
     new.require_weights_of(old)
-    warn_of_trained_examples(trained, config)
+    require_untrained_examples(trained, config)
     for key in ("steering", "curriculum"):
         for at, one in enumerate(getattr(config.train, key)):
             if one not in getattr(trained.train, key) and (one.stop or step + 1) <= step:
@@ -181,9 +195,10 @@ def _parents_to_fetch(folder: RunFolder, parents: Sequence[int]) -> list[int]:
     lacking = Counter(parents)
     stored = folder.existing_manifest()
     if stored is not None:
-        for index, group in enumerate(stored.groups):
-            if _has_first_step(folder.group(index), stored.first_step):
-                lacking.subtract(stored.members[member].parent or 0 for member in group.members)
+        for number, group in enumerate(stored.groups):
+            if _has_first_step(folder.group(number), stored.first_step(number)):
+                origins = [stored.members[member].origin for member in group.members]
+                lacking.subtract(origin.member for origin in origins if origin)
     return sorted(member for member, count in lacking.items() if count > 0)
 
 
@@ -192,54 +207,58 @@ def _has_first_step(folder: GroupFolder, first_step: int) -> bool:
 
 
 def _parents_states(
-    parent: Replayer, members: Sequence[int], step: int, exact: bool | None
-) -> dict[int, _Fetched]:
-    """Fetched now, so that a step that cannot be had here leaves no folder behind."""
+    parent: RunHistory, steps: Mapping[int, int]
+) -> tuple[dict[int, State], dict[int, float]]:
+    """Each member's state at its step, and for those that are copies, their distance.
 
-    def fetch(job: tuple[int, list[int]], device: Any) -> dict[int, _Fetched]:
-        index, lanes = job
-        group = parent.audited(parent.records.manifest.groups[index].members[0], device)
-        if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
-            code_changes.check_update(group, device)
-        state, distances = measured_state(group, device, step, lanes, exact)
-        fetched = {}
-        for lane in lanes:
-            own = jax.tree.map(itemgetter(lane), state)
-            fetched[group.members[lane]] = _Fetched(own, distances.get(lane))
-        return fetched
-
-    found = in_parallel(fetch, list(parent.records.by_group(members).items()))
-    return {member: one for of_group in found for member, one in of_group.items()}
-
-
-def _with_distances(plan: Plan, fetched: Mapping[int, _Fetched]) -> Plan:
-    """Record in the manifest which members begin from a copy of their parent's state."""
+    They are fetched now, so that a step that cannot be had here leaves no folder behind.
+    """
+    states = {}
     distances = {}
+
+    def fetch(members: list[int], device: Any) -> None:
+        group = parent.group(members[0], device)
+        if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
+            check_update(group, device)
+        indices_at = defaultdict(list)
+        for member in members:
+            indices_at[steps[member]].append(group.members.index(member))
+        for step, indices in indices_at.items():
+            state, of_copies = measured_state(group, device, step, indices, parent.exact)
+            state = upgraded_state(state, group.programs.state.opt_state)
+            for index in indices:
+                states[group.members[index]] = unstack(state, index)
+            for index, distance in of_copies.items():
+                distances[group.members[index]] = distance
+
+    in_parallel(fetch, list(parent.records.by_group(list(steps)).values()))
+    return states, distances
+
+
+def _with_stored_origins(plan: Plan) -> Plan:
+    """A member that has begun keeps the record of the state that it began from."""
+    members = list(plan.manifest.members)
     for group in plan.groups:
-        is_begun = _has_first_step(group.folder, group.first_step)
-        for member, parent in zip(group.members, group.parents, strict=True):
-            if plan.stored and is_begun:
-                distance = plan.stored.origin_distances.get(member)
-            else:
-                distance = fetched[parent.member].distance
-            if distance is not None:
-                distances[member] = distance
-    return replace(plan, manifest=plan.manifest.model_copy(update={"origin_distances": distances}))
+        if plan.stored and _has_first_step(group.folder, group.first_step):
+            for member in group.members:
+                origin = plan.stored.members[member].origin
+                members[member] = members[member].model_copy(update={"origin": origin})
+    return replace(plan, manifest=plan.manifest.model_copy(update={"members": members}))
 
 
 def _warn_of_unused_overrides(
-    parent: Replayer, children: Sequence[tuple[int, Config]], given: set[str], step: int
+    parent: RunHistory, children: Children, given: set[str], steps: Mapping[int, int]
 ) -> None:
-    """Each key is tried once for each family, on the first child in which it differs."""
+    """Each key is tried once for each compile key, on the first child in which it differs."""
     tried: set[tuple[str, str]] = set()
     for member, child in children:
         trained = parent.config(member)
-        programs = child.compile_key()
+        compile_key = child.compile_key()
         old = trained.to_dict()
         new = child.to_dict()
         keys = {key for key in given if look_up(old, key) != look_up(new, key)}
-        untried = [key for key in keys if (programs, key) not in tried]
+        untried = [key for key in keys if (compile_key, key) not in tried]
         if untried:
-            tried.update((programs, key) for key in untried)
-            uses = fork_uses(step, child)
-            warn_of_no_effect(trained, child, untried, uses, parent.families.outcomes)
+            tried.update((compile_key, key) for key in untried)
+            uses = fork_uses(steps[member], child)
+            warn_of_no_effect(trained, child, untried, uses, parent.memo)

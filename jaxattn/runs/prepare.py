@@ -1,4 +1,4 @@
-"""Checking that a plan fits, compiling it, and auditing what is stored. Nothing is stored."""
+"""Checking that a plan fits, compiling it, and checking what is stored. Nothing is stored."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.filesize import decimal
 
-from jaxattn.analysis.criteria import criterion_of
+from jaxattn.analysis.labellers import labeller_for
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.runs.records import Records
 from jaxattn.runtime.devices import describe_devices, require_allotted_gpu, span_of
@@ -23,6 +23,7 @@ from jaxattn.training import code_changes
 from jaxattn.training.evaluation import draw_examples, redraw_examples
 from jaxattn.training.plans import resources
 from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
+from jaxattn.training.snapshots import result_shapes
 
 if TYPE_CHECKING:
     from jaxattn.training.group import Group
@@ -74,10 +75,17 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
         f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
         f"disk needed {decimal(disk)}."
     )
+    origins = [member.origin for member in plan.manifest.members if member.origin]
+    distances = [origin.distance for origin in origins if origin.distance is not None]
+    if distances:
+        reporter.say(
+            "This fork begins from a copy of its parent's state, which is off by up to "
+            f"{max(distances):.2g} of the weights' norm."
+        )
     examples = _compile_and_draw(plan, reporter)
     memory, at_once = resources.plan_memory(plan.unfinished, worker_devices())
     _check_judging(plan, examples, reporter)
-    _audit(plan, examples)
+    _check_code_unchanged(plan, examples)
     devices = describe_devices(_in_use(plan, at_once))
     if plan.unfinished:
         reporter.say(f"Devices: {devices}.")
@@ -120,12 +128,11 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
 
     jobs: list[Callable[[Any], Any]] = []
     for group in resources.by_compilation(plan.unfinished):
-        programs = group.programs
-        size = group.size
-        functions = [*group.measurer().programs, programs.advancer(size)]
-        functions += [] if plan.manifest.origin else [programs.initialiser(size)]
+        functions = [*group.probe_programs(), group.programs.advance(group.size)]
+        if not plan.manifest.members[0].origin:
+            functions.append(group.programs.initialise(group.size))
         jobs += [function.executable for function in functions]
-    # A set is drawn unless it is stored, no group trains on, and no own code has to be audited.
+    # A set is drawn unless it is stored, no group trains on, and no own code has to be checked.
     settled = plan.stored_sets - in_training
     sets = {
         group.examples_index: group
@@ -143,7 +150,7 @@ def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Rep
     """Say what the data is, and refuse now any phases that could not be judged after training."""
     kinds = {(one.phases, g.programs): g for g in plan.unfinished for one in g.configs}
     for (rules, _), group in kinds.items():
-        criterion_of(rules, examples[group.examples_index], group.measurer().result_shapes())
+        labeller_for(rules, examples[group.examples_index], result_shapes(group.probe_programs()))
     for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
         if one.counts["overlap"]:
             warnings.warn(one.describe_data(), stacklevel=1)
@@ -151,7 +158,7 @@ def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Rep
             reporter.say(one.describe_data())
 
 
-def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
+def _check_code_unchanged(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
     """Whatever is stored must be what these settings and the user's code give today."""
 
     def check(group: Group, device: Any) -> None:
@@ -169,4 +176,5 @@ def _audit(plan: Plan, examples: dict[int, EvaluationSet]) -> None:
     chosen = {*plan.own, *resources.by_compilation(by_progress)}
     with_own_code = [group for group in begun if group in chosen and users_classes(group.config)]
     in_parallel(check, begun if plan.lacks_manifest else with_own_code)
-    plan.families.audited.update((group.folder.path, group.programs) for group in plan.own)
+    for group in plan.own:
+        plan.memo(group.check_key, lambda: None)

@@ -1,6 +1,6 @@
 """Deleting stored steps that are shown to come back. Logs, metrics and checksums stay whole."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from jaxattn.errors import DiskFullError, InputError
-from jaxattn.runs.run_history import Replayer
+from jaxattn.runs.run_history import RunHistory
 from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.store import Block, GroupFolder, Manifest, Table, describe_environment, writing
-from jaxattn.training.recomputing import comes_back, measured_state, recompute
+from jaxattn.training.recomputing import comes_back, measured_state, recompute, store_steps
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Pruned:
         return "\n".join(lines)
 
 
-class Segment(NamedTuple):
+class Chain(NamedTuple):
     """The `blocks` of a group that are recomputed from the state that the block `start` stores."""
 
     group: int
@@ -71,10 +71,21 @@ class Thinning(NamedTuple):
     is_spare: bool
 
 
-def prune(replayer: Replayer, every: int, dry_run: bool, progress: bool) -> Pruned:
+def keep(history: RunHistory, steps: Mapping[int, Sequence[int]]) -> None:
+    """Keep each group's `steps` for good. Those that are not stored are recomputed."""
+
+    def keep_group(number: int, device: Any) -> None:
+        members = history.records.manifest.groups[number].members
+        store_steps(history.group(members[0], device), device, steps[number])
+
+    with writing(history.records.folder.path):
+        in_parallel(keep_group, list(steps))
+
+
+def prune(history: RunHistory, every: int, dry_run: bool, progress: bool) -> Pruned:
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise InputError(f"every must be a whole number from 1 up, not {every!r}.")
-    folder = replayer.records.folder
+    folder = history.records.folder
     reporter = Reporter(progress)
     here = describe_environment(worker_devices()[0].device_kind)
     setup = ", ".join(f"{name} {value}" for name, value in here.items())
@@ -83,59 +94,59 @@ def prune(replayer: Replayer, every: int, dry_run: bool, progress: bool) -> Prun
         f"depend on any code of your own that the run names, and on this setup: {setup}."
     )
     if dry_run:
-        hoped = _thinnings(replayer, _segments(replayer), every)
-        return _survey(replayer, hoped, hoped, replayer.records.manifest)
+        hoped = _thinnings(history, _chains(history), every)
+        return _survey(history, hoped, hoped, history.records.manifest)
     with writing(folder.path):
-        segments = _segments(replayer)
-        hoped = _thinnings(replayer, segments, every)
-        proven = _prove(replayer, _worth_proving(segments, hoped), reporter)
-        thinnings = _thinnings(replayer, proven, every)
+        chains = _chains(history)
+        hoped = _thinnings(history, chains, every)
+        proven = _prove(history, _worth_proving(chains, hoped), reporter)
+        thinnings = _thinnings(history, proven, every)
         due = [one for one in thinnings if _changes(one)]
         manifest = folder.read_manifest()
         if due and here not in manifest.environments:
             manifest = manifest.model_copy(update={"environments": [*manifest.environments, here]})
-        pruned = _survey(replayer, thinnings, hoped, manifest)
+        pruned = _survey(history, thinnings, hoped, manifest)
         for thinning in thinnings:
             thinning.block.remove_leftovers()
         if due:
-            # First if there is room, since 0.1.0 would misread a pruned run in its own format.
+            # First if there is room, so that the format is new before any block is.
             with suppress(DiskFullError):
                 folder.write_manifest(manifest)
-            _thin(replayer, due)
+            _thin(history, due)
             folder.write_manifest(manifest)
     return pruned
 
 
-def _groups(replayer: Replayer) -> Iterator[tuple[int, GroupFolder]]:
-    for index in range(len(replayer.records.manifest.groups)):
-        yield index, replayer.records.folder.group(index)
+def _groups(history: RunHistory) -> Iterator[tuple[int, GroupFolder]]:
+    for index in range(len(history.records.manifest.groups)):
+        yield index, history.records.folder.group(index)
 
 
-def _segments(replayer: Replayer) -> list[Segment]:
+def _chains(history: RunHistory) -> list[Chain]:
     """The blocks after a missing one are in none, until one of them has a state."""
-    segments = []
-    for index, folder in _groups(replayer):
-        chains: list[list[Block]] = []
+    chains = []
+    for index, folder in _groups(history):
+        rows: list[list[Block]] = []
         for block in folder.blocks():
-            if chains and chains[-1][-1].last + 1 == block.first:
-                chains[-1].append(block)
+            if rows and rows[-1][-1].last + 1 == block.first:
+                rows[-1].append(block)
             if block.has_state():
-                chains.append([block])
-        segments += [Segment(index, start, tuple(blocks)) for start, *blocks in chains if blocks]
-    return segments
+                rows.append([block])
+        chains += [Chain(index, start, tuple(blocks)) for start, *blocks in rows if blocks]
+    return chains
 
 
-def _thinnings(replayer: Replayer, proven: Collection[Segment], every: int) -> list[Thinning]:
-    """What each block keeps, if these segments and no others come back.
+def _thinnings(history: RunHistory, proven: Collection[Chain], every: int) -> list[Thinning]:
+    """What each block keeps, if these chains and no others come back.
 
     That is the multiples of `every`, a state after each of them, and what `store` was asked for. A
-    state that starts no proven segment stays too: the run ends there, or another setup took over.
+    state that starts no proven chain stays too: the run ends there, or another setup took over.
     """
-    recomputable = {block for segment in proven for block in segment.blocks}
-    followed = {segment.start for segment in proven}
-    followed.update(block for segment in proven for block in segment.blocks[:-1])
+    recomputable = {block for chain in proven for block in chain.blocks}
+    followed = {chain.start for chain in proven}
+    followed.update(block for chain in proven for block in chain.blocks[:-1])
     thinnings = []
-    for index, folder in _groups(replayer):
+    for index, folder in _groups(history):
         pinned = folder.pinned_steps()
         blocks = folder.blocks()
         for block in blocks:
@@ -161,30 +172,30 @@ def _changes(thinning: Thinning) -> bool:
     return is_unfinished or thinning.steps != block.listed_steps()
 
 
-def _worth_proving(segments: Sequence[Segment], hoped: Sequence[Thinning]) -> list[Segment]:
+def _worth_proving(chains: Sequence[Chain], hoped: Sequence[Thinning]) -> list[Chain]:
     """Those that would lose steps, or that start from a block which would."""
     changed = {one.block for one in hoped if _changes(one)}
-    return [one for one in segments if changed.intersection([one.start, *one.blocks])]
+    return [one for one in chains if changed.intersection([one.start, *one.blocks])]
 
 
-def _prove(replayer: Replayer, segments: Sequence[Segment], reporter: Reporter) -> list[Segment]:
-    groups = replayer.records.manifest.groups
+def _prove(history: RunHistory, chains: Sequence[Chain], reporter: Reporter) -> list[Chain]:
+    groups = history.records.manifest.groups
 
-    def size(segment: Segment) -> int:
-        return len(groups[segment.group].members) * (segment.blocks[-1].last - segment.start.last)
+    def size(chain: Chain) -> int:
+        return len(groups[chain.group].members) * (chain.blocks[-1].last - chain.start.last)
 
-    def prove(segment: Segment, device: Any) -> bool:
-        group = replayer.audited(groups[segment.group].members[0], device)
-        is_proven = comes_back(group, device, segment.start, segment.blocks)
-        advance(size(segment))
+    def prove(chain: Chain, device: Any) -> bool:
+        group = history.group(groups[chain.group].members[0], device)
+        is_proven = comes_back(group, device, chain.start, chain.blocks)
+        advance(size(chain))
         return is_proven
 
-    with reporter.bar("Recomputing", sum(map(size, segments))) as advance:
-        verdicts = in_parallel(prove, segments)
-    return [segment for segment, is_proven in zip(segments, verdicts, strict=True) if is_proven]
+    with reporter.bar("Recomputing", sum(map(size, chains))) as advance:
+        verdicts = in_parallel(prove, chains)
+    return [chain for chain, is_proven in zip(chains, verdicts, strict=True) if is_proven]
 
 
-def _thin(replayer: Replayer, due: Sequence[Thinning]) -> None:
+def _thin(history: RunHistory, due: Sequence[Thinning]) -> None:
     """In the order that makes room on a full disk, at the least risk to what is to stay."""
 
     def order(one: Thinning) -> tuple[bool, bool, int]:
@@ -193,22 +204,22 @@ def _thin(replayer: Replayer, due: Sequence[Thinning]) -> None:
     waiting = []
     for thinning in sorted(due, key=order):
         try:
-            _thin_one(replayer, thinning)
+            _thin_one(history, thinning)
         except DiskFullError:
             if thinning.steps and not thinning.block.stored_steps():
                 raise  # Deleting made no room, so the next block would only lose its steps too.
             waiting.append(thinning)
     for thinning in waiting:
-        _thin_one(replayer, thinning)
+        _thin_one(history, thinning)
 
 
-def _thin_one(replayer: Replayer, thinning: Thinning) -> None:
+def _thin_one(history: RunHistory, thinning: Thinning) -> None:
     block = thinning.block
     if set(thinning.steps) <= set(block.stored_steps()):
         block.thin(thinning.steps, may_drop_first=thinning.is_spare)
         return
     # On a full disk, an earlier attempt dropped the checkpoint and did not get to write a new one.
-    group = replayer.audited(replayer.records.manifest.groups[thinning.group].members[0])
+    group = history.group(history.records.manifest.groups[thinning.group].members[0])
     device = worker_devices()[0]
     everyone = range(len(group.members))
     parts = recompute(group, device, thinning.steps, everyone, exact=True)
@@ -221,7 +232,10 @@ def _thin_one(replayer: Replayer, thinning: Thinning) -> None:
 
 
 def _survey(
-    replayer: Replayer, thinnings: Sequence[Thinning], hoped: Sequence[Thinning], manifest: Manifest
+    history: RunHistory,
+    thinnings: Sequence[Thinning],
+    hoped: Sequence[Thinning],
+    manifest: Manifest,
 ) -> Pruned:
     kept = 0
     dropped = 0
@@ -233,12 +247,12 @@ def _survey(
         kept += members * len(steps)
         dropped += members * (len(block.listed_steps()) - len(steps))
         unproven += members * (len(steps) - len(best.steps))
-        state = last_state.get(group, manifest.first_step)
+        state = last_state.get(group, manifest.first_step(group))
         missing = set(range(block.first, block.last + 1)) - set(steps)
         most_steps = max(most_steps, max(missing, default=state) - state)
         if block.last in steps:
             last_state[group] = block.last
-    for index, folder in _groups(replayer):
+    for index, folder in _groups(history):
         added = sum(len(block.stored_steps()) for block in folder.blocks(kept=True))
         kept += len(manifest.groups[index].members) * added
     return Pruned(

@@ -1,8 +1,9 @@
 """What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.runtime.files import atomically, reading
 from jaxattn.settings import agree
-from jaxattn.settings.phases import AUTO, PhaseRules
+from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.store import EvaluationSet, Manifest, RunFolder, Table, migrations
 
@@ -46,20 +47,22 @@ class Records:
         return chosen
 
     def by_group(self, members: Sequence[int]) -> dict[int, list[int]]:
-        """The lanes that these members take in each group."""
+        """These members, by the number of their group, in the group's own order."""
         wanted = set(members)
-        lanes = {
-            index: [lane for lane, member in enumerate(group.members) if member in wanted]
-            for index, group in enumerate(self.manifest.groups)
-        }
-        return {index: taken for index, taken in lanes.items() if taken}
+        found = {}
+        for number, group in enumerate(self.manifest.groups):
+            chosen = [member for member in group.members if member in wanted]
+            if chosen:
+                found[number] = chosen
+        return found
 
-    def reached(self, groups: Iterable[int]) -> range:
+    def reached(self, groups: Collection[int]) -> range:
         """The steps that one of the groups, at least, has saved."""
+        first = min(map(self.manifest.first_step, groups))
         lasts = [block.last for group in groups for block in self.folder.group(group).blocks()]
-        return range(self.manifest.first_step, max(lasts, default=-1) + 1)
+        return range(first, max(lasts, default=-1) + 1)
 
-    def steps(self, steps: Iterable[int], groups: Iterable[int]) -> list[int]:
+    def steps(self, steps: Iterable[int], groups: Collection[int]) -> list[int]:
         """Valid steps, in order."""
         reached = self.reached(groups)
         if not reached:
@@ -99,22 +102,17 @@ class Records:
         member = self.manifest.members[self.manifest.groups[group].members[0]]
         written = member.settings["evaluate"]
         schedule = EvaluationSchedule(every=written["every"], growth=written["growth"])
-        return schedule.steps(self.manifest.first_step, member.last_step)
+        return schedule.steps(member.first_step, member.last_step)
 
     def evaluations(self, group: int, without: Sequence[str] = ()) -> Table:
         """On today's schedule: where an extended run once ended, it was evaluated off it."""
-        folder = self.folder.group(group)
-        table = folder.table("evaluations", self.manifest.first_step, without)
-        if migrations.in_format_1(table).any():
-            member = self.manifest.groups[group].members[0]
-            whole = migrations.upgraded_evaluations(
-                folder.table("evaluations", self.manifest.first_step),
-                self.manifest.members[member].settings,
-                self.examples(member),
-            )
-            values = {name: rows for name, rows in whole.values.items() if name not in without}
-            axes = {name: labels for name, labels in whole.axes.items() if name not in without}
-            table = Table(whole.steps, values, axes)
+        member = self.manifest.groups[group].members[0]
+        table = migrations.read_evaluations(
+            partial(self.folder.group(group).table, "evaluations", self.manifest.first_step(group)),
+            without,
+            self.manifest.members[member].settings,
+            partial(self.examples, member),
+        )
         return table.select(np.isin(table.steps, self.scheduled_steps(group)))
 
     def metrics(self, group: int) -> Table:
@@ -132,17 +130,17 @@ class Records:
         return Table(table.steps, values, axes)
 
     def log(self, group: int) -> Table:
-        return self.folder.group(group).table("log", self.manifest.first_step, ["checksum"])
+        return self.folder.group(group).table("log", self.manifest.first_step(group), ["checksum"])
 
-    def dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> "xr.Dataset":
-        """Join tables that hold, for each group, those of its members that are among `members`."""
-        from jaxattn.analysis.datasets import to_dataset  # xarray is slow to import.
+    def dataset(self, table_of: Callable[[int], Table]) -> "xr.Dataset":
+        """Join one table of each group, such as its `metrics` or its `log`."""
+        from jaxattn.analysis import datasets  # xarray is slow to import.
 
-        parts = [
-            ([member for member in self.manifest.groups[group].members if member in members], table)
-            for group, table in tables.items()
-        ]
-        return to_dataset(parts, {member: self.manifest.swept(member) for member in members})
+        parts = []
+        for number, group in enumerate(self.manifest.groups):
+            parts.append(datasets.from_table(table_of(number), group.members))
+        swept = {member: self.manifest.swept(member) for member in self.members(None)}
+        return datasets.join(parts, swept)
 
     def overview(self) -> list[dict[str, Any]]:
         """A row for each member: its swept settings, how far it is, and any stored outcome."""
@@ -158,18 +156,25 @@ class Records:
                 rows.append({"member": member} | self.manifest.swept(member) | steps | ending)
         return sorted(rows, key=lambda row: row["member"])
 
-    def diverged_step(self, member: int) -> int | None:
-        group, lane = self.manifest.place(member)
+    def diverged_steps(self, group: int) -> dict[int, int]:
+        """For those of a group's members whose weights turned NaN, the step at which they did."""
         log = self.log(group)
-        diverged = log.steps[~log.values["finite"][:, lane]]
-        return int(diverged[0]) if len(diverged) else None
+        found = {}
+        for index, member in enumerate(self.manifest.groups[group].members):
+            diverged = log.steps[~log.values["finite"][:, index]] if len(log.steps) else []
+            if len(diverged):
+                found[member] = int(diverged[0])
+        return found
 
     def rules(self, member: int) -> PhaseRules:
-        rules = PhaseRules(**self.manifest.members[member].settings["phases"])
-        if rules.by != AUTO:
-            return rules
-        stratum = migrations.difficulty_stratum(self.examples(member))
-        return rules.model_copy(update={"by": stratum})
+        return PhaseRules(**self.manifest.members[member].settings["phases"])
+
+    def warn_of_corrections(self) -> None:
+        """Say what a migration found wrong with the run's training."""
+        for number, group in enumerate(self.manifest.groups):
+            settings = self.manifest.members[group.members[0]].settings
+            if migrations.warn_of_corrections(settings, self.folder.group(number)):
+                return
 
     def stored_timeline(self, member: int) -> Timeline | None:
         """The timeline that training found, if it says that it came from the member as it is."""
@@ -211,12 +216,12 @@ class Records:
 
     def _last_checksum(self, member: int) -> int | None:
         """Of the member's final weights, or None if training has not got there."""
-        group, lane = self.manifest.place(member)
+        group, index = self.manifest.place(member)
         last_step = self.manifest.members[member].last_step
         blocks = self.folder.group(group).blocks()
         if not blocks or blocks[-1].last != last_step:
             return None
-        return int(blocks[-1].checksums([last_step])[0, lane])
+        return int(blocks[-1].checksums([last_step])[0, index])
 
 
 def _is_integer(value: Any) -> bool:

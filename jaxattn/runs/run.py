@@ -6,17 +6,17 @@ JAX and xarray take seconds to import, so each method imports them only if it ne
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.errors import InputError
-from jaxattn.runs import caveats, judging
+from jaxattn.runs.caveats import warn_of_twins
 from jaxattn.runs.export import Format, export_target, write_for_transformers, write_params
 from jaxattn.runs.records import Records
+from jaxattn.runs.timelines import shortcuts_of, timelines_of
 from jaxattn.runtime.display import html_table
 from jaxattn.settings import CodePolicy, nest, source_files
 from jaxattn.store import EvaluationSet, RunFolder, Table
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from jaxattn.model import Model
     from jaxattn.probes import Probe
     from jaxattn.runs.pruning import Pruned
-    from jaxattn.runs.run_history import Replayer
+    from jaxattn.runs.run_history import RunHistory
     from jaxattn.tasks import Task
     from jaxattn.training.plans.plan import Plan
 
@@ -43,6 +43,17 @@ def open_run(path: str | os.PathLike, *, trust_code: bool = False) -> Run:
 
     Returns:
         The run. It sees later steps as a training process saves them.
+
+    Example:
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+        >>> _ = jaxattn.train(settings, changes, "checkpoints/stored", progress=False)
+        >>> run = jaxattn.open_run("checkpoints/stored")
+        >>> run.steps, run.metrics.step.values.tolist()
+        (range(0, 21), [0, 10, 20])
+        >>> run.params(step=7)["tokens"]["embedding"].ndim
+        2
     """
     return Run(RunFolder(path), CodePolicy(may_import=trust_code))
 
@@ -66,9 +77,9 @@ class Run:
         self._policy = policy
         self._loaded = Records(folder, folder.read_manifest())
         self._stamp = folder.manifest_stamp()
-        self._families = plan.families if plan else None
+        self._memo = plan.memo if plan else None
         self._configs = plan.configs if plan else []
-        self._replaying: Replayer | None = None
+        self._live: RunHistory | None = None
         self._datasets: dict[str, tuple[list, xr.Dataset]] = {}
 
     @property
@@ -79,7 +90,7 @@ class Run:
             self._loaded = Records(self._folder, self._folder.read_manifest())
             self._stamp = stamp
             self._configs = []
-            self._replaying = None
+            self._live = None
             self._datasets = {}
         return self._loaded
 
@@ -122,7 +133,7 @@ class Run:
     @property
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
-        caveats.warn_of_corrections(self._records)
+        self._records.warn_of_corrections()
         return self._recorded("metrics", self._records.metrics)
 
     @property
@@ -150,7 +161,7 @@ class Run:
 
     def member_task(self, member: int | None = None) -> Task:
         """Return the task of `member`, with its `vocabulary` and `outputs`."""
-        return self._replayer().audited(self._records.member(member)).config.task
+        return self._history().group(self._records.member(member)).config.task
 
     def stored_steps(self, member: int | None = None) -> list[int]:
         """Return the steps at which the weights of `member` are on disk, ready to read."""
@@ -160,8 +171,8 @@ class Run:
 
     def is_fork_of(self, other: Run) -> bool:
         """Return whether this run was forked from the `other`."""
-        origin = self._records.manifest.origin
-        return origin is not None and origin.run == other._records.manifest.id
+        origins = [member.origin for member in self._records.manifest.members]
+        return any(origin and origin.run == other._records.manifest.id for origin in origins)
 
     def params(
         self, step: int, member: int | None = None, *, exact: bool | None = None
@@ -202,9 +213,8 @@ class Run:
             It is under whatever steering is in force at that step.
         """
         member = self._records.member(member)
-        replayer = self._replayer()
-        params = self.params(step, member, exact=exact)
-        return replayer.model(member, params, int(step), overrides or {})
+        history = self._history().under(overrides)
+        return history.model(member, self.params(step, member, exact=exact), int(step))
 
     def export(
         self,
@@ -245,7 +255,9 @@ class Run:
             steps: The steps to keep.
             members: Whose steps to keep; by default everyone's. Their whole groups are stored.
         """
-        self._replayer().store(self._records.steps_by_group(steps, self._records.members(members)))
+        from jaxattn.runs.pruning import keep
+
+        keep(self._history(), self._records.steps_by_group(steps, self._records.members(members)))
 
     def prune(self, every: int, *, dry_run: bool = False, progress: bool = True) -> Pruned:
         """Delete most stored steps, to free disk. They are recomputed when they are asked for.
@@ -265,11 +277,11 @@ class Run:
             run's `environments`.
         """
         from jaxattn.runs.pruning import prune
-        from jaxattn.runs.run_history import Replayer
+        from jaxattn.runs.run_history import RunHistory
 
         # From the folder alone, since a later reader will not have the settings in memory.
-        replayer = Replayer(self._records, self._policy, self._families)
-        return prune(replayer, every, dry_run, progress)
+        history = RunHistory(self._records, self._policy, self._history().memo)
+        return prune(history, every, dry_run, progress)
 
     def phases(self, *, locate: bool = True, **thresholds: Any) -> list[Timeline]:
         """Find when each member guessed, followed a shortcut, and solved the task.
@@ -286,7 +298,7 @@ class Run:
         Returns:
             A timeline for each member.
         """
-        return judging.timelines(self._records, thresholds, self._replayer, locate)
+        return timelines_of(self._records, thresholds, self._history, locate)
 
     def shortcuts(
         self, members: Iterable[int] | None = None, *, exact: bool | None = None, **thresholds: Any
@@ -306,9 +318,8 @@ class Run:
         Returns:
             A row for each span of evaluations in which a member follows one rule.
         """
-        return judging.shortcuts(
-            self._replayer(), self._records.members(members), thresholds, exact
-        )
+        history = self._history().under(exact=exact)
+        return shortcuts_of(history, self._records.members(members), thresholds)
 
     def transitions(self, confidence: float = 0.95, **thresholds: Any) -> xr.Dataset:
         """Sum up the transition step over seeds, for each combination of the other swept settings.
@@ -321,7 +332,11 @@ class Run:
             The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
             of `members`, and of those that are `censored`, `diverged` or `unfinished`.
         """
-        return judging.transitions(self._records, self.phases(**thresholds), confidence)
+        from jaxattn.analysis.seeds import transition_statistics
+
+        timelines = self.phases(**thresholds)
+        warn_of_twins(self._records)
+        return transition_statistics(timelines, confidence)
 
     def aligned(
         self,
@@ -339,8 +354,16 @@ class Run:
         Returns:
             The same results, over `offset` in place of `step`.
         """
+        import xarray as xr
+
+        from jaxattn.analysis.seeds import align
+
         results = self.metrics if results is None else results
-        return judging.aligned(self._records, self.phases(**thresholds), results, offsets)
+        if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
+            raise InputError("results must be a dataset over member and step, as `replay` gives.")
+        timelines = self.phases(**thresholds)
+        members = map(self._records.member, results.member.values)
+        return align(results, [timelines[member].transition_step for member in members], offsets)
 
     def replay(
         self,
@@ -366,16 +389,27 @@ class Run:
         Returns:
             A dataset like `metrics`, over member, step and the probes' own axes. If any step is a
             copy, the coordinate `copy_distance` says how far each is from training's weights.
-        """
-        from jaxattn.runs.measure import replay
 
+        Example:
+            >>> import jaxattn
+            >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+            >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+            >>> run = jaxattn.train(settings, changes, "checkpoints/replayed", progress=False)
+            >>> run.replay("previous_token", steps=[3, 17]).previous_token.sizes
+            Frozen({'member': 1, 'step': 2, 'layer': 1, 'head': 2})
+        """
+        from jaxattn.runs.measure import measure, read_probes
+
+        probes = read_probes(probe)
         chosen = self._records.members(members)
-        tables = replay(self._replayer(), probe, steps, chosen, overrides or {}, exact, progress)
-        return self._dataset(tables, chosen)
+        history = self._history().under(overrides, exact)
+        results = measure(history, probes, steps, chosen, progress)
+        history.warn_of_unused_overrides(chosen, probes)
+        return self._marked(results)
 
     def fork(
         self,
-        step: int,
+        step: int | Callable[[int], int],
         overrides: Mapping[str, Any] | None = None,
         *,
         out: str | os.PathLike,
@@ -391,7 +425,7 @@ class Run:
         their numbers. The same call again resumes the fork.
 
         Args:
-            step: The step to start from.
+            step: The step to start from, or a function that gives it for a parent member's id.
             overrides: The settings to change. A sweep gives each parent several children. To train
                 past the end of a decaying learning rate, give `train.decay_steps` too.
             out: The new run's folder.
@@ -404,55 +438,64 @@ class Run:
         Returns:
             The new run. If it began from a copy of the state, its datasets have the attribute
             `origin_distance`.
+
+        Example:
+            >>> import jaxattn
+            >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+            >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+            >>> run = jaxattn.train(settings, changes, "checkpoints/parent", progress=False)
+            >>> rates = {"sweep.train.learning_rate": [1e-3, 1e-2]}
+            >>> fork = run.fork(12, rates, out="checkpoints/child", progress=False)
+            >>> fork.steps, fork.members[1]
+            (range(12, 21), {'parent': 0, 'train.learning_rate': 0.01})
         """
         from jaxattn.runs.execute import execute
         from jaxattn.runs.forks import plan_fork
 
         parents = self._records.members(members)
-        plan = plan_fork(self._replayer(), step, overrides or {}, parents, exact, RunFolder(out))
-        if progress and plan.manifest.origin_distances:
-            print(
-                "This fork begins from a copy of its parent's state, which is off by up to "
-                f"{max(plan.manifest.origin_distances.values()):.2g} of the weights' norm.",
-                file=sys.stderr,
-            )
+        steps = {member: step(member) if callable(step) else step for member in parents}
+        history = self._history().under(exact=exact)
+        plan = plan_fork(history, steps, overrides or {}, RunFolder(out))
         execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)
 
-    def _dataset(self, tables: Mapping[int, Table], members: Sequence[int]) -> xr.Dataset:
-        """Marked, if any of these members was forked from a copy of its parent's state."""
-        dataset = self._records.dataset(tables, members)
-        distances = self._records.manifest.origin_distances
-        if distances.keys() & set(members):
-            dataset.attrs["origin_distance"] = max(distances.get(member, 0) for member in members)
-        return dataset
+    def _marked(self, results: xr.Dataset) -> xr.Dataset:
+        """Say if any of these members was forked from a copy of its parent's state."""
+        distances = []
+        for member in results.member.values:
+            origin = self._records.manifest.members[member].origin
+            if origin and origin.distance is not None:
+                distances.append(origin.distance)
+        return results.assign_attrs(origin_distance=max(distances)) if distances else results
 
     def _flat_params(self, step: int, member: int | None, exact: bool | None) -> dict[str, Any]:
         member = self._records.member(member)
-        group, lane = self._records.manifest.place(member)
+        group, index = self._records.manifest.place(member)
         steps = self._records.steps([step], [group])
         stored, _ = self._folder.group(group).sources(steps)
-        if stored:
+        if stored:  # This needs neither JAX nor the user's code.
             block, _ = stored[0]
-            table = block.params(steps, [lane])
-        else:
-            table = self._replayer().recomputed(member, steps[0], exact)
-        return {name: array[0, 0, ...].copy() for name, array in table.values.items()}
+            table = block.params(steps, [index])
+            return {name: array[0, 0, ...].copy() for name, array in table.values.items()}
+        from jaxattn.runtime.workers import worker_devices
 
-    def _replayer(self) -> Replayer:
-        from jaxattn.runs.run_history import Replayer
+        history = self._history().under(exact=exact)
+        (snapshots,) = history.weights({member: steps}, worker_devices()[0])
+        return {name: array[0, ...].copy() for name, array in snapshots.params.items()}
+
+    def _history(self) -> RunHistory:
+        from jaxattn.runs.run_history import RunHistory
+        from jaxattn.runtime.compiling import Memo
 
         records = self._records
-        if self._replaying is None:
-            self._replaying = Replayer(records, self._policy, self._families, self._configs)
-            self._families = self._replaying.families
-        return self._replaying
+        self._memo = self._memo or Memo()
+        if self._live is None:
+            self._live = RunHistory(records, self._policy, self._memo, self._configs)
+        return self._live
 
-    def _recorded(self, name: str, read: Any) -> xr.Dataset:
-        records = self._records
+    def _recorded(self, name: str, table_of: Callable[[int], Table]) -> xr.Dataset:
         groups = range(len(self._records.manifest.groups))
         blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
         if name not in self._datasets or self._datasets[name][0] != blocks:
-            tables = {group: read(group) for group in groups}
-            self._datasets[name] = blocks, self._dataset(tables, records.members(None))
+            self._datasets[name] = (blocks, self._marked(self._records.dataset(table_of)))
         return self._datasets[name][1].copy(deep=True)

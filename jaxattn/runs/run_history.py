@@ -1,121 +1,235 @@
-"""Bringing a stored run back to life: its settings, its groups, and any step's weights."""
+"""A stored run as a `History`: its members' settings, and their weights at any step."""
 
+import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import numpy as np
 
 from jaxattn.errors import InputError
+from jaxattn.examples import Example
 from jaxattn.model import Model, Params
+from jaxattn.probes import Probe
 from jaxattn.runs.records import Records
-from jaxattn.runs.step_weights import params_at, store_steps
+from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.settings import CodePolicy, users_classes, validate
-from jaxattn.store import keep_cpu_threads, writing
-from jaxattn.training import code_changes
+from jaxattn.store import COPY_DISTANCE, GroupFolder, Table, keep_cpu_threads
+from jaxattn.training.code_changes import check_network
 from jaxattn.training.config import Config
+from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.group import Group
 from jaxattn.training.plans import overrides as changes
-from jaxattn.training.programs import Families
+from jaxattn.training.plans.resources import plan_replay
+from jaxattn.training.plans.unused_settings import warn_of_few_examples
+from jaxattn.training.programs import Programs
+from jaxattn.training.recomputing import snapshots_at
+from jaxattn.training.snapshots import Snapshots
 from jaxattn.training.steering import steered
 
 if TYPE_CHECKING:
-    from jaxattn.probes import Probe
-    from jaxattn.store import Table
-    from jaxattn.training.plans.plan import Plan
+    import xarray as xr
+
+    from jaxattn.runs.measure import Wanted
+
+_STEPS_PER_JOB = 256
 
 
-class Replayer:
-    """A stored run, with the code that trained it. It keeps what it builds and compiles."""
+class RunHistory:
+    """A stored run with the code that trained it. It keeps what it builds and compiles.
+
+    Attributes:
+        overrides: Settings under which the weights are run, in place of the trained ones.
+        exact: Which copies of a step will do, as in `Run.params`.
+    """
 
     def __init__(
-        self,
-        records: Records,
-        policy: CodePolicy,
-        families: Families | None = None,
-        configs: Sequence[Config] = (),
+        self, records: Records, policy: CodePolicy, memo: Memo, configs: Sequence[Config] = ()
     ) -> None:
         keep_cpu_threads(records.manifest.environments)
         self.records = records
-        self.families = families or Families()
-        self.policy = replace(policy, stored_data=cache(records.folder.read_data))
+        self.memo = memo
+        self.overrides: Mapping[str, Any] = {}
+        self.exact: bool | None = None
+        self._policy = replace(policy, stored_data=cache(records.folder.read_data))
         self._configs = dict(enumerate(configs))
-        self._lock = threading.Lock()  # Importing the user's file is not safe from two threads.
+        self._importing = threading.Lock()  # The user's file cannot be imported from two threads.
+        self._once = Memo()
 
-    @classmethod
-    def of_plan(cls, plan: "Plan") -> "Replayer":
-        return cls(Records(plan.folder, plan.manifest), CodePolicy(), plan.families, plan.configs)
+    def under(self, overrides: Mapping[str, Any] | None = None, exact: bool | None = None) -> Self:
+        """The same run, under other settings or with another standard for copies."""
+        changed = copy(self)
+        changed.overrides = overrides or {}
+        changed.exact = exact
+        changed._once = Memo()
+        return changed
 
-    def config(self, member: int) -> Config:
-        with self._lock:
+    def trained_config(self, member: int) -> Config:
+        with self._importing:
             if member not in self._configs:
                 settings = self.records.manifest.members[member].settings
-                self._configs[member] = validate(Config, settings, self.policy)
+                self._configs[member] = validate(Config, settings, self._policy)
             return self._configs[member]
 
-    def group_of(self, member: int) -> Group:
-        folder = self.records.folder
-        manifest = self.records.manifest
-        return Group.of(folder, manifest, manifest.place(member)[0], self.config, self.families)
+    def config(self, member: int) -> Config:
+        """A member's settings with the overrides."""
+        trained = self.trained_config(member)
+        if not self.overrides:
+            return trained
+        change = partial(changes.for_replay, trained, self.overrides, self.memo)
+        return self._once(("config", member), change)
 
     def can_build(self, member: int) -> bool:
         """False if the member's group needs the user's code, and that is not to be had."""
         try:
-            self.group_of(member)
+            self._unchecked_group(member)
         except InputError:
             return False
         return True
 
-    def audited(self, member: int, device: Any = None) -> Group:
-        """The member's group, once the user's code is known to compute what it did in training."""
-        group = self.group_of(member)
+    def group(self, member: int, device: Any = None) -> Group:
+        """The member's group as it was trained, once the user's code is known to be unchanged."""
+        group = self._unchecked_group(member)
         config = group.config
         is_own = any(map(users_classes, (config.task, config.model, *config.train.steering)))
-        key = group.folder.path, group.programs
-        if is_own and key not in self.families.audited and group.folder.blocks():
-            device = device or worker_devices()[0]
-            code_changes.check_network(group, self.records.examples(member), device)
-            self.families.audited.add(key)
+        if is_own and group.folder.blocks():
+
+            def check() -> None:
+                check_network(group, self.records.examples(member), device or worker_devices()[0])
+
+            self.memo(group.check_key, check)
         return group
 
-    def recomputed(self, member: int, step: int, exact: bool | None) -> "Table":
-        group = self.audited(member)
-        device = worker_devices()[0]
-        ((params, _),) = params_at(group, device, [step], [group.members.index(member)], exact)
-        return params
+    def measured_group(self, members: Sequence[int], device: Any) -> Group:
+        """Some members of one group, with the overrides."""
 
-    def changed(self, member: int, overrides: Mapping[str, Any]) -> Config:
-        """A member's settings with overrides that its trained weights can be run under."""
-        trained = self.config(member)
-        return changes.for_replay(trained, overrides, self.families) if overrides else trained
+        def make() -> Group:
+            configs = [self.config(member) for member in members]
+            programs = Programs.of(configs[0], self.memo)
+            trained = self.group(members[0], device)
+            return replace(trained, members=members, configs=configs, programs=programs)
 
-    def model(self, member: int, params: Params, step: int, overrides: Mapping[str, Any]) -> Model:
-        self.audited(member)
-        config = self.changed(member, overrides)
-        self.warn_of_unused_overrides([member], overrides, ())
-        model = Model(config.model, self.families.of(config).signature, params)
-        acting = [one for one in config.train.steering if one.acts_at(step + 1)]
+        return self._once(("measured", *members), make)
+
+    def examples(self, member: int, device: Any) -> Example:
+        """The stored evaluation set, or under overrides that change it, a new one."""
+        trained = self.trained_config(member)
+        config = self.config(member)
+        programs = Programs.of(config, self.memo)
+
+        def make() -> Example:
+            if config.evaluation_key() == trained.evaluation_key():
+                examples = with_new_strata(programs, self.records.examples(member), device)
+            else:
+                examples = draw_examples(programs, device)
+            require_no_leak(programs, examples)
+            return examples.as_batch()
+
+        return self._once(("examples", programs), make)
+
+    def model(self, member: int, params: Params, step: int) -> Model:
+        self.group(member)
+        self.warn_of_unused_overrides([member], ())
+        config = self.config(member).as_trained()
+        model = Model(config.model, Programs.of(self.config(member), self.memo).signature, params)
+        acting = [steering for steering in config.train.steering if steering.acts_at(step + 1)]
         return steered(model, acting, config.task, step)
 
-    def warn_of_unused_overrides(
-        self, members: Sequence[int], overrides: Mapping[str, Any], probes: Sequence["Probe"]
-    ) -> None:
-        """Warn of overrides that change nothing. They are tried on one member of each family."""
-        keys = changes.keys_in(overrides)
+    def swept(self, member: int) -> Mapping[str, Any]:
+        return self.records.manifest.swept(member)
+
+    def select(self, steps: Iterable[int] | None, members: Iterable[int] | None) -> "Wanted":
+        """By default, all members at their evaluation steps."""
+        chosen = self.records.members(members)
+        at = self.records.steps_by_group(steps, chosen)
+        by_group = self.records.by_group(chosen)
+        return {member: at[group] for group in by_group for member in by_group[group]}
+
+    def jobs(
+        self, probes: Sequence[Probe], wanted: "Wanted"
+    ) -> tuple[list["Wanted"], Sequence[Any]]:
+        by_group = self.records.by_group(list(wanted))
+        available = min(self.config(member).evaluation_size for member in wanted)
+        warn_of_few_examples(probes, available)
+
+        def programs_of(members: list[int], device: Any) -> list:
+            programs = self.measured_group(members, device).probe_programs(probes)
+            self.examples(members[0], device)
+            return programs
+
+        programs = in_parallel(programs_of, list(by_group.values()))
+        counts = [len(members) * len(wanted[members[0]]) for members in by_group.values()]
+        devices = plan_replay(programs, counts, worker_devices())
+
+        total = sum(len(wanted[members[0]]) for members in by_group.values())
+        size = max(1, min(_STEPS_PER_JOB, math.ceil(total / len(devices))))
+        jobs: list[Wanted] = []
+        for group, members in by_group.items():
+            for steps in _split(self.records.folder.group(group), wanted[members[0]], size):
+                jobs.append(dict.fromkeys(members, steps))
+        return jobs, devices
+
+    def weights(self, wanted: "Wanted", device: Any) -> Iterator[Snapshots]:
+        """Of members of one group, which may each want other steps. Rows come step by step."""
+        members_at: dict[int, list[int]] = defaultdict(list)
+        for member, steps in wanted.items():
+            for step in steps:
+                members_at[step].append(member)
+        group = self.group(next(iter(wanted)), device)
+        for steps in group.folder.split_at_states(sorted(members_at)):
+            read = {member for step in steps for member in members_at[step]}
+            members = [member for member in group.members if member in read]
+            pairs = {(member, step) for step in steps for member in members_at[step]}
+            for snapshots in snapshots_at(group, device, steps, members, self.exact):
+                rows = zip(snapshots.members.tolist(), snapshots.steps.tolist(), strict=True)
+                is_wanted = np.array([row in pairs for row in rows])
+                if is_wanted.all():
+                    yield snapshots
+                else:
+                    yield jax.tree.map(lambda array, keep=is_wanted: array[keep], snapshots)
+
+    def apply(self, probe: Probe, weights: Snapshots, device: Any) -> "xr.Dataset":
+        from jaxattn.analysis.datasets import from_table  # xarray is slow to import.
+
+        members = list(dict.fromkeys(weights.members.tolist()))
+        rows = self.apply_to_rows([probe], members, weights, device)
+        return from_table(rows.by_step(len(members)), members)
+
+    def apply_to_rows(
+        self, probes: Sequence[Probe], members: Sequence[int], weights: Snapshots, device: Any
+    ) -> Table:
+        """A row for each snapshot, all of which are of these `members` of one group."""
+        group = self.measured_group(members, device)
+        table = group.apply(probes, weights, self.examples(members[0], device), device)
+        return replace(table, values=table.values | {COPY_DISTANCE: weights.distances[:, None]})
+
+    def warn_of_unused_overrides(self, members: Sequence[int], probes: Sequence[Probe]) -> None:
+        """Warn of overrides that change nothing. They are tried once for each compile key."""
+        if not self.overrides:
+            return
+        keys = changes.keys_in(self.overrides)
         uses = changes.replay_uses(probes)
-        for member in {self.config(one).compile_key(): one for one in members if keys}.values():
-            trained = self.config(member)
-            changed = self.changed(member, overrides)
-            changes.warn_of_trained_examples(trained, changed)
-            changes.warn_of_no_effect(trained, changed, keys, uses, self.families.outcomes)
+        for member in {self.trained_config(one).compile_key(): one for one in members}.values():
+            trained = self.trained_config(member)
+            changes.warn_of_no_effect(trained, self.config(member), keys, uses, self.memo)
 
-    def store(self, steps: Mapping[int, Sequence[int]]) -> None:
-        """Keep each group's `steps` for good. Those that are not stored are recomputed."""
+    def _unchecked_group(self, member: int) -> Group:
+        manifest = self.records.manifest
+        number, _ = manifest.place(member)
+        folder = self.records.folder
+        make = partial(Group.of, folder, manifest, number, self.trained_config, self.memo)
+        return self._once(("group", number), make)
 
-        def store_group(index: int, device: Any) -> None:
-            members = self.records.manifest.groups[index].members
-            store_steps(self.audited(members[0], device), device, steps[index])
 
-        with writing(self.records.folder.path):
-            in_parallel(store_group, list(steps))
+def _split(folder: GroupFolder, steps: Sequence[int], size: int) -> list[list[int]]:
+    """Steps that are recomputed from one state make one job, or each job would train from there."""
+    _, missing = folder.sources(steps)
+    stored = sorted(set(steps) - set(missing))
+    reads = [stored[start : start + size] for start in range(0, len(stored), size)]
+    return [*folder.split_at_states(missing), *reads]

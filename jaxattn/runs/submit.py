@@ -24,7 +24,7 @@ from jaxattn.store.shards import MAX_SHARDS, Shard
 from jaxattn.training.plans.plan import Plan
 from jaxattn.training.plans.resources import require_disk
 from jaxattn.training.programs import Programs
-from jaxattn.training.sizes import MOST_LANES
+from jaxattn.training.sizes import MOST_WIDTH
 
 _USUAL_MOST_JOBS = 64
 _MOST_TIMEOUTS = 100
@@ -43,11 +43,30 @@ _RESERVED = (
 # With these, sbatch does not queue the script, or does not print the job's number as usual.
 _UNUSABLE = ("help", "parsable", "quiet", "test-only", "usage", "version", "wrap")
 # Left bare, such an option takes the script's next line for its value. These are the usual ones.
-_NEED_A_VALUE = (
-    *("account", "chdir", "comment", "constraint", "cpus-per-task", "dependency", "exclude"),
-    *("export", "gpus", "gpus-per-node", "gres", "job-name", "mail-type", "mail-user", "mem"),
-    *("mem-per-cpu", "mem-per-gpu", "nodelist", "partition", "qos", "reservation", "wckey"),
-)
+_NEED_A_VALUE = [
+    "account",
+    "chdir",
+    "comment",
+    "constraint",
+    "cpus-per-task",
+    "dependency",
+    "exclude",
+    "export",
+    "gpus",
+    "gpus-per-node",
+    "gres",
+    "job-name",
+    "mail-type",
+    "mail-user",
+    "mem",
+    "mem-per-cpu",
+    "mem-per-gpu",
+    "nodelist",
+    "partition",
+    "qos",
+    "reservation",
+    "wckey",
+]
 _CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})")
 
 
@@ -167,6 +186,13 @@ def submit(
     Raises:
         InputError: If a setting or an option cannot be used, if there is no `sbatch` on this
             machine, or if Slurm refuses the job.
+
+    Example:
+        On a login node, this gives each job a GPU for two hours at a time.
+
+        >>> import jaxattn
+        >>> slurm = {"gpus": 1, "time": "2:00:00"}
+        >>> jaxattn.submit("binding", {"sweep.seed": range(64)}, slurm=slurm)  # doctest: +SKIP
     """
     options = read_slurm_options(slurm)
     submitit = _submitit()
@@ -210,7 +236,13 @@ def submit(
         raise InputError(f"Slurm refused the job: {str(refusal).strip()}") from None
     except OSError as error:
         raise InputError(f"Cannot write to {logs}: {error.strerror}.") from None
-    return Submission(first.job_id.partition("_")[0], count, len(planned.configs), run, logs)
+    return Submission(
+        job=first.job_id.partition("_")[0],
+        jobs=count,
+        members=len(planned.configs),
+        out=run,
+        logs=logs,
+    )
 
 
 def _count_jobs(planned: Plan, options: SlurmOptions) -> int:
@@ -227,7 +259,7 @@ def _count_jobs(planned: Plan, options: SlurmOptions) -> int:
     if options.jobs:
         return min(options.jobs, most_groups)
     working_bytes = sum(count * programs.working_bytes() for programs, count in members.items())
-    gpus = max(members.total() / MOST_LANES, working_bytes / _GPU_WORKING_BYTES)
+    gpus = max(members.total() / MOST_WIDTH, working_bytes / _GPU_WORKING_BYTES)
     return min(math.ceil(gpus / options.gpus), most_groups, _USUAL_MOST_JOBS)
 
 

@@ -1,65 +1,63 @@
-"""Members' timelines, from their recorded evaluations: phases, pure heads and learnt strata."""
-
-from __future__ import annotations
+"""Finding members' timelines, and measuring the steps around each boundary to locate it."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
 import numpy as np
+import xarray as xr
 
-from jaxattn.analysis.criteria import criterion_of
-from jaxattn.analysis.heads import last_scores, pure_heads
+from jaxattn.analysis.datasets import from_table
 from jaxattn.analysis.interventions import interventions_of
-from jaxattn.analysis.last_results import last_results
-from jaxattn.analysis.levels import hard_by_level, learnt_at
-from jaxattn.analysis.phases import Judge, Verdict, find_phases, steps_to_measure
-from jaxattn.analysis.timeline import Timeline
+from jaxattn.analysis.labellers import labeller_for
+from jaxattn.analysis.outcome import with_findings
+from jaxattn.analysis.phases import PhaseFinder
+from jaxattn.analysis.timeline import Shortcut, Timeline
 from jaxattn.errors import MismatchError
-from jaxattn.probes.behaviour import TopAnswers, conflict_sets
-from jaxattn.runs.measure import Subjects
-from jaxattn.runs.scattered import measure_scattered
-from jaxattn.runs.shortcuts import Found, find_shortcuts
+from jaxattn.heuristics import at_every_answer
+from jaxattn.probes import Probe
+from jaxattn.probes.behaviour import TopAnswers
+from jaxattn.runs.records import Records
+from jaxattn.runs.run_history import RunHistory
+from jaxattn.runs.shortcuts import find_shortcuts, top_answers
 from jaxattn.runtime.workers import in_parallel
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.store import COPY_DISTANCE
+from jaxattn.store import COPY_DISTANCE, EvaluationSet, Table
+from jaxattn.training.snapshots import Snapshots
 
-if TYPE_CHECKING:
-    from jaxattn.probes import Probe
-    from jaxattn.runs.records import Records
-    from jaxattn.runs.run_history import Replayer
-    from jaxattn.store import EvaluationSet, Table
+_GATHERED_BYTES = 32 * 2**20  # Enough to fill many calls of a probe, and little to hold.
 
 
 def track(
     records: Records,
     rules: Mapping[int, PhaseRules],
-    replayer: Replayer | None,
+    history: RunHistory | None,
     on_timeline: Callable[[Timeline], None],
     stop: threading.Event | None = None,
 ) -> None:
     """Hand `on_timeline` the timeline of each member in `rules`, from any thread.
 
-    Boundaries are located to the step wherever the replayer can build the member. Once `stop` is
+    Boundaries are located to the step wherever the history can build the member. Once `stop` is
     set, the remaining members are left out.
     """
 
     def track_group(members: list[int], device: Any) -> None:
-        usable = replayer if replayer and replayer.can_build(members[0]) else None
+        usable = history if history and history.can_build(members[0]) else None
         own = {member: rules[member] for member in members}
         for timeline in _timelines(records, own, usable, device, stop or threading.Event()):
             on_timeline(timeline)
 
-    groups = ([one for one in group.members if one in rules] for group in records.manifest.groups)
-    in_parallel(track_group, list(filter(None, groups)))
+    in_parallel(track_group, list(records.by_group(list(rules)).values()))
 
 
 def _timelines(
     records: Records,
     rules: Mapping[int, PhaseRules],
-    replayer: Replayer | None,
+    history: RunHistory | None,
     device: Any,
     stop: threading.Event,
 ) -> Iterator[Timeline]:
@@ -68,189 +66,149 @@ def _timelines(
         return
     members = list(rules)
     group, _ = records.manifest.place(members[0])
-    evaluations = records.evaluations(group)
-    if not len(evaluations.steps):
-        for member in members:
-            yield Timeline(**_heading(records, member, rules[member]), outcome="pending")
+    table = records.evaluations(group)
+    headings = {member: _heading(records, member, rules[member]) for member in members}
+    if not len(table.steps):
+        yield from headings.values()
         return
+    evaluations = from_table(table, records.manifest.groups[group].members)
+    last_step = int(table.steps[-1])
+    diverged = records.diverged_steps(group)
+    stored = records.examples(members[0])
 
-    log = records.log(group)
-    examples = records.examples(members[0])
-    courses = {}
+    recorded = {}
+    examples = {}
+    finders = {}
     for member in members:
         if stop.is_set():
             return
-        _, lane = records.manifest.place(member)
-        diverged = log.steps[~log.values["finite"][:, lane]]
-        courses[lane] = _Course(
-            member=member,
-            rules=rules[member],
-            evaluations=evaluations.select(members=slice(lane, lane + 1)),
-            examples=examples,
-            diverged_step=int(diverged[0]) if len(diverged) else None,
-            adopted=_adopted(replayer, member, rules[member], device),
-        )
-    is_located = False
-    if replayer:
-        subjects = Subjects.of(replayer, members[:1], {}, device)
-        is_located = _locate(courses, subjects, device, stop)
-    for course in courses.values():
+        end = diverged.get(member, last_step + 1)
+        results = evaluations.sel(member=member, step=slice(end - 1), drop=True)
+        shortcuts: list[Shortcut] = []
+        examples[member] = stored
+        if _can_adopt(rules[member], history) and history and results.sizes["step"]:
+            answers = top_answers(history, member, results.step.values.tolist(), device)
+            shortcuts, guesses = find_shortcuts(history, member, answers, rules[member], device)
+            examples[member] = replace(stored, heuristics=stored.heuristics | guesses)
+            results = _with_agreement(results.assign(top_answer=answers), examples[member])
+            results = results.drop_vars("top_answer")
+        labeller, criterion = labeller_for(rules[member], examples[member], table.values)
+        recorded[member] = results
+        finders[member] = PhaseFinder(labeller, results, rules[member].hold)
+        progress = {
+            "diverged_step": diverged.get(member),
+            "last_step": last_step,
+            "finished": last_step == records.manifest.members[member].last_step,
+            "criterion": criterion,
+            "shortcuts": shortcuts,
+        }
+        headings[member] = headings[member].model_copy(update=progress)
+
+    distances = None
+    if history:
+        # The programs of training, so that their compilation and their very bits are reused.
+        probes = history.group(members[0], device).programs.recorded_probes
+        if not any(heading.criterion for heading in headings.values()):
+            probes = probes[:1]
+        if any(heading.shortcuts for heading in headings.values()):
+            probes += (TopAnswers(),)
+        distances = _locate(history, finders, examples, probes, device, stop)
+    for member in members:
         if stop.is_set():
             return
-        yield course.timeline(records, is_located)
-
-
-class _Course:
-    """One member's evaluations, how they are judged, and its verdicts at and `between` them."""
-
-    def __init__(
-        self,
-        member: int,
-        rules: PhaseRules,
-        evaluations: Table,
-        examples: EvaluationSet,
-        diverged_step: int | None,
-        adopted: Found,
-    ) -> None:
-        self.member = member
-        self.adopted = adopted
-        self.diverged_step = diverged_step
-        self.last_step = int(evaluations.steps[-1])
-        self.end = self.last_step + 1 if diverged_step is None else diverged_step
-        self.evaluations = evaluations.select(slice(np.searchsorted(evaluations.steps, self.end)))
-        self.examples = replace(examples, heuristics=examples.heuristics | adopted.guesses)
-
-        criterion = criterion_of(rules, examples, evaluations.values)
-        self.hard, conflicts = conflict_sets(self.examples.as_batch())
-        self.hard_by_level = (
-            {} if criterion else hard_by_level(self.examples, evaluations, rules.by)
-        )
-        deciding = [level for level in self.hard_by_level.values() if level.any()]
-        heuristics = [*sorted(examples.heuristics), *adopted.guesses]
-        self.judge = Judge(
-            rules=rules,
-            chance=examples.chance,
-            hard=np.stack(deciding or [self.hard]),
-            conflicts={name: np.asarray(conflicts[name]) for name in heuristics},
-            criterion=criterion,
-        )
-        # The evaluations do not say whether the member follows an adopted shortcut.
-        self.recorded = {
-            int(step): _verdict(self.evaluations, row)
-            for row, step in enumerate(self.evaluations.steps)
-        }
-        self._lacks_adopted = set(self.recorded) if adopted.guesses else set()
-        self.between: dict[int, Verdict] = {}
-        self.copy_distance = 0.0
-
-    def wanted_steps(self) -> set[int]:
-        return set(self._lacks_adopted) or steps_to_measure(self.judge, self.recorded, self.between)
-
-    def add(self, measured: Table, row: int) -> None:
-        """Take in what was measured at one of the wanted steps."""
-        step = int(measured.steps[row])
-        verdicts = self.recorded if step in self.recorded else self.between
-        verdict = verdicts.get(step) or _verdict(measured, row)
-        if self.adopted.guesses:
-            guesses = np.stack(list(self.adopted.guesses.values()))
-            said = measured.values["top_answer"][row, 0]
-            agrees = ((guesses == said) | ~self.examples.mask).all(axis=-1)
-            verdict = verdict._replace(agrees=np.vstack([verdict.agrees, agrees]))
-            self._lacks_adopted.discard(step)
-        verdicts[step] = verdict
-        self.copy_distance = max(self.copy_distance, measured.values[COPY_DISTANCE][row].item())
-
-    def timeline(self, records: Records, is_located: bool) -> Timeline:
-        rules = self.judge.rules
-        criterion = self.judge.criterion
-        evaluations = self.evaluations
-        examples = self.examples
-        has_diverged = self.diverged_step is not None
-        between = self.between if is_located else None
-        phases = find_phases(self.judge, self.recorded, self.end, between)
-        outcome = "diverged" if has_diverged else phases[-1].name
-        transition = phases[-1].start if outcome == "systematic" else None
-        left = [] if phases and phases[-1].name == "heuristic" else phases  # Still on it: censored.
-        return Timeline(
-            **_heading(records, self.member, rules),
-            outcome=outcome,
-            phases=phases,
-            transition_step=transition,
-            heuristic_end=max((p.end for p in left if p.name == "heuristic"), default=None),
-            diverged_step=self.diverged_step,
-            last_step=self.last_step,
-            finished=self.last_step == records.manifest.members[self.member].last_step,
-            located=is_located,
-            copy_distance=self.copy_distance if is_located else 0.0,
-            pure_heads=list(pure_heads(evaluations, rules, self.end, transition)),
-            last_scores=list(last_scores(evaluations)),
-            learnt={name: learnt_at(evaluations, name, rules) for name in examples.strata},
-            learnt_hard={
-                name: learnt_at(evaluations, name, rules, examples) for name in examples.strata
-            },
-            hard_examples=int(self.hard.sum()),
-            hard_examples_by_level={k: int(one.sum()) for k, one in self.hard_by_level.items()},
-            criterion=criterion.description if criterion else None,
-            last_results={} if has_diverged else last_results(evaluations, examples),
-            shortcuts=self.adopted.shortcuts,
-            data=examples.describe_data(),
-        )
+        end = diverged.get(member, last_step + 1)
+        phases = finders[member].phases(end, is_located=distances is not None)
+        timeline = with_findings(headings[member], phases, recorded[member], examples[member])
+        if distances is not None:
+            located = {"located": True, "copy_distance": distances[member]}
+            timeline = timeline.model_copy(update=located)
+        yield timeline
 
 
 def _locate(
-    courses: Mapping[int, _Course], subjects: Subjects, device: Any, stop: threading.Event
-) -> bool:
-    """Measure, for all lanes at once, the steps around their boundaries. False if they are lost."""
-    group = subjects.trained
-    # The programs of training, so that their compilation and their very bits are reused.
-    probes: tuple[Probe, ...] = group.programs.recorded_probes
-    if not any(course.judge.criterion for course in courses.values()):
-        probes = probes[:1]
-    if any(course.adopted.guesses for course in courses.values()):
-        probes += (TopAnswers(),)
+    history: RunHistory,
+    finders: Mapping[int, PhaseFinder],
+    examples: Mapping[int, EvaluationSet],
+    probes: Sequence[Probe],
+    device: Any,
+    stop: threading.Event,
+) -> dict[int, float] | None:
+    """Measure the steps around all members' boundaries at once.
 
+    Returns:
+        How far each member's furthest copy of a step was, or None if the steps are lost.
+    """
+    members = list(finders)
+    distances = dict.fromkeys(members, 0.0)
+    unsettled = members
     while True:
-        wanted = {lane: course.wanted_steps() for lane, course in courses.items()}
-        courses = {lane: course for lane, course in courses.items() if wanted[lane]}
-        if not courses:
-            return True
+        wanted = {member: sorted(finders[member].wanted_steps()) for member in unsettled}
+        unsettled = [member for member in unsettled if wanted[member]]
+        if not unsettled:
+            return distances
+        tables = defaultdict(list)
         try:
-            for lanes, measured in measure_scattered(
-                group, device, probes, wanted, subjects.examples
-            ):
+            for snapshots in _gathered(history.weights(wanted, device)):
                 if stop.is_set():
-                    return False
-                for row, lane in enumerate(lanes):
-                    courses[lane].add(measured, row)
+                    return None
+                table = history.apply_to_rows(probes, members, snapshots, device)
+                for member in np.unique(snapshots.members).tolist():
+                    tables[member].append(table.select(snapshots.members == member))
         except MismatchError:  # Steps between evaluations were not stored, and drift here.
-            return False
+            return None
+        for member in unsettled:
+            results = from_table(Table.join(tables[member]), [member]).isel(member=0, drop=True)
+            finders[member].add(_with_agreement(results, examples[member]))
+            distances[member] = max(distances[member], float(results[COPY_DISTANCE].max()))
 
 
-def _heading(records: Records, member: int, rules: PhaseRules) -> dict[str, Any]:
+def _gathered(each: Iterator[Snapshots]) -> Iterator[Snapshots]:
+    """Join small reads, so that an accelerator's calls are full."""
+    parts = []
+    size = 0
+    for snapshots in each:
+        parts.append(snapshots)
+        size += sum(array.nbytes for array in snapshots.params.values())
+        if size >= _GATHERED_BYTES:
+            yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+            parts = []
+            size = 0
+    if parts:
+        yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _with_agreement(results: xr.Dataset, examples: EvaluationSet) -> xr.Dataset:
+    """Training did not record whether the member follows an adopted shortcut."""
+    known = results.heuristic.values.tolist() if "agrees" in results else []
+    adopted = [name for name in examples.heuristics if name not in known]
+    if not adopted:
+        return results
+    agrees = list(results.agrees.values.swapaxes(0, 1)) if known else []
+    for name in adopted:
+        matches = results.top_answer.values == examples.heuristics[name]
+        agrees.append(np.array([at_every_answer(step, examples.mask) for step in matches]))
+    results = results.drop_dims("heuristic", errors="ignore")
+    results["agrees"] = (("step", "heuristic", "example"), np.stack(agrees, axis=1))
+    return results.assign_coords(heuristic=[*known, *adopted])
+
+
+def _heading(records: Records, member: int, rules: PhaseRules) -> Timeline:
     """What a timeline says before any step is judged."""
-    train = records.manifest.members[member].settings["train"]
-    return {
-        "member": member,
-        "settings": records.manifest.swept(member),
-        "rules": rules,
-        "interventions": interventions_of(train, records.manifest.first_step),
-    }
+    record = records.manifest.members[member]
+    return Timeline(
+        member=member,
+        settings=records.manifest.swept(member),
+        outcome="pending",
+        rules=rules,
+        interventions=interventions_of(record.settings, record.first_step),
+    )
 
 
-def _adopted(replayer: Replayer | None, member: int, rules: PhaseRules, device: Any) -> Found:
-    if rules.adopt_shortcuts and replayer is None:
+def _can_adopt(rules: PhaseRules, history: RunHistory | None) -> bool:
+    if rules.adopt_shortcuts and history is None:
         warnings.warn(
             "No shortcuts were adopted, since finding them runs the model. Let phases be located, "
             "and trust the run's code if it has any.",
             stacklevel=1,
         )
-    if rules.adopt_shortcuts and replayer:
-        return find_shortcuts(replayer, member, rules, device)
-    return Found([], {})
-
-
-def _verdict(table: Table, row: int) -> Verdict:
-    results = {name: values[row, 0] for name, values in table.values.items()}
-    correct = results["correct"]
-    agrees = results.get("agrees", np.zeros((0, len(correct)), bool))
-    return Verdict(correct, agrees, results)
+    return rules.adopt_shortcuts

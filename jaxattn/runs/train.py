@@ -9,12 +9,12 @@ from jaxattn.runs.execute import execute
 from jaxattn.runs.prepare import Estimate, prepare
 from jaxattn.runs.run import Run, open_planned
 from jaxattn.runs.sources import SettingsSource, Source, read_source
+from jaxattn.runtime.compiling import Memo
 from jaxattn.settings import CodePolicy, expand
-from jaxattn.store import WHOLE, Manifest, RunFolder, Shard, keep_cpu_threads
+from jaxattn.store import WHOLE, RunFolder, Shard, keep_cpu_threads
 from jaxattn.training.config import Config
 from jaxattn.training.plans.members import Requested
 from jaxattn.training.plans.plan import Plan, make_plan
-from jaxattn.training.programs import Families
 
 
 def train(
@@ -73,6 +73,13 @@ def estimate(
 
     Returns:
         The numbers of members and compilations, and the disk and memory that they need.
+
+    Example:
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> found = jaxattn.estimate(settings, {"sweep.model.position.base": [10, 100]})
+        >>> found.members, found.compilations
+        (2, 1)
     """
     return prepare(plan(settings, overrides, out), progress=False).estimate
 
@@ -82,7 +89,7 @@ def plan(
     overrides: Mapping[str, Any] | None,
     out: str | os.PathLike | None,
     shard: Shard = WHOLE,
-    families: Families | None = None,
+    memo: Memo | None = None,
 ) -> Plan:
     """Read the settings, expand their sweep into members, and plan those for the folder `out`."""
     source = read_source(settings)
@@ -90,7 +97,5 @@ def plan(
     stored = folder.existing_manifest()
     keep_cpu_threads(stored.environments if stored else [])
     sweep = expand(Config, source.written, overrides or {}, CodePolicy(folder=source.folder))
-    heading = Manifest(settings=sweep.settings, swept_keys=sweep.swept_keys)
-    return make_plan(
-        list(map(Requested, sweep.members)), heading, folder, families or Families(), shard
-    )
+    requested = [Requested(config) for config in sweep.members]
+    return make_plan(requested, sweep.settings, sweep.swept_keys, folder, memo or Memo(), shard)

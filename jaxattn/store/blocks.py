@@ -84,22 +84,22 @@ class Block:
             status = self.path.stat()
         return self.path, status.st_ino, status.st_mtime_ns
 
-    def params(self, steps: Sequence[int], lanes: Sequence[int]) -> Table:
+    def params(self, steps: Sequence[int], indices: Sequence[int]) -> Table:
         """The parameters of some members at some stored steps, checked against their checksums."""
         index = self._index()
         if not set(steps) <= set(index["stored_steps"]):
             raise self._just_pruned()
         rows = np.searchsorted(index["stored_steps"], steps).tolist()
-        params = self._read(index, "params", (rows, list(lanes)))
-        for place, value in np.ndenumerate(self.checksums(steps)[:, list(lanes)]):
+        params = self._read(index, "params", (rows, list(indices)))
+        for place, value in np.ndenumerate(self.checksums(steps)[:, list(indices)]):
             self._verify({name: array[place] for name, array in params.items()}, value)
         return Table(np.array(steps), params)
 
     def state(self) -> State:
         """The state after the last step."""
         index = self._index()
-        lanes = range(index["members"])
-        params = {name: rows[0] for name, rows in self.params([self.last], lanes).values.items()}
+        indices = range(index["members"])
+        params = {name: rows[0] for name, rows in self.params([self.last], indices).values.items()}
         opt_state = self._read(index, "optimizer", ...)
         if opt_state:
             self._verify(opt_state, index["optimizer_checksum"])

@@ -65,16 +65,6 @@ class EvaluationSet(Sequence[str]):
 
         return Example(**{name: getattr(self, name) for name in Example.__dataclass_fields__})
 
-    def hard_by_level(self, stratum: str, levels: Sequence[int]) -> np.ndarray:
-        """Return a row for each of the `levels` of a `stratum`, marking its hard examples.
-
-        An example is hard if no heuristic gets it right.
-        """
-        is_hard = np.ones(len(self), bool)
-        for guess in self.heuristics.values():
-            is_hard &= ((guess != self.answer) & self.mask).any(axis=1)
-        return (self.strata[stratum][None] == np.array(levels)[:, None]) & is_hard
-
     def arrays(self) -> dict[str, np.ndarray]:
         plain = {name: getattr(self, name) for name in ("tokens", "answer", "mask", "scale")}
         return {

@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from jaxattn.errors import InputError, StorageError, suggest
 from jaxattn.runtime.files import atomically, open_arrays, reading, remove, write_arrays
 from jaxattn.runtime.paths import local_path
+from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.groups import GroupFolder
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
-from jaxattn.store.migrations import upgraded
+from jaxattn.store.migrations import upgraded_manifest
 from jaxattn.store.task_data import Encoded, TaskData
 
 _HINT = "Repeat the command that made the run, which mends it."
@@ -70,7 +72,7 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         if self._manifest.is_file():
-            return _read(self._manifest)
+            return self._read(self._manifest)
         if self.groups_with_blocks():
             raise InputError(f"{self.path} has lost its run.json. {_HINT}")
         raise InputError(f"{self.path} is not a run: it has no run.json. {self._near_runs()}")
@@ -82,7 +84,7 @@ class RunFolder:
             raise InputError(f"{nearest} is a file. Choose another folder for the run.")
         names = [entry.name for entry in self.path.iterdir()] if nearest == self.path else []
         if self.groups_with_blocks():
-            return _read_if_sound(self._manifest) or _read_if_sound(self._spare)
+            return self._read_if_sound(self._manifest) or self._read_if_sound(self._spare)
         if self._manifest.is_file():  # Asked after the listing: another shard may be writing it.
             return self.read_manifest()
         if any(not name.startswith(".") for name in names):
@@ -114,21 +116,26 @@ class RunFolder:
         fallback = "Give the folder that `jaxattn run` wrote."
         return suggest(os.path.relpath(self.path), names) if names else fallback
 
+    def _read(self, path: Path) -> Manifest:
+        with reading(path, _HINT):
+            content = json.loads(path.read_bytes())
+            version = content["format_version"]
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path} has format version {version}, and this jaxattn reads up to "
+                    f"{FORMAT_VERSION}. Upgrade jaxattn."
+                )
+            return Manifest.model_validate(upgraded_manifest(content, cache(self._strata_of)))
 
-def _read(path: Path) -> Manifest:
-    with reading(path, _HINT):
-        content = json.loads(path.read_bytes())
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path.parent} has format version {version}, and this jaxattn reads up to "
-                f"{FORMAT_VERSION}. Upgrade jaxattn."
-            )
-        return Manifest.model_validate(upgraded(content))
+    def _read_if_sound(self, path: Path) -> Manifest | None:
+        try:
+            return self._read(path)
+        except StorageError:
+            return None
 
-
-def _read_if_sound(path: Path) -> Manifest | None:
-    try:
-        return _read(path)
-    except StorageError:
-        return None
+    def _strata_of(self, index: int) -> list[str]:
+        """A set that is lost has none, so that the command which redraws it can open the run."""
+        try:
+            return list(EvaluationSet.read(self.examples_path(index), source={}).strata)
+        except StorageError:
+            return []

@@ -10,20 +10,34 @@ import pydantic
 from jaxattn.settings.keys import look_up
 from jaxattn.version import VERSION
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-class _Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True)
+class Origin(pydantic.BaseModel, frozen=True):
+    """The member and step of another run from which a forked member goes on.
+
+    Attributes:
+        run: The id of that run.
+        swept: The parent's swept values that the fork replaced.
+        distance: If the fork began from a copy of the parent's state, how far off that was.
+    """
+
+    run: str
+    member: int
+    step: int
+    swept: dict[str, Any] = {}
+    distance: float | None = None
 
 
-class Member(_Record):
+class Member(pydantic.BaseModel, frozen=True):
     settings: dict[str, Any]
     examples: int
-    # In a fork: the member that it continues, and the swept values that the fork replaced.
-    parent: int | None = None
-    parent_swept: dict[str, Any] = {}
+    origin: Origin | None = None
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.step if self.origin else 0
 
     @property
     def last_step(self) -> int:
@@ -42,38 +56,28 @@ def without_paths(task: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in task.items() if key not in paths}
 
 
-class GroupRecord(_Record):
-    """Members that train under one vmap, which is padded to `size` lanes."""
+class GroupRecord(pydantic.BaseModel, frozen=True):
+    """Members that train under one vmap, which is padded to `size` members."""
 
     members: list[int]
     size: int
 
 
-class Origin(_Record):
-    """Where a fork came from."""
-
-    run: str
-    step: int
-
-
-class Manifest(_Record):
+class Manifest(pydantic.BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex)
     settings: dict[str, Any] = {}
     swept_keys: list[str] = []
     members: list[Member] = []
     groups: list[GroupRecord] = []
-    origin: Origin | None = None
     environments: list[dict[str, str]] = []
-    # In a fork: the members that began from a copy of their parent's state, and how far off it was.
-    origin_distances: dict[int, float] = {}
 
-    @property
-    def first_step(self) -> int:
-        return self.origin.step if self.origin else 0
+    def first_step(self, group: int) -> int:
+        """The members of a group begin at one step."""
+        return self.members[self.groups[group].members[0]].first_step
 
     def place(self, member: int) -> tuple[int, int]:
-        """A member's group, and its lane there."""
+        """A member's group, and its index there."""
         return next(
             (index, group.members.index(member))
             for index, group in enumerate(self.groups)
@@ -86,10 +90,10 @@ class Manifest(_Record):
         record = self.members[member]
         values = {key: look_up(record.settings, key, absent) for key in self.swept_keys}
         own = {key: value for key, value in values.items() if value is not absent}
-        if record.parent is None:
+        if record.origin is None:
             return own
-        replaced = {f"parent.{key}": value for key, value in record.parent_swept.items()}
-        return {"parent": record.parent} | replaced | own
+        replaced = {f"parent.{key}": value for key, value in record.origin.swept.items()}
+        return {"parent": record.origin.member} | replaced | own
 
 
 def library_versions() -> dict[str, str]:

@@ -5,13 +5,16 @@ several formats. Evaluations are therefore recognised by what they hold.
 """
 
 import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
 
-from jaxattn.settings.phases import AUTO
+from jaxattn.heuristics import are_hard
+from jaxattn.store.blocks import State
 from jaxattn.store.evaluation_sets import EvaluationSet
+from jaxattn.store.groups import GroupFolder
 from jaxattn.store.tables import Table
 
 # In format 1 these probes read each example's last position, even where that was padding.
@@ -52,25 +55,81 @@ _READ_AT_THE_END = {
 }
 
 
-def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The contents of `run.json` in the latest format."""
+# A schedule-free optimiser's state has the weights that it trains, under this prefix.
+TRAINING_PARAMS = "training_params."
+IS_EVALUATED_APART = "is_evaluated_apart"
+
+
+def upgraded_manifest(
+    manifest: dict[str, Any], strata_of: Callable[[int], Collection[str]]
+) -> dict[str, Any]:
+    """The contents of `run.json` in the latest format. `strata_of` reads an evaluation set."""
     if manifest["format_version"] == 1:
-        for member in manifest["members"]:
-            settings = member["settings"]
-            settings["phases"]["by"] = AUTO
-            optimizer = settings["train"]["optimizer"]
-            if settings["model"]["name"] == "pair_block" and optimizer["name"] == "muon":
-                optimizer["orthogonalise"] = False  # Muon found no matrix in this model.
-        manifest["format_version"] = 2
+        _to_format_2(manifest, strata_of)
+    if manifest["format_version"] == 2:
+        _to_format_3(manifest)
     return manifest
 
 
-def difficulty_stratum(examples: EvaluationSet) -> str | None:
-    """What `phases.by=auto` means in a run of format 1, whose task could not name a stratum."""
-    return next((name for name in ("depth", "hops", "scale") if name in examples.strata), None)
+def _to_format_2(manifest: dict[str, Any], strata_of: Callable[[int], Collection[str]]) -> None:
+    for member in manifest["members"]:
+        settings = member["settings"]
+        strata = strata_of(member["examples"])
+        known = [name for name in ("depth", "hops", "scale") if name in strata]
+        settings["phases"]["by"] = known[0] if known else None
+        optimizer = settings["train"]["optimizer"]
+        if settings["model"]["name"] == "pair_block" and optimizer["name"] == "muon":
+            optimizer["orthogonalise"] = False  # Muon found no matrix in this model.
+    manifest["format_version"] = 2
 
 
-def in_format_1(evaluations: Table) -> Bool[np.ndarray, " step"]:
+def _to_format_3(manifest: dict[str, Any]) -> None:
+    """The run's one origin becomes an origin for each member."""
+    origin = manifest.pop("origin", None)
+    distances = manifest.pop("origin_distances", {})
+    for number, member in enumerate(manifest["members"]):
+        parent = member.pop("parent", None)
+        swept = member.pop("parent_swept", {})
+        if origin is not None:
+            member["origin"] = {
+                "run": origin["run"],
+                "member": parent,
+                "step": origin["step"],
+                "swept": swept,
+                "distance": distances.get(str(number)),
+            }
+    manifest["format_version"] = 3
+
+
+def upgraded_state(stored: State, opt_state_names: Collection[str]) -> State:
+    """A group's stored state, with the arrays that its optimiser has today.
+
+    Before format 3, a schedule-free run stored the weights that it trained and not their average.
+    It goes on so, since its checksums and its curves are of those.
+    """
+    if IS_EVALUATED_APART in stored.opt_state or IS_EVALUATED_APART not in opt_state_names:
+        return stored
+    members = len(next(iter(stored.params.values())))
+    added = {TRAINING_PARAMS + name: array for name, array in stored.params.items()}
+    added[IS_EVALUATED_APART] = np.zeros(members, np.int32)
+    return State(stored.params, stored.opt_state | added)
+
+
+def warn_of_corrections(settings: dict[str, Any], folder: GroupFolder) -> bool:
+    """Warn, and return true, if a group's blocks were trained otherwise than was asked."""
+    if settings["train"]["optimizer"].get("orthogonalise") is not False:
+        return False
+    blocks = folder.blocks()
+    if not blocks or not _in_format_1(blocks[0].table("evaluations")).any():
+        return False
+    warnings.warn(
+        "jaxattn 0.1.0 trained pair_block with AdamW where Muon was asked for. Train it anew.",
+        stacklevel=1,
+    )
+    return True
+
+
+def _in_format_1(evaluations: Table) -> Bool[np.ndarray, " step"]:
     """Which rows come from blocks of format 1. Every later block records `token_accuracy`."""
     if "token_accuracy" not in evaluations.values:
         return np.ones(len(evaluations.steps), bool)
@@ -79,11 +138,26 @@ def in_format_1(evaluations: Table) -> Bool[np.ndarray, " step"]:
     return (is_missing & ~is_diverged).any(axis=1)
 
 
+def read_evaluations(
+    read: Callable[[Sequence[str]], Table],
+    without: Sequence[str],
+    settings: dict[str, Any],
+    read_examples: Callable[[], EvaluationSet],
+) -> Table:
+    """A group's evaluations in the latest format. `read` leaves out the results named."""
+    table = read(without)
+    if not _in_format_1(table).any():
+        return table
+    whole = upgraded_evaluations(read(()), settings, read_examples())
+    values = {name: rows for name, rows in whole.values.items() if name not in without}
+    return Table(whole.steps, values, {name: whole.axes[name] for name in values})
+
+
 def upgraded_evaluations(
     evaluations: Table, settings: dict[str, Any], examples: EvaluationSet
 ) -> Table:
     """Give the rows of format 1 the results that follow from theirs, and take out wrong ones."""
-    is_old = in_format_1(evaluations)
+    is_old = _in_format_1(evaluations)
     values = dict(evaluations.values)
     axes = dict(evaluations.axes)
 
@@ -97,7 +171,8 @@ def upgraded_evaluations(
         name = f"hard_accuracy_by_{stratum}"
         axes[name] = axes[f"accuracy_by_{stratum}"]
         ((_, levels),) = axes[name]
-        is_hard = examples.hard_by_level(stratum, levels).astype(np.float32)
+        is_at_level = examples.strata[stratum][None] == np.array(levels)[:, None]
+        is_hard = (is_at_level & are_hard(examples)).astype(np.float32)
         with np.errstate(invalid="ignore"):  # A level may have no hard example.
             shares = values["correct"] @ is_hard.T / is_hard.sum(axis=1)
         shares[is_diverged] = np.nan

@@ -39,6 +39,15 @@ class Table:
         values = {name: array[rows][:, members] for name, array in self.values.items()}
         return type(self)(self.steps[rows], values, self.axes)
 
+    def by_step(self, members: int) -> Self:
+        """From a row for each step and member, in that order, to a row for each step."""
+        steps = self.steps[::members]
+        values = {
+            name: array.reshape(len(steps), members, *array.shape[2:])
+            for name, array in self.values.items()
+        }
+        return type(self)(steps, values, self.axes)
+
     def pack(self, prefix: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A JSON index and the arrays, for an .npz file that holds several tables."""
         index = {

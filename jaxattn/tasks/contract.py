@@ -80,6 +80,11 @@ class Task(Component):
         return self.vocabulary
 
     @property
+    def answer_count(self) -> int:
+        """How many of the `outputs` can be an answer. By default, all."""
+        return len(self.outputs)
+
+    @property
     def chance(self) -> float | None:
         """The accuracy of guessing, against which the `chance` phase is judged.
 
@@ -266,6 +271,11 @@ class Task(Component):
         """
         from_end = example[None].query_positions()[0] - len(example.tokens)
         return {"answer": jnp.asarray(example.answer)[from_end]}
+
+    def has_tokens_of(self, other: "Task") -> bool:
+        """Return whether each token and output means here what it does in the `other` task."""
+        is_same_input = list(self.vocabulary) == list(other.vocabulary)
+        return is_same_input and list(self.outputs) == list(other.outputs)
 
     def batch(self, key: PRNGKeyArray, size: int, *, held_out: bool = False) -> Example:
         """Draw a batch of independent examples, in the form that models and probes take.

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxattn.store import State, Table
-from jaxattn.training.sizes import ChunkSize, on_accelerator
+from jaxattn.training.sizes import on_accelerator
 
 IsWanted = Callable[[Int[np.ndarray, " step"]], Bool[np.ndarray, " step"]]
 
@@ -25,27 +25,32 @@ class Chunk(NamedTuple):
     padded_state: State
 
 
-class Cut(NamedTuple):
-    """The `steps` of one chunk, those that are `wanted`, and each one's row of weights."""
+def cut_into_chunks(
+    start: int, end: int, most_steps: int, rows: int, is_wanted: IsWanted | None, block: int | None
+) -> Iterator[tuple[Int[np.ndarray, " step"], Int[np.ndarray, " wanted"]]]:
+    """Yield the steps of each chunk, and those of them whose weights are wanted.
 
-    steps: Int[np.ndarray, " step"]
-    wanted: Int[np.ndarray, " wanted"]
-    row_of: Int[np.ndarray, " capacity"]
-
-
-def cuts(
-    start: int, end: int, size: ChunkSize, is_wanted: IsWanted | None, block: int | None
-) -> Iterator[Cut]:
-    """A chunk ends when it is as long as can be, its rows are full, or a block ends."""
+    A chunk ends when it is as long as can be, its `rows` of weights are full, or a block ends.
+    """
     while start < end:
-        limit = min(end, start + size.steps, (start // block + 1) * block if block else end)
+        limit = min(end, start + most_steps)
+        if block:
+            limit = min(limit, (start // block + 1) * block)
         steps = np.arange(start + 1, limit + 1)
-        wanted = (steps[is_wanted(steps)] if is_wanted else steps)[: size.rows]
-        steps = steps[steps <= wanted[-1]] if len(wanted) == size.rows else steps
-        # A step that is not wanted borrows the row of the next one that is.
-        row_of = np.pad(np.searchsorted(wanted, steps), (0, size.steps - len(steps)))
-        yield Cut(steps, wanted, row_of.astype(np.int32))
+        wanted = steps[is_wanted(steps)] if is_wanted else steps
+        if len(wanted) >= rows:
+            wanted = wanted[:rows]
+            steps = steps[steps <= wanted[-1]]
+        yield steps, wanted
         start = int(steps[-1])
+
+
+def rows_of(
+    steps: Int[np.ndarray, " step"], wanted: Int[np.ndarray, " wanted"], most_steps: int
+) -> Int[np.ndarray, " most_steps"]:
+    """Each step's row of weights. One that is not wanted borrows that of the next one that is."""
+    rows = np.searchsorted(wanted, steps)
+    return np.pad(rows, (0, most_steps - len(steps))).astype(np.int32)
 
 
 def send_to_host(rows: Any, count: int, log: Any) -> tuple[Any, Any]:

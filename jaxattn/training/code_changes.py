@@ -18,7 +18,7 @@ from jaxattn.store import Block, EvaluationSet, Table
 from jaxattn.training.copies import opens_alike
 from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.group import Group
-from jaxattn.training.recomputing import first_state
+from jaxattn.training.snapshots import result_shapes
 
 _BEHAVIOUR = ("loss", "accuracy")
 # Room for another device's rounding, which may also turn the odd answer.
@@ -30,8 +30,9 @@ _TURNED = 0.01
 def check_network(group: Group, stored: EvaluationSet, device: Any) -> None:
     """The task must draw the stored examples, and the weights give the recorded results."""
     examples = redraw_examples(group.programs, stored, device).as_batch()
-    for name in _changed_results(group, (Accuracy(),), _BEHAVIOUR, examples, device):
-        raise _changed(group, f"the stored weights no longer give the recorded {name}")
+    changed = _changed_results(group, (Accuracy(),), _BEHAVIOUR, examples, device)
+    if changed:
+        raise _changed(group, f"the stored weights no longer give the recorded {changed[0]}")
     # Untrained weights can hide an edit, as where a parameter starts at zero.
     if all(block.first == group.first_step for block, _ in _witnesses(group)):
         check_update(group, device)
@@ -41,10 +42,11 @@ def check_recorded(group: Group, examples: Example, device: Any) -> None:
     """As `check_network`, and the user's probes must give the results that they gave."""
     probes = group.programs.recorded_probes
     own = tuple(probe for probe in probes if is_users(type(probe)))
-    names = {*_BEHAVIOUR, *group.measurer(own).result_shapes()}
-    names |= _recorded_names(group) - group.measurer(probes).result_shapes().keys()
-    for name in _changed_results(group, probes, names, examples, device):
-        raise _changed(group, f"'{name}' is no longer measured as it was recorded")
+    names = {*_BEHAVIOUR, *result_shapes(group.probe_programs(own))}
+    names |= _recorded_names(group) - result_shapes(group.probe_programs(probes)).keys()
+    changed = _changed_results(group, probes, names, examples, device)
+    if changed:
+        raise _changed(group, f"'{changed[0]}' is no longer measured as it was recorded")
 
 
 def check_update(group: Group, device: Any) -> None:
@@ -71,7 +73,7 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
     config = group.config
     if blocks[0].first != group.first_step or blocks[-1].last > config.train.steps:
         yield f"they hold steps {blocks[0].first} to {blocks[-1].last}"
-    first = group.first_chunk(first_state(group, device)).log
+    first = group.first_chunk(group.first_state(device)).log
     if not np.array_equal(first.values["checksum"], blocks[0].checksums([group.first_step])):
         yield "they have other members, or other first weights"
     scheduled = config.evaluate.steps(group.first_step, config.train.steps)
@@ -87,7 +89,7 @@ def _signs_of_another_origin(group: Group, examples: Example, device: Any) -> It
     probes = group.programs.recorded_probes
     names = _recorded_names(group)
     for probe in probes:
-        given = group.measurer((probe,)).result_shapes()
+        given = result_shapes(group.probe_programs((probe,)))
         if given and not names.intersection(given):
             yield f"'{min(given)}' is not measured as it was recorded"
     for name in _changed_results(group, probes, names, examples, device):
@@ -123,11 +125,13 @@ def _changed_results(
     names: Collection[str],
     examples: Example,
     device: Any,
-) -> Iterator[str]:
+) -> list[str]:
+    changed = []
     for block, recorded in _witnesses(group):
         params = block.params(recorded.steps.tolist(), range(len(group.members)))
-        measured = group.measure(device, probes, params, examples)
-        yield from (name for name in sorted(names) if not _agrees(name, recorded, measured))
+        measured = group.evaluate(probes, params, examples, device)
+        changed += [name for name in sorted(names) if not _agrees(name, recorded, measured)]
+    return changed
 
 
 def _agrees(name: str, recorded: Table, measured: Table) -> bool:

@@ -19,16 +19,13 @@ from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.curriculum import Stage, require_in_order
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 from jaxattn.training.penalties import Penalty
-from jaxattn.training.schedules import Schedule, WarmupThenDecay
-from jaxattn.training.steering import Steering, require_no_overlap
+from jaxattn.training.schedules import Schedule, warmup_then_decay
+from jaxattn.training.steering import Ablation, Freeze, Steering, require_no_overlap
 
 MAX_STEPS = 10_000_000
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Steps = Annotated[int, Field(ge=0, le=MAX_STEPS)]
-
-
-class _BuiltInSchedule(Settings):
-    name: Literal["constant", "linear", "cosine"]
+_SCHEDULES = ("constant", "linear", "cosine")
 
 
 class Training(Settings):
@@ -84,7 +81,11 @@ class Training(Settings):
         name = section.get("name")
         if isinstance(name, Schedule | type) or ":" in str(name):
             return Schedule.model_validate(written, context=info.context)
-        return _BuiltInSchedule.model_validate(section).name
+        if name not in _SCHEDULES:
+            raise ValueError(f"there is no schedule '{name}'. {suggest(str(name), _SCHEDULES)}")
+        if len(section) > 1:
+            raise ValueError(f"{name} has no settings of its own. See train.warmup_steps.")
+        return name
 
     @pydantic.model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -128,14 +129,16 @@ class Training(Settings):
 
     def rate(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """Return the learning rate of the update that leads to `step`."""
-        schedule = self.schedule
-        if not isinstance(schedule, Schedule):
-            end = self.steps if self.decay_steps is None else self.decay_steps
-            numbers = {"warmup_steps": self.warmup_steps, "final_ratio": self.final_rate_ratio}
-            schedule = WarmupThenDecay.model_construct(
-                None, shape=schedule, decay_steps=end, **numbers
+        if isinstance(self.schedule, Schedule):
+            factor = self.schedule.build()
+        else:
+            factor = warmup_then_decay(
+                self.schedule,
+                warmup_steps=self.warmup_steps,
+                decay_steps=self.steps if self.decay_steps is None else self.decay_steps,
+                final_ratio=self.final_rate_ratio,
             )
-        return self.learning_rate * jnp.asarray(schedule.build()(step - 1), jnp.float32)
+        return self.learning_rate * jnp.asarray(factor(step - 1), jnp.float32)
 
 
 class Checkpointing(Settings):
@@ -251,15 +254,29 @@ class Config(Settings):
         data_seed = self.seed if self.data_seed is None else self.data_seed
         return self.model_copy(update={"train": train, "data_seed": data_seed})
 
+    def as_trained(self) -> Self:
+        """Return a `filled` copy in which ablated and frozen heads are spelt as steering."""
+        config = self.filled()
+        if not isinstance(self.model, Transformer):
+            return config
+        steering = list(self.train.steering)
+        if self.model.ablated_heads:
+            steering.append(Ablation(heads=self.model.ablated_heads))
+        if self.model.frozen_heads:
+            steering.append(Freeze(heads=self.model.frozen_heads, stop_gradient=True))
+        model = self.model.model_copy(update={"ablated_heads": None, "frozen_heads": None})
+        train = config.train.model_copy(update={"steering": tuple(steering)})
+        return config.model_copy(update={"model": model, "train": train})
+
     def numbers(self) -> dict[str, np.ndarray]:
         """Return the traced settings, which compiled code takes as arguments."""
-        return tracing.traced_numbers(self.filled())
+        return tracing.traced_numbers(self.as_trained())
 
     def compile_key(self) -> str:
         """Return text that is equal for members that can share a compilation."""
         shapes = {key: value.shape for key, value in self.numbers().items()}
         blanks = dict.fromkeys(tracing.host_only_keys(self)) | shapes
-        return json.dumps(tracing.with_numbers(self.filled(), blanks).to_dict())
+        return json.dumps(tracing.with_numbers(self.as_trained(), blanks).to_dict())
 
     def evaluation_key(self) -> str:
         """Return text that is equal for members that share an evaluation set."""

@@ -98,7 +98,7 @@ def next_stored(group: Group, step: int) -> int:
 
 
 def opens_alike(
-    group: Group, device: Any, state: State, block: Block, lanes: Sequence[int]
+    group: Group, device: Any, state: State, block: Block, indices: Sequence[int]
 ) -> bool:
     """Whether training from `state` repeats the start of a block, but for rounding.
 
@@ -109,13 +109,13 @@ def opens_alike(
     log = Table.join([interval.log for interval in opening])
     recorded = block.table("log")
     differs = log.values["checksum"] != recorded.values["checksum"][: len(log.steps)]
-    differing = [lane for lane in lanes if differs[:, lane].any()]
+    differing = [index for index in indices if differs[:, index].any()]
     if differing and _needs_same_bits(group, block):
         return False
     # A member on its way to NaN amplifies rounding at once, so it shows nothing.
     stays_finite = recorded.values["finite"][-1]
-    judged = [lane for lane in lanes if stays_finite[lane] or lane not in differing]
-    moved = [lane for lane in judged if lane in differing]
+    judged = [index for index in indices if stays_finite[index] or index not in differing]
+    moved = [index for index in judged if index in differing]
     if not all(one.is_close[moved].all() for one in opening if one.is_measured):
         return False
     recorded = recorded.select(slice(len(log.steps)), judged)

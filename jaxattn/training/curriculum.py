@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeInt
 
 from jaxattn.errors import InputError
-from jaxattn.settings import CodePolicy, Settings, Traced, flatten, nest, validate
+from jaxattn.settings import CodePolicy, Traced, flatten, nest, validate
 from jaxattn.tasks import Task
+from jaxattn.training.timed import Timed
 
 
-class Stage(Settings):
+class Stage(Timed):
     """Some steps that train on other settings of the task. Evaluation keeps the run's own.
 
     Attributes:
@@ -26,7 +27,7 @@ class Stage(Settings):
     """
 
     task: Any  # Pairs of a dotted key and its value, since settings are hashed.
-    start: Traced[NonNegativeInt | None] = None
+    start: Traced[NonNegativeInt | None] = None  # type: ignore[assignment]
     stop: Traced[NonNegativeInt]
     strength: Traced[Annotated[float, Field(ge=0, le=1)]] = 1.0
 
@@ -47,8 +48,9 @@ class Stage(Settings):
     def applied_to(self, task: Task) -> Task:
         """Return the run's `task` with this stage's settings."""
         fixed = {"name", "data", *getattr(task, "reading_keys", ())}
-        for key in (key for key, _ in self.task if key in fixed):
-            raise InputError(f"a stage cannot change task.{key}. Fork the run instead.")
+        for key, _ in self.task:
+            if key in fixed:
+                raise InputError(f"a stage cannot change task.{key}. Fork the run instead.")
         written = nest(flatten(task.written()) | dict(self.task))
         return validate(Task, written, CodePolicy(may_import=False))  # type: ignore[type-abstract]
 
@@ -58,23 +60,33 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
-def starts(stages: Sequence[Stage]) -> list[Any]:
-    ends = [0, *(stage.stop for stage in stages)]
-    return [end if one.start is None else one.start for one, end in zip(stages, ends, strict=False)]
+def with_starts(stages: Sequence[Stage]) -> list[Stage]:
+    """A stage without a start begins where the one before it stops."""
+    timed = []
+    previous_stop = 0
+    for stage in stages:
+        if stage.start is None:
+            stage = stage.model_copy(update={"start": previous_stop})
+        timed.append(stage)
+        previous_stop = stage.stop
+    return timed
 
 
 def require_in_order(stages: Sequence[Stage]) -> None:
-    for at, (stage, start) in enumerate(zip(stages, starts(stages), strict=True)):
-        if stage.stop <= start:
+    previous_stop = 0
+    for index, stage in enumerate(with_starts(stages)):
+        assert stage.start is not None
+        if stage.stop <= stage.start:
             raise ValueError(
-                f"stage {at} of the curriculum is empty: it starts at step {start} and stops at "
-                f"{stage.stop}. A stop is a step of the run, and not a length."
+                f"stage {index} of the curriculum is empty: it starts at step {stage.start} and "
+                f"stops at {stage.stop}. A stop is a step of the run, and not a length."
             )
-        if at and start < stages[at - 1].stop:
+        if stage.start < previous_stop:
             raise ValueError(
-                f"stages {at - 1} and {at} of the curriculum overlap: one stops at step "
-                f"{stages[at - 1].stop}, and the next starts at {start}. List them in order."
+                f"stages {index - 1} and {index} of the curriculum overlap: one stops at step "
+                f"{previous_stop}, and the next starts at {stage.start}. List them in order."
             )
+        previous_stop = stage.stop
 
 
 def stage_at(
@@ -84,6 +96,5 @@ def stage_at(
 
     `chance` is uniform between 0 and 1.
     """
-    pairs = zip(stages, starts(stages), strict=True)
-    acts = [(step > start) & (step <= one.stop) & (chance < one.strength) for one, start in pairs]
+    acts = [stage.is_due(step) & (chance < stage.strength) for stage in with_starts(stages)]
     return jnp.argmax(jnp.stack([jnp.bool_(False), *acts]))

@@ -1,4 +1,4 @@
-"""Drawing a family's evaluation set, and comparing it with the one that a run stored."""
+"""Drawing an evaluation set, and comparing it with the one that a run stored."""
 
 from functools import partial
 from typing import Any
@@ -30,7 +30,9 @@ def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
         text = list(map(task.describe, each))
         guessing = np.mean(float(len(task.outputs)) ** -np.asarray(batch.mask).sum(axis=1))
         chance = guessing if task.chance is None else task.chance
-        examples = EvaluationSet(text, float(chance), **vars(batch), **_facts(task, batch))
+        examples = EvaluationSet(
+            text=text, chance=float(chance), **vars(batch), **_facts(task, batch)
+        )
         require_no_leak(programs, examples)
         return examples
 
@@ -80,5 +82,6 @@ def redraw_examples(
 
 def with_new_strata(programs: Programs, stored: EvaluationSet, device: Any) -> EvaluationSet:
     """A run's examples, with any strata that its task has gained since."""
-    old, new = (jax.tree.map(np.shape, one) for one in (stored.as_batch(), programs.example_shapes))
-    return stored if old == new else redraw_examples(programs, stored, device)
+    if jax.tree.map(np.shape, stored.as_batch()) == jax.tree.map(np.shape, programs.example_shapes):
+        return stored
+    return redraw_examples(programs, stored, device)

@@ -4,37 +4,33 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxattn.examples import Example
 from jaxattn.probes import Probe
+from jaxattn.runtime.compiling import Compiled, Memo
 from jaxattn.store import Arrays, GroupFolder, Manifest, RunFolder, State, Table
-from jaxattn.training.chunks import Chunk, IsWanted, cuts, send_to_host
+from jaxattn.store.migrations import upgraded_state
+from jaxattn.training.chunks import Chunk, IsWanted, cut_into_chunks, rows_of, send_to_host
 from jaxattn.training.config import Config
-from jaxattn.training.programs import Families, Programs
+from jaxattn.training.programs import Programs
 from jaxattn.training.sizes import block_length
-from jaxattn.training.snapshots import Measurer
+from jaxattn.training.snapshots import Snapshots, apply_programs, snapshots_in
 from jaxattn.training.step.update import first_log
-
-
-class Parent(NamedTuple):
-    """The member of another run that a forked member continues.
-
-    `swept` has its swept values that the fork replaced, and `state` is that at the fork's step.
-    """
-
-    member: int
-    group: "Group"
-    swept: dict[str, Any]
-    state: State
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Each member takes one of `size` lanes. Spare lanes repeat the last member."""
+    """The vmap has `size` places. Any that the members leave over repeat the last member.
+
+    Attributes:
+        members: Their ids in the run. A member's *index* is its place in this list.
+        parent_states: In a fork that is yet to begin, the state from which each member goes on.
+            Its `opt_state` is empty if the optimiser starts afresh.
+    """
 
     members: Sequence[int]
     configs: Sequence[Config]
@@ -43,24 +39,29 @@ class Group:
     folder: GroupFolder
     examples_index: int
     first_step: int
-    parents: Sequence[Parent] = ()
+    parent_states: Sequence[State] = ()
 
     @classmethod
     def of(
         cls,
         run: RunFolder,
         manifest: Manifest,
-        index: int,
+        number: int,
         config_of: Callable[[int], Config],
-        families: Families,
+        memo: Memo,
     ) -> "Group":
-        """The group that a run's manifest lists at `index`."""
-        members = manifest.groups[index].members
-        size = manifest.groups[index].size
+        """The group that a run's manifest lists at `number`."""
+        members = manifest.groups[number].members
         configs = list(map(config_of, members))
-        examples = manifest.members[members[0]].examples
-        rest = run.group(index), examples, manifest.first_step
-        return cls(members, configs, families.of(configs[0]), size, *rest)
+        return cls(
+            members=members,
+            configs=configs,
+            programs=Programs.of(configs[0], memo),
+            size=manifest.groups[number].size,
+            folder=run.group(number),
+            examples_index=manifest.members[members[0]].examples,
+            first_step=manifest.first_step(number),
+        )
 
     @property
     def config(self) -> Config:
@@ -71,30 +72,46 @@ class Group:
     def numbers(self) -> Arrays:
         return stack([config.numbers() for config in self.configs])
 
+    @property
+    def check_key(self) -> tuple:
+        """Under this key, a memo notes that the user's code still gives what the group stored."""
+        return "checked", self.folder.path, self.programs
+
     def block_length(self, every: int | None = None) -> int:
         """Blocks end at multiples of this, which is a multiple of `checkpoint.every`."""
         step_bytes = self.size * self.programs.param_bytes
-        return block_length(
-            step_bytes, every or self.config.checkpoint.every, self.config.train.steps
-        )
+        every = every or self.config.checkpoint.every
+        return block_length(step_bytes, every, self.config.train.steps)
 
     def gaps(self) -> list[tuple[int, int]]:
         """The first and last step of each range that is still to be trained."""
         return list(self.folder.gaps(self.first_step, self.config.train.steps))
 
     def initial_state(self, device: Any) -> State:
-        return self.unpad(self.programs.initialiser(self.size)(device, self._pad(self.numbers)))
+        initialise = self.programs.initialise(self.size)
+        return self.unpad(initialise(device, self._pad(self.numbers)))
 
-    def fresh_opt_state(self, device: Any, params: Arrays) -> Arrays:
-        restart = self.programs.restarter(self.size)
-        return self.unpad(restart(device, *self._pad((self.numbers, params))))
+    def first_state(self, device: Any) -> State:
+        """The state at `first_step`: a new one, or in a fork the parents'."""
+        if not self.parent_states:
+            return self.initial_state(device)
+        states = list(self.parent_states)
+        if not all(state.opt_state for state in states):
+            # Some optimisers copy the weights into their state, so it is made from the parents'.
+            params = stack([state.params for state in states])
+            restart = self.programs.restart(self.size)
+            fresh = restart(device, self._pad(self.numbers), self._pad(params))
+            for index, state in enumerate(states):
+                if not state.opt_state:
+                    states[index] = State(state.params, unstack(self.unpad(fresh), index))
+        return stack(states)
 
     def first_chunk(self, state: State) -> Chunk:
         """`state` itself, as a chunk that holds the first step alone."""
-        each = (jax.tree.map(itemgetter(lane), state.params) for lane in range(len(self.members)))
-        rows = state.params, stack([first_log(self.config, params) for params in each])
+        indices = range(len(self.members))
+        log = stack([first_log(self.config, unstack(state.params, index)) for index in indices])
+        rows = jax.tree.map(lambda array: array[:, None], (state.params, log))
         steps = np.array([self.first_step])
-        rows = jax.tree.map(lambda x: x[:, None], rows)
         return self._chunk(steps, steps, rows, state)
 
     def unroll(
@@ -111,18 +128,20 @@ class Group:
         Only the weights of wanted steps leave the device: by default, all. No chunk crosses a
         multiple of `block`. The device works on the next chunk while the caller has this one.
         """
-        numbers, state = self._pad((self.numbers, state))
-        advance = self.programs.advancer(self.size)
+        numbers = self._pad(self.numbers)
+        state = self._pad(upgraded_state(state, self.programs.state.opt_state))
+        advance = self.programs.advance(self.size)
         data = self.programs.data_on(device)
+        most_steps, rows = self.programs.chunk_size(self.size)
         sent = None
         try:
-            for steps, wanted, row_of in cuts(
-                start, end, self.programs.chunk_size(self.size), is_wanted, block
-            ):
-                span = np.int32(steps[0] - 1), np.int32(len(steps))
-                state, rows, log = advance(device, numbers, state, *span, row_of, data)
+            for steps, wanted in cut_into_chunks(start, end, most_steps, rows, is_wanted, block):
+                before = np.int32(steps[0] - 1)
+                count = np.int32(len(steps))
+                row_of = rows_of(steps, wanted, most_steps)
+                state, weights, log = advance(device, numbers, state, before, count, row_of, data)
                 ready = sent
-                sent = (steps, wanted, send_to_host(rows, len(wanted), log), state)
+                sent = (steps, wanted, send_to_host(weights, len(wanted), log), state)
                 if ready:
                     yield self._chunk(*ready)
         except GeneratorExit:
@@ -131,25 +150,38 @@ class Group:
         if sent:
             yield self._chunk(*sent)
 
-    def measurer(self, probes: tuple[Probe, ...] | None = None) -> Measurer:
+    def probe_programs(self, probes: Sequence[Probe] | None = None) -> list[Compiled]:
         """The compiled form of these probes, or of those that training records."""
         chosen = self.programs.recorded_probes if probes is None else probes
-        return self.programs.measurer(self.size, chosen)
+        return [self.programs.probe(probe, self.size) for probe in chosen]
 
-    def measure(
-        self, device: Any, probes: tuple[Probe, ...], params: Table, examples: Example
+    def apply(
+        self, probes: Sequence[Probe], snapshots: Snapshots, examples: Example, device: Any
     ) -> Table:
-        """Apply probes at each (step, member) of `params`."""
-        return self.measurer(probes)(device, self.numbers, params, examples)
+        """A row of results for each snapshot, with a member axis of one."""
+        index_of = {member: index for index, member in enumerate(self.members)}
+        indices = [index_of[member] for member in snapshots.members]
+        numbers = {key: array[indices] for key, array in self.numbers.items()}
+        return apply_programs(self.probe_programs(probes), numbers, snapshots, examples, device)
+
+    def evaluate(
+        self, probes: Sequence[Probe], params: Table, examples: Example, device: Any
+    ) -> Table:
+        """The results of all members, at each step of `params`."""
+        if not len(params.steps):
+            return Table.join([])
+        rows = self.apply(probes, snapshots_in(params, self.members), examples, device)
+        return rows.by_step(len(self.members))
 
     def unpad(self, tree: Any) -> Any:
-        """Wait for these arrays, and give the members' lanes of them on the host."""
+        """Wait for these arrays, and give the members' part of them on the host."""
         return jax.tree.map(lambda array: array[: len(self.members)], jax.device_get(tree))
 
     def _pad(self, tree: Any) -> Any:
         def pad(array: Any) -> Any:
-            lanes = np.minimum(np.arange(self.size), len(array) - 1)
-            return array if len(array) == self.size else array[lanes]
+            if len(array) == self.size:
+                return array
+            return array[np.minimum(np.arange(self.size), len(array) - 1)]
 
         return jax.tree.map(pad, tree)
 
@@ -163,3 +195,7 @@ class Group:
 
 def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def unstack(tree: Any, index: int) -> Any:
+    return jax.tree.map(itemgetter(index), tree)

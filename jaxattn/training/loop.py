@@ -11,7 +11,7 @@ from jaxattn.examples import Example
 from jaxattn.store import Contents, Table
 from jaxattn.training.chunks import Chunk, IsWanted
 from jaxattn.training.group import Group
-from jaxattn.training.recomputing import first_state, require_continuity, state_at
+from jaxattn.training.recomputing import require_continuity, state_at
 
 
 def train_blocks(
@@ -42,7 +42,7 @@ def train_blocks(
         is_stored = params.steps % config.checkpoint.every == 0
         weights.add(params if is_stored.all() else params.select(is_stored))  # This spares a copy.
         due = params.select(np.isin(params.steps, evaluated))
-        parts.append((chunk.log, group.measure(device, probes, due, examples)))
+        parts.append((chunk.log, group.evaluate(probes, due, examples, device)))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if ends_block:
             if steps[-1] % config.checkpoint.every:  # A block always stores its last step.
@@ -93,7 +93,7 @@ def _chunks(
             return
         if first == group.first_step:
             at = first
-            state = first_state(group, device)
+            state = group.first_state(device)
             if first == last:
                 require_continuity(group, device, state, last)
             yield group.first_chunk(state), True

@@ -1,4 +1,4 @@
-"""Members that differ only in traced numbers: their shapes, and their shared compiled code."""
+"""The compiled programs of the members that differ only in traced numbers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,34 +24,57 @@ from jaxattn.runtime.compiling import (
 )
 from jaxattn.runtime.devices import sharding_at, span_of
 from jaxattn.settings import differences, nest, sections, users_classes, with_numbers
+from jaxattn.store import State
 from jaxattn.training import sizes
 from jaxattn.training.config import Config
-from jaxattn.training.snapshots import Measurer
-from jaxattn.training.step import update
+from jaxattn.training.steering import steered
 from jaxattn.training.step.batches import evaluation_batch, signature_of, training_data
+from jaxattn.training.step.update import (
+    advance,
+    fresh_opt_state,
+    initial_params,
+    initial_state,
+    is_finite,
+    update,
+)
 
 _SMALL_MODEL_BYTES = 4 * 2**20
-_RUN_ONCE = "initialise", "restart"
 _PROBE_BATCH = 128  # The most examples that `Example.in_batches` takes at once.
 
 
 class Programs:
-    """One set of static settings. Its functions are vmapped over `size` members."""
+    """The shapes of one compile key, and its programs, each vmapped over `size` members."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config.filled()
+        self.config = config.as_trained()
         self.once = Memo()
         with pinned_numerics():
             self.signature = signature_of(config.task)
         if config.trained_lengths:
-            length, held_out = config.trained_lengths
-            shape = length, *self.signature.token_shape[1:]
-            self.signature = replace(self.signature, token_shape=shape, held_out_length=held_out)
-        self.state = shapes_of(lambda: update.initial_state(self.config, self.signature))
-        self.param_bytes, self.opt_state_bytes = map(size_in_bytes, self.state)
+            length, held_out_length = config.trained_lengths
+            self.signature = replace(
+                self.signature,
+                token_shape=(length, *self.signature.token_shape[1:]),
+                held_out_length=held_out_length,
+            )
+        self.param_shapes = shapes_of(lambda: initial_params(self.config, self.signature))
+        self.param_bytes = size_in_bytes(self.param_shapes)
         self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
         # Phases are found from the verdict on each example.
-        self.recorded_probes = Accuracy(per_example=True), *config.evaluate.probes
+        self.recorded_probes = (Accuracy(per_example=True), *config.evaluate.probes)
+
+    @classmethod
+    def of(cls, config: Config, memo: Memo) -> "Programs":
+        """The programs for this config, which `memo` keeps for others with its compile key."""
+        # A class that is defined again, as in a notebook, keeps its name.
+        key = (config.compile_key(), users_classes(config))
+        return memo(key, partial(cls, config))
+
+    @cached_property
+    def state(self) -> State:
+        """The shapes of a member's state. Only training needs the optimiser's."""
+        opt_state = shapes_of(partial(fresh_opt_state, self.config), self.param_shapes)
+        return State(self.param_shapes, opt_state)
 
     @cached_property
     def example_shapes(self) -> Example:
@@ -59,26 +82,31 @@ class Programs:
 
     @cached_property
     def data_shapes(self) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._data())
+        return jax.tree.map(_shape_of, self._data())
 
     def _data(self) -> list[Any]:
         return list(map(training_data, self.config.tasks))
 
-    def model(self, config: Config, params: dict[str, Any], at: Any) -> Model:
-        """A member's network with its weights of step `at`, as probes measure it."""
+    def data_on(self, device: Any) -> Any:
+        """The task's training examples, which go to each device once."""
+        sharding = sharding_at(device, span_of(self.config.train.batch_shards))
+        return self.once(sharding, lambda: jax.device_put(self._data(), sharding))
+
+    def model(self, config: Config, params: dict[str, Any], step: Any) -> Model:
+        """A member's network with its weights of `step`, as probes measure it."""
         model = Model(config.model, self.signature, nest(params), kernels=self.kernels())
-        return update.steered(model, config.train.steering, config.task, at)
+        return steered(model, config.train.steering, config.task, step)
 
     def kernels(self, training: bool = False) -> Kernels:
         """Probes always compute in float32."""
         precision = self.config.train.precision if training else "float32"
         if sizes.on_accelerator():
             return OneHotEmbedding(precision) if training else Kernels()
-        return (
-            CpuKernels(precision, own_gradients=training) if self.is_small else Kernels(precision)
-        )
+        if self.is_small:
+            return CpuKernels(precision, own_gradients=training)
+        return Kernels(precision)
 
-    def chunk_size(self, size: int) -> sizes.ChunkSize:
+    def chunk_size(self, size: int) -> tuple[int, int]:
         return self.once(("chunk", size), lambda: sizes.chunk_size(size * self.param_bytes))
 
     def working_bytes(self) -> int:
@@ -90,63 +118,81 @@ class Programs:
 
         batch = max(self.config.batch_size // self.config.train.batch_shards, _PROBE_BATCH)
         tokens = jax.ShapeDtypeStruct((batch, *self.signature.token_shape), np.int32)
-        seen = shapes_of(activations, self.state.params, tokens)
+        seen = shapes_of(activations, self.param_shapes, tokens)
         return 2 * size_in_bytes(seen) + 4 * size_in_bytes(self.state)
 
-    def initialiser(self, size: int) -> Compiled:
+    def initialise(self, size: int) -> Compiled:
         """From each member's numbers to its state at step 0."""
-        initialise = partial(update.initial_state, signature=self.signature)
-        return self._compiled("initialise", size, initialise)
+        function = partial(initial_state, signature=self.signature)
+        return self._compiled("initialise", size, function, is_slight=True)
 
-    def restarter(self, size: int) -> Compiled:
+    def restart(self, size: int) -> Compiled:
         """From (numbers, params) to a fresh optimiser state for those parameters."""
-        return self._compiled("restart", size, update.fresh_opt_state, (self.state.params,))
+        by_member = (self.param_shapes,)
+        return self._compiled("restart", size, fresh_opt_state, by_member, is_slight=True)
 
-    def advancer(self, size: int) -> Compiled:
+    def advance(self, size: int) -> Compiled:
         """From (numbers, state, start, count, row_of, data) to what `update.advance` gives."""
         span = span_of(self.config.train.batch_shards)
         kernels = self.kernels(training=True)
         steps, rows = self.chunk_size(size)
 
-        def advance(
-            config: Config, state: Any, start: Any, count: Any, row_of: Any, data: Any
+        def function(
+            config: Config, state: State, start: Any, count: Any, row_of: Any, data: Any
         ) -> Any:
-            take_step = partial(update.update, config, self.signature, kernels, span, data=data)
-            return update.advance(take_step, config, rows, state, start, count, row_of)
+            take_step = partial(update, config, self.signature, kernels, span, data=data)
+            return advance(take_step, config, rows, state, start, count, row_of)
 
-        shapes = self.state, *np.zeros(2, "int32"), np.zeros(steps, "int32"), self.data_shapes
-        return self._compiled(f"advance, with {rows} rows", size, advance, shapes, span)
+        return self._compiled(
+            f"advance, with {rows} rows",
+            size,
+            function,
+            by_member=(self.state,),
+            shared=(np.int32(0), np.int32(0), np.zeros(steps, np.int32), self.data_shapes),
+            span=span,
+        )
 
-    def data_on(self, device: Any) -> Any:
-        """The task's training examples, which go to each device once."""
-        sharding = sharding_at(device, span_of(self.config.train.batch_shards))
-        return self.once(sharding, lambda: jax.device_put(self._data(), sharding))
+    def probe(self, probe: Probe, size: int) -> Compiled:
+        """From (numbers, params, step, examples) to the probe's results, for a group of `size`.
 
-    def measurer(self, size: int, probes: tuple[Probe, ...]) -> Measurer:
-        """For a group of this size."""
+        Each probe is a program of its own, so that training, phases and replays can share it.
+        """
 
-        def measure(probe: Probe, config: Config, weights: tuple, examples: Example) -> Any:
-            results = probe(self.model(config, *weights), config.task, examples)
-            return jax.tree.map(partial(_blank_unless, update.is_finite(weights[0])), results)
+        def function(config: Config, params: Any, step: Any, examples: Example) -> Any:
+            results = probe(self.model(config, params, step), config.task, examples)
+            return jax.tree.map(partial(_blank_unless, is_finite(params)), results)
 
-        lanes = sizes.measured_lanes(size)
-        shapes = (self.state.params, np.int32(0)), self.example_shapes
-        each = (self._compiled(one, lanes, partial(measure, one), shapes) for one in probes)
-        return self.once((probes, lanes), lambda: Measurer(tuple(each), lanes))
+        return self._compiled(
+            probe,
+            sizes.measured_at_once(size),
+            function,
+            by_member=(self.param_shapes, np.int32(0)),
+            shared=(self.example_shapes,),
+            is_slight=probe._is_slight,
+        )
 
     def name_of(self, job: str | Probe) -> str | None:
         """Text that decides what a job computes, or None if that depends on the user's code."""
-        parts = [self.config, *([job] if isinstance(job, Probe) else [])]
-        kinds = [type(section) for part in parts for _, section in sections(part)]
+        kinds = [type(section) for _, section in sections(self.config)]
+        written: Any = job
+        if isinstance(job, Probe):
+            kinds += [type(section) for _, section in sections(job)]
+            written = job.to_dict()
         if not all(kind.__module__.startswith("jaxattn.") for kind in kinds):
             return None
-        written = job.to_dict() if isinstance(job, Probe) else job
         return f"{self.config.compile_key()} {written} {kinds}"
 
     def _compiled(
-        self, key: str | Probe, size: int, function: Callable, shapes: tuple = (), span: int = 1
+        self,
+        job: str | Probe,
+        size: int,
+        function: Callable,
+        by_member: tuple = (),
+        shared: tuple = (),
+        span: int = 1,
+        is_slight: bool = False,
     ) -> Compiled:
-        """Vmap `function(config, *arguments)` over the traced numbers and the first argument."""
+        """Vmap `function(config, *by_member, *shared)` over the traced numbers and `by_member`."""
 
         def for_member(numbers: dict[str, Any], *arguments: Any) -> Any:
             return function(with_numbers(self.config, numbers), *arguments)
@@ -155,35 +201,41 @@ class Programs:
             return jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype)
 
         def make() -> Compiled:
-            wide = jax.tree.map(widen, (self.config.numbers(), *shapes[:1]))
-            shared = shapes[1:]
-            vmapped = jax.vmap(for_member, (0,) * len(wide) + (None,) * len(shared))
-            is_slight = key._is_slight if isinstance(key, Probe) else key in _RUN_ONCE
-            effort: Effort = "once" if is_slight else "small"
-            effort = effort if self.is_small else "large"
-            return Compiled(
-                vmapped, *wide, *shared, effort=effort, span=span, name=self.name_of(key)
-            )
+            wide = jax.tree.map(widen, (self.config.numbers(), *by_member))
+            axes = [0] * len(wide) + [None] * len(shared)
+            effort: Effort = "large"
+            if self.is_small:
+                effort = "once" if is_slight else "small"
+            vmapped = jax.vmap(for_member, axes)
+            name = self.name_of(job)
+            return Compiled(vmapped, *wide, *shared, effort=effort, span=span, name=name)
 
-        return self.once((key, size), make)
+        return self.once((job, size), make)
 
     def require_weights_of(self, trained: "Programs") -> None:
-        old, new = ({k: v.shape for k, v in one.state.params.items()} for one in (trained, self))
-        for name, shapes in differences(old, new).items():
-            before, after = (shape or "absent" for shape in shapes)
+        old = {name: leaf.shape for name, leaf in trained.param_shapes.items()}
+        new = {name: leaf.shape for name, leaf in self.param_shapes.items()}
+        changed = differences(old, new)
+        if changed:
+            name = next(iter(changed))
+            before, after = changed[name]
             raise InputError(
-                f"The trained weights do not fit these settings, which change {name} from {before} "
-                f"to {after}. Start a new run for them."
+                f"The trained weights do not fit these settings, which change {name} from "
+                f"{before or 'absent'} to {after or 'absent'}. Start a new run for them."
             )
-        tasks = trained.config.task, self.config.task
-        if len({(tuple(task.vocabulary), tuple(task.outputs)) for task in tasks}) > 1:
+        if not self.config.task.has_tokens_of(trained.config.task):
             raise InputError(
                 "These settings change what the tokens mean. Start a new run for them."
             )
 
     def takes_opt_state_of(self, trained: "Programs") -> bool:
-        old, new = (jax.tree.map(np.shape, one.state) for one in (trained, self))
-        return old == new and len({one.config.train.optimizer.name for one in (trained, self)}) == 1
+        if self.config.train.optimizer.name != trained.config.train.optimizer.name:
+            return False
+        return jax.tree.map(np.shape, self.state) == jax.tree.map(np.shape, trained.state)
+
+
+def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def _blank_unless(finite: Any, value: Any) -> Any:
@@ -194,21 +246,3 @@ def _blank_unless(finite: Any, value: Any) -> Any:
     if jnp.iscomplexobj(value):
         raise InputError("A probe's results must be real. Give the two parts of a complex number.")
     return jnp.where(finite, value.astype(jnp.float32), jnp.nan)
-
-
-class Families:
-    """Makes each family once, and keeps what has been found out about them.
-
-    Attributes:
-        audited: The groups, by folder and family, that agree with what they stored.
-        outcomes: What `warn_of_no_effect` has lowered so far.
-    """
-
-    def __init__(self) -> None:
-        self.audited: set[tuple[Any, Programs]] = set()
-        self.outcomes = Memo()
-        self._once = Memo()
-
-    def of(self, config: Config) -> Programs:
-        # A class that is defined again, as in a notebook, keeps its name.
-        return self._once((config.compile_key(), users_classes(config)), partial(Programs, config))

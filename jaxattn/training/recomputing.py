@@ -8,16 +8,14 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxattn.errors import MismatchError
 from jaxattn.settings import users_classes
-from jaxattn.store import Block, State, Table
+from jaxattn.store import Block, Contents, State, Table
 from jaxattn.training.copies import (
     CLOSE,
     Interval,
@@ -27,7 +25,8 @@ from jaxattn.training.copies import (
     no_steps,
     opens_alike,
 )
-from jaxattn.training.group import Group, stack
+from jaxattn.training.group import Group
+from jaxattn.training.snapshots import Snapshots, snapshots_in
 
 
 class Recomputed(NamedTuple):
@@ -43,8 +42,33 @@ class Recomputed(NamedTuple):
     is_copy: bool
 
 
+def snapshots_at(
+    group: Group, device: Any, steps: Sequence[int], members: Sequence[int], exact: bool | None
+) -> Iterator[Snapshots]:
+    """The weights at sorted `steps`, read or else recomputed, at most a block at a time."""
+    indices = [group.members.index(member) for member in members]
+    stored, missing = group.folder.sources(steps)
+    for block, held in stored:
+        yield snapshots_in(block.params(held, indices), members)
+    for recomputed in recompute(group, device, missing, indices, exact):
+        yield snapshots_in(recomputed.params, members, recomputed.distances)
+
+
+def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
+    """Store those of the steps that are missing, and protect them all from pruning."""
+    _, missing = group.folder.sources(steps)
+    everyone = range(len(group.members))
+    # A close copy is no step of the run.
+    for recomputed in recompute(group, device, missing, everyone, exact=True):
+        for block, inside in group.folder.blocks_at(recomputed.params.steps.tolist()):
+            params = recomputed.params.select(np.isin(recomputed.params.steps, inside))
+            log = block.table("log").select(params.steps - block.first)
+            group.folder.write(Contents(params, log, Table.join([]), {}), kept=True)
+    group.folder.pin(steps)
+
+
 def recompute(
-    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], exact: bool | None
+    group: Group, device: Any, steps: Sequence[int], indices: Sequence[int], exact: bool | None
 ) -> Iterator[Recomputed]:
     """The weights at some sorted steps, in order. Those that follow one state share one pass."""
     for part in group.folder.split_at_states(steps):
@@ -53,14 +77,14 @@ def recompute(
         done = 0
         is_wanted = partial(_among, part)
         for chunk in group.unroll(device, start.state(), start.last, part[-1], is_wanted):
-            differs = _differs(chunk.log, recorded, lanes)
+            differs = _differs(chunk.log, recorded, indices)
             if differs.any():
                 break
             count = len(chunk.params.steps)
             if count:
                 yield Recomputed(
-                    params=chunk.params.select(members=list(lanes)),
-                    distances=np.zeros((count, len(lanes))),
+                    params=chunk.params.select(members=list(indices)),
+                    distances=np.zeros((count, len(indices))),
                     state=chunk.padded_state,
                     is_copy=False,
                 )
@@ -68,22 +92,22 @@ def recompute(
         if done == len(part):
             continue
         if exact:
-            member = group.members[lanes[np.argwhere(differs)[0, 1]]]
+            member = group.members[indices[np.argwhere(differs)[0, 1]]]
             raise MismatchError(
                 f"Step {part[done]} of member {member} has to be recomputed, and here that gives "
                 "other bits than training did: the device, a library version or your own code "
                 "differs. Use the setup that trained it, which run.json lists under environments."
             )
-        yield from _copies(group, device, part[done:], lanes, may_drift=exact is False)
+        yield from _copies(group, device, part[done:], indices, may_drift=exact is False)
 
 
 def _copies(
-    group: Group, device: Any, steps: Sequence[int], lanes: Sequence[int], may_drift: bool
+    group: Group, device: Any, steps: Sequence[int], indices: Sequence[int], may_drift: bool
 ) -> Iterator[Recomputed]:
     """Each interval is measured before any of its steps is given out."""
     start, *blocks = group.folder.blocks_from_state(steps[0], steps[-1])
     state = start.state()
-    if not opens_alike(group, device, state, blocks[0], lanes):
+    if not opens_alike(group, device, state, blocks[0], indices):
         raise MismatchError(
             f"Step {steps[0]} of {group.folder.path} has to be recomputed, and here training "
             f"differs by more than rounding from step {blocks[0].first} on. Restore your own code "
@@ -96,9 +120,13 @@ def _copies(
         if not wanted:
             continue
         rows = np.array(wanted) - interval.start - 1
-        differs = _differs(interval.log.select(rows), recorded, lanes)
-        distances = np.where(differs, interval.distance[list(lanes)], 0)
-        far = [lane for lane in np.array(lanes)[differs.any(axis=0)] if not interval.is_close[lane]]
+        differs = _differs(interval.log.select(rows), recorded, indices)
+        distances = np.where(differs, interval.distance[list(indices)], 0)
+        far = [
+            index
+            for index in np.array(indices)[differs.any(axis=0)]
+            if not interval.is_close[index]
+        ]
         if far:
             _allow_drift(group, interval, wanted[0], far[0], may_drift)
         elif not may_drift:
@@ -107,22 +135,22 @@ def _copies(
         for chunk in group.unroll(device, interval.before, interval.start, wanted[-1], is_wanted):
             if len(chunk.params.steps):
                 yield Recomputed(
-                    params=chunk.params.select(members=list(lanes)),
+                    params=chunk.params.select(members=list(indices)),
                     distances=distances[np.searchsorted(wanted, chunk.params.steps)],
                     state=chunk.padded_state,
                     is_copy=True,
                 )
 
 
-def _allow_drift(group: Group, interval: Interval, step: int, lane: int, may_drift: bool) -> None:
+def _allow_drift(group: Group, interval: Interval, step: int, index: int, may_drift: bool) -> None:
     """Refuse a copy that is not close, or say how far off it is."""
     finding = "no later step is stored to compare the copy with"
     if interval.is_measured:
         finding = (
-            f"by step {interval.end} the copy is off by {interval.distance[lane]:.2g} of the "
+            f"by step {interval.end} the copy is off by {interval.distance[index]:.2g} of the "
             "weights' norm, which is not close"
         )
-    cause = f"Step {step} of member {group.members[lane]} has to be recomputed, and {finding}."
+    cause = f"Step {step} of member {group.members[index]} has to be recomputed, and {finding}."
     hint = "Use a stored step, or the setup that run.json lists under environments."
     # Drift cannot be told from an edit that acts only later.
     if users_classes(group.config.train):
@@ -145,9 +173,11 @@ def _among(chosen: Sequence[int], steps: np.ndarray) -> np.ndarray:
     return np.isin(steps, chosen)
 
 
-def _differs(log: Table, recorded: Table, lanes: Sequence[int]) -> Bool[np.ndarray, "step member"]:
+def _differs(
+    log: Table, recorded: Table, indices: Sequence[int]
+) -> Bool[np.ndarray, "step member"]:
     expected = recorded.values["checksum"][log.steps - recorded.steps[0]]
-    return (log.values["checksum"] != expected)[:, list(lanes)]
+    return (log.values["checksum"] != expected)[:, list(indices)]
 
 
 def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block]) -> bool:
@@ -164,13 +194,13 @@ def comes_back(group: Group, device: Any, start: Block, blocks: Sequence[Block])
 
 
 def measured_state(
-    group: Group, device: Any, step: int, lanes: Sequence[int], exact: bool | None
+    group: Group, device: Any, step: int, indices: Sequence[int], exact: bool | None
 ) -> tuple[State, dict[int, float]]:
-    """The whole group's state at `step`. If it is a copy, each of `lanes` has a distance."""
+    """The whole group's state at `step`. If it is a copy, each of `indices` has a distance."""
     block = group.folder.block_at(step)
     if step == block.last and block.has_state():
         return block.state(), {}
-    (recomputed,) = recompute(group, device, [step], lanes, exact)
+    (recomputed,) = recompute(group, device, [step], indices, exact)
     state = group.unpad(recomputed.state)
     sources, _ = group.folder.sources([step])
     for holder, _ in sources:  # Then only the optimiser's state can be a copy.
@@ -178,27 +208,13 @@ def measured_state(
         state = State({name: rows[0] for name, rows in stored.values.items()}, state.opt_state)
     if not recomputed.is_copy:
         return state, {}
-    return state, dict(zip(lanes, recomputed.distances[0].tolist(), strict=True))
+    return state, dict(zip(indices, recomputed.distances[0].tolist(), strict=True))
 
 
 def state_at(group: Group, device: Any, step: int) -> State:
     """The state that training resumes from."""
     state, _ = measured_state(group, device, step, range(len(group.members)), exact=None)
     return state
-
-
-def first_state(group: Group, device: Any) -> State:
-    """A new group's state. A fork has its parents' weights, and any optimiser state that fits."""
-    if not group.parents:
-        return group.initial_state(device)
-    states = [parent.state for parent in group.parents]
-    fits = [group.programs.takes_opt_state_of(parent.group.programs) for parent in group.parents]
-    if not all(fits):
-        # Some optimisers copy the weights into their state, so it is made from the parents'.
-        fresh = group.fresh_opt_state(device, stack([state.params for state in states]))
-        for lane in np.flatnonzero(np.logical_not(fits)):
-            states[lane] = State(states[lane].params, jax.tree.map(itemgetter(lane), fresh))
-    return stack(states)
 
 
 def require_continuity(group: Group, device: Any, state: State, at: int) -> None:

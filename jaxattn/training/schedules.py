@@ -30,22 +30,18 @@ class Schedule(Component):
         """Return an optax schedule: a function from the number of updates so far to the factor."""
 
 
-class WarmupThenDecay(Schedule):
-    """The built-in schedules. `Training` makes one from its own settings, which may be traced."""
+def warmup_then_decay(
+    shape: str, warmup_steps: Any, decay_steps: Any, final_ratio: Any
+) -> optax.Schedule:
+    """The built-in schedules. Their numbers may be traced."""
 
-    shape: str
-    warmup_steps: Any
-    decay_steps: Any
-    final_ratio: Any
+    def factor(count: Any) -> Any:
+        warm = jnp.minimum((count + 1) / jnp.maximum(warmup_steps, 1), 1)
+        if shape == "constant":
+            return warm
+        length = jnp.maximum(decay_steps - warmup_steps, 1)
+        done = jnp.clip((count - warmup_steps) / length, 0, 1)
+        left = 1 - done if shape == "linear" else (1 + jnp.cos(jnp.pi * done)) / 2
+        return warm * (left + final_ratio * (1 - left))
 
-    def build(self) -> optax.Schedule:
-        def factor(count: Any) -> Any:
-            warm = jnp.minimum((count + 1) / jnp.maximum(self.warmup_steps, 1), 1)
-            if self.shape == "constant":
-                return warm
-            length = jnp.maximum(self.decay_steps - self.warmup_steps, 1)
-            done = jnp.clip((count - self.warmup_steps) / length, 0, 1)
-            left = 1 - done if self.shape == "linear" else (1 + jnp.cos(jnp.pi * done)) / 2
-            return warm * (left + self.final_ratio * (1 - left))
-
-        return factor
+    return factor

@@ -6,24 +6,16 @@ wide groups, and when it seldom waits for the host.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 
-MOST_LANES = 1024
-_MOST_CPU_LANES = 4
-_MOST_MEASURED_LANES = 32
+MOST_WIDTH = 1024
+_MOST_CPU_WIDTH = 4
+_MOST_MEASURED_AT_ONCE = 32
 _LEAST_BLOCK_STEPS = 64  # On an accelerator, if they fit in `_LARGEST_BLOCK`.
 _MEBIBYTE = 2**20
 _LARGEST_BLOCK = 2048 * _MEBIBYTE
 _USUAL_MEMORY = 16 * 2**30  # For an allocator that does not tell.
-
-
-class ChunkSize(NamedTuple):
-    """The most `steps` in one call of the compiled loop, and of how many it keeps the weights."""
-
-    steps: int
-    rows: int
 
 
 def on_accelerator() -> bool:
@@ -36,13 +28,16 @@ def device_memory() -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def chunk_size(step_bytes: int) -> ChunkSize:
-    """For a group whose weights take `step_bytes`. Ctrl-C is heard only between chunks."""
+def chunk_size(step_bytes: int) -> tuple[int, int]:
+    """The most steps in one call of the compiled loop, and of how many it keeps the weights.
+
+    The group's weights take `step_bytes`. Ctrl-C is heard only between chunks.
+    """
     if not on_accelerator():
         rows = _within(8 * _MEBIBYTE // step_bytes, 128)
-        return ChunkSize(rows, rows)
+        return rows, rows
     steps = _within(2**38 // step_bytes, 1024)
-    return ChunkSize(steps, _within(device_memory() // 128 // step_bytes, steps))
+    return steps, _within(device_memory() // 128 // step_bytes, steps)
 
 
 def block_length(step_bytes: int, every: int, run_steps: int) -> int:
@@ -56,24 +51,24 @@ def block_length(step_bytes: int, every: int, run_steps: int) -> int:
     return every * _within(size // step_bytes, steps // every)
 
 
-def measured_lanes(width: int) -> int:
+def measured_at_once(width: int) -> int:
     """How many snapshots a probe takes at once, for a group of this width.
 
-    A CPU is fastest on one. An accelerator is full at a few dozen, and further lanes would only be
+    A CPU is fastest on one. An accelerator is full at a few dozen, and further rows would only be
     wasted whenever few snapshots are asked for.
     """
     if not on_accelerator():
         return 1
-    calls = math.ceil(width / _MOST_MEASURED_LANES)
+    calls = math.ceil(width / _MOST_MEASURED_AT_ONCE)
     return math.ceil(width / calls)
 
 
 def is_worth_keeping(width: int) -> bool:
     """Whether new members take the width of a group before them, and not the best for their number.
 
-    That saves compiling, and on a CPU it wastes a few lanes at most.
+    That saves compiling, and on a CPU it wastes a few places at most.
     """
-    return not on_accelerator() and width <= _MOST_CPU_LANES
+    return not on_accelerator() and width <= _MOST_CPU_WIDTH
 
 
 def group_sizes(
@@ -85,13 +80,13 @@ def group_sizes(
     change any bits. On accelerators, each gets equally many groups, as wide as its memory allows.
     """
     if not on_accelerator():
-        wanted = min(members // 2, max(2, members // 16), _MOST_CPU_LANES)
+        wanted = min(members // 2, max(2, members // 16), _MOST_CPU_WIDTH)
         return in_groups_of(_within(8 * _MEBIBYTE // param_bytes, wanted), members)
     memory = device_memory()
     devices = jax.local_device_count() * shards
-    widest = _within(min(memory // 64 // param_bytes, memory // 2 // working_bytes()), MOST_LANES)
-    count = min(members, devices * -(-members // (devices * widest)))
-    return [-(-(members - group) // count) for group in range(count)]
+    widest = _within(min(memory // 64 // param_bytes, memory // 2 // working_bytes()), MOST_WIDTH)
+    count = min(members, devices * math.ceil(members / (devices * widest)))
+    return [math.ceil((members - group) / count) for group in range(count)]
 
 
 def in_groups_of(size: int, members: int) -> list[int]:

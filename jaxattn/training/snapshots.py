@@ -1,13 +1,12 @@
-"""Probes in compiled form, applied to the weights of any steps and members."""
+"""Weights of any members at any steps, and the one loop that applies compiled probes to them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -17,72 +16,92 @@ from jaxattn.store import Arrays, Table
 
 
 class Snapshots(NamedTuple):
-    """Each row is some member at some step: its traced settings, its weights, and that step."""
+    """Each row is the weights of one of a group's members at one step.
 
-    numbers: Arrays
-    params: Arrays
-    steps: Int[np.ndarray, " row"]
-
-
-@dataclass(frozen=True)
-class Measurer:
-    """Each probe is a program of its own, so that training, phases and replays can share it.
-
-    Each call of a program measures `lanes` snapshots.
+    Attributes:
+        distances: 0 for the very bits of training. For a copy, how far it is from those.
     """
 
-    programs: tuple[Compiled, ...]
-    lanes: int
+    members: Int[np.ndarray, " row"]
+    steps: Int[np.ndarray, " row"]
+    params: Arrays
+    distances: Float[np.ndarray, " row"]
 
-    def result_shapes(self) -> dict[str, Labelled]:
-        """Of one call, so with a first axis of lanes."""
-        return _merged(program.result_shapes() for program in self.programs)
 
-    def working_bytes(self, device: Any) -> int:
-        return max(program.working_bytes(device) for program in self.programs)
+def snapshots_in(
+    params: Table, members: Sequence[int], distances: Float[np.ndarray, "step member"] | None = None
+) -> Snapshots:
+    """All of a table of weights, step by step."""
+    rows = len(params.steps) * len(members)
+    return Snapshots(
+        members=np.tile(members, len(params.steps)),
+        steps=np.repeat(params.steps, len(members)),
+        params={name: x.reshape(rows, *x.shape[2:]) for name, x in params.values.items()},
+        distances=np.zeros(rows) if distances is None else distances.reshape(rows),
+    )
 
-    def __call__(self, device: Any, numbers: Arrays, params: Table, examples: Example) -> Table:
-        """Measure each member at each step. `numbers` are the members' traced settings."""
-        if not len(params.steps):
-            return Table.join([])
-        grid = next(iter(params.values.values())).shape[:2]
-        rows, members = np.indices(grid).reshape(2, -1)
-        snapshots = Snapshots(
-            numbers={key: array[members] for key, array in numbers.items()},
-            params={name: x.reshape(-1, *x.shape[2:]) for name, x in params.values.items()},
-            steps=params.steps[rows],
-        )
-        flat = self.of_snapshots(device, snapshots, examples)
-        values = {name: x.reshape(*grid, *x.shape[2:]) for name, x in flat.values.items()}
-        return Table(params.steps, values, flat.axes)
 
-    def of_snapshots(self, device: Any, snapshots: Snapshots, examples: Example) -> Table:
-        """A row for each snapshot, with a member axis of one. Spare lanes repeat the last."""
-        count = len(snapshots.steps)
-        examples = self.programs[0].placed(device, examples)
-        batches: list[Any] = []
-        for start in range(0, count, self.lanes):
-            rows = np.minimum(np.arange(start, start + self.lanes), count - 1)
-            numbers, params, steps = jax.tree.map(itemgetter(rows), snapshots)
-            inputs = numbers, (params, steps.astype(np.int32)), examples
-            found = _merged(program(device, *inputs) for program in self.programs)
-            batches[-1:] = jax.device_get(batches[-1:])  # The device has the next to go on with.
-            batches.append(jax.copy_to_host_async(found))
-        batches[-1:] = jax.device_get(batches[-1:])
-        values = {
-            name: np.concatenate([batch[name].values for batch in batches])[:count, None]
-            for name in batches[0]
-        }
-        return Table(snapshots.steps, values, {name: got.axes for name, got in batches[0].items()})
+def apply_programs(
+    programs: Sequence[Compiled],
+    numbers: Arrays,
+    snapshots: Snapshots,
+    examples: Example,
+    device: Any,
+) -> Table:
+    """A row of results for each snapshot, with a member axis of one.
+
+    `numbers` has each row's traced settings. The last call is filled up with its last row.
+    """
+    count = len(snapshots.steps)
+    width = rows_per_call(programs[0])
+    by_row = (numbers, snapshots.params, snapshots.steps.astype(np.int32))
+    examples = programs[0].placed(device, examples)
+    calls: list[Any] = []
+    for start in range(0, count, width):
+        rows = np.minimum(np.arange(start, start + width), count - 1)
+        inputs = jax.tree.map(itemgetter(rows), by_row)
+        results = _merged(program(device, *inputs, examples) for program in programs)
+        if calls:
+            calls[-1] = jax.device_get(calls[-1])  # The device has the next to go on with.
+        calls.append(jax.copy_to_host_async(results))
+    calls[-1] = jax.device_get(calls[-1])
+
+    values = {}
+    for name in calls[0]:
+        joined = np.concatenate([call[name].values for call in calls])
+        values[name] = joined[:count, None]
+    axes = {name: result.axes for name, result in calls[0].items()}
+    return Table(snapshots.steps, values, axes)
+
+
+def rows_per_call(program: Compiled) -> int:
+    return jax.tree.leaves(program.arguments)[0].shape[0]
+
+
+def result_shapes(programs: Iterable[Compiled]) -> dict[str, Labelled]:
+    """The shapes of the results for one snapshot."""
+
+    def of_one_row(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+
+    return jax.tree.map(of_one_row, _merged(program.result_shapes() for program in programs))
+
+
+def require_distinct(names: Iterable[Iterable[Any]]) -> None:
+    """`names` has the names of each probe's results."""
+    seen: set[Any] = set()
+    for of_probe in names:
+        repeated = seen.intersection(of_probe)
+        if repeated:
+            raise InputError(
+                f"Two probes both give '{min(repeated)}'. Keep one; training always records "
+                "accuracy."
+            )
+        seen.update(of_probe)
 
 
 def _merged(each: Iterable[dict[str, Labelled]]) -> dict[str, Labelled]:
-    results: dict[str, Labelled] = {}
-    for found in each:
-        repeated = results.keys() & found.keys()
-        if repeated:
-            raise InputError(
-                f"Two probes both give '{min(repeated)}'. Keep one; accuracy is always recorded."
-            )
-        results |= found
+    listed = list(each)
+    require_distinct(listed)
+    results = {name: result for of_probe in listed for name, result in of_probe.items()}
     return dict(sorted(results.items()))

@@ -86,11 +86,14 @@ class Ablation(Steering):
 class Freeze(Steering):
     """Scale the updates to the heads' weights by 1 - `strength`. At 1 they stay as they are.
 
-    The optimiser goes on tracking their gradients, so there is no jolt when they are released.
+    Attributes:
+        stop_gradient: Whether to scale their gradients too, before clipping. Otherwise the
+            optimiser goes on tracking those, so there is no jolt when the heads are released.
     """
 
     name = "freeze"
     strength: Traced[Share] = 1.0
+    stop_gradient: bool = False
 
     def update_factor(self) -> Any:
         return 1 - self.strength
@@ -166,6 +169,7 @@ def require_no_overlap(steering: Sequence[Steering]) -> None:
 
 def steered(model: Model, steering: Sequence[Steering], task: Task, step: Step) -> Model:
     """The `model`, which has the weights of `step`, as the next update runs it."""
+    steering = [one for one in steering if type(one).edits is not Steering.edits]
     if not steering:
         return model
     layers = model.attention_layers()
@@ -189,7 +193,8 @@ def restrained(updates: Params, model: Model, steering: Sequence[Steering], step
         return updates
     flat = flatten_dict(updates, sep=".")
     for layer, attention in enumerate(model.attention_layers()):
-        for name in (name for name in flat if name.startswith(f"{attention.name}.")):
+        names = [name for name in flat if name.startswith(f"{attention.name}.")]
+        for name in names:
             path = name.removeprefix(f"{attention.name}.").split(".")
             update = flat[name]
             for one in scaling:
@@ -198,6 +203,13 @@ def restrained(updates: Params, model: Model, steering: Sequence[Steering], step
                 if entries is not None:
                     flat[name] = jnp.where(entries, one.update_factor() * update, flat[name])
     return unflatten_dict(flat, sep=".")
+
+
+def restrained_gradients(
+    gradients: Params, model: Model, steering: Sequence[Steering], step: Step
+) -> Params:
+    stopping = [one for one in steering if isinstance(one, Freeze) and one.stop_gradient]
+    return restrained(gradients, model, stopping, step)
 
 
 def visible_in(model: Model, attention: Attention, batch: Example) -> Keys:

@@ -1,4 +1,4 @@
-"""What penalties and steering share: they act from a start step to a stop."""
+"""What penalties, steering and stages share: they act from a start step to a stop."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from jaxattn.settings import Settings, Traced
 
 
 class Timed(Settings):
-    """Something that takes part in some of a run's updates.
+    """An intervention that takes part in some of a run's updates.
 
     Attributes:
         start: It acts on the updates after this step.
@@ -21,7 +21,7 @@ class Timed(Settings):
 
     @model_validator(mode="after")
     def _stops_after_it_starts(self) -> Self:
-        if self.stop is not None and self.stop <= self.start:
+        if self.stop is not None and self.start is not None and self.stop <= self.start:
             raise ValueError(f"stop ({self.stop}) must come after start ({self.start}).")
         return self
 

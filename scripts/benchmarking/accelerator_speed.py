@@ -42,7 +42,7 @@ def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any
     taken: dict[str, float] = defaultdict(float)
 
     def timed(name: str) -> Callable:
-        original = getattr(execution, name)
+        original = getattr(execute, name)
 
         def call(*arguments: Any) -> Any:
             began = time.perf_counter()
@@ -53,7 +53,7 @@ def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any
         return call
 
     began = time.perf_counter()
-    with mock.patch.multiple(execution, **{name: timed(name) for name in _PARTS}):
+    with mock.patch.multiple(execute, **{name: timed(name) for name in _PARTS}):
         planned = plan("binding", changes | {"checkpoint.every": every}, out)
         estimate = execute.execute(planned, progress=True)
     found = {"seconds": time.perf_counter() - began, **taken}

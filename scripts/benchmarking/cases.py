@@ -21,10 +21,10 @@ from benchmarking.timing import medians, timings
 from jaxattn.probes import Edges, Scores
 from jaxattn.runs import execute
 from jaxattn.runs.train import plan
+from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.training.config import Config
 from jaxattn.training.plans.plan import Plan
-from jaxattn.training.programs import Families
 
 Ratios = dict[str, float]
 CORES = len(worker_devices())
@@ -110,18 +110,18 @@ def matmul_share(repeats: int, steps: int = 48, size: int = 2048) -> Ratios:
 
 
 def checkpoint_overhead(repeats: int) -> Ratios:
-    families = Families()
+    memo = Memo()
     scratch = tempfile.TemporaryDirectory()  # Deleting a run is not timed.
 
     def train(changes: Mapping[str, Any]) -> None:
         out = tempfile.mkdtemp(dir=scratch.name)
-        execute.execute(plan("binding", changes, out, families=families), progress=False)
+        execute.execute(plan("binding", changes, out, memo=memo), progress=False)
 
     with planned("binding", {}) as sweep:
         ends = {"checkpoint.every": sweep.configs[0].train.steps}
     ways = {"every step": partial(train, {}), "only the ends": partial(train, ends)}
     # Locating phases recomputes steps if none are saved, which would flatter saving them.
-    with scratch, mock.patch.object(execution, "store_timelines"):
+    with scratch, mock.patch.object(execute, "store_timelines"):
         saved, unsaved = medians("binding: ms per run", ways, repeats, 1).values()
     return {"checkpoint_overhead": saved / unsaved - 1}
 

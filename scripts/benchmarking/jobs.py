@@ -30,8 +30,8 @@ def job_of(groups: Sequence[Group], steps: int) -> Job:
     for group in groups:
         params = group.initial_state(jax.devices()[0]).params
         members += [
-            ({name: array[lane] for name, array in params.items()}, angles_of(config))
-            for lane, config in enumerate(group.configs)
+            ({name: array[index] for name, array in params.items()}, angles_of(config))
+            for index, config in enumerate(group.configs)
         ]
     config = groups[0].config.filled()
     at = np.arange(1, steps + 1)

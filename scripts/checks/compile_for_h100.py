@@ -62,8 +62,8 @@ def main() -> None:
         for preset in sys.argv[1:] or PRESETS:
             group = plan(preset, {}, out).groups[0]
             names = [probe.name for probe in group.programs.recorded_probes]
-            jobs = dict(zip(names, group.measurer().programs, strict=True))
-            jobs["training"] = group.programs.advancer(group.size)
+            jobs = dict(zip(names, group.probe_programs(), strict=True))
+            jobs["training"] = group.programs.advance(group.size)
             sizes = {name: compiled_for(device, program) for name, program in jobs.items()}
             found[preset] = {"members": group.size} | sizes
             print(preset, found[preset], file=sys.stderr)

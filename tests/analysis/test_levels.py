@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import digests, located_phases
+from support import digests, made_up_examples, made_up_phases
 
 import jaxattn
-from jaxattn.analysis.phases import Judge, Verdict
 from jaxattn.settings.phases import PhaseRules
 
 TINY = {
@@ -24,16 +23,16 @@ TINY = {
 def test_a_small_level_that_is_learnt_late_decides():
     is_deep = np.arange(1000) < 50
 
-    def evaluate(steps):
-        correct = {step: step >= np.where(is_deep, 713, 205) for step in steps}
-        return {step: Verdict(one, np.zeros((0, 1000), bool)) for step, one in correct.items()}
+    examples = made_up_examples(1000, depth=is_deep.astype(int))
 
-    def transition(hard):
-        judge = Judge(PhaseRules(), 0.1, hard, {})
-        return located_phases(judge, evaluate, 1001)[-1].start
+    def verdicts_at(step):
+        return step >= np.where(is_deep, 713, 205), None
 
-    assert transition(np.ones(1000, bool)) == 205
-    assert transition(np.stack([~is_deep, is_deep])) == 713
+    def transition(by):
+        return made_up_phases(PhaseRules(by=by), examples, verdicts_at, 1001)[-1].start
+
+    assert transition(by=None) == 205
+    assert transition(by="depth") == 713
 
 
 @pytest.fixture(scope="module")

@@ -4,40 +4,31 @@ import itertools
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from support import located_phases
+from support import made_up_examples, made_up_phases
 
 from jaxattn.analysis.heads import pure_heads
-from jaxattn.analysis.phases import Judge, Verdict, find_phases
-from jaxattn.analysis.segments import held_segments
+from jaxattn.analysis.spans import segment
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.store.tables import Table
 
 COUNT = 2000
 HARD = np.arange(COUNT) >= COUNT // 2  # The shortcut is right on the first half.
 DIFFICULTY = (
     np.random.default_rng(0).permuted(np.tile(np.arange(1000) / 1000, (2, 1)), axis=1).ravel()
 )
-JUDGE = Judge(PhaseRules(), chance=0.1, hard=HARD, conflicts={"first": HARD})
+EXAMPLES = made_up_examples(COUNT, easy=~HARD)
 # Accuracy where the shortcut works, accuracy where it does not, and agreement with it there.
 GUESSING, SHORTCUT, MIXED, SOLVED = (0.1, 0.1, 0.1), (1, 0.05, 0.9), (1, 0.6, 0.3), (1, 0.99, 0)
 
 
-def track(behaviour, end=1001, judge=JUDGE, locate=True):
-    def evaluate(steps):
-        verdicts = {}
-        for step in steps:
-            easy, hard, agreement = behaviour(step)
-            correct = np.where(HARD, hard, easy) > DIFFICULTY
-            verdicts[step] = Verdict(
-                correct, (1 - agreement <= DIFFICULTY)[None][: len(judge.conflicts)]
-            )
-        return verdicts
+def track(behaviour, end=1001, examples=EXAMPLES, locate=True):
+    def verdicts_at(step):
+        easy, hard, agreement = behaviour(step)
+        return np.where(HARD, hard, easy) > DIFFICULTY, 1 - agreement <= DIFFICULTY
 
-    if locate:
-        return located_phases(judge, evaluate, end)
-    return find_phases(judge, evaluate(range(0, end, 20)), end, None)
+    return made_up_phases(PhaseRules(by=None), examples, verdicts_at, end, locate)
 
 
 def piecewise(*pieces):
@@ -159,18 +150,18 @@ def test_phases_end_where_a_member_diverges():
 
 
 def test_a_task_without_heuristics_has_the_other_three_phases():
-    judge = Judge(PhaseRules(), 0.1, np.ones(COUNT, bool), {})
-    phases = track(piecewise((0, GUESSING), (41, SHORTCUT), (617, SOLVED)), judge=judge)
+    examples = made_up_examples(COUNT)
+    phases = track(piecewise((0, GUESSING), (41, SHORTCUT), (617, SOLVED)), examples=examples)
     assert outline(phases) == [("chance", 0), ("transition", 41), ("systematic", 617)]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 4))
-def test_every_later_stretch_has_held(labels, hold):
-    stretches = held_segments(labels, hold, between=1, opening=0)
-    for (old, _), (new, index) in itertools.pairwise(stretches):
+def test_every_later_span_has_held(labels, hold):
+    spans = [span[:2] for span in segment(labels, hold, between=1, opening=0)]
+    for (old, _), (new, index) in itertools.pairwise(spans):
         assert new != old and (old == 1 or labels[index - 1] == old != labels[index])
         assert new in (0, 1) or labels[index : index + hold] == [new] * hold
-    assert all(label != 0 for label, _ in stretches[2:])
+    assert all(label != 0 for label, _ in spans[2:])
 
 
 def test_a_head_is_pure_only_while_it_attends_to_what_is_swapped():
@@ -179,5 +170,7 @@ def test_a_head_is_pure_only_while_it_attends_to_what_is_swapped():
     scores = {"positional": np.full(shape, 0.5), "symbolic": np.full(shape, 0.05)}
     scores["swappable_attention"] = np.full(shape, [0.8, 0.01, 0.8])
     scores["positional"][7:15, ..., :2] = scores["positional"][3:5, ..., 2] = 0.95
-    (head,) = pure_heads(Table(steps, scores), PhaseRules(), end=191, transition=100)
+    dims = "step", "layer", "head"
+    results = xr.Dataset({name: (dims, x[:, 0]) for name, x in scores.items()}, {"step": steps})
+    (head,) = pure_heads(results, PhaseRules(), end=191, transition=100)
     assert (head.head, head.kind, head.start, head.end, head.lead) == (0, "positional", 70, 150, 30)

@@ -17,7 +17,6 @@ from jaxattn.positions import APE, RoPE
 from jaxattn.runs.train import plan
 from jaxattn.tasks import CategoryPairs, Copy
 from jaxattn.training.optimizers import LBFGS, SGD, AdamW, Muon
-from jaxattn.training.schedules import WarmupThenDecay
 
 COPY = Copy(scale=2, test_scales=(2,))
 
@@ -35,10 +34,6 @@ COPY = Copy(scale=2, test_scales=(2,))
         (jaxattn.check_probe, (AttentionOnAnswer(), Largest())),
         *((jaxattn.check_optimizer, (one(),)) for one in (AdamW, SGD, Muon, LBFGS, GuardedLion)),
         (jaxattn.check_schedule, (Halving(),)),
-        (
-            jaxattn.check_schedule,
-            (WarmupThenDecay(shape="cosine", warmup_steps=9, decay_steps=99, final_ratio=0),),
-        ),
         (jaxattn.check_penalty, (AttentionEntropy(),)),
     ],
     ids=lambda one: type(one[0]).__name__ if isinstance(one, tuple) else "",

@@ -149,7 +149,7 @@ def test_a_traced_token_outside_the_vocabulary_gives_nan(settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [[3, 3, 3], [3, 3, 4], [3, 5, 4, 3, 3], [3] * 5])
-def test_lanes_share_a_batch_only_if_they_share_its_seed(seeds):
+def test_members_share_a_batch_only_if_they_share_its_seed(seeds):
     config = Config(task={"name": "binding"}, train={"batch": 4}).filled()
 
     def tokens(seed):

@@ -99,7 +99,7 @@ def test_induction_is_measured_on_repeats_unless_prompts_are_asked_for(trainer):
     queries = np.arange(8, 15)
     expected = pattern[:, :, queries, queries - 6].mean(axis=(0, 2))
     np.testing.assert_allclose(found.induction[1], expected, atol=1e-6)
-    assert found.induction_uniform == pytest.approx(np.mean(1 / (queries + 1)))
+    assert found.induction_uniform.values == pytest.approx(np.mean(1 / (queries + 1)))
     assert list(series.results) == ["induction, on prompts", "induction"]
 
 
@@ -124,7 +124,7 @@ def test_results_resume_until_the_probe_or_the_weights_change(trainer, tmp_path,
     out = tmp_path / "out"
     first = jaxattn.open_checkpoints(trainer, PROMPTS, out=out).replay(TopLogit()).top
     with monkeypatch.context() as patched:
-        patched.setattr("jaxattn.pretrained.probing.Prober.__call__", lambda *_: 1 / 0)
+        patched.setattr("jaxattn.runtime.compiling.Compiled.__call__", lambda *_: 1 / 0)
         assert jaxattn.open_checkpoints(out).replay(TopLogit()).top.equals(first)
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     np.testing.assert_allclose(jaxattn.open_checkpoints(out).replay(TopLogit()).top, 2 * first)

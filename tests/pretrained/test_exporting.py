@@ -17,6 +17,7 @@ from jaxattn.pretrained.export.standard import standardise
 from jaxattn.pretrained.series import Series
 from jaxattn.pretrained.tokenising import tokens_of
 from jaxattn.runs.export import write_for_transformers
+from jaxattn.training.steering import Ablation, steered
 from jaxattn.training.step.batches import example_batch, signature_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -29,7 +30,7 @@ TURNED = {"base": 9, "pairing": "interleaved", "plane_mask": [[1, 0], [1, 1], [0
 EXPRESSIBLE = [
     ("llama", {}),
     ("llama", {"mlp_width": 6, "activation": "relu", "attention_bias": True, "key_heads": 2}),
-    ("llama", {"position": TURNED, "embedding_scale": 0.3, "ablated_heads": [[1, 2]]}),
+    ("llama", {"position": TURNED, "embedding_scale": 0.3, "ablated": [[1, 2]]}),
     ("llama", {"position": {"base_angle": 2}, "value_width": 3, "query_key_width": 6}),
     ("llama", GATED | {"position": "none", "activation": "gelu_exact"}),
     ("mistral", {"windows": [3, 3]}),
@@ -44,13 +45,14 @@ EXPRESSIBLE = [
 ]
 
 
-def random_model(task=TASK, seed=0, **settings):
+def random_model(task=TASK, seed=0, ablated=None, **settings):
     architecture = jaxattn.Transformer(**{"layers": 2, "heads": 4, "width": 16} | settings)
     shapes = jax.eval_shape(
         lambda: jaxattn.Model.init(architecture, signature_of(task), jax.random.key(0))
     )
     draws = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: np.float32(draws.normal(0.1, 0.5, x.shape)), shapes)
+    model = jax.tree.map(lambda x: np.float32(draws.normal(0.1, 0.5, x.shape)), shapes)
+    return steered(model, [Ablation(heads=ablated, strength=0.7)] if ablated else [], task, 0)
 
 
 def assert_only_answers(logits, outputs):
@@ -148,7 +150,8 @@ def test_a_series_of_exports_has_its_steps_and_is_no_copy(settings, tmp_path):
     for step, name in [(30, "a"), (5, "b")]:
         write_for_transformers(tmp_path / name, random_model(seed=step, **settings), TASK, step)
     series = Series.of([tmp_path / "a", tmp_path / "b"])
-    series.measure(lambda _: [], None)  # A warning would be an error.
+    for step in series.steps(None):
+        series.warn_of_copies(series.load(step), step)  # A warning would be an error.
     assert series.sources == {5: (tmp_path / "b", None), 30: (tmp_path / "a", None)}
 
 

@@ -172,12 +172,12 @@ def test_checkpoints_that_repeat_one_another_in_part_get_a_warning(folder):
         save_model(folder.with_name("step20"), 1),
         load_file(folder / "model.safetensors"),
     )
-    Series.of([folder, later]).measure(lambda _: [], None)
+    compare_checkpoints([folder, later])
     rewrite(later, lambda own: own | {name: stale[name] for name in stale if "layers.1" in name})
     with pytest.warns(
         UserWarning, match=r"step20 repeats 7 of its 15 weight matrices from .*step10"
     ):
-        Series.of([folder, later]).measure(lambda _: [], None)
+        compare_checkpoints([folder, later])
 
 
 @pytest.fixture
@@ -290,3 +290,9 @@ def test_fields_can_be_named_and_a_long_file_cut(tmp_path):
         pretrained.read_prompts(tmp_path / "a.csv", fields=fields, count=2)
         == [Prompt("a", " b")] * 2
     )
+
+
+def compare_checkpoints(folders):
+    series = Series.of(folders)
+    for step in series.steps(None):
+        series.warn_of_copies(series.load(step), step)

@@ -1,5 +1,6 @@
 """What each setting means on a resume, a fork and a replay. Whatever cannot take effect is said."""
 
+import json
 import shutil
 import warnings
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 from pydantic import Field
 from support import INDEX, train_index
 
@@ -121,7 +123,7 @@ def parent(tmp_path_factory):
 
 
 def planned_fork(run, step, changes):
-    return plan_fork(run._replayer(), step, changes, [0], True, RunFolder(f"{run.path}-fork"))
+    return plan_fork(run._history(), {0: step}, changes, RunFolder(f"{run.path}-fork"))
 
 
 def outcome(call, *arguments, **options):
@@ -137,14 +139,62 @@ def test_every_setting_has_a_meaning(parent):
     assert set(flatten(parent.member_settings())) == set(MEANINGS)
 
 
+def differences(fork, parent):
+    """What tells a fork at step 10 from its parent, by more than rounding."""
+    last = fork.steps[-1]
+    ours, theirs = flatten(fork.params(last)), flatten(parent.params(20))
+    recorded = parent.metrics.sel(step=slice(10, None)).reset_coords(drop=True)
+    (timeline,), (before,) = fork.phases(), parent.phases()
+    differs = {
+        "weights": not all(np.allclose(ours[name], theirs[name], atol=1e-5) for name in ours),
+        "metrics": not is_close(fork.metrics.reset_coords(drop=True), recorded),
+        "stored": fork.stored_steps() != list(range(10, last + 1)),
+        "width": json.loads((fork.path / "run.json").read_text())["groups"][0]["size"] != 1,
+        "rules": timeline.rules != before.rules,
+        "located": timeline.located != before.located,
+    }
+    return {name for name in differs if differs[name]}
+
+
+def is_close(one, other):
+    try:
+        xr.testing.assert_allclose(one, other, atol=1e-4)
+    except AssertionError:
+        return False
+    return True
+
+
+# What a setting that acts on a fork changes, by the start of its key. The last match counts.
+CHANGES = {
+    "": {"weights", "metrics"},
+    "train.group_size": {"width"},
+    "train.batch_shards": set(),  # It only lowers the memory.
+    "checkpoint.": {"stored"},
+    "evaluate.": {"metrics"},
+    "evaluate.growth": set(),  # Its gaps grow only after this run's end.
+    "evaluate.locate": {"located"},
+    "phases.": {"rules"},
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("key", MEANINGS)
-def test_a_setting_acts_or_is_warned_of_or_is_refused(parent, key):
+def test_a_setting_changes_the_results_or_is_warned_of_or_is_refused(parent, key, tmp_path):
     value, (on_fork, on_replay) = MEANINGS[key]
     change = {key: value}
     assert outcome(plan, INDEX, change, parent.path) == ON_RESUME.get(key, REFUSED)
     assert outcome(planned_fork, parent, 10, change) == on_fork
     assert outcome(parent.model, 10, overrides=change) == on_replay
+
+    with warnings.catch_warnings(action="ignore"):
+        if on_replay != REFUSED:
+            replayed = parent.replay("accuracy", [10], overrides=change).loss.item()
+            recorded = parent.metrics.loss.sel(step=10).item()
+            assert np.isclose(replayed, recorded, rtol=1e-5) == (on_replay == WARNS)
+        if on_fork != REFUSED:
+            fork = parent.fork(10, change, out=tmp_path, progress=False)
+            expected = [kinds for start, kinds in CHANGES.items() if key.startswith(start)][-1]
+            assert differences(fork, parent) == (expected if on_fork == ACTS else set())
 
 
 KEY = jax.random.key(7)

@@ -94,14 +94,8 @@ def test_a_replay_and_a_fork_use_the_edited_file_that_they_name(two_files, tmp_p
     assert named.train_accuracy.item() == run.metrics.train_accuracy.sel(step=30).item()
     assert run.replay("accuracy", [30]).accuracy.item() == pytest.approx(on_old)
 
-    fork = plan_fork(
-        run._replayer(),
-        10,
-        {"task.path": tmp_path / "train.csv"},
-        [0],
-        True,
-        RunFolder(tmp_path / "fork"),
-    )
+    changes = {"task.path": tmp_path / "train.csv"}
+    fork = plan_fork(run._history(), {0: 10}, changes, RunFolder(tmp_path / "fork"))
     task = fork.configs[0].task
     np.testing.assert_array_equal(task.side(False).answer[:, 0], (DIGITS[:160, 0] + 1) % 3)
     np.testing.assert_array_equal(task.side(True).answer[:, 0], DIGITS[160:, 0] % 3)

@@ -176,15 +176,9 @@ def test_a_fork_under_another_optimiser_keeps_its_parents_apart(run, tmp_path):
     assert_same_bits(fork.params(10, 2), run.params(10, 2))
     assert fork.transitions()["parent.model.position.base"].values.tolist() == [1, 100, 10_000]
 
-    reopened = jaxattn.open_run(tmp_path)._replayer()
-    (child,) = plan_fork(
-        reopened,
-        20,
-        {"train.optimizer": "muon", "train.steps": 30},
-        [0],
-        True,
-        RunFolder(tmp_path / "new"),
-    ).configs
+    reopened = jaxattn.open_run(tmp_path)._history()
+    changes = {"train.optimizer": "muon", "train.steps": 30}
+    (child,) = plan_fork(reopened, {0: 20}, changes, RunFolder(tmp_path / "new")).configs
     assert child.train.optimizer.momentum == 0.95  # Its own default, not SGD's 0.
 
 
@@ -240,3 +234,24 @@ def test_results_survive_netcdf_and_csv(run, tmp_path):
     (row,) = (row for row in rows if wanted.items() <= row.items())
     assert float(row["model.position.base"]) == 10_000
     assert np.float32(row["value"]) == run.metrics.symbolic.sel(member=2, step=300, layer=0, head=1)
+
+
+def test_each_member_of_a_fork_has_an_origin_of_its_own(run, tmp_path):
+    steps = {0: 290, 1: 283, 2: 290}
+    fork = run.fork(steps.get, out=tmp_path, progress=False)
+    assert fork.steps == range(283, 301) and fork.is_fork_of(run)
+    assert [member["parent"] for member in fork.members] == [0, 1, 2]
+    for member, step in steps.items():
+        assert fork.stored_steps(member)[0] == step
+        assert_same_bits(fork.params(step, member), run.params(step, member))
+        assert_same_bits(fork.params(300, member), run.params(300, member))
+    loss = fork.replay("accuracy", [285, 295]).loss
+    assert loss.notnull().values.tolist() == [[False, True], [True, True], [False, True]]
+    with pytest.raises(InputError, match="step must be from 290 to 300"):
+        fork.params(285, 0)
+
+    assert run.fork(steps.get, out=tmp_path, progress=False).members == fork.members
+    with pytest.raises(InputError, match="another origin"):
+        run.fork(290, out=tmp_path, progress=False)
+    with pytest.raises(InputError, match=r"parent\.step was 290, is now 283"):
+        run.fork({0: 283, 1: 283, 2: 290}.get, out=tmp_path, progress=False)

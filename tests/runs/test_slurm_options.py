@@ -60,7 +60,7 @@ def test_a_sweep_of_256_tiny_members_is_one_gpu_job(written):
     ],
 )
 def test_gpu_jobs_are_counted_by_what_a_gpu_holds(written, group_size, slurm, array, monkeypatch):
-    monkeypatch.setattr("jaxattn.runs.submit.MOST_LANES", 4)
+    monkeypatch.setattr("jaxattn.runs.submit.MOST_WIDTH", 4)
     changes = {"sweep": [{"seed": range(10)}], "train.group_size": group_size}
     assert written(slurm, changes)["array"] == array
 

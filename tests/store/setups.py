@@ -5,17 +5,18 @@ from contextlib import contextmanager
 import optax
 import pytest
 
+from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.machine import PROGRAM_CACHE
-from jaxattn.training.programs import Families
+from jaxattn.training.programs import Programs
 
-_FAMILY_OF = Families.of  # Before any fixture replaces it.
-_FAMILIES = {}
+_PROGRAMS_OF = Programs.of  # Before any fixture replaces it.
+_MEMOS = {}
 
 
 @contextmanager
 def another_processor(error=1e-6):
     """One that has another name, and gets each update wrong by this share."""
-    families = _FAMILIES.setdefault(error, Families())
+    memo = _MEMOS.setdefault(error, Memo())
     apply = optax.apply_updates
 
     def apply_roughly(params, updates):
@@ -23,7 +24,7 @@ def another_processor(error=1e-6):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(optax, "apply_updates", apply_roughly)
-        patch.setattr(Families, "of", lambda _, config: _FAMILY_OF(families, config))
+        patch.setattr(Programs, "of", lambda config, _: _PROGRAMS_OF(config, memo))
         patch.setattr("jaxattn.store.environment.describe_processor", lambda: "another")
         patch.setenv(PROGRAM_CACHE, "")
         yield

@@ -73,8 +73,8 @@ def test_a_fork_from_a_close_copy_says_so_and_resumes_without_its_parents_steps(
         fork = jaxattn.open_run(dense.path).fork(7, out=tmp_path, progress=False)
     assert_same_bits(fork.params(7), dense.params(7))
     assert distance(fork.params(20), dense.params(20)) < 1e-4
-    marks = json.loads((tmp_path / "run.json").read_text())["origin_distances"]
-    assert 0 < marks["0"] == fork.metrics.attrs["origin_distance"] < 1e-5
+    origin = json.loads((tmp_path / "run.json").read_text())["members"][0]["origin"]
+    assert 0 < origin["distance"] == fork.metrics.attrs["origin_distance"] < 1e-5
 
     trained = set()
     unroll = Group.unroll
@@ -87,7 +87,7 @@ def test_a_fork_from_a_close_copy_says_so_and_resumes_without_its_parents_steps(
         patch.setattr(Group, "unroll", noted)
         longer = dense.fork(7, {"train.steps": 25}, out=tmp_path, progress=False)
     assert trained == {longer.path / "groups" / "0"}
-    assert longer.replay("weight_norms", [25]).attrs["origin_distance"] == marks["0"]
+    assert longer.replay("weight_norms", [25]).attrs["origin_distance"] == origin["distance"]
 
 
 def test_a_lost_block_is_rebuilt_elsewhere_only_if_it_leads_close_to_the_next(tmp_path):

@@ -3,12 +3,23 @@
 import json
 import re
 import socket
+import threading
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from support import ROOT, SMALL, assert_same_run, python, random_model, random_tokens, start, train
+from support import (
+    INDEX,
+    ROOT,
+    SMALL,
+    assert_same_run,
+    python,
+    random_model,
+    random_tokens,
+    start,
+    train,
+)
 
 import jaxattn
 from jaxattn import probes, theory
@@ -16,12 +27,12 @@ from jaxattn.model.kernels import Kernels, OneHotEmbedding
 from jaxattn.runs.submit import read_slurm_options
 from jaxattn.runs.train import plan
 from jaxattn.runtime import cuda
-from jaxattn.runtime.compiling import Compiled, size_in_bytes
+from jaxattn.runtime.compiling import size_in_bytes
 from jaxattn.runtime.memory import memory_of
 from jaxattn.store import Shard, writing
-from jaxattn.training import group as groups
 from jaxattn.training import sizes
-from jaxattn.training.chunks import cuts
+from jaxattn.training.chunks import cut_into_chunks, rows_of
+from jaxattn.training.evaluation import draw_examples
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plans.hosts import own_gpus
 
@@ -29,69 +40,52 @@ from jaxattn.training.plans.hosts import own_gpus
 def test_chunks_cover_every_step_once_and_keep_each_wanted_one_in_its_own_row():
     draws = np.random.default_rng(0)
     for _ in range(200):
-        start_at, length, steps, block = draws.integers(1, 40, 4)
-        size, is_wanted = (
-            sizes.ChunkSize(steps, draws.integers(steps) + 1),
-            draws.random(99) < 0.3,
-        )
-        kept, seen = [], []
-        for cut in cuts(start_at, start_at + length, size, is_wanted.__getitem__, block):
-            rows = [None] * size.rows
-            for step, row in zip(cut.steps, cut.row_of, strict=False):
+        first, length, most_steps, block = draws.integers(1, 40, 4)
+        most_rows = draws.integers(most_steps) + 1
+        is_wanted = draws.random(99) < 0.3
+        kept = []
+        seen = []
+        for steps, wanted in cut_into_chunks(
+            first, first + length, most_steps, most_rows, is_wanted.__getitem__, block
+        ):
+            row_of = rows_of(steps, wanted, most_steps)
+            rows = [None] * most_rows
+            for step, row in zip(steps, row_of, strict=False):
                 rows[row] = step
-            assert len(cut.row_of) == size.steps and (cut.steps[:-1] % block).all()
-            assert rows[: len(cut.wanted)] == list(cut.wanted)
-            kept, seen = [*kept, *cut.wanted], [*seen, *cut.steps]
-        assert seen == list(range(start_at + 1, start_at + length + 1))
+            assert len(row_of) == most_steps and (steps[:-1] % block).all()
+            assert rows[: len(wanted)] == list(wanted)
+            kept += list(wanted)
+            seen += list(steps)
+        assert seen == list(range(first + 1, first + length + 1))
         assert kept == [step for step in seen if is_wanted[step]]
 
 
-def test_at_paper_size_transfers_and_waits_follow_the_checkpoints(
+def test_only_the_weights_that_are_stored_or_evaluated_reach_the_host(
     accelerator, monkeypatch, tmp_path
 ):
-    """The loop is the real one. The device is a stand-in whose arrays take no memory."""
-    events = []
+    """The training is real. Only JAX's own transfer is watched."""
+    settings = {"train.steps": 3000, "checkpoint.every": 1000, "evaluate.every": 500}
+    (group,) = plan(INDEX, settings | {"evaluate.probes": []}, tmp_path).groups
+    device = jax.devices()[0]
+    examples = draw_examples(group.programs, device).as_batch()
+    fetched = []
+    device_get = jax.device_get
 
-    def blank(shapes):
-        return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+    def watched(tree):
+        on_device = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+        fetched.append(size_in_bytes(on_device))
+        return device_get(tree)
 
-    def call(program, device, numbers, *rest):
-        events.append(("dispatch", 0))
-        if not rest:
-            return blank(
-                jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), state)
-            )
-        rows = {name: array[:, None] for name, array in rest[0].params.items()}
-        return rest[0], rows, {"checksum": np.zeros((1, len(rest[3])), "uint32")}
+    monkeypatch.setattr(jax, "device_get", watched)
+    blocks = list(train_blocks(group, device, examples, threading.Event(), lambda _: None))
+    assert [step for block in blocks for step in block.params.steps] == [0, 1000, 2000, 3000]
 
-    def fetch(tree):
-        events.append(("wait", size_in_bytes(tree)))
-        return tree
-
-    def evaluate(self, device, probes, params, examples):
-        return groups.Table.join([])
-
-    monkeypatch.setattr(Compiled, "__call__", call)
-    monkeypatch.setattr(jax, "device_get", fetch)
-    monkeypatch.setattr(groups.Group, "measure", evaluate)
-    monkeypatch.setattr(groups.Table, "join", lambda tables: None)
-    monkeypatch.setattr("jaxattn.training.loop._Weights.add", lambda *_: None)
-    monkeypatch.setattr(groups.Table, "select", lambda table, rows: table)
-
-    (group,) = plan("binding-paper", {}, tmp_path).groups
-    state, config = group.programs.state, group.config
-    never = SimpleNamespace(is_set=lambda: False)
-    blocks = sum(1 for _ in train_blocks(group, jax.devices()[0], None, never, lambda _: None))
-    stored = {*range(0, config.train.steps, config.checkpoint.every), config.train.steps}
-    wanted = stored | set(config.evaluate.steps(0, config.train.steps))
-    assert (config.train.steps, blocks, len(stored)) == (105_400, 107, 107) and len(wanted) < 200
-
-    waits = [size for kind, size in events if kind == "wait"]
-    least = len(wanted) * group.programs.param_bytes + blocks * group.programs.opt_state_bytes
-    assert len(waits) <= len(wanted) + blocks + 2 and least <= sum(waits) < 1.02 * least
-    # Whenever the host waits for a chunk, the device has been given the next.
-    kinds = "".join(kind[0] for kind, _ in events)
-    assert re.fullmatch(r"dw+d(dw+)+", kinds) and kinds.count("d") == len(wanted)
+    # Seven steps are wanted. Each step also logs 17 bytes, and a block has the optimiser's state.
+    weights = 7 * group.programs.param_bytes
+    rest = 3000 * 17 + len(blocks) * size_in_bytes(group.programs.state.opt_state)
+    assert weights + rest <= sum(fetched) < 2 * (weights + rest)
+    assert sum(fetched) < 0.01 * 3000 * group.programs.param_bytes
+    assert len(fetched) < 30
 
 
 @pytest.mark.parametrize(("members", "devices"), [(1, 8), (8, 8), (9, 8), (64, 8), (4096, 3)])

@@ -113,9 +113,9 @@ def test_training_and_probes_lower_for_cuda_and_tpu(preset, changes, probes, tmp
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     group = plan(preset, changes, tmp_path).groups[0]
     functions = (
-        group.programs.initialiser(group.size),
-        group.programs.advancer(group.size),
-        *group.measurer(read_probes(probes.split())).programs,
+        group.programs.initialise(group.size),
+        group.programs.advance(group.size),
+        *group.probe_programs(read_probes(probes.split())),
     )
     for compiled in functions:
         with pinned_numerics():

@@ -1,5 +1,6 @@
 """Any optax transformation, against a plain loop that keeps its state as optax does."""
 
+import warnings
 from functools import partial
 
 import flax.linen as nn
@@ -13,7 +14,8 @@ from support import assert_same_run, train_index
 import jaxattn
 from jaxattn.conformance.trials import as_in_training
 from jaxattn.model.kernels import CpuKernels
-from jaxattn.store import RunFolder
+from jaxattn.settings import flatten
+from jaxattn.store import RunFolder, State
 from jaxattn.training.programs import Programs
 from jaxattn.training.step import update
 from jaxattn.training.step.batches import training_batch
@@ -267,6 +269,28 @@ def test_a_schedule_free_run_is_measured_resumed_and_forked_at_its_average(tmp_p
             np.testing.assert_allclose(
                 b1 * x + (1 - b1) * state.opt_state[f"z.{name}"], y, atol=1e-6
             )
+
+
+@pytest.mark.slow
+def test_a_schedule_free_run_that_stored_its_trained_weights_goes_on_so(tmp_path, monkeypatch):
+    def as_in_format_2(optimizer, params, opt_state, before=None):
+        return State(flatten(params), to_arrays(opt_state))
+
+    def trained_for(steps, name):
+        changes = {"train.optimizer": ScheduleFree(), "train.steps": steps, "evaluate.probes": []}
+        return train_index(tmp_path / name, changes | {"checkpoint.every": 10})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(update, "state_of", as_in_format_2)
+        whole = trained_for(20, "whole")
+        expected = {step: flatten(whole.params(step)) for step in (7, 20)}
+        trained_for(10, "begun")
+    with warnings.catch_warnings(action="ignore"):  # Another program may round otherwise.
+        extended = trained_for(20, "begun")
+        fork = extended.fork(10, out=tmp_path / "fork", progress=False)
+        for run, step in [(extended, 7), (extended, 20), (fork, 20)]:
+            for name, array in flatten(run.params(step)).items():
+                np.testing.assert_allclose(array, expected[step][name], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from jaxattn.runs.train import plan
 from jaxattn.training import sizes
 from jaxattn.training.group import Group
 from jaxattn.training.plans import disk_speed, resources
-from jaxattn.training.snapshots import Measurer
+from jaxattn.training.snapshots import rows_per_call
 
 MEMBERS = 24
 WIDE = {"train.group_size": None, "train.steps": 60, "sweep.seed": range(MEMBERS)}
@@ -21,20 +21,21 @@ WIDE = {"train.group_size": None, "train.steps": 60, "sweep.seed": range(MEMBERS
 def work(accelerator, monkeypatch):
     """Counts the evaluations that are wanted, those that the device makes, and the steps."""
     counts = Counter()
-    of_snapshots = Measurer.of_snapshots
+    apply = Group.apply
     unroll = Group.unroll
 
-    def measure(self, device, snapshots, examples):
+    def measure(self, probes, snapshots, *rest):
+        width = rows_per_call(self.probe_programs(probes)[0])
         counts["wanted"] += len(snapshots.steps)
-        counts["made"] += -(-len(snapshots.steps) // self.lanes) * self.lanes
-        return of_snapshots(self, device, snapshots, examples)
+        counts["made"] += -(-len(snapshots.steps) // width) * width
+        return apply(self, probes, snapshots, *rest)
 
     def train(self, device, state, start, end, *rest):
         counts["steps"] += self.size * (end - start)
         return unroll(self, device, state, start, end, *rest)
 
-    monkeypatch.setattr(sizes, "_MOST_MEASURED_LANES", 8)
-    monkeypatch.setattr(Measurer, "of_snapshots", measure)
+    monkeypatch.setattr(sizes, "_MOST_MEASURED_AT_ONCE", 8)
+    monkeypatch.setattr(Group, "apply", measure)
     monkeypatch.setattr(Group, "unroll", train)
     return counts
 

@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxattn.errors import InputError
+from jaxattn.examples import ABSTAIN, Example
 from jaxattn.model import Model, Transformer
 from jaxattn.positions import APE, Geometry, NoEncoding, RoPE, Sinusoidal
 from jaxattn.pretrained.configs import Description, describe
@@ -20,10 +21,19 @@ from jaxattn.pretrained.weights import parameter_shapes
 Params = dict[str, np.ndarray]
 _LEAST_CONTEXT = 2048
 _ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu"}
-_MUST_AGREE = (
-    *("norm", "input_norms", "output_norms", "query_key_norm", "residual", "causal"),
-    *("attend_to_self", "length_scaling", "logit_cap", "readout_cap", "convolution"),
-)
+_MUST_AGREE = [
+    "norm",
+    "input_norms",
+    "output_norms",
+    "query_key_norm",
+    "residual",
+    "causal",
+    "attend_to_self",
+    "length_scaling",
+    "logit_cap",
+    "readout_cap",
+    "convolution",
+]
 
 
 class Standard(NamedTuple):
@@ -36,15 +46,16 @@ class Standard(NamedTuple):
 
 def standardise(model: Model, vocabulary_size: int) -> Standard:
     ours = model.architecture
-    if type(ours) is not Transformer or model.steering:
-        raise _refusal("train.steering" if model.steering else f"model.name={ours.name}")
+    if type(ours) is not Transformer:
+        raise _refusal(f"model.name={ours.name}")
     if ours.width % ours.heads:
         raise _refusal(f"model.heads={ours.heads}, which does not divide the width")
     geometry = ours.geometry(model.signature)
     obstacles = {}
-    params = {name: np.array(x) for name, x in flatten_dict(model.params, sep=".").items()}
+    params = _with_ablations_folded(model, ours.heads)
     # `transformers` gives any Qwen 2 model its own kind of tokenizer, and never the task's.
-    for name, family in (item for item in FAMILIES.items() if item[0] != "qwen2"):
+    families = {name: family for name, family in FAMILIES.items() if name != "qwen2"}
+    for name, family in families.items():
         config = _every_spelling(ours, geometry) | {"model_type": name}
         config["vocab_size"] = vocabulary_size
         if name == "mistral":  # With this key, it would be taken for a Ministral.
@@ -61,6 +72,23 @@ def standardise(model: Model, vocabulary_size: int) -> Standard:
     written = ours.to_dict() | {"position": {"name": ours.position.name} | position}
     named = " and ".join(f"model.{key}={written[key]}" for key in obstacles[nearest])
     raise _refusal(f"{named}, beside the other settings (the nearest is {nearest})")
+
+
+def _with_ablations_folded(model: Model, heads: int) -> Params:
+    """Scaling a head's output is the one kind of steering that weights can express."""
+    params = {name: np.array(x) for name, x in flatten_dict(model.params, sep=".").items()}
+    if model.steering is None:
+        return params
+    tokens = jnp.zeros((1, *model.signature.token_shape), jnp.int32)
+    for edit in model.steering(Example(tokens, jnp.full((1, 1), ABSTAIN))):
+        layer, _, site = edit.site.partition(".")
+        is_scaling = np.ndim(edit.keep) == 0 and edit.basis is None and not np.any(edit.value)
+        if site != "head_output" or not is_scaling or np.shape(edit.mask) != (heads, 1):
+            raise _refusal("train.steering")
+        kernel = params[f"{layer}.attention.output.kernel"]
+        gains = np.where(np.ravel(edit.mask), edit.keep or 0, 1)
+        kernel *= np.repeat(gains, len(kernel) // heads)[:, None]
+    return params
 
 
 def _refusal(setting: str) -> InputError:
@@ -170,7 +198,7 @@ def _folded(ours: Transformer, target: Description, geometry: Geometry, given: P
     for layer in range(ours.layers):
         prefix = f"layer_{layer}."
         own = {key.removeprefix(prefix): params[key] for key in params if key.startswith(prefix)}
-        own |= _attention(ours, target, geometry, layer, own)
+        own |= _attention(ours, target, geometry, own)
         if ours.mlp_width and ours.block != theirs.block:
             own |= {k.replace("attention", "mlp"): own[k] for k in own if "attention_norm" in k}
         if ours.mlp_width and theirs.mlp_gate and not ours.mlp_gate:
@@ -187,9 +215,9 @@ def _folded(ours: Transformer, target: Description, geometry: Geometry, given: P
 
 
 def _attention(
-    ours: Transformer, target: Description, geometry: Geometry, layer: int, params: Params
+    ours: Transformer, target: Description, geometry: Geometry, params: Params
 ) -> Params:
-    """Reorder the planes, fold in masks and ablations, and give each head the target's sizes."""
+    """Reorder the planes, fold in masks, and give each head the target's sizes."""
     theirs = target.architecture
     width = geometry.query_key_width
     heads = ours.heads
@@ -215,8 +243,7 @@ def _attention(
     found = {}
     for key, array in params.items():
         if key == "attention.output.kernel":
-            is_kept = ~np.asarray(ours.heads_among(ours.ablated_heads or (), layer))
-            found[key] = (by_head(array.T, "output") * is_kept[:, None]).reshape(ours.width, -1).T
+            found[key] = by_head(array.T, "output").reshape(ours.width, -1).T
         elif key.startswith("attention.") and key != "attention.output.bias":
             found[key] = by_head(array, key.split(".")[1]).reshape(*array.shape[:-1], -1)
     return found

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -13,7 +13,7 @@ import pydantic
 import xarray as xr
 
 from jaxattn.analysis import datasets
-from jaxattn.errors import InputError, JaxattnError
+from jaxattn.errors import JaxattnError
 from jaxattn.pretrained import LanguageModel, Prompt
 from jaxattn.pretrained.prompts import BuiltInPrompt, are_built_in
 from jaxattn.pretrained.series import ModelSource, Series
@@ -22,7 +22,7 @@ from jaxattn.runtime.paths import local_path
 from jaxattn.store.folder import SERIES_FILE
 
 
-class Subject(pydantic.BaseModel):
+class SeriesRecord(pydantic.BaseModel):
     """What is measured. Whether to read pickles is not here, since the user must ask each time."""
 
     sources: dict[int, tuple[str, str | None]]
@@ -75,47 +75,40 @@ def _whole(source: str | os.PathLike) -> str:
     return str(path.resolve()) if path.is_dir() else os.fspath(source)
 
 
-@dataclass(frozen=True)
-class SeriesFolder:
-    """Without a `path`, results are only held in memory."""
+def store_latest(
+    folder: Path, record: SeriesRecord, name: str, results: xr.Dataset, commits: Mapping[int, str]
+) -> None:
+    """Keep a probe's results under its `name`, and the commits that they were measured at."""
+    all_commits = _stored_commits(folder, record) | dict(commits)
+    written = record.model_copy(update={"commits": all_commits}).model_dump()
+    with atomically(folder / SERIES_FILE) as scratch:
+        scratch.write_text(json.dumps(written, indent=1), encoding="utf-8")
+    marked = results.assign_attrs(probe=name, subject=record.stamp())
+    datasets.save(marked, folder / "latest" / f"{quote(name, safe='')}.nc")
 
-    path: Path | None
-    subject: Subject
-    _held: dict[str, xr.Dataset] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.path and (self.path.is_file() or (self.path / "run.json").exists()):
-            raise InputError(f"{self.path} is a file or a run. Give out another folder.")
+def read_latest(folder: Path, record: SeriesRecord) -> dict[str, xr.Dataset]:
+    """Each probe's results, the oldest first. Those of other prompts are left out."""
+    files = (folder / "latest").glob("[!.]*.nc")
+    stored = {}
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
+        results = datasets.load(file, "Delete it, and replay its probe.")
+        if results.attrs.pop("subject", None) == record.stamp():
+            stored[results.attrs.pop("probe")] = results
+    return stored
 
-    def add(self, name: str, results: xr.Dataset, commits: Mapping[int, str]) -> None:
-        self._held.pop(name, None)
-        self._held[name] = results
-        if self.path:
-            all_commits = self._stored_commits(self.path) | dict(commits)
-            subject = self.subject.model_copy(update={"commits": all_commits})
-            with atomically(self.path / SERIES_FILE) as scratch:
-                scratch.write_text(json.dumps(subject.model_dump(), indent=1), encoding="utf-8")
-            marked = results.assign_attrs(probe=name, subject=self.subject.stamp())
-            datasets.save(marked, self.path / "latest" / f"{quote(name, safe='')}.nc")
 
-    def latest(self) -> dict[str, xr.Dataset]:
-        """Those of other prompts, and of weights that have since been replaced, are left out."""
-        files = (self.path / "latest").glob("[!.]*.nc") if self.path else ()
-        stamp = self.subject.stamp()
-        stored = {}
-        for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
-            results = datasets.load(file, "Delete it, and replay its probe.")
-            if results.attrs.pop("subject", None) == stamp:
-                stored[results.attrs.pop("probe")] = results
-        found = stored if self.path else self._held
-        digests = {name: one.digest.to_series().to_dict() for name, one in found.items()}
-        newest = {step: digest for own in digests.values() for step, digest in own.items()}
-        return {name: found[name] for name in found if digests[name].items() <= newest.items()}
+def of_newest_weights(found: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    """Leave out the results of weights that a later replay found to be replaced."""
+    digests = {name: results.digest.to_series().to_dict() for name, results in found.items()}
+    newest = {step: digest for by_step in digests.values() for step, digest in by_step.items()}
+    return {name: found[name] for name in found if digests[name].items() <= newest.items()}
 
-    def _stored_commits(self, path: Path) -> dict[int, str]:
-        """Those of steps that an earlier call measured, if it was of the same checkpoints."""
-        try:
-            stored = Subject.read(path)
-        except JaxattnError:  # A file that is missing or damaged is about to be written anew.
-            return {}
-        return stored.commits if stored.sources == self.subject.sources else {}
+
+def _stored_commits(folder: Path, record: SeriesRecord) -> dict[int, str]:
+    """Those of steps that an earlier call measured, if it was of the same checkpoints."""
+    try:
+        stored = SeriesRecord.read(folder)
+    except JaxattnError:  # A file that is missing or damaged is about to be written anew.
+        return {}
+    return stored.commits if stored.sources == record.sources else {}

@@ -1,113 +1,183 @@
-"""What a series of checkpoints does with each model that it loads."""
+"""Hugging Face checkpoints as a `History` of one member, whose examples are prompts."""
 
+import hashlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import xarray as xr
 
 from jaxattn.analysis import datasets
 from jaxattn.errors import InputError
+from jaxattn.examples import Example
 from jaxattn.pretrained import LanguageModel, Prompt
 from jaxattn.pretrained.examples import PromptSet, of_prompts, of_repeats
-from jaxattn.pretrained.probing import Prober
-from jaxattn.pretrained.prompt_scores import ScoringOptions
+from jaxattn.pretrained.prompt_scores import score_prompts
 from jaxattn.pretrained.prompts import usual_blocks
+from jaxattn.pretrained.series import Series
+from jaxattn.pretrained.tokenising import BlockRule, tokenise
 from jaxattn.probes import Induction, PlaneScores, PreviousToken, Probe, Scores
-from jaxattn.runs.checkpoints.score import kept_scores
-from jaxattn.runtime.compiling import Memo
-from jaxattn.runtime.progress import Reporter
-from jaxattn.training.plans.unused_settings import warn_of_unused_settings
+from jaxattn.runs.measure import Wanted
+from jaxattn.runtime.compiling import Compiled, Memo
+from jaxattn.runtime.workers import worker_devices
 
-Measure = Callable[[LanguageModel], list[xr.Dataset]]
+Loaded = tuple[int, LanguageModel]  # A checkpoint, after its step.
 
 
-class SeriesReplay:
-    def __init__(self, prompts: list[Prompt], bos: bool | None, out: Path | None) -> None:
-        self.prompts = prompts
-        self._bos = bos
-        self._out = out
-        self._once = Memo()
-        self.known_task: PromptSet | None = None
+def usual_inputs(probe: Probe) -> str:
+    return "repeats" if isinstance(probe, Induction | PreviousToken) else "prompts"
+
+
+@dataclass(frozen=True)
+class CheckpointHistory:
+    """It holds one checkpoint in memory at a time. Make one for each measurement.
+
+    Attributes:
+        bos: Whether prompts begin with the BOS token. None leaves that to the tokenizer.
+        out: A folder that keeps each checkpoint's results, so that a repeat resumes.
+        on: `prompts` or `repeats`, in place of each probe's usual inputs.
+        blocks: What head scores swap, in place of the probe's `block_size`.
+        masked_planes: Head scores add the answer's probability without these RoPE planes.
+        shows_layers: Whether head scores show a progress bar over the layers.
+    """
+
+    series: Series
+    prompts: list[Prompt]
+    bos: bool | None
+    out: Path | None
+    on: str | None = None
+    blocks: BlockRule | None = None
+    masked_planes: tuple[int, ...] = ()
+    shows_layers: bool = False
+    _once: Memo = field(default_factory=Memo, init=False)
 
     def has_bos(self, model: LanguageModel) -> bool:
-        return model.adds_bos if self._bos is None else self._bos
+        return model.adds_bos if self.bos is None else self.bos
 
     def task(self, model: LanguageModel) -> PromptSet:
         make = partial(of_prompts, model, self.prompts, self.has_bos(model))
-        self.known_task = task = self._once(self._kind(model), make)
-        return task
+        return self._once(_compile_key(model), make)
 
-    @contextmanager
-    def of(
-        self, probes: Sequence[Probe], on: str | None, count: int, progress: bool
-    ) -> Iterator[tuple[list[str], Measure]]:
-        """Yield a name for each probe's results, and the function that measures one model."""
-        if on not in (None, "prompts", "repeats"):
-            raise InputError(f"on must be prompts or repeats, not {on!r:.40}.")
-        warn_of_unused_settings(probes)
-        usual = [
-            "repeats" if isinstance(p, Induction | PreviousToken) else "prompts" for p in probes
-        ]
-        inputs = [on or one for one in usual]
-        reporter = Reporter(progress)
-        names = [
-            probe.name if own == default else f"{probe.name}, on {own}"
-            for probe, own, default in zip(probes, inputs, usual, strict=True)
-        ]
-        probers = Memo()  # For this replay alone, since a probe's code may change between two.
+    def swept(self, member: int) -> Mapping[str, Any]:
+        return {}
 
-        def measure(model: LanguageModel) -> list[xr.Dataset]:
-            found = []
-            kind = self._kind(model)
-            for at, (probe, own) in enumerate(zip(probes, inputs, strict=True)):
-                if type(probe) in (Scores, PlaneScores):
-                    found.append(self._scores(model, probe, own))
-                else:
-                    prober = probers((at, kind), partial(self._prober, model, probe, own))
-                    request = prober.request + model.digest()
-                    found.append(datasets.kept(self._out, request, partial(prober, model.model)))
-                advance(1)
-            return found
+    def select(self, steps: Iterable[int] | None, members: Iterable[int] | None) -> Wanted:
+        if members is not None and (not isinstance(members, Iterable) or list(members) != [0]):
+            raise InputError("A series of checkpoints has one member, which is 0.")
+        return {0: self.series.steps(steps)}
 
-        with reporter.bar("Replaying", count * len(probes)) as advance:
-            yield names, measure
+    def jobs(self, probes: Sequence[Probe], wanted: Wanted) -> tuple[list[Wanted], Sequence[Any]]:
+        return [{0: [step]} for step in wanted[0]], worker_devices()[:1]
 
-    def _prober(self, model: LanguageModel, probe: Probe, on: str) -> Prober:
-        task = of_repeats(model, self.has_bos(model)) if on == "repeats" else self.task(model)
-        return Prober(probe, model.model, task)
+    def weights(self, wanted: Wanted, device: Any) -> Iterator[Loaded]:
+        for step in wanted[0]:
+            model = self.series.load(step)
+            self.series.warn_of_copies(model, step)
+            yield step, model
 
-    def _scores(self, model: LanguageModel, probe: Any, on: str) -> xr.Dataset:
-        """These go a layer at a time, so that long prompts fit in memory."""
-        given = probe.model_fields_set
+    def apply(self, probe: Probe, weights: Loaded, device: Any) -> xr.Dataset:
+        step, model = weights
+        inputs = self.on or usual_inputs(probe)
+        if type(probe) in (Scores, PlaneScores):
+            results = self._scores(probe, model, inputs)
+        else:
+            results = self._whole_model(probe, model, inputs, device)
+        self._require_one_trajectory(probe, results, model.name)
+        labels = {"checkpoint": model.name, "digest": model.digest(), "commit": model.commit or ""}
+        results = results.expand_dims(member=[0], step=[step])
+        return results.assign_coords({key: ("step", [text]) for key, text in labels.items()})
+
+    def _whole_model(
+        self, probe: Probe, model: LanguageModel, inputs: str, device: Any
+    ) -> xr.Dataset:
+        make = partial(self._compile, probe, model, inputs, device)
+        program, examples, digest = self._once((id(probe), _compile_key(model)), make)
+
+        def apply() -> xr.Dataset:
+            return datasets.as_dataset(program(device, model.model.params, examples))
+
+        return datasets.kept(self.out, digest + model.digest(), apply)
+
+    def _compile(
+        self, probe: Probe, model: LanguageModel, inputs: str, device: Any
+    ) -> tuple[Compiled, Example, str]:
+        """The program, its examples, and a digest by which a changed probe or prompt is noticed."""
+        task = of_repeats(model, self.has_bos(model)) if inputs == "repeats" else self.task(model)
+        network = replace(model.model, params={})
+
+        def function(params: Any, examples: Example) -> dict:
+            return probe(network.with_params(params), task, examples)
+
+        program = Compiled(function, model.model.params, task.held, effort="large")
+        traced = program.traced(device)
+        examples = jax.tree.map(np.ndarray.tolist, task.held)
+        computed = repr((traced.lower().as_text(), traced.out_tree, examples))
+        return program, task.held, hashlib.sha256(computed.encode()).hexdigest()
+
+    def _scores(self, probe: Any, model: LanguageModel, inputs: str) -> xr.Dataset:
+        """These go a prompt and a layer at a time, so that long prompts fit in memory."""
         is_by_layer = probe.query == -1 and getattr(probe, "level", "layer") == "layer"
-        if on != "prompts" or not is_by_layer or not isinstance(probe.block_size, int):
+        if inputs != "prompts" or not is_by_layer or not isinstance(probe.block_size, int):
             raise InputError(
                 "Checkpoints are scored at each prompt's last token, by layer, in equal blocks. "
                 "For anything else, call the probe on series.model(step)."
             )
-        options = ScoringOptions.model_validate(
-            {
-                "blocks": probe.block_size if "block_size" in given else usual_blocks(self.prompts),
-                "temperature": probe.temperature,
-                "fixed_prefix": probe.fixed_prefix if "fixed_prefix" in given else 1,
-                "bos": self.has_bos(model),
-                "planes": isinstance(probe, PlaneScores),
-                "masked_planes": (),
-                "shuffles": probe.shuffles if "shuffles" in given else Scores().shuffles,
-            }
-        )
+        given = probe.model_fields_set
+        blocks: Any = probe.block_size if "block_size" in given else usual_blocks(self.prompts)
+        blocks = self.blocks or blocks
+        # A language model's first token is usually an attention sink.
+        fixed_prefix = probe.fixed_prefix if "fixed_prefix" in given else 1
+        shuffles = probe.shuffles if "shuffles" in given else Scores().shuffles
+        bos = self.has_bos(model)
         prompts = self.prompts[: probe.examples]
-        return kept_scores(model, prompts, options, self._out, Reporter(False))
+        tokenised = [tokenise(model, prompt, blocks, fixed_prefix, bos) for prompt in prompts]
+        probes: list[Scores | PlaneScores] = [
+            Scores(temperature=probe.temperature, shuffles=shuffles)
+        ]
+        if isinstance(probe, PlaneScores) and model.planes:
+            probes.append(PlaneScores(temperature=probe.temperature, shuffles=min(shuffles, 1)))
+        settings = {
+            "prompt_count": len(prompts),
+            "blocks": str(blocks),
+            "temperature": probe.temperature,
+            "fixed_prefix": fixed_prefix,
+            "bos": int(bos),
+            "masked_planes": ",".join(map(str, self.masked_planes)),
+            "shuffles": shuffles,
+        }
 
-    def _kind(self, model: LanguageModel) -> tuple:
-        """What checkpoints must share to share their examples and a compilation."""
-        network = model.model
-        tokenizer = hash(pickle.dumps(model.tokenizer))  # A compiled one has no `to_str`.
-        shapes = jax.tree.structure(network.params)
-        reading = (tokenizer, model.bos_token, model.exported)
-        return network.architecture, network.signature, shapes, reading
+        def apply() -> xr.Dataset:
+            results = score_prompts(model, tokenised, probes, self.masked_planes, self.shows_layers)
+            texts = [prompt.text for prompt in prompts]
+            return results.assign_coords(text=("prompt", texts)).assign_attrs(settings)
+
+        request = repr((model.digest(), tokenised, prompts, probes, settings))
+        return datasets.kept(self.out, request, apply)
+
+    def _require_one_trajectory(self, probe: Probe, results: xr.Dataset, name: str) -> None:
+        layout = (dict(results.sizes), np.asarray(results.get("token_id", 0)).tolist())
+        first_name, first_layout = self._once(id(probe), lambda: (name, layout))
+        if layout != first_layout:
+            raise InputError(
+                f"{name} has other shapes or tokens than {first_name}, so they are not one "
+                "trajectory. Score them apart."
+            )
+
+
+def without_blank_commits(results: xr.Dataset) -> xr.Dataset:
+    """Only a model on the Hub has a commit."""
+    return results if any(results.commit.values) else results.drop_vars("commit")
+
+
+def _compile_key(model: LanguageModel) -> tuple:
+    """What checkpoints must share to share their examples and a compilation."""
+    network = model.model
+    tokenizer = hash(pickle.dumps(model.tokenizer))  # A compiled one has no `to_str`.
+    shapes = jax.tree.structure(network.params)
+    reading = (tokenizer, model.bos_token, model.exported)
+    return network.architecture, network.signature, shapes, reading

@@ -2,21 +2,19 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from numbers import Integral
 from typing import Literal
 
 import xarray as xr
 
-from jaxattn.analysis import datasets
-from jaxattn.pretrained import LanguageModel, Prompt
-from jaxattn.pretrained.prompt_scores import ScoringOptions, over_prompts, score_prompt
-from jaxattn.pretrained.prompts import listed_prompts, usual_blocks
+from jaxattn.errors import InputError
+from jaxattn.pretrained import Prompt
+from jaxattn.pretrained.prompts import listed_prompts
 from jaxattn.pretrained.series import ModelSource, Series
-from jaxattn.pretrained.tokenising import tokenise
-from jaxattn.pretrained.trajectories import trajectory
+from jaxattn.probes import PlaneScores, Scores
+from jaxattn.runs.checkpoints.history import CheckpointHistory, without_blank_commits
+from jaxattn.runs.measure import measure
 from jaxattn.runtime.paths import local_path
-from jaxattn.runtime.progress import Reporter
-from jaxattn.settings.base import validate
 
 
 def score(
@@ -78,51 +76,38 @@ def score(
         the prompts, and their standard deviations have the suffix `_std`. The tokens, the last
         token's `attention` and the whole answer's `answer_probability` are given for each prompt.
         With a list of models or revisions, it also has `member` and `step` axes, like a run's.
+
+    Example:
+        Any Hugging Face folder will do. This one is an export of a tiny run.
+
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+        >>> run = jaxattn.train(settings, changes, "checkpoints/scored", progress=False)
+        >>> folder = run.export(20, path="exported", format="transformers")
+        >>> jaxattn.score(folder, planes=False, progress=False).positional.sizes
+        Frozen({'layer': 1, 'head': 2})
     """
     out = local_path(out) if out else None  # Refused now, and not after a download.
-    series = Series.of(model, revisions, steps, tokenizer, allow_pickle, weights)
-    texts = series.usual_prompts() if prompts is None else listed_prompts(prompts)
-    written = {
-        "blocks": usual_blocks(texts) if blocks is None else blocks,
-        "temperature": temperature,
-        "fixed_prefix": fixed_prefix,
-        "bos": bos,
-        "planes": planes,
-        "masked_planes": masked_planes,
-        "shuffles": shuffles,
-    }
-    options = validate(ScoringOptions, written)
-    (results,) = series.measure(
-        lambda one: [kept_scores(one, texts, options, out, Reporter(progress))], None
+    if blocks not in (None, "sentence") and not (isinstance(blocks, Integral) and blocks > 0):
+        raise InputError(f"blocks must be sentence or a number from 1 up, not {blocks!r:.40}.")
+    if not isinstance(masked_planes, Iterable):
+        raise InputError(f"masked_planes must be a list of planes, not {masked_planes!r:.40}.")
+    kind = PlaneScores if planes else Scores
+    probe = kind(
+        examples=None, temperature=temperature, fixed_prefix=fixed_prefix, shuffles=shuffles
     )
-    is_single = revisions is None and isinstance(model, ModelSource)
-    return results.popitem()[1] if is_single else trajectory(results)
-
-
-def kept_scores(
-    model: LanguageModel,
-    prompts: list[Prompt],
-    options: ScoringOptions,
-    out: Path | None,
-    reporter: Reporter,
-) -> xr.Dataset:
-    bos = model.adds_bos if options.bos is None else options.bos
-    tokenised = [tokenise(model, one, options.blocks, options.fixed_prefix, bos) for one in prompts]
-
-    def measure() -> xr.Dataset:
-        masked = model.without_planes(options.masked_planes) if options.masked_planes else None
-        with reporter.bar("Scoring layers", len(prompts) * model.architecture.layers) as advance:
-            each = [score_prompt(model, masked, one, options, advance) for one in tokenised]
-        results = over_prompts(each).assign_coords(text=("prompt", [one.text for one in prompts]))
-        results.attrs = {
-            "prompt_count": len(prompts),
-            "blocks": str(options.blocks),
-            "temperature": options.temperature,
-            "fixed_prefix": options.fixed_prefix,
-            "bos": int(bos),
-            "masked_planes": ",".join(map(str, options.masked_planes)),
-            "shuffles": options.shuffles,
-        }
-        return results
-
-    return datasets.kept(out, repr((model.digest(), tokenised, prompts, options)), measure)
+    series = Series.of(model, revisions, steps, tokenizer, allow_pickle, weights)
+    history = CheckpointHistory(
+        series=series,
+        prompts=series.usual_prompts() if prompts is None else listed_prompts(prompts),
+        bos=bos,
+        out=out,
+        blocks=blocks,
+        masked_planes=tuple(masked_planes),
+        shows_layers=progress,
+    )
+    results = without_blank_commits(measure(history, [probe], steps=None, members=None))
+    if revisions is None and isinstance(model, ModelSource):
+        return results.isel(member=0, step=0).drop_vars(["member", "step"])
+    return results

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,15 +12,21 @@ import xarray as xr
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
+from jaxattn.pretrained.examples import PromptSet
 from jaxattn.pretrained.language_model import text_encoder
 from jaxattn.pretrained.prompts import Prompt, listed_prompts
 from jaxattn.pretrained.series import ModelSource, Series, checkpoints_in
-from jaxattn.pretrained.trajectories import trajectory
 from jaxattn.probes import Probe
-from jaxattn.runs.checkpoints.folder import SERIES_FILE, SeriesFolder, Subject
-from jaxattn.runs.checkpoints.history import PromptSet, SeriesReplay
-from jaxattn.runs.measure import read_probes
+from jaxattn.runs.checkpoints.folder import (
+    SeriesRecord,
+    of_newest_weights,
+    read_latest,
+    store_latest,
+)
+from jaxattn.runs.checkpoints.history import CheckpointHistory, usual_inputs, without_blank_commits
+from jaxattn.runs.measure import measure_each, merged, read_probes
 from jaxattn.runtime.paths import local_path
+from jaxattn.store.folder import SERIES_FILE
 
 USUAL_PROBES = ("scores", "accuracy", "previous_token", "induction")
 
@@ -58,6 +65,18 @@ def open_checkpoints(
 
     Returns:
         The series, which has `replay` and `model`, and which `report.write_report` takes.
+
+    Example:
+        Any Hugging Face folders will do. These are exports of a tiny run.
+
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+        >>> run = jaxattn.train(settings, changes, "checkpoints/exported", progress=False)
+        >>> for step in (10, 20):
+        ...     _ = run.export(step, path=f"trainer/checkpoint-{step}", format="transformers")
+        >>> jaxattn.open_checkpoints("trainer").replay("accuracy").step.values.tolist()
+        [10, 20]
     """
     folder = local_path(out) if out else None
     path = local_path(models) if isinstance(models, str | os.PathLike) else None
@@ -67,7 +86,7 @@ def open_checkpoints(
             raise InputError(
                 f"{models} holds a series with its own prompts. To change it, open its models."
             )
-        stored = Subject.read(path)
+        stored = SeriesRecord.read(path)
         series = Series(
             sources=dict(stored.sources),
             tokenizer=stored.tokenizer,
@@ -75,11 +94,11 @@ def open_checkpoints(
             weights=stored.weights,
             commits=dict(stored.commits),
         )
-        return Checkpoints(series, SeriesFolder(path, stored))
+        return Checkpoints(series, stored, path)
     listed = checkpoints_in(models, has_steps=steps is not None)
     series = Series.of(listed, revisions, steps, tokenizer, allow_pickle, weights)
     texts = series.usual_prompts() if prompts is None else listed_prompts(prompts)
-    return Checkpoints(series, SeriesFolder(folder, Subject.of(series, texts, bos)))
+    return Checkpoints(series, SeriesRecord.of(series, texts, bos), folder)
 
 
 class Checkpoints:
@@ -89,29 +108,32 @@ class Checkpoints:
     at a time.
     """
 
-    def __init__(self, series: Series, folder: SeriesFolder) -> None:
+    def __init__(self, series: Series, record: SeriesRecord, folder: Path | None) -> None:
+        if folder and (folder.is_file() or (folder / "run.json").exists()):
+            raise InputError(f"{folder} is a file or a run. Give out another folder.")
         self._series = series
+        self._record = record
         self._folder = folder
-        prompts = folder.subject.listed_prompts()
-        self._replay = SeriesReplay(prompts, folder.subject.bos, folder.path)
+        self._history = CheckpointHistory(series, record.listed_prompts(), record.bos, folder)
+        self._latest: dict[str, xr.Dataset] = {}
 
     def __repr__(self) -> str:
-        return f"Checkpoints(steps={self.steps!r:.200}, prompts={len(self._replay.prompts)})"
+        return f"Checkpoints(steps={self.steps!r:.200}, prompts={len(self._history.prompts)})"
 
     @property
     def path(self) -> Path | None:
         """The folder that keeps the results, if there is one."""
-        return self._folder.path
+        return self._folder
 
     @property
     def steps(self) -> list[int]:
         """The step of each checkpoint, in order."""
         return self._series.steps(None)
 
-    @property
+    @cached_property
     def task(self) -> PromptSet:
         """The prompts as a task, with which to call a probe on `model(step)` and `examples`."""
-        return self._replay.known_task or self._replay.task(self._series.load(self.steps[-1]))
+        return self._history.task(self._series.load(self.steps[-1]))
 
     @property
     def examples(self) -> Example:
@@ -121,16 +143,17 @@ class Checkpoints:
     @property
     def results(self) -> dict[str, xr.Dataset]:
         """Each probe's latest replay, by the probe's name. The report shows these."""
-        return self._folder.latest()
+        found = read_latest(self._folder, self._record) if self._folder else self._latest
+        return of_newest_weights(found)
 
     def model(self, step: int, member: int | None = None) -> Model:
         """Load the checkpoint of one `step`, as a model that also takes strings.
 
         The only `member` is 0.
         """
-        _require_one_member([member or 0])
+        self._history.select([step], [member or 0])
         loaded = self._series.load(step)
-        bos = loaded.bos_token if self._replay.has_bos(loaded) else None
+        bos = loaded.bos_token if self._history.has_bos(loaded) else None
         return replace(loaded.model, encode=text_encoder(loaded.tokenizer, bos, loaded.exported))
 
     def replay(
@@ -159,19 +182,17 @@ class Checkpoints:
         Returns:
             A dataset over member, step and the probes' own axes.
         """
-        _require_one_member(members)
-        chosen = self._series.steps(steps)
-        with self._replay.of(read_probes(probe), on, len(chosen), progress) as (names, measure):
-            each = list(map(trajectory, self._series.measure(measure, chosen)))
-        for name, results in zip(names, each, strict=True):
-            self._folder.add(name, results, self._series.commits)
-        given = [str(name) for results in each for name in results]
-        for name in (name for name in given if given.count(name) > 1):
-            raise InputError(f"Two of these probes give '{name}'. Replay them apart.")
-        padding = {"token_id": -1, "block": -1, "token": ""}
-        return xr.merge(each, join="outer", compat="equals", fill_value=padding)
-
-
-def _require_one_member(members: Iterable[int] | None) -> None:
-    if members is not None and (not isinstance(members, Iterable) or list(members) != [0]):
-        raise InputError("A series of checkpoints has one member, which is 0.")
+        if on not in (None, "prompts", "repeats"):
+            raise InputError(f"on must be prompts or repeats, not {on!r:.40}.")
+        probes = read_probes(probe)
+        each = measure_each(replace(self._history, on=on), probes, steps, members, progress)
+        each = list(map(without_blank_commits, each))
+        for measured, results in zip(probes, each, strict=True):
+            name = measured.name
+            if on not in (None, usual_inputs(measured)):
+                name += f", on {on}"
+            self._latest.pop(name, None)
+            self._latest[name] = results
+            if self._folder:
+                store_latest(self._folder, self._record, name, results, self._series.commits)
+        return merged(each)

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,21 +43,14 @@ class Logger(ABC):
     def end(self, member: int) -> None: ...
 
 
-@dataclass
-class _Progress:
-    """How far a group is logged. Its first `live` members are begun, and not yet ended."""
-
-    live: int
-    next_step: int
-
-
 class Logbook:
     """Feeds one logger from its own thread, so that training neither waits for it nor fails."""
 
     def __init__(self, logger: Logger) -> None:
         self._logger = logger
         self._thread = ThreadPoolExecutor(1)
-        self._progress: dict[Group, _Progress] = {}
+        self._live: dict[Group, Sequence[int]] = {}  # Members that are begun and not yet ended.
+        self._next_step: dict[Group, int] = {}
         self._has_failed = False
         self._is_cancelled = False
 
@@ -69,7 +61,7 @@ class Logbook:
     def close(self, wait: bool) -> None:
         self._is_cancelled = not wait
         self._thread.shutdown(cancel_futures=not wait)
-        for group in list(self._progress):
+        for group in list(self._live):
             self._guarded(self._end_live, group)
 
     def _guarded(self, work: Callable, *arguments: Any) -> None:
@@ -85,31 +77,30 @@ class Logbook:
             )
 
     def _catch_up(self, group: Group, is_last: bool) -> None:
-        if group not in self._progress:
+        if group not in self._live:
             self._begin_live(group)
-        progress = self._progress[group]
-        live = group.members[: progress.live]
-        for block in _blocks_from(group, progress.next_step):
+        live = self._live[group]
+        for block in _blocks_from(group, self._next_step[group]):
             if live:
                 curves = self._curves(block)
                 for index, member in enumerate(live):
                     self._logger.log(member, _scalars(curves, index))
-            progress.next_step = block.last + 1
+            self._next_step[group] = block.last + 1
         if is_last:
             self._end_live(group)
             if len(live) < len(group.members):
                 self._log_in_turn(group, first_index=len(live))
 
     def _begin_live(self, group: Group) -> None:
-        room = self._logger.most_live - sum(one.live for one in self._progress.values())
+        room = self._logger.most_live - sum(map(len, self._live.values()))
         live = group.members[:room]
-        self._progress[group] = _Progress(live=len(live), next_step=group.first_step)
+        self._live[group] = live
+        self._next_step[group] = group.first_step
         for member in live:
             self._logger.begin(member)
 
     def _end_live(self, group: Group) -> None:
-        progress = self._progress.pop(group)
-        for member in group.members[: progress.live]:
+        for member in self._live.pop(group):
             self._logger.end(member)
 
     def _log_in_turn(self, group: Group, first_index: int) -> None:
@@ -148,13 +139,13 @@ def _only_curves(table: Table) -> Table:
     return Table(table.steps, values, table.axes)
 
 
-def _scalars(tables: Sequence[Table], lane: int) -> Scalars:
+def _scalars(tables: Sequence[Table], index: int) -> Scalars:
     found: dict[int, dict[str, float]] = defaultdict(dict)
     for table in tables:
         for name, array in table.values.items():
             for place in np.ndindex(array.shape[2:]):
                 axes = zip(table.axes.get(name, ()), place, strict=True)
                 tag = "/".join([name, *(f"{dim}_{labels[at]}" for (dim, labels), at in axes)])
-                for step, value in zip(table.steps, array[:, lane].T[place[::-1]], strict=True):
+                for step, value in zip(table.steps, array[:, index].T[place[::-1]], strict=True):
                     found[int(step)][tag] = float(value)
     return dict(sorted(found.items()))

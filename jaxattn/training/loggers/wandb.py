@@ -1,7 +1,6 @@
 """Weights & Biases: a run for each member, grouped under the folder's name."""
 
 import os
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,12 +22,6 @@ _SETTINGS = {
 _NEXT_STEP = "jaxattn-next-step"  # A file that says how far an offline run got before it ended.
 
 
-@dataclass
-class _Open:
-    run: Any
-    next_step: int
-
-
 class WeightsAndBiases(Logger):
     """Its rate limits are by project, so a sweep sends few rows, from few runs at a time."""
 
@@ -38,7 +31,8 @@ class WeightsAndBiases(Logger):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder)
         self._wandb = extra("wandb", "wandb")
-        self._open: dict[int, _Open] = {}
+        self._runs: dict[int, Any] = {}
+        self._next_step: dict[int, int] = {}
 
     def begin(self, member: int) -> None:
         path = self.folder.path.resolve()
@@ -72,25 +66,25 @@ class WeightsAndBiases(Logger):
             reinit="create_new",
             settings=self._wandb.Settings(**_SETTINGS),
         )
-        self._open[member] = _Open(run=run, next_step=run.step)
+        self._runs[member] = run
+        self._next_step[member] = run.step
 
     def log(self, member: int, scalars: Scalars) -> None:
-        if member not in self._open:
+        if member not in self._runs:
             return
-        opened = self._open[member]
         for step, values in scalars.items():
-            if step >= opened.next_step:
-                opened.run.log(dict(values), step=step, commit=True)
-                opened.next_step = step + 1
+            if step >= self._next_step[member]:
+                self._runs[member].log(dict(values), step=step, commit=True)
+                self._next_step[member] = step + 1
 
     def end(self, member: int) -> None:
-        if member not in self._open:
+        if member not in self._runs:
             return
-        opened = self._open.pop(member)
-        settings = opened.run.settings
-        opened.run.finish()
+        run = self._runs.pop(member)
+        settings = run.settings
+        run.finish()
         remove(Path(settings.log_dir))  # Its debugging logs name this machine's paths.
-        Path(settings.sync_dir, _NEXT_STEP).write_text(str(opened.next_step))
+        Path(settings.sync_dir, _NEXT_STEP).write_text(str(self._next_step[member]))
 
     @cached_property
     def _manifest(self) -> Manifest:

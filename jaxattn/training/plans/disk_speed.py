@@ -85,7 +85,7 @@ def seconds_of(group: Group, device: Any) -> tuple[float, float]:
         began = time.perf_counter()
         list(group.unroll(device, state, 0, _TRIAL_STEPS, lambda steps: steps < 0))
         stepped = time.perf_counter()
-        group.measure(device, group.programs.recorded_probes, params, examples)
+        group.evaluate(group.programs.recorded_probes, params, examples, device)
     return (stepped - began) / _TRIAL_STEPS, time.perf_counter() - stepped
 
 

@@ -15,38 +15,42 @@ from jaxattn.runtime.compiling import pinned_numerics, shapes_of
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.config import Config
-from jaxattn.training.curriculum import starts
+from jaxattn.training.curriculum import with_starts
 from jaxattn.training.penalties import HeadPenalty
 from jaxattn.training.programs import Programs
 from jaxattn.training.steering import Aimed, visible_in
 from jaxattn.training.step.batches import evaluation_batch, example_batch
+from jaxattn.training.timed import Timed
 
 _TRIAL_EXAMPLES = 256
-_MEANINGS = ("vocabulary", "outputs")
 
 
 def require_possible(programs: Programs, members: Sequence[Config]) -> None:
-    for train in (config.train for config in members):
-        begins = {f"steering.{at}": one.start for at, one in enumerate(train.steering)}
-        begins |= {f"curriculum.{at}": start for at, start in enumerate(starts(train.curriculum))}
-        for key in (key for key in begins if begins[key] >= max(train.steps, 1)):
-            raise InputError(
-                f"train.{key} starts at step {begins[key]}, and the run ends at {train.steps}, so "
-                "it would never act. Start it sooner, drop it, or train for longer."
-            )
+    for config in members:
+        _require_timely("steering", config.train.steering, config.train.steps)
+        _require_timely("curriculum", with_starts(config.train.curriculum), config.train.steps)
     _require_stages_fit(programs)
     require_steerable(programs, members)
 
 
+def _require_timely(key: str, interventions: Sequence[Timed], steps: int) -> None:
+    for index, intervention in enumerate(interventions):
+        if intervention.start >= max(steps, 1):
+            raise InputError(
+                f"train.{key}.{index} starts at step {intervention.start}, and the run ends at "
+                f"{steps}, so it would never act. Start it sooner, drop it, or train for longer."
+            )
+
+
 def require_steerable(programs: Programs, members: Sequence[Config]) -> None:
     """The heads that steering and penalties name must exist, and see what they are aimed at."""
-    named = {
-        one: f"train.{key}.{at}"
-        for config in members
-        for key in ("steering", "penalties")
-        for at, one in enumerate(getattr(config.train, key))
-        if key == "steering" or isinstance(one, HeadPenalty)
-    }
+    named: dict[Timed, str] = {}
+    for config in members:
+        for index, steering in enumerate(config.train.steering):
+            named[steering] = f"train.steering.{index}"
+        for index, penalty in enumerate(config.train.penalties):
+            if isinstance(penalty, HeadPenalty):
+                named[penalty] = f"train.penalties.{index}"
     for one, key in named.items():
         with _blamed_on(key):
             programs.once(("steerable", one), partial(_require_heads_and_aim, programs, one))
@@ -78,11 +82,13 @@ def _require_heads_and_aim(programs: Programs, one: Any) -> None:
         with pinned_numerics():
             aim = one.offset, one.role, one.at
             sees = programs.once(("aim", aim), lambda: jax.device_get(jax.jit(sees_its_aim)()))
-        for layer in (layer for layer, _ in one.heads if not sees[layer]):
+        blind = [layer for layer, _ in one.heads if not sees[layer]]
+        if blind:
+            queries = f"layer {blind[0]} at {one.at}" if one.at else f"layer {blind[0]}"
             keys = f"the role {one.role}" if one.role else f"a key at offset {one.offset}"
             raise InputError(
-                f"no query of layer {layer}{f' at {one.at}' if one.at else ''} sees {keys}, so it "
-                "would never act. Aim at a key that it sees: offset 1 is the previous token."
+                f"no query of {queries} sees {keys}, so it would never act. Aim at a key that it "
+                "sees: offset 1 is the previous token."
             )
 
 
@@ -92,7 +98,7 @@ def _require_stages_fit(programs: Programs) -> None:
     for at, stage in enumerate(config.train.curriculum):
         with _blamed_on(f"train.curriculum.{at}.task"):
             task = stage.applied_to(config.task)
-            if any(list(getattr(task, k)) != list(getattr(config.task, k)) for k in _MEANINGS):
+            if not task.has_tokens_of(config.task):
                 raise InputError("it changes what the tokens mean. Keep the task's vocabulary.")
             changes = {"task": task, "train": plain, "trained_lengths": programs.signature.lengths}
             Programs(config.model_copy(update=changes)).require_weights_of(programs)

@@ -7,24 +7,32 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from jaxattn.errors import InputError
+from jaxattn.runtime.compiling import Memo
 from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, with_numbers
-from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member
+from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member, Origin, State
 from jaxattn.store.manifest import without_paths
 from jaxattn.training.config import Config
-from jaxattn.training.group import Parent
-from jaxattn.training.programs import Families, Programs
+from jaxattn.training.programs import Programs
 from jaxattn.training.sizes import group_sizes, in_groups_of, is_worth_keeping
 
 
 class Requested(NamedTuple):
-    """A member that the user asks for. In a fork, it continues a `parent`."""
+    """A member that the user asks for.
+
+    Attributes:
+        origin: In a fork, the member that it continues.
+        parent_state: That member's state there, unless this one has stored its own.
+        parent_width: The size of that member's group.
+    """
 
     config: Config
-    parent: Parent | None = None
+    origin: Origin | None = None
+    parent_state: State | None = None
+    parent_width: int | None = None
 
 
 def extend(
-    stored: Manifest, requested: Sequence[Requested], families: Families, shards: int = 1
+    stored: Manifest, requested: Sequence[Requested], memo: Memo, shards: int = 1
 ) -> tuple[Manifest, list[Requested]]:
     """The manifest with all of `requested` in it, and those by member id. Ids are append-only."""
     continued = _match(stored, requested)
@@ -37,8 +45,7 @@ def extend(
         Member(
             settings=member.config.to_dict(),
             examples=sets.setdefault(member.config.evaluation_key(), len(sets)),
-            parent=member.parent.member if member.parent else None,
-            parent_swept=member.parent.swept if member.parent else {},
+            origin=member.origin,
         )
         for member in everyone
     ]
@@ -47,7 +54,7 @@ def extend(
             raise InputError(
                 f"Members {group.members} train together. Give them equal train.steps."
             )
-    groups = [*stored.groups, *_new_groups(stored, everyone, families, shards)]
+    groups = [*stored.groups, *_new_groups(stored, everyone, memo, shards)]
     return stored.model_copy(update={"members": members, "groups": groups}), everyone
 
 
@@ -69,7 +76,8 @@ def without_untrained(stored: Manifest, folders: Sequence[GroupFolder]) -> Manif
     members = [member.model_copy(deep=True) for member in stored.members]
     for group, folder in zip(groups, folders, strict=False):
         earliest = _earliest_end(folder)
-        for train in (members[number].settings["train"] for number in group.members):
+        for number in group.members:
+            train = members[number].settings["train"]
             decay_steps = train["steps"] if train["decay_steps"] is None else train["decay_steps"]
             train |= {"decay_steps": decay_steps, "steps": min(train["steps"], earliest)}
     members = members[: sum(len(group.members) for group in groups)]
@@ -87,21 +95,21 @@ def _earliest_end(folder: GroupFolder) -> int:
 
 
 def _new_groups(
-    stored: Manifest, everyone: Sequence[Requested], families: Families, shards: int
+    stored: Manifest, everyone: Sequence[Requested], memo: Memo, shards: int
 ) -> list[GroupRecord]:
     sizes = {everyone[group.members[0]].config.compile_key(): group.size for group in stored.groups}
     alike: dict[Any, list[int]] = defaultdict(list)
-    for number, member in list(enumerate(everyone))[len(stored.members) :]:
+    for number in range(len(stored.members), len(everyone)):
+        member = everyone[number]
         config = member.config
-        schedules = config.train.steps, config.checkpoint, config.evaluate
-        parents_size = member.parent.group.size if member.parent else None
-        alike[config.compile_key(), parents_size, schedules].append(number)
-
+        first_step = member.origin.step if member.origin else 0
+        schedules = (first_step, config.train.steps, config.checkpoint, config.evaluate)
+        alike[config.compile_key(), member.parent_width, schedules].append(number)
     groups = []
     for (key, inherited, _), numbers in alike.items():
         config = everyone[numbers[0]].config
         earlier = inherited or sizes.get(key)
-        size, counts = _division(len(numbers), config, families.of(config), earlier, shards)
+        size, counts = _division(len(numbers), config, Programs.of(config, memo), earlier, shards)
         sizes[key] = size
         left = iter(numbers)
         groups += [GroupRecord(members=list(islice(left, count)), size=size) for count in counts]
@@ -121,12 +129,14 @@ def _division(
     return best[0], best
 
 
-def _identity(settings: dict[str, Any], parent: Any) -> Flat:
+def _identity(settings: dict[str, Any], origin: Origin | None) -> Flat:
     """What must stay the same for a stored step to stay true."""
-    return flatten(settings | {"task": without_paths(settings["task"])}) | {
-        "parent": parent,
-        "phases.by": None,
-    }
+    identity = flatten(settings | {"task": without_paths(settings["task"])})
+    identity["phases.by"] = None
+    if origin:
+        identity["parent"] = origin.member
+        identity["parent.step"] = origin.step
+    return identity
 
 
 def _stored_identity(member: Member) -> Flat:
@@ -135,7 +145,7 @@ def _stored_identity(member: Member) -> Flat:
         settings = validate(Config, member.settings, policy).filled().to_dict()
     except InputError:  # It names code that the new settings do not, so it will not match anyway.
         settings = member.settings
-    return _identity(settings, member.parent)
+    return _identity(settings, member.origin)
 
 
 def _match(stored: Manifest, requested: Sequence[Requested]) -> list[Requested]:
@@ -144,10 +154,7 @@ def _match(stored: Manifest, requested: Sequence[Requested]) -> list[Requested]:
     def key(identity: Flat) -> str:
         return json.dumps(identity | {"train.steps": None}, sort_keys=True)
 
-    identities = [
-        _identity(one.config.filled().to_dict(), one.parent and one.parent.member)
-        for one in requested
-    ]
+    identities = [_identity(one.config.filled().to_dict(), one.origin) for one in requested]
     candidates = defaultdict(list)
     for identity, one in zip(identities, requested, strict=True):
         candidates[key(identity)].append(one)

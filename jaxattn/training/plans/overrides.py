@@ -24,9 +24,9 @@ from jaxattn.tasks.finite import FiniteTask
 from jaxattn.tasks.own_data import FILE_KEYS
 from jaxattn.training.config import Config, Training
 from jaxattn.training.plans.intervention_checks import require_steerable
-from jaxattn.training.programs import Families, Programs
-from jaxattn.training.step import update
+from jaxattn.training.programs import Programs
 from jaxattn.training.step.batches import evaluation_batch, signature_of
+from jaxattn.training.step.update import update
 
 _NETWORK = ("task.", "model.", "trained_lengths", "train.steering")
 _EXAMPLES = ("task.", "evaluate.examples", "evaluate.seed")
@@ -48,14 +48,15 @@ def keys_in(overrides: Mapping[str, Any]) -> set[str]:
     return keys | {"train.schedule"} if "train.schedule.name" in keys else keys
 
 
-def for_replay(trained: Config, overrides: Mapping[str, Any], families: Families) -> Config:
+def for_replay(trained: Config, overrides: Mapping[str, Any], memo: Memo) -> Config:
     require_replayable(overrides)
     (config,) = expand(Config, trained.written(), overrides, CodePolicy()).members
     config = config.model_copy(update=inherited_lengths(trained, config, keys_in(overrides)))
-    families.of(config).require_weights_of(families.of(trained))
-    require_steerable(families.of(config), [config])
+    programs = Programs.of(config, memo)
+    programs.require_weights_of(Programs.of(trained, memo))
+    require_steerable(programs, [config])
     check = partial(require_untrained_examples, trained, config)
-    families.outcomes(("untrained", trained.task, config.evaluation_key()), check)
+    memo(("untrained", trained.task, config.evaluation_key()), check)
     return config
 
 
@@ -72,7 +73,8 @@ def inherited_lengths(trained: Config, changed: Config, given: set[str]) -> dict
     if "trained_lengths" in given or changed.trained_lengths or changed.task == trained.task:
         return {}
     with pinned_numerics():
-        old, new = (signature_of(config.task).lengths for config in (trained, changed))
+        old = signature_of(trained.task).lengths
+        new = signature_of(changed.task).lengths
     return {} if old == new else {"trained_lengths": old}
 
 
@@ -94,10 +96,6 @@ def require_untrained_examples(trained: Config, changed: Config) -> None:
             "were trained on, so results on them would flatter the model. Keep the run's split, "
             "or give a task.held_out_path without them. For a new split, train a new run."
         )
-
-
-def warn_of_trained_examples(trained: Config, changed: Config) -> None:
-    require_untrained_examples(trained, changed)
 
 
 def replay_uses(probes: Sequence[Probe]) -> list[Use]:
@@ -176,10 +174,10 @@ def _measurement(config: Config, probe: Probe) -> Any:
     programs = Programs(config)
 
     def measure(params: dict[str, Any], at: Any, examples: Example) -> Any:
-        model = replace(programs.model(config, params, at), kernels=Kernels())
+        model = replace(programs.model(programs.config, params, at), kernels=Kernels())
         return probe(model, config.task, examples)
 
-    return _lowered(measure, programs.state.params, np.int32(0), programs.example_shapes)
+    return _lowered(measure, programs.param_shapes, np.int32(0), programs.example_shapes)
 
 
 def _rates(config: Config, first_step: int) -> bytes:
@@ -192,6 +190,6 @@ def _rates(config: Config, first_step: int) -> bytes:
 def _update(config: Config) -> Any:
     programs = Programs(config)
     take_step = partial(
-        update.update, programs.config, programs.signature, Kernels(config.train.precision)
+        update, programs.config, programs.signature, Kernels(config.train.precision)
     )
     return _lowered(partial(take_step, 1), programs.state, np.int32(1), programs.data_shapes)

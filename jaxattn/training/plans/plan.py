@@ -4,11 +4,14 @@ Making one reads the folder, and writes nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from jaxattn.errors import InputError
-from jaxattn.store import WHOLE, Manifest, RunFolder, Shard
+from jaxattn.runtime.compiling import Memo
+from jaxattn.store import WHOLE, Manifest, Origin, RunFolder, Shard
 from jaxattn.store.task_data import TaskData
 from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.config import Config
@@ -17,7 +20,7 @@ from jaxattn.training.plans.hosts import own_share
 from jaxattn.training.plans.intervention_checks import require_possible
 from jaxattn.training.plans.members import Requested, extend, without_untrained
 from jaxattn.training.plans.unused_settings import check_settings
-from jaxattn.training.programs import Families, Programs
+from jaxattn.training.programs import Programs
 
 
 @dataclass(frozen=True)
@@ -28,25 +31,38 @@ class Plan:
         manifest: What the folder will hold.
         stored: What it held when the plan was made.
         configs: Each member's settings.
+        memo: Keeps the compiled programs, for the `Run` to go on with.
         groups: All groups of the run.
-        own: Those of this process's `shard`.
-        unfinished: Those of its own that lack steps.
-        stored_sets: The evaluation sets that are stored, and that stored blocks depend on.
-        lacks_manifest: Whether the folder has blocks but no run.json. They are used only if
-            `audit.check_origin` can reproduce them.
+        unfinished: Those of this process's `shard` that lack steps.
+        begun: The numbers of the groups that had blocks.
     """
 
     folder: RunFolder
     manifest: Manifest
     stored: Manifest | None
     configs: list[Config]
-    families: Families
+    memo: Memo
     shard: Shard
     groups: list[Group]
-    own: list[Group]
     unfinished: list[Group]
-    stored_sets: set[int]
-    lacks_manifest: bool
+    begun: list[int]
+
+    @property
+    def own(self) -> list[Group]:
+        """The groups of this process's shard."""
+        return [group for number, group in enumerate(self.groups) if self.shard.owns(number)]
+
+    @property
+    def lacks_manifest(self) -> bool:
+        """Blocks without a run.json are used only if `check_origin` can reproduce them."""
+        return bool(self.begun) and self.stored is None
+
+    @cached_property
+    def stored_sets(self) -> set[int]:
+        """The evaluation sets that are stored, and that stored blocks depend on."""
+        listed = len(self.stored.groups) if self.stored else 0
+        in_use = {self.groups[number].examples_index for number in self.begun if number < listed}
+        return {index for index in in_use if self.folder.examples_path(index).exists()}
 
     @property
     def data(self) -> set[TaskData]:
@@ -56,60 +72,81 @@ class Plan:
 
 def make_plan(
     requested: Sequence[Requested],
-    heading: Manifest,
+    settings: dict[str, Any],
+    swept_keys: Sequence[str],
     folder: RunFolder,
-    families: Families,
+    memo: Memo,
     shard: Shard = WHOLE,
 ) -> Plan:
     """Place the `requested` members in a new run, or match them with those that `folder` holds.
 
-    `heading` has the settings, swept keys and origin that the manifest is to state.
+    `settings` and `swept_keys` are what the manifest is to say of the whole sweep.
     """
     shard = own_share(shard)
     stored = folder.existing_manifest()
     begun = folder.groups_with_blocks()
-    if stored and stored.origin != heading.origin:
-        raise InputError(
-            f"{folder.path} holds {'a fork' if stored.origin else 'a run'} with another origin. "
-            "Repeat the command that made it, or choose another folder."
-        )
-    before = stored or Manifest(origin=heading.origin)
-    try:
-        manifest, members = extend(before, requested, families, shard.of)
-    except InputError as refusal:
-        # The manifest may list members or steps that were never trained. Match without those.
-        before = without_untrained(before, list(map(folder.group, range(len(before.groups)))))
-        try:
-            manifest, members = extend(before, requested, families, shard.of)
-        except InputError:
-            raise refusal from None
-    check_settings([member.config for member in requested], is_fork=bool(heading.origin))
+    if stored:
+        _require_same_origin(stored, requested, folder)
+    manifest, members = _extended(stored or Manifest(), requested, folder, memo, shard)
+    check_settings([member.config for member in requested], is_fork=bool(requested[0].origin))
     if not stored and begun and begun[-1] >= len(manifest.groups):
         raise InputError(
             f"{folder.path} has no run.json, and more members than this command asks for. "
             "Repeat the command that made it."
         )
-    swept_keys = list(dict.fromkeys([*before.swept_keys, *heading.swept_keys]))
-    manifest = manifest.model_copy(update={"settings": heading.settings, "swept_keys": swept_keys})
+    all_keys = list(dict.fromkeys([*manifest.swept_keys, *swept_keys]))
+    manifest = manifest.model_copy(update={"settings": settings, "swept_keys": all_keys})
 
     configs = [member.config for member in members]
     groups = []
-    for index, record in enumerate(manifest.groups):
-        grouped = [members[member] for member in record.members]
-        parents = [member.parent for member in grouped if member.parent]
-        group = Group.of(folder, manifest, index, configs.__getitem__, families)
-        groups.append(replace(group, parents=parents))
-    by_family: dict[Programs, list[Config]] = defaultdict(list)
+    for number, record in enumerate(manifest.groups):
+        group = Group.of(folder, manifest, number, configs.__getitem__, memo)
+        states = [members[member].parent_state for member in record.members]
+        groups.append(replace(group, parent_states=[state for state in states if state]))
+    by_programs: dict[Programs, list[Config]] = defaultdict(list)
     for group in groups:
-        by_family[group.programs] += group.configs
-    for programs, alike in by_family.items():
+        by_programs[group.programs] += group.configs
+    for programs, alike in by_programs.items():
         require_possible(programs, alike)
-    own = [group for index, group in enumerate(groups) if shard.owns(index)]
-    in_use = {groups[index].examples_index for index in begun if index < len(before.groups)}
-    stored_sets = {index for index in in_use if folder.examples_path(index).exists()}
-    unfinished = list(filter(Group.gaps, own))
-    lacks_manifest = bool(begun and not stored)
+
+    own = [group for number, group in enumerate(groups) if shard.owns(number)]
     return Plan(
-        *(folder, manifest, stored, configs, families, shard),
-        *(groups, own, unfinished, stored_sets, lacks_manifest),
+        folder=folder,
+        manifest=manifest,
+        stored=stored,
+        configs=configs,
+        memo=memo,
+        shard=shard,
+        groups=groups,
+        unfinished=[group for group in own if group.gaps()],
+        begun=begun,
     )
+
+
+def _extended(
+    stored: Manifest, requested: Sequence[Requested], folder: RunFolder, memo: Memo, shard: Shard
+) -> tuple[Manifest, list[Requested]]:
+    try:
+        return extend(stored, requested, memo, shard.of)
+    except InputError as refusal:
+        # The manifest may list members or steps that were never trained. Match without those.
+        folders = [folder.group(number) for number in range(len(stored.groups))]
+        try:
+            return extend(without_untrained(stored, folders), requested, memo, shard.of)
+        except InputError:
+            raise refusal from None
+
+
+def _require_same_origin(
+    stored: Manifest, requested: Sequence[Requested], folder: RunFolder
+) -> None:
+    def starts(origins: Iterable[Origin | None]) -> set[tuple[str, int] | None]:
+        return {(origin.run, origin.step) if origin else None for origin in origins}
+
+    stored_starts = starts(member.origin for member in stored.members)
+    if not stored_starts <= starts(member.origin for member in requested):
+        kind = "a run" if None in stored_starts else "a fork"
+        raise InputError(
+            f"{folder.path} holds {kind} with another origin. Repeat the command that made it, or "
+            "choose another folder."
+        )

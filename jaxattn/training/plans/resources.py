@@ -10,12 +10,12 @@ import psutil
 from rich.filesize import decimal
 
 from jaxattn.errors import InputError
-from jaxattn.runtime.compiling import size_in_bytes
+from jaxattn.runtime.compiling import Compiled, size_in_bytes
 from jaxattn.runtime.memory import available_memory, memory_of, require_memory
 from jaxattn.runtime.workers import in_parallel
 from jaxattn.tasks.own_data import OwnData
 from jaxattn.training.group import Group
-from jaxattn.training.snapshots import Measurer
+from jaxattn.training.snapshots import result_shapes
 
 # Measured: Orbax's metadata and the folders of a block, and its entries for each array.
 _BLOCK_OVERHEAD = 8_000
@@ -60,7 +60,7 @@ def _group_bytes(group: Group, every: int | None, spans: Sequence[tuple[int, int
     evaluated = config.evaluate.steps(group.first_step, last_step)
 
     total = 0.0
-    evaluation = _evaluation_bytes(group.measurer())
+    evaluation = _evaluation_bytes(group)
     for first, last in spans:
         ends = {last, first} if first == group.first_step else {last}
         blocks = _multiples(length, first, last) + sum(end % length > 0 for end in ends)
@@ -75,11 +75,12 @@ def _multiples(of: int, first: int, last: int) -> int:
     return last // of - (first - 1) // of
 
 
-def _evaluation_bytes(measurer: Measurer) -> float:
-    results = measurer.result_shapes().values()
-    # Booleans compress to little more than a bit each.
-    sizes = (size_in_bytes(got) / (7 if got.values.dtype == bool else 1) for got in results)
-    return sum(sizes) / measurer.lanes
+def _evaluation_bytes(group: Group) -> float:
+    """Of one member at one step. Booleans compress to little more than a bit each."""
+    total = 0.0
+    for result in result_shapes(group.probe_programs()).values():
+        total += size_in_bytes(result) / (7 if result.values.dtype == bool else 1)
+    return total
 
 
 def by_compilation(groups: Sequence[Group]) -> list[Group]:
@@ -134,8 +135,9 @@ def _device_bytes(group: Group, device: Any) -> int:
     """One chunk runs, and the state and rows of the one before are still being read."""
     programs = group.programs
     size = group.size
-    held = size_in_bytes(programs.state) + programs.chunk_size(size).rows * programs.param_bytes
-    functions = programs.advancer(size), group.measurer()
+    _, rows = programs.chunk_size(size)
+    held = size_in_bytes(programs.state) + rows * programs.param_bytes
+    functions = [programs.advance(size), *group.probe_programs()]
     return size * held + max(function.working_bytes(device) for function in functions)
 
 
@@ -144,7 +146,7 @@ def _buffer_bytes(group: Group) -> int:
     programs = group.programs
     steps = group.config.train.steps
     stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)
-    block = stored * programs.param_bytes + programs.opt_state_bytes
+    block = stored * programs.param_bytes + size_in_bytes(programs.state.opt_state)
     return 3 * len(group.members) * block
 
 
@@ -154,18 +156,18 @@ def _require_memory(needed: int, available: int) -> None:
 
 
 def plan_replay(
-    measurers: Sequence[Measurer], counts: Sequence[int], devices: Sequence[Any]
+    programs: Sequence[Sequence[Compiled]], counts: Sequence[int], devices: Sequence[Any]
 ) -> Sequence[Any]:
-    """The devices that can replay at once. Each measurer is applied to so many members' steps."""
-    lanes = ({name: got.values for name, got in one.result_shapes().items()} for one in measurers)
-    sizes = (sum(size_in_bytes(v) // len(v) for v in results.values()) for results in lanes)
-    # The results are copied as they are joined into one dataset.
-    results = 3 * sum(size * count for size, count in zip(sizes, counts, strict=True))
+    """The devices that can replay at once. Each list of programs is applied to so many rows."""
+    results = 0
+    for of_group, count in zip(programs, counts, strict=True):
+        results += count * size_in_bytes(result_shapes(of_group))
+    results *= 3  # They are copied as they are joined into one dataset.
     hint = "Choose fewer steps or members, or fewer or shorter examples."
     require_memory("This replay", results, available_memory(), hint)
     # Compiled side by side, since a sweep may have many shapes.
-    programs = dict.fromkeys(program for one in measurers for program in one.programs)
-    needs = in_parallel(lambda program, _: program.working_bytes(devices[0]), list(programs))
+    distinct = dict.fromkeys(program for of_group in programs for program in of_group)
+    needs = in_parallel(lambda program, _: program.working_bytes(devices[0]), list(distinct))
     if devices[0].platform != "cpu":
         return devices
-    return devices[: max(1, (available_memory() - results) // max(1, *needs))]
+    return devices[: max(1, (available_memory() - results) // max([1, *needs]))]

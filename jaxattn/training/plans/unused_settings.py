@@ -14,16 +14,17 @@ def check_settings(configs: Sequence[Config], is_fork: bool) -> None:
     """Warn of each setting that will not do what it says. A fork's are compared with its parent."""
     check_rounding(configs)
     _warn_of_zero_rate(configs)
-    for train in (config.train for config in configs):
-        for name in (one.log_name for one in train.penalties if one.start >= train.steps):
-            warnings.warn(f"{name} starts after the last update, so never acts.", stacklevel=2)
+    for config in configs:
+        for penalty in config.train.penalties:
+            if penalty.start >= config.train.steps:
+                message = f"{penalty.log_name} starts after the last update, so never acts."
+                warnings.warn(message, stacklevel=2)
     if not on_accelerator() and any(one.train.precision == "tensorfloat32" for one in configs):
         warnings.warn("train.precision=tensorfloat32 has no effect on a CPU.", stacklevel=2)
     if not is_fork:
         warn_of_unused_settings(configs)
-    for probes, size in dict.fromkeys(
-        (one.evaluate.probes, one.evaluation_size) for one in configs
-    ):
+    evaluations = [(config.evaluate.probes, config.evaluation_size) for config in configs]
+    for probes, size in dict.fromkeys(evaluations):
         warn_of_few_examples(probes, size)
     for config in configs:
         _check_batches(config)
@@ -68,7 +69,8 @@ def warn_of_few_examples(probes: Sequence[Probe], available: int) -> None:
 
 
 def _warn_of_zero_rate(configs: Sequence[Config]) -> None:
-    for train in (config.filled().train for config in configs):
+    for config in configs:
+        train = config.filled().train
         decayed = train.decays and train.final_rate_ratio == 0
         if decayed and train.steps > max(train.decay_steps or 0, train.warmup_steps):
             warnings.warn(

@@ -20,7 +20,7 @@ from jaxattn.training.step.epochs import rows_at
 
 # Separate streams, so that equal seeds do not give equal random numbers.
 INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM = range(5)
-_FEW_LANES = 4
+_FEW_MEMBERS = 4
 
 
 def stream_key(stream: int, seed: Any) -> Array:
@@ -35,12 +35,18 @@ def example_batch(task: Task, key: Array, size: int, held_out: bool = False) -> 
 
 
 def signature_of(task: Task) -> Signature:
-    trained, held_out = (
-        jax.eval_shape(partial(example_batch, task, size=1, held_out=side), jax.random.key(0))
-        for side in (False, True)
+    def token_shape(held_out: bool) -> tuple[int, ...]:
+        draw = partial(example_batch, task, size=1, held_out=held_out)
+        return jax.eval_shape(draw, jax.random.key(0)).tokens.shape[1:]
+
+    return Signature(
+        vocabulary_size=len(task.vocabulary),
+        output_size=len(task.outputs),
+        token_shape=token_shape(held_out=False),
+        relation=task.relation,
+        held_out_length=token_shape(held_out=True)[0],
+        padding_token=task.padding_token,
     )
-    sizes = len(task.vocabulary), len(task.outputs), trained.tokens.shape[1:]
-    return Signature(*sizes, task.relation, held_out.tokens.shape[1], task.padding_token)
 
 
 def training_data(task: Task) -> Any:
@@ -72,30 +78,30 @@ def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Ex
 
 
 def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
-    """Under vmap, lanes that all have one seed, as in a sweep over bases, share a single draw."""
+    """Under vmap, members that all have one seed, as in a sweep over bases, share a single draw."""
     shared = jax.custom_batching.custom_vmap(draw)
 
     @shared.def_vmap
-    def by_lane(lanes: int, is_mapped: list[bool], seeds: Array, steps: Array) -> tuple:
+    def by_member(width: int, is_mapped: list[bool], seeds: Array, steps: Array) -> tuple:
         each = jax.vmap(draw, [0 if mapped else None for mapped in is_mapped])
 
         def once(seeds: Array, step: Array) -> Example:
-            return jax.tree.map(lambda one: jax.lax.broadcast(one, [lanes]), draw(seeds[0], step))
+            return jax.tree.map(lambda one: jax.lax.broadcast(one, [width]), draw(seeds[0], step))
 
-        def from_lane(lane: Array, earlier: Example) -> Example:
+        def from_index(index: Array, earlier: Example) -> Example:
             keep = jax.vmap(jnp.where, (0, 0, None))
-            is_done = jnp.arange(lanes) < lane
-            return jax.tree.map(partial(keep, is_done), earlier, draw(seeds[lane], steps))
+            is_done = jnp.arange(width) < index
+            return jax.tree.map(partial(keep, is_done), earlier, draw(seeds[index], steps))
 
         if is_mapped[1]:
             batches = each(seeds, steps)
-        elif lanes > _FEW_LANES:
+        elif width > _FEW_MEMBERS:
             batches = jax.lax.cond(jnp.all(seeds == seeds[0]), once, each, seeds, steps)
         else:  # This compiles the sampler once, where a branch would compile it twice.
             shapes = jax.eval_shape(draw, seeds[0], steps)
-            blank = jax.tree.map(lambda one: jnp.zeros((lanes, *one.shape), one.dtype), shapes)
-            draws = jnp.where(jnp.all(seeds == seeds[0]), 1, lanes)
-            batches = jax.lax.fori_loop(0, draws, from_lane, blank)
+            blank = jax.tree.map(lambda one: jnp.zeros((width, *one.shape), one.dtype), shapes)
+            draws = jnp.where(jnp.all(seeds == seeds[0]), 1, width)
+            batches = jax.lax.fori_loop(0, draws, from_index, blank)
         return batches, jax.tree.map(lambda _: True, batches)
 
     return shared

@@ -13,8 +13,8 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model, Params
 from jaxattn.model.kernels import Kernels
-from jaxattn.probes.behaviour import example_losses
 from jaxattn.runtime.devices import BATCH_AXIS
+from jaxattn.tasks.losses import example_losses
 from jaxattn.training.config import Config
 
 Terms = dict[str, Float[Array, ""]]

@@ -20,7 +20,7 @@ from jaxattn.store import State
 from jaxattn.store.checksum import checksum
 from jaxattn.training.config import Config
 from jaxattn.training.curriculum import stage_at
-from jaxattn.training.steering import restrained, steered
+from jaxattn.training.steering import restrained, restrained_gradients, steered
 from jaxattn.training.step.batches import CURRICULUM, DROPOUT, INIT, stream_key, training_batch
 from jaxattn.training.step.objective import objective, objective_and_gradients
 from jaxattn.training.step.opt_state import holds, optimise, rate_used, restrained_state
@@ -77,11 +77,11 @@ def _update(
     batch = training_batch(config, step, data)
     params = training_params(state)
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
-    model = Model(config.model, signature, params, (), dropout_key, kernels)
+    model = Model(config.model, signature, params, dropout_key=dropout_key, kernels=kernels)
     model = steered(model, train.steering, config.task, step - 1)
 
     (value, terms), gradients = objective_and_gradients(model, config, batch, step, span)
-    gradients = config.model.zero_frozen(gradients)
+    gradients = restrained_gradients(gradients, model, train.steering, step)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
         size = norm
@@ -102,7 +102,6 @@ def _update(
     )
 
     def restrain(changes: Params) -> Params:
-        changes = config.model.zero_frozen(changes)  # Momentum and weight decay would move them.
         return restrained(changes, model, train.steering, step)
 
     stepped = optax.apply_updates(params, restrain(updates))
@@ -181,11 +180,15 @@ def is_finite(params: dict[str, Any]) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(array).all() for array in params.values()]).all()
 
 
-def initial_state(config: Config, signature: Signature) -> State:
+def initial_params(config: Config, signature: Signature) -> dict[str, Any]:
     params = Model.init(config.model, signature, stream_key(INIT, config.seed)).params
     _require_storable(params)
-    flat = flatten_dict(params, sep=".")
-    return State(flat, fresh_opt_state(config, flat))
+    return flatten_dict(params, sep=".")
+
+
+def initial_state(config: Config, signature: Signature) -> State:
+    params = initial_params(config, signature)
+    return State(params, fresh_opt_state(config, params))
 
 
 def fresh_opt_state(config: Config, params: dict[str, Array]) -> dict[str, Any]:
