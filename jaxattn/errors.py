@@ -47,7 +47,9 @@ def suggest(given: str, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(given.lower(), names, n=1)
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names)}."
 
 
 def extra(name: str, group: str = "pretrained") -> ModuleType:

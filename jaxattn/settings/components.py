@@ -61,15 +61,19 @@ class Component(Settings):
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _choose_by_name(cls, written: Any, handler: Any, info: pydantic.ValidationInfo) -> Any:
-        if Component not in cls.__bases__:
+        is_contract = Component in cls.__bases__
+        if not is_contract:
             return handler(written)
         policy = info.context or CodePolicy()
         if isinstance(written, cls):
-            named = _uniquely_named(type(written), policy)
-            is_same = named is type(written)
-            return handler(written) if is_same else named.model_construct(**dict(written))
-        pairs = written.items() if isinstance(written, Mapping) else [("name", written)]
-        fields = {str(key).lower(): value for key, value in pairs}
+            renamed = _uniquely_named(type(written), policy)
+            if renamed is type(written):
+                return handler(written)
+            return renamed.model_construct(**dict(written))
+
+        if not isinstance(written, Mapping):
+            written = {"name": written}
+        fields = {str(key).lower(): value for key, value in written.items()}
         name = fields.pop("name", cls.default_name)
         chosen = _uniquely_named(_find(cls, name, policy), policy)
         missing = sorted(chosen.__abstractmethods__)
@@ -89,29 +93,43 @@ class Component(Settings):
 
 
 def is_users(kind: type[Component]) -> bool:
-    """Whether the class is the user's own, and not built in."""
+    """Return whether the class is the user's own, and not built in."""
     return ":" in kind.name
 
 
 def users_classes(settings: Settings) -> tuple[type[Component], ...]:
-    """The user's own classes that these settings name, at any depth."""
-    components = (one for _, one in sections(settings) if isinstance(one, Component))
-    return tuple(kind for kind in map(type, components) if is_users(kind))
+    """Return the user's own classes that these settings name, at any depth."""
+    kinds = []
+    for _, section in sections(settings):
+        if isinstance(section, Component) and is_users(type(section)):
+            kinds.append(type(section))
+    return tuple(kinds)
 
 
 def source_files(stored: Any) -> set[Path]:
-    """The files of the user's classes that stored settings name, as far as they are imported."""
+    """Return the files of the user's classes that stored settings name, if they are imported."""
     text = json.dumps(stored)
-    named = (k for k in _descendants(Component) if is_users(k) and json.dumps(k.name) in text)
-    modules = (sys.modules.get(kind.__module__) for kind in named)
-    files = (getattr(module, "__file__", None) for module in modules)
-    return {Path(file) for file in files if file}
+    files = set()
+    for kind in _descendants(Component):
+        if is_users(kind) and json.dumps(kind.name) in text:
+            file = _module_file(kind.__module__)
+            if file:
+                files.add(file)
+    return files
+
+
+def _module_file(name: str) -> Path | None:
+    """Return the file of a module, if it is imported and has one."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return Path(file) if file else None
 
 
 def _declared_name(kind: type) -> str:
     module = kind.__module__
-    script = getattr(sys.modules.get(module), "__file__", None)
-    return f"{Path(script).stem if module in _MAIN and script else module}:{kind.__name__}"
+    script = _module_file(module)
+    if module in _MAIN and script:
+        module = script.stem
+    return f"{module}:{kind.__name__}"
 
 
 def _uniquely_named(kind: type[Component], policy: CodePolicy) -> type[Component]:
@@ -129,11 +147,15 @@ def _uniquely_named(kind: type[Component], policy: CodePolicy) -> type[Component
     if policy.namesakes is None:
         return kind
     namesakes = policy.namesakes.setdefault(kind.name, {})
-    if kind not in namesakes:
-        name = f"{kind.name.rpartition(':')[2]}#{len(namesakes) + 1}"
-        namespace = {"__module__": kind.__module__}
-        namesakes[kind] = type(name, (kind,), namespace) if namesakes else kind
-        namesakes[kind]._defined_at = next(_definition_order)  # So its stored name leads to it.
+    if kind in namesakes:
+        return namesakes[kind]
+    if namesakes:
+        class_name = kind.name.rpartition(":")[2]
+        numbered_name = f"{class_name}#{len(namesakes) + 1}"
+        namesakes[kind] = type(numbered_name, (kind,), {"__module__": kind.__module__})
+    else:
+        namesakes[kind] = kind
+    namesakes[kind]._defined_at = next(_definition_order)  # So its stored name leads to it.
     return namesakes[kind]
 
 
@@ -144,42 +166,53 @@ def _descendants(kind: type[Component]) -> Iterator[type[Component]]:
 
 
 def _find(contract: type[Component], name: Any, policy: CodePolicy) -> type[Component]:
-    noun = contract.__name__.lower()
+    """Return the subclass of `contract` that `name` stands for. It may be the class itself."""
     # A notebook cell that runs twice defines its class twice: the later one wins.
     defined = sorted(_descendants(contract), key=lambda kind: kind._defined_at)
     known = {_declared_name(kind): kind for kind in defined if is_users(kind)}
     known |= {kind.name: kind for kind in defined if kind.name}
-    built_in = [key for key in known if ":" not in key]
-    found = name
-    own_hint = "Name a class of your own, as in my_file:MyClass."
+    built_in = sorted(key for key in known if ":" not in key)
+    class_hint = "Name a class of your own, as in my_file:MyClass."
     if name is None:
-        hint = f"Choose from: {', '.join(sorted(built_in))}." if built_in else own_hint
+        hint = f"Choose from: {', '.join(built_in)}." if built_in else class_hint
         raise InputError(f"needs a name. {hint}")
-    if isinstance(name, str) and ":" in name:
-        found = _users_class(name, known.get(name), policy)
-    elif isinstance(name, str):
-        if name.lower() not in built_in:
-            hint = suggest(name, built_in) if built_in else own_hint
-            raise InputError(f"unknown {noun} '{name}'. {hint}")
+
+    if not isinstance(name, str):
+        found = name
+    elif ":" in name and policy.may_import:
+        found = _import_class(name, known.get(name), policy)
+    elif ":" in name:
+        found = known.get(name) or _trusted_class(name, policy)
+    elif name.lower() in built_in:
         found = known[name.lower()]
+    else:
+        hint = suggest(name, built_in) if built_in else class_hint
+        raise InputError(f"unknown {contract.__name__.lower()} '{name}'. {hint}")
     if found not in list(_descendants(contract)):
         raise InputError(f"{name!r:.80} must name a subclass of jaxattn.{contract.__name__}.")
     return found
 
 
-def _users_class(name: str, defined: type[Component] | None, policy: CodePolicy) -> Any:
+def _trusted_class(name: str, policy: CodePolicy) -> Any:
+    """Take a class only from a module that the user has imported, or a file that they trust."""
     location, _, attribute = name.rpartition(":")
-    if not policy.may_import:
-        trusted = {path.stem: path for path in policy.trusted}.get(location.rpartition(".")[2])
-        if defined is None and (trusted or location in sys.modules):
-            module = sys.modules.get(location) or _import(location, trusted)
-            defined = vars(module).get(attribute)
-        if defined is None:
-            raise InputError(
-                f"the run names your own code, '{name}', which is not run unasked. Import it "
-                "first, or pass trust_code=True (--trust-code) in the folder that holds it."
-            )
-        return defined
+    trusted_files = {path.stem: path for path in policy.trusted}
+    trusted_file = trusted_files.get(location.rpartition(".")[2])
+    found = None
+    if trusted_file or location in sys.modules:
+        module = sys.modules.get(location) or _import(location, trusted_file)
+        found = vars(module).get(attribute)
+    if found is None:
+        raise InputError(
+            f"the run names your own code, '{name}', which is not run unasked. Import it "
+            "first, or pass trust_code=True (--trust-code) in the folder that holds it."
+        )
+    return found
+
+
+def _import_class(name: str, defined: type[Component] | None, policy: CodePolicy) -> Any:
+    """Take a class from its file, or else take the one that is already `defined` by that name."""
+    location, _, attribute = name.rpartition(":")
     path = _source_file(location, policy)
     if path is None and defined is not None:
         return defined
@@ -194,8 +227,10 @@ def _users_class(name: str, defined: type[Component] | None, policy: CodePolicy)
 
 def _source_file(location: str, policy: CodePolicy) -> Path | None:
     relative = location.removesuffix(".py") + ".py"
-    folders = [folder for folder in (policy.folder, Path.cwd()) if folder]
-    return next((f.joinpath(relative).resolve() for f in folders if (f / relative).is_file()), None)
+    for folder in (policy.folder, Path.cwd()):
+        if folder and (folder / relative).is_file():
+            return (folder / relative).resolve()
+    return None
 
 
 def _import(location: str, path: Path | None) -> ModuleType:
@@ -214,14 +249,15 @@ def _import(location: str, path: Path | None) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     for name in (path.stem, "__main__"):
-        source = getattr(sys.modules.get(name), "__file__", None)
-        if source and Path(source).resolve() == path:
+        file = _module_file(name)
+        if file and file.resolve() == path:
             return sys.modules[name]
     if path.stem in sys.modules:
         raise InputError(f"another module named '{path.stem}' is loaded. Rename {path}.")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[path.stem] = module
     sys.path.insert(0, str(path.parent))  # So that it can import its neighbours.
     try:
         spec.loader.exec_module(module)

@@ -11,7 +11,7 @@ Flat = dict[str, Any]
 
 
 def flatten(nested: Mapping[str, Any]) -> Flat:
-    """`{"a": {"b": 1}}` and `{"A.b": 1}` both become `{"a.b": 1}`."""
+    """Spell each key out, so that `{"a": {"b": 1}}` and `{"A.b": 1}` both become `{"a.b": 1}`."""
     if not isinstance(nested, Mapping):
         raise InputError(
             f"Overrides must be a dict, as in {{'train.steps': 200}}, not {nested!r:.80}. "
@@ -37,7 +37,7 @@ def _leaves(nested: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def nest(flat: Flat) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Turn dotted keys back into nested sections. This is the inverse of `flatten`."""
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -55,7 +55,7 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 
 def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """The value or section at a dotted key, in which a number picks an item of a list."""
+    """Return the value or section at a dotted key, in which a number picks an item of a list."""
     found: Any = nested
     for name in key.split("."):
         if isinstance(found, list):
@@ -65,33 +65,51 @@ def look_up(nested: Mapping[str, Any], key: str, default: Any = None) -> Any:
         if not isinstance(found, Mapping):
             return default
         if name not in found:
-            found = {str(key).lower(): value for key, value in found.items()}
+            found = {str(spelling).lower(): value for spelling, value in found.items()}
         found = found.get(name, default)
     return found
 
 
 def into_lists(flat: Flat) -> Flat:
     """Move each value with a key like `train.penalties.0.weight` into the list that it indexes."""
-    matches = {key: re.fullmatch(r"(.+?)\.(\d+)\.(.+)", key) for key in flat}
-    indexed = {key: match for key, match in matches.items() if match}
-    moved = {key: value for key, value in flat.items() if key not in indexed}
-    for key, match in indexed.items():
-        name = match[1]
-        index = int(match[2])
-        inner = match[3]
-        items = moved.get(name)
+    result = {}
+    indexed = []
+    for key, value in flat.items():
+        match = re.fullmatch(r"(?P<list>.+?)\.(?P<index>\d+)\.(?P<inner>.+)", key)
+        if match:
+            indexed.append(match)
+        else:
+            result[key] = value
+
+    for match in indexed:
+        key = match.string
+        name = match["list"]
+        index = int(match["index"])
+        items = result.get(name)
         if not isinstance(items, list | tuple) or index >= len(items):
             raise InputError(f"{key}: {name} lists no item {index}. List it; items count from 0.")
-        item = items[index].written() if isinstance(items[index], Settings) else items[index]
-        item = flatten(item if isinstance(item, Mapping) else {"name": item}) | {inner: flat[key]}
-        moved[name] = [*items[:index], nest(item), *items[index + 1 :]]
-    return moved
+        item = _flatten_item(items[index])
+        item[match["inner"]] = flat[key]
+        result[name] = list(items)
+        result[name][index] = nest(item)
+    return result
+
+
+def _flatten_item(item: Any) -> Flat:
+    if isinstance(item, Settings):
+        return flatten(item.written())
+    if isinstance(item, Mapping):
+        return flatten(item)
+    return flatten({"name": item})
 
 
 def agree(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Whether all that was `stored` still holds. A later release may have added settings."""
+    """Return whether all that was `stored` still holds. A later release may have added settings."""
     now = flatten(current)
-    return all(key in now and _agrees(value, now[key]) for key, value in flatten(stored).items())
+    for key, value in flatten(stored).items():
+        if key not in now or not _agrees(value, now[key]):
+            return False
+    return True
 
 
 def _agrees(stored: Any, current: Any) -> bool:
@@ -104,5 +122,9 @@ def _agrees(stored: Any, current: Any) -> bool:
 
 
 def differences(old: Flat, new: Flat) -> dict[str, tuple[Any, Any]]:
-    """Each key whose value differs, with its old and new value."""
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    """Return each key whose value differs, with its old and its new value."""
+    changed = {}
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            changed[key] = (old.get(key), new.get(key))
+    return changed

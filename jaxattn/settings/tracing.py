@@ -27,16 +27,17 @@ Static = Annotated[_T, _STATIC]
 
 
 def traced_numbers(settings: Settings) -> dict[str, np.ndarray]:
-    """The traced settings that have a value, by dotted key, as 32-bit arrays."""
-    arrays = {key: np.asarray(value) for key, value in _marked(settings, _TRACED)}
-    return {
-        key: array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        for key, array in arrays.items()
-    }
+    """Return the traced settings that have a value, by dotted key, as 32-bit arrays."""
+    numbers = {}
+    for key, value in _marked(settings, _TRACED):
+        array = np.asarray(value)
+        dtype = np.float32 if array.dtype.kind == "f" else np.int32
+        numbers[key] = array.astype(dtype)
+    return numbers
 
 
 def host_only_keys(settings: Settings) -> list[str]:
-    """The dotted keys of the settings and sections that are marked `HostOnly`."""
+    """Return the dotted keys of the settings and sections that are marked `HostOnly`."""
     return [key for key, _ in _marked(settings, _HOST_ONLY)]
 
 
@@ -46,8 +47,8 @@ def _marked(settings: Settings, mark: str, prefix: str = "") -> Iterator[tuple[s
         if mark in field.metadata and value is not None:
             yield prefix + name, value
         elif _STATIC not in field.metadata:
-            for key, inner in subsections(name, value):
-                yield from _marked(inner, mark, f"{prefix}{key}.")
+            for key, section in subsections(name, value):
+                yield from _marked(section, mark, f"{prefix}{key}.")
 
 
 def check_rounding(members: Sequence[Settings]) -> None:
@@ -59,9 +60,11 @@ def check_rounding(members: Sequence[Settings]) -> None:
             name = key.rpartition(".")[2]
             section = by_prefix[key.removesuffix(name)]
             value = getattr(section, name)
-            if (key, rounded.tobytes()) not in seen:
+            bits = rounded.tobytes()
+            if (key, bits) not in seen:
                 _require_valid(section, key, value, rounded)
-            first = seen.setdefault((key, rounded.tobytes()), value)
+                seen[key, bits] = value
+            first = seen[key, bits]
             if first != value and np.shape(first) == rounded.shape:
                 warnings.warn(
                     f"{key}: {first} and {value} are the same number in float32, in which members "
@@ -75,18 +78,20 @@ def _require_valid(section: Settings, key: str, value: Any, traced: np.ndarray) 
         return
     # In its shortest digits, so that 0.1 stays within a range that ends at 0.1.
     rounded = float(str(traced))
-    if rounded != value:
-        try:
-            validate(type(section), dict(section) | {key.rpartition(".")[2]: rounded})
-        except InputError:
-            raise InputError(
-                f"{key}: {value} is {rounded} in float32, in which members train, and that is out "
-                "of its range. Use at most 7 digits."
-            ) from None
+    if rounded == value:
+        return
+    name = key.rpartition(".")[2]
+    try:
+        validate(type(section), dict(section) | {name: rounded})
+    except InputError:
+        raise InputError(
+            f"{key}: {value} is {rounded} in float32, in which members train, and that is out "
+            "of its range. Use at most 7 digits."
+        ) from None
 
 
 def with_numbers(settings: SettingsT, numbers: Mapping[str, Any]) -> SettingsT:
-    """A copy that holds `numbers`, which may be tracers, at their dotted keys."""
+    """Return a copy that holds `numbers`, which may be tracers, at their dotted keys."""
     return _replaced(settings, nest(dict(numbers)))
 
 
@@ -94,6 +99,9 @@ def _replaced(value: Any, changes: Any) -> Any:
     if not isinstance(changes, dict):
         return changes
     if isinstance(value, tuple):
-        return tuple(_replaced(item, changes.get(str(at), {})) for at, item in enumerate(value))
+        items = []
+        for index, item in enumerate(value):
+            items.append(_replaced(item, changes.get(str(index), {})))
+        return tuple(items)
     update = {name: _replaced(getattr(value, name), inner) for name, inner in changes.items()}
     return value.model_copy(update=update)

@@ -37,6 +37,10 @@ def resolve_text(tmp_path, content):
     return resolve(path)
 
 
+def as_dicts(members):
+    return [member.to_dict() for member in members]
+
+
 AS_SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -60,14 +64,10 @@ AS_SAVED = {
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_files_as_people_save_them(tmp_path, form):
     members = resolve_text(tmp_path, AS_SAVED[form]).members
-    assert [one.to_dict() for one in members] == [
-        one.to_dict() for one in resolve_text(tmp_path, CLEAN).members
-    ]
-    assert (members[1].train.steps, members[1].train.learning_rate, members[1].seed) == (
-        10_000,
-        1e-3,
-        1,
-    )
+    assert as_dicts(members) == as_dicts(resolve_text(tmp_path, CLEAN).members)
+    assert members[1].train.steps == 10_000
+    assert members[1].train.learning_rate == 1e-3
+    assert members[1].seed == 1
 
 
 BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(
@@ -142,36 +142,49 @@ def test_true_is_no_number_in_python_either():
         expand(Config, {"task": "binding"}, {"seed": True}, CodePolicy())
 
 
+def test_a_constructor_gives_the_errors_that_a_file_would():
+    with pytest.raises(InputError, match="Binding takes its settings by name"):
+        Binding(5)
+    with pytest.raises(InputError, match=r"Unknown setting 'line'\. Did you mean 'lines'"):
+        Binding(line=5)
+    with pytest.raises(InputError, match=r"Unknown setting 'model\.position\.bsae'"):
+        Config(task="binding", model={"position": {"bsae": 3}})
+
+
 def test_setting_a_key_takes_it_out_of_the_sweep():
     sweep = resolve("binding", "model.position.base=7", "sweep.seed=[0,1]")
-    assert [(one.model.position.base, one.seed) for one in sweep.members] == [(7, 0), (7, 1)]
+    assert [(member.model.position.base, member.seed) for member in sweep.members] == [
+        (7, 0),
+        (7, 1),
+    ]
     assert sweep.swept_keys == ["seed"]
 
 
 def test_keys_that_do_not_apply_are_dropped_and_duplicates_collapse():
-    sweep = resolve("binding", "sweep.model.position.name=[rope,ape,rpe]")
-    names = sorted(one.model.position.name for one in sweep.members)
-    assert names == ["ape", *["rope"] * 4, "rpe"]
-    assert [
-        one.model.position.name for one in resolve("binding", "model.position=ape").members
-    ] == ["ape"]
-    assert [
-        one.model.position.name for one in resolve("encodings", "model.position=rpe").members
-    ] == ["rpe"]
+    def encodings(preset, assignment):
+        members = resolve(preset, assignment).members
+        return sorted(member.model.position.name for member in members)
+
+    swept = encodings("binding", "sweep.model.position.name=[rope,ape,rpe]")
+    assert swept == ["ape", "rope", "rope", "rope", "rope", "rpe"]
+    assert encodings("binding", "model.position=ape") == ["ape"]
+    assert encodings("encodings", "model.position=rpe") == ["rpe"]
 
 
 def test_a_list_of_products():
     sweep = resolve(
         "binding", "sweep=[{model.position.base: [1, 2]}, {model.layers: [5]}]", "sweep.seed=[3]"
     )
-    found = [(one.model.position.base, one.model.layers, one.seed) for one in sweep.members]
+    found = [
+        (member.model.position.base, member.model.layers, member.seed) for member in sweep.members
+    ]
     assert found == [(1, 3, 3), (2, 3, 3), (100, 5, 3)]
 
 
 def test_swept_sections_never_hide_an_override():
     sections = "sweep.model.position=[{name: rope, base: 10}, {name: ape}]"
     sweep = resolve("binding", sections)
-    assert [getattr(one.model.position, "base", None) for one in sweep.members] == [10, None]
+    assert [getattr(member.model.position, "base", None) for member in sweep.members] == [10, None]
     with pytest.raises(InputError, match="inside a swept section"):
         resolve(sweep.settings, "model.position.base=500")
 
@@ -185,17 +198,20 @@ def test_a_key_may_be_dropped_in_one_product_only():
 def test_python_objects_are_settings_too():
     config = Config(task=Binding(lines=5), sweep={"model.position": [RoPE(base=3), "ape"]})
     sweep = expand(Config, read_source(config).written, {"sweep.seed": np.arange(2)}, CodePolicy())
-    found = [(one.task.lines, one.model.position.name, one.seed) for one in sweep.members]
+    found = [
+        (member.task.lines, member.model.position.name, member.seed) for member in sweep.members
+    ]
     assert found == [(5, "rope", 0), (5, "rope", 1), (5, "ape", 0), (5, "ape", 1)]
 
 
 def test_numbers_share_a_compilation_and_shapes_do_not():
-    numbers = "sweep.seed=[0,1]", "sweep.train.learning_rate=[1,2]", "sweep.train.steps=[5,9]"
-    assert len({one.compile_key() for one in resolve("binding", *numbers).members}) == 1
-    assert (
-        len({one.compile_key() for one in resolve("binding", "sweep.model.layers=[1,2]").members})
-        == 2
-    )
+    def compilations(*assignments):
+        members = resolve("binding", *assignments).members
+        return len({member.compile_key() for member in members})
+
+    numbers = ["sweep.seed=[0,1]", "sweep.train.learning_rate=[1,2]", "sweep.train.steps=[5,9]"]
+    assert compilations(*numbers) == 1
+    assert compilations("sweep.model.layers=[1,2]") == 2
 
 
 CHANGES = [
@@ -215,7 +231,7 @@ CHANGES = [
 def test_resolved_settings_give_the_same_members_again(preset, changes):
     sweep = resolve(preset, *sorted(changes))
     again = resolve(json.loads(json.dumps(sweep.settings)))
-    assert [one.to_dict() for one in again.members] == [one.to_dict() for one in sweep.members]
+    assert as_dicts(again.members) == as_dicts(sweep.members)
 
 
 @pytest.mark.parametrize("name", presets())
