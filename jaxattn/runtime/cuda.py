@@ -8,7 +8,7 @@ _DRIVER = "libcuda.so.1"
 
 
 def count_cards() -> int:
-    """How many this process may use. It can be asked before JAX starts."""
+    """Count the cards that this process may use. It can be called before JAX starts."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
@@ -20,7 +20,7 @@ def count_cards() -> int:
 
 
 def unclaimed_bytes(ordinal: int) -> int:
-    """The memory of a card that no process holds."""
+    """Return how much of a card's memory no process holds."""
     driver = ctypes.CDLL(_DRIVER)
     card = ctypes.c_int()
     context = ctypes.c_void_p()

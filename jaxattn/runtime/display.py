@@ -33,14 +33,21 @@ def html_table(caption: str, rows: Sequence[Mapping[str, Any]]) -> str:
     """Return a caption and a table with a column for each key. A long table loses its middle."""
     import pandas as pd
 
+    heading = f"<p><b>{html.escape(caption)}</b></p>"
+    if not rows:
+        return heading
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [["" if row.get(key) is None else str(row[key]) for key in columns] for row in rows]
-    table = pd.DataFrame(cells, columns=columns).to_html(index=False, max_rows=_MOST_ROWS, border=0)
-    return f"<p><b>{html.escape(caption)}</b></p>{table if rows else ''}"
+    cells = []
+    for row in rows:
+        values = [row.get(column) for column in columns]
+        cells.append(["" if value is None else str(value) for value in values])
+    table = pd.DataFrame(cells, columns=columns)
+    return heading + table.to_html(index=False, max_rows=_MOST_ROWS, border=0)
 
 
 def shapes_table(caption: str, arrays: Mapping[str, Any]) -> str:
     """Return a table of the arrays' names and shapes."""
     import numpy as np  # The quick commands load this module, and not NumPy.
 
-    return html_table(caption, [{"name": name, "shape": np.shape(arrays[name])} for name in arrays])
+    rows = [{"name": name, "shape": np.shape(array)} for name, array in arrays.items()]
+    return html_table(caption, rows)

@@ -30,27 +30,31 @@ def atomically(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
-            flush(written)
+        if scratch.is_dir():
+            for written in scratch.rglob("*"):
+                flush(written)
+        flush(scratch)
         scratch.replace(target)
         flush(target.parent)  # Or a power cut could undo the rename and keep a later one.
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:  # TensorStore raises ValueError.
-        text = str(error).lower()
-        full = "no space left" in text or "quota" in text
-        reason = "the disk is full. Free some space" if full else f"{_brief(error)}. Mend that"
-        kind = DiskFullError if full else StorageError
-        raise kind(
-            f"Cannot write {target}: {reason} and run the same command again. "
-            "What was saved before is intact."
-        ) from error
+        raise _write_error(target, error) from error
     finally:
         remove(scratch)
         remove(scratch.with_name(f"{scratch.name}.orbax-checkpoint-tmp"))
 
 
+def _write_error(target: Path, error: Exception) -> StorageError:
+    retry = "and run the same command again. What was saved before is intact."
+    text = str(error).lower()
+    if "no space left" in text or "quota" in text:
+        return DiskFullError(f"Cannot write {target}: the disk is full. Free some space {retry}")
+    return StorageError(f"Cannot write {target}: {_brief(error)}. Mend that {retry}")
+
+
 def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -62,10 +66,12 @@ def flush(path: Path) -> None:
 
 
 def _brief(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error).partition("\n")[0][:160] or repr(error)
+    first_line = str(error).partition("\n")[0]
+    return getattr(error, "strerror", None) or first_line[:160] or repr(error)
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if the parent is unreadable)
         shutil.rmtree(path, ignore_errors=True)
     elif os.path.lexists(path):
@@ -84,16 +90,19 @@ def reading(path: Path, hint: str) -> Iterator[None]:
 
 
 def write_arrays(path: Path, index: Any, arrays: Mapping[str, Any], compress: bool = True) -> None:
-    """An .npz file of plain arrays, with JSON that describes them under `index`."""
-    described = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    """Write an .npz file of plain arrays, with JSON that describes them under `index`."""
+    index_bytes = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    entries = {"index": index_bytes, **arrays}
+    compression = ZIP_DEFLATED if compress else ZIP_STORED
     # NumPy's own level of compression takes four times as long, for 6% less.
-    with ZipFile(path, "w", ZIP_DEFLATED if compress else ZIP_STORED, compresslevel=4) as archive:
-        for name, array in {"index": described, **arrays}.items():
+    with ZipFile(path, "w", compression=compression, compresslevel=4) as archive:
+        for name, array in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, array, allow_pickle=False)
 
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
+    """Open a file from `write_arrays`, and yield its index and its arrays."""
     with _PARSING, path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         yield json.loads(arrays["index"].tobytes()), arrays

@@ -19,13 +19,14 @@ from jaxattn.errors import JaxattnError
 
 
 class Helper:
-    """It starts at once, and imports `modules` while it waits. It uses no accelerator."""
+    """A process that starts at once, imports `modules` while it waits, and uses no accelerator."""
 
     def __init__(self, *modules: str) -> None:
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", *modules]
         env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
+        )
         atexit.register(self._end)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

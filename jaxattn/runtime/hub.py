@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,6 @@ from jaxattn.runtime.paths import local_path, read_text
 _MAX_JSON_BYTES = 10_000_000
 SAFE_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 PICKLED_WEIGHTS = "pytorch_model.bin", "pytorch_model.bin.index.json"
-
-
-class _UnreachableError(InputError):
-    """Neither the Hub nor the cache can say whether a file exists."""
 
 
 class ModelFiles:
@@ -37,40 +32,44 @@ class ModelFiles:
             raise InputError(f"{source} is a local folder, so it has no revisions. Leave them out.")
 
     def find(self, name: str) -> Path | None:
-        if self.folder:
-            return self.folder / name if (self.folder / name).is_file() else None
-        path = self._download(name)
-        if path:  # The branch may move, so take every later file from the same commit.
-            self.commit = path.parent.name
-        return path
+        """Return the file of this name, or None if the model has none."""
+        return self.first_of(name)
 
     def first_of(self, *names: str) -> Path | None:
-        """Offline, the cache may hold a later one and know nothing of those before it."""
-        doubts = []
+        """Return the first of these files that the model has, or None.
+
+        Offline, the cache may hold a later one and know nothing of those before it.
+        """
+        failures = []
         for name in names:
             try:
-                path = self.find(name)
-                if path:
-                    return path
-            except _UnreachableError as error:
-                doubts.append(error)
-        if doubts:
-            raise doubts[0]
+                path = self._fetch(name)
+            except ConnectionError as error:
+                failures.append(str(error))
+                continue
+            if path:
+                return path
+        if failures:
+            raise InputError(failures[0])
         return None
 
     def optional_json(self, name: str) -> dict[str, Any]:
-        with suppress(_UnreachableError):
-            path = self.find(name)
-            return self.read_json(path) if path else {}
-        return {}
+        """Read a JSON file. One that is absent, or is not cached when offline, counts as empty."""
+        try:
+            path = self._fetch(name)
+        except ConnectionError:
+            return {}
+        return self.read_json(path) if path else {}
 
     def require(self, name: str, advice: str = "Is it a whole Hugging Face model?") -> Path:
+        """Return the file of this name, or raise an error that ends with the `advice`."""
         path = self.find(name)
-        if path:
-            return path
-        raise InputError(f"{self.source} has no {name}. {advice}")
+        if path is None:
+            raise InputError(f"{self.source} has no {name}. {advice}")
+        return path
 
     def read_json(self, path: Path) -> dict[str, Any]:
+        """Read a file that must hold a JSON object."""
         try:
             content = json.loads(read_text(path, _MAX_JSON_BYTES))
         except (json.JSONDecodeError, RecursionError) as error:
@@ -80,33 +79,34 @@ class ModelFiles:
         return content
 
     def shard_names(self, name: str) -> list[str]:
-        """The files of weights that `name` stands for: itself, or those that an index lists."""
+        """Return the files of weights that `name` stands for: itself, or those that it lists."""
         if not name.endswith(".json"):
             return [name]
         index = self.require(name)
-        names = sorted(set(map(str, self.read_json(index).get("weight_map", {}).values())))
-        if not names or any(Path(one).name != one for one in names):
+        weight_map = self.read_json(index).get("weight_map", {})
+        shards = sorted({str(shard) for shard in weight_map.values()})
+        if not shards or any(Path(shard).name != shard for shard in shards):
             raise InputError(f"{index} must list files of its own folder under weight_map.")
-        if name in SAFE_WEIGHTS and not all(one.endswith(".safetensors") for one in names):
+        if name in SAFE_WEIGHTS and not all(shard.endswith(".safetensors") for shard in shards):
             raise InputError(f"{index} must list .safetensors files. Save or fetch it again.")
-        return names
+        return shards
 
     def is_on_main(self, name: str) -> bool:
-        """Whether the main branch has any of these same weights. They are not downloaded."""
+        """Return whether the main branch has any of these same weights, without a download."""
         if not self.has(name):
             return False
         for shard in self.shard_names(name):
-            own = self._etag(shard, self.commit or self.revision)
-            if own is not None and own == self._etag(shard, "main"):
+            etag = self._etag(shard, self.commit or self.revision)
+            if etag is not None and etag == self._etag(shard, "main"):
                 return True
         return False
 
     def has(self, name: str) -> bool:
-        """Whether the Hub says that this revision has the file. It is not downloaded."""
+        """Return whether the Hub says that this revision has the file, without a download."""
         return self._etag(name, self.commit or self.revision) is not None
 
     def branches(self) -> list[str] | None:
-        """The names of all branches and tags, or None if the Hub does not list them."""
+        """Return the names of all branches and tags, or None if the Hub does not list them."""
         hub = extra("huggingface_hub")
         try:
             refs = hub.list_repo_refs(self.source)
@@ -125,6 +125,16 @@ class ModelFiles:
         if isinstance(cached, str) and Path(cached).is_symlink():
             return Path(cached).readlink().name
         return None
+
+    def _fetch(self, name: str) -> Path | None:
+        """Raise `ConnectionError` if neither the Hub nor the cache can say that the file exists."""
+        if self.folder:
+            local = self.folder / name
+            return local if local.is_file() else None
+        path = self._download(name)
+        if path:  # The branch may move, so take every later file from the same commit.
+            self.commit = path.parent.name
+        return path
 
     def _download(self, name: str) -> Path | None:
         hub = extra("huggingface_hub")
@@ -147,14 +157,19 @@ class ModelFiles:
             cache_entry = hub.try_to_load_from_cache(self.source, name, revision=revision)
             if cache_entry is not None:  # The cache remembers that there is no such file.
                 return None
-            reason = str(error.__cause__ or "offline").strip().partition("\n")[0][:120]
-            raise _UnreachableError(
+            reason = _first_line(str(error.__cause__ or "offline"))
+            raise ConnectionError(
                 f"{self.source} cannot be fetched, and its {name} is not in the cache ({reason}). "
                 "Check the name and the network, or give a local folder."
             ) from None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # A proxy's errors and time-outs are of its HTTP library.
-            reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:120]
+            reason = _first_line(f"{type(error).__name__}: {error}")
             problem = f"cannot be fetched ({reason}). Check the name and the network"
         raise InputError(f"{self.source} {problem}.")
+
+
+def _first_line(message: str) -> str:
+    line, _, _ = message.strip().partition("\n")
+    return line[:120]

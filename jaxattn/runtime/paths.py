@@ -14,7 +14,7 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 
 def local_path(given: Any) -> Path:
-    """The path with `~` expanded. It need not exist, but it must be possible on a local disk."""
+    """Return the path with `~` expanded. It need not exist, but must be possible on a disk."""
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"Give a path as text or as a Path, not {given!r:.80}.")
     text = os.fsdecode(given)
@@ -36,7 +36,7 @@ def local_path(given: Any) -> Path:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """A file in UTF-8 or UTF-16, with or without a BOM."""
+    """Read a file of at most `most_bytes` in UTF-8 or UTF-16, with or without a BOM."""
     try:
         with path.open("rb") as file:
             size = path.stat().st_size  # It is 0 for a pipe.

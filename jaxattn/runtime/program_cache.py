@@ -31,24 +31,34 @@ _OPTION = re.compile(r"XLA_FLAGS|LIBTPU_INIT_ARGS|JAX_(?!PLATFORMS|.*CACHE)")
 
 
 def entry(name: str | None, devices: Sequence[Any], *details: Any) -> Path | None:
-    """The file for a program, or None if it is not to be kept."""
+    """Return the file for a program, or None if it is not to be kept."""
     folder = os.environ.get(PROGRAM_CACHE)
     if not name or not folder:
         return None
-    hardware = [(one.id, one.device_kind, one.client.platform_version) for one in devices]
-    options = sorted(item for item in os.environ.items() if _OPTION.match(item[0]) and item[1])
+    hardware = [
+        (device.id, device.device_kind, device.client.platform_version) for device in devices
+    ]
+    options = [
+        (variable, value)
+        for variable, value in sorted(os.environ.items())
+        if _OPTION.match(variable) and value
+    ]
     key = repr([name, details, hardware, options, _installation()])
-    return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.program")
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    return Path(folder, f"{digest}.program")
 
 
 def load(path: Path | None, devices: Sequence[Any]) -> jax.stages.Compiled | None:
-    if path:
-        with suppress(Exception):  # An entry that is missing or damaged only costs a compilation.
-            parts = pickle.loads(zlib.decompress(path.read_bytes()))
-            program = deserialize_and_load(*parts, devices[0].client, devices)  # type: ignore[call-arg]
-            os.utime(path)
-            return program
-    return None
+    """Return the program that is kept at `path`, or None if there is none that can be read."""
+    if not path:
+        return None
+    try:
+        parts = pickle.loads(zlib.decompress(path.read_bytes()))
+        program = deserialize_and_load(*parts, devices[0].client, devices)  # type: ignore[call-arg]
+        os.utime(path)
+    except Exception:  # An entry that is missing or damaged only costs a compilation.
+        return None
+    return program
 
 
 def compile(
@@ -76,19 +86,30 @@ def _listen() -> None:
 
 
 def _keep(path: Path, program: jax.stages.Compiled) -> None:
-    """Store a program if that can be done, and drop those unused longest if the folder is full."""
+    """Store a program, if that can be done."""
     with suppress(StorageError, OSError, ValueError, RuntimeError, pickle.PicklingError):
         with atomically(path) as scratch:
-            scratch.write_bytes(zlib.compress(pickle.dumps(serialize(program)), level=1))
-        entries = {one: one.stat() for one in path.parent.glob("*.program")}
-        room = MOST_CACHE_BYTES
-        for one in sorted(entries, key=lambda one: -entries[one].st_mtime):
-            room = room - entries[one].st_size
-            if room < 0:
-                one.unlink()
+            pickled = pickle.dumps(serialize(program))
+            scratch.write_bytes(zlib.compress(pickled, level=1))
+        _evict(path.parent)
+
+
+def _evict(folder: Path) -> None:
+    """Drop the programs that were least recently used, until the rest fit."""
+    stats = {file: file.stat() for file in folder.glob("*.program")}
+    newest_first = sorted(stats, key=lambda file: stats[file].st_mtime, reverse=True)
+    total_bytes = 0
+    for file in newest_first:
+        total_bytes += stats[file].st_size
+        if total_bytes > MOST_CACHE_BYTES:
+            file.unlink()
 
 
 @cache
 def _installation() -> tuple[str, ...]:
-    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return hashlib.sha256(source).hexdigest(), processor(), *map(metadata.version, _LIBRARIES)
+    package = Path(__file__).parents[1]
+    source = hashlib.sha256()
+    for file in sorted(package.rglob("*.py")):
+        source.update(file.read_bytes())
+    versions = [metadata.version(library) for library in _LIBRARIES]
+    return source.hexdigest(), processor(), *versions

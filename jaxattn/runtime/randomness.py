@@ -6,5 +6,5 @@ from jaxtyping import PRNGKeyArray
 
 
 def seeded_key(seed: ArrayLike) -> PRNGKeyArray:
-    """`jax.random.key(seed)`, without the offset that JAX_RANDOM_SEED_OFFSET would add to it."""
+    """Return `jax.random.key(seed)`, without the offset that JAX_RANDOM_SEED_OFFSET would add."""
     return jax.random.key(seed - jax.config.values["jax_random_seed_offset"])

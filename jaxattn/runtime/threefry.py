@@ -18,7 +18,7 @@ Words = UInt32[Array, "*shape"]
 
 
 def unrolled(key: PRNGKeyArray) -> PRNGKeyArray:
-    """The same key under this generator. A few samplers, such as `poisson`, would refuse it."""
+    """Return the same key under this generator. A few samplers, such as `poisson`, refuse it."""
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_UNROLLED)
 
 
@@ -38,17 +38,20 @@ def _hash(key: UInt32[Array, " 2"], counter: Words) -> tuple[Words, Words]:
 
 # Without the barriers, XLA would hash again for each reader of a result.
 def _fold_in(key: UInt32[Array, " 2"], data: Words | int) -> UInt32[Array, "*shape 2"]:
-    return jnp.stack(jax.lax.optimization_barrier(_hash(key, data)), axis=-1)
+    words = jax.lax.optimization_barrier(_hash(key, data))
+    return jnp.stack(words, axis=-1)
 
 
 def _split(key: UInt32[Array, " 2"], shape: tuple[int, ...]) -> UInt32[Array, "*shape 2"]:
-    return _fold_in(key, jnp.arange(math.prod(shape), dtype="uint32")).reshape(*shape, 2)
+    counter = jnp.arange(math.prod(shape), dtype="uint32")
+    return _fold_in(key, counter).reshape(*shape, 2)
 
 
 def _random_bits(key: UInt32[Array, " 2"], width: int, shape: tuple[int, ...]) -> Array:
     if width != 32:
         return threefry_prng_impl.random_bits(key, width, shape)
-    left, right = _hash(key, jnp.arange(math.prod(shape), dtype="uint32"))
+    counter = jnp.arange(math.prod(shape), dtype="uint32")
+    left, right = _hash(key, counter)
     return jax.lax.optimization_barrier(left ^ right).reshape(shape)
 
 

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def worker_devices() -> list[Any]:
-    """A device for each job that can run at once: every local device, and on a CPU, every core.
+    """Return a device for each job that can run at once: every device, and on a CPU, every core.
 
     XLA releases the GIL and runs calls from several threads side by side on one CPU device, so
     the cores share a single compilation.
@@ -28,7 +28,8 @@ def worker_devices() -> list[Any]:
     devices = jax.local_devices()
     if devices[0].platform != "cpu":
         return devices
-    return [devices[worker % len(devices)] for worker in range(max(count_cores(), len(devices)))]
+    workers = max(count_cores(), len(devices))
+    return [devices[worker % len(devices)] for worker in range(workers)]
 
 
 def in_parallel(
@@ -37,7 +38,7 @@ def in_parallel(
     devices: Sequence[Any] | None = None,
     stop: threading.Event | None = None,
 ) -> list[Result]:
-    """`work(job, device)` for each job. After a failure no job starts, and `stop` is set."""
+    """Call `work(job, device)` for each job. After a failure no job starts, and `stop` is set."""
     free: queue.SimpleQueue = queue.SimpleQueue()
     for device in devices or worker_devices():
         free.put(device)
@@ -47,7 +48,8 @@ def in_parallel(
         try:
             return work(job, device)
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            is_out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+            if not is_out_of_memory:
                 raise
             raise JaxattnError(
                 "Memory ran out. What was saved is intact. Free some, or use a smaller batch, "
@@ -68,7 +70,8 @@ def in_parallel(
         if stop:
             stop.set()
         # Jobs that can be stopped are saving. Others may compile for long, so Ctrl-C leaves them.
-        pool.shutdown(bool(stop) or isinstance(error, Exception), cancel_futures=True)
+        is_interrupt = not isinstance(error, Exception)
+        pool.shutdown(wait=stop is not None or not is_interrupt, cancel_futures=True)
         raise
     pool.shutdown()
     return [future.result() for future in futures]
@@ -76,7 +79,7 @@ def in_parallel(
 
 @contextmanager
 def stop_on_signals() -> Iterator[threading.Event]:
-    """An event that Ctrl-C and SIGTERM set. A second signal has its usual effect."""
+    """Yield an event that Ctrl-C and SIGTERM set. A second signal has its usual effect."""
     stop = threading.Event()
     on_main_thread = threading.current_thread() is threading.main_thread()
     handled = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()

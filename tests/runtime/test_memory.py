@@ -10,7 +10,8 @@ TERABYTE = 10**12
 
 @pytest.fixture(autouse=True)
 def roomy_machine(monkeypatch):
-    free, used = SimpleNamespace(available=TERABYTE), SimpleNamespace(rss=100, vms=400)
+    free = SimpleNamespace(available=TERABYTE)
+    used = SimpleNamespace(rss=100, vms=400)
     monkeypatch.setattr("psutil.virtual_memory", lambda: free)
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: used)
 
@@ -28,7 +29,9 @@ def roomy_machine(monkeypatch):
 )
 def test_the_tightest_limit_above_this_process_counts(tmp_path, membership, limits, expected):
     files = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-    for name, text in (files | ({"proc/self/cgroup": membership} if membership else {})).items():
+    if membership:
+        files["proc/self/cgroup"] = membership
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_memory(tmp_path) == expected

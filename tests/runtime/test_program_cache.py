@@ -27,7 +27,8 @@ def call(name, traces, factor):
 
 
 def test_a_named_program_is_traced_once_and_a_damaged_one_again(folder):
-    traces, factor = [], float(np.random.default_rng().random())  # New to JAX's own cache.
+    traces = []
+    factor = float(np.random.default_rng().random())  # New to JAX's own cache.
     results = [call(name, traces, factor) for name in ("a", "a", None, None)]
     assert traces == ["a", None, None] and results == pytest.approx([3 * np.sin(1) * factor] * 4)
     (entry,) = folder.iterdir()
@@ -37,10 +38,8 @@ def test_a_named_program_is_traced_once_and_a_damaged_one_again(folder):
 
 def test_a_program_from_jaxs_own_cache_is_not_kept(folder):
     """It would be saved without its machine code, and fail when it is next run."""
-    factor, old = (
-        float(np.random.default_rng().random()),
-        jax.config.jax_persistent_cache_min_compile_time_secs,
-    )
+    factor = float(np.random.default_rng().random())
+    old = jax.config.jax_persistent_cache_min_compile_time_secs
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         assert len({call(name, [], factor) for name in ("a", "b", "b")}) == 1
