@@ -3,7 +3,6 @@
 The column before gives the carry, so each answer digit has a few operands at any scale.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 from pydantic import Field
 
-from jaxattn.tasks.digits import DigitTask, Fields, Size
+from jaxattn.tasks.digits import DigitTask, Fields, OperandPlaces, Size
 
 
 class Parity(DigitTask):
@@ -27,7 +26,7 @@ class Parity(DigitTask):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return jnp.cumsum(fields["a"]) % self.base
 
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
         return {"digit": ("a", [k]), "sum so far": ("c", [k - 1])}
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
@@ -50,29 +49,14 @@ class ParityControl(Parity):
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         return super()._solve(fields, n, w)[-1:]
 
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
         return {"digit": ("a", range(w))}
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [(j >= 1) & (j <= w)]
 
 
-class _LowDigitFirst(DigitTask):
-    """Arithmetic whose carries run from left to right, and whose answer may be a digit longer."""
-
-    def _answer_length(self, n: Size, w: Size) -> Size:
-        return n + 1 if self.form == "hinted" else w
-
-    def _propagate_carries(self, columns: Int[Array, " place"]) -> Int[Array, " place"]:
-        """Turn each column's total into a digit, carrying the excess into the next column."""
-
-        def column(carry: Array, total: Array) -> tuple[Array, Array]:
-            return divmod(carry + total, self.base)
-
-        return jax.lax.scan(column, jnp.array(0), columns)[1]
-
-
-class Addition(_LowDigitFirst):
+class Addition(DigitTask):
     """Add two numbers that are written with the low digit first, as in `^677+979=5571`.
 
     That example is 776 + 979 = 1755. The format and the settings are those of the base class,
@@ -82,26 +66,20 @@ class Addition(_LowDigitFirst):
     name = "addition"
     prompt = "^a+b="
 
-    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._propagate_carries(fields["a"] + fields["b"])
+    def _answer_length(self, n: Size, w: Size) -> Size:
+        return n + 1 if self.form == "hinted" else w
 
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        previous_column = {f"{field} before": (field, [k - 1]) for field in "abc"}
-        return {"a": ("a", [k]), "b": ("b", [k]), **previous_column}
+    def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
+        return _propagate_carries(fields["a"] + fields["b"], self.base)
+
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
+        return {"a": ("a", [k]), "b": ("b", [k]), **_column_before(k, fields="abc")}
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == distance for distance in (2 * w + 1, w, 2 * w + 2, w + 1, 0)]
 
 
-class _ByOneDigit(DigitTask):
-    """Arithmetic on a number and a single digit m."""
-
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        previous_column = {f"{field} before": (field, [k - 1]) for field in "ac"}
-        return {"m": ("m", [0]), "a": ("a", [k]), **previous_column}
-
-
-class Multiplication(_LowDigitFirst, _ByOneDigit):
+class Multiplication(DigitTask):
     """Multiply a number by one digit other than 0, low digit first, as in `^8*677=8026`.
 
     That example is 8 * 776 = 6208. The format and the settings are those of the base class,
@@ -111,14 +89,20 @@ class Multiplication(_LowDigitFirst, _ByOneDigit):
     name = "multiplication"
     prompt = "^m*a="
 
+    def _answer_length(self, n: Size, w: Size) -> Size:
+        return n + 1 if self.form == "hinted" else w
+
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return self._propagate_carries(fields["m"] * fields["a"])
+        return _propagate_carries(fields["m"] * fields["a"], self.base)
+
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
+        return {"m": ("m", [0]), "a": ("a", [k]), **_column_before(k, fields="ac")}
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == 1, i - j == w, i - j == w + 1, i == j]
 
 
-class Division(_ByOneDigit):
+class Division(DigitTask):
     """Divide a number by one digit other than 0, high digit first, as in `^677/9=075`.
 
     The remainder is dropped. In the aligned form, the zeros that pad a number go in front of it.
@@ -133,9 +117,29 @@ class Division(_ByOneDigit):
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
         def column(remainder: Array, digit: Array) -> tuple[Array, Array]:
-            return divmod(remainder * self.base + digit, fields["m"][0])[::-1]
+            quotient, remainder = divmod(remainder * self.base + digit, fields["m"][0])
+            return remainder, quotient
 
-        return jax.lax.scan(column, jnp.array(0), fields["a"])[1]
+        _, digits = jax.lax.scan(column, jnp.array(0), fields["a"])
+        return digits
+
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
+        return {"m": ("m", [0]), "a": ("a", [k]), **_column_before(k, fields="ac")}
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [j == w + 2, i - j == w + 2, i - j == w + 3, i == j]
+
+
+def _propagate_carries(totals: Int[Array, " place"], base: int) -> Int[Array, " place"]:
+    """Turn each column's total into a digit, carrying the excess into the next column."""
+
+    def column(carry: Array, total: Array) -> tuple[Array, Array]:
+        return divmod(carry + total, base)
+
+    _, digits = jax.lax.scan(column, jnp.array(0), totals)
+    return digits
+
+
+def _column_before(k: int, fields: str) -> OperandPlaces:
+    """Return the operands from which the carry into column k follows."""
+    return {f"{field} before": (field, [k - 1]) for field in fields}

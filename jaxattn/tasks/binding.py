@@ -1,22 +1,77 @@
 """Variable binding: follow a chain of assignments to its constant. After Wu et al. (2505.20896)."""
 
+import re
 import string
 from collections.abc import Sequence
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pydantic
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
+from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.tasks.contract import Task
-from jaxattn.tasks.programs import DIGITS, Program, Sampler, first_digit, read_program
-from jaxattn.tasks.sampling import uniform_index, weighted_index
+from jaxattn.tasks.sampling import first_accepted, uniform_index, weighted_index
 
+DIGITS = 10
 _MARKS = "=;#:"
+_MAX_ATTEMPTS = 1000
+_ROOT_BITS = 15
+
+
+class Program(NamedTuple):
+    """A list of assignments and a query, with lines and variables counted from 0.
+
+    `left` holds the variable that each line assigns. `right` holds a digit, or `DIGITS` plus the
+    variable that the line reads.
+    """
+
+    left: Int[Array, " line"]
+    right: Int[Array, " line"]
+    query: Int[Array, ""]
+
+    def chain(self, variable: Int[Array, ""] | None = None) -> Int[Array, " line"]:
+        """Return each line's depth on a variable's chain, or 0 for a line that is not on it.
+
+        The variable is by default the queried one.
+        """
+
+        def step_back(target: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+            left, right = line
+            is_found = left == target
+            return jnp.where(is_found, right - DIGITS, target), is_found
+
+        start = self.query if variable is None else variable
+        _, on_chain = jax.lax.scan(step_back, start, (self.left, self.right), reverse=True)
+        return jnp.cumsum(on_chain) * on_chain
+
+    def value(self, variable: Int[Array, ""] | None = None) -> Int[Array, ""]:
+        """Return the digit that a variable ends with, or -1 if it is undefined."""
+        is_root = self.chain(variable) == 1
+        return jnp.sum((self.right + 1) * is_root) - 1
+
+    def __str__(self) -> str:
+        letters = string.ascii_lowercase
+        operands = string.digits + letters
+        lines = []
+        for left, right in zip(self.left, self.right, strict=True):
+            lines.append(f"{letters[left]}={operands[right]}")
+        return f"{' '.join(lines)} #{letters[self.query]}:"
+
+
+class Skeleton(NamedTuple):
+    """A program whose constants and query are not chosen yet."""
+
+    left: Int[Array, " line"]
+    right: Int[Array, " line"]  # The variable read, or -1 for a constant.
+    depth: Int[Array, " variable"]  # Of each variable at the end; 0 if it is undefined.
+    root: Int[Array, " variable"]  # The line whose constant it holds.
 
 
 class Binding(Task):
@@ -75,8 +130,10 @@ class Binding(Task):
     def vocabulary(self) -> Sequence[str]:
         """The digits, the variables, and the marks `=;#:`, or for line tokens `a=`, ..., `#`."""
         letters = string.ascii_lowercase[: self.variables]
-        rest = _MARKS if self.tokens == "char" else [*(f"{letter}=" for letter in letters), "#"]
-        return [*string.digits, *letters, *rest]
+        if self.tokens == "char":
+            return [*string.digits, *letters, *_MARKS]
+        left_sides = [f"{letter}=" for letter in letters]
+        return [*string.digits, *letters, *left_sides, "#"]
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -118,8 +175,8 @@ class Binding(Task):
         Raises:
             InputError: If the text is no such program, or reads a variable that has no value.
         """
-        program = read_program(text, self.variables)
-        return Example(self._to_tokens(program), program.value())
+        program = _read_program(text, self.variables)
+        return Example(tokens=self._to_tokens(program), answer=program.value())
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
         """Make three copies of a program, each with one change.
@@ -142,9 +199,10 @@ class Binding(Task):
         def with_new_digit(lines: Bool[Array, " line"]) -> Example:
             line = weighted_index(lines, noise[0])
             digits = jnp.arange(DIGITS)
-            digit = weighted_index((digits != answer) & (digits != program.right[line]), noise[1])
+            is_new = (digits != answer) & (digits != program.right[line])
+            digit = weighted_index(is_new, noise[1])
             new_program = program._replace(right=program.right.at[line].set(digit))
-            return Example(self._to_tokens(new_program), digit, lines.any())
+            return Example(tokens=self._to_tokens(new_program), answer=digit, mask=lines.any())
 
         values = jax.vmap(program.value)(jnp.arange(self.variables))
         has_other_value = (values >= 0) & (values != answer)
@@ -154,7 +212,9 @@ class Binding(Task):
             "root": with_new_digit(chain == 1),
             "distractor": with_new_digit((chain == 0) & (program.right < DIGITS)),
             "query": Example(
-                self._to_tokens(with_new_query), values[new_query], has_other_value.any()
+                tokens=self._to_tokens(with_new_query),
+                answer=values[new_query],
+                mask=has_other_value.any(),
             ),
         }
 
@@ -174,15 +234,17 @@ class Binding(Task):
         span = 4 if self.tokens == "char" else 1
         depths = jnp.append(chain, -1)[positions // span]
         is_right_side = positions % span == span // 2
-        names = ["root", *(f"depth_{depth}" for depth in range(2, self.depth + 1))]
-        roles = {name: (depths == depth) & is_right_side for depth, name in enumerate(names, 1)}
+        roles = {"root": (depths == 1) & is_right_side}
+        for depth in range(2, self.depth + 1):
+            roles[f"depth_{depth}"] = (depths == depth) & is_right_side
         last = len(positions) - 1
-        ends = {"query": last - 1, "colon": last} if self.tokens == "char" else {"query": last}
-        return (
-            roles
-            | {name: positions == at for name, at in ends.items()}
-            | {"off_chain": depths == 0}
-        )
+        if self.tokens == "char":
+            roles["query"] = positions == last - 1
+            roles["colon"] = positions == last
+        else:
+            roles["query"] = positions == last
+        roles["off_chain"] = depths == 0
+        return roles
 
     def concepts(self, example: Example) -> dict[str, Int[Array, "*slot"]]:
         """Give the labels of a program that linear probes can try to read.
@@ -199,24 +261,31 @@ class Binding(Task):
         return {"answer": program.value(), "name": DIGITS + program.query, "state": state}
 
     def _sample(self, key: PRNGKeyArray, held_out: bool) -> Example:
-        shape = self.lines, self.variables, self.depth, self.constant_probability, self.reassign
-        depth, skeleton, noise = Sampler(*shape).draw(key)
+        depth, skeleton, noise = _draw_skeleton(
+            key,
+            lines=self.lines,
+            variables=self.variables,
+            max_depth=self.depth,
+            constant_probability=self.constant_probability,
+            reassign=self.reassign,
+        )
         query = weighted_index(skeleton.depth == depth, noise[-1])
         left = skeleton.left
         root = skeleton.root[query]
 
-        choices = DIGITS if self.pairs == "all" else DIGITS - 1
-        right = jnp.where(
-            skeleton.right < 0, uniform_index(choices, noise[:-1]), DIGITS + skeleton.right
-        )
-        right = right.at[0].set(first_digit(left, right, choices, noise[0], held_out))
-        if self.pairs != "all":
+        digits = DIGITS if self.pairs == "all" else DIGITS - 1
+        is_constant = skeleton.right < 0
+        constants = uniform_index(digits, noise[:-1])
+        right = jnp.where(is_constant, constants, DIGITS + skeleton.right)
+        first_digit = _first_digit(left, right, digits, noise[0], held_out)
+        right = right.at[0].set(first_digit)
+        if self.pairs != "all":  # Count on from the digit that each variable is never given.
             right = jnp.where(right < DIGITS, (left + 1 + right) % DIGITS, right)
         if self.pairs == "unseen":
             right = right.at[root].set(left[root] % DIGITS)
 
         return Example(
-            tokens=self._to_tokens(Program(left, right, query)),
+            tokens=self._to_tokens(Program(left=left, right=right, query=query)),
             answer=right[root],
             mask=skeleton.depth[query] == depth,
             strata={"depth": depth, "answer_line": root + 1},
@@ -228,17 +297,134 @@ class Binding(Task):
 
     def _to_tokens(self, program: Program) -> Int[Array, "length *part"]:
         left, right, query = program
-        rest = DIGITS + self.variables
+        after_letters = DIGITS + self.variables
         if self.tokens == "line":
-            lefts = rest + jnp.append(left, self.variables)
-            return jnp.stack([lefts, jnp.append(right, DIGITS + query)], axis=1)
-        equals, end, mark, colon = rest + jnp.arange(len(_MARKS))
-        lines = jnp.stack(jnp.broadcast_arrays(DIGITS + left, equals, right, end), axis=1)
-        return jnp.append(lines, jnp.array([mark, DIGITS + query, colon]))
+            left_parts = after_letters + jnp.append(left, self.variables)
+            right_parts = jnp.append(right, DIGITS + query)
+            return jnp.stack([left_parts, right_parts], axis=1)
+        equals, semicolon, hash_sign, colon = after_letters + jnp.arange(len(_MARKS))
+        columns = jnp.broadcast_arrays(DIGITS + left, equals, right, semicolon)
+        lines = jnp.stack(columns, axis=1)
+        return jnp.append(lines, jnp.array([hash_sign, DIGITS + query, colon]))
 
     def _to_program(self, example: Example) -> Program:
         tokens = example.tokens
         if self.tokens == "char":
-            return Program(tokens[:-3:4] - DIGITS, tokens[2:-3:4], tokens[-2] - DIGITS)
+            return Program(
+                left=tokens[:-3:4] - DIGITS, right=tokens[2:-3:4], query=tokens[-2] - DIGITS
+            )
         left, right = tokens.T
-        return Program(left[:-1] - DIGITS - self.variables, right[:-1], right[-1] - DIGITS)
+        return Program(
+            left=left[:-1] - DIGITS - self.variables, right=right[:-1], query=right[-1] - DIGITS
+        )
+
+
+def _read_program(text: str, variables: int) -> Program:
+    """Parse a program whose lines are separated by spaces, commas, semicolons or line breaks."""
+    prompt, _, _ = text.partition("->")
+    characters = re.sub(r"[\s,;]", "", prompt.lower())
+    match = re.fullmatch(r"((?:[a-z]=[a-z0-9]){1,1024})#([a-z]):?", characters)
+    if not match:
+        raise InputError(
+            f"Cannot read the program {text[:60]!r}. Type up to 1,024 assignments of one letter or "
+            "digit and then a query, as in 'a=3 b=a #b:'."
+        )
+    assignments, query = match.groups()
+    left = assignments[::3]
+    right = assignments[2::3]
+    letters = string.ascii_lowercase[:variables]
+    operands = string.digits + letters
+    unknown = set(left + right + query) - set(operands)
+    if unknown:
+        raise InputError(f"This task's variables are a to {letters[-1]}, not {min(unknown)}.")
+    for line, operand in enumerate(right + query):
+        if operand.isalpha() and operand not in left[:line]:
+            raise InputError(f"The program reads {operand} before it is given a value.")
+    return Program(
+        left=jnp.array([letters.index(letter) for letter in left]),
+        right=jnp.array([operands.index(operand) for operand in right]),
+        query=jnp.array(letters.index(query)),
+    )
+
+
+# It is slow to trace, and is wanted several times.
+@partial(
+    jax.jit, static_argnames=("lines", "variables", "max_depth", "constant_probability", "reassign")
+)
+def _draw_skeleton(
+    key: PRNGKeyArray,
+    *,
+    lines: int,
+    variables: int,
+    max_depth: int,
+    constant_probability: float,
+    reassign: bool,
+) -> tuple[Int[Array, ""], Skeleton, Float[Array, " spare"]]:
+    """Draw a depth and a skeleton that ends with a chain that deep, and return spare noise.
+
+    The depth is drawn once and skeletons are redrawn until one fits, so depths stay balanced.
+    Each attempt takes all its noise in one call, since calls are what cost time.
+    """
+
+    # One number holds a variable's depth and root, since each array costs a pass in each line.
+    def write_line(chains: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
+        line, noise = inputs
+        depths = chains >> _ROOT_BITS
+        is_constant = (line == 0) | (noise[0] < constant_probability)
+        weights = jnp.where(depths >= max_depth, 1, depths**3)
+        right = jnp.where(is_constant, -1, weighted_index(weights, noise[1]))
+        if reassign:  # Any variable but the one that is read.
+            left = uniform_index(variables - 1 + is_constant, noise[2])
+            left += ~is_constant & (left >= right)
+        else:
+            left = weighted_index(depths == 0, noise[2])
+        deeper = jnp.where(is_constant, line, chains[right]) + 2**_ROOT_BITS
+        is_assigned = jnp.arange(variables) == left
+        return jnp.where(is_assigned, deeper, chains), (left, right)
+
+    def attempt(key: PRNGKeyArray, number: Array, before: tuple) -> tuple[tuple, Array]:
+        noise = jax.random.uniform(jax.random.fold_in(key, number), (lines + 1, 4))
+        depth_before, _, _ = before
+        new_depth = 1 + uniform_index(max_depth, noise[-1, 0])
+        depth = jnp.where(number == 0, new_depth, depth_before)
+
+        undefined = jnp.zeros(variables, int)
+        inputs = (jnp.arange(lines), noise[:-1, :3])
+        chains, assignments = jax.lax.scan(write_line, undefined, inputs)
+        left, right = assignments
+        depths, roots = jnp.divmod(chains, 2**_ROOT_BITS)
+        skeleton = Skeleton(left=left, right=right, depth=depths, root=roots)
+        return (depth, skeleton, noise[:, 3]), jnp.any(depths == depth)
+
+    by_line: Any = np.zeros(lines, "int32")
+    by_variable: Any = np.zeros(variables, "int32")
+    empty = Skeleton(left=by_line, right=by_line, depth=by_variable, root=by_variable)
+    blank = (np.int32(1), empty, np.zeros(lines + 1, "float32"))
+    return first_accepted(jax.jit(attempt), blank, key, most=_MAX_ATTEMPTS)
+
+
+def _first_digit(
+    left: Int[Array, " line"],
+    right: Int[Array, " line"],
+    digits: int,
+    noise: Float[Array, ""],
+    held_out: bool,
+) -> Int[Array, ""]:
+    """Choose the constant on line 1 so that training and held-out programs never coincide.
+
+    A hash of the rest of the program reserves one digit for evaluation. Training takes the others.
+    The digit is uniform in both sets, and no program can be in both.
+    """
+    lines = jnp.arange(len(left))
+    words = ((lines * 64 + left) * 64 + right.at[0].set(0)).astype(jnp.uint32)
+    program_hash = _scramble(_scramble(words).sum())
+    held_out_digit = (program_hash % digits).astype(int)
+    if held_out:
+        return held_out_digit
+    return (held_out_digit + 1 + uniform_index(digits - 1, noise)) % digits
+
+
+def _scramble(words: Array) -> Array:
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        words = (words ^ (words >> 15)) * jnp.uint32(multiplier)
+    return words ^ (words >> 16)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -57,9 +56,9 @@ def check_task(task: Task, examples: int = 512) -> None:
         sample = jax.jit(partial(task.batch, size=examples, held_out=held_out))
         return jax.device_get(sample(seeded_key(0)))
 
-    training = draw(False)
-    training_again = draw(False)
-    held_out = draw(True)
+    training = draw(held_out=False)
+    training_again = draw(held_out=False)
+    held_out = draw(held_out=True)
     if not jax.tree.all(jax.tree.map(np.array_equal, training, training_again)):
         raise InputError(f"Task {task.name}: sample must take all its randomness from `key`.")
     check_examples(task, training, held_out=False)
@@ -84,9 +83,11 @@ def per_answer(method: Callable, logits: jax.Array, answer: jax.Array) -> jax.Ar
 
 def check_examples(task: Task, examples: Example, held_out: bool = True) -> None:
     """Make the checks that need only a batch. Every run applies them to its evaluation set."""
-    for problem in chain(
-        _example_problems(task, examples), _strata_problems(task, examples) if held_out else ()
-    ):
+    # Each check may rely on those before it, so only the first problem is looked for.
+    problem = next(_example_problems(task, examples), None)
+    if problem is None and held_out:
+        problem = next(_strata_problems(task, examples), None)
+    if problem is not None:
         raise InputError(f"Task {task.name}: {problem}.")
 
 
@@ -100,17 +101,21 @@ def check_heuristics(task: Task, examples: Example) -> None:
 
 
 def holds_answers(task: Task, batch: Example) -> bool:
-    """Whether each answer but the last is the next input token, as in next-token prediction."""
-    answers = batch.answer.shape[1]
+    """Return whether each answer but the last is the next input, as in next-token prediction."""
     mask = np.asarray(batch.mask)
-    is_followed = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1] > 0  # By another answer.
-    counted = mask[:, :-1] & is_followed
-    if batch.answer.dtype.kind == "f" or not counted.any():
+    later_answers = np.cumsum(mask[:, :0:-1], axis=1)[:, ::-1]
+    is_checked = mask[:, :-1] & (later_answers > 0)
+    if batch.answer.dtype.kind == "f" or not is_checked.any():
         return False
-    following = batch.tokens.reshape(*batch.tokens.shape[:2], -1)[:, 1 - answers :]
-    places = {text: output for output, text in enumerate(task.outputs)}
-    as_output = np.array([places.get(text, ABSTAIN) for text in task.vocabulary])
-    return bool((as_output[following] == batch.answer[:, :-1, None]).any(axis=-1)[counted].all())
+
+    size, length = batch.tokens.shape[:2]
+    answer_length = batch.answer.shape[1]
+    parts = batch.tokens.reshape(size, length, -1)
+    next_inputs = parts[:, 1 - answer_length :]
+    output_ids = {text: output for output, text in enumerate(task.outputs)}
+    as_output = np.array([output_ids.get(text, ABSTAIN) for text in task.vocabulary])
+    is_fed_back = (as_output[next_inputs] == batch.answer[:, :-1, None]).any(axis=-1)
+    return bool(is_fed_back[is_checked].all())
 
 
 def _example_problems(task: Task, examples: Example) -> Iterator[str]:
@@ -137,16 +142,22 @@ def _example_problems(task: Task, examples: Example) -> Iterator[str]:
             )
     if len(tokens) > 1 and (tokens == tokens[:1]).all():
         yield "every example is the same. Draw it from `key`"
+    yield from _relation_problems(task, examples)
+
+
+def _relation_problems(task: Task, examples: Example) -> Iterator[str]:
     relation = task.relation
-    if relation:
+    if not relation:
+        return
 
-        @jax.jit  # One compilation is quicker than one for each operation.
-        def highest_label(positions: jax.Array, scale: jax.Array | None) -> jax.Array:
-            return relation(Pairs.of(positions, positions, scale)).max()
+    @jax.jit  # One compilation is quicker than one for each operation.
+    def highest_label(positions: jax.Array, scale: jax.Array | None) -> jax.Array:
+        return relation(Pairs.of(positions, positions, scale)).max()
 
-        scale = None if examples.scale is None else np.unique(examples.scale)
-        if int(highest_label(np.arange(tokens.shape[1]), scale)) >= relation.count:
-            yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
+    positions = np.arange(examples.tokens.shape[1])
+    scales = None if examples.scale is None else np.unique(examples.scale)
+    if int(highest_label(positions, scales)) >= relation.count:
+        yield f"a relation label is outside the relation's count, 0 to {relation.count - 1}"
 
 
 def _strata_problems(task: Task, examples: Example) -> Iterator[str]:

@@ -13,12 +13,11 @@ from jaxattn.examples import ABSTAIN, Example
 from jaxattn.settings import CodePolicy, flatten
 from jaxattn.store.task_data import Encoded, TaskData
 from jaxattn.tasks.data import arrays, rows, tables
-from jaxattn.tasks.data.stored_rows import stored_rows
 from jaxattn.tasks.data.tokenizing import Tokenizer
 from jaxattn.tasks.own_data import FILE_KEYS, Locate, OwnData
 from jaxattn.tasks.tabular import TabularTask
 
-_OF_TABLES = ("input_column", "answer_column", "tokenizer", "answers")
+_TABLE_KEYS = ("input_column", "answer_column", "tokenizer", "answers")
 
 
 class Dataset(OwnData, TabularTask):
@@ -53,7 +52,7 @@ class Dataset(OwnData, TabularTask):
     tokenizer: str | None = None
     answers: rows.Answers = "auto"
 
-    reading_keys = ("path", "held_out_path", *_OF_TABLES)
+    reading_keys = ("path", "held_out_path", *_TABLE_KEYS)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -62,13 +61,15 @@ class Dataset(OwnData, TabularTask):
             return written
         if written.get("path") or written.get("held_out_path"):
             raise InputError("takes a path or the arrays `tokens` and `answer`. Drop one.")
-        given = flatten({key: written[key] for key in written.keys() & set(arrays.NAMES)})
+        given = flatten({name: written[name] for name in arrays.NAMES if name in written})
+        policy = info.context or CodePolicy()
         # Each member of a sweep brings the same arrays.
-        known = (info.context or CodePolicy()).read_data
-        key = tuple(map(id, given.values()))
-        if key not in known:
-            known[key] = TaskData.of(arrays.encode_arrays(given))
-        return {k: v for k, v in written.items() if k not in arrays.NAMES} | {"data": known[key]}
+        cache_key = tuple(id(array) for array in given.values())
+        if cache_key not in policy.read_data:
+            policy.read_data[cache_key] = TaskData.of(arrays.encode_arrays(given))
+        settings = {key: value for key, value in written.items() if key not in arrays.NAMES}
+        settings["data"] = policy.read_data[cache_key]
+        return settings
 
     @property
     def table(self) -> TaskData:
@@ -77,9 +78,12 @@ class Dataset(OwnData, TabularTask):
 
     def unused(self) -> dict[str, str]:
         encoded = self.table.encoded
-        of_split = ("train_share", "split_seed") if "held_out" in encoded.arrays else ()
-        of_tables = () if "tokenizer" in encoded.index else _OF_TABLES
-        return dict.fromkeys(of_split, "a given split") | dict.fromkeys(of_tables, "arrays")
+        unused: dict[str, str] = {}
+        if "held_out" in encoded.arrays:
+            unused |= dict.fromkeys(["train_share", "split_seed"], "a given split")
+        if "tokenizer" not in encoded.index:
+            unused |= dict.fromkeys(_TABLE_KEYS, "arrays")
+        return unused
 
     def describe_data(self) -> str:
         index = self.table.encoded.index
@@ -93,60 +97,85 @@ class Dataset(OwnData, TabularTask):
         tokenizer = self._tokenizer()
         if not tokenizer:
             return super().describe(example)
-        first = len(example.tokens) - len(example.answer) + int(np.argmax(np.asarray(example.mask)))
-        words = [self.vocabulary[token] for token in example.tokens[: first + 1]]
+
+        def as_text(words: list[str]) -> str:
+            return tokenizer.join([word for word in words if word not in (rows.ANSWER, rows.END)])
+
+        offset = len(example.tokens) - len(example.answer)
+        first_query = offset + int(np.argmax(np.asarray(example.mask)))
+        prompt = [self.vocabulary[token] for token in example.tokens[: first_query + 1]]
         answer = [self.outputs[token] for token in example.answer[example.mask]]
-        parts = ([w for w in one if w not in (rows.ANSWER, rows.END)] for one in (words, answer))
-        return " -> ".join(map(tokenizer.join, parts))
+        return f"{as_text(prompt)} -> {as_text(answer)}"
 
     def parse(self, text: str) -> Example:
         """Read `text` as the table's inputs were read. Anything from ` -> ` on is ignored."""
         tokenizer = self._tokenizer()
         if not tokenizer:
             return super().parse(text)
-        ids = tokenizer.ids(text.partition(" -> ")[0].strip(), self.vocabulary)
-        marker = [at for at, token in enumerate(self.vocabulary) if token == rows.ANSWER]
-        return Example(jnp.array(ids + marker), jnp.array([ABSTAIN]))
+        prompt, _, _ = text.partition(" -> ")
+        ids = tokenizer.ids(prompt.strip(), self.vocabulary)
+        if rows.ANSWER in self.vocabulary:
+            ids.append(self.vocabulary.index(rows.ANSWER))
+        return Example(tokens=jnp.array(ids), answer=jnp.array([ABSTAIN]))
 
     def _tokenizer(self) -> Tokenizer | None:
         definition = self.table.encoded.index.get("tokenizer")
-        return definition and self.table.derived("tokenizer", lambda: Tokenizer(definition))
+        if not definition:
+            return None
+        return self.table.derived("tokenizer", lambda: Tokenizer(definition))
 
     def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
-        names = {key: getattr(self, key) for key in FILE_KEYS if getattr(self, key) is not None}
-        paths = {key: locate(name) for key, name in names.items()}
-        for path in (path for path in paths.values() if path.suffix.lower() not in tables.SUFFIXES):
-            raise InputError(
-                f"{path} needs to end in one of {', '.join(tables.SUFFIXES)}. Save a spreadsheet "
-                "as CSV, and give plain text to the task `text`."
-            )
+        paths = {}
+        for key in FILE_KEYS:
+            if getattr(self, key) is not None:
+                paths[key] = locate(getattr(self, key))
+        for path in paths.values():
+            if path.suffix.lower() not in tables.SUFFIXES:
+                raise InputError(
+                    f"{path} needs to end in one of {', '.join(tables.SUFFIXES)}. Save a "
+                    "spreadsheet as CSV, and give plain text to the task `text`."
+                )
         if any(path.suffix.lower() == ".npz" for path in paths.values()):
-            return _read_arrays(*paths.values())
-        named = {"input": self.input_column, "answer": self.answer_column}
-        each = [
-            _kept_rows(kept[key], key) if key in kept else tables.read_table(path, named)
-            for key, path in paths.items()
-        ]
-        for table, side in zip(each, ("train", "test"), strict=True) if len(each) > 1 else ():
-            for row in table:
-                if row.cells.setdefault("split", side) is not side:
-                    raise row.refusal("with held_out_path, a file needs no split. Drop one")
-        tokenizer = self._tokenizer_named(self.tokenizer, locate, kept) if self.tokenizer else None
-        everything = [row for table in each for row in table]
-        return rows.encode_rows(everything, tokenizer, self.answers)
+            if "held_out_path" in paths:
+                raise InputError(
+                    "an .npz file takes no held_out_path. Give it a boolean array `held_out`."
+                )
+            return _read_arrays(paths["path"])
+
+        def read_rows(key: str) -> list[tables.Row]:
+            if key in kept:
+                return _kept_rows(kept[key], key)
+            columns = {"input": self.input_column, "answer": self.answer_column}
+            return tables.read_table(paths[key], columns)
+
+        table = read_rows("path")
+        if "held_out_path" in paths:
+            held_out = read_rows("held_out_path")
+            _assign_split(table, "train")
+            _assign_split(held_out, "test")
+            table += held_out
+        tokenizer = None
+        if self.tokenizer:
+            tokenizer = self._tokenizer_named(self.tokenizer, locate, kept)
+        return rows.encode_rows(table, tokenizer, self.answers)
+
+
+def _assign_split(table: list[tables.Row], split: str) -> None:
+    for row in table:
+        if "split" in row.cells:
+            raise row.refusal("with held_out_path, a file needs no split. Drop one")
+        row.cells["split"] = split
 
 
 def _kept_rows(data: TaskData, file_key: str) -> list[tables.Row]:
-    """The rows of one file. Of a file with a split column, only those that were trained on."""
+    """Return one file's rows. Of a file with a split column, only those that were trained on."""
     stored = data.encoded.arrays
     is_held_out = stored.get("held_out", np.zeros(len(stored["tokens"]), bool))
     chosen = is_held_out if file_key == "held_out_path" else ~is_held_out
-    return stored_rows(data.encoded, chosen, data.source[file_key])
+    return rows.stored_rows(data.encoded, chosen, data.source[file_key])
 
 
-def _read_arrays(path: Path, *others: Path) -> Encoded:
-    if others:
-        raise InputError("an .npz file takes no held_out_path. Give it a boolean array `held_out`.")
+def _read_arrays(path: Path) -> Encoded:
     found = arrays.read_npz(path)
     try:
         return arrays.encode_arrays(found)

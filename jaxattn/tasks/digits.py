@@ -24,10 +24,12 @@ from jaxattn.tasks.contract import Task
 from jaxattn.tasks.sampling import uniform_index
 
 MAX_SCALE = 1000
+_DIGITS = string.digits + string.ascii_lowercase
 _MARKS = "_^=+*/"
 
 Size = Any  # An integer, or a traced one.
 Fields = dict[str, Int[Array, " _"]]
+OperandPlaces = dict[str, tuple[str, Sequence[int]]]  # For each role, a field and places in it.
 
 
 class DigitTask(Task):
@@ -78,8 +80,8 @@ class DigitTask(Task):
         """Compute the answer's digits at scale n and width w. Arrays end in spare places."""
 
     @abstractmethod
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
-        """Return the operands of answer digit k: for each role, a field and places within it."""
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
+        """Return the operands of answer digit k."""
 
     @abstractmethod
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
@@ -94,12 +96,14 @@ class DigitTask(Task):
     @property
     def vocabulary(self) -> Sequence[str]:
         """The digits of the base, then the blank `_` and the marks `^=+*/`."""
-        return [*(string.digits + string.ascii_lowercase)[: self.base], *_MARKS]
+        return [*_DIGITS[: self.base], *_MARKS]
 
     @property
     def outputs(self) -> Sequence[str]:
         """The digits of the base, and the blank `_` if answers are padded with it."""
-        return self.vocabulary[: self.base + (self.form == "aligned" and self.padding == "_")]
+        has_blank = self.form == "aligned" and self.padding == "_"
+        count = self.base + 1 if has_blank else self.base
+        return self.vocabulary[:count]
 
     @property
     def strata(self) -> dict[str, Sequence[int]]:
@@ -111,28 +115,32 @@ class DigitTask(Task):
         """The ideal relation, with a label for each operand of an answer digit and 0 elsewhere."""
 
         def label(i: Any, j: Any, w: Size) -> Any:
+            conditions = self._label_conditions(i, j, w)
             labels = 0
-            for number, holds in reversed(list(enumerate(self._label_conditions(i, j, w), 1))):
+            # Plain arithmetic works on Python's integers as well as on arrays.
+            for number in range(len(conditions), 0, -1):
+                holds = conditions[number - 1]
                 labels = labels * (1 - holds) + number * holds
-            return labels * (i >= self._part_starts(w)["="])
+            gives_answer = i >= self._part_starts(w)["="]
+            return labels * gives_answer
 
-        count = 1 + len(self._label_conditions(0, 0, 1))
-        return Relation(
-            label if self.form == "hinted" else lambda i, j: label(i, j, self.width), count
-        )
+        count = 1 + len(self._label_conditions(i=0, j=0, w=1))
+        if self.form == "hinted":
+            return Relation(label, count=count)
+        return Relation(lambda i, j: label(i, j, self.width), count=count)
 
     def operands(self, scale: int) -> dict[int, dict[str, list[int]]]:
         if self.form == "aligned" and scale >= self.width:
             raise InputError(f"Scale {scale} needs task.width={scale + 1} or more.")
-        starts = self._part_starts(self._field_width(scale))
         w = self._field_width(scale)
-        return {
-            starts["="] + k: {
-                role: [starts[field] + place for place in places]
-                for role, (field, places) in self._operand_places(k, scale, w).items()
-            }
-            for k in range(self._answer_length(scale, w))
-        }
+        starts = self._part_starts(w)
+        operands = {}
+        for k in range(self._answer_length(scale, w)):
+            positions = {}
+            for role, (field, places) in self._operand_places(k, scale, w).items():
+                positions[role] = [starts[field] + place for place in places]
+            operands[starts["="] + k] = positions
+        return operands
 
     def sample(self, key: PRNGKeyArray) -> Example:
         return self._sample(key, range(1, self.scale + 1), with_strata=False)
@@ -142,8 +150,10 @@ class DigitTask(Task):
 
     def describe(self, example: Example) -> str:
         vocabulary = np.array(self.vocabulary)
-        prompt = "".join(vocabulary[example.tokens]).partition("=")[0]
-        return f"{prompt}= -> {''.join(vocabulary[example.answer[example.mask]])}"
+        text = "".join(vocabulary[example.tokens])
+        prompt, _, _ = text.partition("=")
+        answer = "".join(vocabulary[example.answer[example.mask]])
+        return f"{prompt}= -> {answer}"
 
     def parse(self, text: str) -> Example:
         """Read a prompt, and any first digits of its answer.
@@ -158,15 +168,19 @@ class DigitTask(Task):
         Raises:
             InputError: If the text does not have the form of this task's prompts.
         """
-        characters = "".join(text.partition("->")[0].split())
+        prompt, _, _ = text.partition("->")
+        characters = "".join(prompt.split())
         tokens = super().parse(" ".join(characters)).tokens
         equals = characters.find("=")
         widths = [self.width] if self.form == "aligned" else range(1, MAX_SCALE + 1)
         for w in widths:
             starts = self._part_starts(w)
-            marks = {at: mark for mark, at in starts.items() if mark in _MARKS}
-            if starts["="] == equals and all(characters[at] == mark for at, mark in marks.items()):
-                return Example(tokens, jnp.array([ABSTAIN]), scale=self._scale_hint(jnp.array(w)))
+            if starts["="] != equals:
+                continue
+            marks = [part for part in starts if part in _MARKS]
+            if all(characters[starts[mark]] == mark for mark in marks):
+                scale = self._scale_hint(jnp.array(w))
+                return Example(tokens=tokens, answer=jnp.array([ABSTAIN]), scale=scale)
         raise InputError(f"Type a prompt of the form {self.prompt}, as in the run's examples.")
 
     def _field_width(self, n: Size) -> Size:
@@ -187,18 +201,19 @@ class DigitTask(Task):
     def _sample(self, key: PRNGKeyArray, scales: Sequence[int], with_strata: bool) -> Example:
         """Draw an example at one of the scales, padded with blanks to the length of the largest."""
         max_width = self._field_width(scales[-1])
-        token = self.vocabulary.index
+        token_of = self.vocabulary.index
         noise = jax.random.uniform(key, (3, max_width + 1))
         places = jnp.arange(max_width + 1)
         n = jnp.asarray(scales)[uniform_index(len(scales), noise[2, 0])]
         w = self._field_width(n)
-        a, b = (
-            jnp.where(
-                self._is_digit(places, n, w), uniform_index(self.base, row), token(self.padding)
-            )
-            for row in noise[:2]
-        )
-        fields = {"a": a, "b": b, "m": 1 + uniform_index(self.base - 1, noise[2, 1:2])}
+
+        is_digit = self._is_digit(places, n, w)
+        padding = token_of(self.padding)
+        fields = {
+            "a": jnp.where(is_digit, uniform_index(self.base, noise[0]), padding),
+            "b": jnp.where(is_digit, uniform_index(self.base, noise[1]), padding),
+            "m": 1 + uniform_index(self.base - 1, noise[2, 1:2]),
+        }
         fields["c"] = self._solve(fields, n, w)
 
         length = self._part_starts(max_width)["c"] + self._answer_length(scales[-1], max_width)
@@ -206,15 +221,19 @@ class DigitTask(Task):
         starts = self._part_starts(w)
         text = jnp.zeros_like(positions)
         for part, start in starts.items():
-            content = (
-                fields[part].take(positions - start, mode="clip") if part in fields else token(part)
-            )
+            content: Array | int
+            if part in fields:
+                content = fields[part].take(positions - start, mode="clip")
+            else:
+                content = token_of(part)
             text = jnp.where(positions >= start, content, text)
+
         is_padding = positions >= starts["c"] + self._answer_length(n, w)
         is_answer = (positions >= starts["c"]) & ~is_padding
-        first_answer = self._part_starts(self._field_width(scales[0]))["c"]
+        min_width = self._field_width(scales[0])
+        first_answer = self._part_starts(min_width)["c"]
         return Example(
-            tokens=jnp.where(is_padding, token("_"), text)[:-1],
+            tokens=jnp.where(is_padding, token_of("_"), text)[:-1],
             answer=(text * is_answer)[first_answer:],
             mask=is_answer[first_answer:],
             scale=self._scale_hint(n),

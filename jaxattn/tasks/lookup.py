@@ -42,12 +42,13 @@ class _Lookup(Task):
         Returns:
             A mask over the positions for each role.
         """
-        is_target = jnp.arange(len(example.tokens)) == self._target(jnp.asarray(example.tokens))
+        tokens = jnp.asarray(example.tokens)
+        is_target = jnp.arange(len(tokens)) == self._target(tokens)
         return super().roles(example) | {"target": is_target}
 
     @abstractmethod
     def _target(self, tokens: Int[Array, "length *part"]) -> Int[Array, ""]:
-        """The position that holds the answer."""
+        """Return the position that holds the answer."""
 
 
 class Index(_Lookup):
@@ -68,7 +69,8 @@ class Index(_Lookup):
     @property
     def vocabulary(self) -> Sequence[str]:
         """The symbols, then the positions `@0`, `@1`, ..."""
-        return [*self.outputs, *(f"@{position}" for position in range(self.length))]
+        positions = [f"@{position}" for position in range(self.length)]
+        return [*self.outputs, *positions]
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (self.extra_tokens + self.length + 1,))
@@ -108,19 +110,23 @@ class Retrieval(_Lookup):
     def vocabulary(self) -> Sequence[str]:
         """The values, the query's blank value `_`, the symbols, and the symbols as queries."""
         symbols = [f"s{symbol}" for symbol in range(self.symbols)]
-        return [*self.outputs, "_", *symbols, *(f"?{symbol}" for symbol in symbols)]
+        queries = [f"?{symbol}" for symbol in symbols]
+        return [*self.outputs, "_", *symbols, *queries]
 
     def sample(self, key: PRNGKeyArray) -> Example:
         noise = jax.random.uniform(key, (3, self.extra_tokens + self.length + 1))
         query_symbol = uniform_index(self.symbols, noise[0, -1])
         is_match = self._match_mask(noise[2, : self.length])
-        others = (query_symbol + 1 + uniform_index(self.symbols - 1, noise[0, :-1])) % self.symbols
-        symbols = jnp.where(jnp.pad(is_match, (self.extra_tokens, 0)), query_symbol, others)
+        shifts = 1 + uniform_index(self.symbols - 1, noise[0, :-1])
+        other_symbols = (query_symbol + shifts) % self.symbols
+        holds_query_symbol = jnp.pad(is_match, (self.extra_tokens, 0))
+        symbols = jnp.where(holds_query_symbol, query_symbol, other_symbols)
         values = uniform_index(self.values, noise[1, :-1])
         position = jnp.max(is_match * jnp.arange(self.length))
         symbol_tokens = self.values + 1 + jnp.append(symbols, self.symbols + query_symbol)
+        value_tokens = jnp.append(values, self.values)
         return Example(
-            tokens=jnp.stack([symbol_tokens, jnp.append(values, self.values)], axis=1),
+            tokens=jnp.stack([symbol_tokens, value_tokens], axis=1),
             answer=values[self.extra_tokens + position],
             strata={"answer_position": position},
         )

@@ -46,21 +46,26 @@ class Modular(TabularTask):
     def parse(self, text: str) -> Example:
         """Read `text` such as `5 4 =`, and work out its answer."""
         example = super().parse(text)
-        tokens = [self.vocabulary.index(word) for word in text.partition("->")[0].split()]
-        if tokens[2:] != [self.modulus] or self.modulus in tokens[:2]:
+        prompt, _, _ = text.partition("->")
+        tokens = [self.vocabulary.index(word) for word in prompt.split()]
+        equals_sign = self.modulus
+        operands = tokens[:2]
+        if tokens[2:] != [equals_sign] or equals_sign in operands:
             return example
-        answer = _OPERATIONS[self.operation](*tokens[:2]) % self.modulus
+        left, right = operands
+        answer = _OPERATIONS[self.operation](left, right) % self.modulus
         return replace(example, answer=jnp.array([answer]))
 
 
 @lru_cache(maxsize=4)
 def _table(modulus: int, operation: str) -> TaskData:
     left, right = np.divmod(np.arange(modulus**2), modulus)
-    residues = list(map(str, range(modulus)))
+    equals_signs = np.full_like(left, modulus)
+    residues = [str(residue) for residue in range(modulus)]
     arrays = {
-        "tokens": np.stack([left, right, np.full_like(left, modulus)], axis=1),
+        "tokens": np.stack([left, right, equals_signs], axis=1),
         "answer": _OPERATIONS[operation](left, right) % modulus,
+        "vocabulary": [*residues, "="],
+        "outputs": residues,
     }
-    return TaskData.of(
-        encode_arrays(arrays | {"vocabulary": [*residues, "="], "outputs": residues})
-    )
+    return TaskData.of(encode_arrays(arrays))

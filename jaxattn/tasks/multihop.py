@@ -57,16 +57,20 @@ class _MultiHop(Task):
         tokens = jnp.asarray(example.tokens)
         positions = jnp.arange(len(example.tokens))
         roles = super().roles(example)
-        at = positions[-1]
+        first_pointer = len(tokens) - self.pointers - 1
+        reached = positions[-1]
         for hop in range(1, self.hops + 1):
-            is_pointer = at >= len(tokens) - self.pointers - 1
-            at = jnp.where(is_pointer, self._follow(tokens, at), at)
-            roles[f"hop_{hop}"] = (positions == at) & is_pointer
-        return roles | {"target": positions == at}
+            is_pointer = reached >= first_pointer
+            reached = jnp.where(is_pointer, self._follow(tokens, reached), reached)
+            roles[f"hop_{hop}"] = (positions == reached) & is_pointer
+        roles["target"] = positions == reached
+        return roles
 
     @abstractmethod
-    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
-        """The position to which the pointer `at` this one leads."""
+    def _follow(
+        self, tokens: Int[Array, "length *part"], pointer: Int[Array, ""]
+    ) -> Int[Array, ""]:
+        """Return the position to which the token at the position `pointer` leads."""
 
     @property
     def _slots(self) -> Int[Array, " length"]:
@@ -82,7 +86,8 @@ class _MultiHop(Task):
         is_visited = permutation(noise[-self.pointers :]) < hops - 1
         is_answer = (self._slots == target)[: self.extra_tokens + self.targets]
         on_chain = jnp.concatenate([is_answer, is_visited, jnp.array([True])])
-        return hops, jnp.where(on_chain, jnp.cumsum(on_chain[::-1])[::-1] - 1, -1)
+        later_on_chain = jnp.cumsum(on_chain[::-1])[::-1] - 1
+        return hops, jnp.where(on_chain, later_on_chain, -1)
 
 
 class Number(_MultiHop):
@@ -108,25 +113,31 @@ class Number(_MultiHop):
     @property
     def vocabulary(self) -> Sequence[str]:
         """The letters, then the offsets `1`, `2`, ..."""
-        return [*self.outputs, *map(str, range(1, self.targets + self.pointers + 1))]
+        offsets = [str(offset) for offset in range(1, self.targets + self.pointers + 1)]
+        return [*self.outputs, *offsets]
 
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
         noise = jax.random.uniform(key, (2, len(slots)))
         hops, chain_step = self._chain(noise[0])
-        slot_at = jnp.sum(
-            (chain_step[None] == jnp.arange(self.hops + 2)[:, None]) * slots[None], axis=1
-        )
-        random_offsets = 1 + uniform_index(jnp.maximum(slots, 1), noise[1])
-        offsets = jnp.where(chain_step >= 0, slots - slot_at[chain_step + 1], random_offsets)
-        is_target = slots < self.targets
-        tokens = jnp.where(
-            is_target, uniform_index(self.letters, noise[1]), self.letters + offsets - 1
-        )
-        return Example(tokens, answer=jnp.sum(tokens * (chain_step == hops)), strata={"hops": hops})
 
-    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
-        return at - (tokens[at] - self.letters + 1)
+        is_at_step = chain_step[None] == jnp.arange(self.hops + 2)[:, None]
+        slot_by_step = jnp.sum(is_at_step * slots[None], axis=1)
+        chain_offsets = slots - slot_by_step[chain_step + 1]
+        random_offsets = 1 + uniform_index(jnp.maximum(slots, 1), noise[1])
+        offsets = jnp.where(chain_step >= 0, chain_offsets, random_offsets)
+
+        is_target = slots < self.targets
+        letters = uniform_index(self.letters, noise[1])
+        tokens = jnp.where(is_target, letters, self.letters + offsets - 1)
+        answer = jnp.sum(tokens * (chain_step == hops))
+        return Example(tokens=tokens, answer=answer, strata={"hops": hops})
+
+    def _follow(
+        self, tokens: Int[Array, "length *part"], pointer: Int[Array, ""]
+    ) -> Int[Array, ""]:
+        offset = tokens[pointer] - self.letters + 1
+        return pointer - offset
 
 
 class Letter(_MultiHop):
@@ -173,7 +184,9 @@ class Letter(_MultiHop):
     def vocabulary(self) -> Sequence[str]:
         """The left letters `a`, `b`, ..., the right letters `>a`, `>b`, ..., and the integers."""
         letters = string.ascii_lowercase[: self.letters]
-        return [*letters, *(f">{letter}" for letter in letters), *map(str, range(self.integers))]
+        right_letters = [f">{letter}" for letter in letters]
+        integers = [str(integer) for integer in range(self.integers)]
+        return [*letters, *right_letters, *integers]
 
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
@@ -193,10 +206,9 @@ class Letter(_MultiHop):
         right = self.letters + jnp.where(is_target, self.letters + integer, right_letter)
 
         as_answer = left * self.integers + integer
-        counts = jnp.sum(
-            (left[None] == jnp.arange(self.letters)[:, None]) & is_target[None], axis=1
-        )
-        is_unique = is_target & (counts[left] == 1)
+        has_letter = left[None] == jnp.arange(self.letters)[:, None]
+        targets_by_letter = jnp.sum(has_letter & is_target[None], axis=1)
+        is_unique = is_target & (targets_by_letter[left] == 1)
         guess = jnp.where(is_unique.any(), as_answer[jnp.argmax(is_unique)], ABSTAIN)
         return Example(
             tokens=jnp.stack([left, right], axis=1),
@@ -214,12 +226,17 @@ class Letter(_MultiHop):
     ) -> Int[Array, " length"]:
         """Give the last few letters to one target each, among those that could be the answer."""
         slots = self._slots
-        shared = self.letters - self.decoys
+        first_decoy_letter = self.letters - self.decoys
         noise = jax.random.uniform(key, (2, len(slots)))
         is_target = slots < self.targets
-        rank = jnp.argsort(jnp.argsort(noise[0] + ~(is_target & (slots >= 0) & (chain_step < 0))))
-        repeated = hops + uniform_index(shared - hops, noise[1])
-        return jnp.where(rank < self.decoys, shared + rank, jnp.where(is_target, repeated, others))
+        is_eligible = is_target & (slots >= 0) & (chain_step < 0)
+        rank = jnp.argsort(jnp.argsort(noise[0] + ~is_eligible))  # The eligible come first.
+        shared_letters = hops + uniform_index(first_decoy_letter - hops, noise[1])
+        without_decoys = jnp.where(is_target, shared_letters, others)
+        return jnp.where(rank < self.decoys, first_decoy_letter + rank, without_decoys)
 
-    def _follow(self, tokens: Int[Array, "length *part"], at: Int[Array, ""]) -> Int[Array, ""]:
-        return jnp.argmax(tokens[:, 0] == tokens[at, 1] - self.letters)
+    def _follow(
+        self, tokens: Int[Array, "length *part"], pointer: Int[Array, ""]
+    ) -> Int[Array, ""]:
+        letter = tokens[pointer, 1] - self.letters
+        return jnp.argmax(tokens[:, 0] == letter)

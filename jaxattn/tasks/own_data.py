@@ -58,19 +58,20 @@ class OwnData(Settings):
         given = self.data
         source = {key: getattr(self, key) for key in self.reading_keys}
         if isinstance(given, str) and policy.stored_data:
-            return TaskData(given, source, partial(policy.stored_data, given))
+            return TaskData(digest=given, source=source, load=partial(policy.stored_data, given))
         if isinstance(given, TaskData) and not self._is_outdated(given, source, policy):
             return given
         if self.path is None:
             raise InputError("needs a file. Give it as task.path.")
 
         kept = self._kept_files(given, policy) if isinstance(given, TaskData) else {}
-        key = (json.dumps(source), *kept.items())
-        if key not in policy.read_data:
+        cache_key = (json.dumps(source), *kept.items())
+        if cache_key not in policy.read_data:
             encoded = self._read(partial(_locate, policy.folder), kept)
-            policy.read_data[key] = TaskData.of(encoded, source)
-        data = policy.read_data[key]
-        if given is not None and not isinstance(given, TaskData) and given != data.digest:
+            policy.read_data[cache_key] = TaskData.of(encoded, source)
+        data = policy.read_data[cache_key]
+        is_digest = given is not None and not isinstance(given, TaskData)
+        if is_digest and given != data.digest:
             raise InputError(
                 f"{self.path} is not the data that these settings were stored with. To use it "
                 "as it is now, drop task.data."
@@ -118,4 +119,6 @@ class OwnData(Settings):
 
 def _locate(folder: Path | None, name: str) -> Path:
     path = local_path(name)
-    return folder / path if folder and (folder / path).exists() else path
+    if folder and (folder / path).exists():
+        return folder / path
+    return path

@@ -44,14 +44,16 @@ class CategoryPairs(Task):
     def table(self) -> Float[np.ndarray, "previous current"]:
         """The target for each previous category (row) and current category (column)."""
         # NumPy never changes the stream of RandomState, as it may that of a Generator.
-        draws = np.random.RandomState(self.table_seed).standard_normal((self.categories,) * 2)
+        generator = np.random.RandomState(self.table_seed)
+        draws = generator.standard_normal((self.categories, self.categories))
         return draws.astype(np.float32)
 
     @property
     def vocabulary(self) -> Sequence[str]:
         """The categories `c0`, `c1`, ..., then the positions `@0`, `@1`, ..."""
         categories = [f"c{category}" for category in range(self.categories)]
-        return [*categories, *(f"@{position}" for position in range(self.length))]
+        positions = [f"@{position}" for position in range(self.length)]
+        return [*categories, *positions]
 
     @property
     def outputs(self) -> Sequence[str]:
@@ -64,9 +66,11 @@ class CategoryPairs(Task):
         return 0.0
 
     def sample(self, key: PRNGKeyArray) -> Example:
-        sequence = jax.random.randint(key, (self.length,), 0, self.categories)
-        tokens = jnp.stack([sequence, self.categories + jnp.arange(self.length)], axis=1)
-        return Example(tokens, answer=jnp.asarray(self.table)[sequence[:-1], sequence[1:]])
+        sequence = jax.random.randint(key, shape=(self.length,), minval=0, maxval=self.categories)
+        position_tokens = self.categories + jnp.arange(self.length)
+        tokens = jnp.stack([sequence, position_tokens], axis=1)
+        table = jnp.asarray(self.table)
+        return Example(tokens=tokens, answer=table[sequence[:-1], sequence[1:]])
 
     def loss(
         self, logits: Float[Array, "batch answer 1"], answer: Float[Array, "batch answer"]

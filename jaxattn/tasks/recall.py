@@ -45,7 +45,8 @@ class Recall(Task):
     @property
     def vocabulary(self) -> Sequence[str]:
         """The labels, and then the items `x0`, `x1`, ..."""
-        return [*self.outputs, *(f"x{item}" for item in range(self.items))]
+        items = [f"x{item}" for item in range(self.items)]
+        return [*self.outputs, *items]
 
     @property
     def chance(self) -> float:
@@ -62,8 +63,9 @@ class Recall(Task):
         items = self.labels + permutation(noise[: self.items])[: self.pairs]
         labels = permutation(noise[self.items : -1])[: self.pairs]
         pair = uniform_index(self.pairs, noise[-1])
-        tokens = jnp.append(jnp.stack([items, labels], axis=1), items[pair])
-        return Example(tokens, labels[pair], strata={"answer_pair": pair})
+        context = jnp.stack([items, labels], axis=1)
+        tokens = jnp.append(context, items[pair])
+        return Example(tokens=tokens, answer=labels[pair], strata={"answer_pair": pair})
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
         """Make two copies of an example, in which another pair holds the answer.
@@ -77,11 +79,15 @@ class Recall(Task):
         """
         tokens = jnp.asarray(example.tokens)
         match = self._match(example)
-        other = (match + 2 * jax.random.randint(key, (), 1, self.pairs)) % (2 * self.pairs)
-        exchanged = tokens.at[match].set(tokens[other]).at[other].set(tokens[match])
+        shift = jax.random.randint(key, shape=(), minval=1, maxval=self.pairs)
+        other = (match + 2 * shift) % (2 * self.pairs)
+        other_item = tokens[other]
+        other_label = tokens[other + 1]
+        exchanged = tokens.at[match].set(other_item)
+        exchanged = exchanged.at[other].set(tokens[match])
         return {
-            "items": Example(exchanged, tokens[other + 1]),
-            "query": Example(tokens.at[-1].set(tokens[other]), tokens[other + 1]),
+            "items": Example(tokens=exchanged, answer=other_label),
+            "query": Example(tokens=tokens.at[-1].set(other_item), answer=other_label),
         }
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
@@ -97,4 +103,6 @@ class Recall(Task):
         return super().roles(example) | {"match": offsets == 0, "target": offsets == 1}
 
     def _match(self, example: Example) -> Int[Array, ""]:
-        return jnp.argmax(jnp.asarray(example.tokens[:-1] == example.tokens[-1]))
+        """Return the position of the item that the query repeats."""
+        tokens = jnp.asarray(example.tokens)
+        return jnp.argmax(tokens[:-1] == tokens[-1])

@@ -26,8 +26,9 @@ def permutation(noise: Float[Array, " item"]) -> Int[Array, " item"]:
     On so few items, comparing all pairs is faster than sorting.
     """
     order = jnp.arange(len(noise))
-    earlier_tie = (noise[None] == noise[:, None]) & (order[None] < order[:, None])
-    return jnp.sum((noise[None] < noise[:, None]) | earlier_tie, axis=1)
+    is_earlier_tie = (noise[None] == noise[:, None]) & (order[None] < order[:, None])
+    is_smaller = noise[None] < noise[:, None]
+    return jnp.sum(is_smaller | is_earlier_tie, axis=1)
 
 
 def weighted_index(
@@ -38,55 +39,89 @@ def weighted_index(
     The weights must add up to less than 2 ** 24, so that float32 holds their sums exactly.
     """
     # Several times faster than jnp.cumsum and argmax on so few options.
-    cumulative = jnp.dot(
-        weights.astype(jnp.float32), np.tri(len(weights), dtype="f").T, precision="highest"
-    )
-    return jnp.sum(cumulative <= uniform_index(cumulative[-1].astype(int), noise))
+    upper_triangle = np.tri(len(weights), dtype=np.float32).T
+    cumulative = jnp.dot(weights.astype(jnp.float32), upper_triangle, precision="highest")
+    total = cumulative[-1].astype(int)
+    return jnp.sum(cumulative <= uniform_index(total, noise))
 
 
 def first_accepted(attempt: Callable, blank: Any, key: PRNGKeyArray, most: int) -> Any:
-    """Rejection sampling: the first result that is accepted, or else the last of `most`.
+    """Sample by rejection.
 
-    `attempt(key, number, before)` gives a result shaped like `blank`, and whether to accept it.
-    From `before` it may read only what attempt 0 chose, and all later ones kept.
+    Args:
+        attempt: `attempt(key, number, before)` gives a result, and whether to accept it. From the
+            result `before` it may read only what attempt 0 chose, and all later ones kept.
+        blank: A pytree that is shaped like a result. Attempt 0 gets it as `before`.
+        key: A JAX random key, which every attempt gets.
+        most: The most attempts to make.
 
-    Under vmap, a plain loop would rerun every lane until the unluckiest succeeds. Here the lanes
-    that are done make the next attempts for the others, which gives the same results sooner.
+    Returns:
+        The first result that is accepted, or else the last.
     """
-
-    def for_lanes(keys: Shaped[PRNGKeyArray, " lane"]) -> Any:
-        count = len(keys)
-        lanes = jnp.arange(len(keys))
-
-        def share_out(state: tuple) -> tuple:
-            tried, is_open, results = state
-            waiting = is_open.sum()
-            owner = jnp.nonzero(is_open, size=count)[0][lanes % waiting]
-            turn = lanes // waiting
-            before = jax.tree.map(lambda array: array[owner], results)
-            drawn, is_accepted = jax.vmap(attempt)(keys[owner], tried + turn, before)
-            is_final = (is_accepted | (tried + turn >= most - 1)) & (turn < count // waiting)
-            first = jnp.full(count, count).at[owner].min(jnp.where(is_final, lanes, count))
-            # An example that is still open keeps a result of its own, to hand on as `before`.
-            taken = jnp.where(first < count, first, jnp.cumsum(is_open) - 1)
-            results = jax.tree.map(
-                lambda new, old: jax.vmap(jnp.where)(is_open, new[taken], old), drawn, results
-            )
-            return tried + count // waiting, is_open & (first == count), results
-
-        blanks = jax.tree.map(lambda array: jax.lax.broadcast(array, [count]), blank)
-        start = jnp.array(0), jnp.ones(count, bool), blanks
-        return jax.lax.while_loop(lambda state: state[1].any(), share_out, start)[2]
 
     @jax.custom_batching.custom_vmap
     def draw(key: PRNGKeyArray) -> Any:
-        shapes = jax.tree.map(jnp.asarray, blank)
+        def is_unfinished(state: tuple) -> Array:
+            tried, _, is_accepted = state
+            return (tried < most) & ~is_accepted
 
         def retry(state: tuple) -> tuple:
-            return state[0] + 1, *attempt(key, state[0], state[1])
+            tried, before, _ = state
+            result, is_accepted = attempt(key, tried, before)
+            return tried + 1, result, is_accepted
 
-        start = jnp.array(0), shapes, jnp.array(False)
-        return jax.lax.while_loop(lambda state: (state[0] < most) & ~state[2], retry, start)[1]
+        start = (jnp.array(0), jax.tree.map(jnp.asarray, blank), jnp.array(False))
+        _, result, _ = jax.lax.while_loop(is_unfinished, retry, start)
+        return result
 
-    draw.def_vmap(lambda _, __, keys: (for_lanes(keys), jax.tree.map(lambda _: True, blank)))
+    @draw.def_vmap
+    def draw_batch(axis_size: Any, in_batched: Any, keys: Any) -> tuple:
+        del axis_size, in_batched
+        out_batched = jax.tree.map(lambda _: True, blank)
+        return _first_accepted_in_batch(attempt, blank, keys, most), out_batched
+
     return draw(key)
+
+
+def _first_accepted_in_batch(
+    attempt: Callable, blank: Any, keys: Shaped[PRNGKeyArray, " batch"], most: int
+) -> Any:
+    """Give the same results as `first_accepted` would for each key, but sooner.
+
+    Under vmap, a plain loop would rerun every example until the unluckiest succeeds. Here each
+    round shares all the slots of the batch among the examples that are still open.
+    """
+    size = len(keys)
+    slots = jnp.arange(size)
+
+    def is_unfinished(state: tuple) -> Array:
+        _, is_open, _ = state
+        return is_open.any()
+
+    def try_round(state: tuple) -> tuple:
+        tried, is_open, results = state
+        open_count = is_open.sum()
+        (open_examples,) = jnp.nonzero(is_open, size=size)
+        owner = open_examples[slots % open_count]  # The example for which each slot works.
+        turn = slots // open_count
+        attempts_each = size // open_count
+        number = tried + turn
+        before = jax.tree.map(lambda array: array[owner], results)
+        drawn, is_accepted = jax.vmap(attempt)(keys[owner], number, before)
+
+        is_final = (is_accepted | (number >= most - 1)) & (turn < attempts_each)
+        final_slots = jnp.where(is_final, slots, size)
+        first_final = jnp.full(size, size).at[owner].min(final_slots)
+        # An example that is still open keeps a result of its own, to hand on as `before`.
+        taken = jnp.where(first_final < size, first_final, jnp.cumsum(is_open) - 1)
+
+        def update(new: Array, old: Array) -> Array:
+            return jax.vmap(jnp.where)(is_open, new[taken], old)
+
+        results = jax.tree.map(update, drawn, results)
+        return tried + attempts_each, is_open & (first_final == size), results
+
+    blanks = jax.tree.map(lambda array: jax.lax.broadcast(array, [size]), blank)
+    start = (jnp.array(0), jnp.ones(size, bool), blanks)
+    _, _, results = jax.lax.while_loop(is_unfinished, try_round, start)
+    return results

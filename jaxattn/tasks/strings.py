@@ -1,17 +1,20 @@
-"""Copy, Reverse, Shift and Select: answers that are digits of the prompt."""
+"""Copy, and the tasks that copy from other places in the prompt: Reverse, Shift and Select."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxattn.tasks.digits import DigitTask, Fields, Size
+from jaxattn.tasks.digits import DigitTask, Fields, OperandPlaces, Size
 
 
-class _Rearrangement(DigitTask):
-    """A task in which each digit of the answer is a copy of one digit of the prompt."""
+class Copy(DigitTask):
+    """Repeat a string of digits, as in `^672=672`.
 
+    The format and the settings are those of the base class, `DigitTask`.
+    """
+
+    name = "copy"
     padding = "_"
 
     def _source_place(self, k: Any, w: Size) -> Any:
@@ -19,25 +22,17 @@ class _Rearrangement(DigitTask):
         return k
 
     def _solve(self, fields: Fields, n: Size, w: Size) -> Int[Array, " place"]:
-        return fields["a"].take(self._source_place(jnp.arange(len(fields["a"])), w), mode="clip")
+        places = jnp.arange(len(fields["a"]))
+        return fields["a"].take(self._source_place(places, w), mode="clip")
 
-    def _operand_places(self, k: int, n: int, w: int) -> dict[str, tuple[str, Sequence[int]]]:
+    def _operand_places(self, k: int, n: int, w: int) -> OperandPlaces:
         return {"source": ("a", [self._source_place(k, w)])}
-
-
-class Copy(_Rearrangement):
-    """Repeat a string of digits, as in `^672=672`.
-
-    The format and the settings are those of the base class, `DigitTask`.
-    """
-
-    name = "copy"
 
     def _label_conditions(self, i: Any, j: Any, w: Size) -> list[Any]:
         return [i - j == w]
 
 
-class Reverse(_Rearrangement):
+class Reverse(Copy):
     """Write a string of digits backwards, as in `^672=276`.
 
     The format and the settings are those of the base class, `DigitTask`.
@@ -52,7 +47,7 @@ class Reverse(_Rearrangement):
         return [i + j == 2 * w + 1]
 
 
-class Shift(_Rearrangement):
+class Shift(Copy):
     """Move the first digit of a string to its end, as in `^672=726`.
 
     The format and the settings are those of the base class, `DigitTask`.
@@ -67,7 +62,7 @@ class Shift(_Rearrangement):
         return [j == 1 + (i - w) % w]
 
 
-class _Select(_Rearrangement):
+class _Select(Copy):
     """A task whose answer is a single digit of the prompt.
 
     Attributes:
@@ -75,6 +70,7 @@ class _Select(_Rearrangement):
             example's scale and encodings may read that scale.
     """
 
+    name = ""  # Only its subclasses can be chosen.
     form: Literal["hinted"] = "hinted"
 
     def _answer_length(self, n: Size, w: Size) -> Size:

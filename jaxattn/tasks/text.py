@@ -52,17 +52,19 @@ class Text(OwnData, FiniteTask):
 
     def side(self, held_out: bool) -> Integer[np.ndarray, " token"]:
         arrays = self.data.encoded.arrays
-        cut = round(self.train_share * len(arrays["text"]))
-        sides = np.split(arrays["text"], [cut])
         if "held_out" in arrays:
-            sides = [arrays["text"], arrays["held_out"]]
-        if min(map(len, sides)) <= 2 * self.length:
+            training_text = arrays["text"]
+            held_out_text = arrays["held_out"]
+        else:
+            cut = round(self.train_share * len(arrays["text"]))
+            training_text, held_out_text = np.split(arrays["text"], [cut])
+        if min(len(training_text), len(held_out_text)) <= 2 * self.length:
             raise InputError(
-                f"{self.path} gives {len(sides[0]):,} tokens to train on and {len(sides[1]):,} to "
-                f"hold out, and each needs two windows of {self.length}. Lower task.length, or "
-                "give more text."
+                f"{self.path} gives {len(training_text):,} tokens to train on and "
+                f"{len(held_out_text):,} to hold out, and each needs two windows of "
+                f"{self.length}. Lower task.length, or give more text."
             )
-        return sides[held_out]
+        return held_out_text if held_out else training_text
 
     def count(self, held_out: bool) -> int:
         return (len(self.side(held_out)) - 1) // self.length
@@ -70,17 +72,22 @@ class Text(OwnData, FiniteTask):
     def take(
         self, side: Integer[Array | np.ndarray, " token"], rows: Int[Array | np.ndarray, "*batch"]
     ) -> Example:
-        offsets = np.arange(self.length + 1).reshape(*[1] * rows.ndim, -1)
-        window = side[rows[..., None] * self.length + offsets].astype("int32")
-        return Example(window[..., :-1], window[..., 1:], window[..., 1:] >= 0)
+        starts = rows[..., None] * self.length
+        offsets = np.expand_dims(np.arange(self.length + 1), axis=tuple(range(rows.ndim)))
+        window = side[starts + offsets].astype("int32")
+        next_tokens = window[..., 1:]
+        # The mask is all true. A comparison gives it in NumPy or in JAX, like the window.
+        return Example(tokens=window[..., :-1], answer=next_tokens, mask=next_tokens >= 0)
 
     def are_trained_on(self, examples: Example) -> Bool[np.ndarray, " batch"]:
-        return statistics.occur_in(np.asarray(examples.tokens), self.side(False))
+        return statistics.occur_in(np.asarray(examples.tokens), self.side(held_out=False))
 
     def overlap(self) -> int:
         def count() -> int:
-            windows = self.side(True)[: self.count(True) * self.length].reshape(-1, self.length)
-            return int(statistics.occur_in(windows, self.side(False)).sum())
+            end = self.count(held_out=True) * self.length
+            windows = self.side(held_out=True)[:end].reshape(-1, self.length)
+            is_repeated = statistics.occur_in(windows, self.side(held_out=False))
+            return int(is_repeated.sum())
 
         return self.data.derived(("overlap", self.train_share, self.length), count)
 
@@ -88,28 +95,29 @@ class Text(OwnData, FiniteTask):
         """Return what a unigram and a bigram model of the training text get on the `examples`."""
         counts = self.data.derived(
             ("pairs", self.train_share),
-            lambda: statistics.count_pairs(self.side(False), len(self.vocabulary)),
+            lambda: statistics.count_pairs(self.side(held_out=False), len(self.vocabulary)),
         )
         return statistics.ngram_baselines(
-            counts, *map(np.asarray, (examples.tokens, examples.answer))
+            counts, before=np.asarray(examples.tokens), after=np.asarray(examples.answer)
         )
 
     def describe_data(self) -> str:
         return (
-            f"{self.count(False):,} training and {self.count(True):,} held-out windows of "
-            f"{self.length} tokens. They are {self._tokenizer().unit}, of "
+            f"{self.count(held_out=False):,} training and {self.count(held_out=True):,} held-out "
+            f"windows of {self.length} tokens. They are {self._tokenizer().unit}, of "
             f"{len(self.vocabulary):,} kinds."
         )
 
     def describe(self, example: Example) -> str:
-        parts = ([self.vocabulary[i] for i in ids] for ids in (example.tokens, example.answer[-1:]))
-        return " -> ".join(map(self._tokenizer().join, parts))
+        tokenizer = self._tokenizer()
+        window = tokenizer.join([self.vocabulary[token] for token in example.tokens])
+        next_token = tokenizer.join([self.vocabulary[example.answer[-1]]])
+        return f"{window} -> {next_token}"
 
     def parse(self, text: str) -> Example:
         """Read `text` as the file was read. The model then predicts the token after it."""
-        return Example(
-            jnp.array(self._tokenizer().ids(text, self.vocabulary)), jnp.array([ABSTAIN])
-        )
+        ids = self._tokenizer().ids(text, self.vocabulary)
+        return Example(tokens=jnp.array(ids), answer=jnp.array([ABSTAIN]))
 
     def _tokenizer(self) -> Tokenizer:
         definition = self.data.encoded.index["tokenizer"]
@@ -122,4 +130,5 @@ class Text(OwnData, FiniteTask):
                 texts[side] = kept[key].encoded
             elif getattr(self, key) is not None:
                 texts[side] = locate(getattr(self, key))
-        return read_corpus(texts, self._tokenizer_named(self.tokenizer, locate, kept))
+        tokenizer = self._tokenizer_named(self.tokenizer, locate, kept)
+        return read_corpus(texts, tokenizer)

@@ -68,9 +68,13 @@ def test_answers_and_depths_agree_with_an_interpreter(task, held_out):
 
 def test_held_out_programs_are_never_training_programs():
     task = Binding(lines=2, variables=3, depth=2)  # Few enough to see every one.
-    training, held_out = (
-        {row.tobytes() for row in draw(task, 60_000, flag).tokens[:, :-1]} for flag in (False, True)
-    )
+
+    def programs(held_out):
+        lines = draw(task, 60_000, held_out).tokens[:, :-1]
+        return {program.tobytes() for program in lines}
+
+    training = programs(held_out=False)
+    held_out = programs(held_out=True)
     assert len(held_out) == 3 * (3 * 10 + 2)
     assert len(training) == 9 * len(held_out)
     assert not training & held_out
@@ -112,7 +116,8 @@ def test_counterfactuals_roles_and_concepts_agree_with_the_interpreter(tokens):
     assert changed["root"].mask.all() and 0.5 < changed["distractor"].mask.mean() < 1
     for row in range(200):
         text = task.describe(batch[row])
-        chain, answer = chain_of(text), interpret(text)[0]
+        chain = chain_of(text)
+        answer, _ = interpret(text)
         for role, line in zip(("root", "depth_2", "depth_3"), [*chain, None, None], strict=False):
             expected = [] if line is None else [span * line + span // 2]
             assert np.flatnonzero(roles[role][row]).tolist() == expected
@@ -125,7 +130,8 @@ def test_counterfactuals_roles_and_concepts_agree_with_the_interpreter(tokens):
         for kind, copies in changed.items():
             if copies.mask[row]:
                 new = task.describe(copies[row])
-                (place,) = (n for n in range(text.index(":")) if text[n] != new[n])
+                changes = [place for place in range(text.index(":")) if text[place] != new[place]]
+                (place,) = changes
                 assert (place // 4 == chain[0]) == (kind == "root")
                 led_to = int(new[place]) if kind == "distractor" else interpret(new)[0]
                 assert copies.answer[row] == led_to != answer
@@ -161,6 +167,7 @@ def test_rejection_sampling_gives_a_batch_what_it_gives_each_example_alone(most)
         return first_accepted(attempt, (np.float32(0), np.int32(0)), key, most)
 
     keys = jax.random.split(jax.random.key(0), 24)
-    together, alone = jax.jit(jax.vmap(draw))(keys), jax.jit(lambda k: jax.lax.map(draw, k))(keys)
+    together = jax.jit(jax.vmap(draw))(keys)
+    alone = jax.jit(lambda keys: jax.lax.map(draw, keys))(keys)
     assert_same_bits(together, alone)
     assert min(most - 1, 5) <= together[1].max() < most

@@ -21,7 +21,8 @@ def test_the_two_sides_of_a_modular_table_make_up_all_of_it(operation, work):
 
 
 def test_recall_and_its_counterfactuals_ask_for_the_label_after_the_item():
-    task, keys = Recall(pairs=3), jax.random.split(jax.random.key(0), 100)
+    task = Recall(pairs=3)
+    keys = jax.random.split(jax.random.key(0), 100)
     batch = task.batch(keys[0], 100)
     others = jax.device_get(jax.vmap(task.counterfactuals)(batch, keys))
     for examples in (jax.device_get(batch), *others.values()):

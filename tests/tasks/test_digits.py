@@ -19,7 +19,8 @@ def written(value, base, width):
 
 def answer_of(name, prompt, base, hinted):
     a, *rest = re.split(r"[+*/]", prompt[1:-1])
-    b, value = "".join(rest), partial(int, base=base)
+    b = "".join(rest)
+    value = partial(int, base=base)
     sums = "".join(
         written(sum(map(value, a[: k + 1].strip("_"))) % base, base, 1)
         for k in range(len(a))
@@ -58,7 +59,8 @@ def drawn(request):
 def test_answers_agree_with_python(drawn):
     task, examples = drawn
     check_examples(task, examples)
-    for example in (examples[index] for index in range(len(examples))):
+    for index in range(len(examples)):
+        example = examples[index]
         prompt, answer = task.describe(example).split(" -> ")
         assert answer == answer_of(task.name, prompt, task.base, task.form == "hinted")
         text = "".join(task.vocabulary[token] for token in example.tokens)
@@ -72,8 +74,10 @@ def test_answers_agree_with_python(drawn):
 
 def test_the_labelled_tokens_determine_the_next_one(drawn):
     task, examples = drawn
-    label, answers = task.relation.label, {}
-    for example in (examples[index] for index in range(len(examples))):
+    label = task.relation.label
+    answers = {}
+    for index in range(len(examples)):
+        example = examples[index]
         hint = [] if example.scale is None else [int(example.scale)]
         offset = len(example.tokens) - len(example.mask)
         for query in (offset + np.flatnonzero(example.mask)).tolist():
@@ -92,7 +96,9 @@ def test_the_checker_accepts_the_ideal_relation_and_rejects_it_shifted(task):
     assert found.labels[6] == task.relation.count - 1
 
     def shifted(i, j, n):
-        return task.relation.label(i, j + 1, *[n][: task.form == "hinted"])
+        if task.form == "hinted":
+            return task.relation.label(i, j + 1, n)
+        return task.relation.label(i, j + 1)
 
     assert not theory.check_relation(task, shifted, range(1, 7))
 

@@ -17,8 +17,9 @@ def solve_index(task, words):
 
 
 def solve_retrieval(task, words):
-    *context, (query, _) = (word.split(",") for word in words)
-    matches = [at for at, (symbol, _) in enumerate(context) if symbol == query[1:]]
+    context = [word.split(",") for word in words[:-1]]
+    query, _ = words[-1].split(",")
+    matches = [slot for slot, (symbol, _) in enumerate(context) if symbol == query[1:]]
     assert len(matches) == getattr(task, "occurrences", 1)
     return context[matches[-1]][1], matches[-1] - task.extra_tokens
 
@@ -26,20 +27,28 @@ def solve_retrieval(task, words):
 def solve_number(task, words):
     words = words[task.extra_tokens :]
     assert all(1 <= int(words[slot]) <= slot for slot in range(task.targets, len(words)))
-    at, hops = len(words) - 1, 0
-    while words[at].isdigit():
-        at, hops = at - int(words[at]), hops + 1
-    return words[at], hops
+    position = len(words) - 1
+    hops = 0
+    while words[position].isdigit():
+        position -= int(words[position])
+        hops += 1
+    return words[position], hops
 
 
 def solve_letter(task, words):
-    pairs, at, hops = [word.split(",") for word in words], len(words) - 1, 0
-    while pairs[at][1].startswith(">"):
-        (found,) = (slot for slot, (left, _) in enumerate(pairs) if left == pairs[at][1][1:])
-        assert task.extra_tokens <= found < at
-        assert sum(right == pairs[at][1] for _, right in pairs) == 1
-        at, hops = found, hops + 1
-    return words[at], hops
+    pairs = [word.split(",") for word in words]
+    lefts = [left for left, _ in pairs]
+    rights = [right for _, right in pairs]
+    position = len(words) - 1
+    hops = 0
+    while rights[position].startswith(">"):
+        letter = rights[position][1:]
+        assert lefts.count(letter) == 1
+        assert rights.count(rights[position]) == 1
+        assert task.extra_tokens <= lefts.index(letter) < position
+        position = lefts.index(letter)
+        hops += 1
+    return words[position], hops
 
 
 @pytest.mark.slow

@@ -108,16 +108,21 @@ def test_answers_of_any_length_are_predicted_in_turn(tmp_path_factory, words):
     batch = task.subset(20, held_out=False)
     for tokens, answer, mask in zip(batch.tokens, batch.answer, batch.mask, strict=True):
         read_there = [task.vocabulary[token] for token in tokens[-len(mask) :][mask]]
-        assert read_there == ["⟨answer⟩", *(task.outputs[one] for one in answer[mask][:-1])]
+        fed_back = [task.outputs[token] for token in answer[mask][:-1]]
+        assert read_there == ["⟨answer⟩", *fed_back]
 
 
 def test_a_split_is_given_by_a_column_or_a_second_file_or_is_seeded(tmp_path):
     sides = ["Train"] * 15 + ["TEST"] * 5
     marked = "".join(f"{a},{b},{side}\n" for (a, b), side in zip(ROWS, sides, strict=True))
-    by_column, lines = read(tmp_path, "input,answer,split\n" + marked), CLEAN.splitlines(True)
+    by_column = read(tmp_path, "input,answer,split\n" + marked)
     assert described(by_column, [True]) == sorted(f"{a} -> {b}" for a, b in ROWS[15:])
-    (second := tmp_path / "test.jsonl").write_text("".join(LINES.splitlines(True)[15:]))
-    assert read(tmp_path, "".join(lines[:16]), held_out_path=second).data == by_column.data
+    training = "".join(CLEAN.splitlines(keepends=True)[:16])
+    second = tmp_path / "test.jsonl"
+    second.write_text("".join(LINES.splitlines(keepends=True)[15:]))
+    assert read(tmp_path, training, held_out_path=second).data == by_column.data
+    with pytest.raises(InputError, match="line 2: with held_out_path, a file needs no split"):
+        read(tmp_path, "input,answer,split\n" + marked.lower(), held_out_path=second)
     seeded = [described(read(tmp_path, CLEAN, split_seed=seed), [True]) for seed in (0, 0, 1)]
     assert seeded[0] == seeded[1] != seeded[2]
 

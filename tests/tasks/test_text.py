@@ -30,7 +30,8 @@ def spelt(task, ids):
 
 
 def test_windows_tile_the_text_and_its_end_is_held_out(tmp_path):
-    task, cut = read(tmp_path), round(0.9 * len(TEXT))
+    task = read(tmp_path)
+    cut = round(0.9 * len(TEXT))
     for side, text in ((False, TEXT[:cut]), (True, TEXT[cut:])):
         windows = task.take(task.side(side), np.arange(task.count(side)))
         size = (len(text) - 1) // 8 * 8
@@ -40,7 +41,7 @@ def test_windows_tile_the_text_and_its_end_is_held_out(tmp_path):
 
 def test_a_file_as_people_save_it_is_the_same_text(tmp_path):
     saved = ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("é", "e\u0301")]
-    found = {read(tmp_path, one).data for one in (TEXT, TEXT.encode("utf-16"), *saved)}
+    found = {read(tmp_path, content).data for content in (TEXT, TEXT.encode("utf-16"), *saved)}
     assert len(found) == 1
 
 
@@ -74,7 +75,8 @@ def test_the_baselines_are_their_formulas(trained, held_out):
 
     def bigram(before, after):
         continuation = (sum(b == after for _, b in pairs) + 1) / (len(pairs) + 5)
-        if not (counts := [n for (a, _), n in pairs.items() if a == before]):
+        counts = [count for (first, _), count in pairs.items() if first == before]
+        if not counts:
             return continuation
         spare = 0.75 * len(counts) * continuation
         return (max(pairs[before, after] - 0.75, 0) + spare) / sum(counts)
@@ -90,7 +92,8 @@ def test_the_baselines_are_their_formulas(trained, held_out):
 def test_repeated_windows_are_found_across_chunks(monkeypatch):
     monkeypatch.setattr(statistics, "_CHUNK", 16)
     draws = np.random.default_rng(0)
-    tokens, windows = draws.integers(0, 3, 200, np.uint8), draws.integers(0, 3, (300, 5), np.uint8)
+    tokens = draws.integers(0, 3, 200, np.uint8)
+    windows = draws.integers(0, 3, (300, 5), np.uint8)
     expected = [window.tobytes() in tokens.tobytes() for window in windows]
     assert statistics.occur_in(windows, tokens).tolist() == expected and 0 < sum(expected) < 300
     assert statistics.count_pairs(tokens, 3)[1, 2] == Counter(pairwise(tokens))[1, 2]

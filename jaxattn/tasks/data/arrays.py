@@ -19,6 +19,7 @@ _MOST_IDS = 1_000_000
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Read the arrays of an .npz file, unless they are pickled or too large."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             entries = arrays.zip.infolist() if arrays.zip else []
@@ -37,27 +38,36 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 def encode_arrays(given: Mapping[str, Any]) -> Encoded:
     """Check the arrays, and give `answer`, `mask` and each heuristic one shape with two axes."""
     arrays = {name.lower(): _as_array(name, array) for name, array in given.items()}
-    for name in arrays:
-        if not re.fullmatch(r"(strata|heuristics)\.\w+", name) and name not in _PLAIN:
-            known = [*_PLAIN, "strata.NAME", "heuristics.NAME"]
-            raise InputError(f"the array '{name}' has no meaning here. {suggest(name, known)}")
-    for name in sorted({"tokens", "answer"} - arrays.keys()):
-        raise InputError(f"the array `{name}` is missing. Give integer `tokens` and `answer`.")
-    names = {key: _names(key, arrays.pop(key)) for key in arrays.keys() & {"vocabulary", "outputs"}}
-    tokens = _check_shapes(arrays)
-
+    _check_names(arrays)
+    vocabulary = _pop_names(arrays, "vocabulary")
+    outputs = _pop_names(arrays, "outputs")
+    if outputs is None:
+        outputs = vocabulary
+    _check_shapes(arrays)
+    tokens = arrays["tokens"]
     mask = _mask(arrays)
-    answer = np.where(mask, arrays["answer"].reshape(len(tokens), -1), 0)
-    vocabulary = _ids("tokens", tokens, names.get("vocabulary"))
-    outputs = _ids("answer", answer, names.get("outputs", names.get("vocabulary")))
+
+    def masked(answers: np.ndarray) -> np.ndarray:
+        return np.where(mask, answers.reshape(len(tokens), -1), 0)
+
+    answer = masked(arrays["answer"])
+    _check_ids("tokens", tokens, vocabulary)
+    _check_ids("answer", answer, outputs)
+
     encoded = {"tokens": narrowed(tokens), "answer": narrowed(answer), "mask": mask}
     for name, array in arrays.items():
         if name.startswith("heuristics."):
-            encoded[name] = np.where(mask, array.reshape(len(tokens), -1), 0).astype(np.int32)
-        elif name.startswith("strata.") or name == "held_out":
-            encoded[name] = array.astype(bool if name == "held_out" else np.int32)
-    index = {"vocabulary": vocabulary, "outputs": outputs, "padding": _padding(tokens, mask)}
-    return Encoded(encoded, index)
+            encoded[name] = masked(array).astype(np.int32)
+        elif name.startswith("strata."):
+            encoded[name] = array.astype(np.int32)
+        elif name == "held_out":
+            encoded[name] = array.astype(bool)
+    index = {
+        "vocabulary": vocabulary or _numerals(tokens),
+        "outputs": outputs or _numerals(answer),
+        "padding": _padding(tokens, mask),
+    }
+    return Encoded(arrays=encoded, index=index)
 
 
 def _as_array(name: str, given: Any) -> np.ndarray:
@@ -70,14 +80,27 @@ def _as_array(name: str, given: Any) -> np.ndarray:
         ) from None
 
 
-def _names(key: str, array: np.ndarray) -> list[str]:
-    names = list(map(str, array.ravel()))
+def _check_names(arrays: Mapping[str, np.ndarray]) -> None:
+    for name in arrays:
+        if name not in _PLAIN and not re.fullmatch(r"(strata|heuristics)\.\w+", name):
+            known = [*_PLAIN, "strata.NAME", "heuristics.NAME"]
+            raise InputError(f"the array '{name}' has no meaning here. {suggest(name, known)}")
+    for name in ("answer", "tokens"):
+        if name not in arrays:
+            raise InputError(f"the array `{name}` is missing. Give integer `tokens` and `answer`.")
+
+
+def _pop_names(arrays: dict[str, np.ndarray], key: str) -> list[str] | None:
+    if key not in arrays:
+        return None
+    array = arrays.pop(key)
+    names = [str(name) for name in array.ravel()]
     if array.ndim != 1 or len(set(names)) < len(names):
         raise InputError(f"`{key}` must list a different name for each id.")
     return names
 
 
-def _check_shapes(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+def _check_shapes(arrays: Mapping[str, np.ndarray]) -> None:
     tokens = arrays["tokens"]
     answer = arrays["answer"]
     if tokens.ndim not in (2, 3) or not tokens.size:
@@ -103,14 +126,14 @@ def _check_shapes(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
             "`answer` needs one value for each example, or one for each of its last few "
             f"positions, not the shape {answer.shape}."
         )
-    return tokens
 
 
 def _mask(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """Beside a single answer, a mask over the tokens marks the real ones, and the last answers."""
     tokens = arrays["tokens"]
     answer = arrays["answer"]
-    mask = arrays.get("mask", np.ones(answer.shape, bool)).astype(bool).reshape(len(tokens), -1)
+    mask = arrays.get("mask", np.ones(answer.shape, bool))
+    mask = mask.astype(bool).reshape(len(tokens), -1)
     empty = np.flatnonzero(~mask.any(axis=1))
     if len(empty):
         raise InputError(f"row {empty[0]} of `mask` is all false, so it has no answer. Drop it.")
@@ -118,29 +141,38 @@ def _mask(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         return mask
     if answer[0].size > 1 or mask.shape != tokens.shape[:2]:
         raise InputError(f"`mask` needs the shape of `answer`, {answer.shape}, not {mask.shape}.")
-    return mask_at(mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1), mask.shape[1])
-
-
-def mask_at(queries: np.ndarray, length: int) -> np.ndarray:
-    """The mask of one answer at each query, over the positions from the earliest query on."""
+    length = tokens.shape[1]
+    queries = _last_queries(mask, length)
     return queries[:, None] == np.arange(queries.min(), length)
 
 
-def _ids(name: str, ids: np.ndarray, names: list[str] | None) -> list[str]:
+def _last_queries(mask: np.ndarray, length: int) -> np.ndarray:
+    """Return each row's last true position, for a mask over the last few of `length` positions."""
+    return length - 1 - mask[:, ::-1].argmax(axis=1)
+
+
+def _check_ids(name: str, ids: np.ndarray, names: list[str] | None) -> None:
     limit = len(names) if names else _MOST_IDS
     outside = np.argwhere((ids < 0) | (ids >= limit))
     if len(outside):
+        first = tuple(outside[0])
         hint = " To leave a position out, give a `mask`." if name == "answer" else ""
         raise InputError(
-            f"row {outside[0, 0]} of `{name}` holds {ids[tuple(outside[0])]}. Ids must be from 0 "
+            f"row {first[0]} of `{name}` holds {ids[first]}. Ids must be from 0 "
             f"to {limit - 1:,}.{hint}"
         )
-    return names or list(map(str, range(int(ids.max()) + 1)))
+
+
+def _numerals(ids: np.ndarray) -> list[str]:
+    """Name each id, up to the highest, by its number."""
+    return [str(number) for number in range(int(ids.max()) + 1)]
 
 
 def _padding(tokens: np.ndarray, mask: np.ndarray) -> int | None:
-    """The token that fills each row after its last answer, if one does and occurs nowhere else."""
-    queries = tokens.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)
-    is_after = np.arange(tokens.shape[1]) > queries[:, None]
+    """Return the token that fills each row after its last answer, if it occurs nowhere else."""
+    length = tokens.shape[1]
+    is_after = np.arange(length) > _last_queries(mask, length)[:, None]
     fillers = np.unique(tokens[is_after])
-    return int(fillers[0]) if len(fillers) == 1 and fillers[0] not in tokens[~is_after] else None
+    if len(fillers) != 1 or fillers[0] in tokens[~is_after]:
+        return None
+    return int(fillers[0])

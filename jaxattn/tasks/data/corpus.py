@@ -21,11 +21,12 @@ _END_OF_WORD = re.compile(r"(?<=\S)\s")
 
 
 def read_corpus(texts: Mapping[str, Path | Encoded], tokenizer: Tokenizer) -> Encoded:
-    """An array of tokens for each named text, under one vocabulary of the tokens that occur.
+    """Make an array of tokens for each named text, under one vocabulary of the tokens that occur.
 
     A text is a file, or else the array of that name in a corpus that was read before.
     """
-    first_seen: dict[str, int] = defaultdict(itertools.count().__next__)
+    # Until all are known and can be sorted, tokens are numbered in the order that they are seen.
+    seen: dict[str, int] = defaultdict(itertools.count().__next__)
     parts: dict[str, list[np.ndarray]] = {name: [] for name in texts}
     for name, text in texts.items():
         if isinstance(text, Encoded):
@@ -33,12 +34,16 @@ def read_corpus(texts: Mapping[str, Path | Encoded], tokenizer: Tokenizer) -> En
         else:
             pieces = _file_tokens(text, tokenizer)
         for tokens in pieces:
-            ids = np.fromiter(map(first_seen.__getitem__, tokens), np.uint32, len(tokens))
+            ids = np.fromiter(map(seen.__getitem__, tokens), dtype=np.uint32, count=len(tokens))
             parts[name].append(narrowed(ids))
-    vocabulary = in_order(first_seen)
-    places = narrowed(np.argsort([first_seen[token] for token in vocabulary]))
-    arrays = {name: np.concatenate([places[ids] for ids in parts[name]]) for name in texts}
-    return Encoded(arrays, {"vocabulary": vocabulary, "tokenizer": tokenizer.definition})
+
+    vocabulary = in_order(seen)
+    renumbered = narrowed(np.argsort([seen[token] for token in vocabulary]))
+    arrays = {}
+    for name in texts:
+        arrays[name] = np.concatenate([renumbered[ids] for ids in parts[name]])
+    index = {"vocabulary": vocabulary, "tokenizer": tokenizer.definition}
+    return Encoded(arrays=arrays, index=index)
 
 
 def _stored_tokens(corpus: Encoded, name: str) -> Iterator[Sequence[str]]:
@@ -51,20 +56,23 @@ def _stored_tokens(corpus: Encoded, name: str) -> Iterator[Sequence[str]]:
 def _file_tokens(path: Path, tokenizer: Tokenizer) -> Iterator[Sequence[str]]:
     pieces = _pieces(path)
     while True:
-        some = list(itertools.islice(pieces, _PIECES_AT_ONCE))
-        if not some:
+        batch = list(itertools.islice(pieces, _PIECES_AT_ONCE))
+        if not batch:
             return
-        yield from tokenizer.split(some)
+        yield from tokenizer.split(batch)
 
 
 def _pieces(path: Path) -> Iterator[str]:
     """Cut where a word ends, so that a tokenizer sees whole words."""
-    text = read_text(path, MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
-    start = 0
+    text = read_text(path, MOST_BYTES)
+    text = text.replace("\r\n", "\n")
+    text = text.replace("\r", "\n")
     if "\0" in text or not text or text.isspace():
         raise InputError(f"{path} is empty, or is not text. Give a plain text file.")
+    start = 0
     while start < len(text):
-        found = _END_OF_WORD.search(text, start + _PIECE, start + 2 * _PIECE)
-        end = found.start() if found else start + 2 * _PIECE
+        latest_end = start + 2 * _PIECE
+        word_end = _END_OF_WORD.search(text, start + _PIECE, latest_end)
+        end = word_end.start() if word_end else latest_end
         yield unicodedata.normalize("NFC", text[start:end])
         start = end

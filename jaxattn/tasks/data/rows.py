@@ -1,4 +1,4 @@
-"""Turning a table's rows of text into padded arrays of tokens and answers."""
+"""Turning a table's rows of text into padded arrays of tokens and answers, and back."""
 
 import itertools
 import re
@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from jaxtyping import Bool, Integer
 
+from jaxattn.errors import InputError
+from jaxattn.examples import ABSTAIN
 from jaxattn.store.task_data import Encoded, narrowed
 from jaxattn.tasks.data.arrays import MOST_CELLS
 from jaxattn.tasks.data.tables import Row
@@ -21,73 +24,100 @@ MOST_TOKENS = 4096
 _ROWS_PER_LABEL = 4
 _MOST_LABELS = 1000
 _SHORTEST = 3  # Head scores swap two tokens before the query.
-_SIDES = dict.fromkeys(["train", "training", "false", "no", "0"], False) | dict.fromkeys(
-    ["test", "held_out", "held-out", "heldout", "validation", "valid", "val", "dev", "eval"], True
-)
-_SIDES |= dict.fromkeys(["true", "yes", "1"], True)
+_TRAINING = re.compile(r"train|training|false|no|0")
+_HELD_OUT = re.compile(r"test|held[_-]?out|validation|valid|val|dev|eval|true|yes|1")
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answers) -> Encoded:
-    """A label is asked for at the input's last token. A sequence follows a marker, in turn."""
-    texts, labels = ([row.cells[name] for row in rows] for name in ("input", "answer"))
-    is_spaced = 2 * sum(" " in text for text in texts) >= len(texts)
-    tokenizer = tokenizer or Tokenizer(WORDS if is_spaced else CHARACTERS)
-    inputs = tokenizer.split(texts)
-    spelt = tokenizer.split(labels)
+    """Tokenise the rows, and pad them to one length.
+
+    A label is asked for at the input's last token. A sequence follows a marker, a token at a time.
+    """
+    input_texts = [row.cells["input"] for row in rows]
+    answer_texts = [row.cells["answer"] for row in rows]
+    if tokenizer is None:
+        tokenizer = _default_tokenizer(input_texts)
+    inputs = tokenizer.split(input_texts)
+    answer_lengths = {len(tokens) for tokens in tokenizer.split(answer_texts)}
     if answers == "auto":
-        are_few = len(set(labels)) <= min(len(rows) / _ROWS_PER_LABEL, _MOST_LABELS)
-        answers = "labels" if are_few or max(map(len, spelt)) == 1 else "sequences"
-    needs_end = answers == "sequences" and len(set(map(len, spelt))) > 1
-    ending = [END] if needs_end else []
+        most_labels = min(len(rows) / _ROWS_PER_LABEL, _MOST_LABELS)
+        are_few = len(set(answer_texts)) <= most_labels
+        answers = "labels" if are_few or max(answer_lengths) == 1 else "sequences"
 
-    def answer_tokens(written: Sequence[str]) -> list[list[str]]:
+    def answer_tokens(texts: Sequence[str]) -> list[list[str]]:
         if answers == "labels":
-            return [[label] for label in written]
-        return [[*tokens, *ending] for tokens in tokenizer.split(written)]
+            return [[label] for label in texts]
+        ending = [END] if len(answer_lengths) > 1 else []
+        return [[*tokens, *ending] for tokens in tokenizer.split(texts)]
 
-    needs_marker = answers == "sequences" or max(map(len, inputs)) < _SHORTEST
+    needs_marker = answers == "sequences" or max(len(tokens) for tokens in inputs) < _SHORTEST
     marker = [ANSWER] if needs_marker else []
-    targets = answer_tokens(labels)
-    sequences = [[*one, *marker, *target[:-1]] for one, target in zip(inputs, targets, strict=True)]
-    lengths, counts = (np.array(list(map(len, each))) for each in (sequences, targets))
+    targets = answer_tokens(answer_texts)
+    sequences = []
+    for tokens, target in zip(inputs, targets, strict=True):
+        sequences.append([*tokens, *marker, *target[:-1]])
+    lengths = np.array([len(sequence) for sequence in sequences])
     _require_size(rows, lengths)
-    is_padded = lengths.min() < lengths.max()
-    vocabulary = in_order(itertools.chain(*sequences))
-    if is_padded:
+
+    vocabulary = in_order(itertools.chain.from_iterable(sequences))
+    padding = None
+    if lengths.min() < lengths.max():
+        padding = len(vocabulary)
         vocabulary.append(PADDING)
-    outputs = in_order(itertools.chain(*targets))
+    outputs = in_order(itertools.chain.from_iterable(targets))
     if answers == "labels":
         _warn_of_respelt_labels(outputs)
 
     positions = np.arange(lengths.max())
+    first_queries = lengths - np.array([len(target) for target in targets])
     is_token = positions < lengths[:, None]
-    mask = (is_token & (positions >= (lengths - counts)[:, None]))[:, (lengths - counts).min() :]
+    is_query = is_token & (positions >= first_queries[:, None])
+    mask = is_query[:, first_queries.min() :]
     arrays = {
-        "tokens": narrowed(_placed(sequences, vocabulary, is_token, len(vocabulary) - 1)),
-        "answer": narrowed(_placed(targets, outputs, mask, 0)),
+        "tokens": narrowed(_placed(sequences, vocabulary, where=is_token, fill=padding or 0)),
+        "answer": narrowed(_placed(targets, outputs, where=mask, fill=0)),
         "mask": mask,
     }
-    for name in sorted({name for row in rows for name in row.cells} - {"input", "answer"}):
-        if name == "split":
-            arrays["held_out"] = np.array(list(map(_is_held_out, rows)))
-        elif name.startswith("strata."):
-            arrays[name] = np.array([_level(row, name) for row in rows], np.int32)
+    columns = {column for row in rows for column in row.cells}
+    for column in sorted(columns - {"input", "answer"}):
+        if column == "split":
+            arrays["held_out"] = np.array([_is_held_out(row) for row in rows])
+        elif column.startswith("strata."):
+            arrays[column] = np.array([_level(row, column) for row in rows], np.int32)
         else:
-            guesses = answer_tokens([row.cells.get(name, "") for row in rows])
-            fitted = [g if len(g) == n else [""] * n for g, n in zip(guesses, counts, strict=True)]
-            arrays[name] = _placed(fitted, outputs, mask, 0)
-    index = {"vocabulary": vocabulary, "outputs": outputs, "tokenizer": tokenizer.definition}
-    padding = len(vocabulary) - 1 if is_padded else None
-    return Encoded(arrays, index | {"answers": answers, "padding": padding})
+            guesses = answer_tokens([row.cells.get(column, "") for row in rows])
+            arrays[column] = _placed(_fitted(guesses, targets), outputs, where=mask, fill=0)
+
+    index = {
+        "vocabulary": vocabulary,
+        "outputs": outputs,
+        "tokenizer": tokenizer.definition,
+        "answers": answers,
+        "padding": padding,
+    }
+    return Encoded(arrays=arrays, index=index)
+
+
+def _default_tokenizer(texts: Sequence[str]) -> Tokenizer:
+    with_spaces = sum(" " in text for text in texts)
+    return Tokenizer(WORDS if 2 * with_spaces >= len(texts) else CHARACTERS)
+
+
+def _fitted(guesses: Sequence[list[str]], targets: Sequence[list[str]]) -> list[list[str]]:
+    """Blank each guess that is not as long as its target, so that it abstains."""
+    fitted = []
+    for guess, target in zip(guesses, targets, strict=True):
+        fitted.append(guess if len(guess) == len(target) else [""] * len(target))
+    return fitted
 
 
 def _placed(
-    rows: Sequence[Sequence[str]], names: Sequence[str], where: np.ndarray, elsewhere: int
+    rows: Sequence[Sequence[str]], names: Sequence[str], where: np.ndarray, fill: int
 ) -> np.ndarray:
-    """Each row's tokens as ids, in its places in `where`. What is not among `names` abstains."""
-    ids = {name: at for at, name in enumerate(names)}
-    array = np.full(where.shape, elsewhere, "i4")
-    array[where] = [ids.get(token, -1) for row in rows for token in row]
+    """Put each row's tokens, as ids, in its places in `where`. A token not in `names` abstains."""
+    ids = {name: index for index, name in enumerate(names)}
+    array = np.full(where.shape, fill, np.int32)
+    array[where] = [ids.get(token, ABSTAIN) for row in rows for token in row]
     return array
 
 
@@ -106,24 +136,28 @@ def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
 
 
 def _is_held_out(row: Row) -> bool:
-    side = row.cells.get("split", "").lower()
-    if side not in _SIDES:
-        raise row.refusal(f"the split is {side!r}. Write train or test")
-    return _SIDES[side]
+    split = row.cells.get("split", "").lower()
+    if _TRAINING.fullmatch(split):
+        return False
+    if _HELD_OUT.fullmatch(split):
+        return True
+    raise row.refusal(f"the split is {split!r}. Write train or test")
 
 
-def _level(row: Row, name: str) -> int:
-    found = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", row.cells.get(name, ""))
-    if not found:
-        raise row.refusal(f"{name} is {row.cells.get(name, '')!r}. Write a whole number")
-    return int(found[1])
+def _level(row: Row, column: str) -> int:
+    cell = row.cells.get(column, "")
+    match = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", cell)
+    if not match:
+        raise row.refusal(f"{column} is {cell!r}. Write a whole number")
+    return int(match[1])
 
 
 def _warn_of_respelt_labels(labels: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for label in labels:
-        key = re.sub(r"(?<=\d)[.,]0+$", "", label.casefold() if len(label) > 1 else label)
-        first = seen.setdefault(key, label)
+        caseless = label.casefold() if len(label) > 1 else label
+        plain = re.sub(r"(?<=\d)[.,]0+$", "", caseless)
+        first = seen.setdefault(plain, label)
         if first != label:
             warnings.warn(
                 f"The answers {first!r} and {label!r} count as two labels. If they are one, spell "
@@ -131,3 +165,47 @@ def _warn_of_respelt_labels(labels: Sequence[str]) -> None:
                 stacklevel=1,
             )
             return
+
+
+def stored_rows(table: Encoded, chosen: Bool[np.ndarray, " row"], name: str) -> list[Row]:
+    """Undo `encode_rows` for the `chosen` rows, which came from the file `name`."""
+    tokenizer = Tokenizer(table.index["tokenizer"])
+    vocabulary = table.index["vocabulary"]
+    outputs = table.index["outputs"]
+
+    def answer_text(ids: Integer[np.ndarray, " answer"]) -> str:
+        if (ids < 0).any():  # A heuristic that abstains.
+            return ""
+        if table.index["answers"] == "labels":
+            return outputs[ids[0]]
+        words = [outputs[output] for output in ids if outputs[output] != END]
+        return _text(words, tokenizer, name)
+
+    rows = []
+    for row in np.flatnonzero(chosen):
+        tokens = table.arrays["tokens"][row]
+        mask = table.arrays["mask"][row]
+        first_query = len(tokens) - len(mask) + mask.argmax()
+        prompt = tokens[: first_query + 1]
+        words = [vocabulary[token] for token in prompt if vocabulary[token] != ANSWER]
+        cells = {"input": _text(words, tokenizer, name)}
+        for column, array in table.arrays.items():
+            if column == "answer" or column.startswith("heuristics."):
+                cells[column] = answer_text(array[row][mask])
+            elif column.startswith("strata."):
+                cells[column] = str(array[row])
+        rows.append(Row(place=f"the stored copy of {name}", cells=cells))
+    return rows
+
+
+def _text(tokens: Sequence[str], tokenizer: Tokenizer, name: str) -> str:
+    """Return text that is cut into exactly these tokens."""
+    one_line = tokenizer.join(tokens)
+    for text in (one_line, one_line.replace("\\n", "\n")):
+        (cut_again,) = tokenizer.split([text])
+        if list(cut_again) == list(tokens):
+            return text
+    raise InputError(
+        f"This tokenizer cannot turn the stored copy of {name} back into text. Name that file "
+        "too: give both task.path and task.held_out_path."
+    )

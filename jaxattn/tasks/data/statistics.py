@@ -16,17 +16,20 @@ _FILTER_BITS = 26
 
 
 def _chunks(tokens: np.ndarray, overlap: int) -> Iterator[np.ndarray]:
-    return (tokens[at : at + _CHUNK + overlap] for at in range(0, len(tokens) - overlap, _CHUNK))
+    for start in range(0, len(tokens) - overlap, _CHUNK):
+        yield tokens[start : start + _CHUNK + overlap]
 
 
 def count_pairs(tokens: Integer[np.ndarray, " token"], size: int) -> "sparse.csr_array":
-    """How often each token of a vocabulary of this `size` is followed by each other."""
+    """Count how often each token of a vocabulary of this `size` is followed by each other."""
     from scipy import sparse  # It is slow to import, and only text needs it.
 
     counts = sparse.csr_array((size, size), dtype=np.int64)
-    for chunk in _chunks(tokens, 1):
-        pairs, times = np.unique(chunk[:-1] * np.int64(size) + chunk[1:], return_counts=True)
-        counts += sparse.csr_array((times, np.divmod(pairs, size)), (size, size))
+    for chunk in _chunks(tokens, overlap=1):
+        pair_ids = chunk[:-1] * np.int64(size) + chunk[1:]
+        pairs, times = np.unique(pair_ids, return_counts=True)
+        before, after = np.divmod(pairs, size)
+        counts += sparse.csr_array((times, (before, after)), shape=(size, size))
     return counts
 
 
@@ -35,7 +38,7 @@ def ngram_baselines(
     before: Integer[np.ndarray, "*axes"],
     after: Integer[np.ndarray, "*axes"],
 ) -> dict[str, dict[str, float]]:
-    """The loss and accuracy with which two models of the `counts` predict `after` from `before`.
+    """Return the loss and accuracy of two models of the `counts` on the pairs `before`, `after`.
 
     The unigram model adds one to each count. The bigram model is interpolated Kneser-Ney.
     """
@@ -66,24 +69,30 @@ def ngram_baselines(
 def occur_in(
     windows: Integer[np.ndarray, "window length"], tokens: Integer[np.ndarray, " token"]
 ) -> Bool[np.ndarray, " window"]:
-    """Whether each window occurs anywhere in `tokens`, going by 64-bit hashes."""
+    """Return whether each window occurs anywhere in `tokens`, going by 64-bit hashes."""
     length = windows.shape[1]
-    shift = np.uint64(64 - _FILTER_BITS)
     parts = np.array_split(windows, 1 + windows.size // _CHUNK)
     wanted = np.concatenate([_hashes(part.ravel(), length)[::length] for part in parts])
+
+    # A table of the wanted hashes' top bits rules out most of the text before the slow search.
+    shift = np.uint64(64 - _FILTER_BITS)
     may_match = np.zeros(2**_FILTER_BITS, bool)
-    found = np.zeros(len(wanted), bool)
     may_match[wanted >> shift] = True
-    for chunk in _chunks(tokens, length - 1):
+
+    found = np.zeros(len(wanted), bool)
+    for chunk in _chunks(tokens, overlap=length - 1):
         hashes = _hashes(chunk, length)
-        found |= np.isin(wanted, hashes[may_match[hashes >> shift]])
+        candidates = hashes[may_match[hashes >> shift]]
+        found |= np.isin(wanted, candidates)
     return found
 
 
 def _hashes(tokens: Integer[np.ndarray, " token"], length: int) -> UInt64[np.ndarray, " start"]:
-    """The sum of token k times m ** k, for the window at each start. Products wrap at 2 ** 64."""
-    inverse = np.uint64(pow(int(_MULTIPLIER), -1, 2**64))
-    terms = np.full(len(tokens), _MULTIPLIER).cumprod() * tokens.astype(np.uint64)
+    """Sum token k times m ** k over the window at each start. Products wrap at 2 ** 64."""
+    powers = np.full(len(tokens), _MULTIPLIER).cumprod()
+    terms = powers * tokens.astype(np.uint64)
     sums = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
-    of_windows = sums[length:] - sums[:-length]
-    return of_windows * np.full(len(of_windows), inverse).cumprod() * _MULTIPLIER
+    window_sums = sums[length:] - sums[:-length]
+    inverse = np.uint64(pow(int(_MULTIPLIER), -1, 2**64))
+    inverse_powers = np.full(len(window_sums), inverse).cumprod()
+    return window_sums * inverse_powers * _MULTIPLIER

@@ -17,14 +17,18 @@ _MOST_TOKENIZER_BYTES = 100_000_000
 
 
 class Tokenizer:
-    """`definition` is `characters`, `words`, or the contents of a `tokenizer.json`."""
+    """Cuts text into tokens, and joins them again.
+
+    Attributes:
+        definition: `characters`, `words`, or the contents of a `tokenizer.json`.
+    """
 
     def __init__(self, definition: str) -> None:
         self.definition = definition
 
     @classmethod
     def named(cls, name: str, path: Path) -> "Tokenizer":
-        """`path` is where `name` leads if it names a local file or folder."""
+        """Find a tokenizer by its `name`, which leads to `path` if it is a local file or folder."""
         if name.lower() in (CHARACTERS, WORDS):
             return cls(name.lower())
         if not path.is_file():
@@ -41,17 +45,24 @@ class Tokenizer:
 
     @property
     def unit(self) -> str:
-        return self.definition if self.definition in (CHARACTERS, WORDS) else "a tokenizer's tokens"
+        """What the tokens are, in words."""
+        if self.definition in (CHARACTERS, WORDS):
+            return self.definition
+        return "a tokenizer's tokens"
 
     def split(self, texts: Sequence[str]) -> Sequence[Sequence[str]]:
-        if self.definition in (CHARACTERS, WORDS):
-            return texts if self.definition == CHARACTERS else [text.split() for text in texts]
+        """Cut each of the texts into tokens."""
+        if self.definition == CHARACTERS:
+            return texts
+        if self.definition == WORDS:
+            return [text.split() for text in texts]
         tokenizer = self._pretrained
         return [list(map(tokenizer.id_to_token, ids)) for ids in encode_all(tokenizer, texts)]
 
     def join(self, tokens: Sequence[str]) -> str:
-        """The text of these tokens, on one line."""
-        text = ("" if self.definition == CHARACTERS else " ").join(tokens)
+        """Return the text of these tokens, on one line."""
+        separator = "" if self.definition == CHARACTERS else " "
+        text = separator.join(tokens)
         if self.definition not in (CHARACTERS, WORDS):
             ids = [self._pretrained.token_to_id(token) for token in tokens]
             if None not in ids:  # A table's label need not be one of the tokenizer's tokens.
@@ -59,14 +70,15 @@ class Tokenizer:
         return text.replace("\n", "\\n")
 
     def ids(self, text: str, vocabulary: Sequence[str]) -> list[int]:
-        """The place of each of a typed text's tokens in a task's vocabulary."""
-        places = {token: at for at, token in enumerate(vocabulary)}
+        """Return the index of each of a typed text's tokens in a task's vocabulary."""
+        token_ids = {token: index for index, token in enumerate(vocabulary)}
         (tokens,) = self.split([text])
-        for token in (token for token in tokens if token not in places):
-            raise InputError(f"The token {token!r} is not in this run's data. Type other text.")
         if not tokens:
             raise InputError("Type at least one token, as in the run's examples.")
-        return [places[token] for token in tokens]
+        for token in tokens:
+            if token not in token_ids:
+                raise InputError(f"The token {token!r} is not in this run's data. Type other text.")
+        return [token_ids[token] for token in tokens]
 
     @cached_property
     def _pretrained(self) -> Any:
@@ -74,11 +86,12 @@ class Tokenizer:
 
 
 def read_tokenizer(path: Path) -> Any:
+    """Build a Hugging Face tokenizer from a `tokenizer.json` file."""
     return build_tokenizer(read_text(path, _MOST_TOKENIZER_BYTES), source=str(path))
 
 
 def build_tokenizer(definition: str, source: str) -> Any:
-    """A tokenizer that neither truncates nor pads, from the contents of a `tokenizer.json`.
+    """Build a tokenizer that neither truncates nor pads, from the contents of a `tokenizer.json`.
 
     Use only what both series of `tokenizers` offer: `transformers` needs 0.x, and in 1.x an
     encoding has `ids` but no tokens or offsets.
@@ -96,13 +109,14 @@ def build_tokenizer(definition: str, source: str) -> Any:
 
 
 def added_token_ids(tokenizer: Any) -> list[int]:
+    """Return the ids of the tokens that were added to a tokenizer, such as its special ones."""
     if hasattr(tokenizer, "added_tokens"):
         return list(tokenizer.added_tokens)
     return list(tokenizer.get_added_tokens_decoder())
 
 
 def encode_all(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """The ids of each text, without the special tokens that the tokenizer would add."""
+    """Return the ids of each text, without the special tokens that the tokenizer would add."""
     try:
         encodings = tokenizer.encode_batch(list(texts), add_special_tokens=False)
     except Exception:  # One at a time, the error names the text.
@@ -111,23 +125,31 @@ def encode_all(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    """The ids of a text, without the special tokens that the tokenizer would add."""
+    """Return the ids of a text, without the special tokens that the tokenizer would add."""
     try:
         return tokenizer.encode(text, add_special_tokens=False).ids
     except TypeError:
         raise InputError(f"The text {text[:40]!r} is not valid Unicode. Use UTF-8.") from None
     except Exception:  # A tokenizer that has no token for the unknown raises a bare Exception.
-        pieces = (piece for piece in (*text.split(), *text) if not can_encode(tokenizer, piece))
-        unknown = next(pieces, text)
+        unknown = _unknown_piece(tokenizer, text)
     size = tokenizer.get_vocab_size()
-    some_tokens = [tokenizer.id_to_token(at) for at in range(0, size, 1 + size // 8)]
+    some_tokens = [tokenizer.id_to_token(token) for token in range(0, size, 1 + size // 8)]
     raise InputError(
         f"The tokenizer has no token for {unknown[:40]!r}, in {text[:40]!r}. Write the text in "
         f"its {size:,} tokens, such as {some_tokens!r:.200}."
     )
 
 
+def _unknown_piece(tokenizer: Any, text: str) -> str:
+    """Return the first word, or else the first character, that cannot be encoded."""
+    for piece in text.split() + list(text):
+        if not can_encode(tokenizer, piece):
+            return piece
+    return text
+
+
 def can_encode(tokenizer: Any, text: str) -> bool:
+    """Return whether the tokenizer has tokens for all of the text."""
     try:
         tokenizer.encode(text, add_special_tokens=False)
     except Exception:
@@ -136,10 +158,8 @@ def can_encode(tokenizer: Any, text: str) -> bool:
 
 
 def in_order(tokens: Iterable[str]) -> list[str]:
-    """The distinct tokens: whole numbers by their value, and then the rest."""
-
-    def place(token: str) -> tuple[bool, int, str]:
-        is_number = bool(re.fullmatch(r"-?[0-9]{1,18}", token))
-        return not is_number, int(token) if is_number else 0, token
-
-    return sorted(set(tokens), key=place)
+    """Sort the distinct tokens: whole numbers by their value, and then the rest."""
+    distinct = set(tokens)
+    numbers = {token for token in distinct if re.fullmatch(r"-?[0-9]{1,18}", token)}
+    by_value = sorted(numbers, key=lambda number: (int(number), number))
+    return by_value + sorted(distinct - numbers)
