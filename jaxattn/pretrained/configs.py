@@ -16,6 +16,9 @@ class Description:
     """What a config.json says about a model.
 
     Attributes:
+        family: How its tensors are named and laid out.
+        architecture: The settings of the transformer that computes the same.
+        signature: The sizes of its vocabulary and its context.
         query_scales: A factor on each layer's logits, which is folded into its query weights.
         keys: Those of the config that say all this.
     """
@@ -36,11 +39,13 @@ def describe(config: Mapping[str, Any], source: str) -> Description:
             f"{source} has the model_type '{name}', which is not implemented. "
             + suggest("", FAMILIES)
         )
+    family = FAMILIES[name]
     try:
-        settings = FAMILIES[name].read(reader)
+        settings = family.read(reader)
         scales = settings.pop("query_scales", None)
         size = int(reader.take("vocab_size"))
-        signature = Signature(size, size, (int(settings.pop("context")),))
+        context = int(settings.pop("context"))
+        signature = Signature(vocabulary_size=size, output_size=size, token_shape=(context,))
         reader.finish()
         architecture = validate(Transformer, settings)
     except (ValueError, TypeError, ZeroDivisionError) as error:
@@ -48,5 +53,10 @@ def describe(config: Mapping[str, Any], source: str) -> Description:
             f"Cannot use the config.json of {source}: {str(error).rstrip('.')}. "
             "docs/how-to/pretrained.md lists what is supported."
         ) from None
-    scales = scales or [1.0] * architecture.layers
-    return Description(FAMILIES[name], architecture, signature, scales, reader.asked)
+    return Description(
+        family=family,
+        architecture=architecture,
+        signature=signature,
+        query_scales=scales or [1.0] * architecture.layers,
+        keys=reader.asked,
+    )

@@ -46,12 +46,13 @@ class Exported:
                 answer = self.task.outputs[worked_out]
         if answer is not None:
             answer = " " + " ".join(_answer_words(self.task, answer))
-        return replace(prompt, text=_spelt(self.task, example.tokens), answer=answer)
+        return replace(prompt, text=_as_text(self.task, example.tokens), answer=answer)
 
     def prompts(self) -> list[Prompt]:
-        """Held-out examples of the task, each cut before its first answer."""
+        """Return held-out examples of the task, each cut before its first answer."""
         assert self.task is not None
-        return [_as_prompt(self.task, self._examples[row]) for row in range(len(self._examples))]
+        examples = self._examples
+        return [_as_prompt(self.task, examples[row]) for row in range(len(examples))]
 
     @cached_property
     def _examples(self) -> Example:
@@ -60,7 +61,8 @@ class Exported:
             return example_batch(self.task, key, _PROMPTS, held_out=True)
 
         with pinned_numerics(), jax.core.eval_context():  # A model may be called under `jit`.
-            return jax.device_get(jax.jit(draw)(jax.random.key(0)))
+            examples = jax.jit(draw)(jax.random.key(0))
+            return jax.device_get(examples)
 
     @cached_property
     def _answer_follows_arrow(self) -> bool:
@@ -69,7 +71,8 @@ class Exported:
         example = self._examples[0]
         described = self._parse(self.task, self.task.describe(example))
         offset = len(example.tokens) - len(example.answer)
-        return len(described.tokens) == offset + int(np.argmax(np.asarray(example.mask))) + 1
+        first_query = offset + int(np.argmax(np.asarray(example.mask)))
+        return len(described.tokens) == first_query + 1
 
     def _parse(self, task: Task, text: str) -> Example:
         with jax.core.eval_context():
@@ -88,7 +91,7 @@ class Exported:
 
 
 def export_entries(task: Task, outputs: Sequence[int]) -> dict[str, Any]:
-    """The entries of a config.json from which `read_exported` reads."""
+    """Return the entries of a config.json from which `read_exported` reads."""
     entries: dict[str, Any] = {"output_token_ids": list(outputs)}
     if type(task) in _built_in_tasks().values():
         answer = jax.eval_shape(lambda: task.sample(jax.random.key(0)).answer)
@@ -98,15 +101,20 @@ def export_entries(task: Task, outputs: Sequence[int]) -> dict[str, Any]:
 
 
 def read_exported(config: Mapping[str, Any]) -> Exported | None:
-    """A config can name only a built-in task, and so no code or data file."""
+    """Read what a config.json says of its task, or return None if it is no export of ours.
+
+    A config can name only a built-in task, and so no code or data file.
+    """
     outputs = config.get("output_token_ids")
-    if not isinstance(outputs, list) or not all(isinstance(one, int) for one in outputs):
+    if not isinstance(outputs, list) or not all(isinstance(token, int) for token in outputs):
         return None
     written = config.get("jaxattn_task")
     task = None
-    if isinstance(written, dict) and str(written.get("name")) in _built_in_tasks():
-        kind = _built_in_tasks()[written["name"]]
-        task = validate(kind, {key: written[key] for key in kind.model_fields if key in written})
+    if isinstance(written, dict):
+        kind = _built_in_tasks().get(str(written.get("name")))
+        if kind is not None:
+            settings = {key: written[key] for key in kind.model_fields if key in written}
+            task = validate(kind, settings)
     return Exported(outputs=tuple(outputs), task=task)
 
 
@@ -120,9 +128,12 @@ def _built_in_tasks() -> dict[str, type[Task]]:
     return kinds
 
 
-def _spelt(task: Task, tokens: Int[np.ndarray, "length *parts"]) -> str:
+def _as_text(task: Task, tokens: Int[np.ndarray, "length *parts"]) -> str:
     vocabulary = task.vocabulary
-    return " ".join(",".join(vocabulary[part] for part in np.atleast_1d(one)) for one in tokens)
+    words = []
+    for token in tokens:
+        words.append(",".join(vocabulary[part] for part in np.atleast_1d(token)))
+    return " ".join(words)
 
 
 def _answer_words(task: Task, answer: str) -> list[str]:
@@ -143,9 +154,11 @@ def _as_prompt(task: Task, example: Example) -> Prompt:
     mask = np.asarray(example.mask)
     first = int(np.argmax(mask))
     words = [task.outputs[example.answer[first]]]
-    for at in range(first + 1, len(example.answer)):
-        fed = _spelt(task, example.tokens[offset + at : offset + at + 1])
-        if not mask[at] or fed != words[-1]:
+    for index in range(first + 1, len(example.answer)):
+        position = offset + index
+        fed_back = _as_text(task, example.tokens[position : position + 1])
+        if not mask[index] or fed_back != words[-1]:
             break
-        words.append(task.outputs[example.answer[at]])
-    return Prompt(_spelt(task, example.tokens[: offset + first + 1]), " " + " ".join(words))
+        words.append(task.outputs[example.answer[index]])
+    text = _as_text(task, example.tokens[: offset + first + 1])
+    return Prompt(text=text, answer=" " + " ".join(words))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jaxattn.pretrained.reader import Reader
@@ -50,11 +50,13 @@ def _sizes(reader: Reader, is_tied: bool = False) -> Written:
     }
 
 
-def _gated(reader: Reader, head_width: int = 0, epsilon: float = 1e-6, **sizes: bool) -> Written:
-    """What Llama and its descendants share."""
-    found = _sizes(reader, **sizes)
-    head_width = reader.take("head_dim", head_width) or found["width"] // found["heads"]
-    return found | {
+def _gated(
+    reader: Reader, head_width: int = 0, epsilon: float = 1e-6, is_tied: bool = False
+) -> Written:
+    """Read what Llama and its descendants share. The arguments are the family's defaults."""
+    settings = _sizes(reader, is_tied=is_tied)
+    head_width = reader.take("head_dim", head_width) or settings["width"] // settings["heads"]
+    return settings | {
         "key_heads": reader.take("num_key_value_heads", None),
         "query_key_width": head_width,
         "value_width": head_width,
@@ -73,28 +75,33 @@ def _llama(reader: Reader) -> Written:
 
 
 def _mistral(reader: Reader) -> Written:
-    found = _gated(reader)
-    return found | {
+    settings = _gated(reader)
+    window = reader.take("sliding_window", 4096)
+    return settings | {
         "activation": reader.activation("hidden_act", "silu"),
-        "windows": reader.windows(reader.take("sliding_window", 4096), [True] * found["layers"]),
+        "windows": reader.windows(window, sliding=[True] * settings["layers"]),
     }
 
 
 def _qwen2(reader: Reader, head_width: int = 0) -> Written:
-    found = _gated(reader, head_width)
+    settings = _gated(reader, head_width=head_width)
     window = reader.take("sliding_window", 4096)
-    first = reader.take("max_window_layers", 28)
-    window = window if reader.take("use_sliding_window", False) else None
-    return found | {
+    first_sliding = reader.take("max_window_layers", 28)
+    if not reader.take("use_sliding_window", False):
+        window = None
+    sliding = [layer >= first_sliding for layer in range(settings["layers"])]
+    return settings | {
         "activation": reader.activation("hidden_act", "silu"),
         "attention_bias": True,
-        "windows": reader.windows(window, [n >= first for n in range(found["layers"])]),
+        "windows": reader.windows(window, sliding),
     }
 
 
 def _qwen3(reader: Reader) -> Written:
-    own = {"attention_bias": reader.take("attention_bias", False), "query_key_norm": "head"}
-    return _qwen2(reader, head_width=128) | own
+    return _qwen2(reader, head_width=128) | {
+        "attention_bias": reader.take("attention_bias", False),
+        "query_key_norm": "head",
+    }
 
 
 def _olmo2(reader: Reader) -> Written:
@@ -108,15 +115,15 @@ def _olmo2(reader: Reader) -> Written:
 
 
 def _gemma2(reader: Reader) -> Written:
-    found = _gated(reader, head_width=256, is_tied=True)
-    scale = math.sqrt(found["value_width"] / reader.take("query_pre_attn_scalar", 256))
-    sliding = [layer % 2 == 0 for layer in range(found["layers"])]
-    return found | {
+    settings = _gated(reader, head_width=256, is_tied=True)
+    scale = math.sqrt(settings["value_width"] / reader.take("query_pre_attn_scalar", 256))
+    sliding = [layer % 2 == 0 for layer in range(settings["layers"])]
+    return settings | {
         "activation": reader.activation("hidden_activation", "gelu_pytorch_tanh"),
         "attention_bias": reader.take("attention_bias", False),
         "output_norms": True,
-        "embedding_scale": math.sqrt(found["width"]),
-        "query_scales": [scale] * found["layers"],
+        "embedding_scale": math.sqrt(settings["width"]),
+        "query_scales": [scale] * settings["layers"],
         "logit_cap": reader.take("attn_logit_softcapping", 50),
         "readout_cap": reader.take("final_logit_softcapping", 30),
         "windows": reader.windows(reader.take("sliding_window", 4096), sliding),
@@ -124,23 +131,23 @@ def _gemma2(reader: Reader) -> Written:
 
 
 def _gpt_neox(reader: Reader) -> Written:
-    found = _sizes(reader)
+    settings = _sizes(reader)
     base = reader.take("rotary_emb_base", reader.take("rope_theta", 10_000))
     share = reader.take("rotary_pct", reader.take("partial_rotary_factor", 0.25))
     is_parallel = reader.take("use_parallel_residual", True)
-    return found | {
+    return settings | {
         "activation": reader.activation("hidden_act", "gelu"),
         "block": "parallel_two_norms" if is_parallel else "sequential",
         "norm": "layer",
         "norm_epsilon": reader.take("layer_norm_eps", 1e-5),
         "attention_bias": reader.take("attention_bias", True),
         "mlp_bias": True,
-        "position": reader.rope(found["width"] // found["heads"], base, share),
+        "position": reader.rope(settings["width"] // settings["heads"], base, share),
     }
 
 
 def _gpt(reader: Reader, is_tied: bool) -> Written:
-    """What GPT-2 and GPT-J share."""
+    """Read what GPT-2 and GPT-J share."""
     return {
         "layers": reader.take("n_layer"),
         "width": reader.take("n_embd"),
@@ -156,64 +163,126 @@ def _gpt(reader: Reader, is_tied: bool) -> Written:
 
 
 def _gpt2(reader: Reader) -> Written:
-    found = _gpt(reader, is_tied=True)
-    is_scaled = reader.take("scale_attn_weights", True)
-    scale = 1.0 if is_scaled else math.sqrt(found["width"] / found["heads"])
-    by_layer = reader.take("scale_attn_by_inverse_layer_idx", False)
-    return found | {
+    settings = _gpt(reader, is_tied=True)
+    scale = 1.0
+    if not reader.take("scale_attn_weights", True):
+        scale = math.sqrt(settings["width"] / settings["heads"])
+    scales = [scale] * settings["layers"]
+    if reader.take("scale_attn_by_inverse_layer_idx", False):
+        scales = [scale / (layer + 1) for layer in range(settings["layers"])]
+    return settings | {
         "attention_bias": True,
-        "query_scales": [scale / (n + 1 if by_layer else 1) for n in range(found["layers"])],
-        "position": {"name": "ape", "max_length": found["context"]},
+        "query_scales": scales,
+        "position": {"name": "ape", "max_length": settings["context"]},
     }
 
 
 def _gptj(reader: Reader) -> Written:
     rotary_width = reader.take("rotary_dim", 64)
-    rope = {"base": 10_000, "planes": rotary_width and rotary_width // 2, "pairing": "interleaved"}
-    own = {"block": "parallel", "readout_bias": True, "position": rope}
-    return _gpt(reader, is_tied=False) | own
+    planes = None if rotary_width is None else rotary_width // 2
+    return _gpt(reader, is_tied=False) | {
+        "block": "parallel",
+        "readout_bias": True,
+        "position": {"base": 10_000, "planes": planes, "pairing": "interleaved"},
+    }
 
 
-def _projections(prefix: str, output: str) -> dict[str, str]:
-    parts = {"q": "query", "k": "key", "v": "value", output: "output"}
-    return {f"{prefix}.{theirs}_proj": f"attention.{ours}" for theirs, ours in parts.items()}
+_LLAMA = Family(
+    title="Llama",
+    read=_llama,
+    body="model",
+    layers="layers",
+    outer={"lm_head": "readout", "embed_tokens": "tokens", "norm": "final_norm"},
+    inner={
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "mlp_norm",
+        "self_attn.q_proj": "attention.query",
+        "self_attn.k_proj": "attention.key",
+        "self_attn.v_proj": "attention.value",
+        "self_attn.o_proj": "attention.output",
+        "mlp.gate_proj": "mlp_gate",
+        "mlp.up_proj": "mlp_in",
+        "mlp.down_proj": "mlp_out",
+        "self_attn.q_norm": "attention.query_norm",
+        "self_attn.k_norm": "attention.key_norm",
+    },
+)
 
-
-_NORMS = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
-_LLAMA = _NORMS | _projections("self_attn", "o")
-_LLAMA |= {"mlp.gate_proj": "mlp_gate", "mlp.up_proj": "mlp_in", "mlp.down_proj": "mlp_out"}
-_LLAMA |= {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"}
-_WITH_OUTPUT_NORMS = _LLAMA | {
+_WITH_OUTPUT_NORMS = {
+    **_LLAMA.inner,
     "post_attention_layernorm": "attention_output_norm",
     "pre_feedforward_layernorm": "mlp_norm",
     "post_feedforward_layernorm": "mlp_output_norm",
 }
-_NEOX = _NORMS | {
-    "attention.query_key_value": "attention.fused",
-    "attention.dense": "attention.output",
-    "mlp.dense_h_to_4h": "mlp_in",
-    "mlp.dense_4h_to_h": "mlp_out",
-}
-_GPT2 = {"ln_1": "attention_norm", "attn.c_attn": "attention.fused", "ln_2": "mlp_norm"}
-_GPT2 |= {"attn.c_proj": "attention.output", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
-_GPTJ = {"ln_1": "attention_norm", "mlp.fc_in": "mlp_in", "mlp.fc_out": "mlp_out"}
-_GPTJ |= _projections("attn", "out")
 
-_READOUT = {"lm_head": "readout"}
-_AS_LLAMA = "model", "layers", _READOUT | {"embed_tokens": "tokens", "norm": "final_norm"}
-_AS_GPT = "transformer", "h", _READOUT | {"wte": "tokens", "wpe": "position", "ln_f": "final_norm"}
-_NEOX_OUTER = {"embed_in": "tokens", "final_layer_norm": "final_norm", "embed_out": "readout"}
+_GPT2 = Family(
+    title="GPT2",
+    read=_gpt2,
+    body="transformer",
+    layers="h",
+    outer={"lm_head": "readout", "wte": "tokens", "wpe": "position", "ln_f": "final_norm"},
+    inner={
+        "ln_1": "attention_norm",
+        "attn.c_attn": "attention.fused",
+        "ln_2": "mlp_norm",
+        "attn.c_proj": "attention.output",
+        "mlp.c_fc": "mlp_in",
+        "mlp.c_proj": "mlp_out",
+    },
+    fused_by="part",
+    is_transposed=False,
+)
+
+_GPT_NEOX = Family(
+    title="GPTNeoX",
+    read=_gpt_neox,
+    body="gpt_neox",
+    layers="layers",
+    outer={
+        "lm_head": "readout",
+        "embed_in": "tokens",
+        "final_layer_norm": "final_norm",
+        "embed_out": "readout",
+    },
+    inner={
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "mlp_norm",
+        "attention.query_key_value": "attention.fused",
+        "attention.dense": "attention.output",
+        "mlp.dense_h_to_4h": "mlp_in",
+        "mlp.dense_4h_to_h": "mlp_out",
+    },
+)
+
+_GPTJ = Family(
+    title="GPTJ",
+    read=_gptj,
+    body="transformer",
+    layers="h",
+    outer=_GPT2.outer,
+    inner={
+        "ln_1": "attention_norm",
+        "mlp.fc_in": "mlp_in",
+        "mlp.fc_out": "mlp_out",
+        "attn.q_proj": "attention.query",
+        "attn.k_proj": "attention.key",
+        "attn.v_proj": "attention.value",
+        "attn.out_proj": "attention.output",
+    },
+)
 
 # An export takes the first that can express its model.
 FAMILIES = {
-    "llama": Family("Llama", _llama, *_AS_LLAMA, _LLAMA),
-    "qwen2": Family("Qwen2", _qwen2, *_AS_LLAMA, _LLAMA, lacks=("attention.output.bias",)),
-    "mistral": Family("Mistral", _mistral, *_AS_LLAMA, _LLAMA),
-    "ministral": Family("Ministral", _mistral, *_AS_LLAMA, _LLAMA),
-    "qwen3": Family("Qwen3", _qwen3, *_AS_LLAMA, _LLAMA),
-    "olmo2": Family("Olmo2", _olmo2, *_AS_LLAMA, _WITH_OUTPUT_NORMS),
-    "gemma2": Family("Gemma2", _gemma2, *_AS_LLAMA, _WITH_OUTPUT_NORMS, norm_offset=1),
-    "gpt2": Family("GPT2", _gpt2, *_AS_GPT, _GPT2, fused_by="part", is_transposed=False),
-    "gpt_neox": Family("GPTNeoX", _gpt_neox, "gpt_neox", "layers", _READOUT | _NEOX_OUTER, _NEOX),
-    "gptj": Family("GPTJ", _gptj, *_AS_GPT, _GPTJ),
+    "llama": _LLAMA,
+    "qwen2": replace(_LLAMA, title="Qwen2", read=_qwen2, lacks=("attention.output.bias",)),
+    "mistral": replace(_LLAMA, title="Mistral", read=_mistral),
+    "ministral": replace(_LLAMA, title="Ministral", read=_mistral),
+    "qwen3": replace(_LLAMA, title="Qwen3", read=_qwen3),
+    "olmo2": replace(_LLAMA, title="Olmo2", read=_olmo2, inner=_WITH_OUTPUT_NORMS),
+    "gemma2": replace(
+        _LLAMA, title="Gemma2", read=_gemma2, inner=_WITH_OUTPUT_NORMS, norm_offset=1
+    ),
+    "gpt2": _GPT2,
+    "gpt_neox": _GPT_NEOX,
+    "gptj": _GPTJ,
 }

@@ -74,7 +74,8 @@ class LanguageModel:
         rope = self.architecture.position
         if not isinstance(rope, RoPE):
             return 0
-        return len(rope.plane_features(self.architecture.geometry(self.model.signature)))
+        geometry = self.architecture.geometry(self.model.signature)
+        return len(rope.plane_features(geometry))
 
     def without_planes(self, planes: Iterable[int]) -> "LanguageModel":
         """Make a copy of the model in which some RoPE planes add nothing to any head's logits.
@@ -99,7 +100,8 @@ class LanguageModel:
         mask = tuple(int(plane not in masked) for plane in valid)
         rope = self.architecture.position.model_copy(update={"plane_mask": mask})
         architecture = self.architecture.model_copy(update={"position": rope})
-        return replace(self, model=replace(self.model, architecture=architecture))
+        model = replace(self.model, architecture=architecture)
+        return replace(self, model=model)
 
     def digest(self) -> str:
         """Compute a fingerprint of the architecture and the values of the weights.
@@ -137,7 +139,8 @@ class LanguageModel:
 
 def _changed_settings(architecture: Transformer) -> str:
     settings = architecture.to_dict()
-    return json.dumps({key: settings[key] for key in architecture.written()}, sort_keys=True)
+    changed = {key: settings[key] for key in architecture.written()}
+    return json.dumps(changed, sort_keys=True)
 
 
 def load(
@@ -183,18 +186,21 @@ def load_files(
     weights: str | None,
     later_revisions: Sequence[str] = (),
 ) -> LanguageModel:
+    """Do as `load` does. `later_revisions` are those known to come after this one in training."""
     name = f"{files.source}@{files.revision}" if files.revision else files.source
     config = files.read_json(files.require("config.json"))
     description = describe(config, name)
     tokenizer_files = _tokenizer_files(files, tokenizer)
     loaded_tokenizer = _load_tokenizer(tokenizer_files)
-    found = find_weights(files, allow_pickle=allow_pickle, chosen=weights, later=later_revisions)
+    shards, is_main = find_weights(
+        files, allow_pickle=allow_pickle, chosen=weights, later=later_revisions
+    )
 
-    weight_bytes = 4 * sum(map(count_weights, found.shards))
-    advice = "Use a smaller model or a larger machine."
-    room = min(available_memory(), memory_of(jax.local_devices()[0]))  # They pass through the host.
-    require_memory(name, weight_bytes, room, advice)
-    tensors = (tensor for shard in found.shards for tensor in read_tensors(shard))
+    weight_bytes = 4 * sum(count_weights(shard) for shard in shards)
+    device = jax.local_devices()[0]
+    available = min(available_memory(), memory_of(device))  # They pass through the host.
+    require_memory(name, weight_bytes, available, hint="Use a smaller model or a larger machine.")
+    tensors = (tensor for shard in shards for tensor in read_tensors(shard))
     model = convert(description, tensors, name)
 
     exported = read_exported(config)
@@ -205,7 +211,7 @@ def load_files(
         model=replace(model, encode=encoder),
         tokenizer=loaded_tokenizer,
         bos_token=_bos_token(loaded_tokenizer, tokenizer_config, config),
-        is_main=found.is_main,
+        is_main=is_main,
         commit=files.commit,
         exported=exported,
     )
@@ -217,40 +223,54 @@ def _tokenizer_files(files: ModelFiles, named: str | os.PathLike | None) -> Mode
         return ModelFiles(named)
     if files.folder and not files.find("tokenizer.json"):
         above = ModelFiles(files.folder.resolve().parent)
-        return above if above.find("tokenizer.json") else files
+        if above.find("tokenizer.json"):
+            return above
     return files
 
 
 def _added_first(tokenizer: Any) -> int | None:
+    """Return the special token that the tokenizer puts before a text, if there is one."""
     added = tokenizer.encode("").ids
     if not added:
         return None
-    # What is added may also be an end marker, which a text of ordinary tokens tells apart.
+    special = added[0]
+    # It may also be an end marker, which a text of ordinary tokens tells apart.
     for token in range(tokenizer.get_vocab_size()):
         text = tokenizer.decode([token])
-        if can_encode(tokenizer, text) and encode(tokenizer, text)[:1] not in ([], added[:1]):
-            return added[0] if tokenizer.encode(text).ids[0] == added[0] else None
+        if not can_encode(tokenizer, text):
+            continue
+        plain_ids = encode(tokenizer, text)
+        if plain_ids and plain_ids[0] != special:
+            comes_first = tokenizer.encode(text).ids[0] == special
+            return special if comes_first else None
     return None
 
 
 def _bos_token(tokenizer: Any, settings: dict[str, Any], config: dict[str, Any]) -> int | None:
-    """What the tokenizer puts first, or else what it names, or else what the config names."""
-    named = settings.get("bos_token")
-    named = named.get("content") if isinstance(named, dict) else named
-    found = _added_first(tokenizer), tokenizer.token_to_id(str(named)) if named else None
-    return next((one for one in (*found, config.get("bos_token_id")) if isinstance(one, int)), None)
+    """Return what the tokenizer puts first, or else what it names, or what the config names."""
+    token = _added_first(tokenizer)
+    name = settings.get("bos_token")
+    if isinstance(name, dict):
+        name = name.get("content")
+    if token is None and name:
+        token = tokenizer.token_to_id(str(name))
+    if token is None:
+        token = config.get("bos_token_id")
+    return token if isinstance(token, int) else None
 
 
 def text_encoder(
     tokenizer: Any, bos: int | None, exported: Exported | None
 ) -> Callable[[str], list[int]]:
-    """It puts any `bos` token first, unless the text does so itself."""
+    """Return a function from text to ids. It puts any `bos` first, unless the text does so."""
 
     def encoder(text: str) -> list[int]:
         if exported:
             text = exported.respell(Prompt(text)).text
         ids = encode(tokenizer, text)
-        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+        if bos is None or ids[:1] == [bos]:
+            return ids
+        return [bos, *ids]
 
     return encoder
 

@@ -50,8 +50,10 @@ def read_prompts(
     """
     path = local_path(path)
     named = dict(fields or {})
-    for field in named.keys() - _USUAL_NAMES.keys():
-        raise InputError(f"A prompt has no field '{field}'. {suggest(str(field), _USUAL_NAMES)}")
+    for field in named:
+        if field not in _USUAL_NAMES:
+            hint = suggest(str(field), _USUAL_NAMES)
+            raise InputError(f"A prompt has no field '{field}'. {hint}")
     if count is not None and count not in range(1, MAX_PROMPTS + 1):
         raise InputError(f"count must be from 1 to {MAX_PROMPTS:,}, not {count}.")
     entries = list(islice(_entries(path, named), count or MAX_PROMPTS + 1))
@@ -62,35 +64,45 @@ def read_prompts(
 
 
 def _entries(path: Path, named: Mapping[str, str]) -> Entries:
-    kind = path.suffix.lower()
-    if kind in (".xlsx", ".xls", ".parquet", ".arrow", ".pkl", ".gz", ".zip"):
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".parquet", ".arrow", ".pkl", ".gz", ".zip"):
         raise InputError(f"{path} is not text. Save it as CSV or JSON Lines.")
-    text = read_text(path, _MOST_YAML_BYTES if kind in (".yaml", ".yml") else _MOST_BYTES)
+    is_yaml = suffix in (".yaml", ".yml")
+    text = read_text(path, _MOST_YAML_BYTES if is_yaml else _MOST_BYTES)
     text = text.replace("\xa0", " ")  # As pasted from a web page.
     if "\0" in text:
         raise InputError(f"{path} is not a list of prompts. Save it as text, one on each line.")
-    lines = (
-        (f"{path}, line {number}", line.rstrip())
-        for number, line in enumerate(io.StringIO(text, newline=None), 1)
-        if line.strip()
-    )
-    if kind in (".csv", ".tsv"):
-        return _rows(path, text, named)
-    if kind in (".yaml", ".yml"):
+    if is_yaml:
         return _items(path, parse_yaml(text, str(path)))
-    if kind == ".json":
-        try:
-            return _items(path, json.loads(text, parse_int=str, parse_float=str))
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data":  # That is JSON Lines under the wrong name.
-                raise _not_json(f"{path}, line {error.lineno}", error) from None
-        except RecursionError as error:
-            raise _not_json(str(path), error) from None
-    return _json_lines(lines) if kind in (".json", ".jsonl", ".ndjson") else lines
+    if suffix in (".csv", ".tsv"):
+        return _rows(path, text, named)
+    if suffix == ".json":
+        return _json(path, text)
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_lines(path, text)
+    return _lines(path, text)
 
 
-def _json_lines(lines: Entries) -> Entries:
-    for place, line in lines:
+def _lines(path: Path, text: str) -> Entries:
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            yield f"{path}, line {number}", line.rstrip()
+
+
+def _json(path: Path, text: str) -> Entries:
+    try:
+        content = json.loads(text, parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # That is JSON Lines under the wrong name.
+            return _json_lines(path, text)
+        raise _not_json(f"{path}, line {error.lineno}", error) from None
+    except RecursionError as error:
+        raise _not_json(str(path), error) from None
+    return _items(path, content)
+
+
+def _json_lines(path: Path, text: str) -> Entries:
+    for place, line in _lines(path, text):
         try:
             yield place, json.loads(line, parse_int=str, parse_float=str)
         except (json.JSONDecodeError, RecursionError) as error:
@@ -98,55 +110,68 @@ def _json_lines(lines: Entries) -> Entries:
 
 
 def _not_json(place: str, error: Exception) -> InputError:
-    return InputError(f"{place} is not JSON ({getattr(error, 'msg', 'it nests too deeply')}).")
+    reason = error.msg if isinstance(error, json.JSONDecodeError) else "it nests too deeply"
+    return InputError(f"{place} is not JSON ({reason}).")
 
 
 def _items(path: Path, content: Any) -> Entries:
+    """Yield the items of a list. A mapping holds one under a usual key, or is itself a prompt."""
     if isinstance(content, dict):
-        content = next((content[key] for key in _LISTS if key in content), [content])
-    listed = content if isinstance(content, list) else []
-    return ((f"{path}, prompt {number}", entry) for number, entry in enumerate(listed, 1))
+        keys = [key for key in _LISTS if key in content]
+        content = content[keys[0]] if keys else [content]
+    if isinstance(content, list):
+        for number, entry in enumerate(content, 1):
+            yield f"{path}, prompt {number}", entry
 
 
 def _rows(path: Path, text: str, named: Mapping[str, str]) -> Entries:
     def recognise(cells: Sequence[str]) -> int:
-        return sum(bool(_candidates(field, cells, named)) for field in _USUAL_NAMES)
+        return sum(1 for field in _USUAL_NAMES if _candidates(field, cells, named))
 
     records = read_delimited(path, text, recognise, strip=False)
-    for _, header in islice(records, 1):
-        for place, cells in records:
-            if recognise(header[len(cells) :]):
-                raise InputError(f"{place}: this row lacks cells that the header has. Add them.")
-            yield place, dict(zip(header, cells, strict=False))
+    first_record = next(records, None)
+    if first_record is None:
+        return
+    _, header = first_record
+    for place, cells in records:
+        missing_columns = header[len(cells) :]
+        if recognise(missing_columns):
+            raise InputError(f"{place}: this row lacks cells that the header has. Add them.")
+        yield place, dict(zip(header, cells, strict=False))
 
 
 def _candidates(field: str, keys: Sequence[str], named: Mapping[str, str]) -> list[str]:
-    own = [key for key in keys if plain_name(key) == plain_name(named.get(field, field))]
-    if own or field in named:
-        return own
-    usual = {field, *_USUAL_NAMES[field].split()} - set(map(plain_name, named.values()))
+    """Return the keys that could hold a field of the prompt."""
+    wanted = plain_name(named.get(field, field))
+    exact = [key for key in keys if plain_name(key) == wanted]
+    if exact or field in named:
+        return exact
+    taken = {plain_name(name) for name in named.values()}
+    usual = {field, *_USUAL_NAMES[field].split()} - taken
     return [key for key in keys if plain_name(key).removesuffix("s") in usual]
 
 
 def _prompt(place: str, entry: Any, named: Mapping[str, str]) -> Prompt:
-    entry = {named.get("text", "text"): entry} if isinstance(entry, str) else entry
+    if isinstance(entry, str):
+        entry = {named.get("text", "text"): entry}
     if not isinstance(entry, dict):
         raise InputError(f'{place}: must be a string, or {{"text": "...", "answer": "..."}}.')
-    found: dict[str, Any] = {}
+    texts: dict[str, Any] = {}
     for field in _USUAL_NAMES:
         keys = _candidates(field, list(entry), named)
         hint = f"--field {field}=NAME (fields=)"
         if len(keys) > 1:
             rivals = " and ".join(map(repr, keys))
             raise InputError(f"{place}: {rivals} could each be the {field}. Choose with {hint}.")
-        if not keys and (field == "text" or field in named):
+        if keys:
+            texts[field] = _text(place, keys[0], entry[keys[0]])
+        elif field == "text" or field in named:
             raise InputError(
                 f"{place}: cannot find the {field} among {list(entry)!r:.200}. Name it with {hint}."
             )
-        found[field] = _text(place, keys[0], entry[keys[0]]) if keys else None
-    if found["text"] is None:
+    if texts["text"] is None:
         raise InputError(f"{place}: the prompt is empty. Fill it in, or delete it.")
-    return Prompt(**found)
+    return Prompt(**texts)
 
 
 def _text(place: str, key: str, value: Any) -> str | None:

@@ -39,6 +39,7 @@ class BuiltInPrompt(Prompt):
 
 
 def first_names() -> list[str]:
+    """Return the names of the people in the built-in prompts."""
     return Path(__file__).with_name("names.txt").read_text(encoding="utf-8").split()
 
 
@@ -69,32 +70,36 @@ def name_colour_prompts(facts: int = 16, count: int = 4, seed: int = 0) -> list[
         )
     names = first_names()
     generator = random.Random(seed)
-    prompts = list[Prompt]()
+    prompts: list[Prompt] = []
     for _ in range(count):
-        colour_of = {name: generator.choice(COLOURS) for name in generator.sample(names, facts)}
+        people = generator.sample(names, facts)
+        colour_of = {name: generator.choice(COLOURS) for name in people}
         # The first name is never asked for, since it may be in the fixed prefix.
         query_name = generator.choice(list(colour_of)[1:])
         sentences = " ".join(f"{name} likes {colour}." for name, colour in colour_of.items())
-        prompts.append(
-            BuiltInPrompt(f"{sentences} {query_name} likes", f" {colour_of[query_name]}")
-        )
+        text = f"{sentences} {query_name} likes"
+        prompts.append(BuiltInPrompt(text=text, answer=f" {colour_of[query_name]}"))
     return prompts
 
 
 def are_built_in(prompts: Sequence[Prompt]) -> bool:
+    """Return whether all the prompts come from `name_colour_prompts`."""
     return all(isinstance(prompt, BuiltInPrompt) for prompt in prompts)
 
 
 def listed_prompts(prompts: str | Prompt | Sequence[str | Prompt]) -> list[Prompt]:
-    given = [prompts] if isinstance(prompts, str | Prompt) else prompts
-    is_list = isinstance(given, Sequence) and 1 <= len(given) <= MAX_PROMPTS
-    if not is_list or not all(isinstance(one, str | Prompt) for one in given):
+    """Turn one text or prompt, or a sequence of them, into a list of prompts."""
+    if isinstance(prompts, str | Prompt):
+        prompts = [prompts]
+    is_list = isinstance(prompts, Sequence) and 1 <= len(prompts) <= MAX_PROMPTS
+    if not is_list or not all(isinstance(prompt, str | Prompt) for prompt in prompts):
         raise InputError(
             f"prompts must be text or a list of 1 to {MAX_PROMPTS:,} texts. For a file, use "
             "jaxattn.pretrained.read_prompts."
         )
-    return [Prompt(one) if isinstance(one, str) else one for one in given]
+    return [Prompt(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
 
 
 def usual_blocks(prompts: Sequence[Prompt]) -> str | int:
+    """Return what head scores swap by default: sentences of built-in prompts, or else tokens."""
     return "sentence" if are_built_in(prompts) else 1

@@ -44,21 +44,24 @@ class Reader:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
-        self.asked = set[str]()
+        self.asked: set[str] = set()
 
     def take(self, key: str, default: Any = _REQUIRED) -> Any:
+        """Return the value of a key, which must be there unless it has a `default`."""
         if key not in self.config and default is _REQUIRED:
             raise InputError(f"it has no {key}")
         self.asked.add(key)
         return self.config.get(key, default)
 
     def activation(self, key: str, default: str) -> str:
+        """Return our name for the activation function at a key."""
         name = self.take(key, default)
         if name not in ACTIVATIONS:
             raise InputError(f"{key} = {name!r} is not implemented")
         return ACTIVATIONS[name]
 
     def windows(self, window: int | None, sliding: list[bool]) -> list[int | None]:
+        """Return each layer's window. Any `layer_types` overrule which layers are `sliding`."""
         kinds = self.take("layer_types", None)
         if kinds:
             unknown = set(kinds) - {"full_attention", "sliding_attention"}
@@ -68,8 +71,9 @@ class Reader:
         return [window if slides else None for slides in sliding]
 
     def rope(self, head_width: int, base: float, share: float | None = None) -> dict[str, Any]:
-        """Each plane's angle. `rope_parameters` is the newer spelling of `rope_scaling`."""
-        older, newer = (self.take(key, None) or {} for key in ("rope_scaling", "rope_parameters"))
+        """Return the settings of RoPE, which give each plane's angle."""
+        older = self.take("rope_scaling", None) or {}
+        newer = self.take("rope_parameters", None) or {}
         if newer and any(newer.get(key) != older[key] for key in older if key != "type"):
             raise InputError("rope_scaling and rope_parameters disagree")
         name = "rope_scaling" if older else "rope_parameters"
@@ -77,22 +81,26 @@ class Reader:
         kind = scaling.take("rope_type", scaling.take("type", "default"))
         share = 1 if share is None else scaling.take("partial_rotary_factor", share)
         planes = int(head_width * share) // 2
-        angles = float(scaling.take("rope_theta", base)) ** -(np.arange(planes) / planes)
+        base = float(scaling.take("rope_theta", base))
+        exponents = np.arange(planes) / planes
+        angles = base**-exponents
 
         if kind == "linear":
             angles = angles / scaling.take("factor")
         elif kind == "llama3":
             # Planes that turn few times over the original context are slowed, with a ramp between.
             turns = angles * scaling.take("original_max_position_embeddings") / (2 * np.pi)
-            ramp = scaling.take("low_freq_factor"), scaling.take("high_freq_factor")
-            angles = angles * np.interp(turns, ramp, [1 / scaling.take("factor"), 1])
+            few_turns = scaling.take("low_freq_factor")
+            many_turns = scaling.take("high_freq_factor")
+            slowdown = 1 / scaling.take("factor")
+            angles = angles * np.interp(turns, [few_turns, many_turns], [slowdown, 1])
         elif kind not in ("default", "dynamic"):  # The last acts only past the model's context.
             raise InputError(f"{name} of the type {kind!r} is not implemented")
         scaling.finish()
         return {"angles": angles.tolist()}
 
     def finish(self) -> None:
-        """Any other key that is left changes nothing, here as in `transformers`."""
+        """Check the keys that were not asked for. Most change nothing, as in `transformers`."""
         for key, value in self.config.items():
             if key in self.asked or value is None:
                 continue

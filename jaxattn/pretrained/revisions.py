@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxattn.errors import InputError, suggest
 from jaxattn.pretrained.steps import named_place
@@ -17,17 +16,20 @@ from jaxattn.runtime.hub import PICKLED_WEIGHTS, SAFE_WEIGHTS, ModelFiles
 _ALLOW_PICKLE = "pass allow_pickle=True (--allow-pickle)"
 
 
-class Weights(NamedTuple):
-    """`is_main` says whether the main branch has any of the `shards` too."""
-
-    shards: list[Path]
-    is_main: bool
-
-
 def find_weights(
     files: ModelFiles, allow_pickle: bool, chosen: str | None, later: Sequence[str]
-) -> Weights:
-    """`later` has any revisions that the user says come after this one."""
+) -> tuple[list[Path], bool]:
+    """Choose a revision's weights, and fetch them.
+
+    Args:
+        files: The revision.
+        allow_pickle: Whether PyTorch's own files may be read.
+        chosen: The file that the user named, if any.
+        later: Any revisions that the user says come after this one.
+
+    Returns:
+        The shards, and whether the main branch has any of them too.
+    """
     candidates = _candidates(allow_pickle, chosen)
     copies = []
     if files.revision not in (None, "main"):
@@ -39,15 +41,15 @@ def find_weights(
     if first is None:
         raise _no_weights(files, candidates)
     shards = [files.require(name) for name in files.shard_names(first.name)]
-    return Weights(shards=shards, is_main=first.name in copies)
+    return shards, first.name in copies
 
 
 def _candidates(allow_pickle: bool, chosen: str | None) -> list[str]:
-    every = [*SAFE_WEIGHTS, *PICKLED_WEIGHTS]
+    known = [*SAFE_WEIGHTS, *PICKLED_WEIGHTS]
     if chosen is None:
-        return every if allow_pickle else list(SAFE_WEIGHTS)
-    if chosen not in every:
-        raise InputError(f"weights cannot be '{chosen}'. {suggest(str(chosen), every)}")
+        return known if allow_pickle else list(SAFE_WEIGHTS)
+    if chosen not in known:
+        raise InputError(f"weights cannot be '{chosen}'. {suggest(str(chosen), known)}")
     if chosen in PICKLED_WEIGHTS and not allow_pickle:
         raise InputError(
             f"Pickled weights are never loaded unasked. If you trust {chosen}, {_ALLOW_PICKLE}."
@@ -62,12 +64,12 @@ def _checked(
     later: list[str] | None,
     is_chosen: bool,
 ) -> list[str]:
-    """The candidates to read, given that the `copies` among them are the main branch's too."""
+    """Return the candidates to read, given that the `copies` among them are the main branch's."""
     if later == []:  # The main branch is usually the last step.
         return candidates
-    own = [name for name in candidates if name not in copies and files.has(name)]
-    if own:
-        return own
+    originals = [name for name in candidates if name not in copies and files.has(name)]
+    if originals:
+        return originals
     subject = f"{files.source}@{files.revision} has the same {copies[0]} as the main branch"
     hint = "Leave it out"
     if any(files.has(name) for name in PICKLED_WEIGHTS if name not in candidates):
@@ -82,18 +84,23 @@ def _checked(
 
 
 def _later_branches(files: ModelFiles) -> list[str] | None:
-    """In the order of training. None if the revision names no step, or the Hub does not say."""
+    """Return the branches that come after this revision, in the order of training.
+
+    Return None if the revision names no step, or the Hub does not list its branches.
+    """
     revision = str(files.revision)
     if re.fullmatch(r"[0-9a-f]{7,40}", revision):  # A commit names no step, and pins what it has.
         return []
-    own = named_place([revision])
-    branches = files.branches() if own else None
-    if own is None or branches is None:
+    revision_place = named_place([revision])
+    if revision_place is None:
+        return None
+    branches = files.branches()
+    if branches is None:
         return None
     later = []
     for branch in branches:
         place = named_place([branch])
-        if place is not None and place > own:
+        if place is not None and place > revision_place:
             later.append((place, branch))
     return [branch for _, branch in sorted(later)]
 

@@ -4,7 +4,6 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
-from itertools import count
 from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,12 @@ from jaxattn.runtime.paths import local_path, read_text
 TRAINER_STATE = "trainer_state.json"
 _MOST_STATE_BYTES = 500_000_000  # It holds the whole log.
 _NUMBER = r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?)([km]?)(?![a-z\d])"
-_WORDS = "steps?|iters?|iteration|updates?|(?<![a-z])ba", "checkpoint|ckpt|chkpt"
-_STEPS = [re.compile(rf"(?:{words})[-_= ]?{_NUMBER}", re.I) for words in _WORDS]
-_STEPS.append(re.compile(r"^(\d{1,15})()$"))  # A commit's hash is longer, even if it has no letter.
+# Each gives a number and its unit. The first that matches decides.
+_STEPS = [
+    re.compile(rf"(?:steps?|iters?|iteration|updates?|(?<![a-z])ba)[-_= ]?{_NUMBER}", re.I),
+    re.compile(rf"(?:checkpoint|ckpt|chkpt)[-_= ]?{_NUMBER}", re.I),
+    re.compile(r"^(\d{1,15})()$"),  # A commit's hash is longer, even if it has no letter.
+]
 _STAGE = re.compile(r"(?:stage|phase)[-_= ]?(\d+)", re.I)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6}
 
@@ -30,7 +32,7 @@ class Place(NamedTuple):
 
 
 def steps_of(names: Sequence[str], places: Sequence[Place | None]) -> list[int]:
-    """The step of each checkpoint. None is made up to stand beside real ones."""
+    """Return the step of each checkpoint. No step is made up to stand beside real ones."""
     known = [place for place in places if place is not None]
     if not known:
         if len(names) > 1:
@@ -42,9 +44,9 @@ def steps_of(names: Sequence[str], places: Sequence[Place | None]) -> list[int]:
         return list(range(len(names)))
     if len(known) < len(names):
         raise unknown_steps(f"{names[places.index(None)]} has no step", names)
-    if len(set(known)) < len(names):
-        repeated = next(place for place in known if known.count(place) > 1)
-        raise unknown_steps(f"Two checkpoints are of step {repeated.step}", names)
+    for place in known:
+        if known.count(place) > 1:
+            raise unknown_steps(f"Two checkpoints are of step {place.step}", names)
     in_order = [place.step for place in sorted(known)]
     if in_order != sorted(set(in_order)):
         raise unknown_steps("Each stage counts its steps anew", names)
@@ -52,6 +54,7 @@ def steps_of(names: Sequence[str], places: Sequence[Place | None]) -> list[int]:
 
 
 def unknown_steps(cause: str, names: Sequence[str]) -> InputError:
+    """Return the error that asks the user for the steps of these checkpoints."""
     listed = ", ".join(Path(name).name for name in names)
     return InputError(
         f"{cause}. Name only the checkpoints that you want, or give the step of each with "
@@ -60,39 +63,43 @@ def unknown_steps(cause: str, names: Sequence[str]) -> InputError:
 
 
 def checked_steps(given: Sequence[int], checkpoints: int) -> list[int]:
+    """Require a different whole number for each of the checkpoints."""
     steps = list(given)
     are_whole = all(isinstance(step, Integral) for step in steps)
-    if not are_whole or not len(set(steps)) == len(steps) == checkpoints:
+    if not are_whole or len(steps) != checkpoints or len(set(steps)) < len(steps):
         raise InputError(f"steps needs {checkpoints} different whole numbers, not {given}.")
-    return list(map(int, steps))
+    return [int(step) for step in steps]
 
 
 def places_of(folders_or_names: Sequence[str]) -> list[Place | None]:
-    """What a Trainer recorded in a folder outranks the folder's name."""
+    """Find each checkpoint's place. What a Trainer recorded in a folder outranks its name."""
+    paths = _without_common_folders(folders_or_names)
     places = []
-    for name, path in zip(folders_or_names, _without_common_folders(folders_or_names), strict=True):
+    for name, path in zip(folders_or_names, paths, strict=True):
         recorded = _recorded_step(local_path(name) / TRAINER_STATE)
         if recorded is None:
             places.append(named_place(path))
         else:
-            places.append(Place(_stage(path), recorded))
+            places.append(Place(stage=_stage(path), step=recorded))
     return places
 
 
 def named_place(path: Sequence[str]) -> Place | None:
-    """From the innermost part of a path that has a step, such as `step1000` or `checkpoint-5k`."""
+    """Read the innermost part of a path that has a step, such as `step1000` or `checkpoint-5k`."""
     for part in reversed(path):
         for pattern in _STEPS:
-            found = pattern.findall(part)
-            if found:
-                number, unit = found[-1]
-                step = round(float(re.sub("[,_]", "", number)) * _UNITS[unit.lower()])
-                return Place(_stage(path), step)
+            matches = pattern.findall(part)
+            if matches:
+                digits, unit = matches[-1]
+                number = float(re.sub("[,_]", "", digits))
+                step = round(number * _UNITS[unit.lower()])
+                return Place(stage=_stage(path), step=step)
     return None
 
 
 def _stage(path: Sequence[str]) -> int:
-    return max(map(int, _STAGE.findall("/".join(path))), default=0)
+    stages = [int(number) for number in _STAGE.findall("/".join(path))]
+    return max(stages, default=0)
 
 
 def _recorded_step(state: Path) -> int | None:
@@ -113,5 +120,9 @@ def _recorded_step(state: Path) -> int | None:
 def _without_common_folders(names: Sequence[str]) -> list[list[str]]:
     """A number in a folder that all of them lie in is not their step."""
     paths = [re.split(r"[/@]", name.rstrip("/")) for name in names]
-    shared = next(n for n in count() if any(len(p) == n + 1 or p[n] != paths[0][n] for p in paths))
-    return [path[shared:] for path in paths]
+    while all(len(path) > 1 for path in paths):
+        outermost = {path[0] for path in paths}
+        if len(outermost) != 1:
+            break
+        paths = [path[1:] for path in paths]
+    return paths

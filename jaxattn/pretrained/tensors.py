@@ -19,14 +19,17 @@ def count_weights(shard: Path) -> int:
     if shard.suffix != ".safetensors":
         return sum(tensor.numel() for tensor in _unpickled(shard).values())
     with _open_safetensors(shard) as file:
-        return sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
+        names = file.keys()
+        shapes = [file.get_slice(name).get_shape() for name in names]
+    return sum(math.prod(shape) for shape in shapes)
 
 
 def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yield a file's tensors one at a time, as float32. Importing JAX taught NumPy bfloat16."""
     if shard.suffix != ".safetensors":
         for name, tensor in _unpickled(shard).items():
-            _require_floats(name, tensor.is_floating_point() and tensor.element_size() > 1)
+            is_float = tensor.is_floating_point() and tensor.element_size() > 1
+            _require_floats(name, is_float)
             yield name, tensor.detach().float().numpy().copy()
         return
     with _open_safetensors(shard) as file:
@@ -34,7 +37,8 @@ def read_tensors(shard: Path) -> Iterator[tuple[str, np.ndarray]]:
     for name in names:
         # Opened anew each time: pages of a mapped file count as memory until it is closed.
         with _open_safetensors(shard) as file:
-            _require_floats(name, file.get_slice(name).get_dtype() in ("F64", "F32", "F16", "BF16"))
+            dtype = file.get_slice(name).get_dtype()
+            _require_floats(name, is_float=dtype in ("F64", "F32", "F16", "BF16"))
             yield name, file.get_tensor(name).astype(np.float32)
 
 
@@ -60,12 +64,17 @@ def _unpickled(shard: Path) -> dict[str, Any]:
             f"torch {torch.__version__} can run code from {shard}. Install {_SAFE_TORCH} or later."
         )
     try:
-        found = torch.load(shard, "cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
+        can_map = zipfile.is_zipfile(shard)
+        tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:  # A damaged pickle can raise anything.
-        found = error
-    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
-        raise InputError(
-            f"{shard} is damaged, or holds more than named tensors ({type(found).__name__}). Fetch "
-            "it again, or save the model with save_pretrained."
-        )
-    return found
+        raise _not_tensors(shard, found=error) from None
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise _not_tensors(shard, found=tensors)
+    return tensors
+
+
+def _not_tensors(shard: Path, found: object) -> InputError:
+    return InputError(
+        f"{shard} is damaged, or holds more than named tensors ({type(found).__name__}). Fetch "
+        "it again, or save the model with save_pretrained."
+    )

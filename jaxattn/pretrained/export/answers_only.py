@@ -98,10 +98,11 @@ def _with_constant_feature(standard: Standard) -> Standard:
     params = {}
     for name, shape in parameter_shapes(wide, description.signature).items():
         array = standard.params[name]
-        module = name.split(".")[-2]
-        if module in ("query", "key") and narrow.query_key_norm != "none":
-            array = array * math.sqrt(dilution)  # Their norms share the smaller epsilon.
-        elif name.endswith(".scale") and module not in ("query_norm", "key_norm"):
+        module, leaf = name.split(".")[-2:]
+        is_residual_gain = leaf == "scale" and module not in ("query_norm", "key_norm")
+        # The norms of queries and keys share the smaller epsilon.
+        feeds_head_norm = module in ("query", "key") and narrow.query_key_norm != "none"
+        if is_residual_gain or feeds_head_norm:
             array = array * math.sqrt(dilution)
         if module == "readout":
             shape = (width, array.shape[1])
@@ -110,4 +111,4 @@ def _with_constant_feature(standard: Standard) -> Standard:
     params["tokens.embedding"] *= narrow.embedding_scale / wide.embedding_scale
     params["tokens.embedding"][:, -1] = _CONSTANT / wide.embedding_scale
     params["final_norm.scale"][-1] = _GAIN
-    return Standard(config, description, params)
+    return Standard(config=config, description=description, params=params)

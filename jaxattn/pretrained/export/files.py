@@ -3,9 +3,10 @@
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxattn.errors import InputError, extra
 from jaxattn.model import Model
@@ -22,84 +23,85 @@ _MOST_JOINED_TOKENS = 200_000
 _NO_SPECIAL_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
 
 
-class _Vocabulary(NamedTuple):
-    """The tokenizer's ids of the task's tokens, its outputs, and each combination of `parts`."""
-
-    definition: str
-    size: int
-    tokens: list[int]
-    outputs: list[int]
-    joined: list[int]
-    parts: np.ndarray
-
-
 def transformers_files(model: Model, task: Task, step: int | None) -> dict[str, bytes]:
-    """Each file's contents, by its name."""
-    vocabulary = _vocabulary(task, model.signature.token_shape[1:])
-    standard = standardise(model, vocabulary.size)
+    """Return the contents of each file, by its name."""
+    words = list(task.vocabulary)
+    # A position of several parts becomes one token, as in `a=,3`, with their vectors' sum.
+    combinations = _combinations_of_parts(task, model.signature.token_shape)
+    joined_words = [",".join(words[part] for part in parts) for parts in combinations]
+    settings, spellings = _tokenizer_settings(task, joined_words)
+    # Written by hand, since `transformers` cannot read what `tokenizers` 1.x would save.
+    definition = json.dumps(settings)
+    tokenizer = build_tokenizer(definition, source="The export's tokenizer")
 
+    def ids_of(texts: Sequence[str]) -> list[int]:
+        return [tokenizer.token_to_id(spellings.get(text, text)) for text in texts]
+
+    size = tokenizer.get_vocab_size()
+    standard = standardise(model, size)
     table = standard.params["tokens.embedding"]
-    embedding = np.zeros((vocabulary.size, table.shape[1]))
-    embedding[vocabulary.tokens] = table
-    embedding[vocabulary.joined] = table[vocabulary.parts].sum(axis=1)
+    embedding = np.zeros((size, table.shape[1]))
+    embedding[ids_of(words)] = table
+    embedding[ids_of(joined_words)] = table[combinations].sum(axis=1)
     standard.params["tokens.embedding"] = embedding
-    config, description, params = with_answers_only(standard, vocabulary.outputs)
+    output_ids = ids_of(task.outputs)
+    standard = with_answers_only(standard, output_ids)
 
-    config |= _NO_SPECIAL_TOKENS | export_entries(task, vocabulary.outputs)
-    config |= {f"{site}_pdrop": 0.0 for site in ("embd", "attn", "resid") if "n_embd" in config}
+    config = standard.config | _NO_SPECIAL_TOKENS | export_entries(task, output_ids)
+    if "n_embd" in config:  # These families have dropout by default.
+        config |= {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
     if config.get("attn_logit_softcapping"):
         config["attn_implementation"] = "eager"  # The default kernel leaves the cap out.
     texts = {
         "config.json": json.dumps(config, indent=1),
-        "tokenizer.json": vocabulary.definition,
+        "tokenizer.json": definition,
         "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}),
     }
     if step is not None:
         texts[TRAINER_STATE] = json.dumps({"global_step": int(step)})
-    tensors = dict(as_tensors(description, params))
-    weights = extra("safetensors.numpy").save(tensors, {"format": "pt"})
-    return {name: text.encode() for name, text in texts.items()} | {"model.safetensors": weights}
+
+    files = {name: text.encode() for name, text in texts.items()}
+    tensors = dict(as_tensors(standard.description, standard.params))
+    safetensors = extra("safetensors.numpy")
+    files["model.safetensors"] = safetensors.save(tensors, metadata={"format": "pt"})
+    return files
 
 
-def _vocabulary(task: Task, part_shape: Sequence[int]) -> _Vocabulary:
-    """A position of several parts becomes one token, as in `a=,3`, with their vectors' sum."""
-    words = list(task.vocabulary)
-    outputs = list(task.outputs)
-    count = part_shape[0] if part_shape else 1
-    if count > 1 and len(words) ** count > _MOST_JOINED_TOKENS:
+def _combinations_of_parts(
+    task: Task, token_shape: Sequence[int]
+) -> Int[np.ndarray, "combination part"]:
+    """List every way to fill a position of several parts. There are none if it has only one."""
+    parts = token_shape[1] if len(token_shape) > 1 else 1
+    if parts == 1:
+        return np.zeros((0, 1), int)
+    size = len(task.vocabulary)
+    if size**parts > _MOST_JOINED_TOKENS:
         raise InputError(
-            f"Each position of the task {task.name} has {count} parts, which would make over "
+            f"Each position of the task {task.name} has {parts} parts, which would make over "
             f"{_MOST_JOINED_TOKENS:,} tokens. Export it as safetensors."
         )
-    parts = np.array(list(itertools.product(range(len(words)), repeat=count)) * (count > 1), int)
-    joined = [",".join(words[at] for at in row) for row in parts]
+    combinations = itertools.product(range(size), repeat=parts)
+    return np.array(list(combinations), int)
+
+
+def _tokenizer_settings(
+    task: Task, joined_words: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the contents of tokenizer.json, and its spelling of each word that it renames."""
+    words = [*task.vocabulary, *task.outputs]
     data = getattr(task, "data", None)
-    definition = isinstance(data, TaskData) and data.encoded.index.get("tokenizer")
-    names: dict[str, str] = {}
+    definition = None
+    if isinstance(data, TaskData):
+        definition = data.encoded.index.get("tokenizer")
     if definition and definition not in (CHARACTERS, WORDS):
-        settings, names = _extended(definition, [*words, *outputs])
-    else:
-        settings = _word_level([*words, *outputs, *joined], definition == CHARACTERS)
-    # Written by hand, since `transformers` cannot read what `tokenizers` 1.x would save.
-    written = json.dumps(settings)
-    tokenizer = build_tokenizer(written, source="The export's tokenizer")
-
-    def ids(own: list[str]) -> list[int]:
-        return [tokenizer.token_to_id(names.get(word, word)) for word in own]
-
-    return _Vocabulary(
-        definition=written,
-        size=tokenizer.get_vocab_size(),
-        tokens=ids(words),
-        outputs=ids(outputs),
-        joined=ids(joined),
-        parts=parts.reshape(-1, count),
-    )
+        return _extended(definition, words)
+    settings = _word_level([*words, *joined_words], by_character=definition == CHARACTERS)
+    return settings, {}
 
 
 def _word_level(words: Sequence[str], by_character: bool) -> dict[str, Any]:
-    """The task's tokens keep their numbers. Any other text is an error."""
-    ids = {word: at for at, word in enumerate(dict.fromkeys(words))}
+    """Define a tokenizer in which the task's tokens keep their ids. Other text is an error."""
+    ids = {word: index for index, word in enumerate(dict.fromkeys(words))}
     settings: dict[str, Any] = {
         "version": "1.0",
         "truncation": None,
@@ -123,14 +125,25 @@ def _word_level(words: Sequence[str], by_character: bool) -> dict[str, Any]:
 
 
 def _extended(definition: str, words: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The task's own tokenizer. Labels are bracketed, so that no text splits on them."""
+    """Add the words that the task's own tokenizer lacks, bracketed so no text splits on them."""
     tokenizer = build_tokenizer(definition, source="The run's tokenizer")
     lacking = [word for word in words if tokenizer.token_to_id(word) is None]
-    names = {word: f"⟨{word.strip('⟨⟩')}⟩" for word in lacking}
+    spellings = {word: f"⟨{word.strip('⟨⟩')}⟩" for word in lacking}
+    new_tokens = dict.fromkeys(spellings.values())
+
     settings = json.loads(definition)
     added = list(settings.get("added_tokens") or [])
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    for at, name in enumerate(dict.fromkeys(names.values()), tokenizer.get_vocab_size()):
-        added.append({"id": at, "content": name, "special": True} | flags)
-    settings |= dict.fromkeys(["truncation", "padding", "post_processor"])
-    return settings | {"added_tokens": added}, names
+    for token_id, content in enumerate(new_tokens, start=tokenizer.get_vocab_size()):
+        added.append(
+            {
+                "id": token_id,
+                "content": content,
+                "special": True,
+                "single_word": False,
+                "lstrip": False,
+                "rstrip": False,
+                "normalized": False,
+            }
+        )
+    settings.update(truncation=None, padding=None, post_processor=None, added_tokens=added)
+    return settings, spellings
