@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.model.forward import current_pass, site
+from jaxattn.model.kernels import Kernels
 from jaxattn.model.layers import Dense, HeadNorm, QueryKeyNorm, dropout, soft_cap
 from jaxattn.positions import Encoding, Geometry, Pairs
 
@@ -74,10 +75,11 @@ class Attention(nn.Module):
         key_heads = self.key_heads or heads
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
+        value_width = self.value_width or width // heads
         self.query = Dense((heads, features), self.use_bias)
-        self.key = Dense((key_heads, features), self.use_bias, self.key_gain)
-        self.value = Dense((key_heads, self.value_width or width // heads), self.use_bias)
-        self.output = Dense((width,), self.use_bias, self.output_gain)
+        self.key = Dense((key_heads, features), self.use_bias, gain=self.key_gain)
+        self.value = Dense((key_heads, value_width), self.use_bias)
+        self.output = Dense((width,), self.use_bias, gain=self.output_gain)
         self.query_norm = HeadNorm(self.query_key_norm, heads, self.norm_epsilon)
         self.key_norm = HeadNorm(self.query_key_norm, key_heads, self.norm_epsilon)
 
@@ -105,7 +107,9 @@ class Attention(nn.Module):
         forward.attentions.append(self)
         at_keys = jnp.arange(hidden.shape[1])
         at_queries = at_keys[-(last or 0) :]
-        pairs = Pairs.of(at_queries, at_keys, forward.scale if scale is None else scale)
+        if scale is None:
+            scale = forward.scale
+        pairs = Pairs.of(at_queries, at_keys, scale)
 
         queries = self.query(hidden, last)
         keys = self._per_query_head(self.key(hidden))
@@ -120,15 +124,15 @@ class Attention(nn.Module):
 
         products = kernels.einsum("bqhf,bkhf->bhqk", queries, keys)
         logits = site(f"{layer}.logits", self.logits(products, queries, pairs))
-        # A query that sees no key attends to nothing.
         visible = self.visible(pairs, forward.is_padding)[:, None]
-        pattern = kernels.softmax(jnp.where(visible, logits, jnp.finfo(logits.dtype).min)) * visible
-        pattern = dropout(self, site(f"{layer}.pattern", pattern), self.dropout)
+        pattern = site(f"{layer}.pattern", masked_softmax(logits, visible, kernels))
+        pattern = dropout(self, pattern, self.dropout)
 
         heads = kernels.attend(pattern, values)
         if self.head_mask is not None:
             heads = heads * self.head_mask[None, None, :, None]
-        return self.output(kernels.reshape_features(site(f"{layer}.head_output", heads), (-1,)))
+        heads = site(f"{layer}.head_output", heads)
+        return self.output(kernels.reshape_features(heads, (-1,)))
 
     def rotate(
         self, vectors: Float[Array, "batch length head feature"], positions: Int[Array, " length"]
@@ -152,7 +156,8 @@ class Attention(nn.Module):
         geometry = self.geometry
         params = position_params(self, self.encoding.init_bias, geometry)
         bias = self.encoding.bias(params, queries, pairs, geometry)
-        logits = products * geometry.query_key_width**-0.5 + (0.0 if bias is None else bias)
+        logits = products * geometry.query_key_width**-0.5
+        logits = logits + (0.0 if bias is None else bias)
         if self.length_scaling:
             logits = logits * jnp.log(pairs.query[None] + 1) / math.log(max(geometry.length, 2))
         return soft_cap(logits, self.logit_cap)
@@ -165,8 +170,10 @@ class Attention(nn.Module):
         An encoder does not see the keys marked in `is_padding`. A causal query precedes them.
         """
         distance = pairs.query - pairs.key
-        distance = distance if self.geometry.causal else abs(distance)
-        visible = distance >= (0 if self.attend_to_self else 1)
+        if not self.geometry.causal:
+            distance = abs(distance)
+        nearest = 0 if self.attend_to_self else 1
+        visible = distance >= nearest
         if self.window is not None:
             visible &= distance < self.window
         if is_padding is None or self.geometry.causal:
@@ -175,7 +182,15 @@ class Attention(nn.Module):
 
     def _per_query_head(self, shared: Float[Array, "batch length key_head feature"]) -> Array:
         copies = self.geometry.heads // shared.shape[2]
-        return shared if copies == 1 else jnp.repeat(shared, copies, axis=2)
+        if copies == 1:
+            return shared
+        return jnp.repeat(shared, copies, axis=2)
+
+
+def masked_softmax(logits: Array, visible: Array, kernels: Kernels) -> Array:
+    """Take the softmax over the `visible` keys. A query that sees none attends to nothing."""
+    masked = jnp.where(visible, logits, jnp.finfo(logits.dtype).min)
+    return kernels.softmax(masked) * visible
 
 
 def add_positions(

@@ -41,7 +41,8 @@ class Edit:
     def apply(self, activation: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Return `activation` with this edit made."""
         try:
-            mask, value = (jnp.broadcast_to(x, activation.shape) for x in (self.mask, self.value))
+            mask = jnp.broadcast_to(self.mask, activation.shape)
+            value = jnp.broadcast_to(self.value, activation.shape)
         except ValueError:
             raise InputError(
                 f"The activation at {self.site} has shape {activation.shape}, but the edit's value "
@@ -69,11 +70,15 @@ class Edit:
         Returns:
             An edit that broadcasts to `shape`.
         """
-        axis = (2 if self.site.endswith(BY_QUERY_AND_KEY) else 1) - len(shape)
+        position_axis = 2 if self.site.endswith(BY_QUERY_AND_KEY) else 1
+        axis = position_axis - len(shape)  # From the end, as broadcasting counts.
 
         def crop(array: Any) -> Any:
-            if jnp.ndim(array) < -axis or not shape[axis] < jnp.shape(array)[axis] == length:
+            if jnp.ndim(array) < -axis:
                 return array
-            return jnp.take(array, jnp.arange(length - shape[axis], length), axis)
+            kept = shape[axis]
+            if kept < length and jnp.shape(array)[axis] == length:
+                return jnp.take(array, jnp.arange(length - kept, length), axis)
+            return array
 
         return replace(self, value=crop(self.value), mask=crop(self.mask))

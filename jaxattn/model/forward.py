@@ -33,13 +33,16 @@ class ForwardPass:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """Make this the current pass, and afterwards refuse any edit that met no site."""
         token = _OPEN.set((self, get_opaque_trace_state()))
         try:
             yield
         finally:
             _OPEN.reset(token)
-        for name in (edit.site for edit in self.edits if edit.site not in self.activations):
-            raise InputError(f"Unknown site '{name}'. {suggest(name, self.activations)}")
+        for edit in self.edits:
+            if edit.site not in self.activations:
+                hint = suggest(edit.site, self.activations)
+                raise InputError(f"Unknown site '{edit.site}'. {hint}")
 
 
 _OPEN: ContextVar[tuple[ForwardPass, Any] | None] = ContextVar("forward_pass", default=None)
@@ -51,7 +54,10 @@ def current_pass() -> ForwardPass:
     Inside `nn.scan`, `nn.remat` or `nn.vmap` it is a throwaway one with the same scale,
     padding and precision, since recording an activation there would leak a tracer.
     """
-    forward, trace = _OPEN.get() or (ForwardPass(), None)
+    opened = _OPEN.get()
+    if opened is None:
+        return ForwardPass()
+    forward, trace = opened
     if trace == get_opaque_trace_state():
         return forward
     kernels = Kernels(forward.kernels.precision)

@@ -26,9 +26,12 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, hidden: Float[Array, "batch length in"], last: int | None = None) -> Array:
         init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "normal")
-        kernel = self.param("kernel", init, (hidden.shape[-1], math.prod(self.features)), "float32")
+        shape = (hidden.shape[-1], math.prod(self.features))
+        kernel = self.param("kernel", init, shape, "float32")
         outputs = current_pass().kernels.project(hidden, kernel.reshape(-1, *self.features), last)
-        return _add_bias(self, outputs) if self.use_bias else outputs
+        if self.use_bias:
+            return _add_bias(self, outputs)
+        return outputs
 
 
 class Norm(nn.Module):
@@ -42,9 +45,11 @@ class Norm(nn.Module):
         if self.kind == "none":
             return hidden
         gain = self.param("scale", nn.initializers.ones, hidden.shape[-1:], "float32")
-        centred = hidden if self.kind == "rms" else hidden - hidden.mean(axis=-1, keepdims=True)
-        normed = current_pass().kernels.rms_norm(centred, gain, self.epsilon)
-        return normed if self.kind == "rms" else _add_bias(self, normed)
+        kernels = current_pass().kernels
+        if self.kind == "rms":
+            return kernels.rms_norm(hidden, gain, self.epsilon)
+        centred = hidden - hidden.mean(axis=-1, keepdims=True)
+        return _add_bias(self, kernels.rms_norm(centred, gain, self.epsilon))
 
 
 class HeadNorm(nn.Module):
@@ -57,7 +62,8 @@ class HeadNorm(nn.Module):
     @nn.compact
     def __call__(self, vectors: Float[Array, "batch length head feature"]) -> Array:
         *_, heads, features = vectors.shape
-        rows, axes = (self.heads, (2, 3)) if self.kind == "layer" else (1, (3,))
+        rows = self.heads if self.kind == "layer" else 1
+        axes = (2, 3) if self.kind == "layer" else (3,)
         gain = self.param("scale", nn.initializers.ones, (rows * features,), "float32")
         gain = jnp.repeat(gain.reshape(1, 1, rows, features), heads // rows, axis=2)
         mean_square = jnp.square(vectors).mean(axis=axes, keepdims=True)
@@ -65,18 +71,21 @@ class HeadNorm(nn.Module):
 
 
 def _add_bias(module: nn.Module, array: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
-    bias = module.param("bias", nn.initializers.zeros, (math.prod(array.shape[2:]),), "float32")
-    return array + bias.reshape(1, 1, *array.shape[2:])
+    features = array.shape[2:]
+    bias = module.param("bias", nn.initializers.zeros, (math.prod(features),), "float32")
+    return array + bias.reshape(1, 1, *features)
 
 
 def dropout(module: nn.Module, array: Float[Array, "*axes"], rate: float) -> Float[Array, "*axes"]:
     """Apply dropout in training, which is when the module has a `dropout` key."""
     if not rate or not module.has_rng("dropout"):
         return array
-    return (
-        array * jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape) / (1 - rate)
-    )
+    is_kept = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, array.shape)
+    return array * is_kept / (1 - rate)
 
 
 def soft_cap(logits: Float[Array, "*axes"], cap: float | None) -> Float[Array, "*axes"]:
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
+    """Squash logits to between `-cap` and `cap`, if there is a cap."""
+    if cap is None:
+        return logits
+    return cap * jnp.tanh(logits / cap)

@@ -2,10 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -100,13 +97,14 @@ class Model:
             raise InputError(f"{architecture.name}: `module` must return a flax.linen.Module.")
         tokens = jnp.zeros((1, *signature.token_shape), jnp.int32)
         scale = jnp.ones(1, jnp.int32)
+        keywords = _keywords(module, scale=scale, last=None, train=False)
         with ForwardPass(scale=scale).opened():
-            variables = module.init(key, tokens, **_keywords(module, scale, None, train=False))
-        found = set(variables) - {"intermediates"}
-        if found != {"params"}:
+            variables = module.init(key, tokens, **keywords)
+        collections = set(variables) - {"intermediates"}
+        if collections != {"params"}:
             raise InputError(
-                f"{architecture.name} has the variables {sorted(found)}, and needs `params` alone. "
-                "Use a norm without running statistics, such as nn.LayerNorm."
+                f"{architecture.name} has the variables {sorted(collections)}, and needs `params` "
+                "alone. Use a norm without running statistics, such as nn.LayerNorm."
             )
         return cls(architecture, signature, dict(variables["params"]))
 
@@ -129,19 +127,26 @@ class Model:
         examples = inputs.as_batch() if hasattr(inputs, "as_batch") else inputs
         if isinstance(examples, Example):
             inputs = examples.tokens
-            scale = examples.scale if scale is None else scale
+            if scale is None:
+                scale = examples.scale
         elif self.encode:
-            encode = self.encode
-            inputs = jax.tree.map(lambda x: encode(x) if isinstance(x, str) else x, inputs)
+            inputs = _encoded(inputs, self.encode)
+
         tokens = _checked_tokens(inputs, self.signature)
         is_single = tokens.ndim == len(self.signature.token_shape)
-        tokens = tokens[None] if is_single else tokens
+        if is_single:
+            tokens = tokens[None]
+
         edits = [*self.edits, *_checked_edits(edits)]
         if self.steering:
-            edits = [*self.steering(_as_batch(examples, tokens, is_single)), *edits]
+            batch = _as_batch(examples, tokens, is_single)
+            edits = [*self.steering(batch), *edits]
+
         logits, forward = self._run(tokens, scale, edits, last)
         output = Output(logits, forward.activations)
-        return jax.tree.map(lambda array: array[0], output) if is_single else output
+        if is_single:
+            return jax.tree.map(lambda array: array[0], output)
+        return output
 
     def with_params(self, params: Params) -> "Model":
         """Return the same network with other `params`, given as nested dicts."""
@@ -156,7 +161,8 @@ class Model:
         """The Linen module, bound to the weights."""
         params = jax.tree.map(jnp.asarray, self.params)
         keys = {} if self.dropout_key is None else {"dropout": self.dropout_key}
-        return self.architecture.module(self.signature).bind({"params": params}, rngs=keys)
+        module = self.architecture.module(self.signature)
+        return module.bind({"params": params}, rngs=keys)
 
     def attention_layers(self) -> list[Attention]:
         """Return each `Attention` that the network calls, in order, bound to its weights.
@@ -166,65 +172,103 @@ class Model:
         """
         called: list[Any] = []
         plain = Model(self.architecture, self.signature, self.params)
-        tokens = jax.ShapeDtypeStruct((1, *self.signature.token_shape), jnp.int32)
-        jax.eval_shape(lambda x: called.extend(plain._run(x, 1, (), None)[1].attentions), tokens)
-        params = jax.tree.map(jnp.asarray, self.params)
-        return [
-            one.clone(head_mask=None, name=".".join(one.path)).bind(
-                {"params": reduce(getitem, one.path, params)}
-            )
-            for one in called
-        ]
+
+        def record_calls(tokens: Array) -> None:
+            _, forward = plain._run(tokens, scale=1, edits=(), last=None)
+            called.extend(forward.attentions)
+
+        shape = (1, *self.signature.token_shape)
+        jax.eval_shape(record_calls, jax.ShapeDtypeStruct(shape, jnp.int32))
+
+        all_params = jax.tree.map(jnp.asarray, self.params)
+        layers = []
+        for attention in called:
+            params = all_params
+            for name in attention.path:
+                params = params[name]
+            unbound = attention.clone(head_mask=None, name=".".join(attention.path))
+            layers.append(unbound.bind({"params": params}))
+        return layers
 
     def _run(
         self, tokens: Array, scale: Any, edits: Sequence[Edit], last: int | None
     ) -> tuple[Float[Array, "batch position output"], ForwardPass]:
-        (batch, length) = tokens.shape[:2]
-        name = self.architecture.name
+        batch, length = tokens.shape[:2]
         if last is not None and last not in range(1, length + 1):
             raise InputError(f"last must be from 1 to the length, {length}, not {last}.")
         if np.shape(scale) not in ((), (1,), (batch,)):
             raise InputError(f"scale needs one number, or one for each of {batch} examples.")
-        scale = None if scale is None else jnp.broadcast_to(jnp.asarray(scale), batch)
-        kernels = self.kernels.for_pass(batch, length)
-        forward = ForwardPass(edits, length, scale, kernels, self.signature.is_padding(tokens))
-        module = self.module
-        with forward.opened(), kernels.pinned():
-            logits = module(tokens, **_keywords(module, scale, last, self.dropout_key is not None))
+        if scale is not None:
+            scale = jnp.broadcast_to(jnp.asarray(scale), batch)
 
+        kernels = self.kernels.for_pass(batch, length)
+        forward = ForwardPass(
+            edits=edits,
+            length=length,
+            scale=scale,
+            kernels=kernels,
+            is_padding=self.signature.is_padding(tokens),
+        )
+        module = self.module
+        keywords = _keywords(module, scale=scale, last=last, train=self.dropout_key is not None)
+        with forward.opened(), kernels.pinned():
+            logits = module(tokens, **keywords)
         if kernels.precision == "bfloat16" and not forward.attentions:
-            raise InputError(f"model: {name} computes in float32 only. Drop train.precision.")
+            raise InputError(
+                f"model: {self.architecture.name} computes in float32 only. Drop train.precision."
+            )
+
+        logits = self._checked_logits(logits, batch, length, last)
+        # Under jit a token that is out of range cannot raise an error, so its logits become NaN.
+        is_known = (tokens >= 0) & (tokens < self.signature.vocabulary_size)
+        are_all_known = is_known.reshape(batch, -1).all(axis=1)
+        return jnp.where(are_all_known[:, None, None], logits, jnp.nan), forward
+
+    def _checked_logits(self, logits: Any, batch: int, length: int, last: int | None) -> Array:
+        """Return what the module gave as float32 logits of all positions, or of the `last` few."""
         shape = getattr(logits, "shape", None)
         outputs = self.signature.output_size
         if shape == (batch, outputs) and last in (None, 1):
             logits = logits[:, None]
         elif shape not in ((batch, length, outputs), (batch, last, outputs)):
             raise InputError(
-                f"{name} must give logits of shape (batch, length, outputs), here "
-                f"{(batch, length, outputs)}, and gave {shape or type(logits).__name__}."
+                f"{self.architecture.name} must give logits of shape (batch, length, outputs), "
+                f"here {(batch, length, outputs)}, and gave {shape or type(logits).__name__}."
             )
-        # Under jit a token that is out of range cannot raise an error, so its logits become NaN.
-        is_known = ((tokens >= 0) & (tokens < self.signature.vocabulary_size)).reshape(batch, -1)
-        logits = logits[:, -(last or 0) :].astype(jnp.float32)
-        return jnp.where(is_known.all(axis=1)[:, None, None], logits, jnp.nan), forward
+        return jnp.asarray(logits[:, -(last or 0) :].astype(jnp.float32))
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
-        # In a sweep the architecture holds tracers, which cannot be compared.
-        key: Hashable = id(self.architecture)
-        with suppress(TypeError):
-            key = hash(self.architecture), self.architecture
-        rest = self.kernels, self.steering, self.encode
-        static = _Static(key, self.architecture, self.signature, *rest)
+        key: Hashable
+        try:
+            key = (hash(self.architecture), self.architecture)
+        except TypeError:  # In a sweep the architecture holds tracers, which cannot be compared.
+            key = id(self.architecture)
+        static = _Static(
+            key=key,
+            architecture=self.architecture,
+            signature=self.signature,
+            kernels=self.kernels,
+            steering=self.steering,
+            encode=self.encode,
+        )
         return (self.params, self.edits, self.dropout_key), static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: Sequence) -> "Model":
-        params, edits, key = children
-        rest = static.kernels, static.steering, static.encode
-        return cls(static.architecture, static.signature, params, edits, key, *rest)
+        params, edits, dropout_key = children
+        return cls(
+            architecture=static.architecture,
+            signature=static.signature,
+            params=params,
+            edits=edits,
+            dropout_key=dropout_key,
+            kernels=static.kernels,
+            steering=static.steering,
+            encode=static.encode,
+        )
 
     def __repr__(self) -> str:
-        count = sum(map(np.size, jax.tree.leaves(self.params)))
+        count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
         edited = "".join(f", edited at {edit.site}" for edit in self.edits)
         if self.steering:
             edited += ", steered"
@@ -235,16 +279,24 @@ class Model:
 
 
 def _keywords(module: nn.Module, scale: Any, last: int | None, train: bool) -> dict[str, Any]:
-    """Those of the optional keywords that the module's `__call__` names."""
+    """Return those of the optional keywords that the module's `__call__` names."""
     offered = {"scale": scale, "last": last, "train": train}
-    return {key: offered[key] for key in offered.keys() & inspect.signature(module).parameters}
+    named = inspect.signature(module).parameters
+    return {name: value for name, value in offered.items() if name in named}
+
+
+def _encoded(inputs: Any, encode: Callable[[str], Sequence[int]]) -> Any:
+    """Turn each string among the inputs into its tokens."""
+    return jax.tree.map(lambda leaf: encode(leaf) if isinstance(leaf, str) else leaf, inputs)
 
 
 def _as_batch(given: Any, tokens: Array, is_single: bool) -> Example:
-    """The input as a task's methods take it. Bare tokens ask for an answer at their end."""
+    """Return the input as a task's methods take it. Bare tokens ask for an answer at their end."""
     if not isinstance(given, Example):
-        return Example(tokens, jnp.full((len(tokens), 1), ABSTAIN))
-    return jax.tree.map(lambda array: jnp.asarray(array)[None if is_single else ...], given)
+        return Example(tokens, answer=jnp.full((len(tokens), 1), ABSTAIN))
+    if is_single:
+        return jax.tree.map(lambda array: jnp.asarray(array)[None], given)
+    return jax.tree.map(jnp.asarray, given)
 
 
 def _checked_tokens(inputs: Any, signature: Signature) -> Array:
@@ -254,7 +306,7 @@ def _checked_tokens(inputs: Any, signature: Signature) -> Array:
         raise InputError(
             "The sequences of a batch must be equally long. Call the model on each in turn."
         ) from None
-    (_, *parts) = signature.token_shape
+    _, *parts = signature.token_shape
     size = signature.vocabulary_size
     rank_fits = tokens.ndim - len(parts) in (1, 2) and tokens.size > 0
     parts_fit = list(tokens.shape[tokens.ndim - len(parts) :]) == parts
@@ -273,7 +325,8 @@ def _checked_tokens(inputs: Any, signature: Signature) -> Array:
 
 
 def _checked_edits(edits: Any) -> list[Edit]:
-    listed: list[Any] = list(edits) if isinstance(edits, Iterable) else [None]
-    if not all(isinstance(edit, Edit) for edit in listed):
-        raise InputError("Give edits as in model(x, edits=[Edit(...)]) or with_edits(Edit(...)).")
-    return listed
+    if isinstance(edits, Iterable):
+        listed = list(edits)
+        if all(isinstance(edit, Edit) for edit in listed):
+            return listed
+    raise InputError("Give edits as in model(x, edits=[Edit(...)]) or with_edits(Edit(...)).")

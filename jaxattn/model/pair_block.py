@@ -54,8 +54,12 @@ class PairBlock(Architecture):
         size = signature.vocabulary_size
         length = signature.token_shape[0]
         is_position = np.arange(size) >= size - length
-        choices = {"positions": is_position, "categories": ~is_position}
-        features = choices.get(self.attends_to, np.ones(size, bool))
+        if self.attends_to == "positions":
+            features = is_position
+        elif self.attends_to == "categories":
+            features = ~is_position
+        else:
+            features = np.ones(size, bool)
         return np.outer(features, features)
 
 
@@ -64,14 +68,14 @@ class _Layer(nn.Module):
     signature: Signature
 
     def setup(self) -> None:
-        shape = (self.signature.vocabulary_size,) * 2
-        init = nn.initializers.normal(self.settings.init_std)
-        self.query_key = self.param("query_key", init, shape)
-        self.value = self.param("value", init, shape)
+        size = self.signature.vocabulary_size
+        attention_init = nn.initializers.normal(self.settings.init_std)
+        self.query_key = self.param("query_key", attention_init, (size, size))
+        self.value = self.param("value", attention_init, (size, size))
         self.norm = nn.LayerNorm(use_fast_variance=False)
-        init = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
-        self.mlp_in = nn.Dense(self.settings.mlp_width, kernel_init=init)
-        self.readout = nn.Dense(self.signature.output_size, kernel_init=init)
+        mlp_init = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+        self.mlp_in = nn.Dense(self.settings.mlp_width, kernel_init=mlp_init)
+        self.readout = nn.Dense(self.signature.output_size, kernel_init=mlp_init)
 
     def __call__(
         self, tokens: Int[Array, "batch length 2"], last: int | None = None
@@ -83,9 +87,10 @@ class _Layer(nn.Module):
         logits = jnp.sum((queries @ query_key.T)[:, :, None] * inputs[:, None], axis=-1)
         logits = site("layer_0.logits", logits[:, None])
         pattern = jax.nn.softmax(logits) if self.settings.softmax else logits
-        mixed = jnp.sum(
-            site("layer_0.pattern", pattern)[:, 0, :, :, None] * inputs[:, None], axis=2
-        )
+        pattern = site("layer_0.pattern", pattern)
+        mixed = jnp.sum(pattern[:, 0, :, :, None] * inputs[:, None], axis=2)
         hidden = queries + site("layer_0.attention_output", mixed @ self.value.T)
-        hidden = self.norm(hidden) if self.settings.norm == "layer" else hidden
-        return self.readout(site("layer_0.mlp_hidden", jax.nn.relu(self.mlp_in(hidden))))
+        if self.settings.norm == "layer":
+            hidden = self.norm(hidden)
+        hidden = site("layer_0.mlp_hidden", jax.nn.relu(self.mlp_in(hidden)))
+        return self.readout(hidden)

@@ -17,7 +17,8 @@ from jaxattn.probes import Patch, Scores
 from jaxattn.tasks import Recall
 
 ENCODINGS = [APE(), LBPE(), ALiBi(), T5(buckets=4, max_distance=6), NoEncoding(), Sinusoidal()]
-EACH = [RoPE(base=9), RPE(), *(pytest.param(one, marks=pytest.mark.slow) for one in ENCODINGS)]
+SLOW = [pytest.param(encoding, marks=pytest.mark.slow) for encoding in ENCODINGS]
+EACH = [RoPE(base=9), RPE(), *SLOW]
 PADDING = 11
 
 
@@ -32,7 +33,8 @@ def encoder(encoding, **settings):
 
 @pytest.mark.parametrize("encoding", EACH)
 def test_an_encoder_reads_later_tokens_and_no_padding(encoding):
-    model, tokens = encoder(encoding), np.array(random_tokens(1)[0])
+    model = encoder(encoding)
+    tokens = np.array(random_tokens(1)[0])
     padded = np.where(np.arange(7) < 5, tokens, PADDING)
     logits, activations = model(np.stack([tokens, padded]))
     assert activations["layer_0.pattern"][0].min() > 0
@@ -53,7 +55,8 @@ def literal_scores(model, tokens, query, layer):
     pairs = np.array([(query, query), *itertools.combinations(slots, 2)])
     orders = np.tile(np.arange(7), (len(pairs), 1))
     np.put_along_axis(orders, pairs, pairs[:, ::-1], axis=1)
-    activations, site = jax.device_get(model(tokens).activations), f"layer_{layer}.input"
+    activations = jax.device_get(model(tokens).activations)
+    site = f"layer_{layer}.input"
     fixed = activations.get("position_embedding", 0)
     swapped = Edit(site, (activations[site] - fixed)[orders] + fixed)
     reruns = model(np.tile(tokens, (len(pairs), 1)), edits=[swapped]).activations
@@ -62,18 +65,24 @@ def literal_scores(model, tokens, query, layer):
     after = np.take_along_axis(rows[1:], pairs[1:, None], axis=2)
     weights = softmax(abs(before[..., 0] - before[..., 1]) / 0.1, axis=0)
     sizes = np.linalg.norm(before, axis=-1) * np.linalg.norm(after, axis=-1)
-    return [(weights * (after * one).sum(-1) / sizes).sum(0) for one in (before, before[..., ::-1])]
+    positional = weights * (after * before).sum(-1) / sizes
+    symbolic = weights * (after * before[..., ::-1]).sum(-1) / sizes
+    return positional.sum(0), symbolic.sum(0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("encoding", EACH)
 def test_scores_equal_literal_swaps_on_both_sides_of_the_query(encoding):
-    model, queries = encoder(encoding), np.array([0, 3])
+    model = encoder(encoding)
+    queries = np.array([0, 3])
     tokens = np.where(np.arange(7) < np.array([[7], [6]]), random_tokens(2), PADDING)
     examples = Example(tokens, tokens % 5, np.arange(7) == queries[:, None])
     found = jax.jit(lambda: Scores(temperature=0.1, shuffles=0)(model, Largest(), examples))()
     for layer in range(2):
-        literal = [literal_scores(model, *one, layer) for one in zip(tokens, queries, strict=True)]
+        literal = [
+            literal_scores(model, row, query, layer)
+            for row, query in zip(tokens, queries, strict=True)
+        ]
         closed = [found[name].values[layer] for name in ("positional", "symbolic")]
         np.testing.assert_allclose(closed, np.mean(literal, axis=0), atol=1e-4)
 

@@ -1,6 +1,7 @@
 """The fast path against the plain formulas, and bfloat16."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from support import mostly_slow, random_model, random_tokens
 
 from jaxattn import Edit, Example
-from jaxattn.model.kernels import BatchLast, CpuKernels, Kernels
+from jaxattn.model.kernels import CpuKernels, Kernels, batch_last
 from jaxattn.probes import Scores
 from jaxattn.runtime.compiling import Compiled
 from jaxattn.settings.tracing import with_numbers
@@ -22,12 +23,13 @@ TOKENS = random_tokens(batch=16, length=5)
 
 def as_trained(function, *arguments):
     """Under the compiler options of a small model."""
-    return Compiled(function, *arguments, effort="small")(jax.devices()[0], *arguments)
+    compiled = Compiled(function, *arguments, effort="small")
+    return compiled(jax.devices()[0], *arguments)
 
 
 def assert_close(found, expected):
-    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(one, other, rtol=2e-4, atol=2e-5)
+    for actual, desired in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(actual, desired, rtol=2e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("sizes", [(4, 2, 3, 5, 6, 7), (3, 3, 3, 3, 3, 3), (2, 1, 1, 4, 1, 2)])
@@ -46,17 +48,21 @@ def test_products_and_their_gradients_are_einsums(sizes):
 
     def fast(arrays):
         def with_gradients(spec, left, right, cotangent):
-            result, backward = jax.vjp(
-                lambda *both: BatchLast(own_gradients=True).einsum(spec, *both), left, right
-            )
+            einsum = partial(batch_last.einsum, spec, own_gradients=True)
+            result, backward = jax.vjp(einsum, left, right)
             return result, *backward(cotangent)
 
         return {spec: with_gradients(spec, *arrays[spec]) for spec in specs}
 
     for spec, found in as_trained(jax.vmap(fast), arrays).items():
-        (a, b, c), (x, y, z) = (f"m{s}" for s in spec.replace("->", ",").split(",")), arrays[spec]
-        expected = [f"{a},{b}->{c}", x, y], [f"{c},{b}->{a}", z, y], [f"{a},{c}->{b}", x, z]
-        assert_close(found, [np.einsum(*one) for one in expected])
+        left, right, cotangent = arrays[spec]
+        left_axes, right_axes, result_axes = spec.replace("->", ",").split(",")
+        expected = [  # The axis m is that of the vmap.
+            np.einsum(f"m{left_axes},m{right_axes}->m{result_axes}", left, right),
+            np.einsum(f"m{result_axes},m{right_axes}->m{left_axes}", cotangent, right),
+            np.einsum(f"m{left_axes},m{result_axes}->m{right_axes}", left, cotangent),
+        ]
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -79,14 +85,14 @@ def test_a_model_gives_the_same_activations_and_gradients(settings):
     last = 1 if settings.get("layers") else 2  # One query of one layer has a further shortcut.
 
     def both_ways(params):
-        def loss(params, kernels, edits):
+        def loss(params, kernels):
             output = replace(model, params=params, kernels=kernels)(TOKENS, edits=edits, last=last)
             return jnp.sin(output.logits).mean(), output
 
-        ways = (FAST, edits), (Kernels(), edits)
-        return [jax.grad(loss, has_aux=True)(params, *way) for way in ways]
+        gradient = jax.grad(loss, has_aux=True)
+        return gradient(params, FAST), gradient(params, Kernels())
 
-    assert isinstance(FAST.for_pass(*TOKENS.shape), BatchLast)
+    assert FAST.for_pass(*TOKENS.shape).is_batch_last
     assert_close(*as_trained(both_ways, model.params))
 
 
@@ -103,7 +109,8 @@ def test_a_model_gives_the_same_activations_and_gradients(settings):
 )
 def test_the_shortcut_by_token_is_taken_only_where_it_is_exact(settings, edits, is_taken):
     model = random_model(5, **{"layers": 1, "norm": "none"} | settings).with_edits(*edits)
-    quick, plain = (replace(model, kernels=kernels) for kernels in (FAST, Kernels()))
+    quick = replace(model, kernels=FAST)
+    plain = replace(model, kernels=Kernels())
     assert ("scatter-add" in str(jax.make_jaxpr(lambda: quick(TOKENS, last=1))())) == is_taken
     assert_close(*jax.jit(lambda: (quick(TOKENS, last=1), plain(TOKENS, last=1)))())
 
@@ -116,8 +123,9 @@ def test_probes_get_the_same_scores_and_can_differentiate_forwards():
             fast = replace(model, params=params, kernels=kernels)
             return Scores(temperature=0.1).of(fast, Example(TOKENS, TOKENS))["symbolic"].values
 
-        kinds = CpuKernels(), Kernels()
-        return [jax.jvp(lambda p, k=k: scores(p, k), (params,), (params,)) for k in kinds]
+        fast = jax.jvp(partial(scores, kernels=CpuKernels()), (params,), (params,))
+        plain = jax.jvp(partial(scores, kernels=Kernels()), (params,), (params,))
+        return fast, plain
 
     assert_close(*as_trained(both_ways, model.params))
 
@@ -132,7 +140,8 @@ def test_bfloat16_rounds_the_operands_of_products_and_nothing_else():
         return np.asarray(array.astype(jnp.bfloat16), float)
 
     seen = {site.removeprefix("layer_0."): array for site, array in rounded.activations.items()}
-    queries, keys = short(seen["rotated_query"]), short(seen["rotated_key"])
+    queries = short(seen["rotated_query"])
+    keys = short(seen["rotated_key"])
     assert_close(seen["logits"], np.einsum("bqhf,bkhf->bhqk", queries, keys) / 8**0.5)
     np.testing.assert_allclose(seen["pattern"].sum(axis=-1), 1, atol=1e-6)
     turned = model.architecture.position.rotate(seen["key"], jnp.arange(5), model.module.geometry)
@@ -149,13 +158,12 @@ def test_a_traced_token_outside_the_vocabulary_gives_nan(settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [[3, 3, 3], [3, 3, 4], [3, 5, 4, 3, 3], [3] * 5])
-def test_lanes_share_a_batch_only_if_they_share_its_seed(seeds):
+def test_members_share_a_batch_only_if_they_share_its_seed(seeds):
     config = Config(task={"name": "binding"}, train={"batch": 4}).filled()
 
     def tokens(seed):
-        return training_batch(
-            with_numbers(config, config.numbers() | {"data_seed": seed}), 7
-        ).tokens
+        member = with_numbers(config, config.numbers() | {"data_seed": seed})
+        return training_batch(member, 7).tokens
 
     found = jax.jit(jax.vmap(tokens))(jnp.array(seeds))
     each = [jax.jit(tokens)(seed) for seed in seeds]

@@ -31,7 +31,7 @@ def attention(heads=2):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("position", [RoPE(base=20), APE()], ids=lambda one: one.name)
+@pytest.mark.parametrize("position", [RoPE(base=20), APE()], ids=lambda encoding: encoding.name)
 def test_scores_are_those_of_swapping_by_hand(position):
     model = Model.init(PostNorm(position=position), SIGNATURE, jax.random.key(0))
     tokens = random_tokens(batch=1, length=7)
@@ -41,14 +41,14 @@ def test_scores_are_those_of_swapping_by_hand(position):
     @jax.jit
     def swapped_rows(model):
         seen = model(tokens[0]).activations
-        fixed, order = seen.get("position_embedding", 0), np.array([1, 0, 2, 3, 4, 5, 6])
+        fixed = seen.get("position_embedding", 0)
+        order = np.array([1, 0, 2, 3, 4, 5, 6])
         edit = Edit("layer_1.input", (seen["layer_1.input"] - fixed)[order] + fixed)
         again = model(tokens[0], edits=[edit]).activations
         return seen["layer_1.pattern"][:, 2, :2], again["layer_1.pattern"][:, 2, :2]
 
-    before, after = (
-        x / np.linalg.norm(x, axis=1, keepdims=True) for x in np.array(swapped_rows(model))
-    )
+    rows = np.array(swapped_rows(model))
+    before, after = rows / np.linalg.norm(rows, axis=-1, keepdims=True)
     np.testing.assert_allclose(found["positional"].values[1], (before * after).sum(1), atol=1e-5)
     np.testing.assert_allclose(
         found["symbolic"].values[1], (before[:, ::-1] * after).sum(1), atol=1e-5
@@ -60,7 +60,8 @@ def test_a_module_is_told_when_it_trains_and_may_give_the_last_logits_alone():
         hidden = nn.Dropout(0.5, deterministic=not train)(nn.Embed(11, 5)(tokens))
         return hidden.mean(axis=1)
 
-    model, tokens = model_of(call), random_tokens()
+    model = model_of(call)
+    tokens = random_tokens()
     expected = model.params["Embed_0"]["embedding"][tokens].mean(axis=1)[:, None]
     np.testing.assert_allclose(model(tokens).logits, expected, atol=1e-6)
     training = Model(model.architecture, SIGNATURE, model.params, dropout_key=jax.random.key(0))
@@ -75,7 +76,8 @@ def test_sites_inside_a_transformation_are_hidden_and_leak_nothing():
         hidden = nn.remat(jaxattn.Attention)(RoPE(), SIGNATURE.geometry(8, 2))(hidden)
         return nn.Dense(5)(hidden)
 
-    model, tokens = model_of(call), random_tokens()
+    model = model_of(call)
+    tokens = random_tokens()
     assert set(jax.jit(lambda: model(tokens).activations)()) == {"outer"}
     with pytest.raises(InputError, match=r"outside nn\.scan and nn\.remat"):
         Scores().of(model, Example(tokens, tokens))

@@ -26,7 +26,8 @@ def plain_forward(settings, params, tokens):
     key_heads = settings.key_heads or settings.heads
     for index in range(settings.layers):
         layer = params[f"layer_{index}"]
-        normed, attention = norm(x, layer["attention_norm"]), layer["attention"]
+        normed = norm(x, layer["attention_norm"])
+        attention = layer["attention"]
         queries = np.split(linear(normed, attention["query"]), settings.heads, axis=1)
         keys = np.split(linear(normed, attention["key"]), key_heads, axis=1)
         values = np.split(linear(normed, attention["value"]), key_heads, axis=1)
@@ -34,9 +35,8 @@ def plain_forward(settings, params, tokens):
         for head, q in enumerate(queries):
             shared = head * key_heads // settings.heads
             logits = q @ keys[shared].T / np.sqrt(q.shape[1])
-            heads.append(
-                softmax(np.where(np.tri(len(x)), logits, -np.inf), axis=1) @ values[shared]
-            )
+            pattern = softmax(np.where(np.tri(len(x)), logits, -np.inf), axis=1)
+            heads.append(pattern @ values[shared])
         x = x + linear(np.hstack(heads), attention["output"])
         if settings.mlp_width:
             read = normed if settings.block == "parallel" else norm(x, layer["mlp_norm"])
@@ -55,10 +55,8 @@ def plain_forward(settings, params, tokens):
     ids=str,
 )
 def test_agrees_with_a_plain_implementation(settings):
-    model, rng = (
-        random_model(position="none", activation="relu", **settings),
-        np.random.default_rng(0),
-    )
+    model = random_model(position="none", activation="relu", **settings)
+    rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: np.float32(x + 0.1 * rng.normal(size=x.shape)), model.params)
     tokens = random_tokens()[0]
     expected = plain_forward(model.architecture, params, np.asarray(tokens))
@@ -73,7 +71,8 @@ def test_without_itself_or_a_residual_a_query_reads_only_earlier_tokens():
 
 
 def test_dropout_acts_only_with_a_key():
-    model, tokens = random_model(dropout=0.5), random_tokens()
+    model = random_model(dropout=0.5)
+    tokens = random_tokens()
     np.testing.assert_array_equal(model(tokens).logits, random_model()(tokens).logits)
     training = replace(model, dropout_key=jax.random.key(0))(tokens).activations
     ratio = np.asarray(training["layer_0.input"] / training["embedding"])
@@ -81,8 +80,10 @@ def test_dropout_acts_only_with_a_key():
 
 
 def test_every_site_can_be_edited_and_reaches_the_logits():
-    model, tokens = random_model(layers=1, mlp_width=8), random_tokens()
-    clean, other = model(tokens), model(random_tokens(seed=2))
+    model = random_model(layers=1, mlp_width=8)
+    tokens = random_tokens()
+    clean = model(tokens)
+    other = model(random_tokens(seed=2))
     for site, value in other.activations.items():
         edited = model(tokens, edits=[Edit(site, value)])
         np.testing.assert_array_equal(edited.activations[site], value)
@@ -90,7 +91,8 @@ def test_every_site_can_be_edited_and_reaches_the_logits():
 
 
 def test_zeroing_a_head_equals_zeroing_its_output_weights():
-    model, tokens = random_model(), random_tokens()
+    model = random_model()
+    tokens = random_tokens()
     edit = Edit("layer_0.head_output", 0.0, mask=jnp.array([False, True])[:, None])
     params = jax.tree.map(np.array, model.params)
     params["layer_0"]["attention"]["output"]["kernel"][8:] = 0
@@ -120,10 +122,8 @@ def test_bad_calls_are_refused(call, message):
 
 def test_the_convolution_adds_weighted_earlier_embeddings():
     model = random_model(convolution=2)
-    activations, weights = (
-        model(random_tokens()[0]).activations,
-        np.asarray(model.params["convolution"]),
-    )
+    activations = model(random_tokens()[0]).activations
+    weights = np.asarray(model.params["convolution"])
     expected = embedded = np.asarray(activations["embedding"])
     for back, row in enumerate(weights, 1):
         expected = expected + row * (np.eye(7, k=-back) @ embedded)
@@ -132,9 +132,8 @@ def test_the_convolution_adds_weighted_earlier_embeddings():
 
 def test_length_scaling_follows_the_training_length_on_longer_inputs():
     tokens = random_tokens(length=12)[0]
-    plain, scaled = (
-        random_model(length_scaling=flag)(tokens).activations for flag in (False, True)
-    )
+    plain = random_model(length_scaling=False)(tokens).activations
+    scaled = random_model(length_scaling=True)(tokens).activations
     factors = np.log(np.arange(1, 13))[:, None] / np.log(7)
     expected = np.asarray(plain["layer_0.logits"]) * factors
     np.testing.assert_allclose(scaled["layer_0.logits"], expected, atol=1e-5)

@@ -21,4 +21,5 @@ class OneHotEmbedding(Kernels):
     ) -> Float[Array, "batch length width"]:
         if len(table) > _MOST_TOKENS:
             return super().embed(table, parts)
-        return jnp.dot(jax.nn.one_hot(parts, len(table)).sum(axis=2), table, precision="highest")
+        counts = jax.nn.one_hot(parts, len(table)).sum(axis=2)
+        return jnp.dot(counts, table, precision="highest")

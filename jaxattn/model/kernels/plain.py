@@ -16,8 +16,9 @@ class Kernels:
 
     def pinned(self) -> AbstractContextManager:
         """Hold the precision of float32 products, which is by default lower on a GPU or a TPU."""
-        is_lower = self.precision == "tensorfloat32"
-        return jax.default_matmul_precision(self.precision if is_lower else "float32")
+        if self.precision == "tensorfloat32":
+            return jax.default_matmul_precision("tensorfloat32")
+        return jax.default_matmul_precision("float32")
 
     def for_pass(self, batch: int, length: int) -> "Kernels":
         """Return the kernels that are fastest for one pass at this batch size and length."""
@@ -44,7 +45,8 @@ class Kernels:
         self, hidden: Float[Array, "batch length width"], weights: Array, last: int | None = None
     ) -> Float[Array, "batch position ..."]:
         """Multiply every position, or the `last` few, by weights of shape (width, *features)."""
-        flat = self.einsum("bki,io->bko", hidden[:, -(last or 0) :], jax.lax.collapse(weights, 1))
+        hidden = hidden[:, -(last or 0) :]
+        flat = self.einsum("bki,io->bko", hidden, jax.lax.collapse(weights, 1))
         return self.reshape_features(flat, weights.shape[1:])
 
     def reshape_features(
@@ -67,5 +69,5 @@ class Kernels:
         return jax.nn.softmax(logits)
 
     def materialise(self, hidden: Float[Array, "*axes"]) -> Float[Array, "*axes"]:
-        """The identity. It marks a value that is read several times, so is worth storing."""
+        """Return `hidden` as it is, marked as worth storing because it is read several times."""
         return hidden
