@@ -49,7 +49,8 @@ class Sinusoidal(Encoding):
         self, params: dict[str, Array], positions: Int[Array, " length"], geometry: Geometry
     ) -> Float[Array, "length width"]:
         features = jnp.arange(geometry.width)
-        radians = jnp.outer(positions, self.base ** (-2 * (features // 2) / geometry.width))
+        frequencies = self.base ** (-2 * (features // 2) / geometry.width)
+        radians = jnp.outer(positions, frequencies)
         return jnp.where(features[None] % 2, jnp.cos(radians), jnp.sin(radians))
 
 

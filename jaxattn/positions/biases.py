@@ -29,10 +29,14 @@ class ALiBi(Encoding):
         geometry: Geometry,
     ) -> Float[Array, "1 head query key"]:
         power = 2 ** int(math.log2(geometry.heads))
-        slope_ranks = np.append(np.arange(power) + 1, np.arange(geometry.heads - power) + 0.5)
+        whole_ranks = np.arange(power) + 1
+        half_ranks = np.arange(geometry.heads - power) + 0.5
+        slope_ranks = np.append(whole_ranks, half_ranks)
         slopes = jnp.asarray(2 ** (-8 * slope_ranks / power), jnp.float32)
         offsets = (pairs.key - pairs.query)[:, None]
-        return slopes[None, :, None, None] * (offsets if geometry.causal else -abs(offsets))
+        if not geometry.causal:
+            offsets = -abs(offsets)
+        return slopes[None, :, None, None] * offsets
 
 
 class T5(Encoding):
@@ -59,7 +63,8 @@ class T5(Encoding):
         return self
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        return {"table": jnp.zeros((self.buckets * (1 if geometry.causal else 2), geometry.heads))}
+        rows = self.buckets if geometry.causal else 2 * self.buckets
+        return {"table": jnp.zeros((rows, geometry.heads))}
 
     def bias(
         self,
@@ -74,7 +79,8 @@ class T5(Encoding):
             distances = jnp.maximum(distances, 0)
         else:  # A negative distance counts from the end.
             buckets = np.append(buckets, self.buckets + buckets[:0:-1])
-        return jnp.moveaxis(params["table"][buckets][distances], -1, 1)
+        by_distance = params["table"][buckets]
+        return jnp.moveaxis(by_distance[distances], -1, 1)
 
     def bucket_of(self, distances: Int[np.ndarray, " distance"]) -> Int[np.ndarray, " distance"]:
         """Find the bucket into which each distance falls.
@@ -86,8 +92,7 @@ class T5(Encoding):
             Each one's row of the table, from 0 to `buckets - 1`.
         """
         exact = self.buckets // 2  # This many buckets hold one distance each.
-        log_fraction = np.log(np.maximum(distances, exact) / exact) / np.log(
-            self.max_distance / exact
-        )
+        log_distances = np.log(np.maximum(distances, exact) / exact)
+        log_fraction = log_distances / np.log(self.max_distance / exact)
         wide_bucket = exact + (log_fraction * (self.buckets - exact) + 1e-9).astype(int)
         return np.minimum(distances, np.minimum(wide_bucket, self.buckets - 1))

@@ -46,8 +46,9 @@ class Pairs(NamedTuple):
         Returns:
             The same values, with axes added so that they broadcast against each other.
         """
-        hint = None if scale is None else jnp.asarray(scale)[:, None, None]
-        return cls(at_queries[None, :, None], at_keys[None, None, :], hint)
+        if scale is not None:
+            scale = jnp.asarray(scale)[:, None, None]
+        return cls(query=at_queries[None, :, None], key=at_keys[None, None, :], scale=scale)
 
 
 def takes_scale(label: Callable) -> bool:
@@ -55,15 +56,20 @@ def takes_scale(label: Callable) -> bool:
 
     A third parameter with a default is refused, since it may or may not be meant for the scale.
     """
-    parameters = inspect.signature(label).parameters.values()
-    positional = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    if len(positional) > 2 and positional[2].default is not inspect.Parameter.empty:
+    positional = [
+        parameter
+        for parameter in inspect.signature(label).parameters.values()
+        if parameter.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    ]
+    if len(positional) < 3:
+        return False
+    if positional[2].default is not inspect.Parameter.empty:
         name = positional[2].name
         raise InputError(
             f"The relation function's third parameter, {name}, has a default. Drop the default if "
             f"it is the scale. Otherwise make it keyword-only, as in `lambda i, j, *, {name}=...`."
         )
-    return len(positional) > 2
+    return True
 
 
 @dataclass(frozen=True)
@@ -106,12 +112,14 @@ class Relation:
         Raises:
             InputError: If `label` takes a scale and `pairs` has none.
         """
-        arguments = pairs if takes_scale(self.label) else pairs[:2]
-        if any(argument is None for argument in arguments):
-            raise InputError(
-                "The position encoding needs a scale hint, and these examples have none. Set "
-                "task.form=hinted, give your examples a `scale`, or pass scale= to the model."
-            )
+        arguments = [pairs.query, pairs.key]
+        if takes_scale(self.label):
+            if pairs.scale is None:
+                raise InputError(
+                    "The position encoding needs a scale hint, and these examples have none. Set "
+                    "task.form=hinted, give your examples a `scale`, or pass scale= to the model."
+                )
+            arguments.append(pairs.scale)
         try:
             labels = self.label(*arguments)
         except InputError:
@@ -119,7 +127,8 @@ class Relation:
         except (TypeError, ValueError):
             labels = self._labels_from_table(pairs)
         labels = jnp.where((pairs.key > pairs.query) & self.causal, 0, labels)
-        return jnp.where((labels < 0) | (labels > self.count), self.count, labels).astype(jnp.int32)
+        is_outside = (labels < 0) | (labels > self.count)
+        return jnp.where(is_outside, self.count, labels).astype(jnp.int32)
 
     def _labels_from_table(self, pairs: Pairs) -> Int[Array, "#batch query key"]:
         """Call `label` on one pair at a time to fill a table, and look the pairs up in that."""
@@ -130,15 +139,16 @@ class Relation:
                 "arrays. Use jnp.where in place of `if`."
             )
         queries, keys = np.tril_indices(size, 0 if self.causal else size)
-        scales = [(n,) for n in range(1, size)] if takes_scale(self.label) else [()]
-        table = np.zeros((len(scales), size, size), np.int32)
-        for plane, scale in zip(table, scales, strict=True):
-            plane[queries, keys] = np.frompyfunc(self.label, 2 + len(scale), 1)(
-                queries, keys, *scale
-            )
-        index = pairs.scale - 1 if pairs.scale is not None and scales[0] else 0
-        return (
-            jnp.asarray(table)
-            .at[index, pairs.query, pairs.key]
-            .get(mode="fill", wrap_negative_indices=False)
-        )
+        scale_index: int | Array = 0
+        if pairs.scale is not None and takes_scale(self.label):
+            label_each = np.frompyfunc(self.label, nin=3, nout=1)
+            table = np.zeros((size - 1, size, size), np.int32)
+            for scale in range(1, size):
+                table[scale - 1, queries, keys] = label_each(queries, keys, scale)
+            scale_index = pairs.scale - 1
+        else:
+            label_each = np.frompyfunc(self.label, nin=2, nout=1)
+            table = np.zeros((1, size, size), np.int32)
+            table[0, queries, keys] = label_each(queries, keys)
+        entries = jnp.asarray(table).at[scale_index, pairs.query, pairs.key]
+        return entries.get(mode="fill", wrap_negative_indices=False)

@@ -7,6 +7,7 @@ RPE and IPE differ only in the label, and LBPE learns it.
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from jaxattn.settings import Traced
 class LabelledEncoding(Encoding):
     """The base of the encodings that add a learned row of a table R to each key.
 
-    The row is chosen by a label of the query's position i and the key's position j:
+    The row is chosen by a fixed `Relation` of the query's position i and the key's position j:
 
         logit = q_i . (k_j + R[label(i, j)]) / sqrt(query_key_width)
 
@@ -34,37 +35,6 @@ class LabelledEncoding(Encoding):
     """
 
     init_std: Traced[NonNegativeFloat] = 1.0
-
-    @abstractmethod
-    def label_weights(
-        self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
-    ) -> Float[Array, "#batch query key label"]:
-        """Compute how much of each row of the table is added to the key of each pair.
-
-        Args:
-            params: One layer's parameters from `init_bias`.
-            pairs: The positions of the queries and the keys, and the examples' scales.
-            geometry: The sizes of the model and its task.
-
-        Returns:
-            A weight for each pair and row. The weights are one-hot under RPE and IPE, and a softmax
-            under LBPE.
-        """
-
-    def _init_table(self, key: PRNGKeyArray, rows: int, geometry: Geometry) -> dict[str, Array]:
-        shape = rows, geometry.heads, geometry.query_key_width
-        return {"table": self.init_std * jax.random.normal(key, shape)}
-
-
-def _logits_by_label(
-    params: dict[str, Array], queries: Float[Array, "batch query head feature"]
-) -> Float[Array, "batch head query label"]:
-    """Compute what each row of the table would add to each query's logit."""
-    return jnp.einsum("bqhf,lhf->bhql", queries, params["table"]) * queries.shape[-1] ** -0.5
-
-
-class _ByRelation(LabelledEncoding):
-    """An encoding whose labels are given by a fixed `Relation`."""
 
     @abstractmethod
     def relation(self, geometry: Geometry) -> Relation:
@@ -78,12 +48,24 @@ class _ByRelation(LabelledEncoding):
         """
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        return self._init_table(key, self.relation(geometry).count, geometry)
+        rows = self.relation(geometry).count
+        return {"table": _init_table(key, rows, self.init_std, geometry)}
 
     def label_weights(
         self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
     ) -> Float[Array, "#batch query key label"]:
-        return jax.nn.one_hot(self.relation(geometry)(pairs), len(params["table"]))
+        """Compute how much of each row of the table is added to the key of each pair.
+
+        Args:
+            params: One layer's parameters from `init_bias`.
+            pairs: The positions of the queries and the keys, and the examples' scales.
+            geometry: The sizes of the model and its task.
+
+        Returns:
+            A one-hot vector over the rows, for each pair.
+        """
+        relation = self.relation(geometry)
+        return jax.nn.one_hot(relation(pairs), len(params["table"]))
 
     def bias(
         self,
@@ -103,7 +85,7 @@ class _ByRelation(LabelledEncoding):
         return jnp.take_along_axis(_logits_by_label(params, queries), labels, axis=-1, mode="fill")
 
 
-class RPE(_ByRelation):
+class RPE(LabelledEncoding):
     """Relative position embeddings: a learned offset to the key for each distance.
 
     For the query at position i and the key at position j, the distance is D = i - j, and
@@ -137,18 +119,22 @@ class RPE(_ByRelation):
             return hint * whole + jnp.minimum(rest, hint - 1)
 
         label: Callable[..., Array] = in_scales if self.scale_hint else distance
-        earlier = Relation(label, hint * rows)
+        count = hint * rows
         if geometry.causal:
-            return earlier
+            return Relation(label, count)
 
         def either_way(query: Array, key: Array, *scale: Array) -> Array:
-            return label(abs(query - key), 0 * key, *scale) + earlier.count * (key > query)
+            return label(abs(query - key), 0 * key, *scale) + count * (key > query)
 
-        hinted = (lambda i, j, scale: either_way(i, j, scale)) if self.scale_hint else either_way
-        return Relation(hinted, 2 * earlier.count, causal=False)
+        def either_way_in_scales(query: Array, key: Array, scale: Array) -> Array:
+            return either_way(query, key, scale)  # A relation gets the scale only if it names it.
+
+        if self.scale_hint:
+            return Relation(either_way_in_scales, 2 * count, causal=False)
+        return Relation(either_way, 2 * count, causal=False)
 
 
-class IPE(_ByRelation):
+class IPE(LabelledEncoding):
     """Ideal position embeddings: a learned offset to the key for each label of the task's relation.
 
     For the query at position i and the key at position j, with `label` from `Task.relation`:
@@ -170,7 +156,7 @@ class IPE(_ByRelation):
         return geometry.relation
 
 
-class LBPE(LabelledEncoding):
+class LBPE(Encoding):
     """Learned labels: a small network of the two positions mixes the offsets to the key.
 
     For the query at position i and the key at position j, a network with one hidden ReLU layer
@@ -183,28 +169,43 @@ class LBPE(LabelledEncoding):
     2510.04130).
 
     Attributes:
+        init_std: The standard deviation of the table of key offsets at initialisation.
         labels: The number of learned key offsets that the network mixes.
         hidden_width: The number of hidden units in the network that reads the positions.
     """
 
     name = "lbpe"
+    init_std: Traced[NonNegativeFloat] = 1.0
     labels: PositiveInt = 4
     hidden_width: PositiveInt = 32
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
-        keys = jax.random.split(key, 3)
-        hidden = self.hidden_width
-        return self._init_table(keys[0], self.labels, geometry) | {
-            "hidden": jax.random.normal(keys[1], (4, hidden)),  # The last row is the bias.
-            "output": jax.random.normal(keys[2], (hidden, self.labels)) * hidden**-0.5,
+        table_key, hidden_key, output_key = jax.random.split(key, 3)
+        width = self.hidden_width
+        return {
+            "table": _init_table(table_key, self.labels, self.init_std, geometry),
+            "hidden": jax.random.normal(hidden_key, (4, width)),  # The last row is the bias.
+            "output": jax.random.normal(output_key, (width, self.labels)) * width**-0.5,
         }
 
     def label_weights(
         self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
     ) -> Float[Array, "1 query key label"]:
-        places = jnp.broadcast_arrays(pairs.query, pairs.key, abs(pairs.query - pairs.key), 0)
-        features = 1 / (1 + jnp.stack(places, axis=-1))
-        return jax.nn.softmax(jax.nn.relu(features @ params["hidden"]) @ params["output"])
+        """Compute how much of each row of the table is added to the key of each pair.
+
+        Args:
+            params: One layer's parameters from `init_bias`.
+            pairs: The positions of the queries and the keys.
+            geometry: The sizes of the model and its task.
+
+        Returns:
+            The network's softmax over the rows, for each pair.
+        """
+        distances = abs(pairs.query - pairs.key)
+        inputs = jnp.broadcast_arrays(pairs.query, pairs.key, distances, 0)
+        features = 1 / (1 + jnp.stack(inputs, axis=-1))
+        hidden = jax.nn.relu(features @ params["hidden"])
+        return jax.nn.softmax(hidden @ params["output"])
 
     def bias(
         self,
@@ -215,3 +216,18 @@ class LBPE(LabelledEncoding):
     ) -> Float[Array, "batch head query key"]:
         weights = self.label_weights(params, pairs, geometry)[0]
         return jnp.einsum("bhql,qkl->bhqk", _logits_by_label(params, queries), weights)
+
+
+def _init_table(
+    key: PRNGKeyArray, rows: int, std: Any, geometry: Geometry
+) -> Float[Array, "label head feature"]:
+    shape = (rows, geometry.heads, geometry.query_key_width)
+    return std * jax.random.normal(key, shape)
+
+
+def _logits_by_label(
+    params: dict[str, Array], queries: Float[Array, "batch query head feature"]
+) -> Float[Array, "batch head query label"]:
+    """Compute what each row of the table would add to each query's logit."""
+    products = jnp.einsum("bqhf,lhf->bhql", queries, params["table"])
+    return products * queries.shape[-1] ** -0.5

@@ -57,7 +57,7 @@ class RoPE(Encoding):
 
     @pydantic.model_validator(mode="after")
     def _one_source_of_angles(self) -> "RoPE":
-        keys = "base", "base_angle", "angles"
+        keys = ("base", "base_angle", "angles")
         sources = [key for key in keys if getattr(self, key) is not None]
         if len(sources) > 1:
             raise ValueError(f"{sources[0]} and {sources[1]} both set the angles. Make one null.")
@@ -65,7 +65,8 @@ class RoPE(Encoding):
             self.__dict__["base"] = 10_000.0  # The settings are frozen to setattr.
         if self.angles and self.planes not in (None, len(self.angles)):
             raise ValueError(f"planes is {self.planes} but there are {len(self.angles)} angles.")
-        if len({np.size(row) for row in self.plane_mask or ()}) > 1:
+        row_sizes = {np.size(row) for row in self.plane_mask or ()}
+        if len(row_sizes) > 1:
             raise ValueError("every row of plane_mask needs one entry for each plane.")
         return self
 
@@ -82,7 +83,8 @@ class RoPE(Encoding):
         if self.angles is not None:
             return jnp.asarray(self.angles, jnp.float32)
         if self.base_angle is not None:
-            return jnp.full(planes, self.base_angle * jnp.pi / (geometry.length - 1), jnp.float32)
+            angle = self.base_angle * jnp.pi / (geometry.length - 1)
+            return jnp.full(planes, angle, jnp.float32)
         return jnp.asarray(self.base, jnp.float32) ** -(jnp.arange(planes) / planes)
 
     def plane_features(self, geometry: Geometry) -> Int[np.ndarray, "plane 2"]:
@@ -95,7 +97,9 @@ class RoPE(Encoding):
             A row of two feature indices for each plane.
         """
         features = np.arange(2 * self._plane_count(geometry))
-        return features.reshape(2, -1).T if self.pairing == "half" else features.reshape(-1, 2)
+        if self.pairing == "half":
+            return features.reshape(2, -1).T
+        return features.reshape(-1, 2)
 
     def rotate(
         self,
@@ -119,15 +123,20 @@ class RoPE(Encoding):
         self, first: Float[Array, "*axes plane"], second: Float[Array, "*axes plane"]
     ) -> Float[Array, "*axes 2*plane"]:
         """Lay out values for each plane's first and second feature in the order of the features."""
-        pairs = jnp.stack([first, second], axis=-2 if self.pairing == "half" else -1)
+        axis = -2 if self.pairing == "half" else -1
+        pairs = jnp.stack([first, second], axis=axis)
         return pairs.reshape(*first.shape[:-1], -1)
 
     def _swap_in_planes(
         self, vectors: Float[Array, "*axes feature"]
     ) -> Float[Array, "*axes feature"]:
         """Exchange the two features of each plane."""
-        shape, axis = ((2, -1), -2) if self.pairing == "half" else ((-1, 2), -1)
-        return jnp.flip(vectors.reshape(*vectors.shape[:-1], *shape), axis).reshape(vectors.shape)
+        leading = vectors.shape[:-1]
+        if self.pairing == "half":
+            swapped = jnp.flip(vectors.reshape(*leading, 2, -1), axis=-2)
+        else:
+            swapped = jnp.flip(vectors.reshape(*leading, -1, 2), axis=-1)
+        return swapped.reshape(vectors.shape)
 
     def _mask_array(self, geometry: Geometry) -> Float[Array, "1 1 head plane"] | float:
         if self.plane_mask is None:

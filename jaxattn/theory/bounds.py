@@ -47,7 +47,9 @@ def exclusion_sides(slot_logits: ArrayLike) -> tuple[float, float]:
 
 def index_logits(length: int, angle: float) -> Float[np.ndarray, "offset key"]:
     """Compute `cos((n - j - k) angle)` for the query at the last position n, offset k and key j."""
-    return np.cos((length - 1 - np.arange(length) - np.arange(length)[:, None]) * angle)
+    distances = length - 1 - np.arange(length)
+    offsets = np.arange(length)[:, None]
+    return np.cos((distances - offsets) * angle)
 
 
 def retrieval_logits(length: int, angle: float, letters: int) -> Float[np.ndarray, "letter key"]:
@@ -56,7 +58,8 @@ def retrieval_logits(length: int, angle: float, letters: int) -> Float[np.ndarra
     The key's letter lies d places after the one that is sought, and w is 2 pi / letters.
     """
     differences = 2 * np.pi / letters * np.arange(letters)[:, None]
-    return np.cos(differences + (length - 1 - np.arange(length)) * angle)
+    distances = length - 1 - np.arange(length)
+    return np.cos(differences + distances * angle)
 
 
 def index_discrepancy(lengths: Sequence[int], angle: float = INDEX_ANGLE) -> xr.Dataset:
@@ -122,10 +125,14 @@ def retrieval_discrepancy(
         logits = retrieval_logits(length, angle, letters)
         match = logits[0]
         elsewhere = ~np.eye(length, dtype=bool)
-        closest = (match[:, None] - logits[1:].max(axis=0))[elsewhere].min()
-        farthest = (match[:, None] - logits[1:].min(axis=0)).min(axis=1, where=elsewhere, initial=2)
+        # Both are over the position of the match and that of another letter.
+        least_leads = match[:, None] - logits[1:].max(axis=0)
+        greatest_leads = match[:, None] - logits[1:].min(axis=0)
+        closest = least_leads[elsewhere].min()
+        farthest = greatest_leads.min(axis=1, where=elsewhere, initial=2)
+        between_matches = np.abs(np.diff(match)).min()  # At 0 they tie, which is no gap.
         return {
-            "worst": min(closest, np.abs(np.diff(match)).min() or closest),
+            "worst": min(closest, between_matches or closest),
             "worst_single_match": closest,
             "best": farthest.max(),
             "bound": 1 - np.cos(2 * np.pi / letters - length * angle),

@@ -24,8 +24,9 @@ def require_task(task: Any, kind: type) -> None:
 
 def is_number(value: Any) -> bool:
     """Return whether this is one finite number, as a Python number or an array without axes."""
-    number = value.item() if getattr(value, "shape", None) == () else value
-    return isinstance(number, Real) and math.isfinite(number)
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def require_angle(angle: Any) -> None:

@@ -42,13 +42,12 @@ def index_head(task: Index, angle: float | None = None) -> Model:
     require_task(task, Index)
     length = task.length + task.extra_tokens
     angle = _angle_or_default(angle, max_angle=2 * np.pi / length)
-    queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
-    keys[:] = 1
     sharpness = _MARGIN / (1 - np.cos(angle))
-    queries[task.symbols :, 0] = sharpness * np.exp(
-        1j * (np.arange(task.length) - task.length) * angle
-    )
-    return _one_head(task, (length + 1,), [angle], queries, keys)
+    offsets = np.arange(task.length) - task.length
+    keys = np.ones((len(task.vocabulary), 1), complex)
+    queries = np.zeros_like(keys)
+    queries[task.symbols :, 0] = sharpness * np.exp(1j * offsets * angle)
+    return _one_head(task, queries, keys, angles=[angle], token_shape=(length + 1,))
 
 
 def retrieval_head(task: Retrieval) -> Model:
@@ -67,7 +66,8 @@ def retrieval_head(task: Retrieval) -> Model:
     """
     require_task(task, Retrieval)
     queries, keys = _symbol_plane(task, _MARGIN)
-    return _one_head(task, (task.length + task.extra_tokens + 1, 2), [0.0], queries, keys)
+    length = task.length + task.extra_tokens
+    return _one_head(task, queries, keys, angles=[0.0], token_shape=(length + 1, 2))
 
 
 def partial_induction_head(task: PartialInduction, angle: float | None = None) -> Model:
@@ -93,11 +93,9 @@ def partial_induction_head(task: PartialInduction, angle: float | None = None) -
     recency = _MARGIN / (1 - np.cos(angle))
     # A mismatch must cost more than the second plane can ever give, which is 2 * b2.
     queries, keys = _symbol_plane(task, 2 * recency + _MARGIN)
-    queries, keys = (
-        np.hstack([plane, weight * (plane != 0)])
-        for plane, weight in [(queries, recency), (keys, 1)]
-    )
-    return _one_head(task, (length + 1, 2), [0.0, angle], queries, keys)
+    queries = np.hstack([queries, recency * (queries != 0)])
+    keys = np.hstack([keys, keys != 0])
+    return _one_head(task, queries, keys, angles=[0.0, angle], token_shape=(length + 1, 2))
 
 
 def _angle_or_default(angle: Any, max_angle: float) -> float:
@@ -116,7 +114,8 @@ def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarra
     spacing = 2 * np.pi / task.symbols
     first = task.values + 1
     points = np.exp(1j * spacing * np.arange(task.symbols))
-    queries, keys = np.zeros((2, len(task.vocabulary), 1), complex)
+    keys = np.zeros((len(task.vocabulary), 1), complex)
+    queries = np.zeros_like(keys)
     keys[first : first + task.symbols, 0] = points
     queries[first + task.symbols :, 0] = points * margin / (1 - np.cos(spacing))
     return queries, keys
@@ -124,10 +123,10 @@ def _symbol_plane(task: Retrieval, margin: float) -> tuple[np.ndarray, np.ndarra
 
 def _one_head(
     task: Index | Retrieval,
-    token_shape: tuple[int, ...],
-    angles: list[float],
     queries: np.ndarray,
     keys: np.ndarray,
+    angles: list[float],
+    token_shape: tuple[int, ...],
 ) -> Model:
     """Build a model whose one head copies the answer from the token that it attends to.
 
@@ -139,14 +138,18 @@ def _one_head(
     values = np.eye(len(task.vocabulary), outputs)  # Both vocabularies begin with the outputs.
     embedding = np.hstack([values, _as_features(queries) * features**0.5, _as_features(keys)])
     width = embedding.shape[1]
-    selectors = np.split(np.eye(width, dtype=np.float32), [outputs, outputs + features], axis=1)
-    kernels = dict(
-        zip(["value", "query", "key", "output"], [*selectors, selectors[0].T], strict=True)
-    )
+    identity = np.eye(width, dtype=np.float32)
+    value, query, key = np.split(identity, [outputs, outputs + features], axis=1)
+    attention = {
+        "value": {"kernel": value},
+        "query": {"kernel": query},
+        "key": {"kernel": key},
+        "output": {"kernel": value.T},
+    }
     params = {
         "tokens": {"embedding": embedding.astype(np.float32)},
-        "layer_0": {"attention": {name: {"kernel": kernel} for name, kernel in kernels.items()}},
-        "readout": {"kernel": selectors[0]},
+        "layer_0": {"attention": attention},
+        "readout": {"kernel": value},
     }
     architecture = Transformer(
         layers=1,
@@ -159,7 +162,10 @@ def _one_head(
         attend_to_self=False,
         position=RoPE(angles=tuple(angles)),
     )
-    return Model(architecture, Signature(len(task.vocabulary), outputs, token_shape), params)
+    signature = Signature(
+        vocabulary_size=len(task.vocabulary), output_size=outputs, token_shape=token_shape
+    )
+    return Model(architecture, signature, params)
 
 
 def _as_features(planes: np.ndarray) -> Float[np.ndarray, "token feature"]:

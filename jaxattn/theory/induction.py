@@ -33,25 +33,48 @@ def induction_circuit(task: Recall) -> Model:
     width = 2 * size + length + task.labels
     noise = np.random.default_rng(0)
     # The residual stream has a subspace for each of these.
-    token, before, place, answer = np.split(np.eye(width), np.cumsum([size, size, length]), axis=1)
+    ends = np.cumsum([size, size, length])
+    token, before, position, answer = np.split(np.eye(width), ends, axis=1)
 
-    def layer(head: int, *wires: np.ndarray) -> dict:
-        query, key, value, output = (one @ np.eye(one.shape[1], size) for one in wires)
+    def padded(subspace: np.ndarray) -> np.ndarray:
+        return subspace @ np.eye(subspace.shape[1], size)
+
+    def layer(
+        head: int, query: np.ndarray, key: np.ndarray, value: np.ndarray, output: np.ndarray
+    ) -> dict:
+        """Wire one head to these subspaces, and leave the other as noise."""
         kernels = _NOISE * noise.normal(size=(4, width, 2, size))
-        kernels[:, :, head] = _MARGIN * size**0.5 * query, key, value, output
-        *inputs, written = kernels.astype(np.float32).reshape(4, width, -1)
-        named = zip(("query", "key", "value", "output"), (*inputs, written.T), strict=True)
-        return {"attention": {name: {"kernel": kernel} for name, kernel in named}}
+        kernels[0, :, head] = _MARGIN * size**0.5 * padded(query)
+        kernels[1, :, head] = padded(key)
+        kernels[2, :, head] = padded(value)
+        kernels[3, :, head] = padded(output)
+        flat = kernels.astype(np.float32).reshape(4, width, -1)
+        attention = {
+            "query": {"kernel": flat[0]},
+            "key": {"kernel": flat[1]},
+            "value": {"kernel": flat[2]},
+            "output": {"kernel": flat[3].T},
+        }
+        return {"attention": attention}
 
+    previous_position = position @ np.eye(length, k=-1)
     # The first position has no previous token and copies its own, so it must not match.
-    previous = before - place[:, :1]
+    previous_token = before - position[:, :1]
     params = {
         "tokens": {"embedding": np.float32(token.T)},
-        "position": {"table": np.float32(place.T)},
-        "layer_0": layer(0, place @ np.eye(length, k=-1), place, token, before),
-        "layer_1": layer(1, token, previous, token, answer),
+        "position": {"table": np.float32(position.T)},
+        "layer_0": layer(head=0, query=previous_position, key=position, value=token, output=before),
+        "layer_1": layer(head=1, query=token, key=previous_token, value=token, output=answer),
         "readout": {"kernel": np.float32(_ANSWER_LOGIT * answer)},
     }
-    sizes: dict = {"width": width, "query_key_width": size, "value_width": size}
-    architecture = Transformer(layers=2, heads=2, norm="none", position=APE(), **sizes)
-    return Model(architecture, Signature(size, task.labels, (length,)), params)
+    architecture = Transformer(
+        layers=2,
+        heads=2,
+        width=width,
+        query_key_width=size,
+        value_width=size,
+        norm="none",
+        position=APE(),
+    )
+    signature = Signature(vocabulary_size=size, output_size=task.labels, token_shape=(length,))
+    return Model(architecture, signature, params)

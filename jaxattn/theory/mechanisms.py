@@ -29,13 +29,14 @@ def plane_logits(
     """Compute `cos(query_phase - key_phase + (n - j) angle)` for each query n and key j."""
     length = query_phases.shape[1]
     rope = RoPE(angles=(angle,))
-    geometry = Geometry(2, 1, 2, length)
-    queries, keys = (
-        rope.rotate(
-            jnp.stack([jnp.cos(p), jnp.sin(p)], -1)[:, :, None], jnp.arange(length), geometry
-        )
-        for p in (query_phases, key_phases)
-    )
+    geometry = Geometry(width=2, heads=1, query_key_width=2, length=length)
+
+    def rotated(phases: Array) -> Array:
+        unit_vectors = jnp.stack([jnp.cos(phases), jnp.sin(phases)], axis=-1)
+        return rope.rotate(unit_vectors[:, :, None], jnp.arange(length), geometry)
+
+    queries = rotated(query_phases)
+    keys = rotated(key_phases)
     return jnp.einsum("bqhf,bkhf->bhqk", queries, keys, precision="highest")
 
 
@@ -51,10 +52,11 @@ def _sharp_attention(
 def _require_batch(tokens: Any, *parts: int) -> None:
     shape = tokens.shape if isinstance(tokens, jax.Array | np.ndarray) else None
     if shape is None or len(shape) < 2 or shape[2:] != parts or not shape[1]:
-        axes = ", ".join(map(str, ("batch", "length", *parts)))
+        axes = ", ".join(["batch", "length", *map(str, parts)])
+        given = type(tokens).__name__ if shape is None else shape
         raise InputError(
             f"tokens must be an array of shape ({axes}), such as task.batch(key, 8).tokens, "
-            f"not {type(tokens).__name__ if shape is None else shape}."
+            f"not {given}."
         )
 
 
@@ -125,5 +127,8 @@ def solve_letter(
         query_letter = jnp.where(right < task.letters, right, left)
         logits = plane_logits(-spacing * query_letter, -spacing * left, angle)
         values = jax.nn.one_hot(left * rights + right, task.letters * rights)
-        left, right = jnp.divmod(jnp.argmax(_sharp_attention(logits, values), axis=-1), rights)
-    return jnp.where(right >= task.letters, left * task.integers + right - task.letters, -1)[:, -1]
+        attended = jnp.argmax(_sharp_attention(logits, values), axis=-1)
+        left, right = jnp.divmod(attended, rights)
+    is_target = right >= task.letters
+    answers = left * task.integers + right - task.letters
+    return jnp.where(is_target, answers, -1)[:, -1]

@@ -6,7 +6,7 @@ from jaxtyping import Float
 from scipy.linalg import block_diag
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.model import Model, PairBlock, Signature
+from jaxattn.model import Model, PairBlock, Params, Signature
 from jaxattn.probes.pairs import SOLUTIONS, Solution
 from jaxattn.tasks import CategoryPairs
 from jaxattn.theory.checks import require_task
@@ -57,32 +57,34 @@ def pair_solution(task: CategoryPairs, held_in: Solution) -> Model:
         value = block_diag(2 * np.eye(count), no_positions)
         mlp = _a_unit_for_each_pair(table, np.eye(size)[:count])
 
-    rows, thresholds, weights, offset = mlp
-    params = {
-        "query_key": query_key,
-        "value": value,
-        "mlp_in": {"kernel": rows.T, "bias": -thresholds},
-        "readout": {"kernel": weights[:, None], "bias": np.array([offset])},
-    }
-    architecture = PairBlock(mlp_width=len(rows), norm="none")
-    signature = Signature(size, 1, (task.length, 2))
+    params = {"query_key": query_key, "value": value, **mlp}
+    architecture = PairBlock(mlp_width=len(mlp["mlp_in"]["bias"]), norm="none")
+    signature = Signature(vocabulary_size=size, output_size=1, token_shape=(task.length, 2))
     return Model(architecture, signature, jax.tree.map(np.float32, params))
 
 
-_Mlp = tuple[np.ndarray, np.ndarray, np.ndarray, float]
+def _mlp(rows: np.ndarray, thresholds: np.ndarray, weights: np.ndarray, offset: float) -> Params:
+    """Return the parameters that compute `weights . relu(rows x - thresholds) + offset`."""
+    return {
+        "mlp_in": {"kernel": rows.T, "bias": -thresholds},
+        "readout": {"kernel": weights[:, None], "bias": np.array([offset])},
+    }
 
 
-def _read_the_active_feature(rows: Float[np.ndarray, "unit feature"], gain: float) -> _Mlp:
+def _read_the_active_feature(rows: Float[np.ndarray, "unit feature"], gain: float) -> Params:
     """Build an MLP that recovers the target from the one feature that is above 1/2.
 
     Attention has added target / gain to the feature that was 1, and little to the rest.
     """
-    return rows, np.full(len(rows), 0.5), np.full(len(rows), gain), -gain / 2
+    units = len(rows)
+    return _mlp(
+        rows, thresholds=np.full(units, 0.5), weights=np.full(units, gain), offset=-gain / 2
+    )
 
 
 def _a_unit_for_each_pair(
     table: Float[np.ndarray, "category category"], categories: Float[np.ndarray, "category feature"]
-) -> _Mlp:
+) -> Params:
     """Build an MLP that looks the target up, with a hidden unit for each pair of categories.
 
     Its input holds 2 at the previous category, plus 1 at the current one.
@@ -93,4 +95,9 @@ def _a_unit_for_each_pair(
     rows = np.where(same[..., None], previous, 2 * previous + current)
     # When a category repeats, every other unit of its row fires at 2, which its own takes back.
     weights = table - same * 2 * np.sum(table * ~same, axis=1, keepdims=True)
-    return rows.reshape(table.size, -1), np.where(same, 2.0, 4.0).ravel(), weights.ravel(), 0.0
+    return _mlp(
+        rows.reshape(table.size, -1),
+        thresholds=np.where(same, 2.0, 4.0).ravel(),
+        weights=weights.ravel(),
+        offset=0.0,
+    )

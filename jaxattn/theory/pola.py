@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from statistics import fmean
 
+import numpy as np
 import xarray as xr
 
 from jaxattn.errors import InputError
@@ -61,12 +62,21 @@ def fit_pola(
     by_label = defaultdict(list)
     for i, j in _pairs(trained_rows):
         by_label[label(i, j)].append(target(i, j))
-    cells = {pair: (fmean(by_label.get(label(*pair), [0])), target(*pair)) for pair in _pairs(rows)}
-    places = range(1, rows + 1)
-    grid = [[cells.get((i, j), (0.0, 0.0)) for j in places] for i in places]
-    axes = {"query": list(places), "key": list(places), "kind": ["weight", "target"]}
-    results = xr.DataArray(grid, axes).to_dataset("kind")
-    return results.assign(error=abs(results.weight - results.target))
+
+    weights = np.zeros((rows, rows))
+    targets = np.zeros((rows, rows))
+    for i, j in _pairs(rows):
+        weights[i - 1, j - 1] = fmean(by_label.get(label(i, j), [0]))
+        targets[i - 1, j - 1] = target(i, j)
+
+    axes = ("query", "key")
+    positions = list(range(1, rows + 1))
+    columns = {
+        "weight": (axes, weights),
+        "target": (axes, targets),
+        "error": (axes, abs(weights - targets)),
+    }
+    return xr.Dataset(columns, coords={"query": positions, "key": positions})
 
 
 def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:
@@ -83,8 +93,9 @@ def linear_complexity(target: Callable[[int, int], float], rows: int) -> int:
         The number of distinct weights.
     """
     require_function(target, "target")
-    pairs = _pairs(whole_number(rows, "rows", least=0))
-    return len({float(number_from(target, "target", *pair)) for pair in pairs} - {0})
+    rows = whole_number(rows, "rows", least=0)
+    weights = {float(number_from(target, "target", i, j)) for i, j in _pairs(rows)}
+    return len(weights - {0})
 
 
 def _pairs(rows: int) -> list[tuple[int, int]]:

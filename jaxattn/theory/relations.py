@@ -61,15 +61,19 @@ class RelationCheck:
         return self.consistent and self.distinct
 
     def __str__(self) -> str:
-        faults = {"consistent": self.inconsistent_at, "distinct": self.indistinct_at}
-        lines = [f"not {k}: {at[0]} and {at[1]}" if at else k for k, at in faults.items()]
+        lines = []
+        conflicts = {"consistent": self.inconsistent_at, "distinct": self.indistinct_at}
+        for quality, conflict in conflicts.items():
+            if conflict:
+                lines.append(f"not {quality}: {conflict[0]} and {conflict[1]}")
+            else:
+                lines.append(quality)
         first = min(self.labels)
         last = max(self.labels)
-        counts = {"labels": self.labels, "operators": self.operators}
-        lines += [
-            f"{k}: {n[first]} at scale {first}, {n[last]} by scale {last}"
-            for k, n in counts.items()
-        ]
+        for name, counts in {"labels": self.labels, "operators": self.operators}.items():
+            lines.append(
+                f"{name}: {counts[first]} at scale {first}, {counts[last]} by scale {last}"
+            )
         return "\n".join(lines)
 
 
@@ -106,13 +110,16 @@ def check_relation(
         True
     """
     require_task(task, Task)
-    relation = task.relation if relation is None else relation
+    if relation is None:
+        relation = task.relation
     scales = sorted(set(whole_numbers(scales, "scales", least=1)))
     if relation is None:
         raise InputError(f"check_relation needs a relation function, and {task.name} has none.")
     label = relation.label if isinstance(relation, Relation) else relation
-    has_scale = callable(label) and takes_scale(label)
-    require_function(label, "relation", ("i", "j", "n") if has_scale else ("i", "j"))
+    if callable(label) and takes_scale(label):
+        require_function(label, "relation", arguments=("i", "j", "n"))
+    else:
+        require_function(label, "relation", arguments=("i", "j"))
 
     first_pairs: dict[tuple[str | None, int], Pair] = {}
     operator_set: set[tuple[int, ...]] = set()
@@ -122,28 +129,30 @@ def check_relation(
         for row in _pairs_by_query(task, label, scale):
             for pair in row:
                 first_pairs.setdefault((pair.role, pair.label), pair)
-            operator_set.add(tuple(sorted(pair.label for pair in row if pair.role is not None)))
+            operator = sorted(pair.label for pair in row if pair.role is not None)
+            operator_set.add(tuple(operator))
         labels[scale] = len(set().union(*operator_set))
         operators[scale] = len(operator_set)
     operands = [pair for pair in first_pairs.values() if pair.role is not None]
     return RelationCheck(
-        _find_conflict(operands, "role"),
-        _find_conflict(first_pairs.values(), "label"),
-        labels,
-        operators,
+        inconsistent_at=_find_conflict(operands, shared="role"),
+        indistinct_at=_find_conflict(first_pairs.values(), shared="label"),
+        labels=labels,
+        operators=operators,
     )
 
 
 def _pairs_by_query(task: Task, label: Callable[..., Any], scale: int) -> Iterator[list[Pair]]:
     """For each query that answers at this scale, yield its pairs with the keys that it sees."""
     hint = [scale] if takes_scale(label) else []
-    label = partial(number_from, label, "relation")
+    label_of = partial(number_from, label, "relation")
     for query, operands in task.operands(scale).items():
         roles = {key: role for role, keys in operands.items() for key in keys}
-        yield [
-            Pair(scale, query, key, roles.get(key), int(label(query, key, *hint)))
-            for key in range(query + 1)
-        ]
+        row = []
+        for key in range(query + 1):
+            number = int(label_of(query, key, *hint))
+            row.append(Pair(scale=scale, query=query, key=key, role=roles.get(key), label=number))
+        yield row
 
 
 def _find_conflict(pairs: Iterable[Pair], shared: str) -> tuple[Pair, Pair] | None:

@@ -45,11 +45,12 @@ def reduced_loss(point: Point, target: Matrix) -> Float[Array, ""]:
             f"The point needs a vector p, and a V of the target's shape, {target.shape}. "
             f"Their shapes are {attention.shape} and {value.shape}."
         )
-    (value_mean, value) = _split_row_means(value)
-    (target_mean, target) = _split_row_means(target)
+    value_mean, value = _split_row_means(value)
+    target_mean, target = _split_row_means(target)
     spread = _inner(attention, attention) * _inner(value, value) + _inner(target, target)
     spread -= 2 * attention[-1] * _inner(value, target)
-    return spread / len(target) + jnp.sum((attention.sum() * value_mean - target_mean) ** 2)
+    mean_errors = attention.sum() * value_mean - target_mean
+    return spread / len(target) + jnp.sum(mean_errors**2)
 
 
 def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
@@ -68,7 +69,7 @@ def stationary_points(target: Matrix, positions: int) -> dict[str, Point]:
         `mean_only`, p is zero at the last position, and V gives only the row means of A.
     """
     target = square_matrix(target, "target")
-    positions = whole_number(positions, "positions", 2)
+    positions = whole_number(positions, "positions", least=2)
     mean, centred = _split_row_means(target)
     others = 1.0 - jax.nn.one_hot(positions - 1, positions)
     weight = 0.5  # Any weight but 0 does.

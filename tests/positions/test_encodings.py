@@ -38,7 +38,8 @@ def test_shapes(model):
 
 def test_a_token_changes_nothing_before_it(model):
     tokens = random_tokens()
-    before, after = model(tokens).logits, model(tokens.at[:, 4].set((tokens[:, 4] + 1) % 11)).logits
+    before = model(tokens).logits
+    after = model(tokens.at[:, 4].set((tokens[:, 4] + 1) % 11)).logits
     np.testing.assert_array_equal(before[:, :4], after[:, :4])
     assert np.abs(before - after)[:, 4:].max(axis=-1).min() > 0
 
@@ -51,7 +52,8 @@ def test_the_last_positions_alone_give_the_same_logits(model):
 
 
 def test_order_matters_to_one_layer_unless_there_is_no_encoding(model):
-    encoding, tokens = model.architecture.position, jnp.arange(7)
+    encoding = model.architecture.position
+    tokens = jnp.arange(7)
     one_layer = random_model(layers=1, position=encoding)
     shuffled = tokens[jnp.array([5, 3, 4, 0, 2, 1, 6])]
     change = np.abs(one_layer(tokens).logits[-1] - one_layer(shuffled).logits[-1]).max()
@@ -70,9 +72,8 @@ def test_vmapped_equals_solo(model):
 
 
 def test_two_bases_differ_in_one_process():
-    slow, fast = (
-        random_model(position=RoPE(base=base))(random_tokens()).logits for base in (1e4, 2)
-    )
+    slow = random_model(position=RoPE(base=1e4))(random_tokens()).logits
+    fast = random_model(position=RoPE(base=2))(random_tokens()).logits
     assert np.abs(slow - fast).max() > 0.01
 
 
@@ -91,7 +92,8 @@ def test_rope_is_complex_multiplication(pairing, real, imaginary):
 
 
 def test_the_base_angle_keeps_the_training_length():
-    by_base_angle, by_angle = RoPE(base_angle=1.5, planes=1), RoPE(angles=(1.5 * np.pi / 6,))
+    by_base_angle = RoPE(base_angle=1.5, planes=1)
+    by_angle = RoPE(angles=(1.5 * np.pi / 6,))
     tokens = random_tokens(length=9)
     logits = [
         random_model(position=encoding)(tokens).logits for encoding in (by_base_angle, by_angle)
@@ -191,15 +193,15 @@ def test_attention_agrees_with_jax_inside_another_model():
     hidden = jax.random.normal(jax.random.key(0), (2, 6, 16))
     got, variables = Mine().init_with_output(jax.random.key(1), hidden)
     weights = {name: dense["kernel"] for name, dense in variables["params"]["mixer"].items()}
-    q, k, v = ((hidden @ weights[n]).reshape(2, 6, -1, 4) for n in ("query", "key", "value"))
+    queries = (hidden @ weights["query"]).reshape(2, 6, -1, 4)
+    keys = (hidden @ weights["key"]).reshape(2, 6, -1, 4)
+    values = (hidden @ weights["value"]).reshape(2, 6, -1, 4)
     with jax.numpy_rank_promotion("allow"):
-        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        mixed = jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
     np.testing.assert_allclose(got, mixed.reshape(2, 6, 16) @ weights["output"], atol=1e-5)
 
 
 def test_a_default_cannot_hide_a_relations_scale():
-    from jaxattn.positions import Pairs, Relation
-
     pairs = Pairs.of(jnp.arange(3), jnp.arange(3), [2])
     with pytest.raises(jaxattn.InputError, match="third parameter, n, has a default"):
         Relation(lambda i, j, n=1: i - j == n, count=2)(pairs)

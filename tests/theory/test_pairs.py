@@ -32,7 +32,8 @@ def test_the_block_follows_its_formula(attends_to, kept, with_softmax):
     block = PairBlock(attends_to=attends_to, softmax=bool(with_softmax), init_std=1, mlp_width=7)
     model = jaxattn.Model.init(block, Signature(8, 1, (5, 2)), jax.random.key(1))
     params, tokens = jax.device_get((model.params, EXAMPLES.tokens[0]))
-    x, w = np.eye(8)[tokens].sum(axis=1).T, np.zeros((8, 8))
+    x = np.eye(8)[tokens].sum(axis=1).T
+    w = np.zeros((8, 8))
     w[kept, kept] = params["query_key"][kept, kept]
     s = x.T @ w @ x
     z = x + params["value"] @ x @ (softmax(s, axis=0) if with_softmax else s)
@@ -55,7 +56,8 @@ def test_each_solution_is_exact_and_is_recognised(held_in):
 
 def test_the_reduced_loss_is_the_mean_over_every_sequence():
     draws = np.random.default_rng(0)
-    attention, (value, target) = draws.normal(size=4), draws.normal(size=(2, 3, 3))
+    attention = draws.normal(size=4)
+    value, target = draws.normal(size=(2, 3, 3))
     errors = [
         np.sum((value[:, sequence] @ attention - target[:, sequence[-1]]) ** 2)
         for sequence in itertools.product(range(3), repeat=4)

@@ -31,7 +31,8 @@ def draw(task, count=200):
     ],
 )
 def test_hand_built_heads_put_all_their_attention_on_the_answer(task, build):
-    examples, model = draw(task), build(task)
+    examples = draw(task)
+    model = build(task)
     logits, activations = jax.jit(model.__call__)(examples)
     np.testing.assert_array_equal(logits[:, -1].argmax(-1), examples.answer[:, 0])
     slots = examples.strata["answer_position"] + task.extra_tokens
@@ -83,7 +84,8 @@ def test_the_index_bound_fails_for_the_best_input():
 
 
 def test_retrieval_discrepancy_equals_a_search_of_every_input():
-    table, found = retrieval_logits(4, 0.05, 5), {1: [], 2: []}
+    table = retrieval_logits(4, 0.05, 5)
+    found = {1: [], 2: []}
     for letters in itertools.product(range(5), repeat=4):
         if 0 in letters:
             top, second = np.sort(table[letters, range(4)])[:-3:-1]
