@@ -11,7 +11,7 @@ from jaxattn.model import Model
 from jaxattn.positions import Pairs
 from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, by_layer
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
-from jaxattn.probes.sites import role_positions, unpadded, visible_keys
+from jaxattn.probes.sites import last_in_role, unpadded, visible_keys
 from jaxattn.tasks import Task
 
 
@@ -42,10 +42,7 @@ class PreviousToken(Probe):
     examples: PositiveInt | None = 256
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        def targets(batch: Example) -> Array:
-            return jnp.eye(batch.tokens.shape[1], k=-1, dtype=bool)[None].repeat(len(batch), 0)
-
-        return _attention_on("previous_token", targets, model, examples)
+        return _attention_on("previous_token", _previous_positions, model, examples)
 
 
 class Induction(Probe):
@@ -81,38 +78,42 @@ class RoleAttention(SelectiveProbe):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         layers = attention_layers(model, self)
-        roles = map_over_examples(task.roles, examples)
-        positions = jnp.arange(examples.tokens.shape[1])
+        labels = {"role": list(map_over_examples(task.roles, examples))}
 
         def on_roles(batch: Example) -> tuple[Array, Array, Array]:
-            own = map_over_examples(task.roles, batch)
-            queries = batch.query_positions()
-            if self.at is not None:
-                queries = jnp.where(role_positions(own, self.at), positions[None], -1).max(axis=1)
-            rows = by_layer(model(batch).activations, "pattern")[
-                jnp.arange(len(batch)), :, :, queries
-            ]
-            visible = visible_keys(model, layers, batch, queries)
-            uniform = visible / jnp.maximum(visible.sum(axis=-1, keepdims=True), 1)
-            masks = jnp.stack(list(own.values()), axis=1)
-            actual, even = (
-                jnp.einsum("blhk,brk->blhr", one, masks.astype(float))
-                for one in jnp.broadcast_arrays(rows, uniform)
-            )
-            return actual, even, masks.any(axis=-1) & (has_answer(batch) & (queries >= 0))[:, None]
+            roles = map_over_examples(task.roles, batch)
+            queries = batch.query_positions() if self.at is None else last_in_role(roles, self.at)
+            patterns = by_layer(model(batch).activations, "pattern")
+            rows = patterns[jnp.arange(len(batch)), :, :, queries]
+            uniform_rows = _uniform_over(visible_keys(model, layers, batch, queries))
+            uniform_rows = jnp.broadcast_to(uniform_rows, rows.shape)
 
-        *shares, counted = examples.in_batches(on_roles, size=32)
-        means = (one.mean(axis=0, where=counted[:, None, None]) for one in shares)
-        return {
-            name: Labelled(mean, ["layer", "head", "role"], {"role": list(roles)})
-            for name, mean in zip(("role_attention", "role_attention_uniform"), means, strict=True)
-        }
+            masks = jnp.stack(list(roles.values()), axis=1)
+            attention = jnp.einsum("blhk,brk->blhr", rows, masks.astype(float))
+            uniform = jnp.einsum("blhk,brk->blhr", uniform_rows, masks.astype(float))
+            has_query = has_answer(batch) & (queries >= 0)
+            return attention, uniform, masks.any(axis=-1) & has_query[:, None]
+
+        attention, uniform, is_counted = examples.in_batches(on_roles, size=32)
+
+        def mean(shares: Array) -> Labelled:
+            means = shares.mean(axis=0, where=is_counted[:, None, None])
+            return Labelled(means, ["layer", "head", "role"], labels)
+
+        return {"role_attention": mean(attention), "role_attention_uniform": mean(uniform)}
+
+
+def _previous_positions(batch: Example) -> Bool[Array, "batch query key"]:
+    is_previous = jnp.eye(batch.tokens.shape[1], k=-1, dtype=bool)
+    return is_previous[None].repeat(len(batch), axis=0)
 
 
 def after_earlier_copies(batch: Example) -> Bool[Array, "batch query key"]:
+    """Mark, for each query, the keys that follow an earlier copy of its token."""
     parts = batch.tokens.reshape(*batch.tokens.shape[:2], -1)
-    earlier_copy = jnp.tril(jnp.all(parts[:, :, None] == parts[:, None], axis=-1), k=-1)
-    return jnp.roll(earlier_copy, 1, axis=-1)
+    is_copy = jnp.all(parts[:, :, None] == parts[:, None], axis=-1)
+    is_earlier_copy = jnp.tril(is_copy, k=-1)
+    return jnp.roll(is_earlier_copy, 1, axis=-1)
 
 
 def _attention_on(
@@ -124,9 +125,10 @@ def _attention_on(
         patterns = by_layer(model(batch).activations, "pattern")
         is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
-        even = _even_patterns(model, batch, layers=patterns.shape[1])
-        uniform = jnp.sum(even * is_target[:, None], axis=(-2, -1))
-        return attention, uniform, is_target.any(axis=-1).sum(axis=-1)
+        uniform_patterns = _uniform_patterns(model, batch, layers=patterns.shape[1])
+        uniform = jnp.sum(uniform_patterns * is_target[:, None], axis=(-2, -1))
+        queries = is_target.any(axis=-1).sum(axis=-1)
+        return attention, uniform, queries
 
     attention, uniform, queries = examples.in_batches(totals, size=32)
     return {
@@ -135,15 +137,18 @@ def _attention_on(
     }
 
 
-def _even_patterns(
+def _uniform_patterns(
     model: Model, batch: Example, layers: int
 ) -> Float[Array, "#batch layer query key"]:
-    """Equal attention on each key that a query sees. Attention of the user's own is causal."""
-    at = jnp.arange(batch.tokens.shape[1])
-    pairs = Pairs(at[None, :, None], at[None, None, :])
+    """Attend equally to each key that a query sees. A user's own attention counts as causal."""
+    positions = jnp.arange(batch.tokens.shape[1])
+    pairs = Pairs.of(positions, positions)
     is_padding = model.signature.is_padding(batch.tokens)
-    each = [layer.visible(pairs, is_padding) for layer in model.attention_layers()]
-    if len(each) != layers:
-        each = [pairs.key <= pairs.query] * layers
-    visible = jnp.stack(jnp.broadcast_arrays(*each), axis=1)
+    visible = [layer.visible(pairs, is_padding) for layer in model.attention_layers()]
+    if len(visible) != layers:
+        visible = [pairs.key <= pairs.query] * layers
+    return _uniform_over(jnp.stack(jnp.broadcast_arrays(*visible), axis=1))
+
+
+def _uniform_over(visible: Bool[Array, "*axes key"]) -> Float[Array, "*axes key"]:
     return visible / jnp.maximum(visible.sum(axis=-1, keepdims=True), 1)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import count, islice, product, takewhile
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -45,16 +45,17 @@ class Labelled:
         self, values: Any, dims: Sequence[str], labels: Mapping[str, Sequence] | None = None
     ) -> None:
         shape = jnp.shape(values)
-        given = labels or {}
         if len(dims) != len(shape):
             raise InputError(f"Labelled got an array of shape {shape} but the axes {list(dims)}.")
+        labels = labels or {}
+        axes = []
+        for dim, size in zip(dims, shape, strict=True):
+            along_dim = np.asarray(labels.get(dim, range(size))).tolist()
+            if len(along_dim) != size:
+                raise InputError(f"Labelled's labels do not fit an array of shape {shape}.")
+            axes.append((dim, tuple(along_dim)))
         self.values = values
-        self.axes = tuple(
-            (dim, tuple(np.asarray(given.get(dim, range(size))).tolist()))
-            for dim, size in zip(dims, shape, strict=True)
-        )
-        if tuple(len(labels) for _, labels in self.axes) != shape:
-            raise InputError(f"Labelled's labels do not fit an array of shape {shape}.")
+        self.axes = tuple(axes)
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -73,9 +74,12 @@ class Labelled:
         return f"Labelled({sizes or self.values})"
 
     def _repr_html_(self) -> str:
-        cells = zip(product(*(at for _, at in self.axes)), np.ravel(self.values), strict=False)
-        rows = (dict(zip(self.dims, at, strict=True)) | {"value": value} for at, value in cells)
-        return html_table(repr(self), list(islice(rows, _MOST_SHOWN)))
+        cells = product(*[labels for _, labels in self.axes])
+        rows = []
+        for cell, value in zip(islice(cells, _MOST_SHOWN), np.ravel(self.values), strict=False):
+            row = dict(zip(self.dims, cell, strict=True))
+            rows.append(row | {"value": value})
+        return html_table(repr(self), rows)
 
     def tree_flatten(self) -> tuple:
         return (self.values,), self.axes
@@ -139,7 +143,11 @@ class Probe(Component):
             `Labelled` arrays by name, which the figures, `save` and `as_dataset` take.
         """
         examples = as_batch(examples)
-        if not all(map(isinstance, (model, task, examples), (Model, Task | None, Example))):
+        if not (
+            isinstance(model, Model)
+            and isinstance(task, Task | None)
+            and isinstance(examples, Example)
+        ):
             raise InputError(
                 "A probe is called on a Model, a Task and an Example, such as run.examples."
             )
@@ -157,7 +165,7 @@ class Probe(Component):
     def _untrained(
         self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
     ) -> Measurements:
-        """The results that need a baseline, as the model gives them with its first weights."""
+        """Return the results that need a baseline, as the model's first weights give them."""
         return {}
 
     def choose(self, examples: Example) -> Example:
@@ -172,12 +180,12 @@ class Probe(Component):
                     "Name its axes, as in jaxattn.Labelled(values, ['layer', 'head'])."
                 )
             result = Labelled(result, [])
-        dims = [dim for dim, _ in result.axes]
-        if not all(isinstance(one, str) and one for one in (name, *dims)):
+        dims = result.dims
+        if not all(isinstance(word, str) and word for word in (name, *dims)):
             raise InputError(f"Probe {self.name} must name its results and their axes with text.")
         if len(set(dims)) < len(dims):
             raise InputError(f"Probe {self.name} repeats an axis in '{name}'. Name each apart.")
-        reserved = {"member", "step"} & {name, *dict(result.axes)}
+        reserved = {"member", "step"} & {name, *dims}
         if reserved:
             raise InputError(f"Probe {self.name} may not use the name '{reserved.pop()}'.")
         return result
@@ -185,14 +193,20 @@ class Probe(Component):
 
 def as_batch(examples: Any) -> Any:
     """Return a run's `examples` or an `Example` in JAX arrays, and anything else as it is."""
-    batch = examples.as_batch() if hasattr(examples, "as_batch") else examples
-    return jax.tree.map(jnp.asarray, batch) if isinstance(batch, Example) else batch
+    if hasattr(examples, "as_batch"):
+        examples = examples.as_batch()
+    if isinstance(examples, Example):
+        return jax.tree.map(jnp.asarray, examples)
+    return examples
 
 
 def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch layer ..."]:
-    """One site of every layer, such as `pattern`, stacked after the batch axis."""
-    layers = takewhile(activations.__contains__, (f"layer_{layer}.{site}" for layer in count()))
-    arrays = [activations[name] for name in layers]
+    """Stack one site of every layer, such as `pattern`, after the batch axis."""
+    arrays = []
+    layer = 0
+    while f"layer_{layer}.{site}" in activations:
+        arrays.append(activations[f"layer_{layer}.{site}"])
+        layer += 1
     if not arrays:
         raise InputError(f"This model has no '{site}' activations, which the probe needs.")
     if len({array.shape for array in arrays}) > 1:
@@ -204,7 +218,7 @@ def by_layer(activations: Mapping[str, Array], site: str) -> Float[Array, "batch
 
 
 def attention_layers(model: Model, probe: Probe) -> list[Attention]:
-    """The model's `Attention` layers, for a probe that cannot do without them."""
+    """Return the model's `Attention` layers, for a probe that cannot do without them."""
     layers = model.attention_layers()
     if not layers:
         raise InputError(
@@ -216,7 +230,7 @@ def attention_layers(model: Model, probe: Probe) -> list[Attention]:
 
 
 def shared_encoding(layers: Sequence[Attention], probe: Probe) -> tuple[Encoding, Geometry]:
-    """The encoding and geometry of all layers, for a probe whose axes follow from them."""
+    """Return the encoding and geometry of all layers, for a probe whose axes follow from them."""
     kinds = [(attention.encoding, attention.geometry) for attention in layers]
     try:
         is_shared = kinds.count(kinds[0]) == len(kinds)

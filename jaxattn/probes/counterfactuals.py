@@ -63,20 +63,23 @@ class SelectiveProbe(Probe):
         """
         examples = jax.tree.map(jnp.asarray, examples)
         meets = jnp.ones(len(examples), bool)
-        for condition in [self.where] if isinstance(self.where, str) else self.where:
+        conditions = [self.where] if isinstance(self.where, str) else self.where
+        for condition in conditions:
             meets &= _meets_condition(condition, examples)
-        return counting_only(examples, meets)[jnp.argsort(~meets, stable=True)[: self.examples]]
+        order = jnp.argsort(~meets, stable=True)
+        return counting_only(examples, meets)[order[: self.examples]]
 
 
 def _meets_condition(condition: str, examples: Example) -> Bool[Array, " batch"]:
-    match = re.fullmatch(rf"\s*(\w+)\s*({'|'.join(_COMPARE)})\s*(-?\d{{1,9}})\s*", condition)
+    comparisons = "|".join(_COMPARE)
+    match = re.fullmatch(rf"\s*(\w+)\s*({comparisons})\s*(-?\d{{1,9}})\s*", condition)
     if not match:
         raise InputError(f"where needs conditions such as depth>=2, not '{condition}'.")
-    if match[1] not in examples.strata:
-        raise InputError(
-            f"The task has no stratum '{match[1]}'. {suggest(match[1], examples.strata)}"
-        )
-    return _COMPARE[match[2]](examples.strata[match[1]], int(match[3]))
+    stratum, comparison, number = match.groups()
+    if stratum not in examples.strata:
+        hint = suggest(stratum, examples.strata)
+        raise InputError(f"The task has no stratum '{stratum}'. {hint}")
+    return _COMPARE[comparison](examples.strata[stratum], int(number))
 
 
 def has_answer(examples: Example) -> Bool[Array, " batch"]:
@@ -91,7 +94,11 @@ def counting_only(examples: Example, counts: Bool[Array, " batch"]) -> Example:
 
 def map_over_examples(method: Callable[..., dict[str, Any]], *batched: Any) -> dict[str, Any]:
     """Apply a task's method to each example. Its keys keep their order, which JAX would sort."""
-    return jax.vmap(lambda *one: OrderedDict(method(*one)))(*batched)
+
+    def in_order(*arguments: Any) -> dict[str, Any]:
+        return OrderedDict(method(*arguments))
+
+    return jax.vmap(in_order)(*batched)
 
 
 def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Example:
@@ -101,9 +108,8 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
     """
 
     def counterfactuals_of_one(example: Example, key: Array) -> dict[str, Example]:
-        return {
-            name: with_answer_axis(one) for name, one in task.counterfactuals(example, key).items()
-        }
+        by_kind = task.counterfactuals(example, key)
+        return {name: with_answer_axis(changed) for name, changed in by_kind.items()}
 
     # Always the same keys, so that every member and step sees the same counterfactuals.
     keys = jax.random.split(seeded_key(0), len(examples))
@@ -114,11 +120,12 @@ def counterfactuals_of(task: Task, examples: Example, kind: str | None) -> Examp
         raise InputError(f"Task {task.name} has no counterfactual '{kind}'. {suggest(kind, kinds)}")
     counterfactuals = kinds[kind]
     for part in ("tokens", "answer"):
-        shapes = [getattr(one, part).shape[1:] for one in (counterfactuals, examples)]
-        if shapes[0] != shapes[1]:
+        new_shape = getattr(counterfactuals, part).shape[1:]
+        old_shape = getattr(examples, part).shape[1:]
+        if new_shape != old_shape:
             raise InputError(
-                f"The counterfactual '{kind}' has {part} of shape {shapes[0]}, and its example "
-                f"{shapes[1]}. Patching lines up positions, so give both the same length."
+                f"The counterfactual '{kind}' has {part} of shape {new_shape}, and its example "
+                f"{old_shape}. Patching lines up positions, so give both the same length."
             )
     mask = jnp.asarray(counterfactuals.mask) & jnp.asarray(examples.mask)
     differs = jnp.any(mask & (counterfactuals.answer != examples.answer), axis=1, keepdims=True)
@@ -134,7 +141,10 @@ def other_examples(examples: Example) -> Example:
     """
     queries = jnp.where(has_answer(examples), examples.query_positions(), -1)
     order = jnp.argsort(queries, stable=True)
-    first, end = (jnp.searchsorted(queries[order], queries, side) for side in ("left", "right"))
+    # In this order, the examples that share a query position run from `first` up to `end`.
+    first = jnp.searchsorted(queries[order], queries, side="left")
+    end = jnp.searchsorted(queries[order], queries, side="right")
     next_rank = jnp.argsort(order) + 1
-    others = examples[order[jnp.where(next_rank < end, next_rank, first)]]
+    next_rank = jnp.where(next_rank < end, next_rank, first)
+    others = examples[order[next_rank]]
     return counting_only(others, end - first > 1)

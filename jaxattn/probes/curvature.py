@@ -55,7 +55,8 @@ class Sharpness(Probe):
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         if self.on == "training" and isinstance(task, FiniteTask):
-            examples = task.training_sample(self.examples or task.count(held_out=False))
+            count = self.examples or task.count(held_out=False)
+            examples = task.training_sample(count)
         weights, unravel = ravel_pytree(model.params)
 
         def loss(flat: Vector) -> Float[Array, ""]:
@@ -64,14 +65,15 @@ class Sharpness(Probe):
 
         _, times_hessian = jax.linearize(jax.grad(loss), weights)
         start = jax.random.normal(seeded_key(0), weights.shape)
-        value, error = top_eigenvalue(times_hessian, start, min(self.iterations, len(weights)))
+        iterations = min(self.iterations, len(weights))
+        value, error = top_eigenvalue(times_hessian, start, iterations)
         return {"sharpness": value, "sharpness_error": error}
 
 
 def top_eigenvalue(
     product: Callable[[Vector], Vector], start: Vector, iterations: int
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The highest eigenvalue of a symmetric matrix, and the norm of its eigenvector's residual."""
+    """Return a symmetric matrix's highest eigenvalue, and the norm of its vector's residual."""
 
     def needs_more(known: _Estimate) -> Bool[Array, ""]:
         is_rough = known.error > _TOLERANCE * abs(known.value)
@@ -85,11 +87,12 @@ def top_eigenvalue(
 
 
 def _lanczos(product: Callable[[Vector], Vector], iterations: int, known: _Estimate) -> _Estimate:
+    """Run one round of the Lanczos method, from the best vector that is known."""
     start = known.vector
 
-    def extend(carry: tuple[Array, Vector], at: Array) -> tuple:
+    def extend(carry: tuple[Array, Vector], row: Array) -> tuple:
         basis, vector = carry
-        basis = basis.at[at].set(vector)
+        basis = basis.at[row].set(vector)
         image = product(vector)
         rest = image
         for _ in range(2):  # Once leaves too much rounding in float32.
@@ -97,16 +100,19 @@ def _lanczos(product: Callable[[Vector], Vector], iterations: int, known: _Estim
         # Once the basis spans all that the start reaches, what is left is rounding.
         size = jnp.linalg.norm(rest)
         size *= size > 1e-6 * jnp.linalg.norm(image)
-        return (basis, jnp.where(size > 0, rest / size, 0)), (vector @ image, size)
+        next_vector = jnp.where(size > 0, rest / size, 0)
+        return (basis, next_vector), (vector @ image, size)
 
-    first = jnp.zeros((iterations, len(start))), start / jnp.linalg.norm(start)
+    empty_basis = jnp.zeros((iterations, len(start)))
+    first_vector = start / jnp.linalg.norm(start)
     entries: tuple[Array, Array]
-    (basis, _), entries = jax.lax.scan(extend, first, jnp.arange(iterations))
+    (basis, _), entries = jax.lax.scan(extend, (empty_basis, first_vector), jnp.arange(iterations))
     diagonal, beside = entries
     diagonal = jnp.where(basis.any(axis=1), diagonal, diagonal[0])  # A spare row must not add a 0.
-    small = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
+    tridiagonal = jnp.diag(diagonal) + jnp.diag(beside[:-1], 1) + jnp.diag(beside[:-1], -1)
     # One matrix at a time, since a batched decomposition can hang on a CPU.
-    values, vectors = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.eigh(x))(small)
+    eigh = jax.custom_batching.sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
+    values, vectors = eigh(tridiagonal)
     return _Estimate(
         value=values[-1],
         vector=vectors[:, -1] @ basis,

@@ -21,17 +21,18 @@ from jaxattn.tasks import Task
 
 
 def discrepancy(logits: Float[Array, "*axes key"]) -> Float[Array, "*axes"]:
-    """The gap between the top logit and the next distinct one, or 0 if all are equal.
+    """Return the gap between the top logit and the next distinct one, or 0 if all are equal.
 
     Logits that differ only by float32 rounding count as equal.
     """
     gaps = logits.max(axis=-1, keepdims=True) - logits
     distinct = gaps > 1e-6 * jnp.abs(logits).max(axis=-1, keepdims=True)
-    return jnp.where(distinct.any(axis=-1), gaps.min(axis=-1, where=distinct, initial=jnp.inf), 0)
+    least_gap = gaps.min(axis=-1, where=distinct, initial=jnp.inf)
+    return jnp.where(distinct.any(axis=-1), least_gap, 0)
 
 
 class Discrepancy(Probe):
-    """How far each head's top attention logit stands above the next, at the query.
+    """Measure how far each head's top attention logit stands above the next, at the query.
 
     A wide gap keeps attention sharp on longer inputs. `discrepancy` is its mean over the examples,
     and `worst_discrepancy` the least. Only the keys that the query sees count.
@@ -43,23 +44,23 @@ class Discrepancy(Probe):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         layers = attention_layers(model, self)
 
-        def gaps(batch: Example) -> Array:
-            activations = model(batch, last=None if may_be_padded(batch) else 1).activations
+        def of_batch(batch: Example) -> Array:
+            last = None if may_be_padded(batch) else 1
+            activations = model(batch, last=last).activations
             logits = by_layer(at_queries(activations, batch), "logits")
             visible = visible_keys(model, layers, batch, batch.query_positions())
             top = logits.max(axis=-1, keepdims=True, where=visible, initial=-jnp.inf)
             return discrepancy(jnp.where(visible, logits, top))
 
-        found = examples.in_batches(gaps)
-        axes = ["layer", "head"]
+        gaps = examples.in_batches(of_batch)
         return {
-            "discrepancy": Labelled(found.mean(axis=0), axes),
-            "worst_discrepancy": Labelled(found.min(axis=0), axes),
+            "discrepancy": Labelled(gaps.mean(axis=0), ["layer", "head"]),
+            "worst_discrepancy": Labelled(gaps.min(axis=0), ["layer", "head"]),
         }
 
 
 class QueriesAndKeys(Probe):
-    """The query and the keys of a few examples, as points in each plane that RoPE turns.
+    """Record the query and the keys of a few examples, as points in each plane that RoPE turns.
 
     It gives `rotated_query`, and `rotated_key` for each position up to the query.
     """
@@ -75,7 +76,8 @@ class QueriesAndKeys(Probe):
         planes = encoding.plane_features(geometry)
         queries = by_layer(at_queries(activations, examples), "rotated_query")[..., planes]
         keys = by_layer(activations, "rotated_key")[..., planes]
-        keys = jnp.where(unpadded(model, examples)[:, None, :, None, None, None], keys, jnp.nan)
+        is_present = unpadded(model, examples)
+        keys = jnp.where(is_present[:, None, :, None, None, None], keys, jnp.nan)
         inner = ["head", "plane", "axis"]
         labels = {"axis": ["x", "y"]}
         return {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model
 from jaxattn.probes.behaviour import gives_answer
-from jaxattn.probes.contract import Labelled, Measurements
+from jaxattn.probes.contract import Measurements
 from jaxattn.probes.counterfactuals import (
     counterfactuals_of,
     counting_only,
@@ -36,24 +36,6 @@ from jaxattn.tasks import Task
 
 _MOST_RESTARTS = 3  # The layers from which a rerun may start. Each one is compiled apart.
 _HELD = (".input", ".head_output")
-
-
-class _CausalMap(NamedTuple):
-    """The results of a map, as means over the examples that count.
-
-    Attributes:
-        effect: The change in the metric when each cell is replaced.
-        normalised: That change over the reference's on the same examples, or NaN if that is noise.
-        target_share: The share of answers that are the target's when each cell is replaced.
-        gap: The change in the metric under the reference.
-        clean_target_share: The share of answers that are the target's when nothing is replaced.
-    """
-
-    effect: Labelled
-    normalised: Labelled
-    target_share: Labelled
-    gap: Float[Array, ""]
-    clean_target_share: Float[Array, ""]
 
 
 class _Intervention(MetricProbe):
@@ -79,6 +61,11 @@ class _Intervention(MetricProbe):
     by: Axis | tuple[Axis, ...] | None = None
     at: str | None = None
     subspace: tuple[tuple[float, ...], ...] | None = None
+    # The names of the results: their prefix, and those of the share of answers that are the
+    # target's, with each cell replaced and with none.
+    _prefix: ClassVar[str]
+    _share_name: ClassVar[str]
+    _clean_share_name: ClassVar[str]
 
     def _causal_map(
         self,
@@ -88,7 +75,7 @@ class _Intervention(MetricProbe):
         targets: Example,
         replacement: Callable[[str, Array], Array],
         reference: Logits | None = None,
-    ) -> _CausalMap:
+    ) -> Measurements:
         """Replace each cell in turn by its part of `replacement(site, activation)`.
 
         Effects are normalised by the effect of the `reference` logits, or if there are none, by
@@ -96,63 +83,66 @@ class _Intervention(MetricProbe):
         """
         last = examples.answer.shape[1]
         clean = model(examples, last=last)
-        sites = sites_named(self.site, clean.activations)
         originals = clean.activations
+        sites = sites_named(self.site, originals)
+        names = list(sites.values())
         basis = self._basis()
         values = {
             site: jnp.broadcast_to(replacement(site, originals[site]), originals[site].shape)
-            for site in sites.values()
+            for site in names
         }
-        cells = self._cells(model, task, examples, sites, next(iter(values.items())))
+        cells = self._cells(model, task, examples, sites, originals)
 
         def logits_with_edit(cell: tuple[Array, Array, Array], among: slice) -> Logits:
-            """Of a cell that lies `among` these sites. All that comes before is not rerun."""
+            """Replace a cell that lies `among` these sites. What precedes them is not rerun."""
             layers, positions, heads = cell
-            names = list(values)[among]
-            earlier = list(originals)[: list(originals).index(names[0]) + 1]
-            edits = [Edit(site, originals[site]) for site in earlier if site.endswith(_HELD)] + [
-                Edit(
-                    site,
-                    values[site],
-                    chosen & mask_of(site, values[site], positions, heads),
-                    basis,
-                )
-                for chosen, site in zip(layers[among], names, strict=True)
-            ]
+            edits = _held_up_to(names[among][0], originals)
+            for is_chosen, site in zip(layers[among], names[among], strict=True):
+                mask = is_chosen & mask_of(site, values[site], positions, heads)
+                edits.append(Edit(site, values[site], mask=mask, basis=basis))
             return model(examples, edits=edits, last=last).logits
 
+        if reference is None:
+            every_cell = (
+                cells.layers.any(axis=0),
+                cells.positions.any(axis=0),
+                cells.heads.any(axis=0),
+            )
+            reference = logits_with_edit(every_cell, among=slice(None))
         before = self._metric(task, clean.logits, examples, targets)
+        reference_metric = self._metric(task, reference, examples, targets)
 
-        def summary(logits: Logits, is_counted: Bool[Array, " batch"]) -> tuple[Array, Array]:
-            after = self._metric(task, logits, examples, targets)
-            hits = gives_answer(task, logits, targets.answer, targets)
-            return (after - before).mean(where=is_counted), hits.mean(where=is_counted)
+        def target_share(logits: Logits, is_counted: Bool[Array, " batch"]) -> Float[Array, ""]:
+            return gives_answer(task, logits, targets.answer, targets).mean(where=is_counted)
 
-        def one_cell(cell: tuple[Array, Array, Array], among: slice) -> tuple[Array, Array, Array]:
+        def of_cell(cell: tuple[Array, Array, Array], among: slice) -> tuple[Array, Array, Array]:
+            _, positions, _ = cell
             # Not every example has every role.
-            is_counted = has_answer(targets) & cell[1].any(axis=1)
-            effect, hits = summary(logits_with_edit(cell, among), is_counted)
-            return effect, effect / clear_gap(before, reference_metric, is_counted), hits
+            is_counted = has_answer(targets) & positions.any(axis=1)
+            logits = logits_with_edit(cell, among)
+            after = self._metric(task, logits, examples, targets)
+            effect = (after - before).mean(where=is_counted)
+            gap = clear_gap(before, reference_metric, is_counted)
+            return effect, effect / gap, target_share(logits, is_counted)
 
-        masks = cells.layers, cells.positions, cells.heads
-        every_cell = masks[0].any(axis=0), masks[1].any(axis=0), masks[2].any(axis=0)
-        reference_logits = (
-            logits_with_edit(every_cell, slice(None)) if reference is None else reference
-        )
-        reference_metric = self._metric(task, reference_logits, examples, targets)
-        found = []
-        per_layer = len(cells.layers) // len(sites)
-        for part in np.array_split(range(len(sites)), min(len(sites), _MOST_RESTARTS)):
-            among = slice(part[0], part[-1] + 1)
-            own = tuple(mask[among.start * per_layer : among.stop * per_layer] for mask in masks)
-            found.append(jax.lax.map(partial(one_cell, among=among), own))
-        effect, normalised, hits = (
-            Labelled(cells.shaped(jnp.concatenate(parts)), list(cells.labels), cells.labels)
-            for parts in zip(*found, strict=True)
-        )
-        gap = summary(reference_logits, has_answer(targets))[0]
-        clean_target_share = summary(clean.logits, has_answer(targets))[1]
-        return _CausalMap(effect, normalised, hits, gap, clean_target_share)
+        chunks = []
+        cells_per_layer = len(cells.layers) // len(sites)
+        for indices in np.array_split(range(len(sites)), min(len(sites), _MOST_RESTARTS)):
+            among = slice(indices[0], indices[-1] + 1)
+            rows = slice(among.start * cells_per_layer, among.stop * cells_per_layer)
+            masks = (cells.layers[rows], cells.positions[rows], cells.heads[rows])
+            chunks.append(jax.lax.map(partial(of_cell, among=among), masks))
+        effects, normalised, shares = zip(*chunks, strict=True)
+
+        is_counted = has_answer(targets)
+        return {
+            f"{self._prefix}_effect": cells.labelled(jnp.concatenate(effects)),
+            f"{self._prefix}_normalised": cells.labelled(jnp.concatenate(normalised)),
+            self._share_name: cells.labelled(jnp.concatenate(shares)),
+            f"{self._prefix}_gap": (reference_metric - before).mean(where=is_counted),
+            self._clean_share_name: target_share(clean.logits, is_counted),
+            f"{self._prefix}_examples": is_counted.sum(),
+        }
 
     def _cells(
         self,
@@ -160,17 +150,23 @@ class _Intervention(MetricProbe):
         task: Task,
         examples: Example,
         sites: dict[int, str],
-        first: tuple[str, Array],
+        activations: dict[str, Array],
     ) -> Cells:
-        has_heads = first[1].ndim == 4
-        by = [self.by] if isinstance(self.by, str) else self.by
-        by = ["head" if has_heads else "position"] if by is None else list(dict.fromkeys(by))
+        site = next(iter(sites.values()))
+        has_heads = activations[site].ndim == 4
+        by: list[Axis]
+        if self.by is None:
+            by = ["head" if has_heads else "position"]
+        elif isinstance(self.by, str):
+            by = [self.by]
+        else:
+            by = list(dict.fromkeys(self.by))
         if "head" in by and not has_heads:
             raise InputError(f"The site {self.site} has no heads. Set by=position or by=role.")
         roles = map_over_examples(task.roles, examples)
         within = role_positions(roles, self.at) if self.at else unpadded(model, examples)
-        heads = by_position(*first).shape[2] if has_heads else 1
-        return Cells.cut(by, list(sites), heads, roles, within)
+        heads = by_position(site, activations[site]).shape[2] if has_heads else 1
+        return Cells.cut(by, layers=list(sites), heads=heads, roles=roles, within=within)
 
     def _basis(self) -> Float[np.ndarray, "feature rank"] | None:
         if self.subspace is None:
@@ -180,6 +176,17 @@ class _Intervention(MetricProbe):
         from scipy.linalg import orth  # It is slow to import.
 
         return orth(np.transpose(self.subspace), rcond=1e-6).astype(np.float32)
+
+
+def _held_up_to(first_edited: str, activations: dict[str, Array]) -> list[Edit]:
+    """Hold the layers up to a site at their known values, so that XLA drops their computation."""
+    edits = []
+    for site, activation in activations.items():
+        if site.endswith(_HELD):
+            edits.append(Edit(site, activation))
+        if site == first_edited:
+            break
+    return edits
 
 
 class Patch(_Intervention):
@@ -208,21 +215,21 @@ class Patch(_Intervention):
     name = "patch"
     counterfactual: str | None = None
     metric: Literal["logit_difference", "loss", "accuracy"] = "logit_difference"
+    _prefix: ClassVar[str] = "patch"
+    _share_name: ClassVar[str] = "patch_moved"
+    _clean_share_name: ClassVar[str] = "unpatched_moved"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         counterfactuals = counterfactuals_of(task, examples, self.counterfactual)
         logits, activations = model(counterfactuals, last=examples.answer.shape[1])
-        results = self._causal_map(
-            model, task, examples, counterfactuals, lambda site, _: activations[site], logits
+        return self._causal_map(
+            model,
+            task,
+            examples,
+            targets=counterfactuals,
+            replacement=lambda site, _: activations[site],
+            reference=logits,
         )
-        return {
-            "patch_effect": results.effect,
-            "patch_normalised": results.normalised,
-            "patch_moved": results.target_share,
-            "patch_gap": results.gap,
-            "unpatched_moved": results.clean_target_share,
-            "patch_examples": has_answer(counterfactuals).sum(),
-        }
 
 
 class Ablate(_Intervention):
@@ -250,6 +257,9 @@ class Ablate(_Intervention):
     name = "ablate"
     source: Literal["zero", "mean", "resample"] = "mean"
     metric: Literal["loss", "accuracy"] = "loss"
+    _prefix: ClassVar[str] = "ablation"
+    _share_name: ClassVar[str] = "ablation_accuracy"
+    _clean_share_name: ClassVar[str] = "unablated_accuracy"
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         is_present = unpadded(model, examples) & has_answer(examples)[:, None]
@@ -267,14 +277,7 @@ class Ablate(_Intervention):
             present = is_present[:, -rows.shape[1] :]
             shares = present / jnp.maximum(present.sum(axis=0, keepdims=True), 1)
             mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
-            return by_position(site, mean) * (self.source == "mean")
+            weight = 1.0 if self.source == "mean" else 0.0
+            return by_position(site, mean) * weight
 
-        results = self._causal_map(model, task, examples, examples, replacement)
-        return {
-            "ablation_effect": results.effect,
-            "ablation_normalised": results.normalised,
-            "ablation_accuracy": results.target_share,
-            "ablation_gap": results.gap,
-            "unablated_accuracy": results.clean_target_share,
-            "ablation_examples": has_answer(examples).sum(),
-        }
+        return self._causal_map(model, task, examples, targets=examples, replacement=replacement)

@@ -3,7 +3,7 @@
 Both probes fit on the even-numbered examples and test on the odd ones, afresh for each model.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -25,22 +25,16 @@ from jaxattn.probes.counterfactuals import (
     has_answer,
     map_over_examples,
 )
-from jaxattn.probes.sites import role_positions, sites_named
+from jaxattn.probes.sites import last_in_role, sites_named
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 
 Basis = Float[Array, "feature rank"]
+ShareAndError = tuple[Float[Array, ""], Float[Array, ""]]  # The error is the standard error.
 _FIT_STEPS = 300
 # On a CPU, JAX 0.10 can deadlock in a batched decomposition, which waits on its own thread pool.
 _eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
 _svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False))
-
-
-class _Share(NamedTuple):
-    """A share of some examples, and its standard error."""
-
-    value: Float[Array, "*axes"]
-    error: Float[Array, "*axes"]
 
 
 class Classifier(NamedTuple):
@@ -53,6 +47,7 @@ class Classifier(NamedTuple):
     def accuracy(
         self, vectors: Float[Array, "batch feature"], labels: Int[Array, "batch slot"]
     ) -> Float[Array, ""]:
+        """Return the share of the labels that it gets right, among those that do not abstain."""
         logits = jnp.tensordot(vectors - self.mean[None], self.weights, 1) + self.bias[None]
         return (logits.argmax(axis=-1) == labels).mean(where=labels != ABSTAIN)
 
@@ -75,26 +70,42 @@ def fit(
     # Loud components are scaled down to the median one, or they would drown the rest. No variance
     # is then above 1, so a step of 1 is stable.
     floor = jnp.maximum(jnp.median(variances), 1e-6 * variances[-1] + 1e-12)
-    basis = (axes * jax.lax.rsqrt(jnp.maximum(variances, floor))[None])[:, -(components or 0) :]
+    scales = jax.lax.rsqrt(jnp.maximum(variances, floor))
+    basis = axes * scales[None]
+    basis = basis[:, -(components or 0) :]
     inputs = centred @ basis
     initial_bias = jnp.where(targets.any(axis=0), 0, -1e9)
 
     def step(index: Array, state: tuple) -> tuple:
-        lookahead = jax.tree.map(lambda now, then: now + index / (index + 3) * (now - then), *state)
-        shares = jax.nn.softmax(jnp.tensordot(inputs, lookahead[0], 1) + lookahead[1][None])
+        current, previous = state
+        momentum = index / (index + 3)
+        weights, bias = jax.tree.map(
+            lambda now, then: now + momentum * (now - then), current, previous
+        )
+        shares = jax.nn.softmax(jnp.tensordot(inputs, weights, 1) + bias[None])
         errors = shares * has_label - targets
         errors /= jnp.maximum(has_label.sum(axis=0, keepdims=True), 1)
-        weights = lookahead[0] - jnp.tensordot(inputs.T, errors, 1)
-        sparse = jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - penalty, 0)
-        return (sparse, lookahead[1] - errors.sum(axis=0)), state[0]
+        weights = weights - jnp.tensordot(inputs.T, errors, 1)
+        weights = jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - penalty, 0)
+        bias = bias - errors.sum(axis=0)
+        return (weights, bias), current
 
-    start = jnp.zeros((basis.shape[1], *initial_bias.shape)), initial_bias
+    initial_weights = jnp.zeros((basis.shape[1], *initial_bias.shape))
+    start = (initial_weights, initial_bias)
     (weights, bias), _ = jax.lax.fori_loop(0, _FIT_STEPS, step, (start, start))
-    return Classifier(mean, jnp.tensordot(basis, weights, 1), bias)
+    return Classifier(mean=mean, weights=jnp.tensordot(basis, weights, 1), bias=bias)
 
 
-class _ConceptProbe(SelectiveProbe):
-    """A probe that fits a linear classifier of a concept to one position of an activation.
+class LinearProbe(SelectiveProbe):
+    """Measure how well a concept can be read linearly from each layer's activation.
+
+    A classifier is fitted on the even-numbered examples and tested on the odd ones, afresh for each
+    model and layer. It is softmax regression with an L1 penalty, fitted by 300 steps of FISTA.
+    Principal components above the median variance are first scaled down to it.
+
+    The result is `probe_accuracy`, by layer. For a concept that is a vector of labels, it is the
+    mean over all of them. Its baseline is `probe_accuracy_untrained`: the same for the model with
+    untrained weights, which can carry a concept too.
 
     Attributes:
         concept: The name of the label to classify, which is one of the task's `concepts`.
@@ -104,21 +115,31 @@ class _ConceptProbe(SelectiveProbe):
             example is read at its query.
         components: How many of the activation's leading principal components the classifier may
             use. If it is not set, it may use all.
+        penalty: The strength of the L1 penalty on the classifier's weights.
     """
 
+    name = "linear_probe"
     examples: PositiveInt | None = 2048
     concept: str = "answer"
     site: str = "output"
     at: str | None = None
     components: PositiveInt | None = None
+    penalty: NonNegativeFloat = 1e-4
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        return {"probe_accuracy": self._accuracies(model, task, examples, self.penalty)}
+
+    def _untrained(
+        self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
+    ) -> Measurements:
+        untrained = _with_first_weights(model, init_key)
+        return {"probe_accuracy": self._accuracies(untrained, task, examples, self.penalty)}
 
     def _positions(self, task: Task, examples: Example) -> Int[Array, " batch"]:
         """Return the position to read in each example, or -1 where an example lacks the role."""
-        length = examples.tokens.shape[1]
         if self.at is None:
             return examples.query_positions()
-        in_role = role_positions(map_over_examples(task.roles, examples), self.at)
-        return jnp.max(jnp.where(in_role, jnp.arange(length)[None], -1), axis=1)
+        return last_in_role(map_over_examples(task.roles, examples), self.at)
 
     def _labels(self, task: Task, examples: Example) -> Int[Array, "batch slot"]:
         concepts = map_over_examples(task.concepts, examples)
@@ -134,12 +155,15 @@ class _ConceptProbe(SelectiveProbe):
 
     def _vectors(
         self, model: Model, examples: Example, positions: Int[Array, " batch"]
-    ) -> Iterator[tuple[int, str, Float[Array, "batch feature"]]]:
+    ) -> dict[str, Float[Array, "batch feature"]]:
+        """Read each example at its position, by site."""
         activations = model(examples).activations
-        for layer, site in sites_named(self.site, activations).items():
+        vectors = {}
+        for site in sites_named(self.site, activations).values():
             if activations[site].ndim != 3:
                 raise InputError(f"Probe {self.name} needs a site without heads, such as output.")
-            yield layer, site, activations[site][jnp.arange(len(examples)), positions]
+            vectors[site] = activations[site][jnp.arange(len(examples)), positions]
+        return vectors
 
     def _fit_and_test(
         self,
@@ -157,11 +181,15 @@ class _ConceptProbe(SelectiveProbe):
     def _accuracies(self, model: Model, task: Task, examples: Example, penalty: float) -> Labelled:
         labels = self._labels(task, examples)
         positions = self._positions(task, examples)
-        layers, _, vectors = zip(*self._vectors(model, examples, positions), strict=True)
-        accuracy = jax.lax.map(
-            lambda one: self._fit_and_test(task, one, labels, penalty)[1], jnp.stack(vectors)
-        )
-        return Labelled(accuracy, ["layer"], {"layer": layers})
+        by_site = self._vectors(model, examples, positions)
+
+        def accuracy_of(vectors: Float[Array, "batch feature"]) -> Float[Array, ""]:
+            _, accuracy = self._fit_and_test(task, vectors, labels, penalty)
+            return accuracy
+
+        accuracies = jax.lax.map(accuracy_of, jnp.stack(list(by_site.values())))
+        layers = list(sites_named(self.site, by_site))
+        return Labelled(accuracies, ["layer"], {"layer": layers})
 
 
 def _with_first_weights(model: Model, init_key: PRNGKeyArray | None) -> Model:
@@ -169,38 +197,12 @@ def _with_first_weights(model: Model, init_key: PRNGKeyArray | None) -> Model:
     def draw(key: PRNGKeyArray) -> Params:
         return Model.init(model.architecture, model.signature, key).params
 
-    return model.with_params(draw(seeded_key(0) if init_key is None else init_key))
+    if init_key is None:
+        init_key = seeded_key(0)
+    return model.with_params(draw(init_key))
 
 
-class LinearProbe(_ConceptProbe):
-    """Measure how well a concept can be read linearly from each layer's activation.
-
-    A classifier is fitted on the even-numbered examples and tested on the odd ones, afresh for each
-    model and layer. It is softmax regression with an L1 penalty, fitted by 300 steps of FISTA.
-    Principal components above the median variance are first scaled down to it.
-
-    The result is `probe_accuracy`, by layer. For a concept that is a vector of labels, it is the
-    mean over all of them. Its baseline is `probe_accuracy_untrained`: the same for the model with
-    untrained weights, which can carry a concept too.
-
-    Attributes:
-        penalty: The strength of the L1 penalty on the classifier's weights.
-    """
-
-    name = "linear_probe"
-    penalty: NonNegativeFloat = 1e-4
-
-    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        return {"probe_accuracy": self._accuracies(model, task, examples, self.penalty)}
-
-    def _untrained(
-        self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
-    ) -> Measurements:
-        untrained = _with_first_weights(model, init_key)
-        return {"probe_accuracy": self._accuracies(untrained, task, examples, self.penalty)}
-
-
-class Subspace(_ConceptProbe):
+class Subspace(LinearProbe):
     """Find the subspace that holds a concept, and test whether the model's answer depends on it.
 
     A classifier is fitted in each layer as for `LinearProbe`, and its leading directions make an
@@ -229,7 +231,7 @@ class Subspace(_ConceptProbe):
     """
 
     name = "subspace"
-    penalty: NonNegativeFloat | None = None
+    penalty: NonNegativeFloat | None = None  # type: ignore[assignment]
     penalties: tuple[NonNegativeFloat, ...] = Field(default=(1e-4, 1e-3, 1e-2, 1e-1), min_length=1)
     rank: PositiveInt = 9
     counterfactual: str | None = None
@@ -243,32 +245,41 @@ class Subspace(_ConceptProbe):
         # The even-numbered examples are halved again, to fit under each penalty and to choose one.
         choosing = self._swaps(model, task, examples[2::4])
         testing = self._swaps(model, task, examples[1::2])
+        by_site = self._vectors(model, examples, positions)
         rows = {}
-        for layer, site, vectors in self._vectors(model, examples, positions):
+        for layer, site in sites_named(self.site, by_site).items():
+            vectors = by_site[site]
             penalty = self._penalty(task, vectors[::2], labels[::2], partial(choosing, site))
             classifier, accuracy = self._fit_and_test(task, vectors, labels, penalty)
             basis = self._leading_directions(classifier)
             is_found = basis.any(axis=0, keepdims=True)
-            random = jnp.linalg.qr(jax.random.normal(seeded_key(layer), basis.shape))[0] * is_found
+            noise = jax.random.normal(seeded_key(layer), basis.shape)
+            random_basis = jnp.linalg.qr(noise).Q * is_found
+            subspace_moved, _ = testing(site, basis)
+            random_moved, _ = testing(site, random_basis)
+            whole_moved, _ = testing(site, None)
             rows[layer] = {
                 "subspace_basis": basis.T,
                 "subspace_point": (vectors[1::2] - classifier.mean[None]) @ basis,
                 "subspace_rank": is_found.sum(),
                 "subspace_accuracy": accuracy,
                 "subspace_penalty": penalty,
-                "subspace_moved": testing(site, basis).value,
-                "random_moved": testing(site, random).value,
-                "whole_moved": testing(site, None).value,
+                "subspace_moved": subspace_moved,
+                "random_moved": random_moved,
+                "whole_moved": whole_moved,
             }
+
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *rows.values())
-        axes = {
+        inner_axes = {
             "subspace_basis": ["direction", "feature"],
             "subspace_point": ["example", "direction"],
         }
-        return {
-            name: Labelled(values, ["layer", *axes.get(name, [])], {"layer": list(rows)})
-            for name, values in stacked.items()
-        } | {"subspace_label": Labelled(labels[1::2, 0], ["example"])}
+        results = {}
+        for name, values in stacked.items():
+            axes = ["layer", *inner_axes.get(name, [])]
+            results[name] = Labelled(values, axes, {"layer": list(rows)})
+        results["subspace_label"] = Labelled(labels[1::2, 0], ["example"])
+        return results
 
     def _untrained(
         self, model: Model, task: Task, examples: Example, init_key: PRNGKeyArray | None
@@ -282,20 +293,21 @@ class Subspace(_ConceptProbe):
 
     def _swaps(
         self, model: Model, task: Task, examples: Example
-    ) -> Callable[[str, Basis | None], _Share]:
+    ) -> Callable[[str, Basis | None], ShareAndError]:
         """Return a function from a site and a basis to the share of these answers that move."""
         # Made from these examples alone, or `other_example` would bring in those of the fit.
         others = counterfactuals_of(task, examples, self.counterfactual)
         positions = self._positions(task, examples)
-        donated = {site: new for _, site, new in self._vectors(model, others, positions)}
+        donated = self._vectors(model, others, positions)
         mask = jax.nn.one_hot(positions, examples.tokens.shape[1], dtype=bool)[..., None]
         counts = has_answer(others) & (positions >= 0)
 
-        def moved(site: str, basis: Basis | None) -> _Share:
-            edit = Edit(site, donated[site][:, None], mask, basis)
+        def moved(site: str, basis: Basis | None) -> ShareAndError:
+            edit = Edit(site, donated[site][:, None], mask=mask, basis=basis)
             logits = model(examples, edits=[edit]).logits[:, -examples.answer.shape[1] :]
             share = gives_answer(task, logits, others.answer, others).mean(where=counts)
-            return _Share(value=share, error=jnp.sqrt(share * (1 - share) / counts.sum()))
+            error = jnp.sqrt(share * (1 - share) / counts.sum())
+            return share, error
 
         return moved
 
@@ -304,20 +316,20 @@ class Subspace(_ConceptProbe):
         task: Task,
         vectors: Float[Array, "batch feature"],
         labels: Int[Array, "batch slot"],
-        moved: Callable[[Basis], _Share],
+        moved: Callable[[Basis], ShareAndError],
     ) -> Float[Array, ""]:
         """Choose by the swap, since accuracy is as high along directions that the model ignores."""
         candidates = jnp.float32(self._candidates())
         if len(candidates) == 1:
             return candidates[0]
 
-        def moved_under(penalty: Float[Array, ""]) -> _Share:
+        def moved_under(penalty: Float[Array, ""]) -> ShareAndError:
             classifier, _ = self._fit_and_test(task, vectors, labels, penalty)
             return moved(self._leading_directions(classifier))
 
-        shares = jax.lax.map(moved_under, candidates)
-        best = jnp.argmax(shares.value)
-        is_as_good = shares.value >= shares.value[best] - 2 * shares.error[best]
+        shares, errors = jax.lax.map(moved_under, candidates)
+        best = jnp.argmax(shares)
+        is_as_good = shares >= shares[best] - 2 * errors[best]
         return candidates[jnp.argmax(is_as_good)]
 
     def _leading_directions(self, classifier: Classifier) -> Basis:
@@ -328,4 +340,6 @@ class Subspace(_ConceptProbe):
         if self.rank > min(weights.shape):
             raise InputError(f"rank can be at most {min(weights.shape)} here, not {self.rank}.")
         directions, strengths, _ = _svd(weights)
-        return (directions * (strengths > 1e-4 * strengths[0])[None])[:, : self.rank]
+        is_found = strengths > 1e-4 * strengths[0]
+        directions = directions * is_found[None]
+        return directions[:, : self.rank]

@@ -45,8 +45,10 @@ class MetricProbe(SelectiveProbe):
             return gives_answer(task, logits, examples.answer, examples).astype(jnp.float32)
         if examples.answer.dtype.kind == "f":
             raise InputError(f"Task {task.name} has no classes to compare. Set metric=loss.")
-        new, old = (jax.nn.one_hot(one.answer, logits.shape[-1]) for one in (targets, examples))
-        return jnp.sum(logits * (new - old) * jnp.asarray(targets.mask)[..., None], axis=(1, 2))
+        new = jax.nn.one_hot(targets.answer, logits.shape[-1])
+        old = jax.nn.one_hot(examples.answer, logits.shape[-1])
+        is_counted = jnp.asarray(targets.mask)[..., None]
+        return jnp.sum(logits * (new - old) * is_counted, axis=(1, 2))
 
     def _metric(self, task: Task, logits: Logits, examples: Example, targets: Example) -> Array:
         values = self.per_example(task, logits, examples, targets)

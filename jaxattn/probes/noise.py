@@ -10,7 +10,7 @@ _ROUNDING = 1e-5  # As a share of the metric's size, after a forward pass in flo
 def noise_level(
     before: Float[Array, " batch"], after: Float[Array, " batch"], counts: Bool[Array, " batch"]
 ) -> Float[Array, ""]:
-    """The largest mean change that the choice of examples, or rounding, would explain.
+    """Return the largest mean change that the choice of examples, or rounding, would explain.
 
     A single example is no sample of anything, so only rounding counts for it.
     """
@@ -23,6 +23,6 @@ def noise_level(
 def clear_gap(
     before: Float[Array, " batch"], after: Float[Array, " batch"], counts: Bool[Array, " batch"]
 ) -> Float[Array, ""]:
-    """The mean change over the examples that count, or NaN if it is within noise."""
+    """Return the mean change over the examples that count, or NaN if it is within noise."""
     gap = (after - before).mean(where=counts)
     return jnp.where(abs(gap) > noise_level(before, after, counts), gap, jnp.nan)

@@ -60,7 +60,9 @@ class PairSolution(Probe):
         # blocks[matrix, rows, columns] marks one block within the stacked matrices.
         blocks = np.einsum("mn,ri,cj->mrcnij", np.eye(2, dtype=bool), kinds, kinds)
         value_reads = blocks[1].any(axis=0)
-        cuts = [*blocks.reshape(8, *matrices.shape), *value_reads, np.zeros(matrices.shape, bool)]
+        each_block = blocks.reshape(8, *matrices.shape)
+        nothing = np.zeros(matrices.shape, bool)
+        cuts = [*each_block, *value_reads, nothing]
         losses = jax.lax.map(loss_without, np.stack(cuts))
 
         # Beyond the loss of answering with the mean, which is 1, a model is no more broken.
@@ -69,16 +71,17 @@ class PairSolution(Probe):
         by_read = harm[8:10]
         finds_position = jnp.minimum(by_block[0, 1, 1], by_read[0])
         compares_categories = jnp.minimum(by_block[0, 0, 0], by_read[1])
-        in_value = _share_explained(matrices[1, : task.categories, : task.categories], task.table.T)
+        category_block = matrices[1, : task.categories, : task.categories]
+        in_value = _share_explained(category_block, task.table.T)
         routes = [finds_position * (1 - in_value), compares_categories, finds_position * in_value]
         resemblance = jnp.stack(routes) / jnp.maximum(finds_position + compares_categories, 1)
 
         axes = ["matrix", "rows", "columns"]
         labels = {"matrix": _MATRICES, "rows": _KINDS, "columns": _KINDS}
-        norms = jnp.sqrt(jnp.einsum("mrcnij,nij->mrc", blocks.astype(np.float32), matrices**2))
+        squares = jnp.einsum("mrcnij,nij->mrc", blocks.astype(np.float32), matrices**2)
         return {
             "resemblance": Labelled(resemblance, ["solution"], {"solution": SOLUTIONS}),
-            "block_norm": Labelled(norms, axes, labels),
+            "block_norm": Labelled(jnp.sqrt(squares), axes, labels),
             "block_ablation_loss": Labelled(losses[:8].reshape(2, 2, 2), axes, labels),
             "table_in_value": in_value,
         }
@@ -88,7 +91,9 @@ def _share_explained(
     block: Float[Array, "category category"], table: Float[np.ndarray, "category category"]
 ) -> Float[Array, ""]:
     """Return the table's share of the block's power, without a constant and the identity."""
-    design = np.stack([np.ones(table.size), np.eye(len(table)).ravel(), table.ravel()], axis=1)
-    basis = np.linalg.qr(design, mode="complete")[0].astype(np.float32)
+    constant = np.ones(table.size)
+    identity = np.eye(len(table)).ravel()
+    design = np.stack([constant, identity, table.ravel()], axis=1)
+    basis = np.linalg.qr(design, mode="complete").Q.astype(np.float32)
     powers = (block.ravel() @ basis) ** 2
     return powers[2] / (powers[2:].sum() + 1e-6 * powers.sum() + 1e-30)

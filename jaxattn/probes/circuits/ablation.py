@@ -36,27 +36,35 @@ class AblateEdges(Probe):
                 "that example, so nothing would be ablated."
             )
         graph = Graph.of(model, self.name)
-        chosen = np.zeros_like(graph.is_edge)
+        is_ablated = np.zeros_like(graph.is_edge)
         for source, target in self.edges:
-            for name, known in ((source, graph.sources), (target, graph.targets)):
-                if name not in known:
-                    raise InputError(f"The model has no part '{name}'. {suggest(name, known)}")
-            at = graph.sources.index(source), graph.targets.index(target)
-            if not graph.is_edge[at]:
+            row = _index_of(source, graph.sources)
+            column = _index_of(target, graph.targets)
+            if not graph.is_edge[row, column]:
                 raise InputError(f"{target} does not read {source}. Name the source first.")
-            chosen[at] = True
-        found = Accuracy().measure(without_edges(graph, chosen, examples), task, examples)
-        results = {f"ablated_{name}": result for name, result in found.items()}
+            is_ablated[row, column] = True
+
+        ablated = Accuracy().measure(without_edges(graph, is_ablated, examples), task, examples)
         intact = Accuracy().measure(model, task, examples)
-        return results | {"intact_accuracy": intact["accuracy"], "intact_loss": intact["loss"]}
+        results = {f"ablated_{name}": result for name, result in ablated.items()}
+        results["intact_accuracy"] = intact["accuracy"]
+        results["intact_loss"] = intact["loss"]
+        return results
+
+
+def _index_of(name: str, known: list[str]) -> int:
+    if name not in known:
+        raise InputError(f"The model has no part '{name}'. {suggest(name, known)}")
+    return known.index(name)
 
 
 def without_edges(graph: Graph, ablated: EdgeSet | np.ndarray, examples: Example) -> Model:
-    """The model in which these edges carry their sources' mean outputs on the `examples`."""
+    """Return the model in which these edges carry their sources' mean outputs on the `examples`."""
     activations = activations_on(graph.model, examples)
     is_present = unpadded(graph.model, examples)[None, :, :, None]
-    means = [
-        jnp.nan_to_num(one.mean(1, keepdims=True, where=is_present[:, :, -one.shape[2] :]))
-        for one in graph.written(activations)
-    ]
+    means = []
+    for written in graph.written(activations):
+        positions = written.shape[2]
+        mean = written.mean(axis=1, keepdims=True, where=is_present[:, :, -positions:])
+        means.append(jnp.nan_to_num(mean))
     return graph.patched(jnp.asarray(ablated), means)

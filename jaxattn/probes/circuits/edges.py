@@ -14,7 +14,7 @@ from jaxattn.probes.behaviour import answer_logits
 from jaxattn.probes.circuits.graph import Activations, ByEdge, Graph
 from jaxattn.probes.circuits.pairing import Paired
 from jaxattn.probes.contract import Labelled, Measurements
-from jaxattn.probes.metrics import MetricProbe
+from jaxattn.probes.metrics import Logits, MetricProbe
 from jaxattn.probes.noise import noise_level
 from jaxattn.tasks import Task
 
@@ -41,7 +41,7 @@ class _Integral(NamedTuple):
 
 
 class Edges(MetricProbe):
-    """The effect of each edge: what one head, MLP or the embedding tells one later part.
+    """Measure the effect of each edge: what one head, MLP or the embedding tells one later part.
 
     An edge runs from a `source`, such as `embedding`, `L0H1` or `L0MLP`, to a `target`, such as
     `L1H0.query`, `L1H0.key`, `L1H0.value`, `L1MLP` or `readout`. To patch it, that target alone is
@@ -96,11 +96,14 @@ class Edges(MetricProbe):
         pairs = Paired.of(task, examples, self.counterfactual)
         return self._results(Graph.of(model, self.name), task, pairs)
 
+    def _pair_metric(self, task: Task, logits: Logits, pairs: Paired) -> Float[Array, " batch"]:
+        return self._metric(task, logits, pairs.examples, pairs.others)
+
     def _results(self, graph: Graph, task: Task, pairs: Paired) -> dict[str, Labelled | Array]:
         def change(batch: Paired) -> Float[Array, " batch"]:
             before = answer_logits(graph.model, batch.examples)
             after = answer_logits(graph.model, batch.others)
-            return self._metric(task, after, *batch) - self._metric(task, before, *batch)
+            return self._pair_metric(task, after, batch) - self._pair_metric(task, before, batch)
 
         results: dict[str, Labelled | Array] = {
             "edge_gap": pairs.each(change, graph).mean(where=pairs.counts),
@@ -122,21 +125,22 @@ class Edges(MetricProbe):
 
         def of_batch(batch: Paired) -> Float[Array, " edge"]:
             written = graph.written(activations_on(graph.model, batch.others))
-            before = self._metric(task, answer_logits(graph.model, batch.examples), *batch)
+            before = self._pair_metric(task, answer_logits(graph.model, batch.examples), batch)
 
             def effect(edge: tuple[Array, ...]) -> Float[Array, ""]:
                 patched = graph.patched(blank.at[edge].set(True), written)
-                after = self._metric(task, answer_logits(patched, batch.examples), *batch)
+                after = self._pair_metric(task, answer_logits(patched, batch.examples), batch)
                 return jnp.sum(after - before, where=batch.counts)
 
             return jax.lax.map(effect, edges)
 
-        return jnp.zeros(blank.shape).at[edges].set(pairs.mean(of_batch, graph))
+        effects = pairs.mean(of_batch, graph)
+        return jnp.zeros(blank.shape).at[edges].set(effects)
 
     def _attributed(
         self, graph: Graph, task: Task, pairs: Paired
     ) -> tuple[_Integral, Bool[Array, ""]]:
-        """The integral by the midpoint rule, and whether it may be given as the edges' effects."""
+        """Integrate by the midpoint rule, and say whether that may stand as the edges' effects."""
         nothing = _Integral(total=jnp.zeros(graph.is_edge.shape), points=jnp.int32(0))
         if self.points is not None:
             return self._refined(graph, task, pairs, nothing), jnp.bool_(True)
@@ -146,7 +150,7 @@ class Edges(MetricProbe):
             changed = Edit(_INPUT, activations_on(graph.model, batch.others)[_INPUT])
             before = answer_logits(graph.model, batch.examples)
             after = answer_logits(graph.model.with_edits(changed), batch.examples)
-            return self._metric(task, before, *batch), self._metric(task, after, *batch)
+            return self._pair_metric(task, before, batch), self._pair_metric(task, after, batch)
 
         before, after = pairs.each(at_ends, graph)
         gap = (after - before).mean(where=pairs.counts)
@@ -156,7 +160,8 @@ class Edges(MetricProbe):
             return abs(integral.gap - gap) > self.tolerance * scale + _NEGLIGIBLE
 
         def needs_more(integral: _Integral) -> Bool[Array, ""]:
-            return (integral.points == 0) | (disagrees(integral) & (integral.points < _MOST_POINTS))
+            may_refine = integral.points < _MOST_POINTS
+            return (integral.points == 0) | (disagrees(integral) & may_refine)
 
         def refined(integral: _Integral) -> _Integral:
             return self._refined(graph, task, pairs, integral)
@@ -179,15 +184,18 @@ class Edges(MetricProbe):
                 def metric(model: Model) -> tuple[Float[Array, ""], Activations]:
                     last = batch.examples.answer.shape[1]
                     logits, activations = model(batch.examples, edits=[between], last=last)
-                    return self._metric(task, logits, *batch).sum(where=batch.counts), activations
+                    total = self._pair_metric(task, logits, batch).sum(where=batch.counts)
+                    return total, activations
 
                 return graph.gradients(metric, clean)
 
             def add(turn: Int[Array, ""], sums: list[Array]) -> list[Array]:
                 index = jnp.where(is_first, turn, turn + (turn + 1) // 2)
-                return jax.tree.map(jnp.add, sums, gradients_at((index + 0.5) / points))
+                gradients = gradients_at((index + 0.5) / points)
+                return jax.tree.map(jnp.add, sums, gradients)
 
-            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradients_at, jnp.zeros(())))
+            shapes = jax.eval_shape(gradients_at, jnp.zeros(()))
+            zeros = jax.tree.map(jnp.zeros_like, shapes)
             sums = jax.lax.fori_loop(0, points - known.points, add, zeros)
             changes = jax.tree.map(jnp.subtract, graph.written(other), graph.written(clean))
             return graph.products(changes, sums)
@@ -196,10 +204,11 @@ class Edges(MetricProbe):
 
 
 def activations_on(model: Model, examples: Example) -> Activations:
+    """Run the model, with its final layer at the answer positions only."""
     return model(examples, last=examples.answer.shape[1]).activations
 
 
 def by_edge(graph: Graph, values: Array) -> Labelled:
-    return Labelled(
-        values, ["source", "target"], {"source": graph.sources, "target": graph.targets}
-    )
+    """Label an array over the graph's sources and targets."""
+    labels = {"source": graph.sources, "target": graph.targets}
+    return Labelled(values, ["source", "target"], labels)

@@ -1,6 +1,6 @@
 """Each head's QK and OV circuits, and how heads compose (Elhage et al., 2021)."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +14,7 @@ from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.tasks import Task
 
 Factor = Float[Array, "... width feature"]
-
-
-class _Product(NamedTuple):
-    """Matrices `left @ right.T`, which are kept as their two narrow factors."""
-
-    left: Factor
-    right: Factor
-
-    def sides(self) -> tuple[Factor, Factor, Float[Array, "... feature"]]:
-        """U S, V S and S, of the decomposition U S V^T."""
-
-        @jax.custom_batching.sequential_vmap  # A batched decomposition can hang on a CPU.
-        def of_one(left: Factor, right: Factor) -> tuple[Array, Array, Array]:
-            (left, inner_left) = jnp.linalg.qr(left)
-            (right, inner_right) = jnp.linalg.qr(right)
-            core = inner_left @ inner_right.T
-            return left @ core, right @ core.T, jnp.linalg.svd(core, compute_uv=False)
-
-        return jnp.vectorize(of_one, signature="(w,f),(w,f)->(w,r),(w,r),(r)")(*self)
+Factors = tuple[Array, Array]  # Matrices `left @ right.T`, kept as their two narrow factors.
 
 
 class HeadWeights(Probe):
@@ -68,76 +50,108 @@ class HeadWeights(Probe):
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         parts = Parts.of(model, self.name)
         offsets = sorted(set(self.offsets))
-        each = [_circuits(parts, *one, offsets) for one in enumerate(model.attention_layers())]
-        qk, ov = jax.tree.map(lambda *layers: jnp.stack(layers), *each)
-        (by_query, by_key, qk_spectrum) = qk.sides()
-        (by_value, written, ov_spectrum) = ov.sides()
+        by_layer = [
+            _circuits(parts, layer, attention, offsets)
+            for layer, attention in enumerate(model.attention_layers())
+        ]
+        qk, ov = jax.tree.map(lambda *layers: jnp.stack(layers), *by_layer)
+        by_query, by_key, qk_spectrum = _decomposed(qk)
+        by_value, written, ov_spectrum = _decomposed(ov)
+
         labels: dict[str, Any] = {"offset": offsets}
         heads = ["layer", "head"]
         pairs = ["source_layer", "source_head", *heads]
-        results = {
+        pairs_by_offset = [*pairs, "offset"]
+        results: dict[str, Labelled | Array] = {
             "qk_spectrum": Labelled(qk_spectrum, [*heads, "offset", "qk_rank"], labels),
             "ov_spectrum": Labelled(ov_spectrum, [*heads, "ov_rank"]),
-            "query_composition": Labelled(
-                _composition(written, by_query), [*pairs, "offset"], labels
-            ),
-            "key_composition": Labelled(_composition(written, by_key), [*pairs, "offset"], labels),
+            "query_composition": Labelled(_composition(written, by_query), pairs_by_offset, labels),
+            "key_composition": Labelled(_composition(written, by_key), pairs_by_offset, labels),
             "value_composition": Labelled(_composition(written, by_value), pairs),
             "random_composition": jnp.float32(parts.settings.width**-0.5),
         }
         if self.basis == "none":
             return results
+
         if self.basis == "tokens":
             qk, ov = _between_tokens(parts, qk, ov)
-            inputs = dict.fromkeys(("query_input", "key_input", "value_input"), task.vocabulary)
-            labels = labels | inputs | {"written": task.outputs}
-        return results | {
-            "qk_circuit": Labelled(
-                qk.left @ qk.right.mT, [*heads, "offset", "query_input", "key_input"], labels
-            ),
-            "ov_circuit": Labelled(
-                ov.left @ ov.right.mT, [*heads, "value_input", "written"], labels
-            ),
-        }
+            for axis in ("query_input", "key_input", "value_input"):
+                labels[axis] = task.vocabulary
+            labels["written"] = task.outputs
+        qk_axes = [*heads, "offset", "query_input", "key_input"]
+        ov_axes = [*heads, "value_input", "written"]
+        results["qk_circuit"] = Labelled(_multiplied(qk), qk_axes, labels)
+        results["ov_circuit"] = Labelled(_multiplied(ov), ov_axes, labels)
+        return results
 
 
 def _circuits(
     parts: Parts, layer: int, attention: Attention, offsets: list[int]
-) -> tuple[_Product, _Product]:
-    """Over head, for QK then offset, width and feature."""
-    norm = parts.norm("attention_norm", layer)
-    queries, keys, values = (
-        parts.folded(layer, part) * parts.head_gain(layer, part)[None]
-        for part in ("query", "key", "value")
-    )
+) -> tuple[Factors, Factors]:
+    """Return a layer's QK and OV circuits. A factor is over head, (offset,) width and feature."""
 
-    def turned(vectors: Array, positions: list[int]) -> Factor:
+    def kernel(part: str) -> Array:
+        return parts.folded(layer, part) * parts.head_gain(layer, part)[None]
+
+    def rotated(vectors: Array, positions: list[int]) -> Factor:
         repeated = jnp.repeat(vectors[:, None], len(positions), axis=1)
         return attention.rotate(repeated, jnp.array(positions)).transpose(2, 1, 0, 3)
 
-    queries = turned(queries, [max(n, 0) for n in offsets]) * queries.shape[-1] ** -0.5
+    queries = rotated(kernel("query"), [max(offset, 0) for offset in offsets])
+    queries = queries * queries.shape[-1] ** -0.5
+    keys = rotated(kernel("key"), [max(-offset, 0) for offset in offsets])
+    values = kernel("value").swapaxes(0, 1)
+    written = parts.norm("attention_output_norm", layer).fold(parts.output(layer))
     # Every later norm removes what `centre` does.
-    written = norm.centre(parts.norm("attention_output_norm", layer).fold(parts.output(layer)))
-    qk = _Product(queries, turned(keys, [max(-n, 0) for n in offsets]))
-    return qk, _Product(values.swapaxes(0, 1), written.mT)
+    written = parts.norm("attention_norm", layer).centre(written)
+    return (queries, keys), (values, written.mT)
 
 
-def _between_tokens(parts: Parts, qk: _Product, ov: _Product) -> tuple[_Product, _Product]:
+def _multiplied(factors: Factors) -> Array:
+    left, right = factors
+    return left @ right.mT
+
+
+def _decomposed(factors: Factors) -> tuple[Factor, Factor, Float[Array, "... feature"]]:
+    """Return U S, V S and S, of the singular value decomposition U S V^T."""
+
+    @jax.custom_batching.sequential_vmap  # A batched decomposition can hang on a CPU.
+    def of_matrix(left: Factor, right: Factor) -> tuple[Array, Array, Array]:
+        left, inner_left = jnp.linalg.qr(left)
+        right, inner_right = jnp.linalg.qr(right)
+        core = inner_left @ inner_right.T
+        return left @ core, right @ core.T, jnp.linalg.svd(core, compute_uv=False)
+
+    of_each = jnp.vectorize(of_matrix, signature="(w,f),(w,f)->(w,r),(w,r),(r)")
+    return of_each(*factors)
+
+
+def _between_tokens(parts: Parts, qk: Factors, ov: Factors) -> tuple[Factors, Factors]:
+    """Change the circuits' bases, from the residual stream to tokens and outputs."""
     embedded = parts.params["tokens"]["embedding"] * parts.settings.embedding_scale
-    scaled = embedded * parts.norm("attention_norm", 0).scale(embedded)
+    tokens = embedded * parts.norm("attention_norm", 0).scale(embedded)
     readout = parts.norm("final_norm").fold(jnp.eye(parts.settings.width)) @ parts.readout
-    bases = _Product(scaled, scaled), _Product(scaled, readout.T)
-    return jax.tree.map(lambda *two: jnp.einsum("tw,...wf->...tf", *two), bases, (qk, ov))
+
+    def in_basis(basis: Array, factor: Array) -> Array:
+        return jnp.einsum("tw,...wf->...tf", basis, factor)
+
+    queries, keys = qk
+    values, written = ov
+    qk = (in_basis(tokens, queries), in_basis(tokens, keys))
+    ov = (in_basis(tokens, values), in_basis(readout.T, written))
+    return qk, ov
 
 
 def _composition(written: Factor, read: Float[Array, "... width read"]) -> Float[Array, "..."]:
-    """Over the layer and head that write, and then the axes of those that read."""
+    """Return scores over the layer and head that write, and then the axes of those that read."""
 
-    def with_all(source: Factor) -> Array:
-        product = jnp.linalg.norm(jnp.einsum("wr,...wf->...rf", source, read), axis=(-2, -1))
-        return product / (jnp.linalg.norm(source) * jnp.linalg.norm(read, axis=(-2, -1)))
+    def with_all_readers(source: Factor) -> Array:
+        products = jnp.einsum("wr,...wf->...rf", source, read)
+        product_norms = jnp.linalg.norm(products, axis=(-2, -1))
+        read_norms = jnp.linalg.norm(read, axis=(-2, -1))
+        return product_norms / (jnp.linalg.norm(source) * read_norms)
 
-    scores = jax.lax.map(with_all, jax.lax.collapse(written, 0, 2))
+    scores = jax.lax.map(with_all_readers, jax.lax.collapse(written, 0, 2))
     scores = scores.reshape(*written.shape[:2], *scores.shape[1:])
     source_layer, _, layer, *_ = jnp.indices(scores.shape)
     return jnp.where(source_layer < layer, scores, jnp.nan)

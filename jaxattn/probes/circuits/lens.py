@@ -53,7 +53,7 @@ class LogitLens(SelectiveProbe):
         rival = self.rival or _usual_rival(task, examples)
         if rival == _MEAN:
             examples = jax.tree.map(jnp.asarray, examples)
-            pairs = Paired(examples, examples)
+            pairs = Paired(examples, others=examples)
         else:
             pairs = Paired.of(task, examples, rival)
 
@@ -64,11 +64,17 @@ class LogitLens(SelectiveProbe):
 
         lens, contributions = pairs.each(of_batch, graph)
         results: dict[str, Labelled | Array] = {"rival_examples": pairs.counts.sum()}
-        for found, counts in [(lens, has_answer(examples)), (contributions, pairs.counts)]:
-            for name, values in found.items():
-                mean = jnp.moveaxis(values, 0, -1).mean(axis=-1, where=counts)
-                results[name] = Labelled(mean, ["layer", "head"][: mean.ndim])
+        for name, values in lens.items():
+            results[name] = _mean(values, where=has_answer(examples))
+        for name, values in contributions.items():
+            results[name] = _mean(values, where=pairs.counts)
         return results
+
+
+def _mean(values: Array, where: Array) -> Labelled:
+    """Average over the examples an array that may also have a layer axis, and a head axis."""
+    mean = jnp.moveaxis(values, 0, -1).mean(axis=-1, where=where)
+    return Labelled(mean, ["layer", "head"][: mean.ndim])
 
 
 def _usual_rival(task: Task, examples: Example) -> str:
@@ -117,13 +123,15 @@ def _contributions(
     norm = parts.norm("final_norm")
     toward = lead(parts.readout.T)
     direct = jnp.zeros((len(answer), len(graph.sources)))
-    for at, written in enumerate(graph.written(activations)):
-        if at in readout.writers:
-            normed = norm.fold(written[:, :, -last:]) * norm.scale(stream)[None]
-            shares = jnp.einsum("sbpw,bpw->bsp", normed, toward).mean(-1, where=mask[:, None])
-            direct = direct.at[:, graph.writers[at].sources].set(shares)
+    written = graph.written(activations)
+    for index in readout.writers:
+        normed = norm.fold(written[index][:, :, -last:]) * norm.scale(stream)[None]
+        by_answer = jnp.einsum("sbpw,bpw->bsp", normed, toward)
+        shares = by_answer.mean(axis=-1, where=mask[:, None])
+        direct = direct.at[:, graph.writers[index].indices].set(shares)
 
-    bias = parts.params.get("readout", {}).get("bias", jnp.zeros(parts.readout.shape[1]))
+    no_bias = jnp.zeros(parts.readout.shape[1])
+    bias = parts.params.get("readout", {}).get("bias", no_bias)
     logit = jnp.sum(norm(stream) * toward, axis=-1) + lead(bias)
     total = logit.mean(axis=1, where=mask)
     by_layer = direct[:, 1:].reshape(len(answer), parts.settings.layers, -1)

@@ -23,11 +23,13 @@ class Paired(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, examples: Example, kind: str | None) -> "Paired":
+        """Pair each example with the task's counterfactual of this `kind`."""
         examples = jax.tree.map(jnp.asarray, examples)
         return cls(examples, counterfactuals_of(task, examples, kind))
 
     @property
     def counts(self) -> Bool[Array, " batch"]:
+        """Whether each pair counts."""
         return has_answer(self.others)
 
     def halves(self, task: Task, kind: str | None) -> tuple["Paired", "Paired"]:
@@ -36,19 +38,20 @@ class Paired(NamedTuple):
         Each half is paired anew, or `other_example` would put the same inputs in both.
         """
         order = jnp.argsort(~self.counts, stable=True)
-        first = 2 * jnp.arange((len(order) + 1) // 2)
+        even_ranks = 2 * jnp.arange((len(order) + 1) // 2)
 
         def half(ranks: Int[Array, " half"]) -> Paired:
-            examples = self.examples[order[jnp.minimum(ranks, len(order) - 1)]]
-            return Paired.of(task, counting_only(examples, ranks < len(order)), kind)
+            rows = order[jnp.minimum(ranks, len(order) - 1)]
+            examples = counting_only(self.examples[rows], ranks < len(order))
+            return Paired.of(task, examples, kind)
 
-        return half(first), half(first + 1)
+        return half(even_ranks), half(even_ranks + 1)
 
     def each(self, function: Callable[["Paired"], Any], graph: Graph) -> Any:
         """Apply a `function` that gives arrays with a row for each pair of a batch."""
         size = len(self.examples)
-        found = self._by_batch(function, graph)
-        return jax.tree.map(lambda values: jax.lax.collapse(values, 0, 2)[:size], found)
+        by_batch = self._by_batch(function, graph)
+        return jax.tree.map(lambda values: jax.lax.collapse(values, 0, 2)[:size], by_batch)
 
     def mean(self, function: Callable[["Paired"], Array], graph: Graph) -> Array:
         """Average with a `function` that sums over the pairs of a batch that count."""
@@ -62,6 +65,7 @@ class Paired(NamedTuple):
             others = counting_only(self.others[inside], rows < size)
             return function(Paired(self.examples[inside], others))
 
-        of_one = len(graph.targets) * self.examples.tokens.shape[1] * graph.parts.settings.width
-        batches = rows_by_batch(self.examples, min(64, _MOST_GRADIENTS // of_one))
+        length = self.examples.tokens.shape[1]
+        gradients_per_pair = len(graph.targets) * length * graph.parts.settings.width
+        batches = rows_by_batch(self.examples, min(64, _MOST_GRADIENTS // gradients_per_pair))
         return jax.lax.map(of_rows, batches)

@@ -14,7 +14,7 @@ Vectors = Float[Array, "*axes width"]
 
 
 @dataclass(frozen=True)
-class Norm:
+class FactoredNorm:
     """A norm is `fold(x) * scale(x) + bias`, in which only the scalar `scale` is not linear."""
 
     kind: str
@@ -22,7 +22,9 @@ class Norm:
     params: dict[str, Array]
 
     def centre(self, vectors: Vectors) -> Vectors:
-        return vectors - vectors.mean(axis=-1, keepdims=True) if self.kind == "layer" else vectors
+        if self.kind == "layer":
+            return vectors - vectors.mean(axis=-1, keepdims=True)
+        return vectors
 
     def fold(self, vectors: Vectors) -> Vectors:
         return self.centre(vectors) * self.param("scale", 1.0, vectors)
@@ -42,6 +44,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Parts:
+    """The weights of a model that is known to be the built-in transformer."""
+
     settings: Transformer
     params: dict[str, Any]
 
@@ -54,48 +58,59 @@ class Parts:
             )
         return cls(model.architecture, jax.tree.map(jnp.asarray, model.params))
 
-    def norm(self, name: str, layer: int | None = None) -> Norm:
-        """A norm that the model lacks has no parameters, and is the identity."""
-        params = (self.params if layer is None else self.params[f"layer_{layer}"]).get(name, {})
-        return Norm(self.settings.norm if params else "none", self.settings.norm_epsilon, params)
+    def norm(self, name: str, layer: int | None = None) -> FactoredNorm:
+        """Return a norm by its name. One that the model lacks is the identity."""
+        owner = self.params if layer is None else self.params[f"layer_{layer}"]
+        params = owner.get(name, {})
+        kind = self.settings.norm if params else "none"
+        return FactoredNorm(kind=kind, epsilon=self.settings.norm_epsilon, params=params)
 
     def projection(self, layer: int, part: str, name: str = "kernel") -> Float[Array, "..."]:
-        """The `query`, `key` or `value` kernel or bias, whose last axes are head and feature."""
-        own = self.params[f"layer_{layer}"]["attention"][part]
+        """Return the `query`, `key` or `value` kernel or bias, with last axes head and feature."""
+        dense = self._attention(layer)[part]
+        array = dense[name] if name in dense else jnp.zeros_like(dense["kernel"][0])
         heads = self.settings.heads
-        array = own[name] if name in own else jnp.zeros_like(own["kernel"][0])
-        shared = heads if part == "query" else self.settings.key_heads or heads
-        return jnp.repeat(array.reshape(*array.shape[:-1], shared, -1), heads // shared, axis=-2)
+        distinct_heads = heads if part == "query" else self.settings.key_heads or heads
+        by_head = array.reshape(*array.shape[:-1], distinct_heads, -1)
+        return jnp.repeat(by_head, heads // distinct_heads, axis=-2)
 
     def folded(self, layer: int, part: str) -> Float[Array, "width head feature"]:
-        """A projection's kernel, with the gain and the centring of the norm before it."""
+        """Return a projection's kernel, with the gain and the centring of the norm before it."""
         norm = self.norm("attention_norm", layer)
         kernel = self.projection(layer, part).T
         return norm.centre(kernel * norm.param("scale", 1.0, kernel)).T
 
     def head_gain(self, layer: int, part: str) -> Float[Array, "head feature"]:
-        """The gain of the norm on each head's `query` or `key`, or 1 without one."""
-        own = self.params[f"layer_{layer}"]["attention"]
-        shape = self.projection(layer, part).shape
-        gain = own.get(f"{part}_norm", {"scale": jnp.ones(shape[2])})["scale"].reshape(-1, shape[2])
-        return jnp.repeat(gain, shape[1] // len(gain), axis=0)
+        """Return the gain of the norm on each head's `query` or `key`, or 1 without one."""
+        _, heads, features = self.projection(layer, part).shape
+        norm = self._attention(layer).get(f"{part}_norm")
+        gain = jnp.ones(features) if norm is None else norm["scale"]
+        gain = gain.reshape(-1, features)
+        return jnp.repeat(gain, heads // len(gain), axis=0)
 
     def output(self, layer: int) -> Float[Array, "head feature width"]:
-        kernel = self.params[f"layer_{layer}"]["attention"]["output"]["kernel"]
+        """Return the kernel of attention's output projection, by head."""
+        kernel = self._attention(layer)["output"]["kernel"]
         return kernel.reshape(self.settings.heads, -1, self.settings.width)
 
     def written_by_heads(
         self, layer: int, heads: Float[Array, "batch position head feature"]
     ) -> Float[Array, "head batch position width"]:
-        """What each head adds to the residual stream. An output norm keeps its scale of all."""
-        each = jnp.einsum("bphf,hfw->hbpw", heads, self.output(layer))
+        """Return what each head adds to the stream. An output norm takes its scale from all."""
+        by_head = jnp.einsum("bphf,hfw->hbpw", heads, self.output(layer))
         norm = self.norm("attention_output_norm", layer)
         if norm.kind == "none":
-            return each
-        bias = self.params[f"layer_{layer}"]["attention"]["output"].get("bias", jnp.zeros(1))
-        return norm.fold(each) * norm.scale(each.sum(axis=0) + bias[None, None])[None]
+            return by_head
+        bias = self._attention(layer)["output"].get("bias", jnp.zeros(1))
+        total = by_head.sum(axis=0) + bias[None, None]
+        return norm.fold(by_head) * norm.scale(total)[None]
 
     @property
     def readout(self) -> Float[Array, "width output"]:
-        is_tied = self.settings.tied_readout
-        return self.params["tokens"]["embedding"].T if is_tied else self.params["readout"]["kernel"]
+        """The matrix from the final norm's output to the logits."""
+        if self.settings.tied_readout:
+            return self.params["tokens"]["embedding"].T
+        return self.params["readout"]["kernel"]
+
+    def _attention(self, layer: int) -> dict[str, Any]:
+        return self.params[f"layer_{layer}"]["attention"]

@@ -64,25 +64,27 @@ class Circuit(Edges):
                 written = graph.written(activations_on(model, batch.others))
                 logits = answer_logits(graph.patched(~kept, written), batch.examples)
                 is_right = gives_answer(task, logits, batch.examples.answer, batch.examples)
-                return self._metric(task, logits, *batch), is_right
+                return self._pair_metric(task, logits, batch), is_right
 
             return half.each(of_batch, graph)
 
-        found = self._search(graph, task, outcome, choosing)
+        circuit = self._search(graph, task, outcome, choosing)
         return {
             **self._results(graph, task, pairs),
-            **self._test(graph, found, outcome, testing),
-            "in_circuit": by_edge(graph, found),
+            **self._test(graph, circuit, outcome, testing),
+            "in_circuit": by_edge(graph, circuit),
         }
 
     def _search(self, graph: Graph, task: Task, outcome: Outcome, pairs: Paired) -> EdgeSet:
-        """Of a large graph, only some sizes are tried, on a logarithmic scale."""
+        """Add edges from the strongest until they are faithful, and then drop the needless."""
         if self.method == "exact":
             effects = self._exact(graph, task, pairs)
         else:
-            effects = self._attributed(graph, task, pairs)[0].effects
+            integral, _ = self._attributed(graph, task, pairs)
+            effects = integral.effects
         is_edge = jnp.asarray(graph.is_edge)
-        ranks = _ranks(jnp.where(is_edge, jnp.nan_to_num(abs(effects)), -1))
+        strengths = jnp.nan_to_num(abs(effects))
+        ranks = _ranks(jnp.where(is_edge, strengths, -1))
         extremes = jnp.stack([is_edge, ~is_edge])
         whole, empty = jax.lax.map(lambda kept: outcome(kept, pairs)[0], extremes)
         gap = clear_gap(empty, whole, pairs.counts)
@@ -90,16 +92,15 @@ class Circuit(Edges):
         def falls_short(kept: EdgeSet) -> Bool[Array, ""]:
             """Never, if the gap is NaN."""
             metric, _ = outcome(kept, pairs)
-            return (metric - empty).mean(where=pairs.counts) / gap < self.faithfulness
+            faithfulness = (metric - empty).mean(where=pairs.counts) / gap
+            return faithfulness < self.faithfulness
 
-        edges = int(graph.is_edge.sum())
-        spread = np.unique(np.geomspace(1, edges, _MOST_SIZES).round())
-        sizes = jnp.asarray(spread if edges > _MOST_SIZES else range(1, edges + 1), int)
+        sizes = _sizes_to_try(edges=int(graph.is_edge.sum()))
 
-        def is_too_small(at: Int[Array, ""]) -> Bool[Array, ""]:
-            return (at < len(sizes) - 1) & falls_short(ranks < sizes[at])
+        def is_too_small(index: Int[Array, ""]) -> Bool[Array, ""]:
+            return (index < len(sizes) - 1) & falls_short(ranks < sizes[index])
 
-        enough = jax.lax.while_loop(is_too_small, lambda at: at + 1, jnp.int32(0))
+        enough = jax.lax.while_loop(is_too_small, lambda index: index + 1, jnp.int32(0))
         size = jnp.where(jnp.isnan(gap), 0, sizes[enough])
 
         def without_weakest(turn: Int[Array, ""], kept: EdgeSet) -> EdgeSet:
@@ -107,29 +108,47 @@ class Circuit(Edges):
             return jnp.where(falls_short(fewer), kept, fewer)
 
         kept = ranks < size
-        return jax.lax.fori_loop(0, size, without_weakest, kept) if self.prune else kept
+        if self.prune:
+            kept = jax.lax.fori_loop(0, size, without_weakest, kept)
+        return kept
 
     def _test(
-        self, graph: Graph, found: EdgeSet, outcome: Outcome, pairs: Paired
+        self, graph: Graph, circuit: EdgeSet, outcome: Outcome, pairs: Paired
     ) -> dict[str, Array]:
         is_edge = jnp.asarray(graph.is_edge)
         noise = jax.random.uniform(seeded_key(0), (self.draws, *is_edge.shape))
-        random = jax.vmap(_ranks)(jnp.where(is_edge[None], noise, -1)) < found.sum()
-        edge_sets = jnp.stack([is_edge, ~is_edge, found, *random])
+        random_ranks = jax.vmap(_ranks)(jnp.where(is_edge[None], noise, -1))
+        random_sets = random_ranks < circuit.sum()
+        # Row 0 is the whole model, row 1 has no edges, and row 2 is the circuit.
+        edge_sets = jnp.stack([is_edge, ~is_edge, circuit, *random_sets])
         metrics, are_right = jax.lax.map(lambda kept: outcome(kept, pairs), edge_sets)
 
         gap = clear_gap(metrics[1], metrics[0], pairs.counts)
         shares = (metrics - metrics[1:2]).mean(axis=1, where=pairs.counts[None]) / gap
         accuracies = are_right.mean(axis=1, where=pairs.counts[None])
-        of_circuit = {
-            "circuit_size": found.sum(),
-            "circuit_faithfulness": shares[2],
-            "random_faithfulness": shares[3:].mean(),
-            "circuit_accuracy": accuracies[2],
+
+        def nan_if_empty(figure: Array) -> Array:
+            return jnp.where(circuit.any(), figure, jnp.nan)
+
+        return {
+            "circuit_size": nan_if_empty(circuit.sum()),
+            "circuit_faithfulness": nan_if_empty(shares[2]),
+            "random_faithfulness": nan_if_empty(shares[3:].mean()),
+            "circuit_accuracy": nan_if_empty(accuracies[2]),
+            "model_accuracy": accuracies[0],
+            "circuit_examples": pairs.counts.sum(),
         }
-        results = {name: jnp.where(found.any(), one, jnp.nan) for name, one in of_circuit.items()}
-        return results | {"model_accuracy": accuracies[0], "circuit_examples": pairs.counts.sum()}
+
+
+def _sizes_to_try(edges: int) -> Int[Array, " size"]:
+    """Return every size of circuit, or for a large graph, some on a logarithmic scale."""
+    if edges <= _MOST_SIZES:
+        return jnp.asarray(range(1, edges + 1), int)
+    spread = np.geomspace(1, edges, _MOST_SIZES).round()
+    return jnp.asarray(np.unique(spread), int)
 
 
 def _ranks(values: Float[Array, "source target"]) -> Int[Array, "source target"]:
-    return jnp.argsort(jnp.argsort(-values.ravel())).reshape(values.shape)
+    """Rank the values from the highest, which gets 0."""
+    order = jnp.argsort(-values.ravel())
+    return jnp.argsort(order).reshape(values.shape)

@@ -10,21 +10,17 @@ from jaxtyping import Array, Int
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
 from jaxattn.positions import RoPE
-from jaxattn.probes.contract import (
-    Labelled,
-    attention_layers,
-    shared_encoding,
-)
+from jaxattn.probes.contract import Labelled, attention_layers, shared_encoding
 from jaxattn.probes.head_scores.scores import ModelFor, SwapProbe, swappable_in
-from jaxattn.probes.head_scores.slots import QueryRow
+from jaxattn.probes.head_scores.slots import attention_and_spread, slot_logits_by_features
 from jaxattn.probes.head_scores.swaps import Spans, swap_scores
 
 
 class PlaneScores(SwapProbe):
-    """The scores of each RoPE plane as a head of its own, with the whole head's scale factor.
+    """Score each RoPE plane as a head of its own, with the whole head's scale factor.
 
-    Gives `plane_positional`, `plane_symbolic`, `plane_angle`, and `plane_share`: the plane's part
-    of how far the query's logits spread about their mean. Features that do not turn are scored
+    It gives `plane_positional`, `plane_symbolic`, `plane_angle`, and `plane_share`: the plane's
+    part of how far the query's logits spread about their mean. Features that do not turn are scored
     together, as `unrotated_positional` and so on. Under any other encoding, that is all of them.
     """
 
@@ -44,26 +40,21 @@ class PlaneScores(SwapProbe):
         model = model_for(batch)
         swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
-        rows = QueryRow.in_each_layer(
-            model, layers, batch, activations, blocks.query, blocks.edges[-1]
-        )
+        query = blocks.query
+        slots = blocks.edges[-1]
+        slot_logits = slot_logits_by_features(model, layers, batch, activations, query, slots)
 
         def score(features: Int[Array, " kept"]) -> dict[str, Array]:
-            each = [
-                (row.slot_logits(features), *row.attention_and_spread(features)) for row in rows
-            ]
-            logits, attention, spread = (
-                jnp.stack(arrays, axis=1) for arrays in zip(*each, strict=True)
+            moved = blocks.moved(slot_logits(features))
+            attention, spread = attention_and_spread(
+                model, layers, batch, activations, query, length=slots + 1, features=features
             )
             positional, symbolic = swap_scores(
-                blocks.pooled(blocks.moved(logits)),
-                blocks.mean(attention),
-                self.temperature,
-                swappable,
+                blocks.pooled(moved), blocks.mean(attention), self.temperature, swappable
             )
             return {"positional": positional, "symbolic": symbolic, "share": spread}
 
-        (encoding, geometry) = shared_encoding(layers, self)
+        encoding, geometry = shared_encoding(layers, self)
         results = {}
         unrotated = np.arange(geometry.query_key_width)
         total = jnp.float32(1e-30)
@@ -74,7 +65,8 @@ class PlaneScores(SwapProbe):
                 results[f"plane_{name}"] = jnp.moveaxis(values, 0, -1)
             total += results["plane_share"].sum(axis=-1)
         if len(unrotated):
-            results |= {f"unrotated_{k}": v for k, v in score(jnp.asarray(unrotated)).items()}
+            for name, values in score(jnp.asarray(unrotated)).items():
+                results[f"unrotated_{name}"] = values
             total += results["unrotated_share"]
             results["unrotated_share"] /= total
         if isinstance(encoding, RoPE):

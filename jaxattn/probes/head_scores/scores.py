@@ -25,7 +25,11 @@ from jaxattn.probes.contract import (
     by_layer,
 )
 from jaxattn.probes.head_scores.shuffles import against_shuffles, fed_as, with_shuffled_heads
-from jaxattn.probes.head_scores.slots import QueryRow
+from jaxattn.probes.head_scores.slots import (
+    ALL_FEATURES,
+    attention_and_spread,
+    slot_logits_by_features,
+)
 from jaxattn.probes.head_scores.swaps import Spans, swap_scores
 from jaxattn.probes.sites import may_be_padded, unpadded
 from jaxattn.tasks import Task
@@ -62,7 +66,7 @@ class SwapProbe(Probe):
     def _per_example(
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
-        """Arrays over (example, layer, head), or those and plane. The query follows the blocks."""
+        """Return arrays over example, layer and head, and perhaps plane."""
 
     def _with_control(
         self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
@@ -76,15 +80,17 @@ class SwapProbe(Probe):
             control = with_shuffled_heads(model, layers, index, self.shuffles)
 
             def model_for(inputs: Example) -> Model:
-                return fed_as(
-                    control, activations if inputs is batch else model(inputs).activations
-                )
+                if inputs is batch:
+                    return fed_as(control, activations)
+                return fed_as(control, model(inputs).activations)
 
-            found = self._per_example(model_for, layers, batch, blocks)
-            return {f"{name}_shuffled": found[name] for name in found if name.endswith(_CONTROLLED)}
+            scores = self._per_example(model_for, layers, batch, blocks)
+            return {name: scores[name] for name in scores if name.endswith(_CONTROLLED)}
 
         controls = jax.lax.map(of_shuffle, jnp.arange(self.shuffles))
-        return results | {name: jnp.moveaxis(each, 0, -1) for name, each in controls.items()}
+        for name, values in controls.items():
+            results[f"{name}_shuffled"] = jnp.moveaxis(values, 0, -1)
+        return results
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         return self.of(model, examples)
@@ -99,8 +105,9 @@ class SwapProbe(Probe):
         Returns:
             `Labelled` arrays by name, over layer and head.
         """
-        each = {name: got.values for name, got in self.by_shuffle(model, examples).items()}
-        return {name: _labelled(values) for name, values in against_shuffles(each).items()}
+        by_shuffle = self.by_shuffle(model, examples)
+        results = against_shuffles({name: result.values for name, result in by_shuffle.items()})
+        return {name: _labelled(values) for name, values in results.items()}
 
     def by_shuffle(self, model: Model, examples: Any) -> dict[str, Labelled]:
         """Score a model as `of` does, but keep each shuffle of the control apart.
@@ -116,37 +123,42 @@ class SwapProbe(Probe):
         examples = as_batch(examples)
         self._require_visible(model.edits)
         is_encoder = not all(attention.geometry.causal for attention in layers)
-        longest = self.blocks(examples.tokens.shape[1], is_encoder and self.block_size == 1)
+        length = examples.tokens.shape[1]
+        longest = self.blocks(length, surround=is_encoder and self.block_size == 1)
 
-        def of_one(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
-            (last,) = example[None].query_positions()
-            blocks = replace(longest, query=last + 1 + self.query) if self.query < 0 else longest
-            is_inside = (blocks.query >= 0) & unpadded(model, example[None])[0, blocks.query]
-            results = self._with_control(model, layers, example[None], blocks)
-            has_pair = swappable_in(model, layers, example[None], blocks).sum(axis=-1).min() >= 2
-            return {name: one[0] for name, one in results.items()}, has_pair & is_inside
+        def of_example(example: Example) -> tuple[dict[str, Array], Bool[Array, ""]]:
+            batch = example[None]
+            blocks = longest
+            if self.query < 0:
+                (last,) = batch.query_positions()
+                blocks = replace(longest, query=last + 1 + self.query)
+            is_inside = (blocks.query >= 0) & unpadded(model, batch)[0, blocks.query]
+            results = self._with_control(model, layers, batch, blocks)
+            has_pair = _has_pair(swappable_in(model, layers, batch, blocks))
+            return {name: values[0] for name, values in results.items()}, has_pair & is_inside
 
         def of_batch(batch: Example) -> tuple[dict[str, Array], Bool[Array, " batch"]]:
             if may_be_padded(batch):
-                return jax.vmap(of_one)(batch)
-            return self._with_control(model, layers, batch, longest), jnp.ones(len(batch), bool)
+                return jax.vmap(of_example)(batch)
+            results = self._with_control(model, layers, batch, longest)
+            return results, jnp.ones(len(batch), bool)
 
-        if _swappable(layers, longest).sum(axis=-1).min() < 2:
-            narrowest = min(filter(None, (attention.window for attention in layers)))
+        if not _has_pair(_swappable(layers, longest)):
+            narrowest = min(attention.window for attention in layers if attention.window)
             raise InputError(
                 f"A window of {narrowest} tokens holds fewer than two blocks to swap. Use smaller "
                 "blocks."
             )
-        size = 64 if examples.tokens.shape[1] <= 16 else 32  # What fits a CPU's cache.
+        size = 64 if length <= 16 else 32  # What fits a CPU's cache.
         with Kernels().pinned():
-            results, scored = examples.in_batches(of_batch, size)
-        return {
-            name: _labelled(
-                jnp.moveaxis(values, 0, -1).mean(axis=-1, where=scored),
-                ["shuffle"] if name.endswith("_shuffled") else [],
-            )
-            for name, values in results.items()
-        }
+            by_example, is_scored = examples.in_batches(of_batch, size)
+
+        means = {}
+        for name, values in by_example.items():
+            mean = jnp.moveaxis(values, 0, -1).mean(axis=-1, where=is_scored)
+            last_axes = ["shuffle"] if name.endswith("_shuffled") else []
+            means[name] = _labelled(mean, last_axes)
+        return means
 
     def _require_visible(self, edits: Sequence[Edit]) -> None:
         for edit in edits:
@@ -167,7 +179,7 @@ class SwapProbe(Probe):
         query = self.query + length if self.query < 0 else self.query
         start = self.fixed_prefix
         if surround and 0 <= query < length and length - start > 2:
-            return Spans(tuple(range(start, length + 1)), query, surround)
+            return Spans(edges=tuple(range(start, length + 1)), query=query, surround=True)
         if isinstance(self.block_size, int):
             edges = [*range(start, query, self.block_size), query]
         else:
@@ -179,29 +191,35 @@ class SwapProbe(Probe):
             )
         if edges[-1] != query:
             raise InputError(f"block_size must add up to the {query - start} swappable tokens.")
-        return Spans(tuple(edges), query)
+        return Spans(edges=tuple(edges), query=query)
 
 
 def _labelled(values: Array, last_axes: Sequence[str] = ()) -> Labelled:
-    return Labelled(
-        values, [*["layer", "head", "plane"][: values.ndim - len(last_axes)], *last_axes]
-    )
+    first_axes = ["layer", "head", "plane"][: values.ndim - len(last_axes)]
+    return Labelled(values, [*first_axes, *last_axes])
+
+
+def _has_pair(swappable: np.ndarray | Array) -> Any:
+    """Return whether every layer has two blocks or more to swap."""
+    return swappable.sum(axis=-1).min() >= 2
 
 
 def _swappable(
     layers: list[Attention], blocks: Spans
 ) -> Bool[np.ndarray | Array, "1 layer 1 block"]:
-    """The blocks that the query sees, but for its own, and that lie wholly inside a window."""
-    reach = np.array([[attention.window or np.inf] for attention in layers])
-    sees_later = np.array([[blocks.surround and not one.geometry.causal] for one in layers])
+    """Mark the blocks that the query sees, but for its own, and that lie wholly inside a window."""
+    reach = np.array([[layer.window or np.inf] for layer in layers])
+    sees_later = np.array([[blocks.surround and not layer.geometry.causal] for layer in layers])
     distances = blocks.query - np.array([blocks.edges[:-1]])
     is_seen = (distances > 0) | ((distances < 0) & sees_later)
-    return (is_seen & (abs(distances) < reach))[None, :, None]
+    is_swappable = is_seen & (abs(distances) < reach)
+    return is_swappable[None, :, None]
 
 
 def swappable_in(
     model: Model, layers: list[Attention], batch: Example, blocks: Spans
 ) -> Bool[np.ndarray | Array, "#batch layer 1 block"]:
+    """Mark the blocks that may swap in each example and layer. Padding never does."""
     if not blocks.surround:
         return _swappable(layers, blocks)
     is_padding = model.signature.is_padding(batch.tokens)[:, None, None, blocks.edges[0] :]
@@ -209,7 +227,7 @@ def swappable_in(
 
 
 class Scores(SwapProbe):
-    """Whether each head attends by position or by symbol (Urrutia et al., 2511.11579).
+    """Measure whether each head attends by position or by symbol (Urrutia et al., 2511.11579).
 
     Swap two tokens before the query. If the head's attention stays on the same positions, its
     `positional` score is 1. If it follows the tokens, its `symbolic` score is 1. Both are averaged
@@ -255,13 +273,14 @@ class Scores(SwapProbe):
         activations = model(batch).activations
         attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
-            rows = QueryRow.in_each_layer(
-                model, layers, batch, activations, query, blocks.edges[-1]
+            slot_logits = slot_logits_by_features(
+                model, layers, batch, activations, query, slots=blocks.edges[-1]
             )
-            moved = blocks.moved(jnp.stack([row.slot_logits() for row in rows], axis=1))
+            moved = blocks.moved(slot_logits(ALL_FEATURES))
             # This is before any steering, and spares the control every other query's attention.
-            own = [row.attention_and_spread(keys=attention.shape[-1])[0] for row in rows]
-            attention = jnp.stack(own, axis=1)
+            attention, _ = attention_and_spread(
+                model, layers, batch, activations, query, length=attention.shape[-1]
+            )
         elif model.steering:
             raise InputError(
                 "Scores with level=input cannot tell a head's own attention from its steering. "
@@ -271,13 +290,12 @@ class Scores(SwapProbe):
             moved = _moved_at_input(model_for, batch, blocks)
         means = blocks.mean(attention)
         positional, symbolic = swap_scores(blocks.pooled(moved), means, self.temperature, swappable)
+        swappable_sizes = swappable * blocks.sizes[None, None, None]
         results = {
             "positional": positional,
             "symbolic": symbolic,
             "entropy": entr(attention).sum(axis=-1),
-            "swappable_attention": jnp.sum(
-                means * (swappable * blocks.sizes[None, None, None]), axis=-1
-            ),
+            "swappable_attention": jnp.sum(means * swappable_sizes, axis=-1),
         }
         if self.fixed_prefix:
             results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
@@ -287,18 +305,21 @@ class Scores(SwapProbe):
 def _moved_at_input(
     model_for: ModelFor, batch: Example, blocks: Spans
 ) -> Float[Array, "batch layer head token block"]:
-    """`Spans.moved`, from reruns. Scores only compare logits that come from the same rerun."""
+    """Compute `Spans.moved` from reruns. Scores only compare logits of the same rerun."""
     length = batch.tokens.shape[1]
     query = blocks.query
-    pairs = np.transpose(np.triu_indices(len(blocks), k=1))
-    swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(jnp.asarray(pairs))
+    earlier, later = np.triu_indices(len(blocks), k=1)
+    pairs = jnp.asarray(np.stack([earlier, later], axis=1))
+    swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(pairs)
     orders = jnp.concatenate([jnp.arange(length)[None], swapped])
-    rerun_of = np.zeros((len(blocks), len(blocks)), int)
-    rerun_of[tuple(pairs.T)] = rerun_of[tuple(pairs.T[::-1])] = 1 + np.arange(len(pairs))
+    rerun_of = np.zeros((len(blocks), len(blocks)), int)  # Rerun 0 swaps nothing.
+    rerun_of[earlier, later] = 1 + np.arange(len(pairs))
+    rerun_of[later, earlier] = rerun_of[earlier, later]
 
     def logits(order: Array) -> Float[Array, "batch layer head slot"]:
         reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
-        return by_layer(model_for(reordered)(reordered).activations, "logits")[..., query, :]
+        model = model_for(reordered)
+        return by_layer(model(reordered).activations, "logits")[..., query, :]
 
     reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
     return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]

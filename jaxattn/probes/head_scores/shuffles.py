@@ -28,8 +28,10 @@ def shuffled_entries(
     for axis in (1, 0, 1):
         size = matrix.shape[axis]
         lines = matrix.shape[1 - axis]
-        rolls = jnp.asarray(draws.integers(size, size=(count, lines)), jnp.int32)[index]
-        places = (jnp.expand_dims(jnp.arange(size), 1 - axis) + jnp.expand_dims(rolls, axis)) % size
+        all_rolls = draws.integers(size, size=(count, lines))
+        rolls = jnp.asarray(all_rolls, jnp.int32)[index]
+        places = jnp.expand_dims(jnp.arange(size), 1 - axis)
+        places = (places + jnp.expand_dims(rolls, axis)) % size
         matrix = jnp.take_along_axis(matrix, places, axis, mode="promise_in_bounds")
     return matrix
 
@@ -39,8 +41,8 @@ def with_shuffled_heads(
 ) -> Model:
     """Shuffle the query and key matrices of every layer."""
     params = flatten_dict(model.params, sep=".")
-    paths = (f"{layer.name}.{part}.kernel" for layer in layers for part in ("query", "key"))
-    for seed, path in enumerate(dict.fromkeys(paths)):
+    paths = [f"{layer.name}.{part}.kernel" for layer in layers for part in ("query", "key")]
+    for seed, path in enumerate(dict.fromkeys(paths)):  # Layers may share their weights.
         params[path] = shuffled_entries(jnp.asarray(params[path]), index, count, seed)
     return model.with_params(unflatten_dict(params, sep="."))
 
@@ -48,7 +50,8 @@ def with_shuffled_heads(
 def fed_as(control: Model, activations: Mapping[str, Array]) -> Model:
     """Hold each layer's input as it is in `activations`, so that only its own shuffle tells."""
     sites = [site for site in activations if site.endswith((".input", ".head_output"))]
-    return control.with_edits(*(Edit(site, activations[site]) for site in sites))
+    edits = [Edit(site, activations[site]) for site in sites]
+    return control.with_edits(*edits)
 
 
 def against_shuffles(results: Mapping[str, Any], xp: Any = jnp) -> dict[str, Any]:
@@ -58,10 +61,14 @@ def against_shuffles(results: Mapping[str, Any], xp: Any = jnp) -> dict[str, Any
     lies from the mean lean of its shuffles, in their standard deviations. A shuffle mixes the heads
     of a layer, so they share one estimate of the deviation.
     """
-    means = {k: v.mean(axis=-1) if k.endswith("_shuffled") else v for k, v in results.items()}
+    means = dict(results)
+    for name, values in results.items():
+        if name.endswith("_shuffled"):
+            means[name] = values.mean(axis=-1)
     if "positional_shuffled" in results and results["positional_shuffled"].shape[-1] > 1:
         leans = results["positional_shuffled"] - results["symbolic_shuffled"]
-        spread = xp.sqrt(leans.var(axis=-1, ddof=1).mean(axis=-1, keepdims=True))
+        variances = leans.var(axis=-1, ddof=1)
+        spread = xp.sqrt(variances.mean(axis=-1, keepdims=True))
         gap = results["positional"] - results["symbolic"] - leans.mean(axis=-1)
         means["clearance"] = gap / xp.maximum(spread, _LEAST_SPREAD)
     return means

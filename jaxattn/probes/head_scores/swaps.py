@@ -16,7 +16,7 @@ def swap_scores(
     temperature: float | Float[Array, ""],
     swappable: Bool[np.ndarray | Array, "*#axes slot"] | None = None,
 ) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
-    """The positional and symbolic score, from M[token, slot] and the query's attention D.
+    """Compute the positional and symbolic score, from M[token, slot] and the query's attention D.
 
     Swapping slots i and j turns v = (D_i, D_j) into v'. The scores are the cosine of v' with v, and
     with v reversed, averaged over pairs with weights softmax(|D_i - D_j| / temperature). A cosine
@@ -32,10 +32,9 @@ def swap_scores(
     after = _second_component(slot_logits - slot_logits.mT)
     weights = _pair_weights(jax.lax.stop_gradient(attention), temperature, swappable)
     total = jnp.maximum(_sum_of_pairs(weights) / 2, 0.5)  # It is 0 without a pair, else from 1.
-    return (
-        _sum_of_pairs(weights * before * after) / total,
-        _sum_of_pairs(weights * before * after.mT) / total,
-    )
+    positional = _sum_of_pairs(weights * before * after) / total
+    symbolic = _sum_of_pairs(weights * before * after.mT) / total
+    return positional, symbolic
 
 
 @jax.custom_jvp
@@ -56,11 +55,14 @@ def _pair_weights(
     """The softmax's numerators. The widest gap is that between the most and least attended slot."""
     counted = np.ones((1,) * attention.ndim, bool) if swappable is None else swappable
     most = attention.max(axis=-1, where=counted, initial=-jnp.inf)
-    widest = most - attention.min(axis=-1, where=counted, initial=jnp.inf)
+    least = attention.min(axis=-1, where=counted, initial=jnp.inf)
+    widest = most - least
     gaps = jnp.abs(attention[..., None, :] - attention[..., :, None])
-    is_distinct = ~np.eye(gaps.shape[-1], dtype=bool)[(None,) * (gaps.ndim - 2)]
+    leading_axes = tuple(range(gaps.ndim - 2))
+    is_distinct = np.expand_dims(~np.eye(gaps.shape[-1], dtype=bool), leading_axes)
     is_pair = counted[..., None, :] & counted[..., :, None] & is_distinct
-    return jnp.where(is_pair, jnp.exp((gaps - widest[..., None, None]) / temperature), 0)
+    weights = jnp.exp((gaps - widest[..., None, None]) / temperature)
+    return jnp.where(is_pair, weights, 0)
 
 
 def _sum_of_pairs(terms: Float[Array, "*axes slot slot"]) -> Float[Array, "*axes"]:
@@ -105,34 +107,37 @@ class Spans:
         return self._xp.diff(self.bounds)
 
     def destinations(self) -> Int[np.ndarray | Array, "token block"]:
-        """The slot of each swappable token when its block swaps with each block."""
+        """Return the slot of each swappable token when its block swaps with each block."""
         bounds = self.bounds
-        own = self.owners()[:, None]
+        block = self.owners()[:, None]
         partner = np.arange(len(self))[None]
-        back = bounds[partner] - bounds[own]
-        forward = bounds[partner + 1] - bounds[own + 1]
-        return self._tokens()[:, None] + self._xp.where(partner <= own, back, forward)
+        back = bounds[partner] - bounds[block]
+        forward = bounds[partner + 1] - bounds[block + 1]
+        return self._tokens()[:, None] + self._xp.where(partner <= block, back, forward)
 
     def swapped_order(self, pair: Int[Array, " 2"], length: int) -> Int[Array, " slot"]:
-        """Which token stands in each slot after an earlier block and a later one swap."""
+        """Return which token stands in each slot after an earlier block and a later one swap."""
         slots = jnp.arange(length)
         bounds = jnp.asarray(self.bounds)
-        (start, later) = bounds[pair]
-        (earlier_size, later_size) = jnp.diff(bounds)[pair]
+        start, later = bounds[pair]
+        earlier_size, later_size = jnp.diff(bounds)[pair]
         end = later + later_size
         regions = [start, start + later_size, end - earlier_size, end]
         shifts = [0, later - start, earlier_size - later_size, start - (end - earlier_size)]
         return slots + jnp.select([slots < limit for limit in regions], shifts)
 
     def mean(self, attention: Float[Array, "*axes slot"]) -> Float[Array, "*axes block"]:
+        """Average the attention within each block."""
         inside = attention[..., self.edges[0] : self.edges[-1]]
         are_slots = self._xp is np and self.sizes.tolist() == [1] * inside.shape[-1]
-        return inside if are_slots else inside @ jnp.asarray(self._shares())
+        if are_slots:
+            return inside
+        return inside @ jnp.asarray(self._shares())
 
     def moved(
         self, slot_logits: Float[Array, "*axes slot slot"]
     ) -> Float[Array, "*axes token block"]:
-        """Each swappable token's logit when its block swaps with each block."""
+        """Return each swappable token's logit when its block swaps with each block."""
         start = self.edges[0]
         end = self.edges[-1]
         if len(self) == end - start:
@@ -140,7 +145,7 @@ class Spans:
         return slot_logits[..., self._tokens()[:, None], self.destinations()]
 
     def pooled(self, moved: Float[Array, "*axes token block"]) -> Float[Array, "*axes block block"]:
-        """M for whole blocks. Mean attention needs the log-mean-exp of logits, not their mean."""
+        """Compute M for whole blocks, by the log-mean-exp of logits, which mean attention needs."""
         xp = self._xp
         if xp is jnp:  # An encoding may give anything, even NaN, for a key after the query.
             is_before = (self._tokens() < self._end)[:, None] & (self.sizes > 0)[None]
@@ -152,10 +157,12 @@ class Spans:
         places = np.arange(np.diff(self.edges).max())[:, None]
         # Blocks are padded to one size, since a slice for each of hundreds compiles slowly.
         padded = moved[..., starts + xp.minimum(places, sizes - 1), :]
-        shares = xp.where(places < sizes, -xp.log(sizes), -np.inf).astype(np.float32)
-        return jax.nn.logsumexp(padded + jnp.broadcast_to(shares[..., None], padded.shape), axis=-3)
+        log_shares = xp.where(places < sizes, -xp.log(sizes), -np.inf).astype(np.float32)
+        weighted = padded + jnp.broadcast_to(log_shares[..., None], padded.shape)
+        return jax.nn.logsumexp(weighted, axis=-3)
 
     def owners(self) -> Int[np.ndarray, " token"]:
+        """Return the block that each swappable token belongs to."""
         return np.repeat(np.arange(len(self)), np.diff(self.edges))
 
     def _tokens(self) -> Int[np.ndarray, " token"]:
@@ -164,4 +171,5 @@ class Spans:
     def _shares(self) -> Float[np.ndarray | Array, "token block"]:
         belongs = self.owners()[:, None] == np.arange(len(self))
         counted = (self._tokens() < self._end)[:, None] & belongs
-        return (counted / self._xp.maximum(self.sizes, 1)[None]).astype(np.float32)
+        sizes = self._xp.maximum(self.sizes, 1)[None]
+        return (counted / sizes).astype(np.float32)
