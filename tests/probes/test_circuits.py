@@ -37,7 +37,8 @@ def measured(probe, model, examples=EXAMPLES, task=TASK):
 
 def random_model(**settings):
     plain = {"layers": 2, "heads": 2, "width": 8, "activation": "relu", "position": NoEncoding()}
-    architecture, noise = jaxattn.Transformer(**plain | settings), np.random.default_rng(0)
+    architecture = jaxattn.Transformer(**plain | settings)
+    noise = np.random.default_rng(0)
     model = jax.jit(
         lambda: jaxattn.Model.init(architecture, signature_of(TASK), jax.random.key(0))
     )()
@@ -46,51 +47,55 @@ def random_model(**settings):
 
 def interpret(model, tokens, patched=(), others=None):
     """The logits and each source's output. Each target adds up its own copy of the stream."""
-    settings, params = model.architecture, jax.tree.map(np.float64, model.params)
+    settings = model.architecture
+    params = jax.tree.map(np.float64, model.params)
 
-    def norm(x, own):
+    def norm(x, weights):
         if settings.norm == "none":
             return x
-        x = x - x.mean(-1, keepdims=True) * (settings.norm == "layer")
-        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * own["scale"] + own.get(
-            "bias", 0
-        )
+        if settings.norm == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+        return x * weights["scale"] + weights.get("bias", 0)
 
-    def dense(x, own):
-        return x @ own["kernel"] + own.get("bias", 0)
+    def dense(x, weights):
+        return x @ weights["kernel"] + weights.get("bias", 0)
 
     def read(target, stream):
-        return sum((others if (one, target) in patched else out)[one] for one in stream)
+        return sum((others if (source, target) in patched else out)[source] for source in stream)
+
+    def project(layer, part, head, inputs):
+        normed = norm(inputs, layer.get("attention_norm"))
+        return dense(normed, layer["attention"][part])[..., 4 * head : 4 * head + 4]
 
     positions = params["position"]["table"][: tokens.shape[1]] if "position" in params else 0
-    out, stream = {"embedding": params["tokens"]["embedding"][tokens] + positions}, ["embedding"]
+    out = {"embedding": params["tokens"]["embedding"][tokens] + positions}
+    stream = ["embedding"]
     for n in range(settings.layers):
-        layer, inputs = params[f"layer_{n}"], stream
-        attention, stream = layer["attention"], list(stream) * settings.residual
+        layer = params[f"layer_{n}"]
+        output = layer["attention"]["output"]
+        inputs = stream
+        stream = list(inputs) if settings.residual else []
         for h in range(settings.heads):
             shared = h * (settings.key_heads or settings.heads) // settings.heads
-            q, k, v = (
-                dense(
-                    norm(read(f"L{n}H{h}.{part}", inputs), layer.get("attention_norm")),
-                    attention[part],
-                )[..., 4 * at : 4 * at + 4]
-                for part, at in (("query", h), ("key", shared), ("value", shared))
-            )
-            weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / 2))
-            mixed = weights / weights.sum(-1, keepdims=True) @ v
-            out[f"L{n}H{h}"] = mixed @ attention["output"]["kernel"][4 * h : 4 * h + 4]
-        out[f"bias {n}"] = attention["output"].get("bias", 0)
-        stream += [f"bias {n}", *(f"L{n}H{h}" for h in range(settings.heads))]
-        is_parallel = settings.block == "parallel"
-        seen = read(f"L{n}MLP", inputs if is_parallel else stream)
-        inner = dense(
-            norm(seen, layer.get("attention_norm" if is_parallel else "mlp_norm")), layer["mlp_in"]
-        )
-        out[f"L{n}MLP"] = dense(np.maximum(inner, 0), layer["mlp_out"])
-        stream = [*stream, f"L{n}MLP"]
-    return dense(norm(read("readout", stream), params.get("final_norm")), params["readout"])[
-        :, -1
-    ], out
+            queries = project(layer, "query", h, read(f"L{n}H{h}.query", inputs))
+            keys = project(layer, "key", shared, read(f"L{n}H{h}.key", inputs))
+            values = project(layer, "value", shared, read(f"L{n}H{h}.value", inputs))
+            weights = np.tril(np.exp(queries @ keys.swapaxes(1, 2) / 2))
+            mixed = weights / weights.sum(-1, keepdims=True) @ values
+            out[f"L{n}H{h}"] = mixed @ output["kernel"][4 * h : 4 * h + 4]
+            stream.append(f"L{n}H{h}")
+        out[f"bias {n}"] = output.get("bias", 0)
+        stream.append(f"bias {n}")
+        if settings.block == "parallel":
+            normed = norm(read(f"L{n}MLP", inputs), layer.get("attention_norm"))
+        else:
+            normed = norm(read(f"L{n}MLP", stream), layer.get("mlp_norm"))
+        hidden = np.maximum(dense(normed, layer["mlp_in"]), 0)
+        out[f"L{n}MLP"] = dense(hidden, layer["mlp_out"])
+        stream.append(f"L{n}MLP")
+    final = norm(read("readout", stream), params.get("final_norm"))
+    return dense(final, params["readout"])[:, -1], out
 
 
 def induction_circuit():
@@ -105,8 +110,10 @@ def edges_of(values):
 def test_exact_effects_are_those_of_a_plain_loop(settings):
     model = random_model(**settings)
     found = measured(probes.Edges(method="exact", counterfactual="other_example"), model)
-    tokens, answers = np.asarray(EXAMPLES.tokens), np.asarray(EXAMPLES.answer[:, 0])
-    rows, new = np.arange(len(tokens)), np.roll(answers, -1)
+    tokens = np.asarray(EXAMPLES.tokens)
+    answers = np.asarray(EXAMPLES.answer[:, 0])
+    rows = np.arange(len(tokens))
+    new = np.roll(answers, -1)
     others = interpret(model, np.roll(tokens, -1, axis=0))[1]
 
     def metric(*patched):
@@ -146,7 +153,7 @@ def test_attribution_takes_points_until_the_totals_agree():
 
     def attributed(**settings):
         probe = probes.Edges(counterfactual="other_example", **settings)
-        found = jax.jit(jax.vmap(lambda one: probe(one, TASK, EXAMPLES[:2])))(models)
+        found = jax.jit(jax.vmap(lambda model: probe(model, TASK, EXAMPLES[:2])))(models)
         return {name: np.asarray(result.values) for name, result in found.items()}
 
     found = attributed()
@@ -179,16 +186,20 @@ def test_a_norm_on_keys_comes_after_their_patch_and_into_the_qk_circuit(kind):
     effect = found.edge_effect.sel(source="embedding", target="L0H0.key")
     assert effect == pytest.approx(patched.patch_effect.item(), abs=1e-5)
     seen = jax.device_get(jax.jit(model)(EXAMPLES.tokens[0]).activations)
-    inputs, qk = seen["layer_0.input"], measured(probes.HeadWeights(), model).qk_circuit[0, 0, 0]
-    query, key = (np.sqrt((seen[f"layer_0.raw_{x}"] ** 2).mean(-1)) for x in ("query", "key"))
-    logits = inputs @ qk.values @ inputs.T / (query * key.T)
+    inputs = seen["layer_0.input"]
+    qk = measured(probes.HeadWeights(), model).qk_circuit[0, 0, 0]
+    query_scale = np.sqrt((seen["layer_0.raw_query"] ** 2).mean(-1))
+    key_scale = np.sqrt((seen["layer_0.raw_key"] ** 2).mean(-1))
+    logits = inputs @ qk.values @ inputs.T / (query_scale * key_scale.T)
     np.testing.assert_allclose(logits, seen["layer_0.logits"][0], atol=1e-4)
 
 
 def test_both_methods_and_the_search_find_the_wiring_of_hand_built_heads():
-    model, exact = induction_circuit(), probes.Edges(method="exact")
+    model = induction_circuit()
+    exact = probes.Edges(method="exact")
     found = measured(probes.Circuit(), model)
-    for effects in (edges_of(one.edge_effect) for one in (found, measured(exact, model))):
+    for results in (found, measured(exact, model)):
+        effects = edges_of(results.edge_effect)
         assert set(sorted(effects, key=effects.get)[-3:]) == WIRING
     assert {edge for edge, kept in edges_of(found.in_circuit).items() if kept} == WIRING
     assert found.circuit_size == 3 and found.circuit_accuracy == found.model_accuracy == 1
@@ -277,24 +288,30 @@ def test_edges_see_a_models_edits_and_refuse_those_that_hide_the_sources():
 @pytest.mark.parametrize("settings", VARIANTS[:2])
 def test_the_lens_and_the_contributions_are_those_of_the_formula(settings):
     model = random_model(**settings)
-    found, (logits, out) = measured(probes.LogitLens(), model), interpret(model, EXAMPLES.tokens)
-    rows, answers = np.arange(len(EXAMPLES)), np.asarray(EXAMPLES.answer[:, 0])
+    found = measured(probes.LogitLens(), model)
+    logits, out = interpret(model, EXAMPLES.tokens)
+    rows = np.arange(len(EXAMPLES))
+    answers = np.asarray(EXAMPLES.answer[:, 0])
     assert found.answer_logit == pytest.approx(
         (logits[rows, answers] - logits.mean(1)).mean(), 1e-4
     )
 
     def centred(x):
-        return x[:, -1] - x[:, -1].mean(-1, keepdims=True) * (settings.get("norm") == "layer")
+        last = x[:, -1]
+        if settings.get("norm") == "layer":
+            return last - last.mean(-1, keepdims=True)
+        return last
 
     scale = (centred(sum(out.values())) ** 2).mean(-1, keepdims=True) ** -0.5
     heads = {f"L{n}H{h}": found.head_contribution[n, h] for n, h in np.ndindex(2, 2)}
     others = {"L1MLP": found.mlp_contribution[1], "embedding": found.embedding_contribution}
     for source, contribution in (heads | others).items():
         normed = centred(out[source]) * scale * model.params["final_norm"]["scale"]
-        own = normed @ model.params["readout"]["kernel"]
-        assert contribution == pytest.approx((own[rows, answers] - own.mean(1)).mean(), abs=1e-5)
+        direct = normed @ model.params["readout"]["kernel"]
+        leads = direct[rows, answers] - direct.mean(1)
+        assert contribution == pytest.approx(leads.mean(), abs=1e-5)
     shorter = replace(model, architecture=model.architecture.model_copy(update={"layers": 1}))
-    losses = [measured(probes.Accuracy(), one).loss for one in (shorter, model)]
+    losses = [measured(probes.Accuracy(), shorter).loss, measured(probes.Accuracy(), model).loss]
     np.testing.assert_allclose(found.lens_loss, losses, rtol=1e-5)
 
 
@@ -340,24 +357,26 @@ def test_the_circuits_give_the_models_own_logits_and_outputs(norm):
     found = measured(probes.HeadWeights(offsets=(-1, 0, 3)), model)
     seen = jax.device_get(jax.jit(model)(EXAMPLES.tokens[0]).activations)
     inputs = seen["layer_1.input"]
-    inputs = inputs / np.sqrt(
-        (inputs.var(-1) if norm == "layer" else (inputs**2).mean(-1))[:, None]
-    )
-    qk, ov = found.qk_circuit.sel(layer=1), found.ov_circuit.sel(layer=1).values
+    mean_square = inputs.var(-1) if norm == "layer" else (inputs**2).mean(-1)
+    inputs = inputs / np.sqrt(mean_square[:, None])
+    qk = found.qk_circuit.sel(layer=1)
+    ov = found.ov_circuit.sel(layer=1).values
     for offset in (-1, 0, 3):
         logits = inputs[4] @ qk.sel(offset=offset).values @ inputs[4 - offset]
         np.testing.assert_allclose(logits, seen["layer_1.logits"][:, 4, 4 - offset], atol=1e-4)
     written = seen["layer_1.attention_output"]
-    written = written - written.mean(-1, keepdims=True) * (norm == "layer")
+    if norm == "layer":
+        written = written - written.mean(-1, keepdims=True)
     np.testing.assert_allclose((seen["layer_1.pattern"] @ inputs @ ov).sum(0), written, atol=1e-4)
 
     np.testing.assert_allclose(found.qk_spectrum[1], np.linalg.svdvals(qk)[..., :4], atol=1e-5)
     np.testing.assert_allclose(found.ov_spectrum[1], np.linalg.svdvals(ov)[..., :4], atol=1e-5)
-    first, later = found.ov_circuit.values[0, 1], qk.sel(head=0, offset=3).values
+    first = found.ov_circuit.values[0, 1]
+    later = qk.sel(head=0, offset=3).values
     for name, reader in {"query": later, "key": later.T, "value": ov[0]}.items():
         scores = found[f"{name}_composition"].isel(offset=-1, missing_dims="ignore")
-        norms = [np.linalg.norm(one) for one in (first @ reader, first, reader)]
-        assert scores[0, 1, 1, 0] == pytest.approx(norms[0] / norms[1] / norms[2], 1e-4)
+        expected = np.linalg.norm(first @ reader) / np.linalg.norm(first) / np.linalg.norm(reader)
+        assert scores[0, 1, 1, 0] == pytest.approx(expected, 1e-4)
         assert scores.sel(source_layer=1).isnull().all() and scores.sel(layer=0).isnull().all()
 
 

@@ -19,7 +19,8 @@ LENGTHS = np.array([7, 5, 6, 5, 7, 6, 5, 5])
 
 def padded(blank, copies=1):
     """Examples of three lengths, each with one answer at its end, and then `blank`."""
-    positions, lengths = np.arange(7)[None], np.tile(LENGTHS, copies)[:, None]
+    positions = np.arange(7)[None]
+    lengths = np.tile(LENGTHS, copies)[:, None]
     tokens = np.where(positions < lengths, random_tokens(len(lengths)), blank)
     mask = (positions == lengths - 1)[:, -3:]
     answer = mask * (np.arange(len(lengths)) % 5)[:, None]
@@ -61,19 +62,22 @@ class Logarithmic(jaxattn.Encoding):
     ],
 )
 def test_a_padded_batch_gives_the_mean_over_its_examples_cut_to_length(probe, settings):
-    measure, examples = measuring(probe, random_model(**settings)), padded(0)
+    measure = measuring(probe, random_model(**settings))
+    examples = padded(0)
     alone = [measure(cut(examples, row, length)) for row, length in enumerate(LENGTHS)]
     for name, values in measure(examples).items():
         if name == "clearance":  # It is worked out from the means.
             continue
         summed_up = np.min if name.startswith("worst") else np.mean
-        np.testing.assert_allclose(values, summed_up([one[name] for one in alone], 0), atol=1e-4)
+        expected = summed_up([results[name] for results in alone], axis=0)
+        np.testing.assert_allclose(values, expected, atol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"query": 5}, {"fixed_prefix": 3}])
 def test_an_example_too_short_to_score_is_left_out(settings):
-    measure, examples = measuring(probes.Scores(**settings), random_model(layers=1)), padded(0)
+    measure = measuring(probes.Scores(**settings), random_model(layers=1))
+    examples = padded(0)
     long_enough = measure(examples[np.flatnonzero(LENGTHS > 5)])
     np.testing.assert_allclose(measure(examples)["symbolic"], long_enough["symbolic"], atol=1e-5)
 
@@ -101,13 +105,15 @@ EVERY_PROBE = [
 @pytest.mark.slow
 @pytest.mark.parametrize("probe", EVERY_PROBE, ids=lambda probe: probe.name)
 def test_a_probe_ignores_padding_and_sees_an_edit_of_every_position(probe):
-    model, task = random_model(layers=1), FiveAnswers()
+    model = random_model(layers=1)
+    task = FiveAnswers()
     noise = np.random.default_rng(0).normal(size=(7, 16))
 
     @jax.jit
     def measure(examples, is_edited):
-        edits = Edit("layer_0.input", noise, is_edited), Edit("layer_0.output", noise, is_edited)
-        edits = edits[:1] if ".circuits." in type(probe).__module__ else edits  # They need a sum.
+        edits = [Edit("layer_0.input", noise, is_edited)]
+        if ".circuits." not in type(probe).__module__:  # Those need the stream to be a sum.
+            edits.append(Edit("layer_0.output", noise, is_edited))
         found = probe(model.with_edits(*edits), task, examples)
         return {name: got.values for name, got in found.items()}
 
@@ -122,7 +128,8 @@ def test_a_probe_ignores_padding_and_sees_an_edit_of_every_position(probe):
 
 def test_the_default_role_and_concept_are_at_the_last_answer():
     examples = padded(0)
-    roles, concepts = (jax.vmap(one)(examples) for one in (Largest().roles, Largest().concepts))
+    roles = jax.vmap(Largest().roles)(examples)
+    concepts = jax.vmap(Largest().concepts)(examples)
     assert roles["query"].argmax(axis=1).tolist() == (LENGTHS - 1).tolist()
     assert concepts["answer"].tolist() == [0, 1, 2, 3, 4, 0, 1, 2]
 
@@ -145,8 +152,29 @@ def test_an_untrained_model_has_no_answer_to_read_at_the_query_of_copy():
     assert found(jax.random.key(1))["probe_accuracy"].values[0] < 0.25  # Guessing gets 0.1.
 
 
+@pytest.mark.parametrize("probe", [probes.PreviousToken(), probes.Induction()], ids=repr)
+@pytest.mark.parametrize(
+    "settings", [{"windows": (None, 3), "attend_to_self": False}, {"causal": False}], ids=str
+)
+def test_a_head_with_uniform_attention_scores_its_baseline(probe, settings):
+    model = random_model(key_gain=0, **settings)  # All keys are zero, and so are all logits.
+    signature = replace(model.signature, padding_token=10)
+    found = measuring(probe, replace(model, signature=signature))(padded(10))
+    baseline = found[f"{probe.name}_uniform"]
+    assert (baseline > 0).all()
+    for head in range(2):
+        np.testing.assert_allclose(found[probe.name][:, head], baseline, atol=1e-6)
+
+
+def test_the_previous_token_baseline_is_a_mean_over_the_queries_before_the_padding():
+    found = measuring(probes.PreviousToken(), random_model(layers=1))(padded(0))
+    shares = [1 / (query + 1) for length in LENGTHS for query in range(1, length)]
+    np.testing.assert_allclose(found["previous_token_uniform"], [np.mean(shares)], atol=1e-6)
+
+
 def test_discrepancy_counts_only_the_keys_in_the_window():
-    model, tokens = random_model(layers=1, windows=(3,)), random_tokens(4)
+    model = random_model(layers=1, windows=(3,))
+    tokens = random_tokens(4)
     seen = np.sort(model(tokens).activations["layer_0.logits"][:, :, -1, -3:])
     found = measuring(probes.Discrepancy(), model)(Example(tokens, tokens[:, -1:]))
     np.testing.assert_allclose(
@@ -162,6 +190,7 @@ def test_an_edit_for_each_example_is_refused_where_examples_are_reordered():
 
 
 def test_logits_that_overflow_are_no_answer():
-    model, tokens = random_model(layers=1).with_edits(Edit("final", np.nan)), random_tokens()
+    model = random_model(layers=1).with_edits(Edit("final", np.nan))
+    tokens = random_tokens()
     examples = Example(tokens, jnp.zeros((3, 1), int), jnp.ones((3, 1), bool))
     assert measuring(probes.Accuracy(), model)(examples)["accuracy"] == 0

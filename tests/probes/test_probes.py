@@ -20,21 +20,28 @@ def test_accuracy_counts_whole_answers_and_conflict_sets():
         def strata(self):
             return {"size": [3, 5]}
 
-    rng, model, tokens = np.random.default_rng(0), random_model(), random_tokens(300)
+    rng = np.random.default_rng(0)
+    model = random_model()
+    tokens = random_tokens(300)
     logits = np.asarray(model(tokens).logits[:, -2:])
     said = logits.argmax(-1)
-    answer, guess = (
-        np.where(rng.random((300, 2)) < 0.6, said, rng.integers(0, 5, (300, 2))) for _ in "ab"
-    )
+
+    def often_as_said():
+        return np.where(rng.random((300, 2)) < 0.6, said, rng.integers(0, 5, (300, 2)))
+
+    answer = often_as_said()
+    guess = often_as_said()
     guess[:40] = ABSTAIN
-    mask, size = np.stack([rng.random(300) < 0.5, np.ones(300, bool)], 1), rng.choice([3, 5], 300)
-    examples = Example(tokens, answer, mask, None, {"size": size}, {"guess": guess})
+    mask = np.stack([rng.random(300) < 0.5, np.ones(300, bool)], 1)
+    size = rng.choice([3, 5], 300)
+    examples = Example(tokens, answer, mask, strata={"size": size}, heuristics={"guess": guess})
     got = values(Accuracy(), model, jax.tree.map(jnp.asarray, examples), Sized())
 
     def equal(a, b):
         return np.array([list(a[i][mask[i]]) == list(b[i][mask[i]]) for i in range(300)])
 
-    right, shortcut_works = equal(said, answer), equal(guess, answer)
+    right = equal(said, answer)
+    shortcut_works = equal(guess, answer)
     conflict = ~shortcut_works & (np.arange(300) >= 40)
     losses = -np.take_along_axis(log_softmax(logits, -1), answer[..., None], -1)[..., 0]
     assert got["loss"] == pytest.approx(losses.mean(1, where=mask).mean(), rel=1e-5)
@@ -45,7 +52,8 @@ def test_accuracy_counts_whole_answers_and_conflict_sets():
 
 
 def test_attention_probes_read_the_right_cells():
-    model, tokens = random_model(), jnp.array([[1, 2, 3, 1, 2, 1, 4]])
+    model = random_model()
+    tokens = jnp.array([[1, 2, 3, 1, 2, 1, 4]])
     examples = Example(tokens, tokens[:, -1:])
     pattern = values(Patterns(), model, examples)["pattern"][0]
     np.testing.assert_allclose(
@@ -75,7 +83,8 @@ def test_the_baseline_of_attention_probes_is_what_a_head_without_queries_gets():
 
 
 def test_weight_norms():
-    model, tokens = random_model(), random_tokens()
+    model = random_model()
+    tokens = random_tokens()
     got = WeightNorms()(model, Largest(), Example(tokens, tokens[:, -1:]))
     norms = dict(
         zip(dict(got["weight_norm"].axes)["parameter"], got["weight_norm"].values, strict=True)

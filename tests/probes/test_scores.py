@@ -21,16 +21,18 @@ def cosine(a, b):
 
 def literal_scores(model, tokens, layer, probe, edges, edits=()):
     """The published method: swap two blocks, rerun, and compare the blocks' mean attention."""
-    query, blocks = edges[-1], [list(range(a, b)) for a, b in itertools.pairwise(edges)]
-    pairs, layouts = list(itertools.combinations(range(len(blocks)), 2)), [blocks]
+    query = edges[-1]
+    blocks = [list(range(a, b)) for a, b in itertools.pairwise(edges)]
+    pairs = list(itertools.combinations(range(len(blocks)), 2))
+    layouts = [blocks]
     for i, j in pairs:
         layouts.append([*blocks[:i], blocks[j], *blocks[i + 1 : j], blocks[i], *blocks[j + 1 :]])
     orders = np.array(
         [[*range(edges[0]), *itertools.chain(*layout), *range(query, 7)] for layout in layouts]
     )
     if getattr(probe, "level", "layer") == "layer":
-        encoding, own = model.architecture.position, model.params.get("position", {})
-        added = encoding.embed(own, jax.numpy.arange(7), model.module.geometry)
+        params = model.params.get("position", {})
+        added = model.architecture.position.embed(params, jnp.arange(7), model.module.geometry)
         fixed = np.asarray(0 if added is None else added)
         moving = np.asarray(model(tokens).activations[f"layer_{layer}.input"]) - fixed
         edits = [Edit(f"layer_{layer}.input", moving[orders] + fixed), *edits]
@@ -82,7 +84,8 @@ OTHERS = [
     ],
 )
 def test_scores_equal_literal_swaps(encoding, case):
-    model, tokens = random_model(position=encoding, mlp_width=8, key_heads=1), random_tokens(2)
+    model = random_model(position=encoding, mlp_width=8, key_heads=1)
+    tokens = random_tokens(2)
     got = measured(case[0], model, tokens)
     for layer in range(2):
         literal = np.mean([literal_scores(model, row, layer, *case) for row in tokens], axis=0)
@@ -92,7 +95,8 @@ def test_scores_equal_literal_swaps(encoding, case):
 
 @pytest.mark.parametrize(("pairing", "plane_1"), [("half", [1, 4]), ("interleaved", [2, 3])])
 def test_a_plane_scores_as_a_head_whose_other_features_are_zero(pairing, plane_1):
-    model, tokens = random_model(position=RoPE(base=8, planes=3, pairing=pairing)), random_tokens(1)
+    model = random_model(position=RoPE(base=8, planes=3, pairing=pairing))
+    tokens = random_tokens(1)
     probe = PlaneScores(temperature=0.1)
     got = measured(probe, model, tokens)
     for features, prefix, pick in [(plane_1, "plane", (1, ..., 1)), ([6, 7], "unrotated", 1)]:
@@ -118,10 +122,10 @@ def test_a_masked_plane_has_no_share_in_that_head_alone():
 
 @pytest.mark.parametrize("encoding", [APE(), RPE()], ids=repr)
 def test_without_planes_the_unrotated_part_is_the_whole_head(encoding):
-    model, tokens = random_model(position=encoding), random_tokens()
-    whole, parts = (
-        measured(kind(temperature=0.1), model, tokens) for kind in (Scores, PlaneScores)
-    )
+    model = random_model(position=encoding)
+    tokens = random_tokens()
+    whole = measured(Scores(temperature=0.1), model, tokens)
+    parts = measured(PlaneScores(temperature=0.1), model, tokens)
     np.testing.assert_allclose(parts["unrotated_symbolic"], whole["symbolic"], atol=1e-5)
     assert "plane_symbolic" not in parts
 
@@ -129,7 +133,8 @@ def test_without_planes_the_unrotated_part_is_the_whole_head(encoding):
 @pytest.mark.parametrize(("temperature", "low"), [(1e-4, 0.0135), (0.1, 0.0144), (1.0, 0.7441)])
 def test_hand_built_heads_at_17_tokens(temperature, low):
     logits = jnp.zeros(17).at[3].set(5)
-    attention, by_slot = jax.nn.softmax(logits)[:16], jnp.tile(logits[:16], (16, 1))
+    attention = jax.nn.softmax(logits)[:16]
+    by_slot = jnp.tile(logits[:16], (16, 1))
     uniform = swap_scores(jnp.zeros((16, 16)), jnp.full(16, 1 / 17), temperature)
     np.testing.assert_allclose(uniform, (1, 1), atol=1e-5)
     np.testing.assert_allclose(swap_scores(by_slot, attention, temperature), (1, low), atol=5e-5)
@@ -144,7 +149,8 @@ def test_huge_logits_stay_finite():
 
 
 def test_entropy_and_swappable_attention_over_several_batches():
-    model, tokens = random_model(position=RoPE()), random_tokens(70)
+    model = random_model(position=RoPE())
+    tokens = random_tokens(70)
     got = Scores(fixed_prefix=2)(model, Largest(), examples_of(tokens))
     rows = np.asarray(model(tokens).activations["layer_1.pattern"])[:, :, -1]
     np.testing.assert_allclose(got["entropy"].values[1], entropy(rows, axis=-1).mean(0), atol=1e-5)
@@ -162,8 +168,10 @@ def test_nothing_to_swap_is_an_error(settings):
 
 def test_swaps_stay_inside_a_window_and_see_capped_and_scaled_logits():
     model = random_model(windows=(None, 5), logit_cap=0.7, length_scaling=True)
-    tokens, probe = random_tokens(1), Scores(temperature=0.1, block_size=(1, 2, 1, 2))
-    got, planes = (measured(p, model, tokens) for p in (probe, PlaneScores(temperature=0.1)))
+    tokens = random_tokens(1)
+    probe = Scores(temperature=0.1, block_size=(1, 2, 1, 2))
+    got = measured(probe, model, tokens)
+    planes = measured(PlaneScores(temperature=0.1), model, tokens)
     for layer, edges in enumerate([[0, 1, 3, 4, 6], [3, 4, 6]]):
         literal = literal_scores(model, tokens[0], layer, probe, edges)
         closed = [got[name][layer] for name in ("positional", "symbolic")]
@@ -178,7 +186,9 @@ def test_swaps_stay_inside_a_window_and_see_capped_and_scaled_logits():
 @pytest.mark.slow
 @pytest.mark.parametrize("site", ["key", "rotated_key"])
 def test_edited_keys_are_scored_as_literal_swaps_under_the_edit(site):
-    model, tokens, probe = random_model(), random_tokens(1), Scores(temperature=0.1)
+    model = random_model()
+    tokens = random_tokens(1)
+    probe = Scores(temperature=0.1)
     blank = measured(probe, model.with_edits(Edit(f"layer_0.{site}", 0.0)), tokens)
     np.testing.assert_allclose([blank["positional"][0], blank["symbolic"][0]], 1, atol=1e-5)
 

@@ -16,9 +16,11 @@ from jaxattn.tasks import Modular
 @pytest.mark.slow
 @pytest.mark.parametrize("on", ["training", pytest.param("held_out", marks=pytest.mark.slow)])
 def test_sharpness_is_the_top_eigenvalue_of_the_dense_hessian(on):
-    task, architecture = Modular(modulus=5), jaxattn.Transformer(layers=1, width=4, mlp_width=4)
+    task = Modular(modulus=5)
+    architecture = jaxattn.Transformer(layers=1, width=4, mlp_width=4)
     model = jaxattn.Model.init(architecture, jaxattn.Signature(6, 5, (3,)), jax.random.key(0))
-    examples, (weights, unravel) = task.subset(99, held_out=on != "training"), ravel_pytree(model)
+    examples = task.subset(99, held_out=on != "training")
+    weights, unravel = ravel_pytree(model)
 
     def loss(flat):
         logits = unravel(flat)(examples).logits[:, -1]

@@ -35,12 +35,15 @@ def test_a_shuffle_keeps_every_entry_and_parts_neighbours_evenly():
     ("position", "level"),
     [
         ("rope", "layer"),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in [("ape", "layer"), ("rope", "input")]),
+        pytest.param("ape", "layer", marks=pytest.mark.slow),
+        pytest.param("rope", "input", marks=pytest.mark.slow),
     ],
 )
 def test_the_control_is_the_score_of_a_model_with_one_layer_shuffled(position, level):
-    model, tokens = random_model(position=position, mlp_width=8), random_tokens(2)
-    examples, plain = Example(tokens, tokens[:, -1:]), Scores(shuffles=0, level=level)
+    model = random_model(position=position, mlp_width=8)
+    tokens = random_tokens(2)
+    examples = Example(tokens, tokens[:, -1:])
+    plain = Scores(shuffles=0, level=level)
     got = values(Scores(shuffles=3, level=level), model, Largest(), examples)
     score = jax.jit(lambda model: plain(model, Largest(), examples))
     for layer in range(2):
@@ -59,7 +62,8 @@ def test_the_control_is_the_score_of_a_model_with_one_layer_shuffled(position, l
 
 
 def test_untrained_heads_seldom_stand_clear_though_they_look_symbolic():
-    model, tokens = random_model(), random_tokens(32)
+    model = random_model()
+    tokens = random_tokens(32)
     examples = Example(tokens, tokens[:, -1:])
 
     def of_seed(key):
@@ -106,7 +110,8 @@ def test_attention_from_a_role_is_the_mean_over_the_examples_that_have_both():
 
 
 def test_the_table_and_the_figures_show_the_control(run, command):
-    last, timeline = run.metrics.sel(member=1, step=300), run.phases()[1]
+    last = run.metrics.sel(member=1, step=300)
+    timeline = run.phases()[1]
     assert [head.symbolic_shuffled for head in timeline.last_scores] == list(
         last.symbolic_shuffled[0]
     )
