@@ -11,21 +11,12 @@ from typing import Annotated
 import typer
 
 import jaxattn
-from jaxattn.cli.reading import (
-    ask,
-    export,
-    metrics,
-    phases,
-    prune,
-    replay,
-    shortcuts,
-    store,
-    transitions,
-)
+from jaxattn.cli.reading import ask, metrics, phases, replay, shortcuts, transitions
 from jaxattn.cli.reporting import report
 from jaxattn.cli.reproducing import reproduce
 from jaxattn.cli.scoring import checkpoints, score
 from jaxattn.cli.startup import start_up
+from jaxattn.cli.storing import export, prune, store
 from jaxattn.cli.training import fork, presets, run
 from jaxattn.cli.working import interruptible
 from jaxattn.errors import InputError, JaxattnError
@@ -37,8 +28,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_OF_RUNS = run, presets, report, phases, shortcuts, transitions, metrics, replay, ask, fork, store
-for command in (*_OF_RUNS, prune, export, score, checkpoints, reproduce):
+# In the order in which --help lists them.
+_COMMANDS = (
+    run,
+    presets,
+    report,
+    phases,
+    shortcuts,
+    transitions,
+    metrics,
+    replay,
+    ask,
+    fork,
+    store,
+    prune,
+    export,
+    score,
+    checkpoints,
+    reproduce,
+)
+for command in _COMMANDS:
     app.command()(interruptible(command))
 
 

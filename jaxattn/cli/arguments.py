@@ -40,7 +40,7 @@ AllowPickle = Annotated[
 
 
 def exactness(inexact: bool) -> bool | None:
-    """The library's `exact`. Without --inexact, only close copies are accepted."""
+    """Return the library's `exact`. Without --inexact, only close copies are accepted."""
     return False if inexact else None
 
 
@@ -51,7 +51,7 @@ def read_settings(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def steps_in(run: "Run | Checkpoints", text: str | None) -> range | None:
-    """Like a Python slice, except that a step outside the run is an error later, not clipped."""
+    """Read `A:B:STRIDE` as a slice. A step outside the run is not clipped, and is refused later."""
     if text is None:
         return None
     first = run.steps[0] if run.steps else 0
@@ -61,8 +61,13 @@ def steps_in(run: "Run | Checkpoints", text: str | None) -> range | None:
         start, stop, stride = parts + [None] * (3 - len(parts))
         if len(parts) == 1 and start is not None:
             return range(start, start + 1)
-        stop = last + 1 if stop is None else stop
-        return range(first if start is None else start, stop, 1 if stride is None else stride)
+        if start is None:
+            start = first
+        if stop is None:
+            stop = last + 1
+        if stride is None:
+            stride = 1
+        return range(start, stop, stride)
     except ValueError:
         raise InputError(f"--steps needs A:B:STRIDE, as in 100:300:10, not '{text}'.") from None
 
@@ -72,12 +77,14 @@ def read_members(text: str | None) -> list[int] | None:
 
 
 def read_numbers(option: str, text: str | None) -> list[int] | None:
-    if text and re.search(r",0\d", text):
+    if text is None:
+        return None
+    if re.search(r",0\d", text):
         raise InputError(
             f"{option}: each comma in '{text}' starts a new number. Write 1,000 as 1000."
         )
     try:
-        return None if text is None else [int(part) for part in text.split(",")]
+        return [int(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} needs whole numbers, as in 0,2, not '{text}'.") from None
 

@@ -28,6 +28,14 @@ if TYPE_CHECKING:
 
 _MOST_HEADS = 12
 _MOST_COLUMNS = 6
+_MEAN_TITLES = {
+    "positional": "mean positional",
+    "positional_shuffled": "shuffled",
+    "symbolic": "mean symbolic",
+    "symbolic_shuffled": "shuffled",
+    "entropy": "mean entropy",
+    "prefix_attention": "mean prefix attention",
+}
 _WHAT_IS_CLEAR = (
     f"A head stands clear if it is {CLEARANCE:g} standard deviations more positional, or more "
     "symbolic, than it is with its query and key weights shuffled."
@@ -35,6 +43,7 @@ _WHAT_IS_CLEAR = (
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
+    """Print a table. With `lines`, a rule parts each row from the next."""
     # Cells hold the user's own names, and standard output lets no escape code through.
     console = Console(markup=False, emoji=False, highlight=False, color_system=None)
     if not console.is_terminal:
@@ -48,48 +57,74 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bo
 
 
 def print_estimate(estimate: "Estimate") -> None:
-    counts = estimate.members, estimate.groups, estimate.compilations
-    sizes = decimal(estimate.memory_bytes), decimal(estimate.disk_bytes)
-    titles = ["members", "groups", "compilations", "memory", "disk", "devices"]
-    print_table(titles, [[*counts, *sizes, estimate.devices]])
+    """Print what a run would take."""
+    cells = {
+        "members": estimate.members,
+        "groups": estimate.groups,
+        "compilations": estimate.compilations,
+        "memory": decimal(estimate.memory_bytes),
+        "disk": decimal(estimate.disk_bytes),
+        "devices": estimate.devices,
+    }
+    print_table(list(cells), [list(cells.values())])
 
 
 def print_timelines(timelines: Sequence[Timeline]) -> None:
-    rows = [
-        [
-            f"{timeline.member}\n" + describe_settings(timeline.settings, "\n"),
-            "\n".join(_phase_name(phase) for phase in timeline.phases),
-            "\n".join(f"{phase.start}-{phase.end - 1}" for phase in timeline.phases),
-            "\n".join(_span(phase.start_interval) for phase in timeline.phases),
-            _pure_heads(timeline),
-            _outcome(timeline),
-        ]
-        for timeline in timelines
-    ]
+    """Print each member's phases and last results, and the rules that they were judged by."""
     columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
-    print_table(columns, rows, lines=True)
+    print_table(columns, map(_timeline_row, timelines), lines=True)
     _print_interventions(timelines)
     _print_last_results(timelines)
     _print_last_scores(timelines)
-    judged = [timeline for timeline in timelines if timeline.phases]
-    sentences = [*(one.data for one in judged), *(one.describe_rule() for one in judged)]
-    sentences += [one.describe_steering() for one in judged]
-    for sentence in filter(None, dict.fromkeys(sentences)):
-        print(sentence)
-    if any(timeline.phases and not timeline.located for timeline in timelines):
-        print("Some boundaries are at the next evaluation: the steps between were not replayed.")
-    if any(timeline.copy_distance for timeline in timelines):
-        print("Some boundaries were located on close copies of steps that are not stored.")
+    _print_caveats(timelines)
+
+
+def _timeline_row(timeline: Timeline) -> list[str]:
+    settings = describe_settings(timeline.settings, "\n")
+    return [
+        f"{timeline.member}\n{settings}",
+        "\n".join(_phase_name(phase) for phase in timeline.phases),
+        "\n".join(f"{phase.start}-{phase.end - 1}" for phase in timeline.phases),
+        "\n".join(_interval(phase.start_interval) for phase in timeline.phases),
+        _pure_heads(timeline),
+        _outcome(timeline),
+    ]
+
+
+def _phase_name(phase: Phase) -> str:
+    return f"{phase.name} ({phase.heuristic})" if phase.heuristic else phase.name
+
+
+def _interval(interval: tuple[int, int] | None) -> str:
+    return f"{interval[0]}-{interval[1]}" if interval else ""
+
+
+def _pure_heads(timeline: Timeline) -> str:
+    lines = []
+    for head in sorted(timeline.pure_heads, key=lambda head: head.start):
+        line = f"L{head.layer}H{head.head} {head.kind} {head.start}-{head.end - 1}"
+        if head.is_clear is not None:
+            line += ", clear" if head.is_clear else ", as shuffled"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _outcome(timeline: Timeline) -> str:
+    if timeline.diverged_step is not None:
+        return f"diverged at {timeline.diverged_step}"
+    if timeline.phases and not timeline.finished:
+        return f"{timeline.outcome} so far"
+    return timeline.outcome
 
 
 def _print_interventions(timelines: Sequence[Timeline]) -> None:
-    members: dict[tuple, list[int]] = {}
+    members_by_row: dict[tuple, list[str]] = {}
     for timeline in timelines:
-        for one in timeline.interventions:
-            row = one.name, f"{one.strength:g}", one.start, one.end
-            members.setdefault(row, []).append(timeline.member)
-    if members:
-        rows = [[*row, ", ".join(map(str, own))] for row, own in members.items()]
+        for change in timeline.interventions:
+            row = (change.name, f"{change.strength:g}", change.start, change.end)
+            members_by_row.setdefault(row, []).append(str(timeline.member))
+    if members_by_row:
+        rows = [[*row, ", ".join(members)] for row, members in members_by_row.items()]
         print_table(["in training", "strength", "from step", "to step", "members"], rows)
 
 
@@ -97,98 +132,94 @@ def _print_last_results(timelines: Sequence[Timeline]) -> None:
     """Members go across, a few at a time, since results have long names."""
     measured = [timeline for timeline in timelines if timeline.last_results]
     for start in range(0, len(measured), _MOST_COLUMNS):
-        some = measured[start : start + _MOST_COLUMNS]
-        rows = [
-            [name, *(f"{one.last_results.get(name, math.nan):.4g}" for one in some)]
-            for name in dict.fromkeys(name for one in some for name in one.last_results)
-        ]
-        print_table(["at the last step", *(f"member {one.member}" for one in some)], rows)
-
-
-def print_shortcuts(found: Sequence[Shortcut], members: Mapping[int, Mapping[str, Any]]) -> None:
-    rows = []
-    for member, swept in members.items():
-        cells = [
-            [
-                one.describe(),
-                f"{one.start}-{one.end - 1}",
-                f"{one.agreement:.2f} ({one.agreement_shuffled:.2f})",
-                f"{one.accuracy:.2f}",
-            ]
-            for one in found
-            if one.member == member
-        ]
-        columns = map("\n".join, zip(*cells or [["none", "", "", ""]], strict=True))
-        rows.append([f"{member}\n{describe_settings(swept, chr(10))}".strip(), *columns])
-    titles = ["member", "rule", "steps", "agreement (shuffled)", "the rule's accuracy"]
-    print_table(titles, rows, lines=True)
-    print("Agreement is how often a member gives the rule's answer where that is wrong.")
-    print("Positions count from 0, or back from the answering position, which is -1.")
+        shown = measured[start : start + _MOST_COLUMNS]
+        names = dict.fromkeys(name for timeline in shown for name in timeline.last_results)
+        rows = []
+        for name in names:
+            figures = [f"{timeline.last_results.get(name, math.nan):.4g}" for timeline in shown]
+            rows.append([name, *figures])
+        members = [f"member {timeline.member}" for timeline in shown]
+        print_table(["at the last step", *members], rows)
 
 
 def _print_last_scores(timelines: Sequence[Timeline]) -> None:
     """Of a model with many heads, only those that stand clear are listed."""
+    titles = ["head", "positional (shuffled)", "symbolic (shuffled)", "stands clear"]
     rows = []
-    for timeline in (one for one in timelines if one.last_scores):
+    for timeline in timelines:
         heads = timeline.last_scores
+        if not heads:
+            continue
         clear = [head for head in heads if head.clear_as]
-        cells = [
+        listed = heads if len(heads) <= _MOST_HEADS else clear
+        lines = [
             [
                 f"L{head.layer}H{head.head}",
                 f"{head.positional:.2f} ({head.positional_shuffled:.2f})",
                 f"{head.symbolic:.2f} ({head.symbolic_shuffled:.2f})",
                 f"as {head.clear_as}" if head.clear_as else "no",
             ]
-            for head in (heads if len(heads) <= _MOST_HEADS else clear)
+            for head in listed
         ]
-        columns = ["\n".join(cell[column] for cell in cells) for column in range(4)]
-        rows.append([f"{timeline.member}\n{len(clear)} of {len(heads)} clear", *columns])
+        label = f"{timeline.member}\n{len(clear)} of {len(heads)} clear"
+        rows.append([label, *_stacked(lines, len(titles))])
     if rows:
-        titles = ["head", "positional (shuffled)", "symbolic (shuffled)", "stands clear"]
         print_table(["member, last step", *titles], rows, lines=True)
         print(_WHAT_IS_CLEAR)
 
 
-def print_clear_heads(clearance: "xr.DataArray") -> None:
-    """Name the heads that stand furthest clear of their shuffled control, of each kind."""
-    heads = clearance.transpose("layer", "head").to_series().sort_values(key=abs, ascending=False)
-    for kind in ("positional", "symbolic"):
-        names = [f"L{at[0]}H{at[1]}" for at, value in heads.items() if clear_as(value) == kind]
-        listed = ", ".join(names[:_MOST_HEADS])
-        if len(names) > _MOST_HEADS:
-            listed += ", ..."
-        print(f"Clear as {kind}: {len(names)} of {len(heads)} heads. {listed}".strip())
-    print(_WHAT_IS_CLEAR)
+def _stacked(lines: Sequence[Sequence[str]], columns: int) -> list[str]:
+    """Join several lines of a table into the cells of one row."""
+    return ["\n".join(line[column] for line in lines) for column in range(columns)]
 
 
-def _phase_name(phase: Phase) -> str:
-    return f"{phase.name} ({phase.heuristic})" if phase.heuristic else phase.name
+def _print_caveats(timelines: Sequence[Timeline]) -> None:
+    judged = [timeline for timeline in timelines if timeline.phases]
+    sentences = [timeline.data for timeline in judged]
+    sentences += [timeline.describe_rule() for timeline in judged]
+    sentences += [timeline.describe_steering() for timeline in judged]
+    for sentence in dict.fromkeys(sentences):
+        if sentence:
+            print(sentence)
+    if not all(timeline.located for timeline in judged):
+        print("Some boundaries are at the next evaluation: the steps between were not replayed.")
+    if any(timeline.copy_distance for timeline in timelines):
+        print("Some boundaries were located on close copies of steps that are not stored.")
 
 
-def _span(interval: tuple[int, int] | None) -> str:
-    return f"{interval[0]}-{interval[1]}" if interval else ""
-
-
-def _pure_heads(timeline: Timeline) -> str:
-    return "\n".join(
-        f"L{head.layer}H{head.head} {head.kind} {head.start}-{head.end - 1}"
-        + {True: ", clear", False: ", as shuffled", None: ""}[head.is_clear]
-        for head in sorted(timeline.pure_heads, key=lambda head: head.start)
-    )
-
-
-def _outcome(timeline: Timeline) -> str:
-    if timeline.diverged_step is not None:
-        return f"diverged at {timeline.diverged_step}"
-    unfinished = timeline.phases and not timeline.finished
-    return timeline.outcome + (" so far" if unfinished else "")
+def print_shortcuts(
+    shortcuts: Sequence[Shortcut], members: Mapping[int, Mapping[str, Any]]
+) -> None:
+    """Print the rules that were found for each of `members`, which gives their swept settings."""
+    titles = ["rule", "steps", "agreement (shuffled)", "the rule's accuracy"]
+    rows = []
+    for member, swept in members.items():
+        lines = [
+            [
+                shortcut.describe(),
+                f"{shortcut.start}-{shortcut.end - 1}",
+                f"{shortcut.agreement:.2f} ({shortcut.agreement_shuffled:.2f})",
+                f"{shortcut.accuracy:.2f}",
+            ]
+            for shortcut in shortcuts
+            if shortcut.member == member
+        ]
+        if not lines:
+            lines = [["none", "", "", ""]]
+        settings = describe_settings(swept, "\n")
+        label = f"{member}\n{settings}".strip()
+        rows.append([label, *_stacked(lines, len(titles))])
+    print_table(["member", *titles], rows, lines=True)
+    print("Agreement is how often a member gives the rule's answer where that is wrong.")
+    print("Positions count from 0, or back from the answering position, which is -1.")
 
 
 def print_transitions(table: "xr.Dataset") -> None:
+    """Print what `Run.transitions` returns, with a row for each condition."""
     keys = [str(key) for key in table.coords if key != "condition"]
     rows = [
         [
-            *("" if row[key] != row[key] else describe_value(row[key]) for key in keys),
+            *(_setting(row[key]) for key in keys),
             _step(row["median"]),
             f"{_step(row['low'])} to {_step(row['high'])} ({row['coverage']:.0%})",
             row["members"],
@@ -197,61 +228,124 @@ def print_transitions(table: "xr.Dataset") -> None:
         ]
         for row in table.to_dataframe().to_dict("records")
     ]
-    print_table(
-        [
-            *map(short_key, keys),
-            "median transition",
-            "interval",
-            "members",
-            "censored",
-            "unfinished",
-        ],
-        rows,
-    )
+    titles = ["median transition", "interval", "members", "censored", "unfinished"]
+    print_table([*map(short_key, keys), *titles], rows)
 
 
-def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> None:
-    from jaxattn.analysis.seeds import final_by_condition
-
-    rows = [
-        [name, *(f"{share:.2f}" for share in seeds.median("member", skipna=False).values)]
-        for name, seeds in final_by_condition(accuracy, timelines).items()
-    ]
-    print_table(["median exact match", *(f"scale {n}" for n in accuracy.scale.values)], rows)
-
-
-def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
-    outputs = answers.output.values
-    members = answers.member.values
-
-    def cell(probability: Any) -> str:
-        known = [pair for pair in zip(probability, outputs, strict=True) if not math.isnan(pair[0])]
-        return "{1} ({0:.0%})".format(*max(known)) if known else ""
-
-    by_step = answers.probability.transpose("step", "member", "output").values
-    rows = [[step, *map(cell, row)] for step, row in zip(answers.step.values, by_step, strict=True)]
-    print_table(["step", *(f"{m}: {describe_settings(swept[m])}" for m in members)], rows)
-    for expected in outputs[(answers.is_expected == 1).any(["member", "step"]).values]:
-        print(f"The right answer is {expected}.")
+def _setting(value: Any) -> str:
+    """A setting is NaN in a condition that does not sweep it."""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    return describe_value(value)
 
 
 def _step(value: float) -> str:
-    return (
-        "unknown" if math.isnan(value) else "not reached" if math.isinf(value) else f"{value:.10g}"
-    )
+    if math.isnan(value):
+        return "unknown"
+    if math.isinf(value):
+        return "not reached"
+    return f"{value:.10g}"
+
+
+def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> None:
+    """Print each condition's final accuracy by scale, as the median of its seeds."""
+    from jaxattn.analysis.seeds import final_by_condition
+
+    rows = []
+    for condition, seeds in final_by_condition(accuracy, timelines).items():
+        medians = seeds.median("member", skipna=False).values
+        rows.append([condition, *(f"{median:.2f}" for median in medians)])
+    scales = [f"scale {scale}" for scale in accuracy.scale.values]
+    print_table(["median exact match", *scales], rows)
+
+
+def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
+    """Print each member's likeliest answer at each step, and the right one if it is known."""
+    outputs = answers.output.values
+    by_step = answers.probability.transpose("step", "member", "output").values
+    rows = []
+    for step, by_member in zip(answers.step.values, by_step, strict=True):
+        rows.append([step, *(_likeliest(outputs, probabilities) for probabilities in by_member)])
+    members = [f"{member}: {describe_settings(swept[member])}" for member in answers.member.values]
+    print_table(["step", *members], rows)
+    is_expected = (answers.is_expected == 1).any(["member", "step"])
+    for output in outputs[is_expected.values]:
+        print(f"The right answer is {output}.")
+
+
+def _likeliest(outputs: Iterable[str], probabilities: Iterable[float]) -> str:
+    known = [
+        (probability, output)
+        for probability, output in zip(probabilities, outputs, strict=True)
+        if not math.isnan(probability)
+    ]
+    if not known:
+        return ""
+    probability, output = max(known)
+    return f"{output} ({probability:.0%})"
 
 
 def print_series(results: "xr.Dataset") -> None:
-    """A row for each result: its value at each step, or that of the entry that ends strongest."""
+    """Print each result at a few checkpoints. One with axes shows the entry that ends strongest."""
     import numpy as np
 
     from jaxattn.analysis.highlights import highlights
 
-    own = results.isel(member=0)
-    shown = sorted({*np.linspace(0, own.sizes["step"] - 1, 6).round().astype(int)})
+    results = results.isel(member=0)
+    last = results.sizes["step"] - 1
+    shown = np.unique(np.linspace(0, last, _MOST_COLUMNS).round().astype(int))
     rows = []
-    for name, lines in highlights(own, most=1).items():
+    for name, lines in highlights(results, most=1).items():
         for label, line in lines.items():
             figures = [f"{value:.3g}" for value in line.values[shown]]
             rows.append([name.replace("_", " "), "" if label == name else label, *figures])
-    print_table(["result", "of", *(f"step {step}" for step in own.step.values[shown])], rows)
+    steps = [f"step {step}" for step in results.step.values[shown]]
+    print_table(["result", "of", *steps], rows)
+
+
+def print_scores(results: "xr.Dataset") -> None:
+    """Print the means of what `jaxattn.score` returns, and a summary of its last checkpoint."""
+    _print_mean_scores(results)
+    last = results.isel(member=0, step=-1, missing_dims="ignore")
+    if "clearance" in last:
+        _print_clear_heads(last.clearance)
+
+    longest = int((last.token_id >= 0).sum("position").max())
+    blocks = int(last.block.max()) + 1
+    print(f"Prompts: {last.sizes['prompt']}, of up to {longest} tokens in {blocks} blocks.")
+
+    answer = "answer" if last.answer_is_given.all() else "answer, or else the likeliest token"
+    sentence = f"Mean probability of the {answer}: {float(last.answer_probability.mean()):.3g}"
+    if "masked_answer_probability" in last:
+        masked = float(last.masked_answer_probability.mean())
+        sentence += f", and {masked:.3g} with the planes masked"
+    print(f"{sentence}.")
+
+
+def _print_mean_scores(results: "xr.Dataset") -> None:
+    along = "checkpoint" if "step" in results.dims else "layer"
+    names = [name for name in _MEAN_TITLES if name in results]
+    means = results[names].groupby(along).mean(...)
+    table = means.to_dataframe()[names]
+    if along == "checkpoint":  # Grouping sorts them by name.
+        in_order = list(dict.fromkeys(results.checkpoint.values))
+        table = table.loc[in_order]
+    rows = []
+    for label, *values in table.itertuples():
+        rows.append([label, *(f"{value:.3f}" for value in values)])
+    print_table([along, *(_MEAN_TITLES[name] for name in names)], rows)
+
+
+def _print_clear_heads(clearance: "xr.DataArray") -> None:
+    """Name the heads that stand furthest clear of their shuffled control, of each kind."""
+    heads = clearance.transpose("layer", "head").to_series()
+    heads = heads.sort_values(key=abs, ascending=False)
+    for kind in ("positional", "symbolic"):
+        names = [
+            f"L{layer}H{head}" for (layer, head), value in heads.items() if clear_as(value) == kind
+        ]
+        listed = ", ".join(names[:_MOST_HEADS])
+        if len(names) > _MOST_HEADS:
+            listed += ", ..."
+        print(f"Clear as {kind}: {len(names)} of {len(heads)} heads. {listed}".strip())
+    print(_WHAT_IS_CLEAR)

@@ -1,7 +1,6 @@
 """The commands that look into a run."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -30,7 +29,7 @@ def phases(
 
     with working():
         run = arg.open_run(path, trust_code)
-        timelines = run.phases(locate=locate, **_thresholds(assignments))
+        timelines = run.phases(locate=locate, **_phase_rules(assignments))
     if out:
         from jaxattn.analysis.seeds import timeline_dataset
 
@@ -55,13 +54,12 @@ def shortcuts(
     with working():
         run = arg.open_run(path, trust_code)
         chosen = arg.read_members(members)
-        found = run.shortcuts(chosen, exact=arg.exactness(inexact), **_thresholds(assignments))
+        found = run.shortcuts(chosen, exact=arg.exactness(inexact), **_phase_rules(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
-    else:
-        printing.print_shortcuts(
-            found, {m: run.members[m] for m in chosen or range(len(run.members))}
-        )
+        return
+    swept = {member: run.members[member] for member in chosen or range(len(run.members))}
+    printing.print_shortcuts(found, swept)
 
 
 def transitions(
@@ -74,7 +72,8 @@ def transitions(
     from jaxattn.cli import printing
 
     with working():
-        table = arg.open_run(path, trust_code).transitions(**_thresholds(assignments))
+        run = arg.open_run(path, trust_code)
+        table = run.transitions(**_phase_rules(assignments))
     if out:
         jaxattn.save(table, out)
     printing.print_transitions(table)
@@ -111,8 +110,8 @@ def replay(
     written = arg.read_settings(assignments)
     if arg.is_series(local_path(path)):
         series = jaxattn.open_checkpoints(path, allow_pickle=allow_pickle)
-        among = arg.steps_in(series, steps)
-        chosen = None if among is None else [step for step in series.steps if step in among]
+        span = arg.steps_in(series, steps)
+        chosen = None if span is None else [step for step in series.steps if step in span]
         with working():
             results = series.replay(
                 written | {"name": probe},
@@ -126,10 +125,11 @@ def replay(
     if on or allow_pickle:
         raise InputError("--on and --allow-pickle are for a folder from `jaxattn checkpoints`.")
     run = arg.open_run(path, trust_code)
-    overrides = {key: written.pop(key) for key in list(written) if "." in key}
+    overrides = {key: value for key, value in written.items() if "." in key}
+    probe_settings = {key: value for key, value in written.items() if "." not in key}
     with working():
         results = run.replay(
-            written | {"name": probe},
+            probe_settings | {"name": probe},
             arg.steps_in(run, steps),
             arg.read_members(members),
             overrides=overrides,
@@ -151,85 +151,31 @@ def ask(
     from jaxattn.cli import printing
 
     run = arg.open_run(path, trust_code)
-    chosen = arg.steps_in(run, steps), arg.read_members(members)
     with working():
         answers = run.replay(
-            {"name": "answer", "text": text}, *chosen, exact=arg.exactness(inexact)
+            {"name": "answer", "text": text},
+            arg.steps_in(run, steps),
+            arg.read_members(members),
+            exact=arg.exactness(inexact),
         )
     printing.print_answers(answers, run.members)
 
 
-def store(
-    path: arg.RunPath,
-    steps: arg.Steps = None,
-    members: arg.Members = None,
-    trust_code: arg.TrustCode = False,
-) -> None:
-    """Keep steps for good, so that prune leaves them. Missing ones are recomputed."""
-    run = jaxattn.open_run(path, trust_code=trust_code)
-    chosen = arg.steps_in(run, steps)
-    if chosen is None:
-        raise InputError("Say which steps to store, as in --steps 100:300.")
-    with working():
-        run.store(chosen, arg.read_members(members))
-    print(f"{len(chosen)} steps are stored in {run.path}.")
-
-
-def prune(
-    path: arg.RunPath,
-    every: Annotated[int, typer.Option(metavar="K", help="Keep every K-th step.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
-    trust_code: arg.TrustCode = False,
-    as_json: arg.Json = False,
-) -> None:
-    """Delete most stored steps to free disk, once they are shown to come back bit for bit."""
-    with working():
-        pruned = arg.open_run(path, trust_code).prune(every, dry_run=dry_run)
-    if as_json:
-        print(json.dumps(asdict(pruned)))
-        return
-    if dry_run:
-        print("Nothing was deleted. Without --dry-run, if every step comes back:")
-    print(pruned.describe())
-
-
-def export(
-    path: arg.RunPath,
-    step: Annotated[int, typer.Option(help="The step whose weights to write.")],
-    out: Annotated[Path, typer.Option(help="A new file or folder.")],
-    member: Annotated[int | None, typer.Option(help="If the run has several.")] = None,
-    format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="orbax|safetensors|transformers", help="By default, as OUT's name says."
-        ),
-    ] = None,
-    inexact: arg.Inexact = False,
-    trust_code: arg.TrustCode = False,
-) -> None:
-    """Write one member's weights at one step, for other tools to load."""
-    with working():
-        run = arg.open_run(path, trust_code)
-        written = run.export(
-            step, member, path=out, exact=arg.exactness(inexact), format=cast(Any, format)
-        )
-    print(f"Wrote {written}.")
-
-
-def _thresholds(assignments: list[str] | None) -> dict[str, Any]:
+def _phase_rules(assignments: list[str] | None) -> dict[str, Any]:
     from jaxattn.settings.base import validate
     from jaxattn.settings.phases import PhaseRules
 
-    written = {
-        key.removeprefix("phases."): value for key, value in arg.read_settings(assignments).items()
-    }
-    return validate(PhaseRules, written).model_dump(exclude_unset=True)
+    written = arg.read_settings(assignments)
+    rules = {key.removeprefix("phases."): value for key, value in written.items()}
+    return validate(PhaseRules, rules).model_dump(exclude_unset=True)
 
 
 def _deliver(results: "xr.Dataset", out: Path | None) -> None:
     if out:
         jaxattn.save(results, out)
-    print(f"Wrote {out}." if out else results)
+        print(f"Wrote {out}.")
+    else:
+        print(results)
     if "copy_distance" in results.coords:
         print(
             "Some steps are copies. The furthest is off by "

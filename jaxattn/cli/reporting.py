@@ -50,16 +50,23 @@ def report(
     trust_code: arg.TrustCode = False,
 ) -> None:
     """Write one HTML file that scrubs through training, and works offline."""
-    paths = [local_path(one) for one in (path, *(others or ()))]
+    paths = [local_path(given) for given in (path, *(others or ()))]
     chosen = arg.read_members(members)
     if watch:
         leave_room_for_training(paths[0], always=True)
         _wait_for(paths)
-    opened = [_open(one, trust_code) for one in paths]
-    folder = paths[0] if paths[0].is_dir() else paths[0].parent
-    target = out or folder / ("comparison.html" if others else "report.html")
-    options: dict[str, Any] = {"members": chosen, "circuits": circuits, "shortcuts": shortcuts}
-    write = partial(jaxattn.report.write_report, opened if others else opened[0], target, **options)
+    opened = [_open(source, trust_code) for source in paths]
+    if out is None:
+        folder = paths[0] if paths[0].is_dir() else paths[0].parent
+        out = folder / ("comparison.html" if others else "report.html")
+    write = partial(
+        jaxattn.report.write_report,
+        opened if others else opened[0],
+        out,
+        members=chosen,
+        circuits=circuits,
+        shortcuts=shortcuts,
+    )
     with working():
         if watch:
             _follow(opened, write)
@@ -68,9 +75,10 @@ def report(
 
 
 def _open(path: Path, trust_code: bool) -> Any:
-    scores = path if path.suffix == ".nc" and not path.is_dir() else path / "scores.nc"
     if arg.is_series(path):
         return jaxattn.open_checkpoints(path)
+    is_scores_file = path.suffix == ".nc" and not path.is_dir()
+    scores = path if is_scores_file else path / "scores.nc"
     if scores.is_file() and not (path / "run.json").exists():
         from jaxattn.analysis.datasets import load
 
@@ -83,10 +91,12 @@ def _wait_for(paths: list[Path]) -> None:
     for path in paths:
         if not path.exists():
             print(printable(f"Waiting for {path} to appear. Ctrl-C stops."), file=sys.stderr)
-        while not path.exists() or (
-            (path / ".locks").is_dir() and not (path / "run.json").exists()
-        ):
+        while not path.exists() or _is_being_created(path):
             time.sleep(POLL_SECONDS)
+
+
+def _is_being_created(run: Path) -> bool:
+    return (run / ".locks").is_dir() and not (run / "run.json").exists()
 
 
 def _follow(runs: list["Run"], write: Callable[..., Path]) -> None:
@@ -99,15 +109,17 @@ def _follow(runs: list["Run"], write: Callable[..., Path]) -> None:
     while True:
         began = time.monotonic()
         saved = {block for run in runs for block in run.path.glob("groups/*/[0-9]*")}
-        is_unused = not any(writers(run.path) for run in runs)
-        timelines = (one for run in runs for one in run.phases(locate=False))
-        if is_unused and all(one.finished for one in timelines):
+        is_training = any(writers(run.path) for run in runs)
+        if not is_training and all(_is_finished(run) for run in runs):
             return
         if saved != shown:
             page = write(refresh=_RELOAD_SECONDS)
             if shown is None:
                 print(f"Keeping {page.resolve()} current until training ends. Ctrl-C stops.")
             shown = saved
-        time.sleep(
-            POLL_SECONDS + 2 * (time.monotonic() - began)
-        )  # Leave most of the time to training.
+        spent = time.monotonic() - began
+        time.sleep(POLL_SECONDS + 2 * spent)  # Leave most of the time to training.
+
+
+def _is_finished(run: "Run") -> bool:
+    return all(timeline.finished for timeline in run.phases(locate=False))

@@ -33,25 +33,32 @@ def reproduce(
 
 
 def print_claims(claims: Sequence["Claim"]) -> None:
+    """Print a table of the findings with their verdicts, and one of the claims behind them."""
     from jaxattn.cli.printing import print_table
     from jaxattn.studies.claims import by_finding, judge
 
-    judged = {finding: judge(own) for finding, own in by_finding(claims).items()}
-    numbers = {finding: f"F{number}" for number, finding in enumerate(judged, 1)}
-    rows = [[numbers[f], f, verdict, "\n".join(why)] for f, (verdict, why) in judged.items()]
+    labels: dict[str | None, str] = {}
+    rows = []
+    for number, (finding, its_claims) in enumerate(by_finding(claims).items(), start=1):
+        labels[finding] = f"F{number}"
+        verdict, reasons = judge(its_claims)
+        rows.append([labels[finding], finding, verdict, "\n".join(reasons)])
     print_table(["", "finding", "verdict", "because"], rows, lines=True)
-    rows = [
-        [
-            f"{claim.study}\n{numbers.get(claim.finding or '', '')} {claim.role}",
-            claim.claim,
-            _figures(claim.measured),
-            _figures(claim.control or {}),
-            "" if claim.threshold is None else f"{claim.comparison} {claim.threshold:g}",
-            _result(claim),
-        ]
-        for claim in claims
-    ]
+
+    rows = [_claim_row(claim, labels.get(claim.finding, "")) for claim in claims]
     print_table(["study", "claim", "measured", "control", "threshold", ""], rows, lines=True)
+
+
+def _claim_row(claim: "Claim", finding_label: str) -> list[str]:
+    threshold = "" if claim.threshold is None else f"{claim.comparison} {claim.threshold:g}"
+    return [
+        f"{claim.study}\n{finding_label} {claim.role}",
+        claim.claim,
+        _figures(claim.measured),
+        _figures(claim.control or {}),
+        threshold,
+        _result(claim),
+    ]
 
 
 def _result(claim: "Claim") -> str:

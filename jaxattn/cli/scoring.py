@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
     from jaxattn.pretrained import Prompt
 
+_PLURAL_IN_JSON = ("token_id", "token", "block", "top_token_id", "top_token")
+
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names or folders.")]
 Text = Annotated[str | None, typer.Option(help="One prompt of your own.")]
 Prompts = Annotated[Path | None, typer.Option(help="A text, CSV, TSV, JSON, JSONL or YAML file.")]
@@ -72,26 +74,31 @@ def checkpoints(
     from jaxattn.cli.printing import print_series
     from jaxattn.runs.checkpoints.series import USUAL_PROBES
 
-    above = models[0] if len(models) == 1 else str(local_path(models[-1]).resolve().parent)
-    with _folder(out, "series", above) as out, working():
+    # Several checkpoints are named after the folder that holds them.
+    source = models[0] if len(models) == 1 else str(local_path(models[-1]).resolve().parent)
+    page = None
+    with _output_folder(out, "series", source) as folder, working():
         series = jaxattn.open_checkpoints(
             models if len(models) > 1 else models[0],
-            _prompts(text, prompts, fields, facts, count, verbatim),
+            _prompts(text, prompts, fields=fields, facts=facts, count=count, verbatim=verbatim),
             revisions=_names(revisions),
             steps=arg.read_numbers("--steps", steps),
             bos=bos,
             tokenizer=tokenizer,
             allow_pickle=allow_pickle,
             weights=weights,
-            out=out,
+            out=folder,
         )
         results = series.replay(probe or USUAL_PROBES, progress=True)
-        page = jaxattn.report.write_report(series, out / "report.html") if report else None
+        if report:
+            page = jaxattn.report.write_report(series, folder / "report.html")
     if as_json:
-        print(to_json(_as_json(results, single_prompt=False), inf_nan_mode="null").decode())
-    else:
-        print_series(results)
-        print(f"Results: {out / 'latest'}" + (f"\nReport: {page.resolve()}" if page else ""))
+        print(_as_json(results, single_prompt=False))
+        return
+    print_series(results)
+    print(f"Results: {folder / 'latest'}")
+    if page:
+        print(f"Report: {page.resolve()}")
 
 
 def score(
@@ -120,12 +127,13 @@ def score(
     as_json: arg.Json = False,
 ) -> None:
     """Score the heads of a Hugging Face model. Several models or revisions are a trajectory."""
+    from jaxattn.cli.printing import print_scores
     from jaxattn.report import plot_scores, save_figure
 
-    with _folder(out, "scores", models[-1]) as out:
+    with _output_folder(out, "scores", models[-1]) as folder:
         results = jaxattn.score(
             models if len(models) > 1 else models[0],
-            _prompts(text, prompts, fields, facts, count, verbatim),
+            _prompts(text, prompts, fields=fields, facts=facts, count=count, verbatim=verbatim),
             revisions=_names(revisions),
             steps=arg.read_numbers("--steps", steps),
             blocks=cast(Any, blocks),  # The library converts it.
@@ -135,22 +143,21 @@ def score(
             planes=planes,
             masked_planes=_planes(mask_planes),
             tokenizer=tokenizer,
-            out=out,
+            out=folder,
             shuffles=shuffles,
             allow_pickle=allow_pickle,
             weights=weights,
         )
     if results.sizes.get("step") == 1:
         results = results.isel(member=0, step=0, drop=True)
-    jaxattn.save(results, out / "scores.nc")
-    figure, *_ = save_figure(plot_scores(results), out / "scores")
+    jaxattn.save(results, folder / "scores.nc")
+    figures = save_figure(plot_scores(results), folder / "scores")
     if as_json:
-        print(
-            to_json(_as_json(results, single_prompt=text is not None), inf_nan_mode="null").decode()
-        )
-    else:
-        _print(results)
-        print(f"Results: {out / 'scores.nc'}\nFigure: {figure} (and .svg, .pdf)")
+        print(_as_json(results, single_prompt=text is not None))
+        return
+    print_scores(results)
+    print(f"Results: {folder / 'scores.nc'}")
+    print(f"Figure: {figures[0]} (and .svg, .pdf)")
 
 
 def _names(text: str | None) -> list[str] | None:
@@ -158,7 +165,7 @@ def _names(text: str | None) -> list[str] | None:
 
 
 @contextmanager
-def _folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
+def _output_folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
     """By default `checkpoints/KIND/NAME`, or `NAME-2` if another model of that name has that."""
     from jaxattn.runtime.files import atomically
 
@@ -166,23 +173,25 @@ def _folder(out: Path | None, kind: str, source: str) -> Iterator[Path]:
         yield local_path(out)
         return
     path = local_path(source)
-    whole = os.fsencode(path.resolve() if path.exists() else source)
-    for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
+    full_name = os.fsencode(path.resolve() if path.exists() else source)
+    for number in itertools.count(1):
+        suffix = "" if number == 1 else f"-{number}"
         folder = Path("checkpoints", kind, path.resolve().name + suffix)
         marker = folder / "source.txt"
-        if not marker.is_file() or marker.read_bytes() == whole:
+        if not marker.is_file() or marker.read_bytes() == full_name:
             break
     try:
         yield folder
     finally:
         if folder.is_dir():
             with atomically(marker) as scratch:
-                scratch.write_bytes(whole)
+                scratch.write_bytes(full_name)
 
 
 def _prompts(
     text: str | None,
     path: Path | None,
+    *,
     fields: list[str] | None,
     facts: int | None,
     count: int | None,
@@ -190,7 +199,7 @@ def _prompts(
 ) -> "str | list[Prompt] | None":
     if verbatim and path is None:
         raise InputError("--verbatim goes with --prompts, whose answers it takes as written.")
-    if fields and (path is None or not all("=" in one for one in fields)):
+    if fields and (path is None or not all("=" in field for field in fields)):
         raise InputError("--field goes with --prompts, as in --field text=story.")
     is_built_in = facts is not None or (count is not None and path is None)
     given = [text is not None, path is not None, is_built_in]
@@ -199,66 +208,37 @@ def _prompts(
     if text is not None:
         return text
     if path is not None:
-        named = {key: name for key, _, name in (one.partition("=") for one in fields or ())}
-        prompts = jaxattn.pretrained.read_prompts(path, fields=named, count=count)
+        field_names = dict(field.split("=", 1) for field in fields or ())
+        prompts = jaxattn.pretrained.read_prompts(path, fields=field_names, count=count)
         return [replace(prompt, verbatim=verbatim) for prompt in prompts]
     if not is_built_in:
         return None
-    facts = 16 if facts is None else facts
-    usual_count = 1 if facts > 64 else 4
-    return jaxattn.pretrained.name_colour_prompts(facts, usual_count if count is None else count)
+    if facts is None:
+        facts = 16
+    if count is None:
+        count = 1 if facts > 64 else 4
+    return jaxattn.pretrained.name_colour_prompts(facts, count)
 
 
 def _planes(text: str | None) -> range:
-    match = re.fullmatch(r"(\d{1,4}):(\d{1,4})", text or "0:0")
-    if not match or (text and int(match[1]) >= int(match[2])):
+    if not text:
+        return range(0)
+    match = re.fullmatch(r"(\d{1,4}):(\d{1,4})", text)
+    if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"--mask-planes needs A:B with A below B, as in 0:8, not '{text}'.")
     return range(int(match[1]), int(match[2]))
 
 
-def _as_json(results: "xr.Dataset", single_prompt: bool) -> dict[str, Any]:
+def _as_json(results: "xr.Dataset", single_prompt: bool) -> str:
     import numpy as np
 
     results = results.isel(member=0, drop=True, missing_dims="ignore")
     if single_prompt:
         results = results.isel(prompt=0, drop=True)
-    plural = {
-        name: f"{name}s" for name in ("token_id", "token", "block", "top_token_id", "top_token")
-    }
-    arrays = {
-        plural.get(str(name), str(name)): array.values
-        for name, array in results.variables.items()
-        if name not in results.dims or name == "step"
-    }
-    plain = {name: array.tolist() for name, array in arrays.items()}
-    return plain | {"settings": {k: np.asarray(v).item() for k, v in results.attrs.items()}}
-
-
-def _print(results: "xr.Dataset") -> None:
-    from jaxattn.cli.printing import print_clear_heads, print_table
-
-    along = "checkpoint" if "step" in results.dims else "layer"
-    scores = ["positional", "positional_shuffled", "symbolic", "symbolic_shuffled"]
-    names = [name for name in (*scores, "entropy", "prefix_attention") if name in results]
-    means = results[names].groupby(along).mean(...).to_dataframe()[names]
-    if along == "checkpoint":
-        means = means.loc[list(dict.fromkeys(results.checkpoint.values))]
-    rows = [[label, *(f"{value:.3f}" for value in row)] for label, *row in means.itertuples()]
-    titles = ["shuffled" if "_shuffled" in n else f"mean {n.replace('_', ' ')}" for n in names]
-    print_table([along, *titles], rows)
-
-    last = results.isel(member=0, step=-1, missing_dims="ignore")
-    if "clearance" in last:
-        print_clear_heads(last.clearance)
-    lengths = (last.token_id >= 0).sum("position")
-    print(
-        f"Prompts: {last.sizes['prompt']}, of up to {int(lengths.max())} tokens in "
-        f"{int(last.block.max()) + 1} blocks."
-    )
-    what = "answer" if last.answer_is_given.all() else "answer, or else the likeliest token"
-    answers = f"Mean probability of the {what}: {float(last.answer_probability.mean()):.3g}"
-    if "masked_answer_probability" in last:
-        answers += (
-            f", and {float(last.masked_answer_probability.mean()):.3g} with the planes masked"
-        )
-    print(f"{answers}.")
+    plain = {}
+    for name, array in results.variables.items():
+        if name not in results.dims or name == "step":
+            key = f"{name}s" if name in _PLURAL_IN_JSON else str(name)
+            plain[key] = array.values.tolist()
+    plain["settings"] = {name: np.asarray(value).item() for name, value in results.attrs.items()}
+    return to_json(plain, inf_nan_mode="null").decode()

@@ -21,6 +21,10 @@ def start_up() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # Otherwise every command would take three quarters of a GPU, and leave none to the next.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    _set_up_caches()
+
+
+def _set_up_caches() -> None:
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
     is_local = bool(folder) and "://" not in folder
     if is_local and "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:

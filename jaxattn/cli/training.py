@@ -42,14 +42,22 @@ def run(
     from jaxattn.runs.sources import read_source
     from jaxattn.store.shards import Shard
 
-    # Slips are refused before JAX loads.
+    # Bad input is refused before JAX loads.
     overrides = arg.read_settings(assignments)
     source = read_source(settings)
     share = Shard.read(shard)
     if slurm is not None and (shard is not None or distributed):
         raise InputError("--slurm gives each job its shard. Drop --shard and --distributed.")
     if slurm is not None and not dry_run:
-        _submit(settings, overrides, out, _slurm_options(slurm), tensorboard, wandb, as_json)
+        _submit(
+            settings,
+            overrides,
+            out,
+            slurm=_slurm_options(slurm),
+            tensorboard=tensorboard,
+            wandb=wandb,
+            as_json=as_json,
+        )
         return
     conclusion = Conclusion() if not dry_run and shard is None else None
     from jaxattn.runs.execute import execute
@@ -61,38 +69,42 @@ def run(
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
-        is_first = not distributed or join_other_hosts() == 0
+        is_first_host = not distributed or join_other_hosts() == 0
         planned = plan(source, overrides, out, share)
         if dry_run:
             estimate = prepare(planned, progress=True).estimate
         else:
             estimate = execute(planned, progress=True, tensorboard=tensorboard, wandb=wandb)
     summary = asdict(estimate) | {"out": str(planned.folder.path)}
-    if conclusion and is_first:
+    if conclusion and is_first_host:
         conclusion.show(open_planned(planned), summary, report, as_json)
     elif as_json:
         print(json.dumps(summary))
     elif dry_run:
         printing.print_estimate(estimate)
     else:
-        print(
-            f"Shard {planned.shard} is done. When all are: {_report_command(planned.folder.path)}"
-        )
+        command = _report_command(planned.folder.path)
+        print(f"Shard {planned.shard} is done. When all are: {command}")
 
 
 def _slurm_options(text: str) -> dict[str, Any]:
     """A word without a value is a flag, such as `exclusive`."""
     try:
-        pairs = [word.partition("=") for word in shlex.split(text)]
+        words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"--slurm: {error}. Write it as in 'partition=gpu time=60'.") from None
-    return {key: value if equals else True for key, equals, value in pairs}
+    options: dict[str, Any] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        options[key] = value if equals else True
+    return options
 
 
 def _submit(
     settings: str,
     overrides: dict[str, Any],
     out: Path | None,
+    *,
     slurm: dict[str, Any],
     tensorboard: bool,
     wandb: bool,
@@ -104,9 +116,10 @@ def _submit(
         )
     if as_json:
         print(json.dumps(asdict(queued), default=str))
-    else:
-        print(f"Submitted Slurm job {queued.job}: members {queued.members}, jobs {queued.jobs}.")
-        print(f"Logs: {queued.logs}\nOnce it has begun: {_report_command(queued.out)}")
+        return
+    print(f"Submitted Slurm job {queued.job}: members {queued.members}, jobs {queued.jobs}.")
+    print(f"Logs: {queued.logs}")
+    print(f"Once it has begun: {_report_command(queued.out)}")
 
 
 def _report_command(path: Path) -> str:
@@ -121,7 +134,8 @@ def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
         print(sources.preset_path(name).read_text(encoding="utf-8"), end="")
         return
     for preset, text in sources.presets().items():
-        print(f"{preset:<20}{text.splitlines()[0].lstrip('# ')}")
+        description = text.splitlines()[0].lstrip("# ")
+        print(f"{preset:<20}{description}")
 
 
 def fork(
@@ -140,7 +154,8 @@ def fork(
     """Restart from any step, with the optimiser state, under changed settings."""
     conclusion = Conclusion()
     with working():
-        child = jaxattn.open_run(path, trust_code=trust_code).fork(
+        parent = jaxattn.open_run(path, trust_code=trust_code)
+        child = parent.fork(
             step,
             arg.read_settings(assignments),
             out=out,

@@ -24,14 +24,14 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def guarded(**arguments: Any) -> None:
-        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        hook = sys.unraisablehook
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous_hook = sys.unraisablehook
 
         # JAX runs Python code at each garbage collection, and Python drops what is raised there.
         def on_dropped(error: Any) -> None:
             if error.exc_type is KeyboardInterrupt:
                 _leave()
-            hook(error)
+            previous_hook(error)
 
         sys.unraisablehook = on_dropped
         try:
@@ -42,8 +42,8 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             _leave()
         finally:
-            signal.signal(signal.SIGTERM, handler)
-            sys.unraisablehook = hook
+            signal.signal(signal.SIGTERM, previous_handler)
+            sys.unraisablehook = previous_hook
 
     return guarded
 

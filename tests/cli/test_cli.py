@@ -66,25 +66,16 @@ def test_commands_on_a_stored_run(command, run, tmp_path):
         assert command(*replay, *bad.split())[0] == 2
     assert "Did you mean 'scores'" in command("replay", run.path, "--probe", "score")[2]
 
-    lenient = json.loads(
-        command("phases", run.path, "systematic=0.6", "--json", "--out", "p.csv")[1]
-    )
+    _, out, _ = command("phases", run.path, "systematic=0.6", "--json", "--out", "p.csv")
+    lenient = json.loads(out)
     assert lenient[2]["transition_step"] == run.phases(systematic=0.6)[2].transition_step
     assert f"transition_step,{lenient[2]['transition_step']}" in (tmp_path / "p.csv").read_text()
     assert command("metrics", run.path, "--out", "m.csv")[0] == 0
     assert command("transitions", run.path, "--out", "t.nc")[0] == 0
 
-    fork = (
-        "fork",
-        run.path,
-        "--step",
-        "290",
-        "sweep.seed=[0,1]",
-        "checkpoint.every=50",
-        "--out",
-        "f",
-    )
-    assert "median transition" in command(*fork, "--members", "2")[1]
+    changes = ["sweep.seed=[0,1]", "checkpoint.every=50"]
+    _, out, _ = command("fork", run.path, "--step", "290", *changes, "--out", "f", "--members", "2")
+    assert "median transition" in out
     assert command("store", "f", "--steps", "291:294")[0] == 0
     assert len(list(tmp_path.glob("f/groups/0/*kept*"))) == 1
 

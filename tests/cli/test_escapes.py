@@ -23,7 +23,8 @@ SMALL = {
 
 
 def controls_in(text):
-    return {one for one in text if unicodedata.category(one) == "Cc"} - {"\n", "\t"}
+    controls = {character for character in text if unicodedata.category(character) == "Cc"}
+    return controls - {"\n", "\t"}
 
 
 @pytest.fixture(scope="module")
