@@ -11,6 +11,7 @@ _BAR_POINTS = 3.5
 
 
 def draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
+    """Shade a member's phases, and mark its divergence and its interventions."""
     names = set()
     for phase in timeline.phases:
         label = phase.name if in_legend and phase.name not in names else None
@@ -24,24 +25,29 @@ def draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
 
 
 def draw_interventions(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
-    """A bar above the axes for each. Those that do not overlap share a row."""
-    ends: list[int] = []
-    for index, one in enumerate(timeline.interventions):
-        row = next((at for at, end in enumerate(ends) if end <= one.start), len(ends))
-        ends[row : row + 1] = [one.end]
+    """Draw a bar above the axes for each intervention. Those that do not overlap share a row."""
+    row_ends: list[int] = []
+    for index, intervention in enumerate(timeline.interventions):
+        free_rows = [row for row, end in enumerate(row_ends) if end <= intervention.start]
+        if free_rows:
+            row = free_rows[0]
+            row_ends[row] = intervention.end
+        else:
+            row = len(row_ends)
+            row_ends.append(intervention.end)
         height = _BAR_POINTS * (row + 0.7)
+        above_axes = offset_copy(ax.get_xaxis_transform(), figure_of(ax), y=height, units="points")
         ax.plot(
-            [one.start, one.end],
+            [intervention.start, intervention.end],
             [1, 1],
-            transform=offset_copy(
-                ax.get_xaxis_transform(), figure_of(ax), y=height, units="points"
-            ),
+            transform=above_axes,
             color=colour(index + 3),
             linewidth=_BAR_POINTS - 0.5,
             solid_capstyle="butt",
             clip_on=False,
             scaley=False,
-            label=escape_math(one.name) if in_legend else None,
+            label=escape_math(intervention.name) if in_legend else None,
         )
-    if ends and ax.get_title():
-        ax.set_title(ax.get_title(), size=ax.title.get_fontsize(), pad=6 + _BAR_POINTS * len(ends))
+    if row_ends and ax.get_title():
+        pad = 6 + _BAR_POINTS * len(row_ends)
+        ax.set_title(ax.get_title(), size=ax.title.get_fontsize(), pad=pad)

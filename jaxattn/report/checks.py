@@ -1,7 +1,7 @@
 """What the figures ask of their arguments, so that a slip is named before Matplotlib meets it."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import xarray as xr
 from matplotlib.axes import Axes
@@ -10,16 +10,12 @@ from jaxattn.analysis.datasets import as_xarray
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError, suggest
 
+if TYPE_CHECKING:
+    from jaxattn.probes import Labelled  # It loads JAX, which no figure needs.
+
 Results = TypeVar("Results", xr.Dataset, xr.DataArray)
+ProbeResults = Mapping[str, "Labelled"]
 
-
-class LabelledArray(Protocol):
-    """A probe's `Labelled` array. Importing that class would load JAX, which no figure needs."""
-
-    def to_xarray(self) -> xr.DataArray: ...
-
-
-ProbeResults = Mapping[str, LabelledArray]
 
 _EXPECTED: dict[type, str] = {
     xr.Dataset: "an xarray Dataset, such as run.metrics or what run.replay returns",
@@ -42,11 +38,11 @@ def require(value: Any, kind: type, name: str, expected: str | None = None) -> N
 
 def timeline_list(timelines: Any) -> list[Timeline]:
     """Return the timelines as a list. A lone one is refused, though it can be iterated over too."""
-    is_several = isinstance(timelines, Iterable) and not isinstance(timelines, Timeline)
-    items: list[Any] = list(timelines) if is_several else [None]
-    if not all(isinstance(one, Timeline) for one in items):
-        raise InputError("timelines must be a list of timelines, such as run.phases().")
-    return items
+    if isinstance(timelines, Iterable) and not isinstance(timelines, Timeline):
+        items = list(timelines)
+        if all(isinstance(item, Timeline) for item in items):
+            return items
+    raise InputError("timelines must be a list of timelines, such as run.phases().")
 
 
 def dataset(results: Any) -> xr.Dataset:
@@ -105,15 +101,17 @@ def require_choice(given: Any, valid: Iterable[Hashable], what: str) -> None:
 
 def require_label(results: xr.Dataset | xr.DataArray, axis: str, label: Any) -> None:
     """Refuse a label that `.sel` would not find along this axis."""
-    label = label.item() if getattr(label, "shape", None) == () else label
+    if getattr(label, "shape", None) == ():
+        label = label.item()
     if not isinstance(label, int | float | str):
         raise InputError(f"The {axis} must be one number, not {type(label).__name__}.")
     labels = results[axis].values.tolist()
-    if label not in labels:
-        excerpt = labels if len(labels) <= _MAX_LISTED_LABELS else [*labels[:3], "...", labels[-1]]
-        raise InputError(
-            f"These results have no {axis} {label!r}. They have: {', '.join(map(str, excerpt))}."
-        )
+    if label in labels:
+        return
+    if len(labels) > _MAX_LISTED_LABELS:
+        labels = [*labels[:3], "...", labels[-1]]
+    listed = ", ".join(map(str, labels))
+    raise InputError(f"These results have no {axis} {label!r}. They have: {listed}.")
 
 
 def with_axes(results: Results, *axes: str) -> Results:
@@ -122,9 +120,9 @@ def with_axes(results: Results, *axes: str) -> Results:
         if axis in _MAY_BE_SELECTED and axis in results.coords and not results[axis].ndim:
             results = results.expand_dims(axis)
         if axis not in results.dims:
-            has = ", ".join(map(str, results.dims)) or "none"
+            present = ", ".join(map(str, results.dims)) or "none"
             raise InputError(
-                f"This figure needs results with the axis '{axis}', and their axes are: {has}. "
+                f"This figure needs results with the axis '{axis}', and their axes are: {present}. "
                 "Give it results from which that axis has not been selected or averaged out."
             )
     return results

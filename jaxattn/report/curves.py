@@ -1,8 +1,8 @@
 """Results against a setting, a stratum or a length: the median over members, and their range."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,13 +13,25 @@ from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.bands import draw_interventions
-from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes, step_axis
+from jaxattn.report.style import (
+    as_words,
+    colour,
+    escape_math,
+    figure_of,
+    legend,
+    prepare_axes,
+    step_axis,
+)
 
+if TYPE_CHECKING:
+    from jaxattn.probes import Labelled
+
+_MOST_MARKED_POINTS = 20
 _MARKERS = "os^DvPX"  # One fewer than the colours, and curves that coincide still show.
 
 
 def plot_curves(
-    curves: Mapping[str, xr.DataArray | checks.LabelledArray], along: str, ax: Axes | None = None
+    curves: Mapping[str, "xr.DataArray | Labelled"], along: str, ax: Axes | None = None
 ) -> Figure:
     """Plot arrays against one of their axes or a swept setting, as a line for each.
 
@@ -51,28 +63,30 @@ def plot_curves(
         checks.require_choice(along, {*curve.dims, *curve.coords}, "axis or swept setting")
     ax = prepare_axes(ax)
     for index, (label, curve) in enumerate(arrays.items()):
-        values = curve.to_dataframe(name="value").reset_index().groupby(along)["value"]
-        median = values.median()
-        shade = colour(index)
-        missing = (values.size() - values.count()).to_numpy().max(initial=0)
-        if missing:
-            label = f"{label} (without up to {missing} of {values.size().max()})"
-        marker = _MARKERS[index % len(_MARKERS)] if len(median) <= 20 else None
-        ax.plot(
-            median.index,
-            median,
-            marker=marker,
-            markersize=3.5,
-            label=escape_math(label),
-            color=shade,
-        )
-        ax.fill_between(median.index, values.min(), values.max(), alpha=0.15, lw=0, color=shade)
-        ax.set_ylabel(escape_math(curve.name or "").replace("_", " "))
-        if median.index.dtype.kind == "i" and ax.get_xscale() == "linear":
-            ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    ax.set_xlabel(escape_math(short_key(along)).replace("_", " "))
+        _draw_median_and_range(ax, curve, along, label, index)
+        ax.set_ylabel(as_words(curve.name or ""))
+    ax.set_xlabel(as_words(short_key(along)))
     legend(ax)
     return figure_of(ax)
+
+
+def _draw_median_and_range(
+    ax: Axes, curve: xr.DataArray, along: str, label: str, index: int
+) -> None:
+    table = curve.to_dataframe(name="value").reset_index()
+    groups = table.groupby(along)["value"]
+    median = groups.median()
+    missing = (groups.size() - groups.count()).to_numpy().max(initial=0)
+    if missing:
+        label = f"{label} (without up to {missing} of {groups.size().max()})"
+    shade = colour(index)
+    marker = _MARKERS[index % len(_MARKERS)] if len(median) <= _MOST_MARKED_POINTS else None
+    ax.plot(
+        median.index, median, marker=marker, markersize=3.5, label=escape_math(label), color=shade
+    )
+    ax.fill_between(median.index, groups.min(), groups.max(), alpha=0.15, lw=0, color=shade)
+    if median.index.dtype.kind == "i" and ax.get_xscale() == "linear":
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
 def plot_scales(
@@ -136,27 +150,15 @@ def plot_strata(
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    member_results = checks.one_member(_by_stratum(metrics, stratum).to_dataset(), timeline.member)
-    accuracy = checks.only_axes(member_results[f"accuracy_by_{stratum}"], "step", stratum)
+    results = _by_stratum(metrics, stratum).to_dataset()
+    results = checks.one_member(results, timeline.member)
+    accuracy = checks.only_axes(results[f"accuracy_by_{stratum}"], "step", stratum)
     checks.require_values(accuracy)
     ax = prepare_axes(ax)
-    for index, value in enumerate(accuracy[stratum].values):
-        label = escape_math(f"{stratum} {value}")
-        ax.plot(accuracy.step, accuracy.sel({stratum: value}), color=colour(index), label=label)
-
-    heads = sorted({(pure.layer, pure.head) for pure in timeline.pure_heads})
-    heights = {head: 1.1 + 0.09 * row for row, head in enumerate(heads)}
-    for kind, shade in (("positional", "black"), ("symbolic", "#BBBBBB")):
-        bars = [
-            (heights[p.layer, p.head], p.start, p.end)
-            for p in timeline.pure_heads
-            if p.kind == kind
-        ]
-        if bars:
-            ax.hlines(*np.transpose(bars), color=shade, linewidth=5, label=f"pure {kind}")
-    ticks = {0: "0", 0.5: "0.5", 1: "1"} | {
-        y: f"L{head[0]}H{head[1]}" for head, y in heights.items()
-    }
+    for index, level in enumerate(accuracy[stratum].values):
+        label = escape_math(f"{stratum} {level}")
+        ax.plot(accuracy.step, accuracy.sel({stratum: level}), color=colour(index), label=label)
+    ticks = {0: "0", 0.5: "0.5", 1: "1"} | _draw_pure_heads(ax, timeline)
     ax.set_yticks(list(ticks), list(ticks.values()))
     ax.set(ylim=(0, max(ticks) + 0.07), ylabel="accuracy")
     draw_interventions(ax, timeline)
@@ -165,8 +167,27 @@ def plot_strata(
     return figure_of(ax)
 
 
+def _draw_pure_heads(ax: Axes, timeline: Timeline) -> dict[float, str]:
+    """Draw a row of bars for each head that is ever pure. Return the heads' names by height."""
+    heads = sorted({(span.layer, span.head) for span in timeline.pure_heads})
+    heights = {head: 1.1 + 0.09 * row for row, head in enumerate(heads)}
+    for kind, shade in (("positional", "black"), ("symbolic", "#BBBBBB")):
+        spans = [span for span in timeline.pure_heads if span.kind == kind]
+        if spans:
+            ax.hlines(
+                y=[heights[span.layer, span.head] for span in spans],
+                xmin=[span.start for span in spans],
+                xmax=[span.end for span in spans],
+                color=shade,
+                linewidth=5,
+                label=f"pure {kind}",
+            )
+    return {height: f"L{layer}H{head}" for (layer, head), height in heights.items()}
+
+
 def _by_stratum(metrics: xr.Dataset, stratum: str) -> xr.DataArray:
     checks.require(metrics, xr.Dataset, "metrics")
-    parts = (str(name).partition("accuracy_by_") for name in metrics)
-    checks.require_choice(stratum, [name for before, _, name in parts if not before], "stratum")
-    return metrics[f"accuracy_by_{stratum}"]
+    prefix = "accuracy_by_"
+    strata = [name.removeprefix(prefix) for name in map(str, metrics) if name.startswith(prefix)]
+    checks.require_choice(stratum, strata, "stratum")
+    return metrics[prefix + stratum]

@@ -13,12 +13,14 @@ from jaxattn.report import checks
 from jaxattn.report.bands import draw_phases
 from jaxattn.report.colours import CONTROL_COLOUR
 from jaxattn.report.results import baselines_of, further_accuracies, lines_of
-from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
+from jaxattn.report.style import as_words, colour, escape_math, figure_of, legend, prepare_axes
 from jaxattn.settings.phases import CLEARANCE
 
 _MAX_NAMED_HEADS = 8
 _MAX_NAMED_LEVELS = 5
 _SCORES = ("positional", "symbolic")
+_FURTHER_COLOURS = (colour(6), colour(2), colour(2), colour(7), colour(4))
+_HEAD_DASHES = ("-", "--", ":", "-.")
 
 
 def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = None) -> Figure:
@@ -39,28 +41,26 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    curves = checks.one_member(metrics, timeline.member)
-    shortcuts = ["hard_accuracy", "heuristic_agreement"] if "heuristic_agreement" in curves else []
-    by = timeline.rules.by
-    levels = curves.get(f"hard_accuracy_by_{by}")
-    own = curves
-    curves = checks.select_variables(curves, ["accuracy", *shortcuts], "accuracy")
+    results = checks.one_member(metrics, timeline.member)
+    has_heuristics = "heuristic_agreement" in results
+    names = ["accuracy"]
+    dims = ["step"]
+    if has_heuristics:
+        names += ["hard_accuracy", "heuristic_agreement"]
+        dims.append("heuristic")
+    curves = checks.select_variables(results, names, "accuracy")
     ax = prepare_axes(ax)
-    curves = checks.only_axes(curves, "step", *(["heuristic"] if shortcuts else []))
+    curves = checks.only_axes(curves, *dims)
+
     draw_phases(ax, timeline)
     ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
-    for index, (label, line) in enumerate(further_accuracies(own).items()):
-        style = "-" if label == "by token" else "-." if label.endswith("model") else ":"
-        ax.plot(line.step, line, style, color=colour((6, 2, 2, 7, 4)[index % 5]), label=label)
-    if by and levels is not None:
-        _draw_levels(ax, checks.only_axes(levels, "step", by), f"hard, {by}" if shortcuts else by)
-    if shortcuts:
-        ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
-        for index, name in enumerate(curves.heuristic.values):
-            agreement = curves.heuristic_agreement[:, index]
-            label = f"follows {escape_math(name)}"
-            if agreement.notnull().any():
-                ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
+    _draw_further_accuracies(ax, results)
+    stratum = timeline.rules.by
+    if stratum and f"hard_accuracy_by_{stratum}" in results:
+        by_level = checks.only_axes(results[f"hard_accuracy_by_{stratum}"], "step", stratum)
+        _draw_levels(ax, by_level, f"hard, {stratum}" if has_heuristics else stratum)
+    if has_heuristics:
+        _draw_heuristics(ax, curves)
     ax.set(ylim=(0, 1.02), ylabel="share of examples")
     legend(ax)
     return figure_of(ax)
@@ -85,17 +85,23 @@ def plot_result(
     """
     checks.require_steps(metrics)
     checks.require(timeline, Timeline, "timeline")
-    own = checks.one_member(metrics, timeline.member)
-    checks.require_choice(name, own, "result")
+    results = checks.one_member(metrics, timeline.member)
+    checks.require_choice(name, results, "result")
     ax = prepare_axes(ax)
     draw_phases(ax, timeline, in_legend=False)
-    lines = lines_of(own, name)
-    baselines = baselines_of(own, name)
+    lines = lines_of(results, name)
+    baselines = baselines_of(results, name)
+    needs_legend = len(lines) + len(baselines) > 1
     for index, (label, line) in enumerate((lines | baselines).items()):
-        shown = escape_math(label) if len(lines) + len(baselines) > 1 else None
-        style = "--" if label in baselines else "-"
-        ax.plot(own.step, line, style, color=colour(index), linewidth=1.1, label=shown)
-    ax.set_ylabel(escape_math(name).replace("_", " "))
+        ax.plot(
+            results.step,
+            line,
+            "--" if label in baselines else "-",
+            color=colour(index),
+            linewidth=1.1,
+            label=escape_math(label) if needs_legend else None,
+        )
+    ax.set_ylabel(as_words(name))
     legend(ax)
     return figure_of(ax)
 
@@ -163,8 +169,8 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     Returns:
         The figure.
     """
-    own = checks.one_member(metrics, member)
-    curves = checks.select_variables(own, _SCORES, "scores")
+    results = checks.one_member(metrics, member)
+    curves = checks.select_variables(results, _SCORES, "scores")
     ax = prepare_axes(ax, (3.6, 3.4))
     curves = checks.only_axes(curves, "step", "layer", "head")
     for layer, head, style in _head_styles(curves.positional):
@@ -174,8 +180,9 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
         ax.plot(x, y, linewidth=0.9, alpha=0.8, **style)
         ax.plot(x[:1], y[:1], "o", color=style["color"], mfc="white", markersize=4)
         ax.plot(x[-1:], y[-1:], "o", color=style["color"], mec="white", markersize=7, zorder=3)
-    for step in curves.dropna("step", how="all").step.values[-1:]:
-        draw_controls(ax, own.sel(step=[step]), size=55)
+    scored_steps = curves.dropna("step", how="all").step.values
+    if scored_steps.size:
+        draw_controls(ax, results.sel(step=[scored_steps[-1]]), size=55)
     limits = (-0.03, 1.04)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     legend(ax)
@@ -185,12 +192,35 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
 def draw_controls(ax: Axes, scores: xr.Dataset, size: float) -> None:
     """In the plane of the two scores, mark any shuffled controls, and the heads clear of them."""
     if "positional_shuffled" in scores:
-        x, y = (scores[f"{name}_shuffled"].values.ravel() for name in _SCORES)
+        x = scores.positional_shuffled.values.ravel()
+        y = scores.symbolic_shuffled.values.ravel()
         ax.scatter(x, y, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
     if "clearance" in scores:
         is_clear = abs(scores.clearance.values) >= CLEARANCE
-        x, y = (scores[name].values[is_clear] for name in _SCORES)
+        x = scores.positional.values[is_clear]
+        y = scores.symbolic.values[is_clear]
         ax.scatter(x, y, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
+
+
+def _draw_further_accuracies(ax: Axes, results: xr.Dataset) -> None:
+    for index, (label, line) in enumerate(further_accuracies(results).items()):
+        if label == "by token":
+            dashes = "-"
+        elif label.endswith("model"):
+            dashes = "-."
+        else:
+            dashes = ":"
+        shade = _FURTHER_COLOURS[index % len(_FURTHER_COLOURS)]
+        ax.plot(line.step, line, dashes, color=shade, label=label)
+
+
+def _draw_heuristics(ax: Axes, curves: xr.Dataset) -> None:
+    ax.plot(curves.step, curves.hard_accuracy, color=colour(0), label="where no shortcut works")
+    for index, name in enumerate(curves.heuristic.values):
+        agreement = curves.heuristic_agreement[:, index]
+        if agreement.notnull().any():
+            label = f"follows {escape_math(name)}"
+            ax.plot(curves.step, agreement, "--", color=colour(1 + index), label=label)
 
 
 def _draw_levels(ax: Axes, accuracy: xr.DataArray, name: str) -> None:
@@ -213,5 +243,5 @@ def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
                 label = f"layer {layer}, head {head}"
             elif place == 0:
                 label = f"layer {layer}"
-            dashes = ("-", "--", ":", "-.")[head % 4]
+            dashes = _HEAD_DASHES[head % len(_HEAD_DASHES)]
             yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}

@@ -1,5 +1,6 @@
 """Every head of one model at one moment: a pretrained model, or one member and step of a run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import xarray as xr
@@ -10,7 +11,15 @@ from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.dynamics import draw_controls, plot_head_paths, plot_head_scores
 from jaxattn.report.maps import plot_map
-from jaxattn.report.style import colour, figure_of, grid, legend, panels, prepare_axes
+from jaxattn.report.style import (
+    colour,
+    figure_of,
+    grid,
+    legend,
+    panels,
+    prepare_axes,
+    remove_legend,
+)
 
 _SCORES = ("positional", "symbolic")
 
@@ -28,14 +37,15 @@ def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = 
     Returns:
         The figure.
     """
-    given = checks.dataset(scores)
-    scores = checks.with_axes(checks.select_variables(given, _SCORES, "scores"), "layer")
+    results = checks.dataset(scores)
+    scores = checks.select_variables(results, _SCORES, "scores")
+    scores = checks.with_axes(scores, "layer")
     ax = prepare_axes(ax, (4.2, 3.4))
     heads = scores.to_dataframe().reset_index()
     dots = ax.scatter(heads.positional, heads.symbolic, s=16, c=heads.layer, alpha=0.85, lw=0)
     bar = figure_of(ax).colorbar(dots, ax=ax, label="layer")
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    draw_controls(ax, given, size=18)
+    draw_controls(ax, results, size=18)
     legend(ax, loc="lower left")
     limits = (-0.03, 1.04)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
@@ -56,27 +66,30 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
     Returns:
         The figure.
     """
-    names = [*_SCORES, "share"]
-    given = checks.dataset(scores)
-    scores = checks.select_variables(
-        scores, [f"plane_{n}" for n in (*names, "angle")], "plane_scores"
-    )
+    labels = {
+        "plane_positional": "positional",
+        "plane_symbolic": "symbolic",
+        "plane_share": "share of the logit",
+    }
+    scores = checks.dataset(scores)
+    checks.select_variables(scores, [*labels, "plane_angle"], "plane_scores")
     ax = prepare_axes(ax)
     angles = checks.only_axes(scores.plane_angle, "plane")
-    for index, name in enumerate(names):
-        values = scores[f"plane_{name}"]
-        values = values.mean([dim for dim in values.dims if dim != "plane"])
-        label = "share of the logit" if name == "share" else name
-        ax.plot(angles, values, "o-", markersize=3, color=colour(index), label=label)
-        control = given.get(f"plane_{name}_shuffled")
-        if control is not None:
-            control = control.mean([dim for dim in control.dims if dim != "plane"])
-            label = "shuffled" if name == "share" else ""
-            ax.plot(angles, control, ":", color=colour(index), label=label)
+    for index, (name, label) in enumerate(labels.items()):
+        means = _mean_by_plane(scores[name])
+        ax.plot(angles, means, "o-", markersize=3, color=colour(index), label=label)
+        if f"{name}_shuffled" in scores:
+            control = _mean_by_plane(scores[f"{name}_shuffled"])
+            control_label = "shuffled" if name == "plane_share" else ""
+            ax.plot(angles, control, ":", color=colour(index), label=control_label)
     ax.set_xscale("log" if (angles > 0).all() else "linear")
     ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
     legend(ax)
     return figure_of(ax)
+
+
+def _mean_by_plane(values: xr.DataArray) -> xr.DataArray:
+    return values.mean([dim for dim in values.dims if dim != "plane"])
 
 
 def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> Figure:
@@ -100,46 +113,53 @@ def plot_scores(scores: xr.Dataset | checks.ProbeResults, axes: Any = None) -> F
     checks.select_variables(scores, _SCORES, "scores")
     is_trajectory = "step" in scores.dims
     has_planes = "plane_angle" in scores
-    last = scores = checks.with_axes(scores, "layer", "head")
+    scores = checks.with_axes(scores, "layer", "head")
+    last = scores
     if is_trajectory:
         scores = checks.with_axes(scores, "member")
         if not scores.positional.size:
             checks.require_values(scores.positional)
         last = scores.isel(member=0, step=-1)
-        member = int(scores.member[0])
     maps = checks.only_axes(last[list(_SCORES)], "layer", "head")
-    shape = 1 + has_planes + is_trajectory, 3
-    rows = iter(grid(panels(*shape)[1] if axes is None else axes, *shape)[0])
 
-    first, *others = next(rows)
-    plot_head_plane(last, first)
+    row_count = 1 + has_planes + is_trajectory
+    if axes is None:
+        _, axes = panels(row_count, 3)
+    rows, _ = grid(axes, row_count, 3)
+    plot_head_plane(last, rows[0, 0])
     if is_trajectory and scores.sizes["member"] > 1:
-        first.set_title(f"member {member}, step {int(last.step)}", fontsize="medium")
-    for name, ax in zip(_SCORES, others, strict=True):
+        title = f"member {int(last.member)}, step {int(last.step)}"
+        rows[0, 0].set_title(title, fontsize="medium")
+    for name, ax in zip(_SCORES, rows[0, 1:], strict=True):
         plot_map(maps[name], (0, 1), ax)
     if has_planes:
-        first, *others = next(rows)
-        plot_frequencies(last, first)
-        first.set_title("mean of all heads", fontsize="medium")
-        checks.select_variables(last, ["swappable_attention"], "scores")
-        weight = last.swappable_attention
-        checks.require_values(maps.positional)
-        lead = checks.only_axes(
-            (maps.positional - maps.symbolic) * weight, "layer", "head"
-        ).to_series()
-        for name, (layer, head), ax in zip(
-            _SCORES, (lead.idxmax(), lead.idxmin()), others, strict=True
-        ):
-            plot_frequencies(last.sel(layer=layer, head=head), ax)
-            ax.get_legend().remove()
-            ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
+        _draw_planes(rows[1], last, maps)
     if is_trajectory:
-        by_head = [name for name in scores if set(scores[name].dims) == set(scores.positional.dims)]
-        trajectory = scores[by_head]
-        (first, *others) = next(rows)
-        plot_head_paths(trajectory, member, first)
-        timeline = Timeline(member=member, settings={}, outcome="pending")
-        for name, ax in zip(_SCORES, others, strict=True):
-            plot_head_scores(trajectory, timeline, name, ax)
-            ax.set_xlabel("step")
-    return figure_of(first)
+        _draw_trajectory(rows[-1], scores)
+    return figure_of(rows[-1, 0])
+
+
+def _draw_planes(row: Sequence[Axes], scores: xr.Dataset, maps: xr.Dataset) -> None:
+    plot_frequencies(scores, row[0])
+    row[0].set_title("mean of all heads", fontsize="medium")
+    checks.select_variables(scores, ["swappable_attention"], "scores")
+    checks.require_values(maps.positional)
+    lean = (maps.positional - maps.symbolic) * scores.swappable_attention
+    by_head = checks.only_axes(lean, "layer", "head").to_series()
+    extremes = {"positional": by_head.idxmax(), "symbolic": by_head.idxmin()}
+    for name, ax in zip(_SCORES, row[1:], strict=True):
+        layer, head = extremes[name]
+        plot_frequencies(scores.sel(layer=layer, head=head), ax)
+        remove_legend(ax)
+        ax.set_title(f"most {name}: layer {layer}, head {head}", fontsize="medium")
+
+
+def _draw_trajectory(row: Sequence[Axes], scores: xr.Dataset) -> None:
+    member = int(scores.member[0])
+    by_head = [name for name in scores if set(scores[name].dims) == set(scores.positional.dims)]
+    trajectory = scores[by_head]
+    plot_head_paths(trajectory, member, row[0])
+    without_phases = Timeline(member=member, settings={}, outcome="pending")
+    for name, ax in zip(_SCORES, row[1:], strict=True):
+        plot_head_scores(trajectory, without_phases, name, ax)
+        ax.set_xlabel("step")

@@ -1,7 +1,8 @@
 """Results in two dimensions: maps of colours, and labelled points in a subspace."""
 
-from collections.abc import Mapping, Sequence, Sized
-from typing import Any
+import math
+from collections.abc import Container, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -11,13 +12,17 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.timeline import describe_value
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, escape_math, figure_of, prepare_axes
+from jaxattn.report.style import as_words, colour, escape_math, figure_of, prepare_axes
+
+if TYPE_CHECKING:
+    from jaxattn.probes import Labelled
 
 _MAX_TICKS = 16
+_MAX_UPRIGHT_CHARACTERS = 36  # Tick labels that have more between them are slanted.
 
 
 def plot_map(
-    values: xr.DataArray | checks.LabelledArray | checks.ProbeResults,
+    values: "xr.DataArray | Labelled | checks.ProbeResults",
     limits: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Figure:
@@ -43,7 +48,8 @@ def plot_map(
         >>> ax.get_ylabel(), ax.get_xlabel()
         ('layer', 'head')
     """
-    values = checks.array_of_numbers(_only_map(checks.as_xarray(values)), "values")
+    values = _without_baselines(checks.as_xarray(values))
+    values = checks.array_of_numbers(values, "values")
     if values.ndim != 2:
         raise InputError(
             f"plot_map needs two axes, not {values.dims}. Select with .sel first, which a probe's "
@@ -53,31 +59,41 @@ def plot_map(
         checks.require_values(values)
     ax = prepare_axes(ax)
     cells = values.values.astype(float)
-    largest = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
-    default_limits = -largest if (cells < 0).any() else 0, largest
-    low, high = default_limits if limits is None else _parse_limits(limits)
+    low, high = _default_limits(cells) if limits is None else _parse_limits(limits)
     palette = "RdBu_r" if low < 0 else "viridis"
     ax.set_facecolor("#DDDDDD")
     image = ax.imshow(cells, palette, aspect="auto", interpolation="none", vmin=low, vmax=high)
-    figure_of(ax).colorbar(image, ax=ax, label=escape_math(values.name or "").replace("_", " "))
-    for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
-        labels = [escape_math(describe_value(label)) for label in values[dim].values.tolist()]
-        ticks = range(0, len(labels), -(-len(labels) // _MAX_TICKS))
-        axis.set_ticks(ticks, [labels[index].replace("_", " ") for index in ticks])
-        axis.set_label_text(escape_math(dim).replace("_", " "))
-    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 36:
-        for label in ax.get_xticklabels():
-            label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
+    figure_of(ax).colorbar(image, ax=ax, label=as_words(values.name or ""))
+    _label_axes(ax, values)
     return figure_of(ax)
 
 
-def _only_map(results: Any) -> Any:
+def _label_axes(ax: Axes, values: xr.DataArray) -> None:
+    for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
+        labels = [as_words(describe_value(label)) for label in values[dim].values.tolist()]
+        stride = math.ceil(len(labels) / _MAX_TICKS)
+        axis.set_ticks(range(0, len(labels), stride), labels[::stride])
+        axis.set_label_text(as_words(dim))
+    characters = sum(len(label.get_text()) + 1 for label in ax.get_xticklabels())
+    if characters > _MAX_UPRIGHT_CHARACTERS:
+        for label in ax.get_xticklabels():
+            label.set(rotation=50, horizontalalignment="right", rotation_mode="anchor")
+
+
+def _without_baselines(results: Any) -> Any:
     """Leave out a lone result's baselines, whose names begin with its own."""
     if isinstance(results, xr.Dataset):
         for name, values in results.items():
             if all(str(other).startswith(str(name)) for other in results):
                 return values
     return results
+
+
+def _default_limits(cells: np.ndarray) -> tuple[float, float]:
+    largest = np.abs(cells).max(initial=0, where=np.isfinite(cells)) or 1
+    if (cells < 0).any():
+        return -largest, largest
+    return 0, largest
 
 
 def _parse_limits(limits: Any) -> tuple[float, float | None]:
@@ -112,17 +128,7 @@ def plot_subspace(
     if found.sizes["direction"] < 2:
         raise InputError("plot_subspace needs two directions. Give the probe a rank of 2 or more.")
     checks.require_values(found.subspace_point)
-    known_labels = (
-        names
-        if isinstance(names, Mapping)
-        else range(len(names) if isinstance(names, Sized) else 0)
-    )
-    unnamed = [n for n in np.unique(found.subspace_label) if n >= 0 and int(n) not in known_labels]
-    if unnamed:
-        raise InputError(
-            f"names has no text for label {int(unnamed[0])}. Give a list with one for each "
-            "label, such as run.member_task(0).vocabulary."
-        )
+    _require_names(names, np.unique(found.subspace_label))
     ax = prepare_axes(ax)
     for index, (label, group) in enumerate(found.groupby("subspace_label")):
         if label >= 0:
@@ -132,3 +138,18 @@ def plot_subspace(
             ax.text(x, y, escape_math(names[int(label)]), ha="center", va="center", weight="bold")
     ax.set(xlabel="direction 0", ylabel="direction 1")
     return figure_of(ax)
+
+
+def _require_names(names: Any, labels: np.ndarray) -> None:
+    """Refuse names that leave out a label. A negative label marks an example that has none."""
+    named: Container[int] = ()
+    if isinstance(names, Mapping):
+        named = names
+    elif isinstance(names, Sized):
+        named = range(len(names))
+    for label in labels:
+        if label >= 0 and int(label) not in named:
+            raise InputError(
+                f"names has no text for label {int(label)}. Give a list with one for each "
+                "label, such as run.member_task(0).vocabulary."
+            )

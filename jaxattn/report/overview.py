@@ -13,10 +13,11 @@ from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores, plot_result
-from jaxattn.report.style import NotebookFigure, escape_math, grid
+from jaxattn.report.style import NotebookFigure, escape_math, grid, remove_legend
 from jaxattn.report.transitions import plot_transitions
 
-_MAX_COLUMNS = _MAX_RESULTS = 6
+_MAX_COLUMNS = 6
+_MAX_RESULTS = 6
 
 
 def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any = None) -> Figure:
@@ -42,17 +43,23 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     timelines = checks.timeline_list(timelines)
     if not timelines:
         raise InputError("plot_overview needs at least one timeline, as in run.phases().")
-    column_members = _representatives(timelines)
+    shown = _representatives(timelines)
     has_scores = "positional" in metrics and "symbolic" in metrics
-    curves = [str(name) for name, values in metrics.items() if "step" in values.dims]
-    results = further_results(curves)[:_MAX_RESULTS] if axes is None else []
-    heights = [1, *[0.8] * len(results), *([1, 1, 1.25] if has_scores else [])]
-    shape = len(heights), len(column_members)
     is_new = axes is None
-    axes, (bottom,) = grid(_new_axes(heights, shape[1]) if is_new else axes, *shape, more=1)
+    results = []
+    if is_new:
+        curves = [str(name) for name, values in metrics.items() if "step" in values.dims]
+        results = further_results(curves)[:_MAX_RESULTS]
+    heights = [1.0] + [0.8] * len(results)
+    if has_scores:
+        heights += [1, 1, 1.25]
+    if is_new:
+        axes = _new_axes(heights, len(shown))
+    rows, (bottom,) = grid(axes, len(heights), len(shown), more=1)
 
-    for column, timeline in zip(axes.T, column_members, strict=True):
-        title = describe_settings(timeline.settings, "\n" if len(timeline.settings) > 2 else ", ")
+    for column, timeline in zip(rows.T, shown, strict=True):
+        separator = "\n" if len(timeline.settings) > 2 else ", "
+        title = describe_settings(timeline.settings, separator)
         column[0].set_title(escape_math(title), fontsize="medium")
         plot_behaviour(metrics, timeline, column[0])
         for name, ax in zip(results, column[1:], strict=False):
@@ -61,10 +68,12 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
             plot_head_scores(metrics, timeline, "positional", column[-3])
             plot_head_scores(metrics, timeline, "symbolic", column[-2])
             plot_head_paths(metrics, timeline.member, column[-1])
-    for index, row in enumerate(axes):
-        _share_labels(row, with_legend=not has_scores or index != len(axes) - 2)
+    for index, row in enumerate(rows):
+        # The symbolic scores have the same legend as the positional ones above them.
+        is_symbolic = has_scores and index == len(rows) - 2
+        _share_labels(row, with_legend=not is_symbolic)
     if is_new:
-        _label_outer_axes(axes[:-1] if has_scores else axes, axes)
+        _hide_repeated_ticks(rows, rows_by_step=rows[:-1] if has_scores else rows)
     return plot_transitions(timelines, bottom)
 
 
@@ -77,13 +86,14 @@ def _new_axes(heights: Sequence[float], columns: int) -> list[Any]:
     return [figure.add_subplot(place) for place in (*cells, places[rows, :])]
 
 
-def _label_outer_axes(by_step: Any, rows: Any) -> None:
+def _hide_repeated_ticks(rows: np.ndarray, rows_by_step: np.ndarray) -> None:
     """Leave out ticks that repeat those below or to the left. They take long to draw."""
-    for ax in by_step[:-1].flat:
+    for ax in rows_by_step[:-1].flat:
         ax.xaxis.set_visible(False)
     for row in rows:
-        for ax in (ax for ax in row[1:] if ax.get_ylim() == row[0].get_ylim()):
-            ax.yaxis.set_visible(False)
+        for ax in row[1:]:
+            if ax.get_ylim() == row[0].get_ylim():
+                ax.yaxis.set_visible(False)
 
 
 def _representatives(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
@@ -101,10 +111,15 @@ def _share_labels(row: Any, with_legend: bool) -> None:
     for ax in row:
         handles, labels = ax.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-        if ax.get_legend():
-            ax.get_legend().remove()
+        remove_legend(ax)
         if ax is not row[0]:
             ax.set_ylabel("")
     if with_legend and entries:
-        placement = {"loc": "upper left", "bbox_to_anchor": (1.02, 1.05)}
-        row[-1].legend(entries.values(), entries, frameon=False, fontsize="small", **placement)
+        row[-1].legend(
+            entries.values(),
+            entries.keys(),
+            frameon=False,
+            fontsize="small",
+            loc="upper left",
+            bbox_to_anchor=(1.02, 1.05),
+        )

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
+from jaxattn.report.style import as_words, colour, figure_of, legend, prepare_axes
 
 
 def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
@@ -29,9 +29,10 @@ def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
     checks.require_values(scores)
     ax = prepare_axes(ax)
     # A plane that was selected out stays blank, or its neighbours would spread over its row.
-    scores = scores.reindex(plane=range(int(scores.plane.min()), int(scores.plane.max()) + 1))
+    every_plane = range(int(scores.plane.min()), int(scores.plane.max()) + 1)
+    scores = scores.reindex(plane=every_plane)
     mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
-    figure_of(ax).colorbar(mesh, ax=ax, label=escape_math(scores.name).replace("_", " "))
+    figure_of(ax).colorbar(mesh, ax=ax, label=as_words(scores.name))
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     ax.set(xlabel="step", ylabel="plane", xlim=(scores.step[0], scores.step[-1]))
     return figure_of(ax)
@@ -70,8 +71,8 @@ def plot_queries_and_keys(
     dots = ax.scatter(keys[:-1, 0], keys[:-1, 1], c=vectors.key[:-1], s=22, label="keys")
     figure_of(ax).colorbar(dots, ax=ax, label="key position")
     if answer_key is not None:
-        answer = vectors.rotated_key.sel(key=answer_key).values
-        ax.plot(*answer, "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
+        x, y = vectors.rotated_key.sel(key=answer_key).values
+        ax.plot(x, y, "o", mfc="none", mec=colour(1), ms=11, label="the answer's key")
     tip = query * radius / (np.linalg.norm(query) or 1)
     ax.plot([0, tip[0]], [0, tip[1]], color="black", label="query")
     ax.set(xlim=(-radius, radius), ylim=(-radius, radius), aspect="equal")

@@ -8,32 +8,46 @@ from jaxattn.analysis.highlights import entry_label
 _MOST_LINES = 8
 
 
-def lines_of(own: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
-    """A line for each entry, or of many entries the highest, mean and lowest."""
-    values = own[name].astype(float)
+def lines_of(results: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
+    """Return a line for each entry of a result, or of many entries the highest, mean and lowest."""
+    values = results[name].astype(float)
     dims = [str(dim) for dim in values.dims if dim != "step"]
     if values.size > _MOST_LINES * values.sizes["step"]:
         return {"highest": values.max(dims), "mean": values.mean(dims), "lowest": values.min(dims)}
+    shape = tuple(values.sizes[dim] for dim in dims)
     lines = {}
-    for at in np.ndindex(*(values.sizes[dim] for dim in dims)):
-        line = values.isel(dict(zip(dims, at, strict=True)))
+    for entry in np.ndindex(shape):
+        line = values.isel(dict(zip(dims, entry, strict=True)))
         lines[entry_label(line, dims) or name] = line
-    return {label: line for label, line in lines.items() if line.notnull().any()}
+    return _without_empty(lines)
 
 
-def baselines_of(own: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
-    baselines = own.get(f"baseline_{name}")
+def baselines_of(results: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
+    """Return a line for each of the task's baselines for a result, such as a bigram model's."""
+    baselines = results.get(f"baseline_{name}")
     if baselines is None:
         return {}
     baselines = baselines.dropna("baseline", how="all")
     return {f"{label} model": baselines.sel(baseline=label) for label in baselines.baseline.values}
 
 
-def further_accuracies(own: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Accuracy on the training examples, and by token if answers have several."""
-    lines = {"on training examples": own.get("train_accuracy")}
-    if "token_accuracy" in own and (abs(own.token_accuracy - own.accuracy) > 1e-6).any():
-        lines["by token"] = own.token_accuracy
-        lines["by token, on training examples"] = own.get("train_token_accuracy")
-        lines |= {f"by token, {k}": v for k, v in baselines_of(own, "token_accuracy").items()}
-    return {name: line for name, line in lines.items() if line is not None and line.notnull().any()}
+def further_accuracies(results: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Return the accuracy on the training examples, and by token if answers have several."""
+    lines = {}
+    if "train_accuracy" in results:
+        lines["on training examples"] = results.train_accuracy
+    if "token_accuracy" in results and _differ(results.token_accuracy, results.accuracy):
+        lines["by token"] = results.token_accuracy
+        if "train_token_accuracy" in results:
+            lines["by token, on training examples"] = results.train_token_accuracy
+        for label, baseline in baselines_of(results, "token_accuracy").items():
+            lines[f"by token, {label}"] = baseline
+    return _without_empty(lines)
+
+
+def _differ(first: xr.DataArray, second: xr.DataArray) -> bool:
+    return bool((abs(first - second) > 1e-6).any())
+
+
+def _without_empty(lines: dict[str, xr.DataArray]) -> dict[str, xr.DataArray]:
+    return {label: line for label, line in lines.items() if line.notnull().any()}

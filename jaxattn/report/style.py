@@ -37,6 +37,11 @@ def escape_math(text: Any) -> str:
     return str(text).replace("$", r"\$")
 
 
+def as_words(name: Any) -> str:
+    """Turn a name such as `answer_position` into the text of a label."""
+    return escape_math(name).replace("_", " ")
+
+
 def prepare_axes(ax: Axes | None, size: tuple[float, float] = (4.5, 3.2)) -> Axes:
     """Style the given axes, or new ones of this size in a figure that pyplot does not manage."""
     if ax is None:
@@ -53,8 +58,16 @@ def figure_of(ax: Axes) -> Figure:
 
 
 def legend(ax: Axes, **placement: Any) -> None:
-    if ax.get_legend_handles_labels()[0]:
+    """Add a legend, unless nothing in the axes has a label."""
+    handles, _ = ax.get_legend_handles_labels()
+    if handles:
         ax.legend(frameon=False, fontsize="small", **placement)
+
+
+def remove_legend(ax: Axes) -> None:
+    existing = ax.get_legend()
+    if existing:
+        existing.remove()
 
 
 def step_axis(ax: Axes, first: int, last: int) -> None:
@@ -98,8 +111,10 @@ def save_figure(figure: Figure, path: str | os.PathLike) -> list[Path]:
     path = local_path(path)
     if not isinstance(figure, Figure) or not path.name:
         raise InputError("save_figure needs a Matplotlib figure, and then the name of a file.")
-    each = [path.with_name(path.name + suffix) for suffix in _FORMATS]
-    paths = [path] if path.suffix[1:].lower() in figure.canvas.get_supported_filetypes() else each
+    if path.suffix[1:].lower() in figure.canvas.get_supported_filetypes():
+        paths = [path]
+    else:
+        paths = [path.with_name(path.name + suffix) for suffix in _FORMATS]
     engine = figure.get_layout_engine()
     try:
         if engine:  # Once for all formats. `savefig` would also draw the figure twice.
@@ -122,6 +137,8 @@ def grid(axes: Any, rows: int, columns: int, more: int = 0) -> tuple[np.ndarray,
     for cell in cells:
         require(cell, Axes, "Each of axes", "an Axes, as after `figure, axes = panels(2, 3)`")
     if len(cells) != count + more:
-        needs = f"{rows} rows of {columns} axes" + (f" and {more} more" if more else "")
+        needs = f"{rows} rows of {columns} axes"
+        if more:
+            needs += f" and {more} more"
         raise InputError(f"This figure needs {needs}, not {len(cells)}.")
     return cells[:count].reshape(rows, columns), list(cells[count:])

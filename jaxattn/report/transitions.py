@@ -42,18 +42,17 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
 
     for x, (_, members) in zip(places, conditions, strict=True):
         is_one_seed = len(members) == 1
-        faint = {"alpha": 1 if is_one_seed else 0.5}
+        alpha = 1 if is_one_seed else 0.5
         for member in members:
-            mark(x, member.heuristic_end, "heuristic phase ends", "s", color=colour(1), **faint)
-            mark(x, member.transition_step, "turns systematic", "o", color=colour(0), **faint)
+            mark(x, member.heuristic_end, "heuristic phase ends", "s", color=colour(1), alpha=alpha)
+            mark(x, member.transition_step, "turns systematic", "o", color=colour(0), alpha=alpha)
             if member.outcome == "diverged":
                 mark(x, member.diverged_step, "diverged", "x", color="black")
             elif member.transition_step is None:
                 mark(x, member.last_step, "not by then", "^", color=colour(0), mfc="white", ms=8)
-            elif is_one_seed:
-                interval = member.phases[-1].start_interval
-                if interval:
-                    ax.vlines(x, *interval, color=colour(0))
+            elif is_one_seed and member.phases[-1].start_interval:
+                low, high = member.phases[-1].start_interval
+                ax.vlines(x, low, high, color=colour(0))
         if is_one_seed:
             continue
         median = summarise(members)["median"]
@@ -81,53 +80,82 @@ def plot_doses(timelines: Sequence[Timeline], dose: str, ax: Axes | None = None)
         The figure.
     """
     conditions = by_condition(timeline_list(timelines))
-    numbers = [{k for k, v in one.items() if type(v) in (int, float)} for one, _ in conditions]
-    require_choice(dose, set.intersection(*numbers) if numbers else (), "swept number")
+    require_choice(dose, _swept_numbers([settings for settings, _ in conditions]), "swept number")
     ax = prepare_axes(ax)
+    conditions.sort(key=lambda condition: condition[0][dose])
     doses = sorted({settings[dose] for settings, _ in conditions})
-    arms: dict[str, dict[int, list[Timeline]]] = {}
-    for settings, members in sorted(conditions, key=lambda condition: condition[0][dose]):
-        rest = describe_settings({key: settings[key] for key in settings if key != dose})
-        arms.setdefault(rest, {})[doses.index(settings[dose])] = members
+    arms: dict[str, dict[float, list[Timeline]]] = {}
+    for settings, members in conditions:
+        other_settings = {key: value for key, value in settings.items() if key != dose}
+        arm = arms.setdefault(describe_settings(other_settings), {})
+        arm[settings[dose]] = members
+
     for index, (label, arm) in enumerate(arms.items()):
         shift = 0.08 * (index - (len(arms) - 1) / 2)
-        shade = colour(index)
+        places = []
         medians = []
-        for place, members in arm.items():
-            x = place + shift
-            found = summarise(members)
-            last = max(member.last_step or 0 for member in members)
-            steps = [np.inf if m.transition_step is None else m.transition_step for m in members]
-            ax.plot([x] * len(steps), steps, ".", color=shade, alpha=0.4)
-            ax.vlines(x, min(found["low"], last), min(found["high"], last), color=shade, lw=1)
-            if not np.isfinite(steps).all():
-                fill = shade if np.isinf(found["median"]) else "white"
-                ax.plot(x, last, "^", color=shade, mfc=fill, clip_on=False)
-            if doses[place] == 0:
-                ax.axhline(min(found["median"], last), color=CONTROL_COLOUR, ls="--", lw=0.8)
-            medians.append(found["median"])
-        ax.plot(np.add(list(arm), shift), medians, "o-", color=shade, label=escape_math(label))
-    ax.set_xticks(range(len(doses)), list(map(describe_value, doses)))
+        for strength, members in arm.items():
+            x = doses.index(strength) + shift
+            places.append(x)
+            medians.append(summarise(members)["median"])
+            _draw_seeds(ax, x, members, colour(index), is_control=strength == 0)
+        ax.plot(places, medians, "o-", color=colour(index), label=escape_math(label))
+    ax.set_xticks(range(len(doses)), [describe_value(strength) for strength in doses])
     ax.set(xlabel=escape_math(short_key(dose)), ylabel="transition step", ylim=(0, None))
     legend(ax)
     return figure_of(ax)
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)  # Not a bool.
+
+
+def _swept_numbers(conditions: Sequence[dict[str, Any]]) -> set[str]:
+    """Return the keys of the settings that are a number in every condition."""
+    keys = {key for settings in conditions for key in settings}
+    return {key for key in keys if all(_is_number(settings.get(key)) for settings in conditions)}
+
+
+def _draw_seeds(
+    ax: Axes, x: float, members: Sequence[Timeline], shade: str, is_control: bool
+) -> None:
+    """Draw one condition's transition steps, and the interval of their median."""
+    summary = summarise(members)
+    last = max(member.last_step or 0 for member in members)
+    steps = [
+        np.inf if member.transition_step is None else member.transition_step for member in members
+    ]
+    ax.plot([x] * len(steps), steps, ".", color=shade, alpha=0.4)
+    ax.vlines(x, min(summary["low"], last), min(summary["high"], last), color=shade, lw=1)
+    if not np.isfinite(steps).all():
+        fill = shade if np.isinf(summary["median"]) else "white"
+        ax.plot(x, last, "^", color=shade, mfc=fill, clip_on=False)
+    if is_control:
+        ax.axhline(min(summary["median"], last), color=CONTROL_COLOUR, ls="--", lw=0.8)
+
+
 def _place_conditions(ax: Axes, conditions: Sequence[dict[str, Any]]) -> Sequence[float]:
     """Return each condition's x: its value if one number is swept, and its index otherwise."""
     keys = list(dict.fromkeys(key for settings in conditions for key in settings))
-    values = [settings.get(keys[0]) for settings in conditions] if len(keys) == 1 else []
-    places: Any = range(len(conditions))
-    if values and all(type(value) in (int, float) for value in values):
+    values: list[Any] = []
+    if len(keys) == 1:
+        values = [settings.get(keys[0]) for settings in conditions]
+        labels = [describe_value(value) for value in values]
+        ax.set_xlabel(escape_math(short_key(keys[0])))
+    else:
+        labels = [describe_settings(settings) for settings in conditions]
+        ax.set_xlabel("")
+
+    places: Sequence[float]
+    if values and all(_is_number(value) for value in values):
         places = values
         if min(places) > 0 and max(places) / min(places) >= 50:
             ax.set_xscale("log")
             ax.minorticks_off()
     else:
+        places = range(len(conditions))
         ax.set_xlim(-0.5, len(conditions) - 0.5)
-    labels = list(map(describe_value, values)) or list(map(describe_settings, conditions))
-    crowded = sum(map(len, labels)) > 70
-    slant: Any = {"rotation": 40, "ha": "right"} if crowded else {}
-    ax.set_xticks(places, list(map(escape_math, labels)), **slant)
-    ax.set_xlabel(escape_math(short_key(keys[0])) if values else "")
+    is_crowded = sum(len(label) for label in labels) > 70
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if is_crowded else {}
+    ax.set_xticks(places, [escape_math(label) for label in labels], **slant)
     return places

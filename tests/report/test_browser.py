@@ -79,10 +79,8 @@ def assert_fits(tab, width):
     pictures = boxes(tab, "figure .svg-container")
     assert not overlap(boxes(tab, "figure")) and not overlap(pictures)
     for picture, holder in zip(pictures, boxes(tab, ".plot"), strict=True):
-        assert (
-            abs(picture["width"] - holder["width"]) < 2
-            and picture["height"] == holder["height"] > 70
-        )
+        assert abs(picture["width"] - holder["width"]) < 2
+        assert picture["height"] == holder["height"] > 70
     for labels in ("#plane .annotation-text", "#attention .xtick text", "#attention .ytick text"):
         assert not overlap(boxes(tab, labels)), labels
 
@@ -112,8 +110,9 @@ def test_back_and_a_sent_address_give_the_same_view(page, opened):
     tab.select_option("#member", index=2)
     tab.select_option("#head", index=1)
     tab.fill("#step", "4")
-    chosen, figures, address = controls(tab), drawn(tab), tab.url
-    assert f"#member=2&step={chosen[1]}&head=L0H1" in address
+    chosen = controls(tab)
+    figures = drawn(tab)
+    assert f"#member=2&step={chosen[1]}&head=L0H1" in tab.url
     tab.goto("data:text/html,elsewhere")
     tab.go_back()
     assert (controls(tab), drawn(tab)) == (chosen, figures)
@@ -137,13 +136,12 @@ def test_every_boundary_can_be_reached_and_a_name_chooses_its_member(run, page, 
     starts = [phase.start for phase in run.phases()[1].phases]
     assert controls(tab)[0].startswith("1:") and set(starts) <= set(tab.evaluate("stops()"))
     click(tab, "#timeline .nsewdrag", starts[-1] / 300 + 0.001)
-    assert controls(tab)[1] == str(starts[-1]) and "Values are of" not in tab.inner_text(
-        "#of-heads"
-    )
+    assert controls(tab)[1] == str(starts[-1])
+    assert "Values are of" not in tab.inner_text("#of-heads")
     tab.click("#jumps button >> nth=1")
     assert controls(tab)[1] == str(starts[1])
     tab.click("#summary a >> nth=0")
-    assert controls(tab)[1] == str(min(one.transition_step for one in run.phases()))
+    assert controls(tab)[1] == str(min(timeline.transition_step for timeline in run.phases()))
 
 
 def test_a_hidden_curve_stays_hidden_and_two_members_stand_side_by_side(run, page, opened):
@@ -153,16 +151,12 @@ def test_a_hidden_curve_stays_hidden_and_two_members_stand_side_by_side(run, pag
     hidden = "(id) => byId(id).data.filter((trace) => !trace.visible).map((trace) => trace.key)"
     for name, member in [("behaviour", 0), ("behaviour-beside", 2)]:
         assert tab.evaluate(hidden, name) == ["behaviour.accuracy"]
-        last = tab.evaluate("(id) => byId(id).data.at(-1).y", name.replace("behaviour", "plane"))
-        step = int(
-            re.search(
-                r"step (\d+)",
-                tab.inner_text(f"figure:has(#{name.replace('behaviour', 'plane')}) h3"),
-            )[1]
-        )
-        np.testing.assert_allclose(
-            last, run.replay("scores", [step], [member]).symbolic[0, 0, 0], atol=6e-4
-        )
+        plane = name.replace("behaviour", "plane")
+        dots = tab.evaluate("(id) => byId(id).data.at(-1).y", plane)
+        heading = tab.inner_text(f"figure:has(#{plane}) h3")
+        step = int(re.search(r"step (\d+)", heading)[1])
+        expected = run.replay("scores", [step], [member]).symbolic[0, 0, 0]
+        np.testing.assert_allclose(dots, expected, atol=6e-4)
     left, right = boxes(tab, "#behaviour, #behaviour-beside")
     assert left["right"] < right["left"] and abs(left["top"] - right["top"]) < 40
     assert not overlap(boxes(tab, "figure"))
@@ -198,15 +192,11 @@ def test_each_of_several_close_heads_is_chosen_by_its_own_label_or_dot(tmp_path,
 
 def test_one_checkpoint_has_no_step_and_names_every_head(tmp_path, opened):
     tab = opened(report.write_report(trajectory(1, layers=6, heads=4), tmp_path / "one.html"))
-    assert (
-        not tab.is_visible("#step") and not tab.is_visible("#behaviour") and tab.is_visible("#lean")
-    )
-    assert [
-        len(boxes(tab, one)) for one in ("#attention .ytick text", "#plane .annotation-text")
-    ] == [
-        24,
-        24,
-    ]
+    assert not tab.is_visible("#step")
+    assert not tab.is_visible("#behaviour")
+    assert tab.is_visible("#lean")
+    assert len(boxes(tab, "#attention .ytick text")) == 24
+    assert len(boxes(tab, "#plane .annotation-text")) == 24
 
 
 @pytest.mark.essential

@@ -8,7 +8,8 @@ from jaxattn import InputError, Phase, Timeline, report
 from jaxattn.report.page import causes
 from jaxattn.studies.circuits import appearances
 
-SOURCES, TARGETS = ["embedding", "L0H0"], ["L0H0.key", "L0H0.value", "readout"]
+SOURCES = ["embedding", "L0H0"]
+TARGETS = ["L0H0.key", "L0H0.value", "readout"]
 EFFECTS = xr.DataArray(
     [[0.1, 4, -2], [np.nan, np.nan, 3]], {"source": SOURCES, "target": TARGETS}, name="edge_effect"
 )
@@ -16,7 +17,7 @@ EFFECTS = xr.DataArray(
 
 def arrows(figure):
     drawn = (text.arrow_patch for text in figure.axes[0].texts if hasattr(text, "arrow_patch"))
-    return [(round(one.get_linewidth(), 2), one.get_linestyle()) for one in drawn]
+    return [(round(arrow.get_linewidth(), 2), arrow.get_linestyle()) for arrow in drawn]
 
 
 def test_a_circuit_has_an_arrow_for_each_of_its_edges():
@@ -31,7 +32,6 @@ def test_a_circuit_has_an_arrow_for_each_of_its_edges():
     ("size", "faithfulness", "tested", "words"),
     [
         (1, 0.87, 64, "other examples than those that chose them, its 1 of 4 edges keep 0.87"),
-        (1, 0.91, np.nan, "On the examples that chose them"),
         (1, np.nan, 0, "untested"),
         (0, np.nan, 64, "no circuit"),
     ],

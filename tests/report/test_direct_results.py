@@ -115,7 +115,8 @@ def test_several_examples_and_planes_are_drawn_after_the_selection_that_is_asked
 
 def test_a_subspace_has_a_named_cloud_for_each_label(one_plane):
     ax = report.plot_subspace(one_plane, INDEX.outputs).axes[0]
-    points, labels = (one_plane[f"subspace_{name}"].values for name in ("point", "label"))
+    points = one_plane["subspace_point"].values
+    labels = one_plane["subspace_label"].values
     assert [text.get_text() for text in ax.texts] == INDEX.outputs
     for label, cloud in enumerate(ax.collections):
         np.testing.assert_allclose(cloud.get_offsets(), points[0, labels == label])

@@ -21,7 +21,8 @@ def array(*dims):
     return xr.DataArray(values, coords)
 
 
-HEADS, PLANES = array("layer", "head"), array("layer", "head", "plane")
+HEADS = array("layer", "head")
+PLANES = array("layer", "head", "plane")
 METRICS = xr.Dataset(
     dict.fromkeys(["positional", "symbolic", "swappable_attention"], HEADS)
     | dict.fromkeys(["plane_positional", "plane_symbolic", "plane_share"], PLANES)
@@ -38,8 +39,10 @@ METRICS = xr.Dataset(
 FINE = Timeline(member=0, settings={"seed": 0}, outcome="chance", last_step=2)
 LOST = Timeline(member=1, settings={"seed": 1}, outcome="diverged", last_step=2, diverged_step=0)
 BOTH = [FINE, LOST]
-ONE, NONE = (METRICS.isel(member=member, step=-1, layer=0) for member in (0, 1))
-MAP, EYE = HEADS[0, 0], np.eye(3)
+ONE = METRICS.isel(member=0, step=-1, layer=0)
+NONE = METRICS.isel(member=1, step=-1, layer=0)
+MAP = HEADS[0, 0]
+EYE = np.eye(3)
 
 SLIPS = [
     (

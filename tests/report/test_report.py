@@ -19,22 +19,22 @@ def page(run, tmp_path_factory):
 
 
 def test_the_page_holds_the_runs_own_figures(run, page):
-    member, timeline = data_of(page)["members"][1], run.phases()[1]
+    member = data_of(page)["members"][1]
+    timeline = run.phases()[1]
     boundaries = {phase.start for phase in timeline.phases}
-    assert member["transition"] == timeline.transition_step and boundaries - {
-        *run.metrics.step.values
-    }
+    assert member["transition"] == timeline.transition_step
+    assert boundaries - set(run.metrics.step.values)
     assert member["steps"] == sorted({*run.metrics.step.values.tolist(), *boundaries})
-    own = run.replay(["accuracy", "scores"], member["steps"], [1]).sel(member=1)
-    np.testing.assert_allclose(dict(member["curves"])["accuracy"], own.accuracy, atol=6e-4)
+    replayed = run.replay(["accuracy", "scores"], member["steps"], [1]).sel(member=1)
+    np.testing.assert_allclose(dict(member["curves"])["accuracy"], replayed.accuracy, atol=6e-4)
     for name in ("symbolic", "positional_shuffled"):
-        np.testing.assert_allclose(member[name], own[name][:, 0], atol=6e-4)
+        np.testing.assert_allclose(member[name], replayed[name][:, 0], atol=6e-4)
     rates = dict(dict(member["results"])["learning_rate"])["learning rate"]
-    assert rates[-1] == pytest.approx(1e-2) and member["changed"] == {
-        "model.position.base": "100.0"
-    }
+    assert rates[-1] == pytest.approx(1e-2)
+    assert member["changed"] == {"model.position.base": "100.0"}
 
-    detail, step = member["detail"], member["detail"]["steps"][-2]
+    detail = member["detail"]
+    step = detail["steps"][-2]
     assert boundaries <= set(detail["steps"]) and len(detail["examples"]) > 2
     for example in detail["examples"]:
         index = list(run.examples).index(example["text"])
@@ -48,7 +48,8 @@ def test_the_page_holds_the_runs_own_figures(run, page):
     np.testing.assert_allclose(detail["planes"]["symbolic"][-2], planes.plane_symbolic, atol=6e-4)
 
 
-def said(words):
+def summary_of(timelines):
+    words = answer.of_members(timelines, [f"member {timeline.member}" for timeline in timelines])
     return "".join(word if isinstance(word, str) else word.text for word in words)
 
 
@@ -56,10 +57,10 @@ def test_the_answer_names_each_member_and_what_became_of_it():
     def member(place, *phases, **fields):
         spans = [Phase(name=name, start=at, end=900, heuristic=cut) for name, at, cut in phases]
         known = {"outcome": spans[-1].name, "last_step": 2000, "finished": True, "located": True}
-        timeline = Timeline(member=place, settings={}, phases=spans, **known | fields)
-        return answer.Named(place, f"member {place}", timeline)
+        return Timeline(member=place, settings={}, phases=spans, **known | fields)
 
-    guessing, shortcut = ("chance", 0, None), ("heuristic", 5, "first")
+    guessing = ("chance", 0, None)
+    shortcut = ("heuristic", 5, "first")
     members = [
         member(0, guessing, shortcut),
         member(1, guessing, shortcut, ("systematic", 1200, None), transition_step=1200),
@@ -67,12 +68,12 @@ def test_the_answer_names_each_member_and_what_became_of_it():
         member(3, guessing, diverged_step=9),
         member(4, guessing, finished=False),
     ]
-    assert said(answer.of_members(members)) == (
+    assert summary_of(members) == (
         "Member 2 learnt the rule by step 70 and member 1 at step 1,200. Member 0 had not learnt "
         "the rule by step 2,000. Member 3 diverged. Member 4 has not learnt the rule so far. 2 of "
         "them followed the shortcut first for a time. "
     )
-    assert said(answer.of_members(members[:3] * 6)).startswith(
+    assert summary_of(members[:3] * 6).startswith(
         "12 of 18 members learnt the rule. The first was member 2 by step 70, and the last member "
         "1 at step 1,200. 6 members had not"
     )
@@ -89,12 +90,8 @@ def test_a_pruned_fork_stands_beside_its_parent_with_circuits_and_shortcuts(run,
     assert status == 0 and "comparison.html" in out and data["opening"] == [3, 0]
     child, _, left_out, parent = data["members"]
     assert child["label"].startswith("fork 0") and "steps" not in left_out
-    assert (
-        child["detail"]["steps"]
-        == child["circuit"]["steps"]
-        == fork.stored_steps(0)
-        == [20, 25, 50, 60]
-    )
+    assert fork.stored_steps(0) == [20, 25, 50, 60]
+    assert child["detail"]["steps"] == child["circuit"]["steps"] == fork.stored_steps(0)
     assert len(parent["shortcuts"]) == len(run.shortcuts([2]))
 
     probe = {"name": "circuit", "counterfactual": "other_example", "examples": 128}
@@ -106,7 +103,8 @@ def test_a_pruned_fork_stands_beside_its_parent_with_circuits_and_shortcuts(run,
 
 @pytest.mark.slow
 def test_a_watched_page_follows_training_and_ends_with_it(tmp_path):
-    folder, page = tmp_path / "run", tmp_path / "run" / "report.html"
+    folder = tmp_path / "run"
+    page = folder / "report.html"
     with start("-m", "jaxattn", "report", folder, "--watch") as watcher:
         try:
             train(folder, shard="0/2")
@@ -114,9 +112,8 @@ def test_a_watched_page_follows_training_and_ends_with_it(tmp_path):
             while not (page.exists() and data_of(page)["members"][0]["last"] == 300):
                 assert time.monotonic() < deadline and watcher.poll() is None
                 time.sleep(0.2)
-            assert (
-                data_of(page)["refresh"] and data_of(page)["members"][2]["outcome"] == "not begun"
-            )
+            assert data_of(page)["refresh"]
+            assert data_of(page)["members"][2]["outcome"] == "not begun"
             train(folder, shard="1/2")
             assert watcher.wait(120) == 0
         finally:
@@ -208,8 +205,10 @@ def test_bad_input_is_refused(run, tmp_path):
 
 
 def test_every_figure_takes_axes_and_saves_in_three_formats(run, tmp_path):
-    for name in (name for name in report.__all__ if name.startswith("plot_")):
-        assert {"ax", "axes"} & set(inspect.signature(getattr(report, name)).parameters), name
+    for name in report.__all__:
+        if name.startswith("plot_"):
+            parameters = inspect.signature(getattr(report, name)).parameters
+            assert "ax" in parameters or "axes" in parameters, name
     figure, axes = report.panels(1, 13)
     assert report.plot_overview(run.metrics, run.phases(), axes) is figure
     with pytest.raises(InputError, match="4 rows of 3 axes"):

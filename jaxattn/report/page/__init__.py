@@ -64,6 +64,15 @@ def write_report(
 
     Returns:
         The path of the file.
+
+    Example:
+        >>> import jaxattn
+        >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+        >>> changes = {"train.steps": 5, "evaluate.examples": 64, "evaluate.probes": []}
+        >>> run = jaxattn.train(settings, changes, "checkpoints/brief", progress=False)
+        >>> page = jaxattn.report.write_report(run, "brief.html")
+        >>> "had not learnt the rule by step 5" in page.read_text(encoding="utf-8")
+        True
     """
     path = local_path(path)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -74,22 +83,17 @@ def write_report(
         runs = [results] if isinstance(results, Run) else list(results)
         if not runs or not all(isinstance(run, Run) for run in runs):
             raise InputError("Only runs can share a report. Give each other result its own.")
-        page = page_of_runs(runs, members, circuits, shortcuts, progress)
+        page = page_of_runs(
+            runs, members, circuits=circuits, shortcuts=shortcuts, progress=progress
+        )
     else:
-        asked = {"members": members is not None, "circuits": circuits, "shortcuts": shortcuts}
-        for name in filter(asked.get, asked):
-            warnings.warn(f"{name} has no effect on the report of scores.", stacklevel=2)
+        options = {"members": members is not None, "circuits": circuits, "shortcuts": shortcuts}
+        for name, is_given in options.items():
+            if is_given:
+                warnings.warn(f"{name} has no effect on the report of scores.", stacklevel=2)
         page = _page_of_pretrained(results, progress)
 
-    files = resources.files(__name__)
-    template, style = (files.joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css"))
-    script = "\n".join((files / "script" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
-    data = page.drawn() | {"lines": COLOURS, "phases": PHASE_COLOURS, "refresh": refresh}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    text = environment.from_string(template).render(
-        page=page, data=data, style=style, script=script, plotly=get_plotlyjs()
-    )
+    text = _as_html(page, refresh)
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
     return path
@@ -101,3 +105,18 @@ def _page_of_pretrained(results: Any, progress: bool) -> Page:
     from jaxattn.report.page.of_checkpoints import page_of_checkpoints
 
     return page_of_checkpoints(results, progress)
+
+
+def _as_html(page: Page, refresh: int | None) -> str:
+    files = resources.files(__name__)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    template = environment.from_string((files / "page.html").read_text("utf-8"))
+    scripts = [(files / "script" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS]
+    return template.render(
+        page=page,
+        data=page.drawn() | {"lines": COLOURS, "phases": PHASE_COLOURS, "refresh": refresh},
+        style=(files / "page.css").read_text("utf-8"),
+        script="\n".join(scripts),
+        plotly=get_plotlyjs(),
+    )

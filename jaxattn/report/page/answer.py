@@ -4,7 +4,6 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import xarray as xr
 
@@ -15,55 +14,83 @@ from jaxattn.report.page.contents import Link, shortened
 from jaxattn.runs.run import Run
 
 _MOST_NAMED = 5
+_MOST_LINKED_HEADS = 3
 Words = list[str | Link]
 
 
-class Named(NamedTuple):
-    """A member, by its place on the page and its name in a sentence."""
+def of_members(timelines: Sequence[Timeline], names: Sequence[str]) -> Words:
+    """Say who learnt the rule and when, who has not, and which shortcuts came first.
 
-    place: int
-    name: str
-    timeline: Timeline
-
-
-def of_members(members: Sequence[Named]) -> Words:
-    """Who learnt the rule and when, who has not, and which shortcuts came first."""
-    by_state: dict[str, list[Named]] = {}
-    for member in members:
-        by_state.setdefault(_state(member.timeline), []).append(member)
-    words: Words = []
-    turned = by_state.pop("turned", [])
-    if turned:
-        turned.sort(key=lambda member: member.timeline.transition_step or 0)
-        criteria = {member.timeline.criterion for member in turned}
-        goal = (
-            f"reached {criteria.pop()}"
-            if len(criteria) == 1 and all(criteria)
-            else "learnt the rule"
-        )
-        if len(turned) <= _MOST_NAMED:
-            each = [_turning(one) for one in turned]
-            each[0].insert(1, f" {goal}")
-            words += [*_listed(each), ". "]
+    Args:
+        timelines: Those of every member, in their order on the page.
+        names: What to call each of them in a sentence.
+    """
+    words = _of_transitions(timelines, names)
+    links_by_state: dict[str, list[Words]] = {}
+    for place, timeline in enumerate(timelines):
+        if timeline.transition_step is None:
+            link = Link(names[place], {"member": place})
+            links_by_state.setdefault(_state(timeline), []).append([link])
+    for state, links in links_by_state.items():
+        if len(links) <= _MOST_NAMED:
+            words += _listed(links)
         else:
-            words += [f"{len(turned)} of {len(members)} members {goal}. The first was "]
-            words += [*_turning(turned[0]), ", and the last ", *_turning(turned[-1]), ". "]
-    for state, alike in by_state.items():
-        links: list[Words] = [[Link(one.name, {"member": one.place})] for one in alike]
-        words += _listed(links) if len(alike) <= _MOST_NAMED else [f"{len(alike)} members"]
-        words.append(f" {state.format(has='has' if len(alike) == 1 else 'have')}. ")
-    followed = Counter(
-        name for one in members for name in {p.heuristic for p in one.timeline.phases} if name
-    )
-    for name, count in followed.most_common(2):
-        who = "It" if len(members) == 1 else "All" if count == len(members) else f"{count} of them"
-        words.append(f"{who} followed the shortcut {shortened(name, 40)} for a time. ")
+            words.append(f"{len(links)} members")
+        predicate = state.format(has="has" if len(links) == 1 else "have")
+        words.append(f" {predicate}. ")
+    words += _of_shortcuts(timelines)
     return _capitalised(words)
 
 
+def _of_transitions(timelines: Sequence[Timeline], names: Sequence[str]) -> Words:
+    steps = {
+        place: timeline.transition_step
+        for place, timeline in enumerate(timelines)
+        if timeline.transition_step is not None
+    }
+    if not steps:
+        return []
+    criteria = {timelines[place].criterion for place in steps}
+    goal = "learnt the rule"
+    if len(criteria) == 1 and all(criteria):
+        goal = f"reached {criteria.pop()}"
+    clauses: list[Words] = []
+    for place in sorted(steps, key=lambda place: steps[place]):
+        link = Link(names[place], {"member": place, "step": steps[place]})
+        clauses.append([link, _when(timelines[place])])
+    if len(clauses) <= _MOST_NAMED:
+        clauses[0].insert(1, f" {goal}")
+        return [*_listed(clauses), ". "]
+    opening = f"{len(clauses)} of {len(timelines)} members {goal}. The first was "
+    return [opening, *clauses[0], ", and the last ", *clauses[-1], ". "]
+
+
+def _when(timeline: Timeline) -> str:
+    is_exact = timeline.located and len(timeline.phases) != 1
+    when = f" {'at' if is_exact else 'by'} step {timeline.transition_step:,}"
+    if not timeline.finished:
+        when += " (still training)"
+    return when
+
+
+def _of_shortcuts(timelines: Sequence[Timeline]) -> Words:
+    followers: Counter[str] = Counter()
+    for timeline in timelines:
+        followers.update({phase.heuristic for phase in timeline.phases if phase.heuristic})
+    words: Words = []
+    for name, count in followers.most_common(2):
+        if len(timelines) == 1:
+            who = "It"
+        elif count == len(timelines):
+            who = "All"
+        else:
+            who = f"{count} of them"
+        words.append(f"{who} followed the shortcut {shortened(name, 40)} for a time. ")
+    return words
+
+
 def _state(timeline: Timeline) -> str:
-    if timeline.transition_step is not None:
-        return "turned"
+    """What became of a member that has no transition. `{has}` is left for the verb's number."""
     if timeline.diverged_step is not None:
         return "diverged"
     if timeline.last_step is None:
@@ -75,51 +102,49 @@ def _state(timeline: Timeline) -> str:
     return f"had not learnt the rule by step {timeline.last_step:,}"
 
 
-def _turning(member: Named) -> Words:
-    timeline = member.timeline
-    step = timeline.transition_step
-    is_first = len(timeline.phases) == 1
-    when = f" {'by' if is_first or not timeline.located else 'at'} step {step:,}"
-    link = Link(member.name, {"member": member.place, "step": step})
-    if not timeline.finished:
-        when += " (still training)"
-    return [link, when]
-
-
 def _listed(items: Sequence[Words]) -> Words:
-    joints = [*[", "] * (len(items) - 2), " and ", ""][-len(items) :]
-    return [word for item, joint in zip(items, joints, strict=True) for word in (*item, joint)]
+    """Join the items as in `a, b and c`."""
+    words: Words = []
+    for index, item in enumerate(items):
+        if index:
+            words.append(" and " if index == len(items) - 1 else ", ")
+        words += item
+    return words
 
 
 def _capitalised(words: Words) -> Words:
-    return [
-        word._replace(text=re.sub("^member", "Member", word.text))
-        if isinstance(word, Link) and (not at or str(words[at - 1]).endswith(". "))
-        else word
-        for at, word in enumerate(words)
-    ]
+    capitalised = []
+    begins_sentence = True
+    for word in words:
+        if begins_sentence and isinstance(word, Link):
+            word = word._replace(text=re.sub("^member", "Member", word.text))
+        capitalised.append(word)
+        begins_sentence = isinstance(word, str) and word.endswith(". ")
+    return capitalised
 
 
 def of_task(run: Run, member: int) -> str:
-    """How a member's task describes itself, which needs its code. Without that, its name."""
+    """Say how a member's task describes itself. Without its code, give only its name."""
     try:
         task = run.member_task(member)
     except JaxattnError:
         return f"The task is `{run.member_settings(member)['task']['name']}`."
-    described = inspect.cleandoc(type(task).__doc__ or "").partition("Attributes:")[0]
-    paragraphs = described.partition("Example:")[0].split("\n\n")[:2]
+    docstring = inspect.cleandoc(type(task).__doc__ or "")
+    prose = re.split("Attributes:|Example:", docstring)[0]
+    paragraphs = prose.split("\n\n")[:2]
     text = run.member_examples(member).describe_data() or " ".join(paragraphs)
-    first = paragraphs[0] + " " if text and not text.startswith(paragraphs[0]) else ""
-    return shortened(f"The task is `{task.name}`. {first}{text}", 900)
+    if text and not text.startswith(paragraphs[0]):
+        text = f"{paragraphs[0]} {text}"
+    return shortened(f"The task is `{task.name}`. {text}", 900)
 
 
 def of_phases(timelines: Sequence[Timeline]) -> dict[str, str]:
-    """What each phase that occurs means, under the first member's thresholds."""
+    """Say what each phase that occurs means, under the first member's thresholds."""
     judged = [timeline for timeline in timelines if timeline.phases]
     if not judged:
         return {}
     rules = judged[0].rules
-    goals = list(dict.fromkeys(one.describe_rule() for one in judged))
+    goals = list(dict.fromkeys(timeline.describe_rule() for timeline in judged))
     meanings = {
         "chance": "It does hardly better than guessing.",
         "heuristic": f"It follows a shortcut: where that is wrong, it still gives the shortcut's "
@@ -133,26 +158,32 @@ def of_phases(timelines: Sequence[Timeline]) -> dict[str, str]:
 
 
 def of_heads(scores: xr.Dataset) -> Words:
-    """Which heads of a pretrained model stand clear of their control, at its last checkpoint."""
+    """Say which heads of a pretrained model stand clear of their control at its last checkpoint."""
     count = scores.sizes["layer"] * scores.sizes["head"]
     if "clearance" not in scores:
         return [f"These are the scores of {count} heads, without a shuffled control to judge by."]
     clearance = scores.clearance.transpose("step", "layer", "head")
-    heads = clearance.isel(step=-1).to_series().sort_values(key=abs, ascending=False)
+    last = clearance.isel(step=-1)
     is_series = scores.sizes["step"] > 1
     when = f"At step {int(scores.step[-1]):,}, of" if is_series else "Of"
     words: Words = [f"{when} this model's {count} heads, "]
-    for kind, ending in (("positional", ", and "), ("symbolic", ". ")):
-        names = [f"L{at[0]}H{at[1]}" for at, value in heads.items() if clear_as(value) == kind]
-        verb = "is" if len(names) < 2 else "are"
-        words.append(
-            f"{len(names) or 'none'} {verb} clearly more {kind} than with shuffled weights"
-        )
-        if names:
-            links: list[Words] = [[Link(name, {"head": name})] for name in names[:3]]
-            words += [" (", "above all " if len(names) > 3 else "", *_listed(links), ")"]
-        words.append(ending)
+    words += [*_clear_heads(last, "positional"), ", and "]
+    words += [*_clear_heads(last, "symbolic"), ". "]
     if is_series:
         before = sum(clear_as(value) is not None for value in clearance[0].values.flat)
         words.append(f"At step {int(scores.step[0]):,}, {before or 'none'} stood clear.")
+    return words
+
+
+def _clear_heads(clearance: xr.DataArray, kind: str) -> Words:
+    heads = clearance.to_series().sort_values(key=abs, ascending=False)
+    names = [
+        f"L{layer}H{head}" for (layer, head), value in heads.items() if clear_as(value) == kind
+    ]
+    verb = "is" if len(names) < 2 else "are"
+    words: Words = [f"{len(names) or 'none'} {verb} clearly more {kind} than with shuffled weights"]
+    if names:
+        opening = " (above all " if len(names) > _MOST_LINKED_HEADS else " ("
+        links: list[Words] = [[Link(name, {"head": name})] for name in names[:_MOST_LINKED_HEADS]]
+        words += [opening, *_listed(links), ")"]
     return words

@@ -6,12 +6,12 @@ from typing import Any
 import xarray as xr
 
 from jaxattn.analysis.timeline import Shortcut, Timeline
-from jaxattn.errors import ChangedCodeError, JaxattnError
 from jaxattn.report.page import contents
-from jaxattn.report.page.replaying import stored_near
+from jaxattn.report.page.replaying import noting_failure, stored_near
 from jaxattn.runs.run import Run
 
 _MOST_EDGES = 40
+_MOST_SHORTCUTS = 20
 _MOST_FRAMES = 12
 _ALL_FRAMES = 320
 _PROBE = {"name": "circuit", "counterfactual": "other_example"}
@@ -19,113 +19,115 @@ _EXAMPLES = 128
 
 
 def hints(circuits: bool, shortcuts: bool) -> list[str]:
-    missing = {
-        "`--circuits` adds the circuit at each stage of training": not circuits,
-        "`--shortcuts` looks for simple rules that the task does not name": not shortcuts,
-    }
-    options = ", and ".join(filter(missing.get, missing))
-    return [f"With `jaxattn report`, {options}."] if options else []
+    """Name the options that the page was written without."""
+    options = []
+    if not circuits:
+        options.append("`--circuits` adds the circuit at each stage of training")
+    if not shortcuts:
+        options.append("`--shortcuts` looks for simple rules that the task does not name")
+    if not options:
+        return []
+    return [f"With `jaxattn report`, {', and '.join(options)}."]
 
 
 def add(
     run: Run,
     timelines: Sequence[Timeline],
     entries: list[dict[str, Any]],
+    *,
     circuits: bool,
     shortcuts: bool,
     progress: bool,
 ) -> list[str]:
     """Search for what is asked, and add it to the entries. Return why any is missing."""
-
-    def find_shortcuts(timeline: Timeline) -> None:
-        entries[timeline.member]["shortcuts"] = _rows(run.shortcuts([timeline.member]))
-
-    def find_circuits(timeline: Timeline) -> None:
-        member = timeline.member
-        boundaries = [phase.start for phase in timeline.phases]
-        stored = stored_near(
-            run.stored_steps(member), [*entries[member].get("steps", ()), *boundaries]
-        )
-        steps = contents.thinned(stored, _MOST_FRAMES, boundaries)
-        if steps:
-            probe = _PROBE | {"examples": min(_EXAMPLES, len(run.member_examples(member)))}
-            found = run.replay(probe, steps, [member], progress=progress)
-            entries[member]["circuit"] = _circuit(found.isel(member=0))
-
-    for timeline in (one for one in timelines if one.shortcuts):
-        entries[timeline.member]["shortcuts"] = _rows(timeline.shortcuts)
-    reasons = []
-    for name, find in [
-        ("Shortcuts", shortcuts and find_shortcuts),
-        ("Circuits", circuits and find_circuits),
-    ]:
-        for timeline in timelines if find else ():
-            try:
-                find(timeline)  # type: ignore[operator]
-            except ChangedCodeError:
-                raise
-            except JaxattnError as error:
-                reasons.append(f"{name} are missing: {contents.shortened(error, 400)}")
+    reasons: list[str] = []
+    for timeline in timelines:
+        entry = entries[timeline.member]
+        if timeline.shortcuts:
+            entry["shortcuts"] = _rows(timeline.shortcuts)
+        if shortcuts:
+            with noting_failure("Shortcuts are missing", reasons):
+                entry["shortcuts"] = _rows(run.shortcuts([timeline.member]))
+    if circuits:
+        for timeline in timelines:
+            with noting_failure("Circuits are missing", reasons):
+                _add_circuit(run, timeline, entries[timeline.member], progress)
     return reasons
 
 
-def recorded(own: xr.Dataset, steps: Sequence[int], sharing: int) -> dict[str, Any]:
-    """The circuit, if training recorded the probe `edges` or `circuit`."""
-    if "edge_effect" not in own:
+def _add_circuit(run: Run, timeline: Timeline, entry: dict[str, Any], progress: bool) -> None:
+    member = timeline.member
+    boundaries = [phase.start for phase in timeline.phases]
+    wanted = [*entry.get("steps", ()), *boundaries]
+    stored = stored_near(run.stored_steps(member), wanted)
+    steps = contents.thinned(stored, _MOST_FRAMES, boundaries)
+    if steps:
+        probe = _PROBE | {"examples": min(_EXAMPLES, len(run.member_examples(member)))}
+        results = run.replay(probe, steps, [member], progress=progress)
+        entry["circuit"] = _circuit(results.isel(member=0))
+
+
+def recorded(results: xr.Dataset, steps: Sequence[int], sharing: int) -> dict[str, Any]:
+    """Return a member's circuit, if training recorded the probe `edges` or `circuit`."""
+    if "edge_effect" not in results:
         return {}
-    known = own.edge_gap.sel(step=steps).dropna("step").step.values.tolist()
-    frames = contents.spread(known, max(1, _ALL_FRAMES // sharing))
-    return {"circuit": _circuit(own.sel(step=frames))} if frames else {}
+    measured = results.edge_gap.sel(step=steps).dropna("step")
+    frames = contents.spread(measured.step.values.tolist(), max(1, _ALL_FRAMES // sharing))
+    if not frames:
+        return {}
+    return {"circuit": _circuit(results.sel(step=frames))}
 
 
-def _rows(found: Sequence[Shortcut]) -> list[list[str]]:
+def _rows(shortcuts: Sequence[Shortcut]) -> list[list[str]]:
     return [
         [
-            contents.shortened(one.describe(), 60),
-            f"{one.start:,} to {one.end - 1:,}",
-            f"{one.agreement:.2f}",
-            f"{one.agreement_shuffled:.2f}",
+            contents.shortened(shortcut.describe(), 60),
+            f"{shortcut.start:,} to {shortcut.end - 1:,}",
+            f"{shortcut.agreement:.2f}",
+            f"{shortcut.agreement_shuffled:.2f}",
         ]
-        for one in found[:20]
+        for shortcut in shortcuts[:_MOST_SHORTCUTS]
     ]
 
 
-def _circuit(own: xr.Dataset) -> dict[str, Any]:
+def _circuit(results: xr.Dataset) -> dict[str, Any]:
     edges = []
     verdicts = []
-    for at in (own.isel(step=index) for index in range(own.sizes["step"])):
-        effects = at.edge_effect.transpose("source", "target")
-        if "in_circuit" in at:
-            effects = effects.where(at.in_circuit == 1)
+    for index in range(results.sizes["step"]):
+        frame = results.isel(step=index)
+        effects = frame.edge_effect.transpose("source", "target")
+        if "in_circuit" in frame:
+            effects = effects.where(frame.in_circuit == 1)
         strongest = effects.to_series().dropna().sort_values(key=abs, ascending=False)
         shown = strongest.iloc[:_MOST_EDGES].items()
         edges.append([[*edge, float(f"{effect:.3g}")] for edge, effect in shown])
-        sentences = [_verdict(at)]
+        sentences = [_verdict(frame)]
         if len(strongest) > _MOST_EDGES:
             sentences.append(f"The {_MOST_EDGES} strongest are drawn.")
-        sentences.append(f"Changing the whole input has an effect of {float(at.edge_gap):.2g}.")
+        sentences.append(f"Changing the whole input has an effect of {float(frame.edge_gap):.2g}.")
         verdicts.append(" ".join(sentences))
-    sources = own.edge_effect.dropna("source", how="all").source.values.tolist()
-    nodes = [*sources, "readout"]
-    return {"steps": own.step.values.tolist(), "nodes": nodes, "edges": edges, "verdicts": verdicts}
+    sources = results.edge_effect.dropna("source", how="all").source
+    return {
+        "steps": results.step.values.tolist(),
+        "nodes": [*sources.values.tolist(), "readout"],
+        "edges": edges,
+        "verdicts": verdicts,
+    }
 
 
-def _verdict(at: xr.Dataset) -> str:
-    count = int(at.edge_effect.count())
+def _verdict(frame: xr.Dataset) -> str:
+    count = int(frame.edge_effect.count())
     if not count:
         return "The edges' effects could not be measured."
-    if "in_circuit" not in at:
+    if "in_circuit" not in frame:
         return f"These are the strongest of {count} edges. No circuit was searched for."
-    size = int((at.in_circuit == 1).sum())
+    size = int((frame.in_circuit == 1).sum())
     if not size:
         return "There is no circuit, since the effect that it would explain is within noise."
-    if at.circuit_faithfulness.isnull():
+    if frame.circuit_faithfulness.isnull():
         return f"Its {size} of {count} edges are untested: other examples show no clear effect."
-    # A run may hold figures that were recorded without such a test.
-    is_tested = "circuit_examples" in at and at.circuit_examples.notnull()
-    examples = "other examples than those" if is_tested else "the examples"
     return (
-        f"On {examples} that chose them, its {size} of {count} edges keep "
-        f"{at.circuit_faithfulness:.2f} of the effect, where as many random edges keep "
-        f"{at.random_faithfulness:.2f}."
+        f"On other examples than those that chose them, its {size} of {count} edges keep "
+        f"{frame.circuit_faithfulness:.2f} of the effect, where as many random edges keep "
+        f"{frame.random_faithfulness:.2f}."
     )

@@ -1,6 +1,6 @@
 """What a page holds, as plain data, and the limits that keep it small."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,7 +30,9 @@ class Link(NamedTuple):
 
 @dataclass
 class Page:
-    """The scripts read what `drawn` gives, and name each of its keys where they draw it.
+    """All that a report shows.
+
+    The scripts read what `drawn` gives, and name each of its keys where they draw it.
 
     Attributes:
         summary: The answer, in words and links.
@@ -54,29 +56,42 @@ class Page:
     hints: list[str] = field(default_factory=list)
 
     def drawn(self) -> dict[str, Any]:
-        names = "members", "conditions", "settings", "opening"
-        return {name: getattr(self, name) for name in names} | {"clear": CLEARANCE}
+        """Return the part of the page that its scripts draw."""
+        return {
+            "members": self.members,
+            "conditions": self.conditions,
+            "settings": self.settings,
+            "opening": self.opening,
+            "clear": CLEARANCE,
+        }
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """Evenly chosen. The last is always among them, and so is the first if there are two."""
-    places = np.linspace(len(items) - 1, 0, max(0, min(most, len(items)))).round().astype(int)
+    """Choose items evenly. The last is always among them, and so is the first if there are two."""
+    count = max(0, min(most, len(items)))
+    places = np.linspace(len(items) - 1, 0, count).round().astype(int)
     return [items[place] for place in places[::-1]]
 
 
 def thinned(steps: Sequence[int], most: int, favoured: Sequence[int]) -> list[int]:
-    """Evenly chosen steps. Up to half of them go to the favoured ones, which are boundaries."""
-    first = spread(sorted(set(favoured) & set(steps[1:-1])), most // 2 - 1)
-    return sorted({*first, *spread([s for s in steps if s not in first], most - len(first))})
+    """Choose steps evenly. Up to half of them go to the favoured ones, which are boundaries."""
+    inner_favoured = sorted(set(favoured) & set(steps[1:-1]))
+    chosen = spread(inner_favoured, most // 2 - 1)
+    others = [step for step in steps if step not in chosen]
+    chosen += spread(others, most - len(chosen))
+    return sorted(set(chosen))
 
 
 def shortened(text: Any, most: int = 160) -> str:
+    """Cut out the middle of a text that has over `most` characters."""
     text = str(text)
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} … {text[-most // 2 :]}"
 
 
 def numbers(array: Any) -> Any:
-    """Nested lists, to three decimals. What is not finite is None."""
+    """Return nested lists, to three decimals. What is not finite is None."""
     values = np.asarray(array, float)
     rounded = values.clip(-999, 999).round(3).astype(object)
     rounded[~np.isfinite(values)] = None
@@ -88,80 +103,96 @@ def _significant(line: xr.DataArray) -> list[float | None]:
 
 
 def by_head(array: xr.DataArray) -> Any:
-    """Over step, then every head of every layer, then any other axes."""
+    """Return nested lists over step, then every head of every layer, then any other axes."""
     values = array.transpose("step", "layer", "head", ...).values
     return numbers(values.reshape(len(values), -1, *values.shape[3:]))
 
 
 def head_axes(results: xr.Dataset) -> list[list[int]]:
-    """The layers and the heads that `by_head` runs over, which may be a selection."""
+    """Return the layers and the heads that `by_head` runs over, which may be a selection."""
     return [results[dim].values.tolist() for dim in ("layer", "head")]
 
 
 def course(
     curves: Lines,
-    own: xr.Dataset,
+    metrics: xr.Dataset,
     budget: int,
     results: Mapping[str, Lines] | None = None,
     favoured: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """One member's curves, other results and head scores, at as many steps as the budget allows."""
+    """Return one member's curves, other results and head scores, at as many steps as fit.
+
+    Args:
+        curves: The lines of its behaviour, which lie between 0 and 1.
+        metrics: Its results through training, from which the steps and the scores are taken.
+        budget: How many numbers it may take up.
+        results: The lines of each further panel, by its title.
+        favoured: Steps to keep before others.
+    """
     results = results or {}
-    lines = 1 + len(curves) + 2 * sum(map(len, results.values()))  # Those have more digits.
-    scores = [name for name in _SCORES if name in own]
-    is_by_head = scores[:2] == list(_SCORES[:2]) and {"layer", "head"} <= set(own.positional.dims)
-    heads = own[scores].dropna("layer", how="all").dropna("head", how="all") if is_by_head else None
-    count = heads.sizes["layer"] * heads.sizes["head"] if heads is not None else 0
-    if 2 * (len(scores) * count + lines) > budget:
-        count = 0
-    most = min(_MOST_STEPS, budget // (len(scores) * count + lines))
-    steps = thinned(own.step.values.tolist(), most, favoured)
+    result_lines = sum(len(lines) for lines in results.values())
+    per_step = 1 + len(curves) + 2 * result_lines  # A result has twice the digits of a curve.
+    scores = _head_scores(metrics)
+    scores_per_step = len(scores) * scores.sizes.get("layer", 0) * scores.sizes.get("head", 0)
+    if 2 * (per_step + scores_per_step) > budget:
+        scores_per_step = 0
+    most = min(_MOST_STEPS, budget // (per_step + scores_per_step))
+    steps = thinned(metrics.step.values.tolist(), most, favoured)
 
-    def drawn(named: Lines, rounded: Callable[[Any], Any]) -> list:
-        return [[shortened(name), rounded(line.sel(step=steps))] for name, line in named.items()]
+    entry: dict[str, Any] = {"steps": steps, "curves": [], "results": []}
+    for name, line in curves.items():
+        entry["curves"].append([shortened(name), numbers(line.sel(step=steps))])
+    for title, lines in results.items():
+        panel = [
+            [shortened(name), _significant(line.sel(step=steps))] for name, line in lines.items()
+        ]
+        entry["results"].append([shortened(title), panel])
+    if scores_per_step:
+        entry["headAxes"] = head_axes(scores)
+        for score, values in scores.items():
+            entry[str(score)] = by_head(values.sel(step=steps))
+    return entry
 
-    found = {
-        "steps": steps,
-        "curves": drawn(curves, numbers),
-        "results": [[shortened(name), drawn(one, _significant)] for name, one in results.items()],
-    }
-    if heads is not None and count:
-        found["headAxes"] = head_axes(heads)
-        found |= {name: by_head(heads[name].sel(step=steps)) for name in scores}
-    return found
+
+def _head_scores(metrics: xr.Dataset) -> xr.Dataset:
+    """Select the scores of the heads that a member has. It is empty if none were recorded."""
+    has_scores = "positional" in metrics and "symbolic" in metrics
+    if not has_scores or not {"layer", "head"} <= set(metrics.positional.dims):
+        return xr.Dataset()
+    scores = metrics[[name for name in _SCORES if name in metrics]]
+    return scores.dropna("layer", how="all").dropna("head", how="all")
 
 
-def head_maps(named: Lines, steps: Sequence[int], budget: int) -> list:
-    """Those of the results that are by layer and head, for as long as the budget lasts."""
+def head_maps(results: Lines, steps: Sequence[int], budget: int) -> list:
+    """Return the results that are by layer and head, for as long as the budget lasts."""
     maps = []
-    for title, values in named.items():
-        if set(values.dims) == {"step", "layer", "head"}:
-            shown = values.sel(step=steps)
-            budget = budget - shown.size
-            if budget >= 0:
-                maps.append(
-                    [shortened(title), head_axes(shown.to_dataset(name="map")), by_head(shown)]
-                )
+    for title, values in results.items():
+        if set(values.dims) != {"step", "layer", "head"}:
+            continue
+        shown = values.sel(step=steps)
+        budget -= shown.size
+        if budget >= 0:
+            axes = head_axes(shown.to_dataset(name="map"))
+            maps.append([shortened(title), axes, by_head(shown)])
     return maps
 
 
 def planes(results: xr.Dataset) -> dict[str, Any]:
-    """Each head's scores by frequency, from the probe `plane_scores`. Unrotated is angle 0."""
-    rotated = "plane_angle" in results and bool(results.plane_angle.notnull().any())
-    unrotated = "unrotated_share" in results and bool(results.unrotated_share.notnull().any())
+    """Return each head's scores by RoPE plane. Features that do not rotate count as one more."""
     angles = []
     parts = []
-    if rotated:
-        first = results.plane_angle.isel(step=0, missing_dims="ignore").values
-        angles = [f"{angle:.2g}" for angle in first]
-        parts = ["plane"]
-    if unrotated:
-        angles = [*angles, "none"]
-        parts = [*parts, "unrotated"]
-
-    def joined(score: str) -> Any:
-        each = (results[f"{part}_{score}"].drop_vars("plane", errors="ignore") for part in parts)
-        return by_head(xr.concat(each, "plane", coords="minimal", compat="override"))
-
-    scores = ("positional", "symbolic", "share")
-    return {"angles": angles} | {score: joined(score) for score in scores} if parts else {}
+    if "plane_angle" in results and results.plane_angle.notnull().any():
+        first = results.plane_angle.isel(step=0, missing_dims="ignore")
+        angles += [f"{angle:.2g}" for angle in first.values]
+        parts.append("plane")
+    if "unrotated_share" in results and results.unrotated_share.notnull().any():
+        angles.append("none")
+        parts.append("unrotated")
+    if not parts:
+        return {}
+    entry = {"angles": angles}
+    for score in ("positional", "symbolic", "share"):
+        arrays = [results[f"{part}_{score}"].drop_vars("plane", errors="ignore") for part in parts]
+        joined = xr.concat(arrays, "plane", coords="minimal", compat="override")
+        entry[score] = by_head(joined)
+    return entry

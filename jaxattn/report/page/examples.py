@@ -1,5 +1,6 @@
 """The few examples that a page shows, by difficulty, and the probe that reads them."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ class Shown(NamedTuple):
 
     @property
     def keys(self) -> range:
+        """The positions that the page shows, which include the answer's."""
         start = max(0, min(self.end - contents.MOST_KEYS, self.query))
         return range(start, min(self.end, start + contents.MOST_KEYS))
 
@@ -36,27 +38,35 @@ class Shown(NamedTuple):
 def choose(
     examples: EvaluationSet, by: str | None, task: Task, is_causal: bool
 ) -> dict[str, Shown]:
-    """By name: a hard example of each level, from the hardest, and one that a shortcut solves."""
+    """Choose and name a hard example of each level, hardest first, and one for a shortcut."""
     is_hard = np.asarray(examples.as_batch().are_hard())
-    hard = "hard, " if examples.heuristics else ""
+    prefix = "hard, " if examples.heuristics else ""
+    candidates = {}
     if by:
         levels = np.unique(examples.strata[by][is_hard]).tolist()
-        chosen = contents.spread(levels, _MOST_LEVELS)[::-1]
-        kinds = {f"{hard}{by} {one}": is_hard & (examples.strata[by] == one) for one in chosen}
+        for level in reversed(contents.spread(levels, _MOST_LEVELS)):
+            candidates[f"{prefix}{by} {level}"] = is_hard & (examples.strata[by] == level)
     else:
-        rank = np.cumsum(is_hard) * is_hard
-        kinds = {f"{hard}example {count}": rank == count for count in (1, 2, 3)}
-    kinds["one that a shortcut solves"] = ~is_hard
+        rank = np.cumsum(is_hard)
+        for number in (1, 2, 3):
+            candidates[f"{prefix}example {number}"] = is_hard & (rank == number)
+    candidates["one that a shortcut solves"] = ~is_hard
+    return {
+        name: _locate(examples, int(np.argmax(is_candidate)), task, is_causal)
+        for name, is_candidate in candidates.items()
+        if is_candidate.any()
+    }
 
-    def shown(index: int) -> Shown:
-        tokens = examples.tokens[index]
-        mask = examples.mask[index]
-        query = len(tokens) - len(mask) + int(np.flatnonzero(mask)[-1])
+
+def _locate(examples: EvaluationSet, index: int, task: Task, is_causal: bool) -> Shown:
+    tokens = examples.tokens[index]
+    mask = examples.mask[index]
+    query = len(tokens) - len(mask) + int(np.flatnonzero(mask)[-1])
+    last = query
+    if not is_causal:
         is_real = (tokens != task.padding_token).reshape(len(tokens), -1).any(axis=1)
-        last = query if is_causal else max(query, int(np.flatnonzero(is_real)[-1]))
-        return Shown(index, query, last + 1)
-
-    return {name: shown(int(np.argmax(among))) for name, among in kinds.items() if among.any()}
+        last = max(query, int(np.flatnonzero(is_real)[-1]))
+    return Shown(example=index, query=query, end=last + 1)
 
 
 class ReadExamples(Probe):
@@ -67,23 +77,23 @@ class ReadExamples(Probe):
     _is_slight: ClassVar[bool] = True
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
-        shown = [Shown(*one) for one in self.shown]
-        batch = examples[np.array([one.example for one in shown])]
+        chosen = [Shown._make(fields) for fields in self.shown]
+        batch = examples[np.array([shown.example for shown in chosen])]
         logits, activations = model(batch)
         patterns = by_layer(activations, "pattern")
         logits = logits[:, -batch.answer.shape[1] :]
-        is_real = batch.answer.dtype.kind == "f"
-        found = {
-            "said": logits[..., 0] if is_real else logits.argmax(-1),
+        is_regression = batch.answer.dtype.kind == "f"
+        answers = {
+            "said": logits[..., 0] if is_regression else logits.argmax(-1),
             "sureness": jax.nn.softmax(logits).max(axis=-1),
             "is_right": gives_tokens(task, logits, batch.answer).astype(jnp.float32),
         }
-        results = {name: Labelled(values, ["shown", "place"]) for name, values in found.items()}
-        for at, one in enumerate(shown):
-            keys = slice(one.keys.start, one.keys.stop)
-            rows = keys if self.is_whole else slice(one.query, one.query + 1)
-            dims = ["layer", "head", f"query_{at}", f"key_{at}"]
-            results[f"attention_{at}"] = Labelled(patterns[at, :, :, rows, keys], dims)
+        results = {name: Labelled(values, ["shown", "place"]) for name, values in answers.items()}
+        for index, shown in enumerate(chosen):
+            keys = slice(shown.keys.start, shown.keys.stop)
+            queries = keys if self.is_whole else slice(shown.query, shown.query + 1)
+            dims = ["layer", "head", f"query_{index}", f"key_{index}"]
+            results[f"attention_{index}"] = Labelled(patterns[index, :, :, queries, keys], dims)
         return results
 
 
@@ -94,38 +104,54 @@ def described(
     task: Task,
     is_whole: bool,
 ) -> list[dict[str, Any]]:
-    """One member's results of `ReadExamples`, as the page's script takes them."""
+    """Return one member's results of `ReadExamples`, as the page's script takes them."""
     outputs = None if examples.answer.dtype.kind == "f" else task.outputs
-
-    def answer(said: np.ndarray, sureness: np.ndarray, is_right: np.ndarray) -> str:
-        if np.isnan(sureness).any():
-            return "nothing, as its outputs overflow"
-        words = [outputs[int(one)] if outputs else f"{one:.3g}" for one in said]
-        text = " ".join(word if word.strip() else repr(word) for word in words)
-        verdict = "right" if is_right.all() else "wrong"
-        if outputs:
-            verdict += f", {sureness.prod():.0%} sure"
-        return f"{contents.shortened(text)} ({verdict})"
-
-    found = []
-    for at, (name, one) in enumerate(chosen.items()):
-        places = np.flatnonzero(examples.mask[one.example])
-        is_long = len(places) > _MOST_ANSWERS
-        places = places[-1:] if is_long else places
-        rows = (results[key].values[:, at, places] for key in ("said", "sureness", "is_right"))
-        tokens = (np.atleast_1d(examples.tokens[one.example, key]) for key in one.keys)
-        words = (" ".join(task.vocabulary[part] for part in token) for token in tokens)
-        found.append(
+    entries = []
+    for index, (name, shown) in enumerate(chosen.items()):
+        places = np.flatnonzero(examples.mask[shown.example])
+        heading = "the example, and its right answer"
+        if len(places) > _MOST_ANSWERS:
+            places = places[-1:]
+            heading = "the example, whose last token is asked for"
+        said = results.said.values[:, index, places]
+        sureness = results.sureness.values[:, index, places]
+        is_right = results.is_right.values[:, index, places]
+        answers = [
+            _answer(said[step], sureness[step], is_right[step], outputs)
+            for step in range(len(said))
+        ]
+        tokens = examples.tokens[shown.example]
+        entries.append(
             {
                 "name": name,
-                "heading": "the example"
-                + (", whose last token is asked for" if is_long else ", and its right answer"),
-                "text": contents.shortened(examples[one.example], 600),
-                "tokens": [contents.shortened(word, 16) for word in words],
-                "firstKey": one.keys.start,
-                "row": one.query - one.keys.start if is_whole else 0,
-                "attention": contents.by_head(results[f"attention_{at}"]),
-                "answers": list(map(answer, *rows)),
+                "heading": heading,
+                "text": contents.shortened(examples[shown.example], 600),
+                "tokens": [_token_text(tokens[key], task) for key in shown.keys],
+                "firstKey": shown.keys.start,
+                "row": shown.query - shown.keys.start if is_whole else 0,
+                "attention": contents.by_head(results[f"attention_{index}"]),
+                "answers": answers,
             }
         )
-    return found
+    return entries
+
+
+def _token_text(token: np.ndarray, task: Task) -> str:
+    text = " ".join(task.vocabulary[part] for part in np.atleast_1d(token))
+    return contents.shortened(text, 16)
+
+
+def _answer(
+    said: np.ndarray, sureness: np.ndarray, is_right: np.ndarray, outputs: Sequence[str] | None
+) -> str:
+    """Put one step's answer in words. A task without `outputs` answers with real numbers."""
+    if np.isnan(sureness).any():
+        return "nothing, as its outputs overflow"
+    verdict = "right" if is_right.all() else "wrong"
+    if outputs:
+        words = [outputs[int(token)] for token in said]
+        verdict += f", {sureness.prod():.0%} sure"
+    else:
+        words = [f"{number:.3g}" for number in said]
+    text = " ".join(word if word.strip() else repr(word) for word in words)
+    return f"{contents.shortened(text)} ({verdict})"

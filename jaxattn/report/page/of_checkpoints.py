@@ -13,37 +13,51 @@ _MOST_PANELS = 24
 
 
 def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
+    """Show each probe's latest replay. If there is none, the usual probes are replayed first."""
     if not series.results:
         series.replay(progress=progress)
-    results = series.results
-    steps = sorted({int(step) for one in results.values() for step in one.step})
-    scored = [results.pop(name) for name in ("scores", "plane_scores") if name in results]
-    page = page_of_scores(scored[-1]) if scored else _page_without_scores(results)
+    by_probe = series.results
+    steps = sorted({int(step) for results in by_probe.values() for step in results.step})
 
-    def at_every_step(own: xr.Dataset) -> xr.Dataset:
-        return own.isel(member=0, drop=True).reindex(step=steps)
+    def at_every_step(results: xr.Dataset) -> xr.Dataset:
+        return results.isel(member=0, drop=True).reindex(step=steps)
+
+    scored = [by_probe.pop(name) for name in ("scores", "plane_scores") if name in by_probe]
+    if scored:
+        page = page_of_scores(scored[-1])
+        scores = at_every_step(scored[-1])
+        curves = answer_curves(scores)
+    else:
+        page = _page_without_scores(by_probe)
+        scores = xr.Dataset(coords={"step": steps})
+        curves = {}
 
     panels = {}
     maps = {}
-    for probe, own in ((probe, at_every_step(own)) for probe, own in results.items()):
-        for name, lines in highlights(own, _MOST_LINES).items():
-            title = name + "".join(probe.partition(", on ")[1:])
+    for probe, replayed in by_probe.items():
+        results = at_every_step(replayed)
+        _, joint, inputs = probe.partition(", on ")
+        for name, lines in highlights(results, _MOST_LINES).items():
+            title = name + joint + inputs
             panels[title] = lines
-            maps[title] = own[name]
+            maps[title] = results[name]
     if len(panels) > _MOST_PANELS:
         page.notes.append(f"The page shows {_MOST_PANELS} of {len(panels)} results.")
-    panels = dict(list(panels.items())[:_MOST_PANELS])
-    scores = at_every_step(scored[-1]) if scored else xr.Dataset(coords={"step": steps})
+    for title in list(panels)[_MOST_PANELS:]:
+        del panels[title]
+        del maps[title]
+
     (member,) = page.members
-    maps = {title: maps[title] for title in panels}
-    curves = answer_curves(scores) if scored else {}
     member |= contents.course(curves, scores, contents.CURVE_VALUES, panels)
     member["maps"] = contents.head_maps(maps, member["steps"], contents.MAP_VALUES)
     return page
 
 
-def _page_without_scores(results: dict[str, xr.Dataset]) -> contents.Page:
-    names = {int(at.step): str(at.values) for one in results.values() for at in one.checkpoint}
+def _page_without_scores(by_probe: dict[str, xr.Dataset]) -> contents.Page:
+    names = {}
+    for results in by_probe.values():
+        for checkpoint in results.checkpoint:
+            names[int(checkpoint.step)] = str(checkpoint.values)
     last = contents.shortened(names[max(names)], 80)
     noun = "checkpoints" if len(names) > 1 else "checkpoint"
     return contents.Page(

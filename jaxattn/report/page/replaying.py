@@ -7,7 +7,8 @@ import json
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ import xarray as xr
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import ChangedCodeError, JaxattnError
+from jaxattn.model import Model
 from jaxattn.positions import RoPE
 from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
 from jaxattn.probes.contract import by_layer
@@ -29,139 +31,182 @@ SCORED_EXAMPLES = 32
 _MOST_QUERIES = 36
 _ENOUGH_FRAMES = 24
 _MOST_BOUNDARIES = 128
+_MOST_REASONS = 5
 _ANSWER_VALUES = 10
 # These bound the time: the steps replayed over all members, and the weights read for them.
 _MOST_FRAMES = 2400
 _MOST_WEIGHTS = 400_000_000
 
 
+@contextmanager
+def noting_failure(what: str, reasons: list[str]) -> Iterator[None]:
+    """Turn an error into a reason for the page's notes, unless the run's own code has changed."""
+    try:
+        yield
+    except ChangedCodeError:
+        raise
+    except JaxattnError as error:
+        reasons.append(f"{what}: {contents.shortened(error, 400)}")
+
+
 def stored_near(stored: Sequence[int], steps: Iterable[int]) -> list[int]:
-    """For each of the steps, the last stored one that is not after it."""
+    """For each of the steps, return the last stored one that is not after it."""
     return sorted({stored[max(0, bisect_right(stored, step) - 1)] for step in steps})
 
 
 def at_boundaries(
     run: Run, boundaries: Mapping[int, Sequence[int]], metrics: xr.Dataset
 ) -> dict[int, xr.Dataset]:
-    """Accuracy and scores where phases begin between evaluations, unless that is at many steps."""
-    unseen = {}
-    for member, steps in boundaries.items():
-        seen = metrics.loss.sel(member=member).dropna("step").step.values
-        unseen[member] = set(steps) - set(seen.tolist())
-    found = {}
-    for member in unseen if sum(map(len, unseen.values())) <= _MOST_BOUNDARIES else ():
-        steps = sorted(unseen[member].intersection(run.stored_steps(member)))
-        if steps:
-            options = _recorded_scores(run.member_settings(member))
-            # As training has them, so that its compiled programs are used.
-            probes = [Accuracy(per_example=True), *([] if options is None else [Scores(**options)])]
-            try:
-                results = run.replay(probes, steps, [member]).isel(member=0, drop=True)
-            except JaxattnError:  # `replayed` says why.
-                continue
-            found[member] = results[[name for name in results if name in metrics]]
-    return found
+    """Measure accuracy and scores where phases begin between evaluations, if at few steps."""
+    unevaluated = {}
+    for member, starts in boundaries.items():
+        evaluated = metrics.loss.sel(member=member).dropna("step").step
+        unevaluated[member] = set(starts) - set(evaluated.values.tolist())
+    if sum(len(wanted) for wanted in unevaluated.values()) > _MOST_BOUNDARIES:
+        return {}
+    by_member = {}
+    for member, wanted in unevaluated.items():
+        steps = sorted(wanted.intersection(run.stored_steps(member)))
+        if not steps:
+            continue
+        # As training has them, so that its compiled programs are used.
+        probes: list[Probe] = [Accuracy(per_example=True)]
+        options = _recorded_scores(run.member_settings(member))
+        if options is not None:
+            probes.append(Scores(**options))
+        try:
+            results = run.replay(probes, steps, [member]).isel(member=0, drop=True)
+        except JaxattnError:  # `replayed` says why.
+            continue
+        by_member[member] = results[[name for name in results if name in metrics]]
+    return by_member
 
 
 def replayed(
     run: Run, timelines: Mapping[int, Timeline], sharing: int, progress: bool
 ) -> tuple[dict[int, dict[str, Any]], list[str]]:
-    """Each member's examples and scores by frequency, and the reasons for any that are missing."""
-    alike: dict[str, list[Timeline]] = defaultdict(list)
+    """Return each member's examples and scores by plane, and why any are missing."""
+    groups: dict[str, list[Timeline]] = defaultdict(list)
     for member, timeline in timelines.items():
-        alike[_shapes(run.member_settings(member), timeline)].append(timeline)
+        groups[_replay_key(run.member_settings(member), timeline)].append(timeline)
     details: dict[int, dict[str, Any]] = {}
-    reasons = []
-    for some in alike.values():
-        try:
-            details |= _details(run, some, sharing, progress)
-        except ChangedCodeError:
-            raise
-        except JaxattnError as error:
-            reasons.append(
-                f"Attention is missing for some members: {contents.shortened(error, 400)}"
-            )
-    return details, list(dict.fromkeys(reasons))[:5]
+    reasons: list[str] = []
+    for group in groups.values():
+        with noting_failure("Attention is missing for some members", reasons):
+            details |= _details(run, group, sharing, progress)
+    return details, list(dict.fromkeys(reasons))[:_MOST_REASONS]
 
 
-def _shapes(settings: Mapping[str, Any], timeline: Timeline) -> str:
+def _replay_key(settings: Mapping[str, Any], timeline: Timeline) -> str:
+    """Members with the same key have the same shapes, examples and steps."""
     model = dict(settings["model"])
     position = model.pop("position") if isinstance(model.get("position"), dict) else {}
-    planes = position.get("name"), position.get("planes"), len(position.get("angles") or ())
+    planes = [position.get("name"), position.get("planes"), len(position.get("angles") or ())]
     shared = [settings[section] for section in ("task", "evaluate", "checkpoint")]
-    return json.dumps([model, planes, shared, _end(timeline), timeline.rules.by])
+    return json.dumps([model, planes, shared, _last_finite_step(timeline), timeline.rules.by])
 
 
-def _end(timeline: Timeline) -> int:
-    return (timeline.diverged_step or (timeline.last_step or 0) + 1) - 1
+def _last_finite_step(timeline: Timeline) -> int:
+    if timeline.diverged_step:
+        return timeline.diverged_step - 1
+    return timeline.last_step or 0
 
 
 def _details(
     run: Run, timelines: Sequence[Timeline], sharing: int, progress: bool
 ) -> dict[int, dict[str, Any]]:
+    """Replay members that have one `_replay_key`, in as much detail as fits in the page."""
     members = [timeline.member for timeline in timelines]
     task = run.member_task(members[0])
     examples = run.member_examples(members[0])
-    settings = run.member_settings(members[0])
-    stored = sorted(set.intersection(*(set(run.stored_steps(member)) for member in members)))
-    schedule = EvaluationSchedule(**{key: settings["evaluate"][key] for key in ("every", "growth")})
-    boundaries = {phase.start for timeline in timelines for phase in timeline.phases}
-    steps = stored_near(stored, [*schedule.steps(stored[0], _end(timelines[0])), *boundaries])
+    boundaries = sorted({phase.start for timeline in timelines for phase in timeline.phases})
+    steps = _stored_evaluations(run, timelines, boundaries)
 
     model = run.model(steps[0], members[0])
     layers = model.attention_layers()
     activations = shapes_of(lambda: model(examples.as_batch()[:1])).activations
-    heads = math.prod(jax.eval_shape(partial(by_layer, site="pattern"), activations).shape[1:3])
-    of_planes = 3 * (max(one.geometry.query_key_width for one in layers) // 2 + 2)
+    patterns = jax.eval_shape(partial(by_layer, site="pattern"), activations)
+    heads = math.prod(patterns.shape[1:3])
+    planes = max(layer.geometry.query_key_width for layer in layers) // 2
     weights = sum(array.size for array in jax.tree.leaves(model.params))
-    affordable = max(2, min(_MOST_FRAMES, _MOST_WEIGHTS // weights) // sharing)
+    frames_in_time = max(2, min(_MOST_FRAMES, _MOST_WEIGHTS // weights) // sharing)
 
-    def frames_of(chosen: Mapping[str, shown_examples.Shown], is_whole: bool) -> int:
-        keys = [len(one.keys) for one in chosen.values()]
-        values = heads * (
-            of_planes + sum((count if is_whole else 1) * (count + 1) for count in keys)
-        )
-        most = contents.DETAIL_VALUES // sharing // (values + _ANSWER_VALUES * len(keys))
-        return 0 if is_whole and max(keys) > _MOST_QUERIES else min(most, affordable, len(steps))
+    def frame_count(chosen: Mapping[str, shown_examples.Shown], is_whole: bool) -> int:
+        lengths = [len(shown.keys) for shown in chosen.values()]
+        if is_whole and max(lengths) > _MOST_QUERIES:
+            return 0
+        per_head = 3 * (planes + 2)
+        for keys in lengths:
+            queries = keys if is_whole else 1
+            per_head += queries * (keys + 1)
+        per_frame = heads * per_head + _ANSWER_VALUES * len(lengths)
+        frames_in_space = contents.DETAIL_VALUES // sharing // per_frame
+        return min(frames_in_space, frames_in_time, len(steps))
 
-    is_causal = all(one.geometry.causal for one in layers)
+    is_causal = all(layer.geometry.causal for layer in layers)
     every = shown_examples.choose(examples, timelines[0].rules.by, task, is_causal)
-    # The richest that leaves enough steps.
-    ways = [(every, True), (every, False), (dict(list(every.items())[:1]), False)]
-    chosen, is_whole = max(ways, key=lambda way: min(frames_of(*way), _ENOUGH_FRAMES))
-    frames = contents.thinned(steps, frames_of(chosen, is_whole), sorted(boundaries))
+    only_first = dict(list(every.items())[:1])
+    # The richest layout that leaves enough steps: `max` takes the first of equals.
+    layouts = [(every, True), (every, False), (only_first, False)]
+    chosen, is_whole = max(layouts, key=lambda layout: min(frame_count(*layout), _ENOUGH_FRAMES))
+    frames = contents.thinned(steps, frame_count(chosen, is_whole), boundaries)
     if not frames:
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
     scored = min(SCORED_EXAMPLES, len(examples))
-    shown = tuple(chosen.values())
-    probes: list[Probe] = [shown_examples.ReadExamples(shown=shown, is_whole=is_whole)]
-    is_alike = len({(one.encoding, one.geometry) for one in layers}) == 1
-    has_pairs = max(one.query for one in shown) >= 2 and min(one.window or 3 for one in layers) > 2
-    if is_alike and has_pairs and isinstance(layers[0].encoding, RoPE):
-        # A head's planes are scored as the head is.
-        options = _recorded_scores(settings) or {}
-        kept = {key: options[key] for key in options.keys() - {"examples", "level", "shuffles"}}
-        probes.append(PlaneScores(examples=scored, **kept))
+    probes: list[Probe] = [
+        shown_examples.ReadExamples(shown=tuple(chosen.values()), is_whole=is_whole)
+    ]
+    if _has_plane_scores(model, last_query=max(shown.query for shown in chosen.values())):
+        probes.append(_plane_scores(run.member_settings(members[0]), scored))
     results = run.replay(probes, frames, members, progress=progress)
-    shared = {
-        "steps": frames,
-        "headAxes": contents.head_axes(results),
-        "basis": f"{scored} examples",
-    }
     details = {}
     for member in members:
-        own = results.sel(member=member)
-        details[member] = shared | {
-            "planes": contents.planes(own),
-            "examples": shown_examples.described(own, chosen, examples, task, is_whole),
+        member_results = results.sel(member=member)
+        details[member] = {
+            "steps": frames,
+            "headAxes": contents.head_axes(results),
+            "basis": f"{scored} examples",
+            "planes": contents.planes(member_results),
+            "examples": shown_examples.described(member_results, chosen, examples, task, is_whole),
         }
     return details
 
 
+def _stored_evaluations(
+    run: Run, timelines: Sequence[Timeline], boundaries: Sequence[int]
+) -> list[int]:
+    """The steps that all these members store, nearest to their evaluations and boundaries."""
+    stored_by_member = [set(run.stored_steps(timeline.member)) for timeline in timelines]
+    stored = sorted(set.intersection(*stored_by_member))
+    evaluate = run.member_settings(timelines[0].member)["evaluate"]
+    schedule = EvaluationSchedule(every=evaluate["every"], growth=evaluate["growth"])
+    evaluations = schedule.steps(stored[0], _last_finite_step(timelines[0]))
+    return stored_near(stored, [*evaluations, *boundaries])
+
+
+def _has_plane_scores(model: Model, last_query: int) -> bool:
+    """They need the same RoPE planes in every layer, and two keys to swap before the query."""
+    layers = model.attention_layers()
+    are_alike = len({(layer.encoding, layer.geometry) for layer in layers}) == 1
+    sees_two_keys = last_query >= 2 and all(
+        not layer.window or layer.window > 2 for layer in layers
+    )
+    return are_alike and sees_two_keys and isinstance(layers[0].encoding, RoPE)
+
+
+def _plane_scores(settings: Mapping[str, Any], examples: int) -> PlaneScores:
+    """A head's planes are scored as the head is."""
+    options = _recorded_scores(settings) or {}
+    for name in ("examples", "level", "shuffles"):
+        options.pop(name, None)
+    return PlaneScores(examples=examples, **options)
+
+
 def _recorded_scores(settings: Mapping[str, Any]) -> dict[str, Any] | None:
     """The options of the run's own scores that are not their defaults, if it recorded any."""
-    for probe in (one for one in settings["evaluate"]["probes"] if one["name"] == "scores"):
-        usual = Scores().to_dict()
-        return {key: value for key, value in probe.items() if value != usual.get(key)}
+    for probe in settings["evaluate"]["probes"]:
+        if probe["name"] == "scores":
+            defaults = Scores().to_dict()
+            return {key: value for key, value in probe.items() if value != defaults.get(key)}
     return None
