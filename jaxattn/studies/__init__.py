@@ -9,8 +9,16 @@ from jaxattn.runtime.paths import local_path
 from jaxattn.studies.claims import Claim
 from jaxattn.studies.study import Study
 
-_OF_PAPERS = "binding", "frequencies", "multihop", "lengths", "pairs"
-STUDIES = (*_OF_PAPERS, "classics", "steering", "pretrained")
+STUDIES = (
+    "binding",
+    "frequencies",
+    "multihop",
+    "lengths",
+    "pairs",
+    "classics",
+    "steering",
+    "pretrained",
+)
 LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
 
 
@@ -38,6 +46,16 @@ def reproduce(
     Returns:
         Each claim with what was measured, its control, and the verdict on its paper's finding. A
         claim that fails raises no error: see its `holds` and `expected`.
+
+    Example:
+        A study trains for minutes. Its name is checked before anything is trained or written.
+
+        >>> import jaxattn
+        >>> jaxattn.reproduce("multi-hop")
+        Traceback (most recent call last):
+        jaxattn.errors.InputError: Unknown study 'multi-hop'. Did you mean 'multihop'?
+        >>> claims = jaxattn.reproduce("multihop")  # doctest: +SKIP
+        >>> verdicts = {claim.finding: claim.verdict for claim in claims}  # doctest: +SKIP
     """
     names = (*STUDIES, *LONG_STUDIES)
     if study is not None and str(study).lower() not in names:
@@ -46,10 +64,13 @@ def reproduce(
         raise InputError(f"The seed must be from 0 to 1,000,000, not {seed}.")
     from jaxattn.runtime.compiling import pinned_numerics
 
+    chosen = (study.lower(),) if study else STUDIES
     claims = []
-    for name in [study.lower()] if study else STUDIES:
-        conducted = Study(name, seed, local_path(out) / f"{name}-{seed}", progress)
+    for name in chosen:
+        folder = local_path(out) / f"{name}-{seed}"
+        conducted = Study(name=name, seed=seed, folder=folder, progress=progress)
         with pinned_numerics():
-            importlib.import_module(f"jaxattn.studies.{name.replace('-', '_')}").conduct(conducted)
+            module = importlib.import_module(f"jaxattn.studies.{name.replace('-', '_')}")
+            module.conduct(conducted)
         claims += conducted.conclude()
     return claims

@@ -70,35 +70,38 @@ class Judgement(NamedTuple):
 
 
 def judge(claims: Sequence[Claim]) -> Judgement:
-    """The verdict that these claims give on their finding."""
-    unmet = [one for one in claims if one.role == "premise" and not one.holds]
+    """Return the verdict that these claims give on their finding."""
+    unmet = [claim for claim in claims if claim.role == "premise" and not claim.holds]
     if unmet:
-        return Judgement("untested", [f"a premise fails: {title(one)}" for one in unmet])
+        return Judgement("untested", [f"a premise fails: {title(claim)}" for claim in unmet])
     evidence = [claim for claim in claims if claim.role == "evidence"]
     if not evidence:
         return Judgement("untested", ["it has no check"])
     held = [claim for claim in evidence if claim.holds]
-    reasons = [
-        *dict.fromkeys(f"holds {claim.condition}" for claim in held if claim.condition),
-        *(f"fails: {title(claim)}" for claim in evidence if not claim.holds),
-        *(f"its control passes too: {title(claim)}" for claim in held if claim.control_holds),
-        *(f"no control: {title(claim)}" for claim in held if not claim.control),
-    ]
-    if len(held) < len(evidence) and all(claim.control_holds for claim in held):
+    failed = [claim for claim in evidence if not claim.holds]
+    conditions = dict.fromkeys(claim.condition for claim in held if claim.condition)
+    reasons = [f"holds {condition}" for condition in conditions]
+    reasons += [f"fails: {title(claim)}" for claim in failed]
+    reasons += [f"its control passes too: {title(claim)}" for claim in held if claim.control_holds]
+    reasons += [f"no control: {title(claim)}" for claim in held if not claim.control]
+    if failed and all(claim.control_holds for claim in held):
         return Judgement("not reproduced", reasons)
     return Judgement("partly" if reasons else "reproduced", reasons)
 
 
 def by_finding(claims: Iterable[Claim]) -> dict[str, list[Claim]]:
-    """Each finding's claims. Where two studies bear on one, the later study settles it."""
+    """Group claims by their finding. Where two studies bear on one, the later study settles it."""
     groups: dict[str, list[Claim]] = {}
     for claim in claims:
-        if claim.finding:
-            earlier = [one for one in groups.get(claim.finding, []) if one.study == claim.study]
-            groups[claim.finding] = [*earlier, claim]
+        if not claim.finding:
+            continue
+        group = groups.setdefault(claim.finding, [])
+        if group and group[0].study != claim.study:
+            group.clear()
+        group.append(claim)
     return groups
 
 
 def title(claim: Claim) -> str:
-    """A claim's words, without the number that orders it."""
+    """Return a claim's words, without the number that orders it."""
     return claim.claim.partition(". ")[2] or claim.claim

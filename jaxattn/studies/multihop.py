@@ -7,19 +7,29 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 import jaxattn
 from jaxattn import report, tasks, theory
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.settings.phases import CLEARANCE
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Study, learnt_at, trained_and_untrained
+from jaxattn.studies.study import (
+    Figures,
+    Study,
+    at_the_end,
+    learnt_at,
+    median,
+    trained_and_untrained,
+)
 
 SEEDS = 4
 TRAINED_LENGTH = 17
 # Extra tokens, and how many examples are evaluated with them.
 EXAMPLES = {0: 1024, 30: 1024, 100: 1024, 300: 256, 1000 - TRAINED_LENGTH: 128}
 DECOYS = 3
+# The score that should be high in each task's heads, and the one that should be low.
+KINDS = {"number": ("positional", "symbolic"), "letter": ("symbolic", "positional")}
 IN_TURN = 0.2  # Of the steps that 4 hops take to learn, the share that follows the learning of 1.
 # The paper's recipe with half its layers and half its width, which two cores can train.
 GPT_J = {
@@ -41,123 +51,141 @@ def conduct(study: Study) -> None:
     mechanisms(study.on(Finding.BOUNDS))
 
 
-def median(values: xr.DataArray) -> xr.DataArray:
-    return values.median("member", skipna=False)
-
-
 def shortcut_accuracy(examples: Any) -> float:
     return float(np.mean(examples.heuristics["unique_letter"] == examples.answer))
 
 
 def both_are_learnt(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     for name, run in runs.items():
-        worst, control = trained_and_untrained(median(run.metrics.accuracy_by_hops).min("hops"))
-        shortcut = {"shortcut": shortcut_accuracy(run.examples)} if name == "letter" else {}
+        by_hops = median(run.metrics.accuracy_by_hops)
+        worst, untrained = trained_and_untrained(by_hops.min("hops"))
+        control: Figures = untrained
+        if name == "letter":
+            control = {**untrained, "shortcut": shortcut_accuracy(run.examples)}
         claim = f"1. {name.capitalize()}: accuracy at its worst hop count"
-        study.check(claim, worst, ">=", 0.97, control | shortcut, role="premise")
+        study.check(claim, worst, ">=", 0.97, control, role="premise")
+
+
+def count_pure_heads(run: jaxattn.Run, high: str, low: str) -> xr.DataArray:
+    """Count the heads with which the median member ends high in one score and low in the other."""
+    last = run.metrics.isel(step=-1)
+    is_pure = (last[high] >= 0.9) & (last[low] <= 0.1) & (last.swappable_attention >= 0.1)
+    return median(is_pure.sum(["layer", "head"]))
 
 
 def head_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    def pure(name: str, high: str, low: str, suffix: str = "") -> xr.DataArray:
-        """How many heads of one kind the median member ends with."""
-        last = runs[name].metrics.isel(step=-1)
-        is_pure = (last[high + suffix] >= 0.9) & (last[low + suffix] <= 0.1)
-        return median((is_pure & (last.swappable_attention >= 0.1)).sum(["layer", "head"]))
-
-    kinds = {"number": ("positional", "symbolic"), "letter": ("symbolic", "positional")}
     figure, axes = report.panels(2, 3)
-    for (name, run), sign, row in zip(runs.items(), (1, -1), axes, strict=True):
-        kind = kinds[name]
+    for (name, run), row in zip(runs.items(), axes, strict=True):
+        high, low = KINDS[name]
         metrics = run.metrics
-        timeline = run.phases()[0]
         claim = f"2. {name.capitalize()}"
-        shuffled = {"shuffled": pure(name, *kind, "_shuffled")}
-        study.check(f"{claim}: pure {kind[0]} heads", pure(name, *kind), ">=", 1, shuffled)
-        clear = median((sign * metrics.clearance >= CLEARANCE).sum(["layer", "head"]))
-        count, untrained = trained_and_untrained(clear)
-        study.check(f"{claim}: heads that stand clear as {kind[0]}", count, ">=", 1, untrained)
+        pure = count_pure_heads(run, high, low)
+        shuffled = count_pure_heads(run, f"{high}_shuffled", f"{low}_shuffled")
+        study.check(f"{claim}: pure {high} heads", pure, ">=", 1, {"shuffled": shuffled})
+        clearance = metrics.clearance if high == "positional" else -metrics.clearance
+        clear_heads = (clearance >= CLEARANCE).sum(["layer", "head"])
+        count, untrained = trained_and_untrained(median(clear_heads))
+        study.check(f"{claim}: heads that stand clear as {high}", count, ">=", 1, untrained)
+        report_heads(study, name, run)
 
+        timeline = run.phases()[0]
         report.plot_strata(metrics, timeline, "hops", row[0])
         row[0].set_title(name)
-        for score, ax in zip(("positional", "symbolic"), row[1:], strict=True):
-            report.plot_head_scores(metrics, timeline, score, ax)
-            last = (
-                median(metrics[one].isel(step=-1, head=0)) for one in (score, f"{score}_shuffled")
-            )
-            study.report(f"6. {name.capitalize()}: final {score} score, and shuffled", *last)
-        on_chain = run.replay("role_attention", [run.steps[-1]]).isel(step=0, head=0)
-        roles = on_chain.sel(role=["hop_1", "target"])
-        claim = f"6. {name.capitalize()}: the query's attention by role, and uniform attention"
-        study.report(claim, median(roles.role_attention), median(roles.role_attention_uniform))
+        report.plot_head_scores(metrics, timeline, "positional", row[1])
+        report.plot_head_scores(metrics, timeline, "symbolic", row[2])
     study.draw("hops-and-heads", figure)
-    number, letter = (pure(name, *kinds["number"]) for name in runs)
+
+    number = count_pure_heads(runs["number"], high="positional", low="symbolic")
+    letter = count_pure_heads(runs["letter"], high="positional", low="symbolic")
     study.check("2. Letter: pure positional heads", letter, "<=", 0, {"Number": number})
 
 
+def report_heads(study: Study, name: str, run: jaxattn.Run) -> None:
+    last = run.metrics.isel(step=-1, head=0)
+    for score in ("positional", "symbolic"):
+        claim = f"6. {name.capitalize()}: final {score} score, and shuffled"
+        study.report(claim, median(last[score]), median(last[f"{score}_shuffled"]))
+    roles = at_the_end(run, "role_attention").isel(head=0).sel(role=["hop_1", "target"])
+    claim = f"6. {name.capitalize()}: the query's attention by role, and uniform attention"
+    study.report(claim, median(roles.role_attention), median(roles.role_attention_uniform))
+
+
 def hop_order(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    steps = {}
+    lags = {}
     shares = {}
     for name, run in runs.items():
-        own = steps[name] = {n: np.median(learnt_at(run.phases(), "hops", n)) for n in range(1, 5)}
-        shares[name] = 1 - own[1] / own[4]
+        timelines = run.phases()
+        steps = {hops: np.median(learnt_at(timelines, "hops", hops)) for hops in range(1, 5)}
+        lags[name] = steps[4] - steps[1]
+        shares[name] = 1 - steps[1] / steps[4]
         claim = f"6. {name.capitalize()}: the step at which each hop count is learnt"
-        study.report(claim, {f"{hops} hops": step for hops, step in own.items()})
-    lag, other = (own[4] - own[1] for own in steps.values())
+        study.report(claim, {f"{hops} hops": step for hops, step in steps.items()})
     claim = "steps from learning 1 hop to learning 4"
-    study.check(f"3. Number: {claim}", lag, ">", 0, {"Letter": other}, role="context")
+    control = {"Letter": lags["letter"]}
+    study.check(f"3. Number: {claim}", lags["number"], ">", 0, control, role="context")
     claim = f"{claim}, as a share of all"
-    (number, letter) = shares.values()
+    number = shares["number"]
+    letter = shares["letter"]
     study.check(f"3. Number: {claim}", number, ">=", IN_TURN, {"Letter": letter})
     study.check(f"3. Letter: {claim}", letter, "<", IN_TURN, {"Number": number})
 
 
 def with_extra_tokens(run: jaxattn.Run, extra: int, probes: Any, changes: dict) -> xr.Dataset:
     changes = changes | {"task.extra_tokens": extra, "evaluate.examples": EXAMPLES[extra]}
-    found = run.replay(probes, [run.steps[-1]], overrides=changes).isel(step=0)
-    return found.expand_dims(length=[TRAINED_LENGTH + extra])
+    results = at_the_end(run, probes, overrides=changes)
+    return results.expand_dims(length=[TRAINED_LENGTH + extra])
+
+
+def accuracy_with_100_extra_tokens(run: jaxattn.Run, changes: dict) -> xr.DataArray:
+    results = with_extra_tokens(run, 100, "accuracy", changes)
+    return median(results.accuracy).squeeze()
+
+
+def shortcut_with_100_extra_tokens(decoys: int, seed: int) -> float:
+    task = tasks.Letter(extra_tokens=100, decoys=decoys)
+    examples = jax.jit(partial(task.batch, size=1024))(seeded_key(seed))
+    return shortcut_accuracy(examples)
 
 
 def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     probes = ["accuracy", {"name": "discrepancy", "examples": 32}]
     changes = {"number": {}, "letter": {"task.decoys": DECOYS}}
-    results = {
-        name: xr.concat(
-            [with_extra_tokens(run, n, probes, changes[name]) for n in EXAMPLES], "length"
-        )
-        for name, run in runs.items()
+    by_task = {}
+    for name, run in runs.items():
+        by_length = [with_extra_tokens(run, extra, probes, changes[name]) for extra in EXAMPLES]
+        by_task[name] = xr.concat(by_length, "length")
+    accuracy = {name: median(results.accuracy) for name, results in by_task.items()}
+
+    number = accuracy["number"].sel(length=TRAINED_LENGTH + 100)
+    letter = {
+        "no decoys": accuracy_with_100_extra_tokens(runs["letter"], {}),
+        "decoys": accuracy["letter"].sel(length=TRAINED_LENGTH + 100),
     }
-    accuracy = {name: median(got.accuracy) for name, got in results.items()}
-    number, letter = (one.sel(length=TRAINED_LENGTH + 100) for one in accuracy.values())
-    undecoyed = median(with_extra_tokens(runs["letter"], 100, "accuracy", {}).accuracy).squeeze()
+    shortcut = {
+        "no decoys": shortcut_with_100_extra_tokens(0, study.seed),
+        "decoys": shortcut_with_100_extra_tokens(DECOYS, study.seed),
+    }
     claim = "4. With 100 extra tokens: letter - number accuracy"
-    shortcuts = {}
-    for decoys in (0, DECOYS):
-        batch = partial(tasks.Letter(extra_tokens=100, decoys=decoys).batch, size=1024)
-        shortcuts[decoys] = shortcut_accuracy(jax.jit(batch)(seeded_key(study.seed)))
-    control = {"Letter's shortcut": shortcuts[0] - number}
-    study.check(claim, undecoyed - number, ">=", 0.2, control, role="context")
+    control = {"Letter's shortcut": shortcut["no decoys"] - number}
+    study.check(claim, letter["no decoys"] - number, ">=", 0.2, control, role="context")
     # With decoys the shortcut still gets a quarter, so the lead must be wider than that.
     claim = "4. With 100 extra tokens and decoys: letter - number accuracy"
-    study.check(
-        claim, letter - number, ">=", 0.5, {"Letter's shortcut": shortcuts[DECOYS] - number}
-    )
-    study.report(
-        "4. Letter with 100 extra tokens: accuracy, and that of its shortcut",
-        {"no decoys": undecoyed, "decoys": letter},
-        {"no decoys": shortcuts[0], "decoys": shortcuts[DECOYS]},
-    )
+    control = {"Letter's shortcut": shortcut["decoys"] - number}
+    study.check(claim, letter["decoys"] - number, ">=", 0.5, control)
+    claim = "4. Letter with 100 extra tokens: accuracy, and that of its shortcut"
+    study.report(claim, letter, shortcut)
 
     figure, axes = report.panels(1, 3)
-    axes[0].axhline(shortcuts[DECOYS], color="black", linestyle=":", label="letter's shortcut")
-    report.plot_curves({name: got.accuracy for name, got in results.items()}, "length", axes[0])
-    for (name, got), ax in zip(results.items(), axes[1:], strict=True):
-        gaps = got.discrepancy.isel(head=0)
+    axes[0].axhline(shortcut["decoys"], color="black", linestyle=":", label="letter's shortcut")
+    curves = {name: results.accuracy for name, results in by_task.items()}
+    report.plot_curves(curves, "length", axes[0])
+    for (name, results), ax in zip(by_task.items(), axes[1:], strict=True):
+        gaps = results.discrepancy.isel(head=0)
         study.report(f"6. {name.capitalize()}: accuracy by length", accuracy[name])
         claim = f"6. {name.capitalize()}: weakest layer's discrepancy by length"
         study.report(claim, median(gaps.min("layer")))
-        report.plot_curves(
-            {f"layer {n}": gaps.sel(layer=n) for n in gaps.layer.values}, "length", ax
-        )
+        curves = {f"layer {layer}": gaps.sel(layer=layer) for layer in gaps.layer.values}
+        report.plot_curves(curves, "length", ax)
         ax.set(title=name, yscale="log")
     for ax in axes:
         ax.set_xscale("log")
@@ -166,68 +194,67 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
 
 def why_number_fails(study: Study, run: jaxattn.Run) -> None:
     """The paper's Number model is 0.74 right at 100 tokens. Is it our recipe, or the far keys?"""
-
-    def accuracy(trained: jaxattn.Run, extra: int, changes: dict) -> xr.DataArray:
-        return median(with_extra_tokens(trained, extra, "accuracy", changes).accuracy).squeeze()
-
     near = {"model.windows": [TRAINED_LENGTH] * run.settings["model"]["layers"]}
     study.report(
         "4. Number with 100 extra tokens: accuracy if keys further than in training are hidden",
-        {"hidden": accuracy(run, 100, near)},
-        {"seen": accuracy(run, 100, {})},
+        {"hidden": accuracy_with_100_extra_tokens(run, near)},
+        control={"seen": accuracy_with_100_extra_tokens(run, {})},
     )
     gpt_j = study.train("number-paper", GPT_J, seeds=3, label="number-gpt-j")
     claim = "4. Number under the paper's recipe at half size: accuracy"
     fitted, untrained = trained_and_untrained(median(gpt_j.metrics.accuracy))
     study.report(f"{claim} at 17 tokens", {"trained": fitted}, untrained)
-    measured = accuracy(gpt_j, 100, {})
-    guess = {"guessing": gpt_j.examples.chance}
     study.check(
-        f"{claim} with 100 extra tokens", measured, ">=", 0.5, guess, role="context", expected=False
+        f"{claim} with 100 extra tokens",
+        accuracy_with_100_extra_tokens(gpt_j, {}),
+        ">=",
+        0.5,
+        control={"guessing": gpt_j.examples.chance},
+        role="context",
+        expected=False,
     )
 
 
 def mechanisms(study: Study) -> None:
     lengths = range(2, 101)
-    (figure, axes) = report.panels(1, 2)
-    cases: list[tuple[type[tasks.Number | tasks.Letter], Callable, xr.Dataset]] = [
-        (tasks.Number, theory.solve_number, theory.index_discrepancy(lengths)),
-        (tasks.Letter, theory.solve_letter, theory.retrieval_discrepancy(lengths)),
-    ]
-    for (kind, solve, gaps), ax in zip(cases, axes, strict=True):
-        claim = f"5. {kind.name.capitalize()} mechanism"
-        lengthened = [kind(extra_tokens=n - TRAINED_LENGTH) for n in (17, 100)]
-        solved = min(share_solved(task, solve, study.seed) for task in lengthened)
-        guess = {"guessing a target": 1 / kind().targets}
-        study.check(
-            f"{claim}: chains solved at 17 and 100 tokens", solved, ">=", 1, guess, role="premise"
-        )
-        ratio = (gaps / gaps.bound).max("length")
-        claim = f"{claim}: discrepancy / bound up to 100 tokens"
-        # The paper states its bounds for the best input.
-        study.check(
-            f"{claim}, best input",
-            ratio.best,
-            "<=",
-            1,
-            {"worst input": ratio.worst},
-            expected=False,
-        )
-        best = {"best input": ratio.best}
-        study.check(f"{claim}, worst input", ratio.worst, "<=", 1, best, role="context")
-        if "worst_single_match" in ratio:
-            claim = f"{claim}, worst input that the task draws"
-            drawn = ratio.worst_single_match
-            study.check(claim, drawn, "<=", 1, best, role="context", expected=False)
-
-        report.plot_curves({str(k).replace("_", " "): v for k, v in gaps.items()}, "length", ax)
-        ax.set(title=f"{kind.name} mechanism", yscale="log", ylabel="discrepancy")
+    figure, axes = report.panels(1, 2)
+    solves_chains(study, tasks.Number, theory.solve_number)
+    obeys_bound(study, "number", theory.index_discrepancy(lengths), axes[0])
+    solves_chains(study, tasks.Letter, theory.solve_letter)
+    obeys_bound(study, "letter", theory.retrieval_discrepancy(lengths), axes[1])
     study.draw("discrepancy-bounds", figure)
 
 
+def solves_chains(study: Study, kind: type[tasks.Number | tasks.Letter], solve: Callable) -> None:
+    lengthened = [kind(extra_tokens=length - TRAINED_LENGTH) for length in (17, 100)]
+    solved = min(share_solved(task, solve, study.seed) for task in lengthened)
+    claim = f"5. {kind.name.capitalize()} mechanism: chains solved at 17 and 100 tokens"
+    study.check(claim, solved, ">=", 1, {"guessing a target": 1 / kind().targets}, role="premise")
+
+
+def obeys_bound(study: Study, name: str, gaps: xr.Dataset, ax: Axes) -> None:
+    ratio = (gaps / gaps.bound).max("length")
+    claim = f"5. {name.capitalize()} mechanism: discrepancy / bound up to 100 tokens"
+    best = {"best input": ratio.best}
+    worst = {"worst input": ratio.worst}
+    # The paper states its bounds for the best input.
+    study.check(f"{claim}, best input", ratio.best, "<=", 1, worst, expected=False)
+    study.check(f"{claim}, worst input", ratio.worst, "<=", 1, best, role="context")
+    if "worst_single_match" in ratio:
+        claim = f"{claim}, worst input that the task draws"
+        study.check(claim, ratio.worst_single_match, "<=", 1, best, role="context", expected=False)
+
+    curves = {str(case).replace("_", " "): curve for case, curve in gaps.items()}
+    report.plot_curves(curves, "length", ax)
+    ax.set(title=f"{name} mechanism", yscale="log", ylabel="discrepancy")
+
+
 def share_solved(task: jaxattn.Task, solve: Callable, seed: int) -> float:
-    def right(examples: jaxattn.Example) -> jax.Array:
+    def is_right(examples: jaxattn.Example) -> jax.Array:
         return solve(task, examples.tokens) == examples.answer[:, 0]
 
-    share = jax.jit(lambda key: task.batch(key, 2048).in_batches(right).mean())
+    @jax.jit
+    def share(key: jax.Array) -> jax.Array:
+        return task.batch(key, 2048).in_batches(is_right).mean()
+
     return float(share(seeded_key(seed)))

@@ -18,7 +18,12 @@ from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-OTHER_MODELS = ("HuggingFaceTB/SmolLM2-360M", *(f"EleutherAI/pythia-{n}m" for n in (14, 70, 160)))
+OTHER_MODELS = (
+    "HuggingFaceTB/SmolLM2-360M",
+    "EleutherAI/pythia-14m",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+)
 PROMPTS = 4
 EASY_PROMPTS = 24
 FACTS = 4
@@ -27,8 +32,10 @@ SHOTS = 3  # Of an easy prompt.
 
 def conduct(study: Study) -> None:
     model = pretrained.load(MODEL)
-    prompts = {n: pretrained.name_colour_prompts(n, PROMPTS, study.seed) for n in (16, 32)}
-    # One shuffle, since a mean over several would be less noisy than the model's own scores.
+    prompts = {
+        facts: pretrained.name_colour_prompts(facts, PROMPTS, study.seed) for facts in (16, 32)
+    }
+    # One shuffle, since a mean over several would be less noisy than the model's measured scores.
     score = partial(jaxattn.score, out=study.folder, progress=study.progress, shuffles=1)
     by_blocks = {facts: score(model, prompts[facts], planes=facts == 16) for facts in prompts}
     scrambled = score(with_random_queries_and_keys(model, study.seed), prompts[16], planes=False)
@@ -40,10 +47,13 @@ def conduct(study: Study) -> None:
 
 
 def and_shuffled(measure: Callable[[xr.Dataset], Any], scores: xr.Dataset) -> tuple[Any, dict]:
-    """A figure of the scores, and as its control the same of the shuffled scores."""
-    names = {name: str(name).removesuffix("_shuffled") for name in scores}
-    control = xr.Dataset({plain: scores[name] for name, plain in names.items() if name != plain})
-    return measure(scores), {"shuffled": measure(control)}
+    """Return a figure of the scores, and as its control the same of the shuffled scores."""
+    shuffled = {
+        name.removesuffix("_shuffled"): scores[name]
+        for name in map(str, scores)
+        if name.endswith("_shuffled")
+    }
+    return measure(scores), {"shuffled": measure(xr.Dataset(shuffled))}
 
 
 def anticorrelation(study: Study, by_facts: dict[int, xr.Dataset], scrambled: xr.Dataset) -> None:
@@ -51,13 +61,13 @@ def anticorrelation(study: Study, by_facts: dict[int, xr.Dataset], scrambled: xr
         return xr.corr(scores.positional, scores.symbolic)
 
     def margin(scores: xr.Dataset) -> xr.DataArray:
-        own, control = and_shuffled(correlation, scores)
-        return own - control["shuffled"]
+        measured, control = and_shuffled(correlation, scores)
+        return measured - control["shuffled"]
 
     for facts, scores in by_facts.items():
         claim = f"1. Correlation of the two scores over heads, {facts} facts"
-        own, control = and_shuffled(correlation, scores)
-        study.check(claim, own, "<=", -0.7, control)
+        measured, control = and_shuffled(correlation, scores)
+        study.check(claim, measured, "<=", -0.7, control)
     claim = "1. That correlation - the shuffled heads', 16 facts"
     study.check(claim, margin(by_facts[16]), "<=", -0.1, {"a scrambled model": margin(scrambled)})
 
@@ -90,27 +100,28 @@ def planes(study: Study, by_tokens: xr.Dataset, by_blocks: xr.Dataset) -> None:
 def masked_planes(study: Study, model: pretrained.LanguageModel, score: Callable) -> None:
     quarter = model.planes // 4
     prompts = easy_prompts(model, study.seed)
-    found = {}
-    for name, first in {"fastest quarter": 0, "slowest quarter": model.planes - quarter}.items():
-        masked = score(
-            model, prompts, blocks="sentence", masked_planes=range(first, first + quarter)
-        )
-        found[name] = masked.masked_answer_probability.mean()
+    probabilities = {}
+    masks = {
+        "fastest quarter": range(quarter),
+        "slowest quarter": range(model.planes - quarter, model.planes),
+    }
+    for name, mask in masks.items():
+        masked = score(model, prompts, blocks="sentence", masked_planes=mask)
+        probabilities[name] = masked.masked_answer_probability.mean()
     claim = "2. The answer's probability with planes masked, on easy prompts"
-    study.report(claim, found, {"none masked": masked.answer_probability.mean()})
+    study.report(claim, probabilities, {"none masked": masked.answer_probability.mean()})
 
 
 def layers(study: Study, score: Callable) -> None:
     def early_minus_late(scores: xr.Dataset) -> xr.DataArray:
         half = scores.sizes["layer"] // 2
-        return (
-            scores.positional.head(layer=half).median()
-            - scores.positional.tail(layer=half).median()
-        )
+        early = scores.positional.head(layer=half).median()
+        late = scores.positional.tail(layer=half).median()
+        return early - late
 
     accuracy = {}
     clear = {}
-    (figure, axes) = report.panels(1, 1 + len(OTHER_MODELS))
+    figure, axes = report.panels(1, 1 + len(OTHER_MODELS))
     for source, ax in zip((MODEL, *OTHER_MODELS), axes, strict=True):
         model = pretrained.load(source)
         name = source.rpartition("/")[2]
@@ -129,14 +140,13 @@ def layers(study: Study, score: Callable) -> None:
     guess = {"guessing a colour of the last example": 1 / FACTS}
     study.report("3. Accuracy on the easy prompts", accuracy, guess)
     best = max(accuracy.values())
-    study.check(
-        "3. The best model's accuracy on the easy prompts", best, ">=", 0.5, guess, role="premise"
-    )
+    claim = "3. The best model's accuracy on the easy prompts"
+    study.check(claim, best, ">=", 0.5, guess, role="premise")
     study.report("3. Share of heads that stand clear of their shuffles", clear)
 
 
 def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.Prompt]:
-    """A few solved examples, and then one to solve. Names of one token give them all one length."""
+    """Write prompts of a few solved examples and one to solve. One-token names fix their length."""
     draws = random.Random(seed)
     encode = partial(model.tokenizer.encode, add_special_tokens=False)
     names = [name for name in first_names() if len(encode(f" {name}").ids) == 1]
@@ -146,12 +156,14 @@ def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.
         text = ""
         answer = ""
         for start in range(0, len(people), FACTS):
-            likes = dict(zip(people[start:], draws.sample(COLOURS, FACTS), strict=False))
+            colours = draws.sample(COLOURS, FACTS)
+            likes = dict(zip(people[start : start + FACTS], colours, strict=True))
             asked = draws.choice(list(likes))
-            facts = (f" {a} likes {b}." for a, b in likes.items())
             if start:
                 text += f"{answer}.\n"
-            text += "".join(facts) + f" So {asked} likes"
+            for person, colour in likes.items():
+                text += f" {person} likes {colour}."
+            text += f" So {asked} likes"
             answer = f" {likes[asked]}"
         prompts.append(pretrained.Prompt(text, answer))
     return prompts

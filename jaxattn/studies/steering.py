@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 import jaxattn
 from jaxattn import probes, report
 from jaxattn.analysis.seeds import summarise
 from jaxattn.studies import circuits
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Study
+from jaxattn.studies.study import Study, at_the_end, median
 
 OFFSET = "train.steering.0.offset"
 STRENGTH = "train.steering.0.strength"
@@ -19,8 +20,14 @@ WEIGHT = "train.penalties.0.weight"
 DOSES = (1, 2, 4)
 WEIGHTS = (0.02, 0.1, 0.5)
 SEEDS = 6  # The fewest whose range is a 95% interval of the median.
-PLAIN = {"evaluate.probes": [], "evaluate.locate": False, "evaluate.examples": 1024}
-PLAIN |= {"checkpoint.every": 100, "evaluate.every": 20, "evaluate.growth": 0.04}
+PLAIN: dict[str, Any] = {
+    "evaluate.probes": [],
+    "evaluate.locate": False,
+    "evaluate.examples": 1024,
+    "checkpoint.every": 100,
+    "evaluate.every": 20,
+    "evaluate.growth": 0.04,
+}
 # Number and Letter stop early, but keep their presets' schedule.
 RECIPES: dict[str, dict[str, Any]] = {
     "binding": {"model.position.base": 100, "evaluate.examples": 4096},
@@ -33,15 +40,18 @@ LONGER = {
     "letter": {"task.extra_tokens": 100, "task.decoys": 3},
 }
 LONGER_EXAMPLES = 256
-SOONER = 1.2
-FURTHER = 0.05  # The least speed-up, and the least gain in accuracy, that count.
+SOONER = 1.2  # The least speed-up that counts.
+FURTHER = 0.05  # The least gain in accuracy that counts.
 
 
 def conduct(study: Study) -> None:
     circuits.conduct(study)
     previous_token_bias(study.on(Finding.BIAS_HELPS))
-    penalised: dict[str, Any] = {"train.penalties": [{"name": "symbolic", "weight": 0}]}
-    penalised |= {f"sweep.{WEIGHT}": sorted({0, *WEIGHTS, *(-one for one in WEIGHTS)})}
+    negative_weights = [-weight for weight in WEIGHTS]
+    penalised = {
+        "train.penalties": [{"name": "symbolic", "weight": 0}],
+        f"sweep.{WEIGHT}": sorted([*negative_weights, 0, *WEIGHTS]),
+    }
     runs = {
         name: study.train(name, PLAIN | recipe | penalised, seeds=SEEDS, label=f"{name}-penalised")
         for name, recipe in RECIPES.items()
@@ -52,45 +62,60 @@ def conduct(study: Study) -> None:
 
 
 def with_settings(run: jaxattn.Run, wanted: dict[str, Any]) -> list[jaxattn.Timeline]:
-    """The members that have these swept settings, in the order of their seeds."""
-    own = [one for one in run.phases() if wanted.items() <= one.settings.items()]
-    return sorted(own, key=lambda timeline: timeline.settings["seed"])
+    """Return the members that have these swept settings, in the order of their seeds."""
+    matches = [timeline for timeline in run.phases() if wanted.items() <= timeline.settings.items()]
+    return sorted(matches, key=lambda timeline: timeline.settings["seed"])
 
 
 def turns(timelines: Sequence[jaxattn.Timeline]) -> np.ndarray:
     """A member that never turns counts as turning just after its last step."""
-    return np.array([one.transition_step or (one.last_step or 0) + 1 for one in timelines])
+    return np.array(
+        [timeline.transition_step or (timeline.last_step or 0) + 1 for timeline in timelines]
+    )
 
 
 def report_turns(study: Study, claim: str, arms: dict[str, list[jaxattn.Timeline]]) -> None:
-    found = {name: summarise(timelines) for name, timelines in arms.items()}
-    figures = {f"{n}, {k}": one[k] for n, one in found.items() for k in ("median", "low", "high")}
+    figures = {}
+    for name, timelines in arms.items():
+        summary = summarise(timelines)
+        for statistic in ("median", "low", "high"):
+            figures[f"{name}, {statistic}"] = summary[statistic]
     study.report(f"{claim} (inf is not by the end)", figures)
 
 
 def previous_token_bias(study: Study) -> None:
-    bias = {"name": "bias", "heads": [[0, 0]], "offset": 1}
-    arms = [{OFFSET: [1], STRENGTH: [0, *DOSES]}, {OFFSET: [2], STRENGTH: DOSES}]
-    changes = {"task.pairs": 8, "train.steering": [bias], "sweep": arms}
-    changes |= {"evaluate.locate": True, "checkpoint.every": 4}
+    changes = {
+        "task.pairs": 8,
+        "train.steering": [{"name": "bias", "heads": [[0, 0]], "offset": 1}],
+        "sweep": [{OFFSET: [1], STRENGTH: [0, *DOSES]}, {OFFSET: [2], STRENGTH: DOSES}],
+        "evaluate.locate": True,
+        "checkpoint.every": 4,
+    }
     run = study.train("induction", PLAIN | changes, seeds=3, label="induction-biased")
     control = with_settings(run, {STRENGTH: 0})
-    biased, placebo = (with_settings(run, {OFFSET: n, STRENGTH: DOSES[-1]}) for n in (1, 2))
-    gain, placebo_gain = (np.median(turns(control) / turns(arm)) for arm in (biased, placebo))
+    biased = with_settings(run, {OFFSET: 1, STRENGTH: DOSES[-1]})
+    placebo = with_settings(run, {OFFSET: 2, STRENGTH: DOSES[-1]})
+    gain = np.median(turns(control) / turns(biased))
+    placebo_gain = np.median(turns(control) / turns(placebo))
     claim = f"1. Speed-up from a bias of {DOSES[-1]} on one head, toward"
     study.check(f"{claim} the previous token", gain, ">=", 2, {"the placebo": placebo_gain})
     study.check(f"{claim} two tokens back", placebo_gain, "<", SOONER, {"the previous token": gain})
-    each = {
-        f"offset {n}, strength {dose}": with_settings(run, {OFFSET: n, STRENGTH: dose})
-        for n in (1, 2)
-        for dose in DOSES
-    }
-    report_turns(study, "1. Transition step", {"control": control} | each)
-    members = [one.member for one in biased]
-    last = run.steps[-1]
-    released = run.replay("accuracy", [last], members, overrides={"train.steering": []})
-    kept = {"with it": run.metrics.accuracy.sel(member=members, step=last).median()}
-    study.report("1. Final accuracy", {"without the bias": released.accuracy.median()}, kept)
+
+    arms = {"control": control}
+    for offset in (1, 2):
+        for dose in DOSES:
+            wanted = {OFFSET: offset, STRENGTH: dose}
+            arms[f"offset {offset}, strength {dose}"] = with_settings(run, wanted)
+    report_turns(study, "1. Transition step", arms)
+
+    members = [timeline.member for timeline in biased]
+    released = at_the_end(run, "accuracy", members, overrides={"train.steering": []}).accuracy
+    kept = run.metrics.accuracy.sel(member=members, step=run.steps[-1])
+    study.report(
+        "1. Final accuracy",
+        {"without the bias": released.median()},
+        control={"with it": kept.median()},
+    )
     figure, axes = report.panels(1, 2)
     report.plot_doses(run.phases(), STRENGTH, axes[0])
     report.plot_behaviour(run.metrics, biased[0], axes[1])
@@ -98,20 +123,22 @@ def previous_token_bias(study: Study) -> None:
 
 
 def by_weight(values: xr.DataArray) -> xr.DataArray:
-    """A result over members, laid out over `weight` and `seed`."""
-    return values.rename({WEIGHT: "weight"}).set_index(member=["weight", "seed"]).unstack()
+    """Lay out a result of each member over `weight` and `seed`."""
+    values = values.rename({WEIGHT: "weight"})
+    return values.set_index(member=["weight", "seed"]).unstack()
 
 
 def scores_move(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     leans = {}
     for name, run in runs.items():
-        scores = run.replay(probes.Scores(shuffles=0, examples=128), [run.steps[-1]]).isel(step=0)
+        scores = at_the_end(run, probes.Scores(shuffles=0, examples=128))
         leans[name] = by_weight((scores.symbolic - scores.positional).mean(["layer", "head"]))
         claim = f"2. {name.capitalize()}: the heads' final symbolic - positional score"
         study.report(claim, leans[name].median("seed", skipna=False))
     for kind, sign in (("symbolic", 1), ("positional", -1)):
         # The task whose control lies furthest the other way has the most room.
-        lean = min(leans.values(), key=lambda own: sign * own.sel(weight=0).median().item())
+        starts = {name: sign * lean.sel(weight=0).median().item() for name, lean in leans.items()}
+        lean = leans[min(starts, key=lambda name: starts[name])]
         control = lean.sel(weight=0)
         shift = sign * (lean.sel(weight=sign * WEIGHTS[-1]) - control).median(skipna=False)
         noise = {"from one seed of the control to the next": abs(control.diff("seed")).median()}
@@ -126,36 +153,56 @@ def imposed_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     gains = []
     for (name, run), (above, below) in zip(runs.items(), axes.T, strict=True):
         changes = LONGER[name] | {"evaluate.examples": LONGER_EXAMPLES}
-        found = run.replay("accuracy", [run.steps[-1]], overrides=changes).isel(step=0)
-        accuracy = by_weight(found.hard_accuracy.fillna(0))
-        arms = {w: with_settings(run, {WEIGHT: w}) for w in accuracy.weight.values.tolist()}
-        speed_ups += [turns(arms[0]) / turns(arm) for weight, arm in arms.items() if weight]
-        gains += list((accuracy.drop_sel(weight=0) - accuracy.sel(weight=0)).values)
+        results = at_the_end(run, "accuracy", overrides=changes)
+        accuracy = by_weight(results.hard_accuracy.fillna(0))
+        weights = accuracy.weight.values.tolist()
+        arms = {weight: with_settings(run, {WEIGHT: weight}) for weight in weights}
+        for weight in weights:
+            if weight != 0:
+                speed_ups.append(turns(arms[0]) / turns(arms[weight]))
+                gains.append((accuracy.sel(weight=weight) - accuracy.sel(weight=0)).values)
 
         claim = f"3. {name.capitalize()}"
-        report_turns(study, f"{claim}: transition step", {f"weight {w:g}": arms[w] for w in arms})
+        named_arms = {f"weight {weight:g}": arm for weight, arm in arms.items()}
+        report_turns(study, f"{claim}: transition step", named_arms)
         spread = accuracy.quantile([0.5, 0, 1], "seed").T
         study.report(f"{claim}: accuracy on longer inputs where no shortcut works", spread)
         report.plot_doses(run.phases(), WEIGHT, above)
-        middle, low, high = spread.values.T
-        below.errorbar(range(len(arms)), middle, [middle - low, high - middle], fmt="o-", lw=1)
-        below.axhline(spread.sel(weight=0, quantile=0.5), color="grey", ls="--", lw=0.8)
-        below.set_xticks(range(len(arms)), [f"{weight:g}" for weight in arms])
-        below.set(ylabel="accuracy on longer inputs", ylim=(0, 1.02))
         above.set(title=name, xlabel="")
-        below.set_xlabel("← positional      weight      symbolic →")
+        draw_accuracy_by_weight(below, spread)
     study.draw("penalties", figure)
 
-    for paired, least, helps, harms in [
-        (np.log(speed_ups), np.log(SOONER), "turns sooner", "later"),
-        (np.array(gains), FURTHER, "is better on longer inputs", "worse"),
-    ]:
-        helped, harmed = (
-            np.sum((own > 0).all(axis=1) & (np.median(own, axis=1) >= least))
-            for own in (paired, -paired)
-        )
-        claim = f"3. Pairs of a task and a penalty under which every seed {helps}"
-        study.check(claim, helped, ">=", 1, {f"every seed is {harms}": harmed}, expected=False)
+    check_every_seed(study, np.log(speed_ups), np.log(SOONER), helps="turns sooner", harms="later")
+    check_every_seed(
+        study, np.array(gains), FURTHER, helps="is better on longer inputs", harms="worse"
+    )
+
+
+def draw_accuracy_by_weight(ax: Axes, spread: xr.DataArray) -> None:
+    """`spread` holds the median, the lowest and the highest seed at each weight."""
+    weights = spread.weight.values.tolist()
+    places = range(len(weights))
+    middle, low, high = spread.values.T
+    ax.errorbar(places, middle, [middle - low, high - middle], fmt="o-", lw=1)
+    ax.axhline(spread.sel(weight=0, quantile=0.5).item(), color="grey", ls="--", lw=0.8)
+    ax.set_xticks(places, [f"{weight:g}" for weight in weights])
+    ax.set(ylabel="accuracy on longer inputs", ylim=(0, 1.02))
+    ax.set_xlabel("← positional      weight      symbolic →")
+
+
+def check_every_seed(
+    study: Study, gains: np.ndarray, least: float, *, helps: str, harms: str
+) -> None:
+    """Count the arms in which every seed gains, and the median gains at least `least`."""
+
+    def count(by_arm_and_seed: np.ndarray) -> int:
+        is_unanimous = (by_arm_and_seed > 0).all(axis=1)
+        is_large = np.median(by_arm_and_seed, axis=1) >= least
+        return int(np.sum(is_unanimous & is_large))
+
+    claim = f"3. Pairs of a task and a penalty under which every seed {helps}"
+    control = {f"every seed is {harms}": count(-gains)}
+    study.check(claim, count(gains), ">=", 1, control, expected=False)
 
 
 def curriculum(study: Study) -> None:
@@ -170,14 +217,13 @@ def curriculum(study: Study) -> None:
     figure, axes = report.panels(1, 2)
     for (name, run), ax in zip(runs.items(), axes, strict=True):
         shares[name] = np.mean([timeline.outcome == "systematic" for timeline in run.phases()])
-        final = run.metrics.hard_accuracy_by_depth.isel(step=-1)
-        accuracies[name] = final.median("member", skipna=False)
+        accuracies[name] = median(run.metrics.hard_accuracy_by_depth.isel(step=-1))
         report.plot_strata(run.metrics, run.phases()[0], "depth", ax)
         ax.set(title=name, xscale="linear", xlim=(0, run.steps[-1]))
         ax.legend(loc="lower right", fontsize="xx-small", frameon=False)
     claim = "4. Character tokens, no convolution: share of seeds that end systematic"
-    study.check(claim, shares.pop("curriculum"), ">", 0.5, shares)
+    study.check(claim, shares["curriculum"], ">", 0.5, {"no curriculum": shares["no curriculum"]})
     claim = "4. Final accuracy where no shortcut works, with the curriculum and without"
-    study.report(claim, *accuracies.values())
+    study.report(claim, accuracies["curriculum"], accuracies["no curriculum"])
     report_turns(study, "4. Transition step", {name: run.phases() for name, run in runs.items()})
     study.draw("curriculum", figure)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -22,10 +22,19 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Figures = Mapping[str, SupportsFloat]
+Results = TypeVar("Results", "xr.Dataset", "xr.DataArray")
 
 
 @dataclass
 class Study:
+    """A study under way. It trains runs, and gathers claims and figures in its folder.
+
+    Attributes:
+        seed: Chooses the set of training seeds.
+        claims: Those made so far. The copies that `on` returns share this list.
+        finding: The finding that further claims bear on.
+    """
+
     name: str
     seed: int
     folder: Path
@@ -34,13 +43,13 @@ class Study:
     finding: Finding | None = None
 
     def on(self, finding: Finding) -> Self:
-        """The same study, whose claims now bear on this finding."""
+        """Return the same study, whose claims now bear on this finding."""
         return replace(self, finding=finding)
 
     def train(
         self, preset: str, overrides: Mapping[str, Any], *, seeds: int, label: str | None = None
     ) -> jaxattn.Run:
-        """A preset over several seeds, none of which another `seed` of the study shares."""
+        """Train a preset over several seeds, none of which another `seed` of the study shares."""
         swept = {"sweep.seed": range(self.seed * seeds, (self.seed + 1) * seeds)}
         out = self.folder / (label or preset)
         return jaxattn.train(preset, {**overrides, **swept}, out, progress=self.progress)
@@ -57,7 +66,10 @@ class Study:
         condition: str | None = None,
         expected: bool = True,
     ) -> None:
-        """NaN fails every comparison, so a figure that is missing never passes."""
+        """Compare a figure and its controls with a threshold. `Claim` explains the arguments.
+
+        NaN fails every comparison, so a figure that is missing never passes.
+        """
         compare = COMPARE[comparison]
         baselines = _floats(control or {})
         self._add(
@@ -68,7 +80,7 @@ class Study:
             holds=compare(float(measured), threshold),
             expected=expected,
             control=baselines or None,
-            control_holds=any(compare(one, threshold) for one in baselines.values()),
+            control_holds=any(compare(baseline, threshold) for baseline in baselines.values()),
             role=role,
             condition=condition,
         )
@@ -79,18 +91,23 @@ class Study:
         measured: Figures | xr.DataArray,
         control: Figures | xr.DataArray | None = None,
     ) -> None:
-        """Named figures, or an array, whose figures are named by their labels."""
+        """Record figures that have no threshold. Those of an array are named by their labels."""
         baselines = None if control is None else _floats(control)
         self._add(claim=claim, measured=_floats(measured), control=baselines)
 
     def draw(self, name: str, figure: Figure) -> None:
+        """Save a figure in the study's folder."""
         jaxattn.report.save_figure(figure, self.folder / "figures" / name)
 
     def conclude(self) -> list[Claim]:
-        verdicts = {text: judge(own).verdict for text, own in by_finding(self.claims).items()}
+        """Give each claim its finding's verdict, write `claims.json`, and return the claims."""
+        verdicts = {
+            finding: judge(claims).verdict for finding, claims in by_finding(self.claims).items()
+        }
+        in_order = sorted(self.claims, key=lambda claim: claim.claim.partition(".")[0])
         claims = [
             claim.model_copy(update={"verdict": verdicts.get(claim.finding or "")})
-            for claim in sorted(self.claims, key=lambda claim: claim.claim.partition(".")[0])
+            for claim in in_order
         ]
         with atomically(self.folder / "claims.json") as scratch:
             scratch.write_text(json.dumps([claim.to_json() for claim in claims], indent=1))
@@ -103,21 +120,37 @@ class Study:
 
 
 def _floats(figures: Figures | xr.DataArray) -> dict[str, float]:
-    if not isinstance(figures, Mapping):
-        cells = figures.stack(cell=figures.dims).to_series().items()
-        figures = {
-            describe_settings(dict(zip(map(str, figures.dims), at, strict=True))): value
-            for at, value in cells
-        }
-    return {name: float(value) for name, value in figures.items()}
+    if isinstance(figures, Mapping):
+        return {name: float(value) for name, value in figures.items()}
+    dims = [str(dim) for dim in figures.dims]
+    named = {}
+    for labels, value in figures.stack(cell=dims).to_series().items():
+        name = describe_settings(dict(zip(dims, labels, strict=True)))
+        named[name] = float(value)
+    return named
+
+
+def at_the_end(
+    run: jaxattn.Run,
+    probes: Any,
+    members: Sequence[int] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """Replay probes at a run's last step. The results have no step axis."""
+    return run.replay(probes, [run.steps[-1]], members, overrides=overrides).isel(step=0)
+
+
+def median(results: Results) -> Results:
+    """Take the median over members. It is NaN if any of them has diverged."""
+    return results.median("member", skipna=False)
 
 
 def trained_and_untrained(figure: xr.DataArray) -> tuple[xr.DataArray, dict[str, xr.DataArray]]:
-    """A figure at its last step, and as its control the same at its first."""
+    """Return a figure at its last step, and as its control the same at its first."""
     return figure.isel(step=-1), {"untrained": figure.isel(step=0)}
 
 
 def learnt_at(timelines: Sequence[Timeline], stratum: str, level: int) -> np.ndarray:
-    """When each member learns a level's hard examples. One that never does counts as the latest."""
+    """Return the step at which each member learns a level's hard examples, or infinity."""
     steps = [timeline.learnt_hard[stratum][level] for timeline in timelines]
     return np.array([np.inf if step is None else step for step in steps])

@@ -19,6 +19,7 @@ from jaxattn.settings.sweep import expand
 from jaxattn.studies import (
     Study,
     binding,
+    binding_mechanism,
     circuits,
     classics,
     lengths,
@@ -75,7 +76,8 @@ def reproduce(tmp_path, monkeypatch):
                     if re.fullmatch(pattern, label) and earlier in self.runs:
                         return self.runs[earlier]
                 run = super().train(preset, overrides | toy, seeds=2, label=label)
-                opened[run.path] = self.runs[label] = run
+                opened[run.path] = run
+                self.runs[label] = run
                 return run
 
             def draw(self, name, figure):
@@ -90,7 +92,8 @@ def reproduce(tmp_path, monkeypatch):
         checks = [claim for claim in claims if claim.holds is not None]
         assert list(map(terms, checks)) == list(map(terms, documented(name)))
         for start in untrained:
-            assert {one.is_surprise for one in checks if one.claim.startswith(start)} == {False}
+            surprises = {claim.is_surprise for claim in checks if claim.claim.startswith(start)}
+            assert surprises == {False}
         earned = {claim.finding for claim in claims if claim.verdict == "reproduced"}
         assert earned == {finding.text for finding in needs_no_training}
         for claim in claims:
@@ -105,8 +108,8 @@ def reproduce(tmp_path, monkeypatch):
 
 def documented(study):
     rows = json.loads((ROOT / "docs/studies/claims.json").read_text(encoding="utf-8"))
-    own = [row for row in rows if row["study"] == study and row["holds"] is not None]
-    return [jaxattn.Claim.model_construct(**row) for row in own]
+    checks = [row for row in rows if row["study"] == study and row["holds"] is not None]
+    return [jaxattn.Claim.model_construct(**row) for row in checks]
 
 
 def terms(claim):
@@ -116,7 +119,7 @@ def terms(claim):
 
 
 def test_binding(reproduce, monkeypatch):
-    monkeypatch.setattr(binding, "EARLY_STEPS", STEPS)
+    monkeypatch.setattr(binding_mechanism, "EARLY_STEPS", STEPS)
     monkeypatch.setattr(binding, "FRESH_PROGRAMS", 64)
     reproduce(
         "binding",
@@ -244,7 +247,10 @@ def save_language_model(folder):
     shapes = {f"layers.{n}.{name}": shape for n in range(3) for name, shape in layer.items()}
     shapes |= {"embed_tokens": (config["vocab_size"], 16), "norm": (16,)}
     draws = np.random.default_rng(0)
-    tensors = {f"model.{k}.weight": np.float32(draws.normal(0, 0.6, v)) for k, v in shapes.items()}
+    tensors = {
+        f"model.{name}.weight": np.float32(draws.normal(0, 0.6, shape))
+        for name, shape in shapes.items()
+    }
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
