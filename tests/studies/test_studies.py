@@ -28,10 +28,13 @@ def test_reproduce_exits_with_1_only_on_a_surprise(
 
     monkeypatch.setattr(frequencies, "conduct", conduct)
     code, out, _ = command("reproduce", "frequencies", "--seed", "4", "--json")
-    (checked, reported), holds = json.loads(out), measured > 0.95
+    checked, reported = json.loads(out)
+    holds = measured > 0.95
     assert (code, checked["holds"], checked["expected"]) == (status, holds, expected)
     assert (checked["finding"], checked["control"]) == (Finding.TWO_PLANES.text, {"guessing": 0.1})
-    assert checked["verdict"] == reported["verdict"] == "not " * (not holds) + "reproduced"
+    assert (
+        checked["verdict"] == reported["verdict"] == ("reproduced" if holds else "not reproduced")
+    )
     assert (reported["holds"], reported["measured"]) == (None, {"given": 4})
     printed = command("reproduce", "frequencies")[1]
     assert printed.index(Finding.TWO_PLANES.text) < printed.index("guessing: 0.1")
@@ -85,11 +88,42 @@ def test_scrambled_heads_do_not_earn_the_verdict_of_the_hand_built_ones(
             lambda array: draws.permutation(array.ravel()).reshape(array.shape), build(task)
         )
 
-    for name in ("index_head", "retrieval_head", "partial_induction_head") * is_scrambled:
-        monkeypatch.setattr(jaxattn.theory, name, scrambled(getattr(jaxattn.theory, name)))
+    if is_scrambled:
+        for name in ("index_head", "retrieval_head", "partial_induction_head"):
+            monkeypatch.setattr(jaxattn.theory, name, scrambled(getattr(jaxattn.theory, name)))
     study = Study("frequencies", 0, tmp_path, progress=False).on(Finding.PURE_HEADS)
     frequencies.hand_built_heads(study)
     assert (study.conclude()[0].verdict == "reproduced") != is_scrambled
+
+
+@pytest.mark.slow
+@pytest.mark.essential
+def test_trained_models_bear_out_that_retrieval_needs_a_slow_plane(tmp_path):
+    """The study's own recipe and checks, on its first seed, at the two angles that they compare."""
+    changes = {
+        f"sweep.{frequencies.ANGLE}": [0, 2],
+        "train.group_size": 2,
+        "checkpoint.every": 100,
+        "evaluate.every": 1000,
+        "evaluate.probes": [],
+        "evaluate.locate": False,
+    }
+    study = Study("frequencies", 0, tmp_path, progress=False)
+    accuracy = study.train("retrieval", changes, seeds=1).metrics.accuracy
+
+    def claims_at(step):
+        fresh = Study("frequencies", 0, tmp_path, progress=False).on(Finding.PLANE_SPEEDS)
+        frequencies.retrieval_by_angle(fresh, accuracy.isel(step=step))
+        return fresh.conclude()
+
+    still, fast = claims_at(-1)
+    assert still.holds and not still.control_holds
+    assert fast.holds and not fast.control_holds
+    assert still.verdict == "reproduced"
+
+    untrained, _ = claims_at(0)
+    assert not untrained.holds
+    assert untrained.verdict == "not reproduced"
 
 
 @pytest.mark.slow
@@ -99,11 +133,11 @@ def test_a_study_trains_its_own_seeds_and_draws_their_planes(tmp_path):
     run = Study("frequencies", 2, tmp_path, progress=False).train("retrieval", changes, seeds=3)
     assert run.members == [{"seed": 6}, {"seed": 7}, {"seed": 8}]
 
-    own = run.metrics.sel(member=0)
-    np.testing.assert_allclose(own.plane_symbolic, 1, atol=1e-5)  # At angle 0, slots are alike.
-    mesh = report.plot_plane_scores(own.plane_positional).axes[0].collections[0]
-    np.testing.assert_array_equal(mesh.get_array().ravel(), own.plane_positional.values.ravel())
-    vectors = own[["rotated_query", "rotated_key"]].isel(step=-1, example=0)
+    metrics = run.metrics.sel(member=0)
+    np.testing.assert_allclose(metrics.plane_symbolic, 1, atol=1e-5)  # At angle 0, slots are alike.
+    mesh = report.plot_plane_scores(metrics.plane_positional).axes[0].collections[0]
+    np.testing.assert_array_equal(mesh.get_array().ravel(), metrics.plane_positional.values.ravel())
+    vectors = metrics[["rotated_query", "rotated_key"]].isel(step=-1, example=0)
     dots = report.plot_queries_and_keys(vectors, 3).axes[0].collections[0].get_offsets()
     keys = run.model(40, 0)(run.examples.tokens[0]).activations["layer_0.rotated_key"]
     np.testing.assert_allclose(dots, keys[:-1, 0], atol=1e-4)
@@ -116,11 +150,11 @@ def test_the_papers_gpt_j_takes_steps_with_dropout(tmp_path):
     changes |= {"evaluate.examples": 16, "evaluate.probes": []}
     run = jaxattn.train("letter-paper", changes, tmp_path, progress=False)
     assert np.isfinite(run.training_log.train_loss[0, 1:]).all()
-    before, after = (run.params(step)["layer_1"]["mlp_in"]["kernel"] for step in (0, 1))
+    before = run.params(0)["layer_1"]["mlp_in"]["kernel"]
+    after = run.params(1)["layer_1"]["mlp_in"]["kernel"]
     assert np.median(np.abs(after - before)) == pytest.approx(1e-4, rel=0.01)
-    assert (
-        read_source("number-paper").written["model"] == read_source("letter-paper").written["model"]
-    )
+    model = read_source("letter-paper").written["model"]
+    assert read_source("number-paper").written["model"] == model
     assert len(report.plot_strata(run.metrics, run.phases()[0], "hops").axes[0].lines) == 4
 
 
