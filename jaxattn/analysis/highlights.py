@@ -28,7 +28,8 @@ _NOT_CURVES = {"prompt", "example", "output"}
 def highlights(own: xr.Dataset, most: int) -> dict[str, dict[str, xr.DataArray]]:
     """For each of one member's results, lines for the entries that end furthest from zero."""
     found = {}
-    for name, values in ((str(name), values) for name, values in own.items()):
+    for name in map(str, own):
+        values = own[name]
         is_curve = values.dtype.kind in "fiu" and not _NOT_CURVES & set(values.dims)
         if not is_curve or _MINOR.fullmatch(name) or not values.notnull().any():
             continue

@@ -31,7 +31,7 @@ def phases(
         run = arg.open_run(path, trust_code)
         timelines = run.phases(locate=locate, **_phase_rules(assignments))
     if out:
-        from jaxattn.analysis.seeds import timeline_dataset
+        from jaxattn.analysis.compare import timeline_dataset
 
         jaxattn.save(timeline_dataset(timelines), out)
     if as_json:

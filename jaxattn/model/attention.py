@@ -35,7 +35,6 @@ class Attention(nn.Module):
         length_scaling: Multiply query i's logits by log(i + 1) / log(training length), so that
             attention does not thin out on longer inputs.
         logit_cap: Squash the logits to `cap * tanh(logit / cap)`.
-        head_mask: Multiplies each head's output.
         key_gain: Scales the initial key projection.
         output_gain: Scales the initial output projection.
         dropout: The dropout rate of the pattern. It acts only if the module has a `dropout` key.
@@ -61,7 +60,6 @@ class Attention(nn.Module):
     window: int | None = None
     length_scaling: bool = False
     logit_cap: float | None = None
-    head_mask: Bool[Array, " head"] | None = None
     key_gain: float = 1.0
     output_gain: float = 1.0
     dropout: float = 0.0
@@ -129,8 +127,6 @@ class Attention(nn.Module):
         pattern = dropout(self, pattern, self.dropout)
 
         heads = kernels.attend(pattern, values)
-        if self.head_mask is not None:
-            heads = heads * self.head_mask[None, None, :, None]
         heads = site(f"{layer}.head_output", heads)
         return self.output(kernels.reshape_features(heads, (-1,)))
 

@@ -167,8 +167,7 @@ class Model:
     def attention_layers(self) -> list[Attention]:
         """Return each `Attention` that the network calls, in order, bound to its weights.
 
-        They are for reading attention, so they leave out any `head_mask`. Each one's `name` is the
-        dotted path of its parameters.
+        Each one's `name` is the dotted path of its parameters.
         """
         called: list[Any] = []
         plain = Model(self.architecture, self.signature, self.params)
@@ -186,7 +185,7 @@ class Model:
             params = all_params
             for name in attention.path:
                 params = params[name]
-            unbound = attention.clone(head_mask=None, name=".".join(attention.path))
+            unbound = attention.clone(name=".".join(attention.path))
             layers.append(unbound.bind({"params": params}))
         return layers
 

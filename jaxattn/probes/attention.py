@@ -125,7 +125,7 @@ def _attention_on(
         patterns = by_layer(model(batch).activations, "pattern")
         is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
-        uniform_patterns = _uniform_patterns(model, batch, layers=patterns.shape[1])
+        uniform_patterns = _uniform_patterns(model, batch, patterns)
         uniform = jnp.sum(uniform_patterns * is_target[:, None], axis=(-2, -1))
         queries = is_target.any(axis=-1).sum(axis=-1)
         return attention, uniform, queries
@@ -138,15 +138,17 @@ def _attention_on(
 
 
 def _uniform_patterns(
-    model: Model, batch: Example, layers: int
+    model: Model, batch: Example, patterns: Float[Array, "batch layer head query key"]
 ) -> Float[Array, "#batch layer query key"]:
-    """Attend equally to each key that a query sees. A user's own attention counts as causal."""
+    """Attend equally to each key that a query sees."""
     positions = jnp.arange(batch.tokens.shape[1])
     pairs = Pairs.of(positions, positions)
     is_padding = model.signature.is_padding(batch.tokens)
     visible = [layer.visible(pairs, is_padding) for layer in model.attention_layers()]
-    if len(visible) != layers:
-        visible = [pairs.key <= pairs.query] * layers
+    layers = patterns.shape[1]
+    if len(visible) != layers:  # Other attention is causal unless it is seen to look ahead.
+        looks_ahead = jnp.triu(patterns, 1).any(axis=(0, 2, 3, 4))
+        visible = [(pairs.key <= pairs.query) | looks_ahead[layer] for layer in range(layers)]
     return _uniform_over(jnp.stack(jnp.broadcast_arrays(*visible), axis=1))
 
 

@@ -14,11 +14,12 @@ from pydantic import Field, PositiveInt
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.model.kernels import Kernels
-from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.probes.behaviour import answer_logits
 from jaxattn.probes.contract import Measurements, Probe
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.losses import example_losses
 
 Vector = Float[Array, " parameter"]
 _TOLERANCE = 0.01

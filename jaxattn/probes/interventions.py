@@ -277,7 +277,6 @@ class Ablate(_Intervention):
             present = is_present[:, -rows.shape[1] :]
             shares = present / jnp.maximum(present.sum(axis=0, keepdims=True), 1)
             mean = jnp.einsum("bp,bp...->p...", shares, rows)[None]
-            weight = 1.0 if self.source == "mean" else 0.0
-            return by_position(site, mean) * weight
+            return by_position(site, mean if self.source == "mean" else jnp.zeros_like(mean))
 
         return self._causal_map(model, task, examples, targets=examples, replacement=replacement)

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
-from jaxattn.probes.behaviour import example_losses, gives_answer
+from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.counterfactuals import SelectiveProbe
 from jaxattn.tasks import Task
+from jaxattn.tasks.losses import example_losses
 
 Logits = Float[Array, "batch answer output"]
 

@@ -11,9 +11,10 @@ from pydantic import PositiveInt
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model, PairBlock
-from jaxattn.probes.behaviour import answer_logits, example_losses
+from jaxattn.probes.behaviour import answer_logits
 from jaxattn.probes.contract import Labelled, Measurements, Probe
 from jaxattn.tasks import CategoryPairs, Task
+from jaxattn.tasks.losses import example_losses
 
 Solution = Literal["mlp", "query_key", "value"]
 SOLUTIONS: tuple[Solution, ...] = ("mlp", "query_key", "value")

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.seeds import by_condition, summarise
+from jaxattn.analysis.compare import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
 from jaxattn.report.checks import require_choice, timeline_list
 from jaxattn.report.colours import CONTROL_COLOUR

@@ -332,11 +332,11 @@ class Run:
             The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
             of `members`, and of those that are `censored`, `diverged` or `unfinished`.
         """
-        from jaxattn.analysis.seeds import transition_statistics
+        from jaxattn.analysis.compare import compare
 
         timelines = self.phases(**thresholds)
         warn_of_twins(self._records)
-        return transition_statistics(timelines, confidence)
+        return compare(timelines, confidence)
 
     def aligned(
         self,
@@ -356,7 +356,7 @@ class Run:
         """
         import xarray as xr
 
-        from jaxattn.analysis.seeds import align
+        from jaxattn.analysis.compare import align
 
         results = self.metrics if results is None else results
         if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):

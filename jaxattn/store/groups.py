@@ -96,7 +96,9 @@ class GroupFolder:
     def blocks_from_state(self, first: int, last: int) -> list[Block]:
         """The last block before step `first` that has a state, and those from there to `last`."""
         found: list[Block] = []
-        for block in (one for one in reversed(self.blocks()) if one.first <= last):
+        for block in reversed(self.blocks()):
+            if block.first > last:
+                continue
             if block.last < last:
                 break
             found = [block, *found]

@@ -145,12 +145,27 @@ def read_evaluations(
     read_examples: Callable[[], EvaluationSet],
 ) -> Table:
     """A group's evaluations in the latest format. `read` leaves out the results named."""
-    table = read(without)
+    table = _without_untested_circuits(read(without))
     if not _in_format_1(table).any():
         return table
     whole = upgraded_evaluations(read(()), settings, read_examples())
     values = {name: rows for name, rows in whole.values.items() if name not in without}
     return Table(whole.steps, values, {name: whole.axes[name] for name in values})
+
+
+def _without_untested_circuits(table: Table) -> Table:
+    """In format 2, a circuit's faithfulness was measured on the examples that chose it."""
+    if "in_circuit" not in table.values or "circuit_examples" in table.values:
+        return table
+    warnings.warn(
+        "What jaxattn 0.2.0 recorded of the probe circuit is left out, since it was not tested on "
+        "other examples. Replay the probe.",
+        stacklevel=1,
+    )
+    untested = {"in_circuit", "random_faithfulness", "model_accuracy"}
+    kept = [name for name in table.values if name not in untested and "circuit_" not in name]
+    values = {name: table.values[name] for name in kept}
+    return Table(table.steps, values, {name: table.axes[name] for name in kept})
 
 
 def upgraded_evaluations(

@@ -73,7 +73,8 @@ def by_phase(study: Study, run: jaxattn.Run) -> None:
     for timeline in run.phases():
         ends = {str(phase.name): phase.end - 1 for phase in timeline.phases}
         for name, step in ends.items():
-            circuits[name].append(run.replay(probe, [step], [timeline.member]).squeeze())
+            if name in circuits:
+                circuits[name].append(run.replay(probe, [step], [timeline.member]).squeeze())
     circuits = {name: seeds for name, seeds in circuits.items() if seeds}
 
     def medians(seeds: list[xr.Dataset], keys: list[str]) -> dict[str, float]:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Edit, Model
-from jaxattn.probes.behaviour import example_losses, gives_answer
+from jaxattn.probes.behaviour import gives_answer
 from jaxattn.probes.circuits.edges import activations_on
 from jaxattn.probes.circuits.graph import Activations, Graph
 from jaxattn.probes.circuits.pairing import Paired
@@ -15,6 +15,7 @@ from jaxattn.probes.contract import Labelled, Measurements
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks import Task
+from jaxattn.tasks.losses import example_losses
 
 _MEAN = "mean"
 _PAIR = "pair"

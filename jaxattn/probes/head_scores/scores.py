@@ -281,7 +281,7 @@ class Scores(SwapProbe):
             attention, _ = attention_and_spread(
                 model, layers, batch, activations, query, length=attention.shape[-1]
             )
-        elif model.steering:
+        elif model.steering and _steers_attention(model.steering(batch)):
             raise InputError(
                 "Scores with level=input cannot tell a head's own attention from its steering. "
                 "Use level=layer, or replay with train.steering=[]."
@@ -300,6 +300,10 @@ class Scores(SwapProbe):
         if self.fixed_prefix:
             results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
         return results
+
+
+def _steers_attention(edits: Sequence[Edit]) -> bool:
+    return not all(edit.site.endswith("head_output") for edit in edits)
 
 
 def _moved_at_input(

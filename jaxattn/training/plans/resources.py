@@ -142,7 +142,7 @@ def _device_bytes(group: Group, device: Any) -> int:
 
 
 def _buffer_bytes(group: Group) -> int:
-    """A block that fills, one that waits for the writer, and the one being written."""
+    """A block's chunks, the block that they are joined into, and the one being written."""
     programs = group.programs
     steps = group.config.train.steps
     stored = max(1, min(group.block_length(), steps) // group.config.checkpoint.every)

@@ -44,7 +44,7 @@ def final_by_condition(
     }
 
 
-def transition_statistics(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:
+def compare(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:
     """The median transition step of each condition, with a distribution-free interval.
 
     A censored member ranks after every member that made the transition, so `median` and `high` are
