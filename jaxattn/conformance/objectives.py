@@ -77,7 +77,7 @@ def optimizer_problems(programs: Programs, weight_decay: float = 0) -> Iterator[
     """The checks that compile nothing. Settings that the optimiser ignores get a warning."""
     config = programs.config
     train = programs.config.train
-    params = nest(programs.param_shapes)
+    params = nest(programs.state.params)  # Making the state checks what `build` returns.
     name = train.optimizer.name
 
     def initial(params: Any) -> Any:

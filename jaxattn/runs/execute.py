@@ -75,7 +75,7 @@ def _train(
     def train(group: Group, device: Any) -> None:
         pending: list[Future] = []  # At most one block waits for the writer, so memory stays flat.
         examples = prepared.examples[group.examples_index].as_batch()
-        for block in train_blocks(group, device, examples, stop, advance):
+        for block in train_blocks(group, device, examples, stop, on_steps):
             if pending:
                 pending.pop().result()
             pending.append(writer.submit(write, group, block))
@@ -92,7 +92,7 @@ def _train(
         for first, last in group.gaps()
     )
     # One writer thread: Orbax does not expect saves to overlap.
-    with ThreadPoolExecutor(1) as writer, reporter.bar("Training", total) as advance:
+    with ThreadPoolExecutor(1) as writer, reporter.bar("Training", total) as on_steps:
         in_parallel(train, plan.unfinished, worker_devices()[: prepared.groups_at_once], stop)
 
 

@@ -150,7 +150,7 @@ def read_evaluations(
         return table
     whole = upgraded_evaluations(read(()), settings, read_examples())
     values = {name: rows for name, rows in whole.values.items() if name not in without}
-    return Table(whole.steps, values, {name: whole.axes[name] for name in values})
+    return Table(whole.steps, values, {name: whole.axes.get(name, ()) for name in values})
 
 
 def _without_untested_circuits(table: Table) -> Table:

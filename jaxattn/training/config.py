@@ -81,8 +81,9 @@ class Training(Settings):
         name = section.get("name")
         if isinstance(name, Schedule | type) or ":" in str(name):
             return Schedule.model_validate(written, context=info.context)
+        name = str(name).lower()
         if name not in _SCHEDULES:
-            raise ValueError(f"there is no schedule '{name}'. {suggest(str(name), _SCHEDULES)}")
+            raise ValueError(f"there is no schedule '{name}'. {suggest(name, _SCHEDULES)}")
         if len(section) > 1:
             raise ValueError(f"{name} has no settings of its own. See train.warmup_steps.")
         return name

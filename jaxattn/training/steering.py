@@ -159,7 +159,8 @@ def require_no_overlap(steering: Sequence[Steering]) -> None:
     for (first, one), (second, other) in combinations(enumerate(steering), 2):
         start = max(one.start, other.start)
         shared = set(one.heads) & set(other.heads)
-        is_alike = (one.update_factor() is None) == (other.update_factor() is None)
+        both_scale = one.update_factor() is not None and other.update_factor() is not None
+        is_alike = both_scale or (_has_edits(one) and _has_edits(other))
         if shared and is_alike and one.is_due(start + 1) and other.is_due(start + 1):
             raise ValueError(
                 f"steering {first} ({one.name}) and {second} ({other.name}) overlap on head "
@@ -169,7 +170,7 @@ def require_no_overlap(steering: Sequence[Steering]) -> None:
 
 def steered(model: Model, steering: Sequence[Steering], task: Task, step: Step) -> Model:
     """The `model`, which has the weights of `step`, as the next update runs it."""
-    steering = [one for one in steering if type(one).edits is not Steering.edits]
+    steering = [one for one in steering if _has_edits(one)]
     if not steering:
         return model
     layers = model.attention_layers()
@@ -216,6 +217,10 @@ def visible_in(model: Model, attention: Attention, batch: Example) -> Keys:
     positions = jnp.arange(batch.tokens.shape[1])
     is_padding = model.signature.is_padding(batch.tokens)
     return attention.visible(Pairs.of(positions, positions, None), is_padding)
+
+
+def _has_edits(steering: Steering) -> bool:
+    return type(steering).edits is not Steering.edits
 
 
 def _chosen(one: Steering, layer: int, attention: Attention, step: Step) -> Bool[Array, " head"]:

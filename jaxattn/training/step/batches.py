@@ -89,6 +89,7 @@ def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
             return jax.tree.map(lambda one: jax.lax.broadcast(one, [width]), draw(seeds[0], step))
 
         def from_index(index: Array, earlier: Example) -> Example:
+            """Give this member's batch to it and to all after it. With one seed, that is all."""
             keep = jax.vmap(jnp.where, (0, 0, None))
             is_done = jnp.arange(width) < index
             return jax.tree.map(partial(keep, is_done), earlier, draw(seeds[index], steps))

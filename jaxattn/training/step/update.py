@@ -43,27 +43,28 @@ def update(
     tasks = config.tasks
     stages = config.train.curriculum
 
-    def on_task(at: int, state: State, step: Array) -> tuple[State, dict[str, Array]]:
-        own = config.model_copy(update={"task": tasks[at]})
-        seen = replace(signature, relation=tasks[at].relation) if at else signature
-        return _update(own, seen, kernels, span, state, step, data and data[at])
+    def on_task(index: int, state: State, step: Array) -> tuple[State, dict[str, Array]]:
+        staged = config.model_copy(update={"task": tasks[index]})
+        seen = replace(signature, relation=tasks[index].relation) if index else signature
+        return _gradient_step(staged, seen, kernels, span, state, step, data and data[index])
 
     if not stages:
         return on_task(0, state, step)
+
     key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
     due = stage_at(stages, step, jax.random.uniform(key))
     result = (state, blank_log(config))
-    for at in range(len(tasks)):
+    for index in range(len(tasks)):
         # Under vmap a switch would run every stage. A loop of one turn or none runs only those
         # that some member is in. The turn reads the loop's own values, or XLA would hoist it out.
-        def turn(zero: Array, carry: tuple, at: int = at) -> tuple:
-            return on_task(at, carry[0], step + zero)
+        def turn(zero: Array, carry: tuple, index: int = index) -> tuple:
+            return on_task(index, carry[0], step + zero)
 
-        result = jax.lax.fori_loop(0, (due == at).astype(int), turn, result)
+        result = jax.lax.fori_loop(0, (due == index).astype(int), turn, result)
     return result
 
 
-def _update(
+def _gradient_step(
     config: Config,
     signature: Signature,
     kernels: Kernels,
@@ -98,7 +99,7 @@ def _update(
         state.opt_state,
         params,
         value=value,
-        value_fn=lambda at: objective(at, twice_differentiable, config, batch, step)[0],
+        value_fn=lambda moved: objective(moved, twice_differentiable, config, batch, step)[0],
     )
 
     def restrain(changes: Params) -> Params:
@@ -149,18 +150,23 @@ def advance(
         return with_row(weights, row_of[index], params), checksums.at[index].set(checksum(params))
 
     def body(index: Int[Array, ""], carry: tuple) -> tuple:
-        before, logs, *recorded = carry
+        before, logs, weights, checksums = carry
         after, log = take_step(before, start + index + 1)
         # Each turn records the weights that it was given. Recording the new ones would let XLA
         # compute the update twice, and round the copies differently. What the first turn records
         # is later replaced, or left unused.
         previous = jnp.maximum(index - 1, 0)
-        return after, with_row(logs, index, log), *record(previous, before.params, *recorded)
+        logs = with_row(logs, index, log)
+        weights, checksums = record(previous, before.params, weights, checksums)
+        return after, logs, weights, checksums
 
     steps = len(row_of)
-    tables = blank(blank_log(config), steps), blank(state.params, rows), jnp.zeros(steps, "uint32")
-    state, logs, *recorded = jax.lax.fori_loop(0, count, body, (state, *tables))
-    weights, checksums = record(count - 1, state.params, *recorded)
+    logs = blank(blank_log(config), steps)
+    weights = blank(state.params, rows)
+    checksums = jnp.zeros(steps, "uint32")
+    carry = jax.lax.fori_loop(0, count, body, (state, logs, weights, checksums))
+    state, logs, weights, checksums = carry
+    weights, checksums = record(count - 1, state.params, weights, checksums)
     return state, weights, logs | {"checksum": checksums}
 
 
