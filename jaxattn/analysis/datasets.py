@@ -34,7 +34,8 @@ def from_table(table: Table, members: Sequence[int]) -> xr.Dataset:
             parts.append((variables, coords))
         variables[name] = (["member", "step", *axes], array.swapaxes(0, 1))
         coords.update(axes)
-    joined = xr.merge([xr.Dataset(*part) for part in parts], join="outer")
+    each = [xr.Dataset(*part) for part in parts]
+    joined = each[0] if len(each) == 1 else xr.merge(each, join="outer")
     # As a coordinate, it stays with any result that is selected.
     return joined.set_coords(COPY_DISTANCE) if COPY_DISTANCE in joined else joined
 
@@ -50,17 +51,28 @@ def join(parts: Sequence[xr.Dataset], swept: Mapping[int, Mapping[str, Any]]) ->
     if not by_members:
         return xr.Dataset(coords={"step": [], "member": members} | settings)
 
-    options: dict[str, Any] = {"coords": "minimal", "compat": "override", "join": "outer"}
-    whole = [xr.concat(same, "step", **options).sortby("step") for same in by_members.values()]
+    whole = [_concatenated(same, "step") for same in by_members.values()]
     results = {name for part in whole for name in part.data_vars}
     require_distinct_names(results, {dim for part in whole for dim in part.dims}, settings)
-    joined = xr.concat(whole, "member", **options).reindex(member=members)
+    joined = _concatenated(whole, "member")
+    if joined.sizes["member"] < len(members):
+        joined = joined.reindex(member=members)
     if COPY_DISTANCE in joined.coords:
-        distances = joined[COPY_DISTANCE].reset_coords(drop=True).fillna(0)
+        distances = np.nan_to_num(joined[COPY_DISTANCE].values)
         joined = joined.drop_vars(COPY_DISTANCE)
         if distances.any():
-            joined = joined.assign_coords({COPY_DISTANCE: distances})
+            joined = joined.assign_coords({COPY_DISTANCE: (("member", "step"), distances)})
     return joined.assign_coords(settings)
+
+
+def _concatenated(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
+    """In order along `dim`. Each call of xarray takes milliseconds, so none is wasted."""
+    joined, *others = sorted(parts, key=lambda part: part.indexes[dim][0])
+    if others:
+        joined = xr.concat(
+            [joined, *others], dim, coords="minimal", compat="override", join="outer"
+        )
+    return joined if joined.indexes[dim].is_monotonic_increasing else joined.sortby(dim)
 
 
 def as_dataset(results: Mapping[str, Any]) -> xr.Dataset:

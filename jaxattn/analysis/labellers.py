@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 from jaxtyping import Bool, Float, Shaped
 
 from jaxattn.analysis.levels import hard_by_level
@@ -13,6 +12,9 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.heuristics import are_hard, conflicts
 from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.store import EvaluationSet
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 CHANCE = "chance"
 TRANSITION = "transition"
@@ -23,7 +25,7 @@ HEURISTIC = "heuristic:"  # The heuristic's name follows.
 Counts = Float[np.ndarray, "sample example"]  # How often each resampling draws each example.
 Labels = Shaped[np.ndarray, "#sample step"]
 # It takes one member's results over `step`. One that cannot resample gives a single row.
-Labeller = Callable[[xr.Dataset, Counts], Labels]
+Labeller = Callable[["xr.Dataset", Counts], Labels]
 
 _NUMBERS_AT_ONCE = 2**23
 
@@ -56,7 +58,7 @@ def labeller_for(
 
 
 def by_hard_examples(
-    rules: PhaseRules, examples: EvaluationSet, results: xr.Dataset, counts: Counts
+    rules: PhaseRules, examples: EvaluationSet, results: "xr.Dataset", counts: Counts
 ) -> Labels:
     """A member is systematic if it is right where no heuristic is, at its worst level."""
     correct = results.correct.values
@@ -82,7 +84,7 @@ def by_threshold(
     metric: str,
     level: float,
     rises: bool,
-    results: xr.Dataset,
+    results: "xr.Dataset",
     counts: Counts,
 ) -> Labels:
     """A member is systematic if an entry of the metric is at least `level`, or at most that."""
@@ -132,7 +134,7 @@ def in_parts(rows: np.ndarray) -> Iterator[Float[np.ndarray, "row example"]]:
 
 
 def _heuristics_followed(
-    rules: PhaseRules, examples: EvaluationSet, results: xr.Dataset, counts: Counts
+    rules: PhaseRules, examples: EvaluationSet, results: "xr.Dataset", counts: Counts
 ) -> dict[str, np.ndarray]:
     if "agrees" not in results:
         return {}
@@ -147,7 +149,7 @@ def _has_memorised(rules: PhaseRules, fit: np.ndarray, held_out: np.ndarray) -> 
     return (fit >= rules.systematic) & (held_out <= fit - rules.memorised)
 
 
-def _values(results: xr.Dataset, name: str) -> np.ndarray:
+def _values(results: "xr.Dataset", name: str) -> np.ndarray:
     if name not in results:
         return np.full(results.sizes["step"], np.nan)
     return results[name].values

@@ -76,6 +76,8 @@ def measure_each(
 
 
 def merged(each: Sequence[xr.Dataset]) -> xr.Dataset:
+    if len(each) == 1:
+        return each[0].copy()
     results = [name for dataset in each for name in dataset.data_vars]
     datasets.require_distinct_names(results, [dim for dataset in each for dim in dataset.dims])
     padding = {"token_id": -1, "block": -1, "token": ""}

@@ -64,6 +64,8 @@ class RunHistory:
 
     def under(self, overrides: Mapping[str, Any] | None = None, exact: bool | None = None) -> Self:
         """The same run, under other settings or with another standard for copies."""
+        if not overrides and not self.overrides and exact is self.exact:
+            return self
         changed = copy(self)
         changed.overrides = overrides or {}
         changed.exact = exact
