@@ -7,10 +7,29 @@ import numpy as np
 ABSTAIN = -1
 """A heuristic's answer where it has none."""
 
+# A guess that is longer or shorter than the right answer has this wherever it has no token.
+OUTSIDE = -2
+
+SHALLOW = "shallow"  # The heuristic that is fitted, and not declared.
+
 
 def at_every_answer(holds: Any, mask: Any) -> Any:
     """For each example, whether something holds at all of its answer positions that count."""
     return (holds | ~mask).all(axis=1)
+
+
+def guess_mask(guess: Any, mask: Any) -> Any:
+    """The answer positions that a guess takes up: those of `mask`, unless it has its own length."""
+    has_own_length = (guess == OUTSIDE).any(axis=1, keepdims=True)
+    return (has_own_length & (guess != OUTSIDE)) | (~has_own_length & mask)
+
+
+def hard_tokens(examples: Any) -> Any:
+    """Whether each answer position counts, and is one that no heuristic gets right."""
+    is_hard = examples.mask
+    for guess in examples.heuristics.values():
+        is_hard = is_hard & ((guess != examples.answer) | (guess == ABSTAIN))
+    return is_hard
 
 
 def are_hard(examples: Any) -> Any:
@@ -25,5 +44,12 @@ def are_hard(examples: Any) -> Any:
 def conflicts(examples: Any, heuristic: str) -> Any:
     """Whether each example is one to which the heuristic gives an answer, and a wrong one."""
     guess = examples.heuristics[heuristic]
-    answers = at_every_answer(guess != ABSTAIN, examples.mask)
+    answers = at_every_answer(guess != ABSTAIN, guess_mask(guess, examples.mask))
     return answers & ~at_every_answer(guess == examples.answer, examples.mask)
+
+
+def conflict_tokens(examples: Any, heuristic: str) -> Any:
+    """The same for each answer position."""
+    guess = examples.heuristics[heuristic]
+    answers = (guess != ABSTAIN) & (guess != OUTSIDE)
+    return examples.mask & answers & (guess != examples.answer)

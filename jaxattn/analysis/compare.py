@@ -83,6 +83,8 @@ def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str
 
 
 def _earliest_transition(member: Timeline) -> float:
+    if member.began_systematic:
+        return 0
     if member.transition_step is not None:
         return member.transition_step
     return (

@@ -1,9 +1,6 @@
-"""The levels of a stratum: which examples are hard at each, and when each is learnt."""
+"""The levels of a stratum, and when each is learnt."""
 
 from typing import TYPE_CHECKING
-
-import numpy as np
-from jaxtyping import Bool
 
 from jaxattn.analysis.spans import segment
 from jaxattn.errors import InputError, suggest
@@ -15,19 +12,12 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def hard_by_level(
-    examples: EvaluationSet, stratum: str | None
-) -> dict[int, Bool[np.ndarray, " example"]]:
-    if stratum is None:
-        return {}
-    if stratum not in examples.strata:
+def require_stratum(examples: EvaluationSet, stratum: str | None) -> None:
+    if stratum is not None and stratum not in examples.strata:
         raise InputError(
             f"by: these examples have no stratum '{stratum}'. "
             f"{suggest(stratum, [*examples.strata, 'null'])}"
         )
-    levels = examples.strata[stratum]
-    is_hard = are_hard(examples)
-    return {level: is_hard & (levels == level) for level in np.unique(levels).tolist()}
 
 
 def learnt_at(

@@ -13,9 +13,11 @@ class Phase(pydantic.BaseModel, frozen=True):
     """A span of steps in which a member behaves in one way.
 
     Attributes:
-        name: `chance` while it guesses, `heuristic` while it follows a shortcut, `memorised` while
-            it fits only its training examples, `systematic` once it solves the examples that no
-            shortcut does, and `transition` between these.
+        name: `chance` while it guesses, and `heuristic` while it follows a shortcut. `memorised`
+            if it is right on its training examples and not on fresh ones like them, and `narrow` if
+            it is right on those and not on some other set or level. `systematic` once it solves
+            the examples that no shortcut does, in every set. `undecided` if the examples cannot
+            tell, and `transition` between these.
         start: The first step of the phase.
         end: The step after its last.
         heuristic: In a `heuristic` phase, the name of the shortcut.
@@ -23,7 +25,9 @@ class Phase(pydantic.BaseModel, frozen=True):
             None where training accuracy or another metric decides it.
     """
 
-    name: Literal["chance", "heuristic", "transition", "systematic", "memorised"]
+    name: Literal[
+        "chance", "heuristic", "transition", "systematic", "memorised", "narrow", "undecided"
+    ]
     start: int
     end: int
     heuristic: str | None = None
@@ -46,6 +50,8 @@ class Shortcut(pydantic.BaseModel, frozen=True):
             over those evaluations.
         agreement_shuffled: The same with the member's answers shuffled among those examples. For a
             constant, which shuffling cannot change, it is that of a uniform guess.
+        errors_explained: The share of the member's wrong answers that are the rule's. Several
+            rules count together if they explain most of those between them.
         accuracy: How often the rule is right on the evaluation examples.
     """
 
@@ -58,6 +64,7 @@ class Shortcut(pydantic.BaseModel, frozen=True):
     end: int
     agreement: float
     agreement_shuffled: float
+    errors_explained: float = 0.0
     accuracy: float
 
     def describe(self) -> str:
@@ -85,6 +92,16 @@ class Intervention(pydantic.BaseModel, frozen=True):
     start: int
     end: int
     strength: float
+
+
+class ClearHead(pydantic.BaseModel, frozen=True):
+    """A span in which a head stands clear of its shuffled control, toward one `kind`."""
+
+    layer: int
+    head: int
+    kind: Literal["positional", "symbolic"]
+    start: int
+    end: int
 
 
 class PureHead(pydantic.BaseModel, frozen=True):
@@ -125,19 +142,27 @@ class Timeline(pydantic.BaseModel, frozen=True):
     Attributes:
         member: The member's id in its run.
         settings: Its swept settings.
-        phases: Its phases, in order.
+        phases: Its phases, in order. A fork's begin with its parent's.
         outcome: Its last phase, `diverged`, or `pending` before its first step is saved.
         transition_step: The start of its final `systematic` phase. None if it ends in another.
         heuristic_end: The end of its last `heuristic` phase. None if it is still in it.
+        lost_step: The end of its last `systematic` phase, if it did not come back to one.
+        reason: Where a `narrow` member fails, or why the outcome is `undecided`.
+        first_step: The step at which its own training began.
         diverged_step: The step from which its weights are NaN, if there is one.
         last_step: The last step that was looked at.
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.
         copy_distance: If they were located on close copies of steps that are not stored, how far
             the furthest is from training's weights, as a share of their norm. Otherwise 0.
+        clear_heads: The spans in which a head stands clear of its shuffled control.
         pure_heads: The spans in which a head is purely positional or purely symbolic.
         last_scores: Each head's scores at the last step, with their shuffled control.
         rules: The rules that found all this. `rules.by` is the stratum whose worst level decided.
+        sets: The evaluation sets that decided.
+        heuristics: The shortcuts that were tried.
+        shallow: A sentence on the shallow model, if one was fitted.
+        unit: Whether accuracy is counted by whole `example` or by `token`.
         hard_examples: How many evaluation examples no heuristic gets right. These decide whether
             it is `systematic`. None while the member is `pending`.
         hard_examples_by_level: That count at each level of `rules.by`.
@@ -175,26 +200,45 @@ class Timeline(pydantic.BaseModel, frozen=True):
     shortcuts: list[Shortcut] = []
     data: str = ""
     interventions: list[Intervention] = []
+    lost_step: int | None = None
+    reason: str = ""
+    first_step: int = 0
+    clear_heads: list[ClearHead] = []
+    sets: list[str] = []
+    heuristics: list[str] = []
+    shallow: str = ""
+    unit: Literal["example", "token"] = "example"
+
+    @property
+    def began_systematic(self) -> bool:
+        """Whether it is a fork that was systematic already, since a step that is not known."""
+        return self.first_step > 0 and self.transition_step == self.phases[0].start > 0
 
     def describe_steering(self) -> str:
-        """Return a sentence that warns of results under steering, or nothing if there are none."""
-        if not any(one.kind == "steering" for one in self.interventions):
+        """Return a sentence on results under steering, or nothing if it made no difference."""
+        if not any(name.endswith(", steered") for name in self.last_results):
             return ""
         return (
-            "While steering is in force, results and phases are those of the steered model. For "
-            "its weights alone, replay with train.steering=[]."
+            "Phases are those of the weights alone, without the steering. Recorded results are "
+            "those of the steered model, except those by set."
         )
 
     def describe_rule(self) -> str:
         """Return a sentence that says what `systematic` means here, and what decided it."""
+        sets = f", in each of {', '.join(self.sets)}" if len(self.sets) > 1 else ""
         if self.criterion:
-            return f"Systematic means {self.criterion}."
-        rule = f"Systematic means {100 * self.rules.systematic:g}% right where no shortcut works"
+            return f"Systematic means {self.criterion}{sets}."
+        rule = f"Systematic means {100 * self.rules.systematic:g}% right"
+        if self.unit == "token":
+            rule += " by token"
+        if self.heuristics:
+            rule += f" where no shortcut works (tried: {', '.join(self.heuristics)})"
+        units = f"{self.unit}s"
         if self.rules.by:
             counts = ", ".join(f"{n:,} at {at}" for at, n in self.hard_examples_by_level.items())
-            return f"{rule}, at every {self.rules.by}. Examples that decide: {counts}."
+            return f"{rule}{sets}, at every {self.rules.by}. {units.title()} that decide: {counts}."
         count = "" if self.hard_examples is None else f"{self.hard_examples:,} "
-        return f"{rule}, over all {count}such examples pooled."
+        return f"{rule}{sets}, over all {count}such {units} pooled."
 
     def __repr__(self) -> str:
         who = f"member {self.member}"

@@ -5,6 +5,7 @@ from jaxattn.probes.behaviour import Accuracy, Answer
 from jaxattn.probes.circuits import AblateEdges, Circuit, Edges, HeadWeights, LogitLens
 from jaxattn.probes.contract import Labelled, Probe
 from jaxattn.probes.curvature import Sharpness
+from jaxattn.probes.dependence import Dependence
 from jaxattn.probes.geometry import Discrepancy, QueriesAndKeys
 from jaxattn.probes.head_scores.plane_scores import PlaneScores
 from jaxattn.probes.head_scores.scores import Scores
@@ -12,6 +13,7 @@ from jaxattn.probes.interventions import Ablate, Patch
 from jaxattn.probes.labels import Labels
 from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
+from jaxattn.probes.strategies import Strategies
 from jaxattn.probes.weights import WeightNorms
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "Accuracy",
     "Answer",
     "Circuit",
+    "Dependence",
     "Discrepancy",
     "Edges",
     "HeadWeights",
@@ -38,6 +41,7 @@ __all__ = [
     "RoleAttention",
     "Scores",
     "Sharpness",
+    "Strategies",
     "Subspace",
     "WeightNorms",
 ]

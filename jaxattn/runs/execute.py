@@ -5,14 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jaxattn.errors import Interrupted, StorageError
+from jaxattn.errors import Interrupted, MismatchError, StorageError
 from jaxattn.runs.caveats import warn_of_twins
 from jaxattn.runs.prepare import Estimate, Prepared, prepare
 from jaxattn.runs.records import Records
 from jaxattn.runs.run_history import RunHistory
+from jaxattn.runs.set_results import add_missing_results
 from jaxattn.runs.tracking import track
 from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, stop_on_signals, worker_devices
@@ -74,8 +76,11 @@ def _train(
 
     def train(group: Group, device: Any) -> None:
         pending: list[Future] = []  # At most one block waits for the writer, so memory stays flat.
-        examples = prepared.examples[group.examples_index].as_batch()
-        for block in train_blocks(group, device, examples, stop, on_steps):
+        own = prepared.examples[group.examples_index]
+        further = prepared.sets[group.examples_index]
+        if further[0].key == own.key and not group.config.is_helped:
+            further = further[1:]
+        for block in train_blocks(group, device, own.as_batch(), further, stop, on_steps):
             if pending:
                 pending.pop().result()
             pending.append(writer.submit(write, group, block))
@@ -107,11 +112,16 @@ def store_timelines(
         records.store_timeline(timeline)
         advance(1)
 
-    located = {m: records.rules(m) for m in missing if history.config(m).evaluate.locate}
-    unlocated = {m: records.rules(m) for m in missing if m not in located}
+    def add_results(number: int, device: Any) -> None:
+        with suppress(MismatchError):  # The timeline then says what was not tested.
+            add_missing_results(history, number, device)
+
+    rules = {member: records.rules(member) for member in missing}
+    located = {member for member in missing if history.config(member).evaluate.locate}
     with reporter.bar("Locating phases", 0 if stop.is_set() else len(missing)) as advance:
-        track(records, located, history, store, stop)
-        track(records, unlocated, None, store, stop)
+        if not stop.is_set():
+            in_parallel(add_results, list(records.by_group(missing)))
+        track(records, rules, history, located, store, stop)
 
 
 def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
@@ -141,6 +151,11 @@ def _describe(plan: Plan, prepared: Prepared, is_alone: bool) -> None:
     sources = {member.examples: member.examples_source for member in manifest.members}
     for index in prepared.examples.keys() - plan.stored_sets:
         prepared.examples[index].write(folder.examples_path(index), sources[index])
+    of_index = {member.examples: member for member in manifest.members}
+    for index, sets in prepared.sets.items():
+        stored = folder.read_sets(index, of_index[index].sets_source) or []
+        if [examples.key for examples in stored] != [examples.key for examples in sets]:
+            folder.write_sets(index, of_index[index].sets_source, sets)
 
 
 def _layout(manifest: Manifest) -> dict[str, Any]:

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.runs.run_history import RunHistory
+from jaxattn.runs.timelines import timelines_of
 from jaxattn.runtime.workers import in_parallel
 from jaxattn.settings import MAX_MEMBERS, CodePolicy, expand, look_up, users_classes, with_numbers
 from jaxattn.store import GroupFolder, Manifest, Origin, RunFolder, State
@@ -43,6 +45,11 @@ def plan_fork(
     states, distances = _parents_states(parent, {member: steps[member] for member in needed})
 
     replaced = _replaced_keys(manifest, children)
+    heirs = [
+        member for member, config in children if _is_judged_alike(parent.config(member), config)
+    ]
+    timelines = timelines_of(parent.records, {}, lambda: parent, True, heirs) if heirs else []
+    timeline_of = {timeline.member: timeline for timeline in timelines}
     requested = []
     for member, config in children:
         group = parent.group(member)
@@ -54,6 +61,8 @@ def plan_fork(
             swept={key: value for key, value in swept.items() if key in replaced},
             distance=distances.get(member),
         )
+        if _is_judged_alike(parent.config(member), config):
+            origin = _with_phases(origin, timeline_of[member])
         state = states.get(member)
         if state and not Programs.of(config, parent.memo).takes_opt_state_of(group.programs):
             state = State(state.params, opt_state={})
@@ -68,6 +77,20 @@ def plan_fork(
     except InputError as refusal:
         raise InputError(f"{refusal}{_how_to_resume(folder, requested)}") from None
     return _with_stored_origins(plan)
+
+
+def _is_judged_alike(trained: Config, child: Config) -> bool:
+    """Under another task or other rules, the parent's phases say nothing of the fork."""
+    return trained.evaluation_key() == child.evaluation_key() and trained.phases == child.phases
+
+
+def _with_phases(origin: Origin, parent: Timeline) -> Origin:
+    phases = []
+    for phase in parent.phases:
+        if phase.start < origin.step:
+            cut = phase.model_copy(update={"end": min(phase.end, origin.step)})
+            phases.append(cut.model_dump(mode="json"))
+    return origin.model_copy(update={"phases": phases, "rules": parent.rules.to_dict()})
 
 
 def _checked_step(parent: RunHistory, member: int, step: int) -> int:

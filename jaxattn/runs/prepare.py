@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.filesize import decimal
 
+from jaxattn.analysis.evidence import Evidence
 from jaxattn.analysis.labellers import labeller_for
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.runs.records import Records
@@ -20,7 +21,8 @@ from jaxattn.settings import users_classes
 from jaxattn.store import EvaluationSet
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import code_changes
-from jaxattn.training.evaluation import draw_examples, redraw_examples
+from jaxattn.training.evaluation import draw_batch, draw_examples, redraw_examples
+from jaxattn.training.judged_sets import draw_sets
 from jaxattn.training.plans import resources
 from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
 from jaxattn.training.snapshots import result_shapes
@@ -59,6 +61,7 @@ class Estimate:
 class Prepared(NamedTuple):
     estimate: Estimate
     examples: dict[int, EvaluationSet]  # By `Group.examples_index`.
+    sets: dict[int, list[EvaluationSet]]  # Those on which phases are judged, likewise.
     groups_at_once: int
 
 
@@ -75,6 +78,10 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
         f"{plan.folder.path}: members {len(plan.configs)}, compilations {compilations}, "
         f"disk needed {decimal(disk)}."
     )
+    if "task.data" in plan.manifest.kept_settings:
+        reporter.say(
+            "An earlier version stored this run, so it goes on with its own copy of the data."
+        )
     origins = [member.origin for member in plan.manifest.members if member.origin]
     distances = [origin.distance for origin in origins if origin.distance is not None]
     if distances:
@@ -82,9 +89,9 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
             "This fork begins from a copy of its parent's state, which is off by up to "
             f"{max(distances):.2g} of the weights' norm."
         )
-    examples = _compile_and_draw(plan, reporter)
+    examples, sets = _compile_and_draw(plan, reporter)
     memory, at_once = resources.plan_memory(plan.unfinished, worker_devices())
-    _check_judging(plan, examples, reporter)
+    _check_judging(plan, examples, sets, reporter)
     _check_code_unchanged(plan, examples)
     devices = describe_devices(_in_use(plan, at_once))
     if plan.unfinished:
@@ -102,7 +109,7 @@ def prepare(plan: Plan, progress: bool) -> Prepared:
         devices=devices,
         disk_bound=bound,
     )
-    return Prepared(estimate, examples, at_once)
+    return Prepared(estimate, examples, sets, at_once)
 
 
 def _in_use(plan: Plan, groups_at_once: int) -> list[Any]:
@@ -112,19 +119,31 @@ def _in_use(plan: Plan, groups_at_once: int) -> list[Any]:
     return devices if devices[0].platform == "cpu" else devices[: groups_at_once * span]
 
 
-def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet]:
+def _compile_and_draw(
+    plan: Plan, reporter: Reporter
+) -> tuple[dict[int, EvaluationSet], dict[int, list[EvaluationSet]]]:
     """Compile what is to be trained, and meanwhile draw the evaluation sets that it needs."""
+    records = Records(plan.folder, plan.manifest)
     examples = {}
+    judged = {}
     in_training = {group.examples_index for group in plan.unfinished}
+
+    def has_current_sets(group: Group) -> bool:
+        """A file that `evaluate.sets` names may have been edited."""
+        if group.examples_index not in plan.stored_sets or group.config.named_sets:
+            return False
+        return records.judged_sets(group.members[0]) is not None
 
     def draw(index: int, group: Group, device: Any) -> None:
         if index in plan.stored_sets:
-            stored = Records(plan.folder, plan.manifest).examples(group.members[0])
-            redraw_examples(
-                group.programs, stored, device, may_gain_strata=index not in in_training
-            )
-        examples[index] = draw_examples(group.programs, device)
-        check_heuristics(group.config.task, examples[index].as_batch())
+            stored = records.examples(group.members[0])
+            may_gain = index not in in_training
+            examples[index] = redraw_examples(group.programs, stored, device, may_gain)
+        else:
+            examples[index] = draw_examples(group.programs, device)
+            check_heuristics(group.config.task, draw_batch(group.programs, device, turn=0))
+        stored_sets = records.judged_sets(group.members[0]) if has_current_sets(group) else None
+        judged[index] = stored_sets or draw_sets(group.programs, examples[index], device)
 
     jobs: list[Callable[[Any], Any]] = []
     for group in resources.by_compilation(plan.unfinished):
@@ -134,23 +153,26 @@ def _compile_and_draw(plan: Plan, reporter: Reporter) -> dict[int, EvaluationSet
         jobs += [function.executable for function in functions]
     # A set is drawn unless it is stored, no group trains on, and no own code has to be checked.
     settled = plan.stored_sets - in_training
-    sets = {
-        group.examples_index: group
-        for group in plan.groups
-        if group.examples_index not in settled or users_classes(group.config)
-    }
-    jobs += [partial(draw, index, group) for index, group in sets.items()]
+    for index, group in {group.examples_index: group for group in plan.groups}.items():
+        if index not in settled or users_classes(group.config) or not has_current_sets(group):
+            jobs.insert(0, partial(draw, index, group))
     devices = worker_devices()  # One more thread traces while the others compile.
     with reporter.bar("Compiling", len(jobs)) as advance:
         in_parallel(lambda job, _: (job(devices[0]), advance(1)), jobs, [*devices, devices[0]])
-    return examples
+    return examples, judged
 
 
-def _check_judging(plan: Plan, examples: dict[int, EvaluationSet], reporter: Reporter) -> None:
+def _check_judging(
+    plan: Plan,
+    examples: dict[int, EvaluationSet],
+    sets: dict[int, list[EvaluationSet]],
+    reporter: Reporter,
+) -> None:
     """Say what the data is, and refuse now any phases that could not be judged after training."""
     kinds = {(one.phases, g.programs): g for g in plan.unfinished for one in g.configs}
     for (rules, _), group in kinds.items():
-        labeller_for(rules, examples[group.examples_index], result_shapes(group.probe_programs()))
+        evidence = Evidence(rules.model_copy(update={"by": None}), sets[group.examples_index])
+        labeller_for(evidence, result_shapes(group.probe_programs()))
     for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
         if one.counts["overlap"]:
             warnings.warn(one.describe_data(), stacklevel=1)

@@ -1,7 +1,7 @@
 """What a run folder holds, member by member. Nothing here needs JAX or the user's code."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -11,16 +11,18 @@ import numpy as np
 
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
-from jaxattn.runtime.files import atomically, reading
+from jaxattn.runtime.files import atomically, open_arrays, reading, write_arrays
 from jaxattn.settings import agree
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
 from jaxattn.store import EvaluationSet, Manifest, RunFolder, Table, migrations
+from jaxattn.store.manifest import FORMAT_VERSION
 
 if TYPE_CHECKING:
     import xarray as xr
 
-PER_EXAMPLE = ("correct", "agrees")
+PER_EXAMPLE = ("correct", "agrees", "tokens_right", "hard_tokens_right", "tokens_agreeing")
+_BY_SET = ("accuracy", "hard_accuracy", "loss", "token_accuracy")
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,77 @@ class Records:
             shape = *values["loss"].shape, len(figures)
             values[f"baseline_{name}"] = np.broadcast_to(list(figures.values()), shape)
             axes[f"baseline_{name}"] = [("baseline", list(figures))]
+        sets = self.judged_sets(self.manifest.groups[group].members[0]) or []
+        by_set = self.set_results(group, sets, table, PER_EXAMPLE)
+        if len(sets) > 1 or self.manifest.members[self.manifest.groups[group].members[0]].is_helped:
+            for name in _BY_SET if by_set else ():
+                values[f"{name}_by_set"] = np.stack([t.values[name] for t in by_set.values()], -1)
+                axes[f"{name}_by_set"] = [("set", list(by_set))]
         return Table(table.steps, values, axes)
+
+    def judged_sets(self, member: int) -> list[EvaluationSet] | None:
+        """The sets on which a member's phases are judged, if they are stored."""
+        record = self.manifest.members[member]
+        return self.folder.read_sets(record.examples, record.sets_source)
+
+    def set_results(
+        self,
+        group: int,
+        sets: Sequence[EvaluationSet],
+        evaluations: Table | None = None,
+        without: Sequence[str] = (),
+    ) -> dict[str, Table]:
+        """By name, the results of the weights alone on those sets that have every evaluation."""
+        if evaluations is None:
+            evaluations = self.evaluations(group, without)
+        member = self.manifest.groups[group].members[0]
+        found = {}
+        if sets and self.has_recorded(member, sets[0]):
+            found[sets[0].name] = evaluations
+        further = [examples for examples in sets if examples.name not in found]
+        if not further:
+            return found
+        stored = [block.table("sets", without) for block in self.folder.group(group).blocks()]
+        stored.append(self._added_results(group, without))
+        for examples in further:
+            table = Table.join([one.part(examples.key) for one in stored]).in_order()
+            if np.isin(evaluations.steps, table.steps).all():
+                found[examples.name] = table.select(np.isin(table.steps, evaluations.steps))
+        return found
+
+    def has_recorded(self, member: int, examples: EvaluationSet) -> bool:
+        """Whether the run's own evaluations are the results of the weights alone on this set."""
+        if self.manifest.members[member].is_helped:
+            return False
+        return examples.key == self.examples(member).key
+
+    def store_added_results(self, group: int, tables: Mapping[str, Table]) -> None:
+        """Keep results that were measured after training, by each set's key."""
+        added = Table.side_by_side(tables)
+        earlier = self._added_results(group)
+        if np.array_equal(earlier.steps, added.steps):
+            added = Table(
+                added.steps, earlier.values | added.values, {**earlier.axes, **added.axes}
+            )
+        index, arrays = added.pack("sets")
+        source = {"checksums": self._checksums(group, added.steps), "sets": index}
+        with atomically(self.folder.added_results_path(group)) as scratch:
+            write_arrays(scratch, source, arrays)
+
+    def _added_results(self, group: int, without: Sequence[str] = ()) -> Table:
+        """Nothing, if they were measured on other weights than the blocks have."""
+        path = self.folder.added_results_path(group)
+        if not path.is_file():
+            return Table.join([])
+        hint = "Delete it, and repeat the command that made the run."
+        with reading(path, hint), open_arrays(path) as (index, arrays):
+            table = Table.unpack("sets", index["sets"], arrays, without)
+        is_current = index["checksums"] == self._checksums(group, table.steps)
+        return table if is_current else Table.join([])
+
+    def _checksums(self, group: int, steps: np.ndarray) -> list[list[int]]:
+        log = self.folder.group(group).table("log", self.manifest.first_step(group))
+        return log.values["checksum"][np.isin(log.steps, steps)].tolist()
 
     def log(self, group: int) -> Table:
         return self.folder.group(group).table("log", self.manifest.first_step(group), ["checksum"])
@@ -183,15 +255,14 @@ class Records:
             return None
         with reading(path, "Delete it: it is recomputed when it is missing."):
             content = json.loads(path.read_bytes())
-            if "source" not in content:
+            if content.get("source", {}).get("format") != FORMAT_VERSION:  # Its rules were others.
                 return None
             source = content["source"]
             timeline = Timeline.model_validate(content)
         record = self.manifest.members[member]
-        checksum = self._last_checksum(member)
         is_current = (
-            checksum is not None
-            and source["checksum"] == checksum
+            source["checksum"] is not None
+            and self._timeline_source(member).items() <= source.items()
             and agree(source["settings"], record.settings)
             and timeline.last_step == record.last_step
             and timeline.rules == self.rules(member)
@@ -203,8 +274,7 @@ class Records:
     def store_timeline(self, timeline: Timeline) -> None:
         member = timeline.member
         settings = self.manifest.members[member].settings
-        checksum = self._last_checksum(member)
-        source = {"source": {"settings": settings, "checksum": checksum}}
+        source = {"source": self._timeline_source(member) | {"settings": settings}}
         with atomically(self.folder.phases_path(member)) as scratch:
             scratch.write_text(json.dumps(timeline.model_dump(mode="json") | source))
 
@@ -213,6 +283,10 @@ class Records:
         return EvaluationSet.read(
             self.folder.examples_path(record.examples), record.examples_source
         )
+
+    def _timeline_source(self, member: int) -> dict[str, Any]:
+        sets = self.folder.set_keys(self.manifest.members[member].examples)
+        return {"format": FORMAT_VERSION, "checksum": self._last_checksum(member), "sets": sets}
 
     def _last_checksum(self, member: int) -> int | None:
         """Of the member's final weights, or None if training has not got there."""

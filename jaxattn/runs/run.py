@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.errors import InputError
-from jaxattn.runs.caveats import warn_of_twins
+from jaxattn.runs.caveats import warn_of_small_levels, warn_of_twins
 from jaxattn.runs.export import Format, export_target, write_for_transformers, write_params
 from jaxattn.runs.records import Records
 from jaxattn.runs.timelines import shortcuts_of, timelines_of
@@ -298,17 +298,20 @@ class Run:
         Returns:
             A timeline for each member.
         """
-        return timelines_of(self._records, thresholds, self._history, locate)
+        timelines = timelines_of(self._records, thresholds, self._history, locate)
+        self._records.warn_of_corrections()
+        warn_of_small_levels(timelines)
+        return timelines
 
     def shortcuts(
         self, members: Iterable[int] | None = None, *, exact: bool | None = None, **thresholds: Any
     ) -> list[Shortcut]:
-        """Find which simple rule each member follows, and over which steps.
+        """Find which simple rules each member follows, and over which steps.
 
         The task need not name any heuristic. The rules tried are one constant answer, the token at
         each position, copied or mapped through a table, and the commonest token. A member follows
-        one if it gives the rule's answer where that is wrong. `phases(adopt_shortcuts=True)` judges
-        the phases with what is found.
+        one if it gives the rule's answer where that is wrong. It follows several if they explain
+        most of its wrong answers between them. The probe `dependence` shows what it reads.
 
         Args:
             members: The members to examine. By default all.
@@ -496,6 +499,7 @@ class Run:
     def _recorded(self, name: str, table_of: Callable[[int], Table]) -> xr.Dataset:
         groups = range(len(self._records.manifest.groups))
         blocks = [block.stamp() for group in groups for block in self._folder.group(group).blocks()]
+        blocks += [(file, 0, file.stat().st_mtime_ns) for file in self.path.glob("sets/added-*")]
         if name not in self._datasets or self._datasets[name][0] != blocks:
             self._datasets[name] = (blocks, self._marked(self._records.dataset(table_of)))
         return self._datasets[name][1].copy(deep=True)

@@ -20,7 +20,7 @@ from jaxattn.runs.records import Records
 from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.settings import CodePolicy, users_classes, validate
-from jaxattn.store import COPY_DISTANCE, GroupFolder, Table, keep_cpu_threads
+from jaxattn.store import COPY_DISTANCE, GroupFolder, keep_cpu_threads
 from jaxattn.training.code_changes import check_network
 from jaxattn.training.config import Config
 from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
@@ -161,9 +161,8 @@ class RunHistory:
         warn_of_few_examples(probes, available)
 
         def programs_of(members: list[int], device: Any) -> list:
-            programs = self.measured_group(members, device).probe_programs(probes)
-            self.examples(members[0], device)
-            return programs
+            examples = self.examples(members[0], device)
+            return self.measured_group(members, device).probe_programs(probes, examples)
 
         programs = in_parallel(programs_of, list(by_group.values()))
         counts = [len(members) * len(wanted[members[0]]) for members in by_group.values()]
@@ -200,16 +199,10 @@ class RunHistory:
         from jaxattn.analysis.datasets import from_table  # xarray is slow to import.
 
         members = list(dict.fromkeys(weights.members.tolist()))
-        rows = self.apply_to_rows([probe], members, weights, device)
-        return from_table(rows.by_step(len(members)), members)
-
-    def apply_to_rows(
-        self, probes: Sequence[Probe], members: Sequence[int], weights: Snapshots, device: Any
-    ) -> Table:
-        """A row for each snapshot, all of which are of these `members` of one group."""
         group = self.measured_group(members, device)
-        table = group.apply(probes, weights, self.examples(members[0], device), device)
-        return replace(table, values=table.values | {COPY_DISTANCE: weights.distances[:, None]})
+        rows = group.apply([probe], weights, self.examples(members[0], device), device)
+        rows = replace(rows, values=rows.values | {COPY_DISTANCE: weights.distances[:, None]})
+        return from_table(rows.by_step(len(members)), members)
 
     def warn_of_unused_overrides(self, members: Sequence[int], probes: Sequence[Probe]) -> None:
         """Warn of overrides that change nothing. They are tried once for each compile key."""

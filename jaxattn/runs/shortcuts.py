@@ -1,52 +1,74 @@
-"""Finding the shortcuts that a member follows, when its task names none."""
+"""Finding the simple rules that members follow, when their task names none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
-import xarray as xr
 
 from jaxattn.analysis.rules import Finder, followed_rules
 from jaxattn.analysis.timeline import Shortcut
 from jaxattn.errors import InputError
-from jaxattn.examples import Example
 from jaxattn.probes.behaviour import TopAnswers
-from jaxattn.runs.measure import measure
 from jaxattn.runs.run_history import RunHistory
-from jaxattn.runtime.compiling import Compiled
+from jaxattn.runs.set_results import gathered
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.tasks import Task
-from jaxattn.training.step.batches import TRAIN, example_batch, stream_key
+from jaxattn.store import EvaluationSet
+from jaxattn.training.evaluation import training_sample
+from jaxattn.training.guesses import guesses_of
+from jaxattn.training.judged_sets import measure_set
 
-_TRAINING_EXAMPLES = 4096
+# A shortcut, and the run's own examples with that rule as their one heuristic.
+Found = tuple[Shortcut, EvaluationSet]
 
-
-def top_answers(
-    history: RunHistory, member: int, steps: Sequence[int], device: Any
-) -> xr.DataArray:
-    """One member's answers, over step, example and answer position."""
-    task = history.group(member, device).config.task
-    if history.examples(member, device).answer.dtype.kind == "f":
-        raise InputError(f"Shortcuts need answers that are classes, and {task.name} has numbers.")
-    results = measure(history, [TopAnswers()], steps, [member])
-    return results.top_answer.isel(member=0).reset_coords(drop=True).astype(np.int32)
+_MEMBERS_AT_ONCE = 64
 
 
 def find_shortcuts(
-    history: RunHistory, member: int, answers: xr.DataArray, rules: PhaseRules, device: Any
-) -> tuple[list[Shortcut], dict[str, np.ndarray]]:
-    """A member's shortcuts, and each one's answers to the evaluation examples, by its name."""
-    programs = history.group(member, device).programs
-    task = programs.config.task
-    trained = programs.once("training sample", partial(_training_sample, task, device))
-    finder = Finder(history.examples(member, device), trained, task.vocabulary, task.outputs)
-    return followed_rules(finder, answers, member, task.outputs, rules)
+    history: RunHistory, rules: Mapping[int, PhaseRules], device: Any
+) -> dict[int, list[Found]]:
+    """For some members of one group, from the answers of their weights alone."""
+    members = list(rules)
+    group = history.group(members[0], device)
+    task = group.config.task
+    examples = history.records.examples(members[0])
+    if examples.answer.dtype.kind == "f":
+        raise InputError(f"Shortcuts need answers that are classes, and {task.name} has numbers.")
+    batch = examples.as_batch()
+    trained = training_sample(group.programs, device)
+    finder = Finder(batch, trained, task.vocabulary, task.outputs)
+
+    found: dict[int, list[Found]] = {member: [] for member in members}
+    for start in range(0, len(members), _MEMBERS_AT_ONCE):
+        some = members[start : start + _MEMBERS_AT_ONCE]
+        for member, by_step in _answers(history, some, examples, device).items():
+            steps = sorted(by_step)
+            answers = np.stack([by_step[step] for step in steps])
+            for shortcut, match in followed_rules(finder, answers, steps, member, rules[member]):
+                heuristics = {"rule": guesses_of(partial(finder.answers, match), task, batch)}
+                name = shortcut.describe()
+                against = replace(examples, name=name, role="rule", heuristics=heuristics)
+                found[member].append((shortcut, against))
+    return found
 
 
-def _training_sample(task: Task, device: Any) -> Example:
-    def draw() -> Example:
-        return example_batch(task, stream_key(TRAIN, 0), _TRAINING_EXAMPLES)
+def _answers(
+    history: RunHistory, members: Sequence[int], examples: EvaluationSet, device: Any
+) -> dict[int, dict[int, np.ndarray]]:
+    """By member and evaluation step, up to any divergence."""
+    records = history.records
+    number, _ = records.manifest.place(members[0])
+    diverged = records.diverged_steps(number)
+    wanted = {}
+    for member, steps in history.select(None, members).items():
+        wanted[member] = [step for step in steps if step < diverged.get(member, np.inf)]
 
-    return jax.device_get(Compiled(draw)(device))
+    group = history.group(members[0], device)
+    answers: dict[int, dict[int, np.ndarray]] = {}
+    for snapshots in gathered(history.weights(wanted, device)):
+        rows = measure_set(group, examples, snapshots, device, [TopAnswers()])
+        for row, member in enumerate(snapshots.members.tolist()):
+            said = rows.values["top_answer"][row, 0].astype(np.int32)
+            answers.setdefault(member, {})[int(rows.steps[row])] = said
+    return answers

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.timeline import Shortcut, Timeline, Timelines
 from jaxattn.errors import InputError
-from jaxattn.runs.caveats import warn_of_small_levels
 from jaxattn.runs.records import Records
 from jaxattn.settings import validate
 from jaxattn.settings.phases import AUTO, PhaseRules
@@ -22,8 +21,9 @@ def timelines_of(
     thresholds: Mapping[str, Any],
     make_history: Callable[[], "RunHistory"],
     locate: bool,
+    members: Sequence[int] | None = None,
 ) -> Timelines:
-    members = records.members(None)
+    members = records.members(members)
     rules = {}
     found = {}
     for member in members:
@@ -34,23 +34,21 @@ def timelines_of(
         stored = records.stored_timeline(member)
         if stored and stored.rules == rules[member]:
             found[member] = stored
-    records.warn_of_corrections()
 
     missing = {member: rules[member] for member in members if member not in found}
     if missing:
         from jaxattn.runs.tracking import track
 
         tracked: list[Timeline] = []
-        track(records, missing, make_history() if locate else None, tracked.append)
+        track(records, missing, make_history() if locate else None, members, tracked.append)
         found |= {timeline.member: timeline for timeline in tracked}
-    warn_of_small_levels(found.values())
     return Timelines(found[member] for member in members)
 
 
 def shortcuts_of(
     history: "RunHistory", members: Sequence[int], thresholds: Mapping[str, Any]
 ) -> list[Shortcut]:
-    from jaxattn.runs.shortcuts import find_shortcuts, top_answers
+    from jaxattn.runs.shortcuts import find_shortcuts
     from jaxattn.runtime.workers import in_parallel
 
     unused = thresholds.keys() - {"heuristic", "hold"}
@@ -58,19 +56,13 @@ def shortcuts_of(
         raise InputError(f"{min(unused)} has no bearing on shortcuts. Only heuristic and hold do.")
     records = history.records
 
-    def work(member: int, device: Any) -> list[Shortcut]:
-        rules = _with_thresholds(records.rules(member), thresholds)
-        group, _ = records.manifest.place(member)
-        diverged = records.diverged_steps(group).get(member)
-        saved = history.select(None, [member])[member]
-        steps = [step for step in saved if diverged is None or step < diverged]
-        if not steps:
-            return []
-        answers = top_answers(history, member, steps, device)
-        shortcuts, _ = find_shortcuts(history, member, answers, rules, device)
-        return shortcuts
+    def work(of_group: list[int], device: Any) -> list[Shortcut]:
+        rules = {member: _with_thresholds(records.rules(member), thresholds) for member in of_group}
+        found = find_shortcuts(history, rules, device)
+        return [shortcut for pairs in found.values() for shortcut, _ in pairs]
 
-    return [shortcut for of_member in in_parallel(work, members) for shortcut in of_member]
+    each = in_parallel(work, list(records.by_group(members).values()))
+    return sorted((one for of_group in each for one in of_group), key=lambda one: one.member)
 
 
 def _with_thresholds(stored: PhaseRules, thresholds: Mapping[str, Any]) -> PhaseRules:

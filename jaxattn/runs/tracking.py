@@ -1,10 +1,10 @@
 """Finding members' timelines, and measuring the steps around each boundary to locate it."""
 
 import threading
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,43 +12,48 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.datasets import from_table
+from jaxattn.analysis.evidence import Evidence
 from jaxattn.analysis.interventions import interventions_of
-from jaxattn.analysis.labellers import labeller_for
 from jaxattn.analysis.outcome import with_findings
 from jaxattn.analysis.phases import PhaseFinder
-from jaxattn.analysis.timeline import Shortcut, Timeline
+from jaxattn.analysis.timeline import Phase, Shortcut, Timeline
 from jaxattn.errors import MismatchError
-from jaxattn.heuristics import at_every_answer
-from jaxattn.probes import Probe
-from jaxattn.probes.behaviour import TopAnswers
 from jaxattn.runs.records import Records
 from jaxattn.runs.run_history import RunHistory
-from jaxattn.runs.shortcuts import find_shortcuts, top_answers
+from jaxattn.runs.set_results import gathered, measure_sets, sets_of
+from jaxattn.runs.shortcuts import Found, find_shortcuts
 from jaxattn.runtime.workers import in_parallel
-from jaxattn.settings.phases import PhaseRules
-from jaxattn.store import COPY_DISTANCE, EvaluationSet, Table
-from jaxattn.training.snapshots import Snapshots
+from jaxattn.settings.phases import AUTO, PhaseRules
+from jaxattn.store import EvaluationSet, Table
+from jaxattn.store.evaluation_sets import HELD_OUT
+from jaxattn.training.judged_sets import measure_set, probes_for
 
-_GATHERED_BYTES = 32 * 2**20  # Enough to fill many calls of a probe, and little to hold.
+# The rows of each member on each set, by the member and the set's name.
+Rows = dict[tuple[int, str], Table]
 
 
 def track(
     records: Records,
     rules: Mapping[int, PhaseRules],
     history: RunHistory | None,
+    located: Collection[int],
     on_timeline: Callable[[Timeline], None],
     stop: threading.Event | None = None,
 ) -> None:
     """Hand `on_timeline` the timeline of each member in `rules`, from any thread.
 
-    Boundaries are located to the step wherever the history can build the member. Once `stop` is
-    set, the remaining members are left out.
+    Wherever the history can build a member, what training did not record is measured, and if the
+    member is among the `located`, so are the steps around its boundaries. Once `stop` is set, the
+    remaining members are left out.
     """
+    stop = stop or threading.Event()
 
     def track_group(members: list[int], device: Any) -> None:
+        if stop.is_set():
+            return
         usable = history if history and history.can_build(members[0]) else None
         own = {member: rules[member] for member in members}
-        for timeline in _timelines(records, own, usable, device, stop or threading.Event()):
+        for timeline in _timelines(records, own, usable, members[0] in located, device, stop):
             on_timeline(timeline)
 
     in_parallel(track_group, list(records.by_group(list(rules)).values()))
@@ -58,138 +63,202 @@ def _timelines(
     records: Records,
     rules: Mapping[int, PhaseRules],
     history: RunHistory | None,
+    locate: bool,
     device: Any,
     stop: threading.Event,
 ) -> Iterator[Timeline]:
     """Of some members of one group, whose records are read once for them all."""
-    if stop.is_set():
-        return
     members = list(rules)
-    group, _ = records.manifest.place(members[0])
-    table = records.evaluations(group)
-    headings = {member: _heading(records, member, rules[member]) for member in members}
-    if not len(table.steps):
-        yield from headings.values()
+    number, _ = records.manifest.place(members[0])
+    everyone = records.manifest.groups[number].members
+    evaluations = records.evaluations(number)
+    steps = evaluations.steps.tolist()
+    if not steps:
+        yield from (_heading(records, member, rules[member]) for member in members)
         return
-    evaluations = from_table(table, records.manifest.groups[group].members)
-    last_step = int(table.steps[-1])
-    diverged = records.diverged_steps(group)
-    stored = records.examples(members[0])
+    sets, tables, untested = _sets_and_results(records, history, number, evaluations, device)
+    shared = {name: from_table(table, everyone) for name, table in tables.items()}
+    recorded = from_table(evaluations, everyone)
+    diverged = records.diverged_steps(number)
+    ends = {member: diverged.get(member, steps[-1] + 1) for member in members}
+    found, rule_rows = _adopted(history, rules, sets[0], steps, device)
 
-    recorded = {}
-    examples = {}
+    def of_member(results: xr.Dataset, member: int) -> xr.Dataset:
+        return results.sel(member=member, step=slice(ends[member] - 1), drop=True)
+
     finders = {}
+    evidence_under: dict[PhaseRules, Evidence] = {}  # Its tests are worked out once.
     for member in members:
         if stop.is_set():
             return
-        end = diverged.get(member, last_step + 1)
-        results = evaluations.sel(member=member, step=slice(end - 1), drop=True)
-        shortcuts: list[Shortcut] = []
-        examples[member] = stored
-        if _can_adopt(rules[member], history) and history and results.sizes["step"]:
-            answers = top_answers(history, member, results.step.values.tolist(), device)
-            shortcuts, guesses = find_shortcuts(history, member, answers, rules[member], device)
-            examples[member] = replace(stored, heuristics=stored.heuristics | guesses)
-            results = _with_agreement(results.assign(top_answer=answers), examples[member])
-            results = results.drop_vars("top_answer")
-        labeller, criterion = labeller_for(rules[member], examples[member], table.values)
-        recorded[member] = results
-        finders[member] = PhaseFinder(labeller, results, rules[member].hold)
+        results = {name: of_member(one, member) for name, one in shared.items()}
+        against = _distinct_sets(found.get(member, ()))
+        for examples in against:
+            rows = rule_rows[member, examples.name]
+            results[examples.name] = of_member(from_table(rows.in_order(), [member]), member)
+        evidence = Evidence(rules[member], [*sets, *against], untested)
+        if not against:
+            evidence = evidence_under.setdefault(rules[member], evidence)
+        earlier = _earlier_phases(records, member, rules[member])
+        finders[member] = PhaseFinder(evidence, results, earlier)
+
+    distances = _locate(history, finders, device, stop) if history and locate else None
+    for member in members:
+        if stop.is_set():
+            return
         progress = {
             "diverged_step": diverged.get(member),
-            "last_step": last_step,
-            "finished": last_step == records.manifest.members[member].last_step,
-            "criterion": criterion,
-            "shortcuts": shortcuts,
+            "last_step": steps[-1],
+            "finished": steps[-1] == records.manifest.members[member].last_step,
+            "located": distances is not None,
+            "copy_distance": distances[member] if distances else 0.0,
+            "shortcuts": [shortcut for shortcut, _ in found.get(member, ())],
         }
-        headings[member] = headings[member].model_copy(update=progress)
+        heading = _heading(records, member, rules[member]).model_copy(update=progress)
+        yield with_findings(heading, finders[member], of_member(recorded, member), ends[member])
 
-    distances = None
-    if history:
-        # The programs of training, so that their compilation and their very bits are reused.
-        probes = history.group(members[0], device).programs.recorded_probes
-        if not any(heading.criterion for heading in headings.values()):
-            probes = probes[:1]
-        if any(heading.shortcuts for heading in headings.values()):
-            probes += (TopAnswers(),)
-        distances = _locate(history, finders, examples, probes, device, stop)
-    for member in members:
-        if stop.is_set():
-            return
-        end = diverged.get(member, last_step + 1)
-        phases = finders[member].phases(end, is_located=distances is not None)
-        timeline = with_findings(headings[member], phases, recorded[member], examples[member])
-        if distances is not None:
-            located = {"located": True, "copy_distance": distances[member]}
-            timeline = timeline.model_copy(update=located)
-        yield timeline
+
+def _sets_and_results(
+    records: Records, history: RunHistory | None, number: int, evaluations: Table, device: Any
+) -> tuple[list[EvaluationSet], dict[str, Table], list[str]]:
+    """A group's sets that have results, those results by name, and what could not be tested."""
+    members = records.manifest.groups[number].members
+    own = records.examples(members[0])
+    sets = sets_of(records, history, members[0], device)
+    untested = []
+    if sets is None:
+        sets = [own]
+        if records.manifest.members[members[0]].fits_shallow and not own.shallow:
+            untested.append("the examples that a shallow model gets wrong")
+
+    tables = records.set_results(number, sets, evaluations)
+    missing = [examples for examples in sets if examples.name not in tables]
+    if missing and history:
+        with suppress(MismatchError):  # Their steps are not stored, and drift here.
+            measured = measure_sets(history, members, missing, evaluations.steps.tolist(), device)
+            tables |= {examples.name: measured[examples.key] for examples in missing}
+
+    for examples in sets[1:]:
+        if examples.name not in tables and examples.role != "hard":
+            untested.append(f"the set {examples.name}")
+    if HELD_OUT not in tables:
+        if records.manifest.members[members[0]].is_helped:
+            untested.append("its examples without steering")
+        elif sets[0].key != own.key:
+            untested.append("the examples that a shallow model gets wrong")
+        return [own], {HELD_OUT: evaluations}, untested
+    return [examples for examples in sets if examples.name in tables], tables, untested
+
+
+def _adopted(
+    history: RunHistory | None,
+    rules: Mapping[int, PhaseRules],
+    held_out: EvaluationSet,
+    steps: Sequence[int],
+    device: Any,
+) -> tuple[dict[int, list[Found]], Rows]:
+    """The rules that count as heuristics for each member, and its results against them."""
+    adopting = {}
+    for member, own in rules.items():
+        is_usual = bool(held_out.shallow) and held_out.metric.endswith("accuracy")
+        if is_usual if own.adopt_shortcuts == AUTO else own.adopt_shortcuts:
+            adopting[member] = own
+    if not adopting or history is None:
+        return {}, {}
+
+    def counts(shortcut: Shortcut, own: PhaseRules) -> bool:
+        """By default, a rule must beat guessing."""
+        if own.adopt_shortcuts != AUTO:
+            return True
+        guessing = held_out.chance
+        if held_out.has_sequences:  # A rule's accuracy is by token.
+            guessing = np.bincount(held_out.answer[held_out.mask]).max() / held_out.mask.sum()
+        return shortcut.accuracy > guessing + own.chance_margin
+
+    try:
+        found = find_shortcuts(history, adopting, device)
+        for member, pairs in found.items():
+            found[member] = [pair for pair in pairs if counts(pair[0], rules[member])]
+        sets = {member: _distinct_sets(pairs) for member, pairs in found.items() if pairs}
+        rows, _ = _measure(history, dict.fromkeys(sets, steps), sets, False, device)
+    except MismatchError:
+        return {}, {}
+    return found, rows
+
+
+def _distinct_sets(found: Sequence[Found]) -> list[EvaluationSet]:
+    """A rule that is followed twice counts as it was first fitted."""
+    by_name: dict[str, EvaluationSet] = {}
+    for _, examples in found:
+        by_name.setdefault(examples.name, examples)
+    return list(by_name.values())
 
 
 def _locate(
-    history: RunHistory,
-    finders: Mapping[int, PhaseFinder],
-    examples: Mapping[int, EvaluationSet],
-    probes: Sequence[Probe],
-    device: Any,
-    stop: threading.Event,
+    history: RunHistory, finders: Mapping[int, PhaseFinder], device: Any, stop: threading.Event
 ) -> dict[int, float] | None:
     """Measure the steps around all members' boundaries at once.
 
     Returns:
         How far each member's furthest copy of a step was, or None if the steps are lost.
     """
-    members = list(finders)
-    distances = dict.fromkeys(members, 0.0)
-    unsettled = members
-    while True:
+    distances = dict.fromkeys(finders, 0.0)
+    sets = {member: finder.evidence.sets for member, finder in finders.items()}
+    in_full = any(finder.criterion for finder in finders.values())
+    unsettled = list(finders)
+    while not stop.is_set():
         wanted = {member: sorted(finders[member].wanted_steps()) for member in unsettled}
         unsettled = [member for member in unsettled if wanted[member]]
         if not unsettled:
             return distances
-        tables = defaultdict(list)
         try:
-            for snapshots in _gathered(history.weights(wanted, device)):
-                if stop.is_set():
-                    return None
-                table = history.apply_to_rows(probes, members, snapshots, device)
-                for member in np.unique(snapshots.members).tolist():
-                    tables[member].append(table.select(snapshots.members == member))
+            rows, furthest = _measure(history, wanted, sets, in_full, device)
         except MismatchError:  # Steps between evaluations were not stored, and drift here.
             return None
         for member in unsettled:
-            results = from_table(Table.join(tables[member]), [member]).isel(member=0, drop=True)
-            finders[member].add(_with_agreement(results, examples[member]))
-            distances[member] = max(distances[member], float(results[COPY_DISTANCE].max()))
+            results = {}
+            for examples in sets[member]:
+                one = from_table(rows[member, examples.name], [member])
+                results[examples.name] = one.isel(member=0, drop=True)
+            finders[member].add(results)
+            distances[member] = max(distances[member], furthest[member])
+    return None
 
 
-def _gathered(each: Iterator[Snapshots]) -> Iterator[Snapshots]:
-    """Join small reads, so that an accelerator's calls are full."""
-    parts = []
-    size = 0
-    for snapshots in each:
-        parts.append(snapshots)
-        size += sum(array.nbytes for array in snapshots.params.values())
-        if size >= _GATHERED_BYTES:
-            yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-            parts = []
-            size = 0
-    if parts:
-        yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+def _measure(
+    history: RunHistory,
+    wanted: Mapping[int, Sequence[int]],
+    sets: Mapping[int, Sequence[EvaluationSet]],
+    in_full: bool,
+    device: Any,
+) -> tuple[Rows, dict[int, float]]:
+    """Each member on its own sets at its own steps, from one reading of the group's weights.
 
+    Unless it is `in_full`, probes that no labeller needs by default are left out.
+    """
+    if not wanted:
+        return {}, {}
+    group = history.group(next(iter(wanted)), device)
+    takers: dict[EvaluationSet, list[int]] = defaultdict(list)
+    for member in wanted:
+        for examples in sets[member]:
+            takers[examples].append(member)
 
-def _with_agreement(results: xr.Dataset, examples: EvaluationSet) -> xr.Dataset:
-    """Training did not record whether the member follows an adopted shortcut."""
-    known = results.heuristic.values.tolist() if "agrees" in results else []
-    adopted = [name for name in examples.heuristics if name not in known]
-    if not adopted:
-        return results
-    agrees = list(results.agrees.values.swapaxes(0, 1)) if known else []
-    for name in adopted:
-        matches = results.top_answer.values == examples.heuristics[name]
-        agrees.append(np.array([at_every_answer(step, examples.mask) for step in matches]))
-    results = results.drop_dims("heuristic", errors="ignore")
-    results["agrees"] = (("step", "heuristic", "example"), np.stack(agrees, axis=1))
-    return results.assign_coords(heuristic=[*known, *adopted])
+    parts = defaultdict(list)
+    distances: dict[int, float] = defaultdict(float)
+    for snapshots in gathered(history.weights(wanted, device)):
+        for member, distance in zip(snapshots.members.tolist(), snapshots.distances, strict=True):
+            distances[member] = max(distances[member], float(distance))
+        for examples, members in takers.items():
+            is_taken = np.isin(snapshots.members, members)
+            if not is_taken.any():
+                continue
+            taken = snapshots if is_taken.all() else jax.tree.map(itemgetter(is_taken), snapshots)
+            probes = probes_for(group.programs, examples, in_full)
+            table = measure_set(group, examples, taken, device, probes)
+            for member in np.unique(taken.members).tolist():
+                parts[member, examples.name].append(table.select(taken.members == member))
+    return {key: Table.join(tables) for key, tables in parts.items()}, distances
 
 
 def _heading(records: Records, member: int, rules: PhaseRules) -> Timeline:
@@ -199,16 +268,15 @@ def _heading(records: Records, member: int, rules: PhaseRules) -> Timeline:
         member=member,
         settings=records.manifest.swept(member),
         outcome="pending",
+        first_step=record.first_step,
         rules=rules,
         interventions=interventions_of(record.settings, record.first_step),
     )
 
 
-def _can_adopt(rules: PhaseRules, history: RunHistory | None) -> bool:
-    if rules.adopt_shortcuts and history is None:
-        warnings.warn(
-            "No shortcuts were adopted, since finding them runs the model. Let phases be located, "
-            "and trust the run's code if it has any.",
-            stacklevel=1,
-        )
-    return rules.adopt_shortcuts
+def _earlier_phases(records: Records, member: int, rules: PhaseRules) -> list[Phase]:
+    """A fork inherits its parent's, as long as it is judged by the same rules."""
+    origin = records.manifest.members[member].origin
+    if origin is None or origin.rules != rules.to_dict():
+        return []
+    return [Phase(**phase) for phase in origin.phases]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxattn.settings import CodePolicy, expand
 from jaxattn.store import WHOLE, RunFolder, Shard, keep_cpu_threads
 from jaxattn.training.config import Config
 from jaxattn.training.plans.members import Requested
+from jaxattn.training.plans.overrides import keys_in
 from jaxattn.training.plans.plan import Plan, make_plan
 
 
@@ -96,6 +98,12 @@ def plan(
     folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
     stored = folder.existing_manifest()
     keep_cpu_threads(stored.environments if stored else [])
-    sweep = expand(Config, source.written, overrides or {}, CodePolicy(folder=source.folder))
+    policy = CodePolicy(folder=source.folder)
+    overrides = dict(overrides or {})
+    if stored and stored.kept_settings:
+        given = keys_in(source.written) | keys_in(overrides)
+        overrides |= {key: value for key, value in stored.kept_settings.items() if key not in given}
+        policy = replace(policy, stored_data=folder.read_data)
+    sweep = expand(Config, source.written, overrides, policy)
     requested = [Requested(config) for config in sweep.members]
     return make_plan(requested, sweep.settings, sweep.swept_keys, folder, memo or Memo(), shard)

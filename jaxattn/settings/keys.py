@@ -1,5 +1,6 @@
 """Nested settings as one flat mapping from dotted keys, and back."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -128,3 +129,15 @@ def differences(old: Flat, new: Flat) -> dict[str, tuple[Any, Any]]:
         if old.get(key) != new.get(key):
             changed[key] = (old.get(key), new.get(key))
     return changed
+
+
+def as_pairs(written: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """Nested settings as sorted pairs of a dotted key and its value, which can be hashed."""
+    return tuple(sorted((key, _frozen(value)) for key, value in flatten(written).items()))
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value

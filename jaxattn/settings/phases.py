@@ -1,6 +1,6 @@
 """The thresholds that define phases. Training stores them and analysis applies them."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,8 +25,11 @@ class PhaseRules(Settings):
             such as `induction`, needs one such entry. For an accuracy, the default is `systematic`.
         below: The same for a result that falls. For the loss, the default is the best baseline's.
         memorised: A member has `memorised` if its training accuracy reaches `systematic`, and its
-            held-out accuracy is at least this much lower.
+            accuracy on fresh examples like those is at least this much lower.
         adopt_shortcuts: Whether the rules that `jaxattn shortcuts` finds count as heuristics.
+            `auto` counts those that beat guessing, wherever a shallow model is fitted.
+        residual: A mixture of strategies names a phase only while it misses the model's
+            distribution by at most this many nats.
         heuristic: A member follows a heuristic if it gives this share of that heuristic's wrong
             answers.
         chance_margin: A member is at `chance` up to this much accuracy above the task's chance
@@ -46,7 +49,8 @@ class PhaseRules(Settings):
     above: float | None = None
     below: float | None = None
     memorised: float = Field(default=0.2, gt=0, le=1)
-    adopt_shortcuts: bool = False
+    adopt_shortcuts: bool | Literal["auto"] = "auto"
+    residual: float = Field(default=0.1, gt=0)
 
     @model_validator(mode="after")
     def _one_threshold(self) -> Self:

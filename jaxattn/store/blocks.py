@@ -45,6 +45,7 @@ class Contents(NamedTuple):
     log: Table  # Of every step, with the checksum of its parameters.
     evaluations: Table
     opt_state: Arrays  # After the last step.
+    sets: Table = Table.join([])  # The results on further sets, side by side.
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Block:
     last: int
 
     def table(self, name: str, without: Sequence[str] = ()) -> Table:
-        """The `log` or the `evaluations`."""
+        """The `log`, the `evaluations`, or the results on further `sets` if it has any."""
         with reading(self.path, _HINT), open_arrays(self.path / "record.npz") as (index, arrays):
+            if name == "sets" and name not in index:
+                return Table.join([])
             return Table.unpack(name, index[name], arrays, without)
 
     def stored_steps(self) -> list[int]:
@@ -215,7 +218,8 @@ def _checkpoint_name(index: dict) -> str:
 
 
 def write_block(path: Path, contents: Contents) -> None:
-    params, log, evaluations, opt_state = contents
+    params, log, evaluations, opt_state, sets = contents
+    sets_index, sets_arrays = sets.pack("sets")
     log_index, log_arrays = log.pack("log")
     evaluations_index, evaluations_arrays = evaluations.pack("evaluations")
     index = {
@@ -227,9 +231,10 @@ def write_block(path: Path, contents: Contents) -> None:
         "environment": environment_digest(),
         "log": log_index,
         "evaluations": evaluations_index,
+        "sets": sets_index,
     }
     with atomically(path) as scratch:
         scratch.mkdir()
         tree = {"params": nest(params.values), "optimizer": nest(opt_state)}
         write_checkpoint(scratch / "state", tree)
-        write_arrays(scratch / "record.npz", index, log_arrays | evaluations_arrays)
+        write_arrays(scratch / "record.npz", index, log_arrays | evaluations_arrays | sets_arrays)

@@ -1,18 +1,28 @@
 """The stored evaluation examples, which can be read without the task that made them."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxattn.errors import StorageError
+from jaxattn.heuristics import SHALLOW
 from jaxattn.runtime.files import atomically, open_arrays, reading, write_arrays
 from jaxattn.settings.keys import agree
 
 if TYPE_CHECKING:
     from jaxattn.examples import Example
+
+HELD_OUT = "held_out"  # The run's own examples.
+HARD = "hard"  # More of their hard ones.
+LIKE_TRAINING = "like_training"
+
+_ARRAYS = ("tokens", "answer", "mask", "scale", "strata", "heuristics")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +35,14 @@ class EvaluationSet(Sequence[str]):
         counts: Of a finite task, the numbers of `training` and `held_out` examples, and their
             `overlap`: the held-out ones that also occur in training.
         about: Of a finite task, a sentence on its data.
+        name: The set's name among those of its run.
+        role: `fresh` examples are like the training ones, `shifted` ones may not be, and `trained`
+            ones are among them. A `pooled` set is judged by its parts, and a `hard` one with the
+            run's own. A `rule` set has one found rule as its heuristic.
+        changes: The task's settings that differ in this set.
+        trained_levels: In a shifted set, the levels of the stratum `difficulty` that are not.
+        shallow: If a shallow model was fitted, a sentence on it.
+        ideal_strategy: The task's, if it has one.
     """
 
     text: list[str]
@@ -39,6 +57,13 @@ class EvaluationSet(Sequence[str]):
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     about: str = ""
+    name: str = HELD_OUT
+    role: str = "fresh"
+    changes: dict[str, Any] = field(default_factory=dict)
+    difficulty: str | None = None
+    trained_levels: list[int] | None = None
+    shallow: str = ""
+    ideal_strategy: str | None = None
 
     def __len__(self) -> int:
         return len(self.text)
@@ -48,6 +73,43 @@ class EvaluationSet(Sequence[str]):
 
     def __repr__(self) -> str:
         return "\n".join([f"{len(self)} evaluation examples, such as:", *self.text[:5]])
+
+    @cached_property
+    def has_sequences(self) -> bool:
+        """Whether some example has several answer positions that count."""
+        return bool(self.mask.sum() > len(self))
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all that results on this set depend on."""
+        digest = hashlib.sha256(json.dumps([self.name, self.changes]).encode())
+        for name, array in sorted(self.arrays().items()):
+            digest.update(repr((name, array.shape)).encode())
+            digest.update(np.ascontiguousarray(array, np.float32).data)
+        return digest.hexdigest()[:16]
+
+    def input_numbers(self) -> np.ndarray:
+        """Return a number for each example, which is equal where their inputs are."""
+        return self._inputs[1]
+
+    def are_distinct(self) -> np.ndarray:
+        """Return whether each example is the first with its input."""
+        firsts, _ = self._inputs
+        return np.isin(np.arange(len(self)), firsts)
+
+    @cached_property
+    def _inputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """An input ends at its first query, so that it holds none of a sequence's answer."""
+        length = self.tokens.shape[1]
+        ends = length - self.mask.shape[1] + self.mask.argmax(axis=1)
+        if self.metric != "accuracy":
+            ends[:] = length
+        is_input = np.arange(length)[None] <= ends[:, None]
+        tokens = self.tokens.reshape(len(self), length, -1).astype(np.int32)
+        rows = np.where(is_input[..., None], tokens, -1).reshape(len(self), -1)
+        whole_rows = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel()
+        _, firsts, numbers = np.unique(whole_rows, return_index=True, return_inverse=True)
+        return firsts, numbers
 
     def describe_data(self) -> str:
         """Return how many examples a finite task has, and how many are on both sides."""
@@ -77,6 +139,8 @@ class EvaluationSet(Sequence[str]):
         """Whether `other` has the same examples, perhaps with further strata."""
         mine = self.arrays()
         theirs = other.arrays()
+        for arrays in (mine, theirs):  # A fit may round otherwise on another machine.
+            arrays.pop(f"heuristics.{SHALLOW}", None)
         added = theirs.keys() - mine.keys()
         is_alike = np.isclose(self.chance, other.chance)
         return all([is_alike, *(name.startswith("strata.") for name in added)]) and all(
@@ -88,21 +152,23 @@ class EvaluationSet(Sequence[str]):
 
     def write(self, path: Path, source: Mapping[str, Any]) -> None:
         """`source` holds the settings that the examples were drawn under."""
-        plain = "text", "chance", "metric", "baselines", "counts", "about"
+        plain = [one.name for one in fields(self) if one.name not in _ARRAYS]
         index = {name: getattr(self, name) for name in plain} | {"source": source}
         with atomically(path) as scratch:
             write_arrays(scratch, index, self.arrays())
 
     @classmethod
-    def read(cls, path: Path, source: Mapping[str, Any]) -> Self:
+    def read(cls, path: Path, source: Mapping[str, Any] | None) -> Self:
+        """With a `source`, it must have been drawn under those settings."""
         hint = "Delete it and run the command that made the run again."
-        with reading(path, hint), open_arrays(path) as (fields, arrays):
-            if not agree(fields.pop("source", {}), source):
+        with reading(path, hint), open_arrays(path) as (index, arrays):
+            stored_source = index.pop("source", {})
+            if source is not None and not agree(stored_source, source):
                 raise StorageError(f"{path} was drawn under other settings. {hint}")
             for key in sorted(set(arrays) - {"index"}):
                 section, nested, name = key.partition(".")
                 if nested:
-                    fields.setdefault(section, {})[name] = arrays[key]
+                    index.setdefault(section, {})[name] = arrays[key]
                 else:
-                    fields[key] = arrays[key]
-            return cls(**fields)
+                    index[key] = arrays[key]
+            return cls(**index)

@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jaxattn.errors import InputError, StorageError, suggest
 from jaxattn.runtime.files import atomically, open_arrays, reading, remove, write_arrays
 from jaxattn.runtime.paths import local_path
+from jaxattn.settings.keys import agree
 from jaxattn.store.evaluation_sets import EvaluationSet
 from jaxattn.store.groups import GroupFolder
 from jaxattn.store.manifest import FORMAT_VERSION, Manifest
@@ -41,6 +43,40 @@ class RunFolder:
 
     def examples_path(self, index: int) -> Path:
         return self.path / "examples" / f"{index}.npz"
+
+    def sets_path(self, index: int) -> Path:
+        return self.path / "sets" / str(index)
+
+    def added_results_path(self, group: int) -> Path:
+        return self.path / "sets" / f"added-{group}.npz"
+
+    def set_keys(self, index: int) -> str:
+        """Text that changes whenever the judged sets do."""
+        return " ".join(sorted(file.stem for file in self.sets_path(index).glob("[!.]*.npz")))
+
+    def read_sets(self, index: int, source: Mapping[str, Any]) -> list[EvaluationSet] | None:
+        """The judged sets of an evaluation set, unless they were drawn under other settings."""
+        path = self.sets_path(index)
+        if not (path / "index.json").is_file():
+            return None
+        with reading(path, "Delete it, and repeat the command that made the run."):
+            listing = json.loads((path / "index.json").read_bytes())
+            if not agree(listing["source"], source) or not agree(source, listing["source"]):
+                return None
+            return [EvaluationSet.read(path / f"{key}.npz", source=None) for key in listing["keys"]]
+
+    def write_sets(
+        self, index: int, source: Mapping[str, Any], sets: Sequence[EvaluationSet]
+    ) -> None:
+        path = self.sets_path(index)
+        keys = [f"{examples.key}-{examples.role}" for examples in sets]
+        for key, examples in zip(keys, sets, strict=True):
+            examples.write(path / f"{key}.npz", source={})
+        with atomically(path / "index.json") as scratch:
+            scratch.write_text(json.dumps({"source": source, "keys": keys}))
+        for file in path.glob("*.npz"):
+            if file.stem not in keys:
+                remove(file)
 
     def phases_path(self, member: int) -> Path:
         return self.path / "phases" / f"{member}.json"
@@ -136,6 +172,6 @@ class RunFolder:
     def _strata_of(self, index: int) -> list[str]:
         """A set that is lost has none, so that the command which redraws it can open the run."""
         try:
-            return list(EvaluationSet.read(self.examples_path(index), source={}).strata)
+            return list(EvaluationSet.read(self.examples_path(index), source=None).strata)
         except StorageError:
             return []

@@ -11,6 +11,7 @@ from jaxattn.settings.keys import look_up
 from jaxattn.version import VERSION
 
 FORMAT_VERSION = 3
+SET_KEYS = ("sets", "hard_examples", "shallow")  # Under `evaluate`. A stored run may change them.
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -21,6 +22,7 @@ class Origin(pydantic.BaseModel, frozen=True):
         run: The id of that run.
         swept: The parent's swept values that the fork replaced.
         distance: If the fork began from a copy of the parent's state, how far off that was.
+        phases: The parent's phases before that step, as its `rules` judged them.
     """
 
     run: str
@@ -28,6 +30,8 @@ class Origin(pydantic.BaseModel, frozen=True):
     step: int
     swept: dict[str, Any] = {}
     distance: float | None = None
+    phases: list[dict[str, Any]] = []
+    rules: dict[str, Any] = {}
 
 
 class Member(pydantic.BaseModel, frozen=True):
@@ -48,6 +52,33 @@ class Member(pydantic.BaseModel, frozen=True):
         """The settings that decide its evaluation set."""
         evaluate = {key: self.settings["evaluate"][key] for key in ("examples", "seed")}
         return {"task": without_paths(self.settings["task"]), "evaluate": evaluate}
+
+    @property
+    def sets_source(self) -> dict[str, Any]:
+        """The settings that decide the further sets on which its phases are judged."""
+        evaluate = self.settings["evaluate"]
+        return self.examples_source | {key: evaluate.get(key) for key in SET_KEYS}
+
+    @property
+    def fits_shallow(self) -> bool:
+        return fits_shallow(self.settings["task"]["name"], self.settings["evaluate"].get("shallow"))
+
+    @property
+    def is_helped(self) -> bool:
+        steering = self.settings["train"].get("steering", ())
+        return any(may_help(one["name"]) for one in steering)
+
+
+def fits_shallow(task_name: str, asked: bool | None) -> bool:
+    """By default, a shallow model is fitted to a user's own task or examples."""
+    if asked is None:
+        return ":" in task_name or task_name == "dataset"
+    return asked
+
+
+def may_help(steering_name: str) -> bool:
+    """An ablated head is part of what is trained, and a frozen one changes no output."""
+    return steering_name not in ("ablate", "freeze")
 
 
 def without_paths(task: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +102,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     members: list[Member] = []
     groups: list[GroupRecord] = []
     environments: list[dict[str, str]] = []
+    # Settings that a migration gave the run. Its command need not repeat them.
+    kept_settings: dict[str, Any] = {}
 
     def first_step(self, group: int) -> int:
         """The members of a group begin at one step."""

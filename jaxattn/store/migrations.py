@@ -84,7 +84,11 @@ def _to_format_2(manifest: dict[str, Any], strata_of: Callable[[int], Collection
 
 
 def _to_format_3(manifest: dict[str, Any]) -> None:
-    """The run's one origin becomes an origin for each member."""
+    """The run's one origin becomes an origin for each member, and its data stays as it was."""
+    _keep_data_and_split(manifest)
+    for member in manifest["members"]:
+        if not member["settings"]["phases"].get("adopt_shortcuts"):
+            member["settings"]["phases"]["adopt_shortcuts"] = "auto"
     origin = manifest.pop("origin", None)
     distances = manifest.pop("origin_distances", {})
     for number, member in enumerate(manifest["members"]):
@@ -99,6 +103,22 @@ def _to_format_3(manifest: dict[str, Any]) -> None:
                 "distance": distances.get(str(number)),
             }
     manifest["format_version"] = 3
+
+
+def _keep_data_and_split(manifest: dict[str, Any]) -> None:
+    """Tables were split row by row, no rows were set aside, and some files were read otherwise."""
+    tasks = [member["settings"]["task"] for member in manifest["members"]]
+    tables = [task for task in tasks if task["name"] == "dataset"]
+    if not tables:
+        return
+    split = {"split_by": "row", "fresh_share": 0.0}
+    for task in [*tables, manifest["settings"]["task"]]:
+        task |= split
+    kept = {f"task.{key}": value for key, value in split.items()}
+    digests = {task["data"] for task in tables}
+    if len(digests) == 1 and tables[0]["path"]:
+        kept["task.data"] = digests.pop()
+    manifest["kept_settings"] = kept
 
 
 def upgraded_state(stored: State, opt_state_names: Collection[str]) -> State:

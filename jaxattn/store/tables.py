@@ -39,6 +39,29 @@ class Table:
         values = {name: array[rows][:, members] for name, array in self.values.items()}
         return type(self)(self.steps[rows], values, self.axes)
 
+    @classmethod
+    def side_by_side(cls, tables: Mapping[str, Self]) -> Self:
+        """Tables of the same steps as one, each under its key. `part` gives one back."""
+        values: dict[str, np.ndarray] = {}
+        axes: dict[str, Any] = {}
+        for key, table in tables.items():
+            values |= {f"{key}/{name}": array for name, array in table.values.items()}
+            axes |= {f"{key}/{name}": labels for name, labels in table.axes.items()}
+        return cls(next(iter(tables.values())).steps, values, axes)
+
+    def part(self, key: str) -> Self:
+        """It has no steps if nothing is under that key."""
+        prefix = f"{key}/"
+        names = [name.removeprefix(prefix) for name in self.values if name.startswith(prefix)]
+        values = {name: self.values[prefix + name] for name in names}
+        axes = {name: self.axes.get(prefix + name, ()) for name in names}
+        return type(self)(self.steps if names else self.steps[:0], values, axes)
+
+    def in_order(self) -> Self:
+        """With its steps sorted, and each only once."""
+        _, rows = np.unique(self.steps, return_index=True)
+        return self.select(rows)
+
     def by_step(self, members: int) -> Self:
         """From a row for each step and member, in that order, to a row for each step."""
         steps = self.steps[::members]
@@ -71,7 +94,7 @@ class Table:
         values = {
             name: arrays[f"{prefix}.{number}"]
             for number, name in enumerate(index)
-            if name not in without
+            if name.rpartition("/")[2] not in without
         }
         axes = {
             name: [

@@ -10,6 +10,7 @@ from jaxattn.tasks.checks import check_task
 from jaxattn.tasks.contract import Task
 from jaxattn.tasks.dataset import Dataset
 from jaxattn.tasks.lookup import Index, PartialInduction, Retrieval
+from jaxattn.tasks.markov import Markov
 from jaxattn.tasks.modular import Modular
 from jaxattn.tasks.multihop import Letter, Number
 from jaxattn.tasks.pairs import CategoryPairs
@@ -26,6 +27,7 @@ __all__ = [
     "Division",
     "Index",
     "Letter",
+    "Markov",
     "Modular",
     "Multiplication",
     "Number",

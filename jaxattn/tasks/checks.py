@@ -1,5 +1,6 @@
 """Checking a task against its contract, so that a slip is an error and not a strange curve."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN, Example
+from jaxattn.heuristics import OUTSIDE
 from jaxattn.positions import Pairs
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.tasks.contract import Task
@@ -65,6 +67,7 @@ def check_task(task: Task, examples: int = 512) -> None:
     check_examples(task, held_out)
     check_heuristics(task, held_out)
     task.describe(held_out[0])
+    check_strategies(task, held_out, jax.device_get(strategies_of(task, held_out)))
     logits = jnp.zeros((*training.answer.shape, len(task.outputs)))
     for method in (task.loss, task.matches):
         per_answer(method, logits, jnp.asarray(training.answer))
@@ -91,9 +94,43 @@ def check_examples(task: Task, examples: Example, held_out: bool = True) -> None
         raise InputError(f"Task {task.name}: {problem}.")
 
 
+def strategies_of(task: Task, examples: Example) -> dict[str, jax.Array]:
+    """Return the task's strategies for a batch, in the task's own order."""
+    shape = (examples.answer.shape[1], len(task.outputs))
+
+    def of_one(example: Example) -> OrderedDict:
+        strategies = OrderedDict(task.strategies(example))
+        for name, probabilities in strategies.items():
+            if jnp.shape(jnp.atleast_2d(probabilities)) != shape:
+                raise InputError(
+                    f"Task {task.name}: the strategy {name} needs the axes (answer, output), here "
+                    f"{shape}, and has {jnp.shape(probabilities)}."
+                )
+            strategies[name] = jnp.atleast_2d(probabilities).astype(jnp.float32)
+        return strategies
+
+    return jax.vmap(of_one)(examples)
+
+
+def check_strategies(task: Task, examples: Example, strategies: dict[str, np.ndarray]) -> None:
+    if task.ideal_strategy is not None and task.ideal_strategy not in strategies:
+        raise InputError(
+            f"Task {task.name}: ideal_strategy is '{task.ideal_strategy}', which is not among its "
+            f"strategies {list(strategies)}."
+        )
+    for name, probabilities in strategies.items():
+        counted = probabilities[np.asarray(examples.mask)]
+        if (counted < 0).any() or not np.allclose(counted.sum(axis=-1), 1, atol=1e-3):
+            raise InputError(
+                f"Task {task.name}: the strategy {name} must give probabilities that add up to 1 "
+                "at each answer, and not logits or counts."
+            )
+
+
 def check_heuristics(task: Task, examples: Example) -> None:
     """Require some examples that no heuristic gets right, since phases are judged on those."""
-    if not examples.are_hard().any():
+    # A user's table is what it is. Its phases say if too few of its examples are hard.
+    if not examples.are_hard().any() and not hasattr(task, "table"):
         raise InputError(
             f"Task {task.name}: its heuristics get every example right, so no model can be told "
             "from them. Make the task harder, or drop a heuristic."
@@ -136,7 +173,7 @@ def _example_problems(task: Task, examples: Example) -> Iterator[str]:
     if answer.dtype.kind in "iu":
         yield from _range_problems("answer", answer, len(task.outputs), "outputs")
         for name, guess in examples.heuristics.items():
-            guesses = guess[mask & (guess != ABSTAIN)]
+            guesses = guess[mask & (guess != ABSTAIN) & (guess != OUTSIDE)]
             yield from _range_problems(
                 f"heuristic {name}'s answer", guesses, len(task.outputs), "outputs"
             )

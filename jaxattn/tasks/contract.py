@@ -4,6 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,9 @@ class Task(Component):
         >>> batch.tokens.shape, batch.answer.shape
         ((32, 6), (32, 1))
     """
+
+    ideal_strategy: ClassVar[str | None] = None
+    """The one among `strategies` that solves the task. Phases are then judged by its weight."""
 
     @property
     @abstractmethod
@@ -109,6 +113,29 @@ class Task(Component):
         examples are pooled.
         """
         return next((name for name in ("depth", "hops", "scale") if name in self.strata), None)
+
+    @property
+    def trained_levels(self) -> Sequence[int] | None:
+        """The levels of `difficulty_stratum` that training draws, if evaluation has others too."""
+        return None
+
+    def strategies(self, example: Example) -> dict[str, Float[Array, "answer output"]]:
+        """Give the ways in which a model might answer, where the answers are partly random.
+
+        Training then records which mixture of them the model is, and names its phases by them.
+
+        Args:
+            example: One example, without a batch axis.
+
+        Returns:
+            For each strategy, the probability of each output at each answer position.
+        """
+        return {}
+
+    @property
+    def has_strategies(self) -> bool:
+        """Whether the task defines `strategies`."""
+        return type(self).strategies is not Task.strategies
 
     @property
     def phase_metric(self) -> str | None:

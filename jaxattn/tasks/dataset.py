@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,7 @@ from jaxattn.settings import CodePolicy, flatten
 from jaxattn.store.task_data import Encoded, TaskData
 from jaxattn.tasks.data import arrays, rows, tables
 from jaxattn.tasks.data.tokenizing import Tokenizer
-from jaxattn.tasks.own_data import FILE_KEYS, Locate, OwnData
+from jaxattn.tasks.own_data import Locate, OwnData
 from jaxattn.tasks.tabular import TabularTask
 
 _TABLE_KEYS = ("input_column", "answer_column", "tokenizer", "answers")
@@ -36,6 +36,9 @@ class Dataset(OwnData, TabularTask):
         answers: With `labels`, each different answer is a class. With `sequences`, answers are cut
             up too, and predicted in turn. `auto` takes labels if the answers are single tokens, or
             are at most 1,000 and recur four times on average.
+        split_by: With `input`, a random split keeps equal inputs on one side. `row` does not.
+        fresh_share: With a given split, this share of the training examples is set aside, from 20
+            to 1,000 of them. They tell memorising from a rule that does not carry. 0 keeps all.
 
     Example:
         >>> import numpy as np
@@ -51,6 +54,8 @@ class Dataset(OwnData, TabularTask):
     answer_column: str | None = None
     tokenizer: str | None = None
     answers: rows.Answers = "auto"
+    split_by: Literal["input", "row"] = "input"
+    fresh_share: float = pydantic.Field(default=0.05, ge=0, lt=1)
 
     reading_keys = ("path", "held_out_path", *_TABLE_KEYS)
 
@@ -75,6 +80,10 @@ class Dataset(OwnData, TabularTask):
     def table(self) -> TaskData:
         """The examples as arrays, with their digest."""
         return self.data
+
+    @property
+    def _splitting(self) -> tuple[bool, float]:
+        return self.split_by == "input", self.fresh_share
 
     def unused(self) -> dict[str, str]:
         encoded = self.table.encoded
@@ -125,10 +134,7 @@ class Dataset(OwnData, TabularTask):
         return self.table.derived("tokenizer", lambda: Tokenizer(definition))
 
     def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
-        paths = {}
-        for key in FILE_KEYS:
-            if getattr(self, key) is not None:
-                paths[key] = locate(getattr(self, key))
+        paths = {key: locate(name) for key, name in self._files().items()}
         for path in paths.values():
             if path.suffix.lower() not in tables.SUFFIXES:
                 raise InputError(
@@ -136,7 +142,7 @@ class Dataset(OwnData, TabularTask):
                     "spreadsheet as CSV, and give plain text to the task `text`."
                 )
         if any(path.suffix.lower() == ".npz" for path in paths.values()):
-            if "held_out_path" in paths:
+            if len(paths) > 1:
                 raise InputError(
                     "an .npz file takes no held_out_path. Give it a boolean array `held_out`."
                 )
@@ -149,10 +155,13 @@ class Dataset(OwnData, TabularTask):
             return tables.read_table(paths[key], columns)
 
         table = read_rows("path")
-        if "held_out_path" in paths:
-            held_out = read_rows("held_out_path")
+        if len(paths) > 1:
             _assign_split(table, "train")
-            _assign_split(held_out, "test")
+        if "held_out_path" in kept:
+            table += read_rows("held_out_path")
+        for key in [] if "held_out_path" in kept else list(paths)[1:]:
+            held_out = read_rows(key)
+            _assign_split(held_out, key.partition(".")[2] or "test")
             table += held_out
         tokenizer = None
         if self.tokenizer:
@@ -161,6 +170,8 @@ class Dataset(OwnData, TabularTask):
 
 
 def _assign_split(table: list[tables.Row], split: str) -> None:
+    if split != "train" and rows.is_training(split):
+        raise InputError(f"A held-out set cannot be called {split}. Give it another name.")
     for row in table:
         if "split" in row.cells:
             raise row.refusal("with held_out_path, a file needs no split. Drop one")
@@ -172,7 +183,13 @@ def _kept_rows(data: TaskData, file_key: str) -> list[tables.Row]:
     stored = data.encoded.arrays
     is_held_out = stored.get("held_out", np.zeros(len(stored["tokens"]), bool))
     chosen = is_held_out if file_key == "held_out_path" else ~is_held_out
-    return rows.stored_rows(data.encoded, chosen, data.source[file_key])
+    found = rows.stored_rows(data.encoded, chosen, str(data.source[file_key]))
+    if file_key == "held_out_path":
+        names = data.encoded.index.get("sets", ["test"])
+        numbers = stored.get("set", np.zeros(len(chosen), int))[chosen]
+        for row, number in zip(found, numbers, strict=True):
+            row.cells["split"] = names[number]
+    return found
 
 
 def _read_arrays(path: Path) -> Encoded:

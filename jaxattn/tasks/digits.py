@@ -111,6 +111,11 @@ class DigitTask(Task):
         return {"scale": sorted(self.test_scales)}
 
     @property
+    def trained_levels(self) -> Sequence[int]:
+        """The scales from 1 to `scale`."""
+        return range(1, self.scale + 1)
+
+    @property
     def relation(self) -> Relation:
         """The ideal relation, with a label for each operand of an answer digit and 0 elsewhere."""
 

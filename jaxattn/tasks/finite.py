@@ -45,9 +45,22 @@ class FiniteTask(Task):
     def overlap(self) -> int:
         """Return the number of held-out examples that also occur in training."""
 
-    def subset(self, most: int, *, held_out: bool, seed: int = 0) -> Example:
-        """Return up to `most` different examples of one side, in a seeded order."""
-        rows = shuffled(self.count(held_out), seed)[:most]
+    @property
+    def has_random_split(self) -> bool:
+        """Whether the held-out examples are known to be like the training ones."""
+        return True
+
+    def held_out_parts(self, most: int, seed: int) -> dict[str, Example]:
+        """Return up to `most` examples of each named part, in the order of a `seed`, if any."""
+        return {}
+
+    def like_training(self, most: int) -> Example | None:
+        """Return up to `most` examples that were set aside from the training side, if any were."""
+        return None
+
+    def subset(self, most: int, *, held_out: bool, seed: int = 0, skip: int = 0) -> Example:
+        """Return up to `most` different examples of one side, after `skip` of a seeded order."""
+        rows = shuffled(self.count(held_out), seed)[skip : skip + most]
         return self.take(self.side(held_out), rows)
 
     def training_sample(self, most: int = _SAMPLE_EXAMPLES) -> Example:

@@ -12,6 +12,7 @@ import pydantic
 from jaxattn.errors import InputError
 from jaxattn.runtime.paths import local_path
 from jaxattn.settings import CodePolicy, Settings
+from jaxattn.settings.keys import as_pairs, flatten
 from jaxattn.store.task_data import Encoded, TaskData
 from jaxattn.tasks.data.tokenizing import Tokenizer
 
@@ -24,12 +25,13 @@ class OwnData(Settings):
 
     Attributes:
         path: The file. It is looked for beside the settings file, and then in the current folder.
-        held_out_path: A second file of the same kind, all of which is held out.
+        held_out_path: A second file of the same kind, all of which is held out. Several tables are
+            given by name, as in `{dev: a.csv, shifted: b.csv}`, and are an evaluation set each.
         data: The digest of what was read. It is filled in, and names the run's own copy.
     """
 
     path: str | None = None
-    held_out_path: str | None = None
+    held_out_path: str | tuple[tuple[str, str], ...] | None = None
     data: Any = None
 
     reading_keys: ClassVar[tuple[str, ...]]  # The settings that decide what is read.
@@ -46,7 +48,18 @@ class OwnData(Settings):
     )
     @classmethod
     def _paths_are_text(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return as_pairs(given)
         return str(given) if isinstance(given, Path) else given
+
+    def _files(self) -> dict[str, str]:
+        """Each file by its setting, as in `path` or `held_out_path.dev`."""
+        written = flatten({key: self._written_path(key) for key in FILE_KEYS})
+        return {key: name for key, name in written.items() if name is not None}
+
+    def _written_path(self, key: str) -> Any:
+        given = getattr(self, key)
+        return dict(given) if isinstance(given, tuple) else given
 
     @pydantic.model_validator(mode="after")
     def _hold_the_data(self, info: Any) -> "OwnData":
@@ -86,13 +99,13 @@ class OwnData(Settings):
             return True
         if "task.data" in policy.overridden:  # The override is a task that has read its files.
             return False
-        return any(f"task.{key}" in policy.overridden for key in (*FILE_KEYS, "tokenizer"))
+        return any(_is_named(key, policy) for key in (*FILE_KEYS, "tokenizer"))
 
     def _kept_files(self, held: TaskData, policy: CodePolicy) -> dict[str, TaskData]:
         """A file that no override names stays as it was read, unless it is to be read otherwise."""
         kept = {}
         for key in self.reading_keys:
-            is_named = f"task.{key}" in policy.overridden
+            is_named = _is_named(key, policy)
             is_unchanged = getattr(self, key) == held.source.get(key) and not is_named
             if key not in FILE_KEYS and not is_unchanged:
                 return {}
@@ -111,10 +124,17 @@ class OwnData(Settings):
 
     def written(self) -> dict[str, Any]:
         # As an override, a task without a file must not take over that of the task before it.
-        return super().written() | {key: getattr(self, key) for key in FILE_KEYS}
+        return super().written() | {key: self._written_path(key) for key in FILE_KEYS}
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"data": self.data.digest}
+        return super().to_dict() | {
+            "held_out_path": self._written_path("held_out_path"),
+            "data": self.data.digest,
+        }
+
+
+def _is_named(key: str, policy: CodePolicy) -> bool:
+    return any(f"{given}.".startswith(f"task.{key}.") for given in policy.overridden)
 
 
 def _locate(folder: Path | None, name: str) -> Path:

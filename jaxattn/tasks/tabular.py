@@ -16,6 +16,9 @@ from jaxattn.store.task_data import TaskData
 from jaxattn.tasks.finite import FiniteTask, shuffled
 
 _LOPSIDED = 0.6  # From this share of one answer on, accuracy alone says too little.
+_LEAST_SET_ASIDE = 20
+_MOST_SET_ASIDE = 1000
+_MOST_SHARE_SET_ASIDE = 0.2
 
 
 class _Split(NamedTuple):
@@ -24,6 +27,8 @@ class _Split(NamedTuple):
     overlap: int
     chance: float | None
     strata: dict[str, Sequence[int]]
+    set_aside: Example | None
+    set_of: np.ndarray | None  # For each held-out row, if they make several sets.
 
 
 class TabularTask(FiniteTask):
@@ -85,36 +90,109 @@ class TabularTask(FiniteTask):
         return self._split().overlap
 
     def describe_data(self) -> str:
-        return f"{self.count(False):,} training and {self.count(True):,} held-out examples."
+        sentence = f"{self.count(False):,} training and {self.count(True):,} held-out examples."
+        set_aside = self._split().set_aside
+        if set_aside is not None:
+            sentence += f" Another {len(set_aside):,} are set aside, as fresh ones like the former."
+        return sentence
+
+    @property
+    def has_random_split(self) -> bool:
+        return "held_out" not in self.table.encoded.arrays
+
+    def held_out_parts(self, most: int, seed: int) -> dict[str, Example]:
+        split = self._split()
+        if split.set_of is None:
+            return {}
+        order = shuffled(len(split.held_out), seed)
+        parts = {}
+        for number, name in enumerate(self.table.encoded.index["sets"]):
+            parts[name] = self.take(split.held_out, order[split.set_of[order] == number][:most])
+        return parts
+
+    def like_training(self, most: int) -> Example | None:
+        set_aside = self._split().set_aside
+        if set_aside is None:
+            return None
+        return self.take(set_aside, np.arange(min(most, len(set_aside))))
+
+    @property
+    def _splitting(self) -> tuple[bool, float]:
+        """Whether equal inputs stay together, and the share that a given split sets aside."""
+        return True, 0.0
 
     def _split(self) -> _Split:
-        return self.table.derived((self.train_share, self.split_seed), self._make_split)
+        key = (self.train_share, self.split_seed, self._splitting)
+        return self.table.derived(key, self._make_split)
 
     def _make_split(self) -> _Split:
         arrays = self.table.encoded.arrays
-        nested = {
-            kind: {n.partition(".")[2]: a for n, a in arrays.items() if n.startswith(f"{kind}.")}
-            for kind in ("strata", "heuristics")
-        }
-        whole = Example(arrays["tokens"], arrays["answer"], arrays["mask"], None, **nested)
-        kept = round(self.train_share * len(whole))
-        is_held_out = arrays.get("held_out", shuffled(len(whole), self.split_seed) >= kept)
+        whole = Example(
+            tokens=arrays["tokens"],
+            answer=arrays["answer"],
+            mask=arrays["mask"],
+            strata=_section(arrays, "strata"),
+            heuristics=_section(arrays, "heuristics"),
+        )
+        is_held_out, is_set_aside = self._sides(whole)
         if not 1 < is_held_out.sum() < len(whole):
-            hint = "Mark some rows of each kind" if "held_out" in arrays else "Change train_share"
+            hint = "Change train_share" if self.has_random_split else "Mark some rows of each kind"
             raise InputError(
                 f"Task {self.name}: {is_held_out.sum()} of the {len(whole)} examples are held out, "
-                f"and it needs two of those and one to train on. {hint}, or add rows."
+                f"and it needs two of those and one to train on. {hint}, or add different rows."
             )
-        training = whole[~is_held_out]
+        training = whole[~is_held_out & ~is_set_aside]
         held_out = whole[is_held_out]
         twins = _rows_among(held_out.tokens, training.tokens)
         chance, shortcuts = _guessing(training, held_out, len(self.outputs))
         if 0 < np.sum(twins >= 0) < len(twins):
             remembered = training.answer[twins].astype(np.int32)
             shortcuts["seen_in_training"] = np.where(twins[:, None] >= 0, remembered, ABSTAIN)
-        held_out = replace(held_out, heuristics=_leaving_hard_examples(held_out, shortcuts))
-        strata = {name: np.unique(levels).tolist() for name, levels in whole.strata.items()}
-        return _Split(training, held_out, int(np.sum(twins >= 0)), chance, strata)
+        return _Split(
+            training=training,
+            held_out=replace(held_out, heuristics=_leaving_hard_examples(held_out, shortcuts)),
+            overlap=int(np.sum(twins >= 0)),
+            chance=chance,
+            strata={name: np.unique(levels).tolist() for name, levels in whole.strata.items()},
+            set_aside=whole[is_set_aside] if is_set_aside.any() else None,
+            set_of=arrays["set"][is_held_out] if "set" in arrays else None,
+        )
+
+    def _sides(self, whole: Example) -> tuple[Bool[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
+        """Which rows are held out, and which are set aside from those to train on."""
+        is_by_input, fresh_share = self._splitting
+        first_equal = _first_with_equal_input(whole) if is_by_input else np.arange(len(whole))
+        draws = shuffled(len(whole), self.split_seed)[first_equal]
+        nothing = np.zeros(len(whole), bool)
+        if self.has_random_split:
+            distinct = np.unique(draws)
+            return np.isin(draws, distinct[round(self.train_share * len(distinct)) :]), nothing
+
+        is_held_out = self.table.encoded.arrays["held_out"]
+        distinct = np.unique(draws[~is_held_out])
+        count = int(np.clip(fresh_share * len(distinct), _LEAST_SET_ASIDE, _MOST_SET_ASIDE))
+        if not fresh_share or count > max(fresh_share, _MOST_SHARE_SET_ASIDE) * len(distinct):
+            return is_held_out, nothing
+        return is_held_out, ~is_held_out & np.isin(draws, distinct[:count])
+
+
+def _section(arrays: dict[str, np.ndarray], kind: str) -> dict[str, np.ndarray]:
+    prefix = f"{kind}."
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+
+
+def _first_with_equal_input(whole: Example) -> Int[np.ndarray, " row"]:
+    """An input ends at its first query, unless every next token is asked for."""
+    mask = np.asarray(whole.mask)
+    length = whole.tokens.shape[1]
+    ends = length - mask.shape[1] + mask.argmax(axis=1) + 1
+    if (ends == 1).all():
+        ends[:] = length
+    firsts: dict[bytes, int] = {}
+    each = zip(whole.tokens, ends, strict=True)
+    return np.array(
+        [firsts.setdefault(row[:end].tobytes(), at) for at, (row, end) in enumerate(each)]
+    )
 
 
 def _padded(tokens: np.ndarray, length: int, padding: int) -> np.ndarray:

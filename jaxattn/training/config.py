@@ -1,6 +1,7 @@
 """All the settings of a run."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.model import Architecture, Transformer
 from jaxattn.probes import Probe, Scores
 from jaxattn.settings import EvaluationSchedule, HostOnly, Settings, Static, Traced, tracing
+from jaxattn.settings.keys import as_pairs, flatten, nest
 from jaxattn.settings.phases import AUTO, PhaseRules
+from jaxattn.store.manifest import SET_KEYS, fits_shallow, may_help
 from jaxattn.tasks import Task
 from jaxattn.tasks.finite import FiniteTask
-from jaxattn.training.curriculum import Stage, require_in_order
+from jaxattn.training.curriculum import Stage, changed_task, require_in_order
 from jaxattn.training.optimizers import LBFGS, AdamW, Optimizer
 from jaxattn.training.penalties import Penalty
 from jaxattn.training.schedules import Schedule, warmup_then_decay
@@ -159,6 +162,13 @@ class Evaluation(EvaluationSchedule):
         examples: The size of the evaluation set, which all members of a task share. A finite task
             gives at most all of its held-out examples.
         seed: The seed that draws the evaluation set.
+        sets: Further evaluation sets, each as the task's settings that differ, as in
+            `{longer: {lines: 16}}`. Repeating a run's command with one more adds it.
+        hard_examples: How many examples that no shortcut gets right are drawn for each level, where
+            the evaluation set has under half as many. By default a quarter of `examples`, up to
+            1,000.
+        shallow: Whether to fit a linear model, whose guess is the heuristic `shallow`. By default
+            that is done for your own tasks and tables.
         probes: The probes to record, besides `accuracy`.
         locate: Whether training ends by locating each phase's boundary to the step. Otherwise it
             falls on the next evaluation, which saves a large sweep much of its time.
@@ -168,6 +178,35 @@ class Evaluation(EvaluationSchedule):
     seed: Seed = 0
     probes: Static[tuple[Probe, ...]] = (Scores(),)
     locate: HostOnly[bool] = True
+    sets: Any = None  # Pairs of a dotted key and its value, since settings are hashed.
+    hard_examples: int | None = Field(default=None, ge=0, le=1_000_000)
+    shallow: bool | None = None
+
+    @pydantic.field_validator("sets")
+    @classmethod
+    def _as_pairs(cls, written: Any) -> Any:
+        if not written:
+            return None
+        is_nested = isinstance(written, Mapping) and all(
+            isinstance(changes, Mapping) and changes for changes in written.values()
+        )
+        if not is_nested:
+            raise ValueError("needs a name and the task's settings, as in {longer: {lines: 16}}.")
+        return as_pairs(written)
+
+    @property
+    def hard_count(self) -> int:
+        """How many hard examples are wanted for each level."""
+        return min(1000, self.examples // 4) if self.hard_examples is None else self.hard_examples
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = super().to_dict()
+        sets = plain.pop("sets")
+        return plain | {"sets": nest(dict(sets))} if sets else plain
+
+    def written(self) -> dict[str, Any]:
+        written = super().written()
+        return written | {"sets": self.to_dict()["sets"]} if self.sets else written
 
 
 class Config(Settings):
@@ -233,6 +272,37 @@ class Config(Settings):
             return min(self.evaluate.examples, self.task.count(held_out=True))
         return self.evaluate.examples
 
+    @property
+    def named_sets(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name of each of `evaluate.sets`, with its changes to the task by dotted key."""
+        sets = self.evaluate.to_dict().get("sets", {})
+        return [(name, flatten(changes)) for name, changes in sets.items()]
+
+    @property
+    def has_own_task(self) -> bool:
+        """Whether the task is the user's own code or examples."""
+        return fits_shallow(self.task.name, asked=None)
+
+    @property
+    def is_helped(self) -> bool:
+        """Whether some steering may answer in place of the weights."""
+        return any(may_help(steering.name) for steering in self.train.steering)
+
+    def for_set(self, changes: Mapping[str, Any], trained_lengths: tuple[int, int]) -> Self:
+        """Return the settings under which the weights alone are measured on a further set.
+
+        Args:
+            changes: The task's settings that differ there, by dotted key.
+            trained_lengths: The lengths that the network's angles and tables go by.
+        """
+        steering = tuple(one for one in self.train.steering if not may_help(one.name))
+        plain = {"steering": steering, "curriculum": ()}
+        updates: dict[str, Any] = {"train": self.train.model_copy(update=plain)}
+        if changes:
+            updates["task"] = changed_task(self.task, changes)
+            updates["trained_lengths"] = trained_lengths
+        return self.model_copy(update=updates)
+
     def judged_by(self) -> str | None:
         """Return the stratum whose worst level decides the phases, or None if all are pooled."""
         name = self.task.difficulty_stratum if self.phases.by == AUTO else self.phases.by
@@ -281,4 +351,6 @@ class Config(Settings):
 
     def evaluation_key(self) -> str:
         """Return text that is equal for members that share an evaluation set."""
-        return json.dumps([self.task.to_dict(), self.evaluate.examples, self.evaluate.seed])
+        evaluate = self.evaluate.to_dict()
+        decisive = [evaluate.get(key) for key in ("examples", "seed", *SET_KEYS)]
+        return json.dumps([self.task.to_dict(), *decisive])

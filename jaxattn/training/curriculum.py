@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt
 
 from jaxattn.errors import InputError
 from jaxattn.settings import CodePolicy, Traced, flatten, nest, validate
+from jaxattn.settings.keys import as_pairs
 from jaxattn.tasks import Task
 from jaxattn.training.timed import Timed
 
@@ -36,7 +37,7 @@ class Stage(Timed):
     def _as_pairs(cls, written: Any) -> Any:
         if not isinstance(written, Mapping) or not written:
             raise ValueError("needs the task's settings that differ, as in {lines: 4}.")
-        return tuple(sorted((key, _frozen(value)) for key, value in flatten(written).items()))
+        return as_pairs(written)
 
     def to_dict(self) -> dict[str, Any]:
         plain = super().to_dict()
@@ -51,13 +52,14 @@ class Stage(Timed):
         for key, _ in self.task:
             if key in fixed:
                 raise InputError(f"a stage cannot change task.{key}. Fork the run instead.")
-        written = nest(flatten(task.written()) | dict(self.task))
-        return validate(Task, written, CodePolicy(may_import=False))  # type: ignore[type-abstract]
+        return changed_task(task, dict(self.task))
 
 
-def _frozen(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
+def changed_task(task: Task, changes: Mapping[str, Any]) -> Task:
+    """`changes` has dotted keys."""
+    written = nest(flatten(task.written()) | dict(changes))
+    policy = CodePolicy(may_import=False, overridden=frozenset(f"task.{key}" for key in changes))
+    return validate(Task, written, policy)  # type: ignore[type-abstract]
 
 
 def with_starts(stages: Sequence[Stage]) -> list[Stage]:

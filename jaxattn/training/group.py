@@ -72,6 +72,10 @@ class Group:
     def numbers(self) -> Arrays:
         return stack([config.numbers() for config in self.configs])
 
+    @cached_property
+    def once(self) -> Memo:
+        return Memo()
+
     @property
     def check_key(self) -> tuple:
         """Under this key, a memo notes that the user's code still gives what the group stored."""
@@ -150,10 +154,12 @@ class Group:
         if sent:
             yield self._chunk(*sent)
 
-    def probe_programs(self, probes: Sequence[Probe] | None = None) -> list[Compiled]:
+    def probe_programs(
+        self, probes: Sequence[Probe] | None = None, examples: Example | None = None
+    ) -> list[Compiled]:
         """The compiled form of these probes, or of those that training records."""
         chosen = self.programs.recorded_probes if probes is None else probes
-        return [self.programs.probe(probe, self.size) for probe in chosen]
+        return [self.programs.probe(probe, self.size, examples) for probe in chosen]
 
     def apply(
         self, probes: Sequence[Probe], snapshots: Snapshots, examples: Example, device: Any
@@ -162,7 +168,9 @@ class Group:
         index_of = {member: index for index, member in enumerate(self.members)}
         indices = [index_of[member] for member in snapshots.members]
         numbers = {key: array[indices] for key, array in self.numbers.items()}
-        return apply_programs(self.probe_programs(probes), numbers, snapshots, examples, device)
+        return apply_programs(
+            self.probe_programs(probes, examples), numbers, snapshots, examples, device
+        )
 
     def evaluate(
         self, probes: Sequence[Probe], params: Table, examples: Example, device: Any

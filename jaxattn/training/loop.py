@@ -1,15 +1,16 @@
 """Training one group: steps come in chunks, and chunks are gathered into blocks."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxattn.examples import Example
-from jaxattn.store import Contents, Table
+from jaxattn.store import Contents, EvaluationSet, Table
 from jaxattn.training.chunks import Chunk, IsWanted
 from jaxattn.training.group import Group
+from jaxattn.training.judged_sets import evaluate_sets
 from jaxattn.training.recomputing import require_continuity, state_at
 
 
@@ -17,6 +18,7 @@ def train_blocks(
     group: Group,
     device: Any,
     examples: Example,
+    sets: Sequence[EvaluationSet],
     stop: threading.Event,
     on_steps: Callable[[int], None],
 ) -> Iterator[Contents]:
@@ -35,6 +37,7 @@ def train_blocks(
     weights = []
     logs = []
     evaluations = []
+    on_sets = []
     for chunk, ends_block in _chunks(group, device, is_wanted, stop):
         steps = chunk.log.steps
         params = chunk.params
@@ -43,6 +46,7 @@ def train_blocks(
         logs.append(chunk.log)
         due = params.select(np.isin(params.steps, evaluated))
         evaluations.append(group.evaluate(probes, due, examples, device))
+        on_sets.append(evaluate_sets(group, sets, due, device))
         on_steps(int(np.sum(steps > group.first_step)) * len(group.members))
         if not ends_block:
             continue
@@ -55,10 +59,12 @@ def train_blocks(
             log=Table.join(logs),
             evaluations=Table.join(evaluations),
             opt_state=group.unpad(chunk.padded_state.opt_state),
+            sets=Table.join(on_sets),
         )
         weights = []
         logs = []
         evaluations = []
+        on_sets = []
         yield block
 
 

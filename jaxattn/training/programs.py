@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
+from jaxattn.heuristics import SHALLOW
 from jaxattn.model import Model
 from jaxattn.model.kernels import CpuKernels, Kernels, OneHotEmbedding
-from jaxattn.probes import Accuracy, Probe
+from jaxattn.probes import Accuracy, Probe, Strategies
 from jaxattn.runtime.compiling import (
     Compiled,
     Effort,
@@ -25,6 +26,7 @@ from jaxattn.runtime.compiling import (
 from jaxattn.runtime.devices import sharding_at, span_of
 from jaxattn.settings import differences, nest, sections, users_classes, with_numbers
 from jaxattn.store import State
+from jaxattn.store.manifest import fits_shallow
 from jaxattn.training import sizes
 from jaxattn.training.config import Config
 from jaxattn.training.steering import steered
@@ -39,6 +41,7 @@ from jaxattn.training.step.update import (
 )
 
 _SMALL_MODEL_BYTES = 4 * 2**20
+_NARROWED = {"int64": np.int32, "float64": np.float32}  # As JAX takes them.
 _PROBE_BATCH = 128  # The most examples that `Example.in_batches` takes at once.
 
 
@@ -61,7 +64,10 @@ class Programs:
         self.param_bytes = size_in_bytes(self.param_shapes)
         self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
         # Phases are found from the verdict on each example.
-        self.recorded_probes = (Accuracy(per_example=True), *config.evaluate.probes)
+        probes: list[Probe] = [Accuracy(per_example=True), *config.evaluate.probes]
+        if config.task.has_strategies and not any(isinstance(one, Strategies) for one in probes):
+            probes.append(Strategies())
+        self.recorded_probes = tuple(probes)
 
     @classmethod
     def of(cls, config: Config, memo: Memo) -> "Programs":
@@ -78,6 +84,24 @@ class Programs:
 
     @cached_property
     def example_shapes(self) -> Example:
+        """Of the evaluation set that a new run draws."""
+        shapes = self._drawn_shapes
+        if not self.fits_shallow:
+            return shapes
+        guesses = jax.ShapeDtypeStruct(shapes.answer.shape, np.int32)
+        return replace(shapes, heuristics=shapes.heuristics | {SHALLOW: guesses})
+
+    @cached_property
+    def fits_shallow(self) -> bool:
+        """It needs answers that are classes."""
+        task = self.config.task
+        if not fits_shallow(task.name, self.config.evaluate.shallow):
+            return False
+        shapes = self._drawn_shapes
+        return shapes.answer.dtype.kind in "iu" and SHALLOW not in shapes.heuristics
+
+    @cached_property
+    def _drawn_shapes(self) -> Example:
         return shapes_of(lambda: evaluation_batch(self.config))
 
     @cached_property
@@ -152,7 +176,7 @@ class Programs:
             span=span,
         )
 
-    def probe(self, probe: Probe, size: int) -> Compiled:
+    def probe(self, probe: Probe, size: int, examples: Example | None = None) -> Compiled:
         """From (numbers, params, step, examples) to the probe's results, for a group of `size`.
 
         Each probe is a program of its own, so that training, phases and replays can share it.
@@ -167,7 +191,9 @@ class Programs:
             sizes.measured_at_once(size),
             function,
             by_member=(self.param_shapes, np.int32(0)),
-            shared=(self.example_shapes,),
+            shared=(
+                self.example_shapes if examples is None else jax.tree.map(_shape_of, examples),
+            ),
             is_slight=probe._is_slight,
         )
 
@@ -210,7 +236,8 @@ class Programs:
             name = self.name_of(job)
             return Compiled(vmapped, *wide, *shared, effort=effort, span=span, name=name)
 
-        return self.once((job, size), make)
+        shapes, structure = jax.tree.flatten(jax.tree.map(_shape_of, shared))
+        return self.once((job, size, structure, *shapes), make)
 
     def require_weights_of(self, trained: "Programs") -> None:
         old = {name: leaf.shape for name, leaf in trained.param_shapes.items()}
@@ -235,7 +262,7 @@ class Programs:
 
 
 def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return jax.ShapeDtypeStruct(array.shape, _NARROWED.get(array.dtype.name, array.dtype))
 
 
 def _blank_unless(finite: Any, value: Any) -> Any:

@@ -4,6 +4,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Integer
 
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN
+from jaxattn.heuristics import OUTSIDE, guess_mask
 from jaxattn.store.task_data import Encoded, narrowed
 from jaxattn.tasks.data.arrays import MOST_CELLS
 from jaxattn.tasks.data.tables import Row
@@ -25,7 +27,7 @@ _ROWS_PER_LABEL = 4
 _MOST_LABELS = 1000
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _TRAINING = re.compile(r"train|training|false|no|0")
-_HELD_OUT = re.compile(r"test|held[_-]?out|validation|valid|val|dev|eval|true|yes|1")
+_MOST_SETS = 16
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answers) -> Encoded:
@@ -78,15 +80,19 @@ def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answe
         "answer": narrowed(_placed(targets, outputs, where=mask, fill=0)),
         "mask": mask,
     }
+    named = {}
     columns = {column for row in rows for column in row.cells}
     for column in sorted(columns - {"input", "answer"}):
         if column == "split":
-            arrays["held_out"] = np.array([_is_held_out(row) for row in rows])
+            arrays["held_out"], set_of, sets = _split(rows)
+            if len(sets) > 1:
+                arrays["set"] = set_of
+                named["sets"] = sets
         elif column.startswith("strata."):
             arrays[column] = np.array([_level(row, column) for row in rows], np.int32)
         else:
             guesses = answer_tokens([row.cells.get(column, "") for row in rows])
-            arrays[column] = _placed(_fitted(guesses, targets), outputs, where=mask, fill=0)
+            arrays[column] = _placed_guesses(guesses, outputs, mask)
 
     index = {
         "vocabulary": vocabulary,
@@ -95,7 +101,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answe
         "answers": answers,
         "padding": padding,
     }
-    return Encoded(arrays=arrays, index=index)
+    return Encoded(arrays=arrays, index=index | named)
 
 
 def _default_tokenizer(texts: Sequence[str]) -> Tokenizer:
@@ -103,12 +109,27 @@ def _default_tokenizer(texts: Sequence[str]) -> Tokenizer:
     return Tokenizer(WORDS if 2 * with_spaces >= len(texts) else CHARACTERS)
 
 
-def _fitted(guesses: Sequence[list[str]], targets: Sequence[list[str]]) -> list[list[str]]:
-    """Blank each guess that is not as long as its target, so that it abstains."""
-    fitted = []
-    for guess, target in zip(guesses, targets, strict=True):
-        fitted.append(guess if len(guess) == len(target) else [""] * len(target))
-    return fitted
+def _placed_guesses(
+    guesses: Sequence[list[str]], outputs: Sequence[str], mask: Bool[np.ndarray, "row answer"]
+) -> np.ndarray:
+    """A guess of another length than its answer is cut where the table ends.
+
+    Without an end marker the model cannot write it, so it abstains, as an empty one does.
+    """
+    ids = {name: index for index, name in enumerate(outputs)}
+    placed = np.zeros(mask.shape, np.int32)
+    for row, guess in enumerate(guesses):
+        tokens = [ids.get(token, ABSTAIN) for token in guess]
+        if len(guess) == mask[row].sum() and guess != [END]:
+            placed[row, mask[row]] = tokens
+        elif guess[-1:] == [END] and len(guess) > 1:
+            first = mask[row].argmax()
+            tokens = tokens[: mask.shape[1] - first]
+            placed[row] = OUTSIDE
+            placed[row, first : first + len(tokens)] = tokens
+        else:
+            placed[row, mask[row]] = ABSTAIN
+    return placed
 
 
 def _placed(
@@ -135,13 +156,26 @@ def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
         )
 
 
-def _is_held_out(row: Row) -> bool:
-    split = row.cells.get("split", "").lower()
-    if _TRAINING.fullmatch(split):
-        return False
-    if _HELD_OUT.fullmatch(split):
-        return True
-    raise row.refusal(f"the split is {split!r}. Write train or test")
+def is_training(split: str) -> bool:
+    return bool(_TRAINING.fullmatch(split.lower()))
+
+
+def _split(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Which rows are held out, the number of each one's set, and the names of those sets."""
+    sets: dict[str, int] = {}
+    is_held_out = np.zeros(len(rows), bool)
+    set_of = np.zeros(len(rows), np.uint8)
+    for index, row in enumerate(rows):
+        split = row.cells.get("split", "").lower()
+        if is_training(split):
+            continue
+        if split not in sets and (not split or get_close_matches(split, ["train"], cutoff=0.8)):
+            raise row.refusal(f"the split is {split!r}. Write train, or a name such as test")
+        if split not in sets and len(sets) == _MOST_SETS:
+            raise row.refusal(f"the split column names over {_MOST_SETS} sets. Join some")
+        is_held_out[index] = True
+        set_of[index] = sets.setdefault(split, len(sets))
+    return is_held_out, set_of, list(sets)
 
 
 def _level(row: Row, column: str) -> int:
@@ -191,7 +225,8 @@ def stored_rows(table: Encoded, chosen: Bool[np.ndarray, " row"], name: str) -> 
         cells = {"input": _text(words, tokenizer, name)}
         for column, array in table.arrays.items():
             if column == "answer" or column.startswith("heuristics."):
-                cells[column] = answer_text(array[row][mask])
+                (own,) = guess_mask(array[row][None].astype(np.int32), mask[None])
+                cells[column] = answer_text(array[row][own])
             elif column.startswith("strata."):
                 cells[column] = str(array[row])
         rows.append(Row(place=f"the stored copy of {name}", cells=cells))

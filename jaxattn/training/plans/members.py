@@ -10,7 +10,7 @@ from jaxattn.errors import InputError
 from jaxattn.runtime.compiling import Memo
 from jaxattn.settings import CodePolicy, Flat, differences, flatten, validate, with_numbers
 from jaxattn.store import GroupFolder, GroupRecord, Manifest, Member, Origin, State
-from jaxattn.store.manifest import without_paths
+from jaxattn.store.manifest import SET_KEYS, without_paths
 from jaxattn.training.config import Config
 from jaxattn.training.programs import Programs
 from jaxattn.training.sizes import group_sizes, in_groups_of, is_worth_keeping
@@ -132,7 +132,8 @@ def _division(
 def _identity(settings: dict[str, Any], origin: Origin | None) -> Flat:
     """What must stay the same for a stored step to stay true."""
     identity = flatten(settings | {"task": without_paths(settings["task"])})
-    identity["phases.by"] = None
+    derived = ("phases.by", "phases.adopt_shortcuts", *(f"evaluate.{key}" for key in SET_KEYS))
+    identity = {key: value for key, value in identity.items() if not key.startswith(derived)}
     if origin:
         identity["parent"] = origin.member
         identity["parent.step"] = origin.step

@@ -19,7 +19,7 @@ from jaxattn.training.config import Config
 from jaxattn.training.step.epochs import rows_at
 
 # Separate streams, so that equal seeds do not give equal random numbers.
-INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM = range(5)
+INIT, TRAIN, EVALUATE, DROPOUT, CURRICULUM, FRESH = range(6)
 _FEW_MEMBERS = 4
 
 
@@ -108,10 +108,12 @@ def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:
     return shared
 
 
-def evaluation_batch(config: Config) -> Example:
+def evaluation_batch(config: Config, turn: Any = 0) -> Example:
+    """Each later `turn` gives as many other examples. Those of a finite task run out."""
+    size = config.evaluate.examples
     if isinstance(config.task, FiniteTask):
-        return config.task.subset(
-            config.evaluate.examples, held_out=True, seed=config.evaluate.seed
-        )
+        seed = config.evaluate.seed
+        return config.task.subset(size, held_out=True, seed=seed, skip=turn * size)
     key = stream_key(EVALUATE, config.evaluate.seed)
-    return config.task.batch(key, config.evaluate.examples, held_out=True)
+    key = jnp.where(turn == 0, key, jax.random.fold_in(key, 2**20 + turn))
+    return config.task.batch(key, size, held_out=True)
