@@ -40,7 +40,7 @@ class Subset:
         sizes: For each set, how many units each of its examples has here.
         count: How many different units that makes.
         is_fresh: Whether they are like the training examples.
-        heuristic: The entry of the result, if it has one for each heuristic.
+        heuristic: The entry of a result that has one for each heuristic. Without it, any counts.
     """
 
     name: str
@@ -59,6 +59,8 @@ class Subset:
             if self.heuristic:
                 names = results[name].indexes["heuristic"]
                 values = values[:, names.get_loc(self.heuristic)]
+            elif values.ndim == 3:
+                values = values.max(axis=1)
             drawn = counts[name].compress(sizes > 0, axis=1)
             # These are whole numbers, which float32 sums exactly.
             parts = in_parts(values.compress(sizes > 0, axis=1))
@@ -114,7 +116,7 @@ class Evidence:
         for examples in self.sets:
             if examples.role == "rule":
                 sizes = {examples.name: self._hard_sizes(examples)}
-                name = f"where {examples.name} is wrong"
+                name = f"the examples that {examples.name} gets wrong"
                 tests.append(self._subset(name, "hard", sizes, self.held_out.role == "fresh"))
         return [test for test in tests if test.count]
 
@@ -151,7 +153,7 @@ class Evidence:
         subsets = {name: self._conflicts(name, sets) for name in declared}
         for examples in self.sets:
             if examples.role == "rule":
-                subsets[examples.name] = self._conflicts("rule", [examples])
+                subsets[examples.name] = self._where_all_are_wrong(examples)
         subsets[SHALLOW] = self._conflicts(SHALLOW, sets)
         return {name: one for name, one in subsets.items() if one.count >= _LEAST_CONFLICTS}
 
@@ -252,6 +254,11 @@ class Evidence:
             else:
                 sizes[examples.name] = conflicts(examples, heuristic).astype(int)
         return replace(self._subset(heuristic, "agrees", sizes), heuristic=heuristic)
+
+    def _where_all_are_wrong(self, examples: EvaluationSet) -> Subset:
+        each = [self._conflicts(name, [examples]) for name in examples.heuristics]
+        sizes = np.min([one.sizes[examples.name] for one in each], axis=0)
+        return self._subset(examples.name, "agrees", {examples.name: sizes})
 
     def _pooled(self, name: str, tests: Sequence[Subset], is_fresh: bool) -> Subset:
         sizes: dict[str, np.ndarray] = {}

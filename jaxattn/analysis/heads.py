@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled")
 # With 8 shuffles a clearance is uncertain by a fifth. So one that has stood clear may sink to this.
 _STAYS_CLEAR = 2.0
+_HOLD = 3  # Evaluations in a row.
 
 
 def clear_as(clearance: float) -> Literal["positional", "symbolic"] | None:
@@ -26,13 +27,13 @@ def clear_as(clearance: float) -> Literal["positional", "symbolic"] | None:
     return None
 
 
-def clear_heads(results: "xr.Dataset", rules: PhaseRules, end: int) -> list[ClearHead]:
+def clear_heads(results: "xr.Dataset", end: int) -> list[ClearHead]:
     """The spans in which a head stands clear. Every table, figure and page goes by these."""
     if "clearance" not in results or not results.sizes["step"]:
         return []
-    clearances = results.clearance.values
+    clearances = results.clearance.transpose("step", "layer", "head").values
     edges = [*results.step.values.tolist(), end]
-    hold = min(rules.hold, len(clearances))
+    hold = min(_HOLD, len(clearances))
     heads = []
     for layer, head in np.ndindex(clearances.shape[1:]):
         for kind, sign in (("positional", 1), ("symbolic", -1)):
@@ -43,7 +44,8 @@ def clear_heads(results: "xr.Dataset", rules: PhaseRules, end: int) -> list[Clea
                 if near.label and held and len(is_clear) >= hold:
                     start = edges[near.first + held[0].first]
                     span: Any = {"kind": kind, "start": start, "end": edges[near.stop]}
-                    heads.append(ClearHead(layer=layer, head=head, **span))
+                    place = results.clearance.isel(layer=layer, head=head)
+                    heads.append(ClearHead(layer=int(place.layer), head=int(place["head"]), **span))
     return sorted(heads, key=lambda head: head.start)
 
 

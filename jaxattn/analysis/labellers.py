@@ -145,12 +145,13 @@ def _heuristics_followed(evidence: Evidence, results: Results, counts: Counts) -
     examples = evidence.held_out
     has_two_answers = len(np.unique(examples.answer[examples.mask])) == 2
     is_one_choice = evidence.is_by_token or not examples.has_sequences
+    joint = [one.name for one in evidence.sets if one.role == "rule" and len(one.heuristics) > 1]
     for name, wrong in evidence.heuristics.items():
         agreement = wrong.share(results, counts)
         is_followed = agreement >= evidence.rules.heuristic
         right = evidence.where_right(wrong)
-        if has_two_answers and is_one_choice and right.count:
-            # Of two answers, a coin gives the heuristic's half of the time.
+        if (name in joint or (has_two_answers and is_one_choice)) and right.count:
+            # A guess often agrees with one of two answers, or with one of several rules.
             is_followed &= (agreement + right.share(results, counts)) / 2 >= _FOLLOWED_OF_TWO
         conditions.append((HEURISTIC + name, is_followed))
     return conditions

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from jaxattn.analysis.evidence import Evidence, Results
 
 _SHOWN_ELSEWHERE = re.compile(
-    r"((hard|train|token|train_token)_)?accuracy(_by_.*)?|heuristic_agreement|correct|agrees|.*tokens_.*"
-    r"|baseline_.*|loss_uniform|loss_by_set|strategy_(weight|kl)|"
+    r"((hard|train|token|train_token)_)?accuracy(_by_.*)?|heuristic_agreement|correct|agrees"
+    r"|(hard_)?tokens_(right|agreeing)|baseline_.*|loss_uniform|loss_by_set|strategy_(weight|kl)|"
     r"(positional|symbolic)(_shuffled)?|clearance|entropy|swappable_attention"
 )
 

@@ -32,7 +32,7 @@ def with_findings(
     has_diverged = heading.diverged_step is not None
     outcome = "diverged" if has_diverged else phases[-1].name
     transition = phases[-1].start if outcome == "systematic" else None
-    clear = clear_heads(recorded, rules, end)
+    clear = clear_heads(recorded, end)
     findings: dict[str, Any] = {
         "outcome": outcome,
         "phases": phases,

@@ -210,6 +210,13 @@ class Timeline(pydantic.BaseModel, frozen=True):
     unit: Literal["example", "token"] = "example"
 
     @property
+    def was_forked_systematic(self) -> bool:
+        """Whether it is a fork that was systematic from its first step, and stayed so."""
+        if self.transition_step is None or not self.first_step:
+            return False
+        return self.transition_step <= self.first_step
+
+    @property
     def began_systematic(self) -> bool:
         """Whether it is a fork that was systematic already, since a step that is not known."""
         return self.first_step > 0 and self.transition_step == self.phases[0].start > 0
@@ -233,12 +240,22 @@ class Timeline(pydantic.BaseModel, frozen=True):
             rule += " by token"
         if self.heuristics:
             rule += f" where no shortcut works (tried: {', '.join(self.heuristics)})"
-        units = f"{self.unit}s"
+        deciding = f"{self.unit.title()}s that decide"
         if self.rules.by:
             counts = ", ".join(f"{n:,} at {at}" for at, n in self.hard_examples_by_level.items())
-            return f"{rule}{sets}, at every {self.rules.by}. {units.title()} that decide: {counts}."
-        count = "" if self.hard_examples is None else f"{self.hard_examples:,} "
-        return f"{rule}{sets}, over all {count}such {units} pooled."
+            return f"{rule}{sets}, at every {self.rules.by}. {deciding}: {counts}."
+        return f"{rule}{sets}. {deciding}: {self.hard_examples or 0:,}."
+
+    def describe_outcome(self) -> str:
+        """Return what there is to say of its outcome beyond the name, or nothing."""
+        sentences = [self.reason] if self.reason else []
+        if self.lost_step is not None:
+            sentences.append(f"It was systematic, and lost the rule at step {self.lost_step:,}.")
+        if self.was_forked_systematic:
+            sentences.append(
+                f"It was systematic already when it was forked at {self.first_step:,}."
+            )
+        return " ".join(sentences)
 
     def __repr__(self) -> str:
         who = f"member {self.member}"

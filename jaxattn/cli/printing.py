@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _MOST_HEADS = 12
 _MOST_COLUMNS = 6
+_MOST_SPANS = 6
+_MOST_POSITIONS = 8
 _MEAN_TITLES = {
     "positional": "mean positional",
     "positional_shuffled": "shuffled",
@@ -71,7 +73,7 @@ def print_estimate(estimate: "Estimate") -> None:
 
 def print_timelines(timelines: Sequence[Timeline]) -> None:
     """Print each member's phases and last results, and the rules that they were judged by."""
-    columns = ["member", "phase", "steps", "start, 95%", "pure heads", "outcome"]
+    columns = ["member", "phase", "steps", "start, 95%", "heads that stand clear", "outcome"]
     print_table(columns, map(_timeline_row, timelines), lines=True)
     _print_interventions(timelines)
     _print_last_results(timelines)
@@ -86,7 +88,7 @@ def _timeline_row(timeline: Timeline) -> list[str]:
         "\n".join(_phase_name(phase) for phase in timeline.phases),
         "\n".join(f"{phase.start}-{phase.end - 1}" for phase in timeline.phases),
         "\n".join(_interval(phase.start_interval) for phase in timeline.phases),
-        _pure_heads(timeline),
+        _clear_heads(timeline),
         _outcome(timeline),
     ]
 
@@ -99,13 +101,21 @@ def _interval(interval: tuple[int, int] | None) -> str:
     return f"{interval[0]}-{interval[1]}" if interval else ""
 
 
-def _pure_heads(timeline: Timeline) -> str:
+def _clear_heads(timeline: Timeline) -> str:
+    """The longest spans, in the order of their starts."""
+    longest = sorted(timeline.clear_heads, key=lambda span: span.start - span.end)[:_MOST_SPANS]
     lines = []
-    for head in sorted(timeline.pure_heads, key=lambda head: head.start):
-        line = f"L{head.layer}H{head.head} {head.kind} {head.start}-{head.end - 1}"
-        if head.is_clear is not None:
-            line += ", clear" if head.is_clear else ", as shuffled"
-        lines.append(line)
+    for span in sorted(longest, key=lambda span: span.start):
+        line = f"L{span.layer}H{span.head} {span.kind} {span.start}-{span.end - 1}"
+        is_pure = any(
+            (pure.layer, pure.head, pure.kind, pure.is_clear)
+            == (span.layer, span.head, span.kind, True)
+            and span.start < pure.end <= span.end
+            for pure in timeline.pure_heads
+        )
+        lines.append(f"{line}, pure" if is_pure else line)
+    if len(timeline.clear_heads) > len(lines):
+        lines.append(f"and {len(timeline.clear_heads) - len(lines)} more")
     return "\n".join(lines)
 
 
@@ -176,11 +186,18 @@ def _stacked(lines: Sequence[Sequence[str]], columns: int) -> list[str]:
 def _print_caveats(timelines: Sequence[Timeline]) -> None:
     judged = [timeline for timeline in timelines if timeline.phases]
     sentences = [timeline.data for timeline in judged]
+    sentences += [timeline.shallow for timeline in judged]
     sentences += [timeline.describe_rule() for timeline in judged]
     sentences += [timeline.describe_steering() for timeline in judged]
     for sentence in dict.fromkeys(sentences):
         if sentence:
-            print(sentence)
+            print(printable(sentence))
+    members_by_remark: dict[str, list[str]] = {}
+    for timeline in judged:
+        members_by_remark.setdefault(timeline.describe_outcome(), []).append(str(timeline.member))
+    for remark, members in members_by_remark.items():
+        if remark:
+            print(printable(f"Member {', '.join(members)}: {remark}"))
     if not all(timeline.located for timeline in judged):
         print("Some boundaries are at the next evaluation: the steps between were not replayed.")
     if any(timeline.copy_distance for timeline in timelines):
@@ -191,7 +208,7 @@ def print_shortcuts(
     shortcuts: Sequence[Shortcut], members: Mapping[int, Mapping[str, Any]]
 ) -> None:
     """Print the rules that were found for each of `members`, which gives their swept settings."""
-    titles = ["rule", "steps", "agreement (shuffled)", "the rule's accuracy"]
+    titles = ["rule", "steps", "agreement (shuffled)", "errors explained", "the rule's accuracy"]
     rows = []
     for member, swept in members.items():
         lines = [
@@ -199,19 +216,40 @@ def print_shortcuts(
                 shortcut.describe(),
                 f"{shortcut.start}-{shortcut.end - 1}",
                 f"{shortcut.agreement:.2f} ({shortcut.agreement_shuffled:.2f})",
+                f"{shortcut.errors_explained:.2f}",
                 f"{shortcut.accuracy:.2f}",
             ]
             for shortcut in shortcuts
             if shortcut.member == member
         ]
         if not lines:
-            lines = [["none", "", "", ""]]
+            lines = [["none", "", "", "", ""]]
         settings = describe_settings(swept, "\n")
         label = f"{member}\n{settings}".strip()
         rows.append([label, *_stacked(lines, len(titles))])
     print_table(["member", *titles], rows, lines=True)
     print("Agreement is how often a member gives the rule's answer where that is wrong.")
     print("Positions count from 0, or back from the answering position, which is -1.")
+
+
+def print_dependence(results: "xr.Dataset") -> None:
+    """Print the positions on which each member's answers depend most, from `dependence`."""
+    steps = results.step.values.tolist()
+    rows = []
+    for member in results.member.values:
+        own = results.sel(member=member).dropna("position", how="all")
+        highest = own.dependence.max("step").to_series()
+        lines = []
+        for position in sorted(highest.nlargest(_MOST_POSITIONS).index):
+            at = own.sel(position=position)
+            shares = [*at.dependence.values, at.dependence_possible.max().item()]
+            lines.append([str(position), *(f"{share:.2f}" for share in shares)])
+        rows.append([member, *_stacked(lines, len(steps) + 2)])
+    columns = ["member", "position", *(f"step {step}" for step in steps), "at most"]
+    print_table(columns, rows, lines=True)
+    print(
+        "This is the share of answers that change when that position has another example's token."
+    )
 
 
 def print_transitions(table: "xr.Dataset") -> None:

@@ -1,6 +1,7 @@
 """The commands that look into a run."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -14,6 +15,11 @@ from jaxattn.runtime.paths import local_path
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from jaxattn.analysis.timeline import Shortcut
+    from jaxattn.runs.run import Run
+
+_DEPENDENCE_STEPS = 7
 
 
 def phases(
@@ -48,7 +54,7 @@ def shortcuts(
     trust_code: arg.TrustCode = False,
     as_json: arg.Json = False,
 ) -> None:
-    """Say which simple rule each member follows, and over which steps."""
+    """Say which simple rules each member follows, and which positions it reads, by step."""
     from jaxattn.cli import printing
 
     with working():
@@ -60,6 +66,20 @@ def shortcuts(
         return
     swept = {member: run.members[member] for member in chosen or range(len(run.members))}
     printing.print_shortcuts(found, swept)
+    with working():
+        steps = _telling_steps(run, found, list(swept))
+        dependence = run.replay("dependence", steps, chosen, exact=arg.exactness(inexact))
+    printing.print_dependence(dependence)
+
+
+def _telling_steps(run: "Run", found: Sequence["Shortcut"], members: list[int]) -> list[int]:
+    """A few evaluations, spread as they are, with one early in the first shortcut's span."""
+    import numpy as np
+
+    evaluated = run.metrics.loss.sel(member=members).dropna("step", how="all").step.values
+    places = np.unique(np.geomspace(1, len(evaluated), _DEPENDENCE_STEPS).round().astype(int) - 1)
+    within = [np.searchsorted(evaluated, shortcut.start) + 1 for shortcut in found[:1]]
+    return np.unique(evaluated.take([*places, *within], mode="clip")).tolist()
 
 
 def transitions(

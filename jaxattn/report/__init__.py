@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Any
 _EXPORTS = {
     "circuits": ["plot_circuit", "plot_edges"],
     "curves": ["plot_curves", "plot_scales", "plot_strata"],
-    "dynamics": ["plot_behaviour", "plot_head_paths", "plot_head_scores", "plot_result"],
+    "dynamics": [
+        "plot_behaviour",
+        "plot_head_paths",
+        "plot_head_scores",
+        "plot_result",
+        "plot_strategies",
+    ],
     "heads": ["plot_frequencies", "plot_head_plane", "plot_scores"],
     "maps": ["plot_map", "plot_subspace"],
     "overview": ["plot_overview"],
@@ -34,6 +40,7 @@ if TYPE_CHECKING:
     from jaxattn.report.dynamics import plot_head_paths as plot_head_paths
     from jaxattn.report.dynamics import plot_head_scores as plot_head_scores
     from jaxattn.report.dynamics import plot_result as plot_result
+    from jaxattn.report.dynamics import plot_strategies as plot_strategies
     from jaxattn.report.heads import plot_frequencies as plot_frequencies
     from jaxattn.report.heads import plot_head_plane as plot_head_plane
     from jaxattn.report.heads import plot_scores as plot_scores

@@ -21,7 +21,7 @@ def draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
         ax.axvline(timeline.diverged_step, color=colour(1), linestyle=":", label="diverged")
     draw_interventions(ax, timeline, in_legend)
     if timeline.phases:
-        step_axis(ax, timeline.phases[0].start, timeline.last_step or 0)
+        step_axis(ax, timeline.first_step, timeline.last_step or 0)
 
 
 def draw_interventions(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:

@@ -6,6 +6,8 @@ PHASE_COLOURS = {
     "chance": "#E4E4E4",
     "heuristic": "#FBDDB5",
     "memorised": "#F0D3E3",
+    "narrow": "#D3EDDF",
+    "undecided": "#E3DEF2",
     "transition": "#FFFBE6",
     "systematic": "#CBE4F5",
 }

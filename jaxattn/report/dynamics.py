@@ -8,18 +8,28 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxattn.analysis.heads import clear_heads
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.report import checks
 from jaxattn.report.bands import draw_phases
 from jaxattn.report.colours import CONTROL_COLOUR
-from jaxattn.report.results import baselines_of, further_accuracies, lines_of
-from jaxattn.report.style import as_words, colour, escape_math, figure_of, legend, prepare_axes
+from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
+from jaxattn.report.style import (
+    as_words,
+    colour,
+    escape_math,
+    figure_of,
+    legend,
+    prepare_axes,
+    step_axis,
+)
 from jaxattn.settings.phases import CLEARANCE
 
 _MAX_NAMED_HEADS = 8
 _MAX_NAMED_LEVELS = 5
 _SCORES = ("positional", "symbolic")
 _FURTHER_COLOURS = (colour(6), colour(2), colour(2), colour(7), colour(4))
+_SET_MARKERS = "os^Dv"
 _HEAD_DASHES = ("-", "--", ":", "-.")
 
 
@@ -29,7 +39,7 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     If the task has heuristics, one line shows the accuracy where none of them works, and a dashed
     line for each shows how often the model gives that heuristic's wrong answer. Thin lines split
     the first by the levels of difficulty whose worst decides the phases. Dotted lines are on a
-    finite task's training examples.
+    finite task's training examples, and lines with marks on any further evaluation sets.
 
     Args:
         metrics: Results of the `accuracy` probe through training, such as `run.metrics`.
@@ -55,6 +65,10 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
     draw_phases(ax, timeline)
     ax.plot(curves.step, curves.accuracy, color="black", label="accuracy")
     _draw_further_accuracies(ax, results)
+    for index, (label, line) in enumerate(accuracies_by_set(results, timeline).items()):
+        style = f"-{_SET_MARKERS[index % len(_SET_MARKERS)]}"
+        shade = colour(3 + index)
+        ax.plot(line.step, line, style, color=shade, markevery=0.12, ms=4, label=escape_math(label))
     stratum = timeline.rules.by
     if stratum and f"hard_accuracy_by_{stratum}" in results:
         by_level = checks.only_axes(results[f"hard_accuracy_by_{stratum}"], "step", stratum)
@@ -63,6 +77,41 @@ def plot_behaviour(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = No
         _draw_heuristics(ax, curves)
     ax.set(ylim=(0, 1.02), ylabel="share of examples")
     legend(ax)
+    return figure_of(ax)
+
+
+def plot_strategies(metrics: xr.Dataset, timeline: Timeline, ax: Axes | None = None) -> Figure:
+    """Plot the mixture of strategies that one member is through training, as a stacked area.
+
+    The black line is the divergence that the mixture leaves unexplained, in nats. Where it is high,
+    the weights mean nothing. White lines mark where a phase begins.
+
+    Args:
+        metrics: Results of the `strategies` probe through training, such as `run.metrics`.
+        timeline: The timeline of the member to show, such as `run.phases()[0]`.
+        ax: The axes to draw in. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
+    checks.require_steps(metrics)
+    checks.require(timeline, Timeline, "timeline")
+    results = checks.one_member(metrics, timeline.member)
+    names = ["strategy_weight", "strategy_residual"]
+    results = checks.select_variables(results, names, "strategies")
+    results = checks.only_axes(results, "step", "strategy").dropna("step", how="all")
+    weights = results.strategy_weight.dropna("strategy", how="all").transpose("strategy", "step")
+    ax = prepare_axes(ax)
+    labels = [escape_math(name) for name in weights.strategy.values]
+    if labels:
+        shades = [colour(index - 1) for index in range(len(labels))]
+        ax.stackplot(results.step, weights, labels=labels, colors=shades, alpha=0.75, lw=0)
+    ax.plot(results.step, results.strategy_residual, color="black", lw=1.1, label="KL left")
+    for phase in timeline.phases[1:]:
+        ax.axvline(phase.start, color="white", lw=0.8)
+    step_axis(ax, timeline.first_step, timeline.last_step or 0)
+    ax.set(ylim=(0, 1), ylabel="weight")
+    legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return figure_of(ax)
 
 
@@ -182,7 +231,7 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
         ax.plot(x[-1:], y[-1:], "o", color=style["color"], mec="white", markersize=7, zorder=3)
     scored_steps = curves.dropna("step", how="all").step.values
     if scored_steps.size:
-        draw_controls(ax, results.sel(step=[scored_steps[-1]]), size=55)
+        draw_controls(ax, results.sel(step=scored_steps), size=55)
     limits = (-0.03, 1.04)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     legend(ax)
@@ -190,16 +239,30 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
 
 
 def draw_controls(ax: Axes, scores: xr.Dataset, size: float) -> None:
-    """In the plane of the two scores, mark any shuffled controls, and the heads clear of them."""
+    """In the plane of the two scores, mark any shuffled controls, and the heads clear of them.
+
+    Of several steps, the last is shown.
+    """
+    is_clear = _are_clear(scores) if "clearance" in scores else None
+    scores = scores.isel(step=-1, missing_dims="ignore")
     if "positional_shuffled" in scores:
         x = scores.positional_shuffled.values.ravel()
         y = scores.symbolic_shuffled.values.ravel()
         ax.scatter(x, y, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
-    if "clearance" in scores:
-        is_clear = abs(scores.clearance.values) >= CLEARANCE
-        x = scores.positional.values[is_clear]
-        y = scores.symbolic.values[is_clear]
+    if is_clear is not None:
+        x = scores.positional.where(is_clear).values.ravel()
+        y = scores.symbolic.where(is_clear).values.ravel()
         ax.scatter(x, y, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
+
+
+def _are_clear(scores: xr.Dataset) -> xr.DataArray:
+    if "step" not in scores.dims:
+        return abs(scores.clearance) >= CLEARANCE
+    end = int(scores.step[-1]) + 1
+    is_clear = xr.zeros_like(scores.clearance.isel(step=-1), bool)
+    for span in clear_heads(scores, end):
+        is_clear.loc[{"layer": span.layer, "head": span.head}] |= span.end == end
+    return is_clear
 
 
 def _draw_further_accuracies(ax: Axes, results: xr.Dataset) -> None:

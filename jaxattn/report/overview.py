@@ -12,7 +12,13 @@ from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 from jaxattn.report import checks
-from jaxattn.report.dynamics import plot_behaviour, plot_head_paths, plot_head_scores, plot_result
+from jaxattn.report.dynamics import (
+    plot_behaviour,
+    plot_head_paths,
+    plot_head_scores,
+    plot_result,
+    plot_strategies,
+)
 from jaxattn.report.style import NotebookFigure, escape_math, grid, remove_legend
 from jaxattn.report.transitions import plot_transitions
 
@@ -25,9 +31,9 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
 
     A column holds `plot_behaviour`, `plot_head_scores` for each of the two scores, and
     `plot_head_paths`. If the run has no scores, it holds only the first. A new figure also has
-    `plot_result` for the loss, and for up to five results of other probes. Below the columns is
-    `plot_transitions`. Of more than six members, an evenly spread choice is shown, with the first
-    seed of each setting.
+    any `plot_strategies`, and `plot_result` for the loss and up to five results of other probes.
+    Below the columns is `plot_transitions`. Of more than six members, an evenly spread choice is
+    shown, with the first seed of each setting.
 
     Args:
         metrics: Results through training, such as `run.metrics`.
@@ -50,6 +56,8 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     if is_new:
         curves = [str(name) for name, values in metrics.items() if "step" in values.dims]
         results = further_results(curves)[:_MAX_RESULTS]
+        if "strategy_weight" in metrics:
+            results.insert(0, "strategy_weight")
     heights = [1.0] + [0.8] * len(results)
     if has_scores:
         heights += [1, 1, 1.25]
@@ -63,7 +71,10 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
         column[0].set_title(escape_math(title), fontsize="medium")
         plot_behaviour(metrics, timeline, column[0])
         for name, ax in zip(results, column[1:], strict=False):
-            plot_result(metrics, timeline, name, ax)
+            if name == "strategy_weight":
+                plot_strategies(metrics, timeline, ax)
+            else:
+                plot_result(metrics, timeline, name, ax)
         if has_scores:
             plot_head_scores(metrics, timeline, "positional", column[-3])
             plot_head_scores(metrics, timeline, "symbolic", column[-2])

@@ -4,6 +4,8 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.highlights import entry_label
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.store.evaluation_sets import HARD, HELD_OUT
 
 _MOST_LINES = 8
 
@@ -42,6 +44,22 @@ def further_accuracies(results: xr.Dataset) -> dict[str, xr.DataArray]:
             lines["by token, on training examples"] = results.train_token_accuracy
         for label, baseline in baselines_of(results, "token_accuracy").items():
             lines[f"by token, {label}"] = baseline
+    return _without_empty(lines)
+
+
+def accuracies_by_set(results: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
+    """Return the accuracy on each further set, and that of the weights alone if steering helps."""
+    name = "token_accuracy" if timeline.unit == "token" else "accuracy"
+    if f"{name}_by_set" not in results:
+        return {}
+    by_set = results[f"{name}_by_set"]
+    lines = {}
+    for label in by_set["set"].values.tolist():
+        line = by_set.sel(set=label)
+        if label == HELD_OUT and _differ(line, results[name]):
+            lines["the weights alone"] = line
+        elif label not in (HELD_OUT, HARD):
+            lines[f"on {label}"] = line
     return _without_empty(lines)
 
 

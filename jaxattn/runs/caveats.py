@@ -49,8 +49,8 @@ def warn_of_small_levels(timelines: Iterable[Timeline]) -> None:
         if few:
             warnings.warn(
                 f"Under {_FEW_EXAMPLES} examples that no heuristic gets right decide the phases: "
-                f"{', '.join(few)}. So transition steps are rough, and a level with none is not "
-                "judged. Raise evaluate.examples.",
+                f"{', '.join(few)}. So transition steps are rough, and such a level fails only if "
+                "it is clearly below the threshold. Raise evaluate.examples.",
                 stacklevel=1,
             )
             return

@@ -122,17 +122,19 @@ class Records:
         table = self.evaluations(group, PER_EXAMPLE)
         if not len(table.steps):
             return table
-        examples = self.examples(self.manifest.groups[group].members[0])
+        member = self.manifest.groups[group].members[0]
+        examples = self.examples(member)
         values = dict(table.values)
         axes = dict(table.axes)
         for name, figures in examples.baselines.items():
             shape = *values["loss"].shape, len(figures)
             values[f"baseline_{name}"] = np.broadcast_to(list(figures.values()), shape)
             axes[f"baseline_{name}"] = [("baseline", list(figures))]
-        sets = self.judged_sets(self.manifest.groups[group].members[0]) or []
+        sets = self.judged_sets(member) or []
         by_set = self.set_results(group, sets, table, PER_EXAMPLE)
-        if len(sets) > 1 or self.manifest.members[self.manifest.groups[group].members[0]].is_helped:
-            for name in _BY_SET if by_set else ():
+        has_several = len(sets) > 1 or self.manifest.members[member].is_helped
+        if by_set and has_several and "set" not in examples.strata:
+            for name in _BY_SET:
                 values[f"{name}_by_set"] = np.stack([t.values[name] for t in by_set.values()], -1)
                 axes[f"{name}_by_set"] = [("set", list(by_set))]
         return Table(table.steps, values, axes)

@@ -46,11 +46,37 @@ def find_shortcuts(
             steps = sorted(by_step)
             answers = np.stack([by_step[step] for step in steps])
             for shortcut, match in followed_rules(finder, answers, steps, member, rules[member]):
-                heuristics = {"rule": guesses_of(partial(finder.answers, match), task, batch)}
                 name = shortcut.describe()
+                heuristics = {name: guesses_of(partial(finder.answers, match), task, batch)}
                 against = replace(examples, name=name, role="rule", heuristics=heuristics)
                 found[member].append((shortcut, against))
     return found
+
+
+def rule_sets(found: Sequence[Found]) -> list[EvaluationSet]:
+    """One set for each rule, or for several that are followed at once.
+
+    A rule that is followed twice counts as it was first fitted.
+    """
+    groups: list[list[Found]] = []
+    for shortcut, examples in found:
+        # Counts of agreeing tokens cannot say whether two rules agree on the same ones.
+        can_join = groups and examples.metric == "accuracy"
+        if can_join and _are_at_once(groups[-1][0][0], shortcut):
+            groups[-1].append((shortcut, examples))
+        else:
+            groups.append([(shortcut, examples)])
+    by_name: dict[str, EvaluationSet] = {}
+    for group in groups:
+        heuristics = {one.name: one.heuristics[one.name] for _, one in group}
+        name = " or ".join(sorted(heuristics))
+        by_name.setdefault(name, replace(group[0][1], name=name, heuristics=heuristics))
+    return list(by_name.values())
+
+
+def _are_at_once(first: Shortcut, second: Shortcut) -> bool:
+    shared = min(first.end, second.end) - max(first.start, second.start)
+    return 2 * shared > min(first.end - first.start, second.end - second.start)
 
 
 def _answers(

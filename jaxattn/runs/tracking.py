@@ -21,7 +21,7 @@ from jaxattn.errors import MismatchError
 from jaxattn.runs.records import Records
 from jaxattn.runs.run_history import RunHistory
 from jaxattn.runs.set_results import gathered, measure_sets, sets_of
-from jaxattn.runs.shortcuts import Found, find_shortcuts
+from jaxattn.runs.shortcuts import Found, find_shortcuts, rule_sets
 from jaxattn.runtime.workers import in_parallel
 from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.store import EvaluationSet, Table
@@ -92,7 +92,7 @@ def _timelines(
         if stop.is_set():
             return
         results = {name: of_member(one, member) for name, one in shared.items()}
-        against = _distinct_sets(found.get(member, ()))
+        against = rule_sets(found.get(member, ()))
         for examples in against:
             rows = rule_rows[member, examples.name]
             results[examples.name] = of_member(from_table(rows.in_order(), [member]), member)
@@ -179,19 +179,11 @@ def _adopted(
         found = find_shortcuts(history, adopting, device)
         for member, pairs in found.items():
             found[member] = [pair for pair in pairs if counts(pair[0], rules[member])]
-        sets = {member: _distinct_sets(pairs) for member, pairs in found.items() if pairs}
+        sets = {member: rule_sets(pairs) for member, pairs in found.items() if pairs}
         rows, _ = _measure(history, dict.fromkeys(sets, steps), sets, False, device)
     except MismatchError:
         return {}, {}
     return found, rows
-
-
-def _distinct_sets(found: Sequence[Found]) -> list[EvaluationSet]:
-    """A rule that is followed twice counts as it was first fitted."""
-    by_name: dict[str, EvaluationSet] = {}
-    for _, examples in found:
-        by_name.setdefault(examples.name, examples)
-    return list(by_name.values())
 
 
 def _locate(

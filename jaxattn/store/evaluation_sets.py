@@ -38,7 +38,7 @@ class EvaluationSet(Sequence[str]):
         name: The set's name among those of its run.
         role: `fresh` examples are like the training ones, `shifted` ones may not be, and `trained`
             ones are among them. A `pooled` set is judged by its parts, and a `hard` one with the
-            run's own. A `rule` set has one found rule as its heuristic.
+            run's own. A `rule` set's heuristics are found rules that are followed together.
         changes: The task's settings that differ in this set.
         trained_levels: In a shifted set, the levels of the stratum `difficulty` that are not.
         shallow: If a shallow model was fitted, a sentence on it.

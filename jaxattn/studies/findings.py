@@ -39,6 +39,10 @@ class Finding(Enum):
     GROKKING = "Classics", "Under weight decay, a model memorises first and generalises much later"
     INDUCTION_HEADS = "Classics", "Recall rests on a previous-token head and an induction head"
     INDUCTION_KINDS = "Classics", "The first of those heads is positional, and the second symbolic"
+    MARKOV_STAGES = (
+        "Classics",
+        "On Markov chains, a model goes from uniform, by unigrams, to bigrams",
+    )
 
     # The scores' paper leaves the second of these open. The last three test our own methods.
     BIAS_HELPS = "Steering", "A bias toward the previous token brings induction sooner"

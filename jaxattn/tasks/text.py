@@ -124,6 +124,11 @@ class Text(OwnData, FiniteTask):
         return self.data.derived("tokenizer", lambda: Tokenizer(definition))
 
     def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+        if isinstance(self.held_out_path, tuple):
+            raise InputError(
+                "a text takes one held_out_path. Give further files as sets, as in "
+                "evaluate.sets.other.held_out_path=other.txt."
+            )
         texts: dict[str, Path | Encoded] = {}
         for side, key in {"text": "path", "held_out": "held_out_path"}.items():
             if key in kept:

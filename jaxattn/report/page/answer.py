@@ -28,7 +28,7 @@ def of_members(timelines: Sequence[Timeline], names: Sequence[str]) -> Words:
     words = _of_transitions(timelines, names)
     links_by_state: dict[str, list[Words]] = {}
     for place, timeline in enumerate(timelines):
-        if timeline.transition_step is None:
+        if timeline.transition_step is None or timeline.was_forked_systematic:
             link = Link(names[place], {"member": place})
             links_by_state.setdefault(_state(timeline), []).append([link])
     for state, links in links_by_state.items():
@@ -38,6 +38,9 @@ def of_members(timelines: Sequence[Timeline], names: Sequence[str]) -> Words:
             words.append(f"{len(links)} members")
         predicate = state.format(has="has" if len(links) == 1 else "have")
         words.append(f" {predicate}. ")
+    reasons = list(dict.fromkeys(timeline.reason for timeline in timelines))
+    if len(reasons) == 1 and reasons[0]:
+        words.append(f"{shortened(reasons[0], 400)} ")
     words += _of_shortcuts(timelines)
     return _capitalised(words)
 
@@ -46,7 +49,7 @@ def _of_transitions(timelines: Sequence[Timeline], names: Sequence[str]) -> Word
     steps = {
         place: timeline.transition_step
         for place, timeline in enumerate(timelines)
-        if timeline.transition_step is not None
+        if timeline.transition_step is not None and not timeline.was_forked_systematic
     }
     if not steps:
         return []
@@ -95,6 +98,14 @@ def _state(timeline: Timeline) -> str:
         return "diverged"
     if timeline.last_step is None:
         return "{has} not begun"
+    if timeline.was_forked_systematic:
+        return "had learnt the rule before the fork, and kept it"
+    if timeline.lost_step is not None:
+        return "lost the rule after learning it"
+    if timeline.outcome == "undecided":
+        return "cannot be judged"
+    if timeline.outcome == "narrow":
+        return "learnt a rule that does not carry to every set or level"
     if not timeline.finished:
         return "{has} not learnt the rule so far"
     if timeline.outcome == "memorised":
@@ -149,10 +160,15 @@ def of_phases(timelines: Sequence[Timeline]) -> dict[str, str]:
         "chance": "It does hardly better than guessing.",
         "heuristic": f"It follows a shortcut: where that is wrong, it still gives the shortcut's "
         f"answer at least {rules.heuristic:.0%} of the time.",
-        "memorised": "It gets its training examples right, but not new ones.",
+        "memorised": "It gets its training examples right, but not fresh ones like them.",
+        "narrow": "It gets fresh examples like the training ones right, but not some other set or "
+        "level.",
+        "undecided": "The examples cannot tell whether it has learnt the rule.",
         "transition": "It is between two of the other phases.",
         "systematic": "It has learnt the rule. " + shortened(" ".join(goals[:3]), 600),
     }
+    if any(name.startswith("weight of ") for name in judged[0].last_results):
+        meanings["heuristic"] = "A simpler strategy has over half of the weight in its answers."
     seen = {"systematic", *(phase.name for timeline in judged for phase in timeline.phases)}
     return {name: meaning for name, meaning in meanings.items() if name in seen}
 

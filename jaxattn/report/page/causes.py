@@ -85,6 +85,7 @@ def _rows(shortcuts: Sequence[Shortcut]) -> list[list[str]]:
             f"{shortcut.start:,} to {shortcut.end - 1:,}",
             f"{shortcut.agreement:.2f}",
             f"{shortcut.agreement_shuffled:.2f}",
+            f"{shortcut.errors_explained:.2f}",
         ]
         for shortcut in shortcuts[:_MOST_SHORTCUTS]
     ]

@@ -13,7 +13,7 @@ from jaxattn.analysis.timeline import Timeline, describe_settings, describe_valu
 from jaxattn.errors import InputError
 from jaxattn.report.page import answer, causes, contents
 from jaxattn.report.page.replaying import at_boundaries, replayed
-from jaxattn.report.results import baselines_of, further_accuracies, lines_of
+from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
 from jaxattn.runs.run import Run
 from jaxattn.settings import flatten
 
@@ -36,7 +36,7 @@ def page_of_runs(
     progress: bool,
 ) -> contents.Page:
     """Show runs side by side. Members are numbered through, so the first run's keep their ids."""
-    timelines_by_run = [run.phases(locate=False) for run in runs]
+    timelines_by_run = [run.phases(locate=_is_finished(run)) for run in runs]
     chosen = _chosen(members, [len(timelines) for timelines in timelines_by_run])
     sharing = sum(len(ids) for ids in chosen)  # The members that share the page's budgets.
     run_names = _run_names(runs)
@@ -83,6 +83,10 @@ def page_of_runs(
     return page
 
 
+def _is_finished(run: Run) -> bool:
+    return all(row["saved_step"] == row["last_step"] for row in run._records.overview())
+
+
 def _distinct(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(texts))
 
@@ -96,6 +100,8 @@ def _about_the_task(run: Run, begun: Sequence[Timeline]) -> list[str]:
     if not begun:
         return []
     paragraphs = [answer.of_task(run, begun[0].member)]
+    if begun[0].shallow:
+        paragraphs.append(contents.shortened(begun[0].shallow, 400))
     tasks = {json.dumps(run.member_settings(timeline.member)["task"]) for timeline in begun}
     if len(tasks) > 1:
         paragraphs.append("Other members have other settings of the task, or other tasks.")
@@ -172,6 +178,9 @@ def _course(
     panels: dict[str, contents.Lines] = {
         name: lines_of(results, name) | baselines_of(results, name) for name in names
     }
+    if "strategy_weight" in results:
+        strategies = {name: lines_of(results, name) for name in ("strategy_weight", "strategy_kl")}
+        panels = strategies | panels
     panels |= _logged(log, panels["loss"])
     course = contents.course(
         _curves(results, timeline),
@@ -182,6 +191,11 @@ def _course(
     )
     steps = course["steps"]
     by_name = {name: results[name] for name in names}
+    if "clearance" in course:
+        course["clear"] = [
+            [f"L{span.layer}H{span.head}", span.kind, span.start, span.end]
+            for span in timeline.clear_heads
+        ]
     course["maps"] = contents.head_maps(by_name, steps, budget=contents.MAP_VALUES // sharing)
     return course | causes.recorded(results, steps, sharing)
 
@@ -285,6 +299,7 @@ def _entry(timeline: Timeline, run_name: str) -> Entry:
         "outcome": _outcome(timeline),
         "phases": [[phase.name, phase.start, phase.end] for phase in timeline.phases],
         "acts": interventions,
+        "remark": contents.shortened(timeline.describe_outcome(), 400),
         "transition": timeline.transition_step,
         "heuristicEnd": timeline.heuristic_end,
         "diverged": timeline.diverged_step,
@@ -304,6 +319,7 @@ def _curves(results: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
         for name in agreements.heuristic.values[:_MOST_HEURISTICS]:
             curves[f"follows {name}"] = agreements.sel(heuristic=name)
     curves |= further_accuracies(results)
+    curves |= accuracies_by_set(results, timeline)
     stratum = timeline.rules.by
     if stratum:
         prefix = "hard, " if has_heuristics else ""

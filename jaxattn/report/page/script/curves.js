@@ -10,11 +10,11 @@ const acts = (member, top) => (member.acts ?? []).map(([name, start, end], at) =
   mode: "lines", line: { color: colour(data.lines.length - 1 + at), width: 6 },
 }));
 
-function curvesPlot(member, id, lines, { low, high, height, style, format }) {
+function curvesPlot(member, id, lines, { low, high, height, style, format, stackgroup }) {
   const top = (count) => high + 0.03 * (high - low) * (count + 1);
   const curves = lines.map(([name, values], index) => ({
     key: `${id}.${name}`, label: `${name}: ${values[rowOf(member)] == null ? "none" : format(values[rowOf(member)])}`,
-    x: member.steps.map(along), y: values, connectgaps: true, line: style(name, index),
+    x: member.steps.map(along), y: values, connectgaps: true, line: style(name, index), stackgroup, stackgaps: "interpolate",
     mode: values.length > 12 ? "lines" : "lines+markers", cliponaxis: false,
     customdata: member.steps, hovertemplate: `${literal(name).replaceAll("%", "&#37;")}<br>step %{customdata}: %{y}<extra></extra>`,
   }));
@@ -48,7 +48,7 @@ function behaviourFigures(member) {
     : { color: `hsl(265, 45%, ${75 - (55 * (index - firstLevel + 1)) / member.levels}%)`, width: 1.2 });
   const format = (share) => `${(100 * share).toFixed(1)}%`;
   return [{
-    id: "behaviour", title, isWide: true, caption: ofStep(member.steps[rowOf(member)]),
+    id: "behaviour", title, isWide: true, caption: ofStep(member.steps[rowOf(member)]) + (member.remark ?? ""),
     plot: curvesPlot(member, "behaviour", member.curves, { low: 0, high: 1.02, height: 300, style, format }),
     table: () => curveTable(member, member.curves),
   }];
@@ -59,18 +59,19 @@ function shortcutFigures(member) {
   if (!member.shortcuts) return [];
   if (!member.shortcuts.length) return [message("shortcuts", title, "None of the rules that were tried fits.")];
   const caption = "Agreement is how often it gives the rule's answer where that is wrong. The baseline has its answers shuffled, or for a constant is a guess. Positions count from 0, or back from the answer at -1.";
-  return [{ id: "shortcuts", title, caption, table: () => [["rule", "steps", "agreement", "baseline"], ...member.shortcuts] }];
+  return [{ id: "shortcuts", title, caption, table: () => [["rule", "steps", "agreement", "baseline", "errors explained"], ...member.shortcuts] }];
 }
 
 // The loss, and whatever else was recorded: a figure for each.
 function resultFigures(member) {
   return (member.results ?? []).map(([name, lines], at) => {
     const values = lines.flatMap(([, line]) => line).filter((value) => value != null);
-    const [low, high] = [Math.min(0, ...values), 1.04 * (Math.max(0, ...values) || 1)];
+    const stackgroup = name === "strategy_weight" ? name : undefined;
+    const [low, high] = stackgroup ? [0, 1] : [Math.min(0, ...values), 1.04 * (Math.max(0, ...values) || 1)];
     const style = (label, index) => ({ color: colour(index), dash: isBaseline(label) ? "dash" : undefined });
     return {
       id: `result-${at}`, title: name.replaceAll("_", " "), table: () => curveTable(member, lines),
-      plot: member.steps.length === 1 ? barsPlot(lines) : curvesPlot(member, name, lines, { low, high, height: 210, style, format: String }),
+      plot: member.steps.length === 1 ? barsPlot(lines) : curvesPlot(member, name, lines, { low, high, height: 210, style, format: String, stackgroup }),
     };
   });
 }

@@ -6,6 +6,10 @@ const signed = { colorscale: [[0, colour(1)], [0.5, "#f7f7f7"], [1, colour(0)]],
 const scoreNames = (member) => ["positional", "symbolic", "positional_shuffled", "symbolic_shuffled", "clearance"].filter((name) => member[name]);
 
 function clearAs(member, row, head) {
+  if (member.clear) { // A run's own verdict, which is steady from step to step.
+    const [name, step] = [headNames(member)[head], member.steps[row]];
+    return member.clear.find(([one, , start, end]) => one === name && start <= step && step < end)?.[1] ?? "";
+  }
   const clearance = member.clearance?.[row][head] ?? 0;
   return Math.abs(clearance) < data.clear ? "" : clearance > 0 ? "positional" : "symbolic";
 }
