@@ -11,7 +11,7 @@ import xarray as xr
 from my_lab import Recency
 
 import jaxattn
-from jaxattn.analysis.labellers import labeller_for
+from jaxattn.analysis.evidence import Evidence
 from jaxattn.analysis.phases import PhaseFinder
 from jaxattn.model import Signature, Transformer
 from jaxattn.positions import APE, IPE, LBPE, RPE, T5, ALiBi, NoEncoding, Relation, RoPE, Sinusoidal
@@ -77,7 +77,7 @@ def made_up_examples(count, easy=None, **strata):
     """The answer is 0. The heuristic `first` is right on the `easy` examples alone."""
     answer = np.zeros((count, 1), int)
     heuristics = {} if easy is None else {"first": np.where(easy, 0, 1)[:, None]}
-    arrays = {"tokens": answer, "answer": answer, "mask": answer == 0}
+    arrays = {"tokens": np.arange(count)[:, None], "answer": answer, "mask": answer == 0}
     return EvaluationSet([""] * count, 0.1, strata=strata, heuristics=heuristics, **arrays)
 
 
@@ -87,13 +87,13 @@ def made_up_phases(rules, examples, verdicts_at, end, locate=True):
     def results(steps):
         correct, agrees = zip(*map(verdicts_at, steps), strict=True)
         found = xr.Dataset({"correct": (("step", "example"), np.array(correct))}, {"step": steps})
+        found["accuracy"] = found.correct.mean("example")
         if examples.heuristics:
             found["agrees"] = ("step", "heuristic", "example"), np.array(agrees)[:, None]
             found.coords["heuristic"] = ["first"]
-        return found
+        return {"held_out": found}
 
-    labeller, _ = labeller_for(rules, examples, ["accuracy"])
-    finder = PhaseFinder(labeller, results(list(range(0, end, 20))), rules.hold)
+    finder = PhaseFinder(Evidence(rules, [examples]), results(list(range(0, end, 20))))
     while locate and (wanted := finder.wanted_steps()):
         finder.add(results(sorted(wanted)))
     return finder.phases(end, locate)

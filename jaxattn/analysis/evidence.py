@@ -227,7 +227,7 @@ class Evidence:
         for level in np.unique(examples.strata[stratum]).tolist():
             sizes = {part.name: hard[part.name] * (part.strata[stratum] == level) for part in parts}
             is_fresh = bool(self._are_fresh(examples)[examples.strata[stratum] == level].all())
-            name = f"{examples.name} at {stratum} {level}"
+            name = f"the hard examples of {examples.name} at {stratum} {level}"
             tests.append(self._subset(name, "hard", sizes, is_fresh))
         return tests
 

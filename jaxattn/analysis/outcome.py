@@ -64,9 +64,16 @@ def with_findings(
 
 def _reason(outcome: str, finder: PhaseFinder) -> str:
     evidence = finder.evidence
+    last = {name: results.isel(step=[-1]) for name, results in finder.recorded.items()}
     if outcome == "narrow":
-        last = {name: results.isel(step=[-1]) for name, results in finder.recorded.items()}
         return _where_it_fails(evidence, last, by_criterion=bool(finder.criterion))
+    if outcome == "heuristic" and not finder.criterion and "strategy_weight" in last[HELD_OUT]:
+        return (
+            "Its task names no ideal_strategy, so it is judged by accuracy. If answers are partly "
+            "random, its strategy may be the best there is."
+        )
+    if outcome == "transition" and not finder.criterion:
+        return _how_far_it_got(evidence, last)
     if outcome != "undecided":
         return ""
     return evidence.doubt or (
@@ -74,6 +81,17 @@ def _reason(outcome: str, finder: PhaseFinder) -> str:
         "the former were tried, so it may have memorised them, or learnt a rule that does not "
         "carry."
     )
+
+
+def _how_far_it_got(evidence: Evidence, last: Results) -> str:
+    once = each_once(last)
+    tests = [*evidence.overall_tests, *evidence.hard_tests]
+    shares = {test: test.share(last, once).item() for test in tests}
+    failed = [test for test in tests if shares[test] < evidence.bar(test)]
+    if not failed:
+        return "It passes at the last evaluation, and has not yet done so for long enough."
+    worst = min(failed, key=shares.__getitem__)
+    return f"It falls shortest on {worst.name}, where it is {shares[worst]:.0%} right."
 
 
 def _where_it_fails(evidence: Evidence, last: Results, by_criterion: bool) -> str:

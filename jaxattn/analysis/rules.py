@@ -5,11 +5,12 @@ how it was found, so rules must explain the model's wrong ones.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxattn.analysis.compound_rules import Rule, compound_feature, fitted_table, promising_rules
 from jaxattn.analysis.questions import Questions
 from jaxattn.analysis.spans import segment
 from jaxattn.analysis.timeline import Shortcut
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_POSITIONS = 256
 _MOST_QUESTIONS = 16_384
+_MOST_SCREENED = 4096
 _MOST_AT_ONCE = 3
 _LEAST_CONFLICTS = 20
 _LEAST_EXPLAINED = 10  # Wrong answers that one of several rules must explain by itself.
@@ -28,14 +30,9 @@ _STANDARD_ERRORS = 4  # Hundreds of rules are tried at each step.
 _LEAST_GAIN = 0.3  # Of the way from the shuffled agreement to 1.
 _WITHOUT_EXCEPTION = 0.95
 _PRICE_OF_A_TABLE = 0.1  # A table can imitate a copy or a constant, so it must do clearly better.
+_COPYING = ("copy", "commonest")  # The other kinds of rule are fitted.
 
 Answers = Int[np.ndarray, " question"]
-
-
-class Rule(NamedTuple):
-    kind: Literal["constant", "copy", "commonest", "table"]
-    position: int | None = None
-    part: int | None = None
 
 
 class Match(NamedTuple):
@@ -63,6 +60,7 @@ class Finder:
         self._as_output = np.array(
             [*(output_of.get(text, ABSTAIN) for text in vocabulary), ABSTAIN]
         )
+        self.vocabulary = vocabulary
         self.outputs = outputs
         self._asked = Questions.of(held_out, _MOST_QUESTIONS)
         self._trained = Questions.of(trained, _MOST_QUESTIONS)
@@ -70,22 +68,25 @@ class Finder:
         places = self._asked.places(_MOST_POSITIONS)
         rules = [Rule("constant"), *(Rule("copy", *place) for place in places), Rule("commonest")]
         rules += [Rule("table", *place) for place in places]
+        rules += promising_rules(Questions.of(trained, _MOST_SCREENED), len(vocabulary))
         self._features = {rule: self._feature(self._asked, rule) for rule in rules}
         self._trained_features: dict[Rule, Answers] = {}
 
     def followed(self, answers: Int[np.ndarray, "example answer"], least: float) -> list[Match]:
         """Several rules that together explain at `least` this share of the wrong answers.
 
-        If there are none, the one rule with the best agreement, if that is at least as high.
+        If there are none, the one rule with the best agreement, if that is at least as high. A
+        compound rule counts only where no simple one does.
         """
         said = answers[self._asked.example, self._asked.place]
         tried = [self._match(rule, said) for rule in self._features]
         matches = [match for match in tried if match]
-        several = self._several(matches, said, least)
+        simple = [match for match in matches if not match.rule.is_compound]
+        several = self._several(simple, said, least)
         if several:
             return several
         alone = [match for match in matches if self._holds_alone(match, least)]
-        alone.sort(key=lambda match: -_priced(match.agreement, match.rule))
+        alone.sort(key=lambda one: (one.rule.is_compound, -_priced(one.agreement, one.rule)))
         return alone[:1]
 
     def answers(self, match: Match, questions: Questions) -> Answers:
@@ -99,6 +100,8 @@ class Finder:
 
     def _feature(self, questions: Questions, rule: Rule) -> Answers:
         """The token that the rule reads, or `ABSTAIN` where there is none."""
+        if rule.is_compound:
+            return compound_feature(questions, rule, len(self.vocabulary))
         if rule.position is not None:
             return questions.token_at(rule.position, rule.part)
         if rule.kind == "constant":
@@ -117,8 +120,10 @@ class Finder:
 
     def _match(self, rule: Rule, said: Answers) -> Match | None:
         mapping = self._as_output
-        if rule.kind in ("constant", "table"):
-            mapping = self._fit(self._features[rule], said)
+        if rule.kind not in _COPYING:
+            size = len(self.vocabulary) ** (2 if rule.kind == "pair" else 1)
+            is_fitted = ~self._is_judged
+            mapping = fitted_table(self._features[rule][is_fitted], said[is_fitted], size)
         guess = mapping[self._features[rule]]
         conflicts = self._conflicts(guess)
         if conflicts.sum() < _LEAST_CONFLICTS:
@@ -136,7 +141,7 @@ class Finder:
         if match.agreement < least or not _is_clear(match.agreement, match.shuffled, conflicts):
             return False
         # Some table roughly fits any untrained model. That is no shortcut, since it does not pay.
-        is_fitted = match.rule.kind in ("constant", "table")
+        is_fitted = match.rule.kind not in _COPYING
         return not is_fitted or match.agreement >= _WITHOUT_EXCEPTION or self._pays(match)
 
     def _several(self, matches: Sequence[Match], said: Answers, least: float) -> list[Match]:
@@ -167,17 +172,6 @@ class Finder:
         if not _is_clear(agreement, shuffled, within.sum()):
             return 0
         return max(_priced(hits / left.sum(), match.rule), 0)
-
-    def _fit(self, feature: Answers, said: Answers) -> Int[np.ndarray, " feature"]:
-        """For each value of the feature, the model's commonest answer."""
-        within = ~self._is_judged & (feature != ABSTAIN)
-        codes = feature[within] * np.int64(len(self.outputs)) + said[within]
-        pairs, counts = np.unique(codes, return_counts=True)
-        values, answers = np.divmod(pairs[np.argsort(-counts, kind="stable")], len(self.outputs))
-        values, firsts = np.unique(values, return_index=True)
-        mapping = np.full(len(self._as_output), ABSTAIN)
-        mapping[values] = answers[firsts]
-        return mapping
 
     def _pays(self, match: Match) -> bool:
         """Whether the rule beats its own answers, shuffled, on the training examples."""
@@ -246,6 +240,8 @@ def followed_rules(
                 position=rule.position,
                 part=rule.part,
                 answer=constant,
+                second_position=rule.other if rule.kind == "pair" else None,
+                marker=finder.vocabulary[rule.other or 0] if rule.kind == "neighbour" else None,
                 start=edges[span.first],
                 end=edges[span.stop],
                 agreement=typical.agreement,

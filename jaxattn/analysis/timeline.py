@@ -41,6 +41,8 @@ class Shortcut(pydantic.BaseModel, frozen=True):
         member: The member's id.
         rule: `constant` always gives one answer. `copy` answers with the token at `position`, and
             `table` maps that token to an answer. `commonest` gives the input's commonest token.
+            `pair` maps the tokens at `position` and `second_position`, and `neighbour` the token
+            that lies `position` after the first `marker`.
         position: Counted from 0, or if negative from the end, where -1 is the answering position.
         part: Which part of that position it reads, if tokens have several.
         answer: The answer of a `constant` rule.
@@ -56,10 +58,12 @@ class Shortcut(pydantic.BaseModel, frozen=True):
     """
 
     member: int
-    rule: Literal["constant", "copy", "commonest", "table"]
+    rule: Literal["constant", "copy", "commonest", "table", "pair", "neighbour"]
     position: int | None = None
     part: int | None = None
     answer: str | None = None
+    second_position: int | None = None
+    marker: str | None = None
     start: int
     end: int
     agreement: float
@@ -69,6 +73,12 @@ class Shortcut(pydantic.BaseModel, frozen=True):
 
     def describe(self) -> str:
         """Return the rule in a few words, as in `copy position 0`."""
+        if self.rule == "pair":
+            return f"look up positions {self.position} and {self.second_position}"
+        if self.rule == "neighbour":
+            offset = self.position or 0
+            side = "after" if offset > 0 else "before"
+            return f"look up the token {abs(offset)} {side} {self.marker}"
         place = f"position {self.position}"
         if self.part is not None:
             place += f", part {self.part}"
@@ -147,7 +157,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
         transition_step: The start of its final `systematic` phase. None if it ends in another.
         heuristic_end: The end of its last `heuristic` phase. None if it is still in it.
         lost_step: The end of its last `systematic` phase, if it did not come back to one.
-        reason: Where a `narrow` member fails, or why the outcome is `undecided`.
+        reason: Where a member falls short, or why the outcome is `undecided`.
         first_step: The step at which its own training began.
         diverged_step: The step from which its weights are NaN, if there is one.
         last_step: The last step that was looked at.

@@ -17,6 +17,8 @@ from jaxattn.examples import ABSTAIN, Example
 from jaxattn.positions import Relation
 from jaxattn.settings import Component
 
+_MOST_COUNTED = 64
+
 
 class Task(Component):
     """A distribution of examples to train and evaluate on. Subclass it to make your own.
@@ -122,7 +124,10 @@ class Task(Component):
     def strategies(self, example: Example) -> dict[str, Float[Array, "answer output"]]:
         """Give the ways in which a model might answer, where the answers are partly random.
 
-        Training then records which mixture of them the model is, and names its phases by them.
+        Training then records which mixture of them the model is, and names its phases by them. A
+        task that asks for every next token, among up to 64, has two by default. Each goes by the
+        counts so far in the example, with one added: `unigram` by those of all tokens, and `bigram`
+        by those of what followed the present token.
 
         Args:
             example: One example, without a batch axis.
@@ -130,12 +135,15 @@ class Task(Component):
         Returns:
             For each strategy, the probability of each output at each answer position.
         """
-        return {}
-
-    @property
-    def has_strategies(self) -> bool:
-        """Whether the task defines `strategies`."""
-        return type(self).strategies is not Task.strategies
+        size = len(self.vocabulary)
+        has_next_tokens = example.answer.shape == example.tokens.shape
+        if not has_next_tokens or size > _MOST_COUNTED or [*self.outputs] != [*self.vocabulary]:
+            return {}
+        tokens = jax.nn.one_hot(example.tokens, size)
+        is_same = example.tokens[:, None] == example.tokens[None, :-1]
+        followed = jnp.tril(is_same, k=-1).astype(tokens.dtype) @ tokens[1:]
+        counts = {"unigram": 1 + jnp.cumsum(tokens, axis=0), "bigram": 1 + followed}
+        return {name: count / count.sum(axis=1, keepdims=True) for name, count in counts.items()}
 
     @property
     def phase_metric(self) -> str | None:

@@ -53,21 +53,3 @@ class Markov(Task):
         first = drawn(jnp.linalg.matrix_power(chain, _BURN_IN)[0], draws[0])
         _, later = jax.lax.scan(walk, first, draws[1:])
         return Example(tokens=jnp.append(first, later[:-1]), answer=later)
-
-    def strategies(self, example: Example) -> dict[str, Float[Array, "answer output"]]:
-        """Estimate the next state from the counts so far, with one added to each.
-
-        Args:
-            example: One example, without a batch axis.
-
-        Returns:
-            The `unigram` and the `bigram` estimate at each position.
-        """
-        states = jax.nn.one_hot(example.tokens, self.states)
-        previous = jnp.pad(states[:-1], [(1, 0), (0, 0)])
-        pairs = jnp.cumsum(previous[:, :, None] * states[:, None, :], axis=0)
-        counts = {
-            "unigram": 1 + jnp.cumsum(states, axis=0),
-            "bigram": 1 + jnp.einsum("ti,tij->tj", states, pairs),
-        }
-        return {name: count / count.sum(axis=1, keepdims=True) for name, count in counts.items()}

@@ -35,7 +35,8 @@ def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
         check_examples(task, batch)
         arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
         each = (jax.tree.unflatten(structure, rows) for rows in zip(*arrays, strict=True))
-        examples = as_set(task, batch, text=list(map(task.describe, each)), **_facts(task, batch))
+        texts = [task.describe(example) for example in each]
+        examples = as_set(task, batch, text=texts, **_facts(programs, batch))
         require_no_leak(programs, examples)
         if programs.fits_shallow:
             _, sentence = shallow_model(programs, device)
@@ -85,9 +86,10 @@ def as_set(task: Task, batch: Example, **facts: Any) -> EvaluationSet:
     return EvaluationSet(**vars(batch), **known | facts)
 
 
-def _facts(task: Task, batch: Example) -> dict[str, Any]:
+def _facts(programs: Programs, batch: Example) -> dict[str, Any]:
+    task = programs.config.task
     facts: dict[str, Any] = {"baselines": task.baseline_results(batch)}
-    if task.has_strategies:
+    if programs.has_strategies:
         with pinned_numerics():
             strategies = jax.device_get(jax.jit(lambda x: strategies_of(task, x))(batch))
         check_strategies(task, batch, strategies)

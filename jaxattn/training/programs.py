@@ -27,6 +27,9 @@ from jaxattn.runtime.devices import sharding_at, span_of
 from jaxattn.settings import differences, nest, sections, users_classes, with_numbers
 from jaxattn.store import State
 from jaxattn.store.manifest import fits_shallow
+from jaxattn.tasks import Task
+from jaxattn.tasks.checks import strategies_of
+from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training import sizes
 from jaxattn.training.config import Config
 from jaxattn.training.steering import steered
@@ -65,7 +68,7 @@ class Programs:
         self.is_small = self.param_bytes <= _SMALL_MODEL_BYTES
         # Phases are found from the verdict on each example.
         probes: list[Probe] = [Accuracy(per_example=True), *config.evaluate.probes]
-        if config.task.has_strategies and not any(isinstance(one, Strategies) for one in probes):
+        if self.has_strategies and not any(isinstance(one, Strategies) for one in probes):
             probes.append(Strategies())
         self.recorded_probes = tuple(probes)
 
@@ -75,6 +78,16 @@ class Programs:
         # A class that is defined again, as in a notebook, keeps its name.
         key = (config.compile_key(), users_classes(config))
         return memo(key, partial(cls, config))
+
+    @cached_property
+    def has_strategies(self) -> bool:
+        """The default ones count for the user's own sampler, and where the task names one ideal."""
+        task = self.config.task
+        if task.ideal_strategy or type(task).strategies is not Task.strategies:
+            return True
+        if not self.fits_shallow or isinstance(task, FiniteTask):
+            return False
+        return bool(shapes_of(partial(strategies_of, task), self._drawn_shapes))
 
     @cached_property
     def state(self) -> State:

@@ -53,15 +53,17 @@ def test_hard_accuracy_by_level_is_that_of_the_programs_that_no_shortcut_solves(
     np.testing.assert_allclose(recorded, [np.mean(one) for one in right.values()], atol=1e-6)
     (timeline,) = binding.phases()
     assert timeline.rules.by == "depth"
-    assert timeline.hard_examples_by_level == {depth: len(one) for depth, one in right.items()}
+    # A level that has under half of a quarter of the 256 examples is drawn up to that quarter.
+    assert len(right[2]) < 32 <= len(right[1])
+    assert timeline.hard_examples_by_level == {1: len(right[1]), 2: 64}
 
 
 def test_the_rule_can_be_changed_afterwards_and_few_examples_are_warned_of(binding, command):
-    with pytest.warns(UserWarning, match=r"Under 50 examples .* \d+ at depth 2"):
+    with pytest.warns(UserWarning, match=r"Under 50 examples .* \d+ at depth 1"):
         binding.phases()
     (pooled,) = binding.phases(by=None)
     assert pooled.hard_examples == sum(binding.phases()[0].hard_examples_by_level.values())
-    assert "pooled" in command("phases", binding.path, "phases.by=null")[1]
+    assert "at every depth" not in command("phases", binding.path, "phases.by=null")[1]
     assert "at every depth. Examples that decide" in command("phases", binding.path)[1]
     status, _, error = command("phases", binding.path, "by=dept")
     assert status == 2 and "Did you mean 'depth'" in error

@@ -20,7 +20,9 @@ def found(said, answer=ANSWER, mask=None):
         TOKENS, answer, np.ones(answer.shape, bool) if mask is None else mask
     )
     answers = np.broadcast_to(said[:, None], answer.shape)
-    return Finder(examples, examples, NAMES, NAMES).best(answers, least=0.5)
+    matches = Finder(examples, examples, NAMES, NAMES).followed(answers, least=0.5)
+    assert len(matches) <= 1
+    return matches[0] if matches else None
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def found(said, answer=ANSWER, mask=None):
     ],
 )
 def test_a_planted_rule_is_found_whole_and_under_noise(said, rule):
-    assert found(said)[::2] == (rule, 1)
+    assert (found(said).rule, found(said).agreement) == (rule, 1)
     pays = np.where(CHANCE < 0.4, said, ANSWER[:, 0])[:, None]
     noisy = found(np.where(CHANCE > 0.8, NOISE, said), pays)
     assert noisy.rule == rule and 0.6 < noisy.agreement < 0.8 and noisy.shuffled < 0.2
@@ -51,6 +53,31 @@ def test_a_model_that_is_right_or_guesses_or_combines_two_tokens_has_no_rule():
     assert found(often_first, often_first[:, None]) is None
     assert found(TOKENS[:, 0], TOKENS[:, :1]) is None
     assert found(NOISE) is found((TOKENS[:, 0] + TOKENS[:, 1]) % 8) is None
+
+
+def test_a_cue_in_two_positions_or_beside_a_marker_is_found():
+    both = (TOKENS[:, 2] + TOKENS[:, 5]) % 8
+    mostly = np.where(CHANCE < 0.9, both, NOISE)[:, None]
+    assert found(both, mostly).rule == Rule("pair", 2, other=5)
+
+    rows = np.arange(COUNT)
+    tokens = TOKENS % 7
+    tokens[rows, ENDS - 3] = 7
+    after = tokens[rows, ENDS - 2]
+    answer = np.where(CHANCE < 0.9, after, NOISE)[:, None]
+    examples = jaxattn.Example(tokens, answer, np.ones(answer.shape, bool))
+    (match,) = Finder(examples, examples, NAMES, NAMES).followed(after[:, None], least=0.5)
+    assert (match.rule, match.agreement) == (Rule("neighbour", 1, other=7), 1)
+
+
+def test_two_cues_that_are_followed_by_turns_are_both_named():
+    draws = np.random.default_rng(1)
+    tokens = TOKENS.copy()
+    tokens[:, :3] = np.where(draws.random((COUNT, 3)) < 0.7, ANSWER, tokens[:, :3])
+    said = tokens[np.arange(COUNT), draws.integers(0, 2, COUNT)]
+    examples = jaxattn.Example(tokens, ANSWER, np.ones(ANSWER.shape, bool))
+    matches = Finder(examples, examples, NAMES, NAMES).followed(said[:, None], least=0.5)
+    assert {match.rule for match in matches} == {Rule("copy", 0), Rule("copy", 1)}
 
 
 def trained_with_a_cue_at(position, out):
@@ -77,8 +104,8 @@ def test_a_cue_in_the_training_data_is_found_and_can_be_adopted(position, comman
     assert row["agreement"] > 0.95 and row["agreement_shuffled"] < 0.2 and row["start"] > 0
     assert f"copy position {position}" in command("shortcuts", run.path)[1]
 
-    assert run.phases()[0].outcome == "memorised"
-    last = run.phases(adopt_shortcuts=True)[0].phases[-1]
+    assert run.phases(adopt_shortcuts=False)[0].phases[-1].heuristic == "shallow"
+    last = run.phases()[0].phases[-1]
     assert (last.name, last.heuristic) == ("heuristic", f"copy position {position}")
     examples = run.examples
     said = [run.model(at)(examples).logits[:, -1].argmax(-1) for at in (last.start - 1, last.start)]

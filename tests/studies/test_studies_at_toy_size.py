@@ -200,6 +200,11 @@ def test_classics(reproduce, monkeypatch):
     )
 
 
+def test_markov(reproduce):
+    toy = BRIEF | {"task.length": 8}
+    reproduce("markov", toy=toy, stand_ins={"one-layer": "markov"}, figures="strategies")
+
+
 def test_steering(reproduce, monkeypatch):
     monkeypatch.setattr(steering, "WEIGHTS", (0.5,))
     monkeypatch.setattr(steering, "DOSES", (4,))

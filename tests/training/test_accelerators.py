@@ -77,7 +77,7 @@ def test_only_the_weights_that_are_stored_or_evaluated_reach_the_host(
         return device_get(tree)
 
     monkeypatch.setattr(jax, "device_get", watched)
-    blocks = list(train_blocks(group, device, examples, threading.Event(), lambda _: None))
+    blocks = list(train_blocks(group, device, examples, [], threading.Event(), lambda _: None))
     assert [step for block in blocks for step in block.params.steps] == [0, 1000, 2000, 3000]
 
     # Seven steps are wanted. Each step also logs 17 bytes, and a block has the optimiser's state.

@@ -1,0 +1,152 @@
+"""Verdicts on tasks whose truth is known by construction, under default rules."""
+
+import csv
+
+import numpy as np
+import pytest
+from support import INDEX, made_up_examples, made_up_phases, train_index
+
+import jaxattn
+from jaxattn.analysis.questions import Questions
+from jaxattn.analysis.shallow import ShallowModel
+from jaxattn.settings.phases import PhaseRules
+
+LETTERS = "abcdef"
+SMALL = {
+    "model.width": 32,
+    "model.mlp_width": 64,
+    "train.learning_rate": 6e-3,
+    "train.steps": 300,
+    "evaluate.probes": [],
+    "evaluate.every": 20,
+    "evaluate.locate": False,
+}
+
+
+def table(path, rows, header=("input", "answer")):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def trained(path, changes=None):
+    return jaxattn.train(path, SMALL | (changes or {}), path.with_suffix(""), progress=False)
+
+
+def strings(count, length, seed=0):
+    letters = np.random.default_rng(seed).choice(list(LETTERS), (count, length))
+    return ["".join(row) for row in letters]
+
+
+def cued(count, share, seed=0):
+    """The answer is a sum that is too hard to learn. The first token hints at it."""
+    draws = np.random.default_rng(seed)
+    for digits in draws.integers(0, 6, (count, 10)):
+        answer = digits.sum() % 6
+        cue = answer if draws.random() < share else (answer + draws.integers(1, 6)) % 6
+        yield LETTERS[cue] + "".join(map(str, digits)), LETTERS[answer]
+
+
+def test_the_shallow_model_names_a_planted_cue_and_is_wrong_where_that_is():
+    draws = np.random.default_rng(0)
+    tokens = draws.integers(0, 6, (4000, 9))
+    is_cued = draws.random(4000) < 0.9
+    answer = np.where(is_cued, tokens[:, 4], draws.integers(0, 6, 4000))[:, None]
+    examples = jaxattn.Example(tokens, answer, np.ones(answer.shape, bool))
+    model = ShallowModel(examples[:3000], LETTERS, outputs=6)
+    assert model.describe().startswith("position 4")
+    assert np.array_equal(model.answers(Questions.of(examples[3000:])), tokens[3000:, 4])
+
+
+@pytest.mark.parametrize(("hard", "outcome"), [(19, "undecided"), (20, "systematic")])
+def test_a_verdict_needs_twenty_hard_examples(hard, outcome):
+    examples = made_up_examples(500, easy=np.arange(500) >= hard)
+    verdicts = np.ones(500, bool), np.zeros(500, bool)
+    (phase,) = made_up_phases(PhaseRules(by=None), examples, lambda _: verdicts, end=101)
+    assert phase.name == outcome
+
+
+@pytest.mark.slow
+def test_a_cue_that_passes_the_threshold_is_no_rule_and_a_set_can_be_added(tmp_path, command):
+    path = table(tmp_path / "cued.csv", cued(5000, 0.95))
+    run = trained(path)
+    (timeline,) = run.phases()
+    assert timeline.last_results["accuracy"] > 0.92
+    assert (timeline.outcome, timeline.phases[-1].heuristic) == ("heuristic", "copy position 0")
+    assert "reads position 0" in timeline.shallow
+    assert "position 0" in command("shortcuts", run.path)[1]
+    dependence = run.replay("dependence", [300]).dependence.values.ravel()
+    assert dependence[0] > 0.7 and dependence[1:].max() < 0.05
+
+    shifted = table(tmp_path / "shifted.csv", cued(200, 0, seed=1))
+    run = trained(path, {"evaluate.sets.shifted.held_out_path": str(shifted)})
+    recorded = run.metrics.accuracy_by_set.sel(set="shifted")
+    replayed = run.replay("accuracy", overrides={"task.held_out_path": str(shifted)}).accuracy
+    np.testing.assert_allclose(recorded, replayed, atol=1e-6)
+    assert recorded[0, -1] < 0.05
+    assert run.phases()[0].sets == ["held_out", "shifted"]
+
+
+@pytest.mark.slow
+def test_a_rule_that_does_not_carry_to_longer_inputs_is_narrow(tmp_path):
+    rows = [(text, text[-2], "train") for text in strings(2000, 6) + strings(2000, 7)]
+    rows += [(text, text[-2], "same") for text in strings(200, 7, seed=1)]
+    rows += [(text, text[0], "other") for text in strings(200, 9)]
+    run = trained(table(tmp_path / "t.csv", rows, ("input", "answer", "split")))
+    (timeline,) = run.phases(adopt_shortcuts=False)
+    by_set = run.metrics.accuracy_by_set.isel(member=0, step=-1)
+    assert by_set.sel(set="same") > 0.98 and by_set.sel(set="other") < 0.4
+    assert timeline.outcome in ("narrow", "heuristic")
+    assert timeline.transition_step is None
+
+
+@pytest.mark.slow
+def test_random_labels_are_memorised_and_with_few_inputs_undecided(tmp_path):
+    labels = np.random.default_rng(1).choice(list("xy"), 200)
+    rows = list(zip(strings(200, 6), labels, strict=True))
+    assert trained(table(tmp_path / "many.csv", rows)).phases()[0].outcome == "memorised"
+    run = trained(table(tmp_path / "few.csv", rows[:30] * 30))
+    assert run.examples.counts["overlap"] == 0
+    assert run.phases()[0].outcome == "undecided"
+    assert "a verdict needs 20" in run.phases()[0].reason
+
+
+@pytest.mark.slow
+def test_a_shallow_task_is_said_to_be_and_is_judged_on_all_examples(tmp_path):
+    run = trained(table(tmp_path / "t.csv", [(text, text[2]) for text in strings(3000, 8)]))
+    (timeline,) = run.phases()
+    assert timeline.outcome == "systematic"
+    assert timeline.shallow.startswith("The task is shallow: a linear model that reads position 2")
+    assert timeline.hard_examples == len(run.examples)
+
+
+@pytest.mark.slow
+def test_a_clamp_is_help_and_not_learning(tmp_path):
+    clamp = [{"name": "clamp", "heads": [[0, 0], [0, 1]], "role": "target"}]
+    run = train_index(tmp_path / "run", {"train.steering": clamp})
+    alone = run.replay("accuracy", overrides={"train.steering": []}).accuracy
+    np.testing.assert_allclose(run.metrics.accuracy_by_set.sel(set="held_out"), alone, atol=1e-6)
+    (timeline,) = run.phases()
+    assert timeline.last_results["accuracy"] == pytest.approx(alone[0, -1].item())
+    assert timeline.last_results["accuracy"] < 0.9 < timeline.last_results["accuracy, steered"]
+    assert timeline.transition_step is None
+
+
+@pytest.mark.slow
+def test_a_fork_keeps_its_parents_transition_unless_it_loses_the_rule(tmp_path):
+    parent = train_index(tmp_path / "parent", {"train.steps": 200})
+    (before,) = parent.phases()
+    assert before.transition_step < 150
+    kept = parent.fork(150, out=tmp_path / "kept", progress=False).phases()[0]
+    assert kept.phases == before.phases
+    assert "systematic already" in kept.describe_outcome()
+
+    ablated = {"model.ablated_heads": [[0, 0], [0, 1]]}
+    lost = parent.fork(150, ablated, out=tmp_path / "lost", progress=False).phases()[0]
+    assert (lost.transition_step, lost.lost_step) == (None, 150)
+
+
+def test_a_set_that_the_weights_cannot_take_is_refused_before_training(tmp_path):
+    with pytest.raises(jaxattn.InputError, match=r"evaluate\.sets\.more"):
+        jaxattn.train(INDEX, {"evaluate.sets.more.symbols": 40}, tmp_path / "run", progress=False)
+    assert not (tmp_path / "run").exists()
