@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 ENOUGH = 20  # Units. Fewer cannot show an accuracy of 90%.
 _LEAST_CONFLICTS = 10
+_AMPLE_CONFLICTS = 50
 _STANDARD_ERRORS = 3
 _NUMBERS_AT_ONCE = 2**23
 
@@ -148,13 +149,12 @@ class Evidence:
     @cached_property
     def heuristics(self) -> dict[str, Subset]:
         """Where each heuristic is wrong. Declared ones come first, and the shallow model last."""
-        sets = [*self.samples, *(examples for examples in self.sets if examples.role == "hard")]
-        declared = sorted({name for examples in sets for name in examples.heuristics} - {SHALLOW})
-        subsets = {name: self._conflicts(name, sets) for name in declared}
+        declared = {name for examples in self.samples for name in examples.heuristics} - {SHALLOW}
+        subsets = {name: self._where_wrong(name) for name in sorted(declared)}
         for examples in self.sets:
             if examples.role == "rule":
                 subsets[examples.name] = self._where_all_are_wrong(examples)
-        subsets[SHALLOW] = self._conflicts(SHALLOW, sets)
+        subsets[SHALLOW] = self._where_wrong(SHALLOW)
         return {name: one for name, one in subsets.items() if one.count >= _LEAST_CONFLICTS}
 
     def where_right(self, wrong: Subset) -> Subset:
@@ -254,6 +254,14 @@ class Evidence:
             else:
                 sizes[examples.name] = conflicts(examples, heuristic).astype(int)
         return replace(self._subset(heuristic, "agrees", sizes), heuristic=heuristic)
+
+    def _where_wrong(self, heuristic: str) -> Subset:
+        """Further hard examples lean toward the rare levels, so they only make up for a lack."""
+        sampled = self._conflicts(heuristic, self.samples)
+        if sampled.count >= _AMPLE_CONFLICTS:
+            return sampled
+        further = [examples for examples in self.sets if examples.role == "hard"]
+        return self._conflicts(heuristic, [*self.samples, *further])
 
     def _where_all_are_wrong(self, examples: EvaluationSet) -> Subset:
         each = [self._conflicts(name, [examples]) for name in examples.heuristics]

@@ -250,8 +250,9 @@ def draw_controls(ax: Axes, scores: xr.Dataset, size: float) -> None:
         y = scores.symbolic_shuffled.values.ravel()
         ax.scatter(x, y, s=14, marker="x", lw=0.8, color=CONTROL_COLOUR, label="shuffled", zorder=0)
     if is_clear is not None:
-        x = scores.positional.where(is_clear).values.ravel()
-        y = scores.symbolic.where(is_clear).values.ravel()
+        marked = is_clear.transpose(*scores.positional.dims).values
+        x = scores.positional.values[marked]
+        y = scores.symbolic.values[marked]
         ax.scatter(x, y, s=size, fc="none", ec="black", lw=0.9, label="stands clear", zorder=4)
 
 

@@ -99,10 +99,11 @@ def plan(
     stored = folder.existing_manifest()
     keep_cpu_threads(stored.environments if stored else [])
     policy = CodePolicy(folder=source.folder)
-    overrides = dict(overrides or {})
+    overrides = overrides or {}
     if stored and stored.kept_settings:
         given = keys_in(source.written) | keys_in(overrides)
-        overrides |= {key: value for key, value in stored.kept_settings.items() if key not in given}
+        kept = {key: value for key, value in stored.kept_settings.items() if key not in given}
+        overrides = {**overrides, **kept}
         policy = replace(policy, stored_data=folder.read_data)
     sweep = expand(Config, source.written, overrides, policy)
     requested = [Requested(config) for config in sweep.members]

@@ -87,8 +87,8 @@ class Training(Settings):
         name = str(name).lower()
         if name not in _SCHEDULES:
             raise ValueError(f"there is no schedule '{name}'. {suggest(name, _SCHEDULES)}")
-        if len(section) > 1:
-            raise ValueError(f"{name} has no settings of its own. See train.warmup_steps.")
+        # A built-in one has no settings. A sweep drops those that are for another member's.
+        Settings.model_validate({key: value for key, value in section.items() if key != "name"})
         return name
 
     @pydantic.model_validator(mode="after")

@@ -76,7 +76,7 @@ def write_rows(path, rows, shift=0):
 def two_files(tmp_path):
     write_rows(tmp_path / "train.csv", DIGITS[:160])
     write_rows(tmp_path / "test.csv", DIGITS[160:])
-    changes = {"task.held_out_path": tmp_path / "test.csv"}
+    changes = {"task.held_out_path": tmp_path / "test.csv", "task.fresh_share": 0}
     return train(tmp_path / "train.csv", tmp_path / "run", changes)
 
 

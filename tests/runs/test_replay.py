@@ -225,11 +225,11 @@ def test_results_survive_netcdf_and_csv(run, tmp_path):
     jaxattn.save(run.metrics, tmp_path / "metrics.nc")
     assert xr.load_dataset(tmp_path / "metrics.nc", engine="h5netcdf").equals(run.metrics)
 
-    jaxattn.save(run.metrics.assign_coords(heuristic=["=1+1"]), tmp_path / "metrics.csv")
+    jaxattn.save(run.metrics.assign_coords(heuristic=["=1+1", "shallow"]), tmp_path / "metrics.csv")
     jaxattn.save(run.metrics.loss, tmp_path / "loss.csv")
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert len(rows) == sum(array.size for array in run.metrics.values())
-    assert {row["heuristic"] for row in rows} == {"", "'=1+1"}
+    assert {row["heuristic"] for row in rows} == {"", "'=1+1", "shallow"}
     wanted = {"variable": "symbolic", "member": "2", "step": "300", "layer": "0", "head": "1"}
     (row,) = (row for row in rows if wanted.items() <= row.items())
     assert float(row["model.position.base"]) == 10_000

@@ -75,7 +75,7 @@ def test_a_file_as_people_save_it_is_the_same_data(name, content, tmp_path):
         ("a.csv", CLEAN + '"a b,odd\n', "line 22.*quotes"),
         ("a.csv", CLEAN + CLEAN, "line 22: the header is repeated"),
         ("a.csv", CLEAN + "a " * 5000 + ",odd", "line 22: it has 5,000 tokens"),
-        ("a.csv", "input,answer,split\na,b,maybe\n", "line 2: the split is 'maybe'"),
+        ("a.csv", "input,answer,split\na,b,trian\n", "line 2: the split is 'trian'"),
         ("a.csv", "input,answer,strata.n\na,b,1.5\n", "line 2: strata.n is '1.5'"),
         ("a.jsonl", LINES + "{oops}", "line 21 is not a JSON object"),
         ("a.jsonl", '{"input": {"a": 1}, "answer": 1}', "line 1: .* is not text"),

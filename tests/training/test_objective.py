@@ -125,7 +125,7 @@ def test_built_in_and_own_schedules_are_swept_together(tmp_path):
         (OWN | {"train.penalties.0.wieght": 1}, "Did you mean 'weight'"),
         ({"train.penalties": ["sparsity"]}, "Choose from: entropy, positional, symbolic"),
         ({"train.schedule": "cosin"}, "Did you mean 'cosine'"),
-        ({"train.schedule.every": 3}, "constant has no settings"),
+        ({"train.schedule.every": 3}, "Unknown setting 'train.schedule.every'"),
         ({"train.schedule": "my_recipe:AttentionEntropy"}, "subclass of jaxattn.Schedule"),
     ],
 )
