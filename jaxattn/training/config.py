@@ -81,7 +81,7 @@ class Training(Settings):
     @classmethod
     def _built_in_schedules_are_names(cls, written: Any, info: pydantic.ValidationInfo) -> Any:
         section = written if isinstance(written, dict) else {"name": written}
-        name = section.get("name")
+        name = section.get("name", "cosine")
         if isinstance(name, Schedule | type) or ":" in str(name):
             return Schedule.model_validate(written, context=info.context)
         name = str(name).lower()
