@@ -1,5 +1,7 @@
 """What lies behind a member's curves: its phases, and when its training is changed."""
 
+from itertools import pairwise
+
 from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 
@@ -17,6 +19,9 @@ def draw_phases(ax: Axes, timeline: Timeline, in_legend: bool = True) -> None:
         label = phase.name if in_legend and phase.name not in names else None
         ax.axvspan(phase.start, phase.end, color=PHASE_COLOURS[phase.name], lw=0, label=label)
         names.add(phase.name)
+    for before, after in pairwise(timeline.phases):
+        if before.name == after.name:  # One shortcut gives way to another.
+            ax.axvline(after.start, color="white", lw=1.5)
     if timeline.diverged_step is not None:
         ax.axvline(timeline.diverged_step, color=colour(1), linestyle=":", label="diverged")
     draw_interventions(ax, timeline, in_legend)

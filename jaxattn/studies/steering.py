@@ -108,6 +108,14 @@ def previous_token_bias(study: Study) -> None:
             arms[f"offset {offset}, strength {dose}"] = with_settings(run, wanted)
     report_turns(study, "1. Transition step", arms)
 
+    is_right = run.metrics.accuracy >= control[0].rules.systematic
+    first_right = is_right.step.where(is_right).min("step").fillna(np.inf)
+    with_help = {
+        name: np.median(first_right.sel(member=[timeline.member for timeline in timelines]))
+        for name, timelines in arms.items()
+    }
+    study.report("1. First evaluation at 90%, with the bias in force", with_help)
+
     members = [timeline.member for timeline in biased]
     released = at_the_end(run, "accuracy", members, overrides={"train.steering": []}).accuracy
     kept = run.metrics.accuracy.sel(member=members, step=run.steps[-1])

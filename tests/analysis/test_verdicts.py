@@ -150,3 +150,22 @@ def test_a_set_that_the_weights_cannot_take_is_refused_before_training(tmp_path)
     with pytest.raises(jaxattn.InputError, match=r"evaluate\.sets\.more"):
         jaxattn.train(INDEX, {"evaluate.sets.more.symbols": 40}, tmp_path / "run", progress=False)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("true_length", [1, 2, 3])
+def test_agreement_is_what_the_model_would_write_at_any_length(true_length, tmp_path):
+    def row(text, split):
+        first_two = " ".join(text[:2])
+        answer = first_two if split == "train" else " ".join(text[-true_length:])
+        return " ".join(text), answer, split, first_two
+
+    rows = [row(text, "train") for text in strings(1500, 8)]
+    rows += [row(text, "test") for text in strings(60, 8, seed=1)]
+    path = table(tmp_path / "t.csv", rows, ("input", "answer", "split", "heuristics.first"))
+    run = trained(path, {"task.answers": "sequences", "evaluate.shallow": False})
+    last = run.metrics.isel(member=0, step=-1)
+    # On fresh inputs it writes what it was trained to, which is the shortcut's answer.
+    assert last.accuracy_by_set.sel(set="like_training") > 0.98
+    assert last.heuristic_agreement.sel(heuristic="first") > 0.95
+    assert run.phases()[0].phases[-1].heuristic == "first"

@@ -104,6 +104,8 @@ def _state(timeline: Timeline) -> str:
         return "lost the rule after learning it"
     if timeline.outcome == "undecided":
         return "cannot be judged"
+    if timeline.outcome == "heuristic" and timeline.reason:
+        return "ended on a strategy that is not known to be the best"
     if timeline.outcome == "narrow":
         return "learnt a rule that does not carry to every set or level"
     if not timeline.finished:

@@ -179,8 +179,7 @@ def _course(
         name: lines_of(results, name) | baselines_of(results, name) for name in names
     }
     if "strategy_weight" in results:
-        strategies = {name: lines_of(results, name) for name in ("strategy_weight", "strategy_kl")}
-        panels = strategies | panels
+        panels = _by_strategy(results) | panels
     panels |= _logged(log, panels["loss"])
     course = contents.course(
         _curves(results, timeline),
@@ -198,6 +197,16 @@ def _course(
         ]
     course["maps"] = contents.head_maps(by_name, steps, budget=contents.MAP_VALUES // sharing)
     return course | causes.recorded(results, steps, sharing)
+
+
+def _by_strategy(results: xr.Dataset) -> dict[str, contents.Lines]:
+    """All have a line, since the weights are stacked."""
+    names = results.strategy_weight.dropna("strategy", how="all").strategy.values.tolist()
+    return {
+        result: {name: results[result].sel(strategy=name) for name in names}
+        for result in ("strategy_weight", "strategy_kl")
+        if names
+    }
 
 
 def _logged(log: xr.Dataset, loss: contents.Lines) -> dict[str, contents.Lines]:
