@@ -95,6 +95,9 @@ class Finder:
     def accuracy(self, match: Match) -> float:
         return float(np.mean(self._guess(match) == self._asked.answer))
 
+    def training_accuracy(self, match: Match) -> float:
+        return float(np.mean(self.answers(match, self._trained) == self._trained.answer))
+
     def _guess(self, match: Match) -> Answers:
         return match.mapping[self._features[match.rule]]
 
@@ -248,6 +251,7 @@ def followed_rules(
                 agreement_shuffled=typical.shuffled,
                 errors_explained=typical.errors_explained,
                 accuracy=finder.accuracy(typical),
+                training_accuracy=finder.training_accuracy(typical),
             )
             found.append((shortcut, typical))
     return sorted(found, key=lambda pair: pair[0].start)

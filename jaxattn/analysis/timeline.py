@@ -7,6 +7,7 @@ import pydantic
 
 from jaxattn.runtime.display import html_table
 from jaxattn.settings.phases import PhaseRules
+from jaxattn.store.manifest import may_help
 
 
 class Phase(pydantic.BaseModel, frozen=True):
@@ -55,6 +56,7 @@ class Shortcut(pydantic.BaseModel, frozen=True):
         errors_explained: The share of the member's wrong answers that are the rule's. Several
             rules count together if they explain most of those between them.
         accuracy: How often the rule is right on the evaluation examples.
+        training_accuracy: The same on training examples.
     """
 
     member: int
@@ -70,6 +72,7 @@ class Shortcut(pydantic.BaseModel, frozen=True):
     agreement_shuffled: float
     errors_explained: float = 0.0
     accuracy: float
+    training_accuracy: float = 0.0
 
     def describe(self) -> str:
         """Return the rule in a few words, as in `copy position 0`."""
@@ -232,8 +235,9 @@ class Timeline(pydantic.BaseModel, frozen=True):
         return self.first_step > 0 and self.transition_step == self.phases[0].start > 0
 
     def describe_steering(self) -> str:
-        """Return a sentence on results under steering, or nothing if it made no difference."""
-        if not any(name.endswith(", steered") for name in self.last_results):
+        """Return a sentence on results under steering, or nothing if none can have helped."""
+        steering = [one.name.split()[0] for one in self.interventions if one.kind == "steering"]
+        if not any(map(may_help, steering)):
             return ""
         return (
             "Phases are those of the weights alone, without the steering. Recorded results are "

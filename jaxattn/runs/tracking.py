@@ -167,13 +167,13 @@ def _adopted(
         return {}, {}
 
     def counts(shortcut: Shortcut, own: PhaseRules) -> bool:
-        """By default, a rule must beat guessing."""
+        """By default, a rule must beat guessing where it was learnt."""
         if own.adopt_shortcuts != AUTO:
             return True
         guessing = held_out.chance
         if held_out.has_sequences:  # A rule's accuracy is by token.
             guessing = np.bincount(held_out.answer[held_out.mask]).max() / held_out.mask.sum()
-        return shortcut.accuracy > guessing + own.chance_margin
+        return shortcut.training_accuracy > guessing + own.chance_margin
 
     try:
         found = find_shortcuts(history, adopting, device)

@@ -98,7 +98,9 @@ def previous_token_bias(study: Study) -> None:
     gain = np.median(turns(control) / turns(biased))
     placebo_gain = np.median(turns(control) / turns(placebo))
     claim = f"1. Speed-up from a bias of {DOSES[-1]} on one head, toward"
-    study.check(f"{claim} the previous token", gain, ">=", 2, {"the placebo": placebo_gain})
+    # The model leans on so strong a bias, and its weights alone never learn the task.
+    controls = {"the placebo": placebo_gain}
+    study.check(f"{claim} the previous token", gain, ">=", 2, controls, expected=False)
     study.check(f"{claim} two tokens back", placebo_gain, "<", SOONER, {"the previous token": gain})
 
     arms = {"control": control}

@@ -89,15 +89,20 @@ def test_a_cue_that_passes_the_threshold_is_no_rule_and_a_set_can_be_added(tmp_p
 
 @pytest.mark.slow
 def test_a_rule_that_does_not_carry_to_longer_inputs_is_narrow(tmp_path):
-    rows = [(text, text[-2], "train") for text in strings(2000, 6) + strings(2000, 7)]
-    rows += [(text, text[-2], "same") for text in strings(200, 7, seed=1)]
-    rows += [(text, text[0], "other") for text in strings(200, 9)]
-    run = trained(table(tmp_path / "t.csv", rows, ("input", "answer", "split")))
-    (timeline,) = run.phases(adopt_shortcuts=False)
+    def rows(texts, split):
+        return [(text, text[::-1], split, len(text)) for text in texts]
+
+    short = list(dict.fromkeys(strings(3000, 4) + strings(600, 3)))
+    all_rows = (
+        rows(short[100:], "train") + rows(short[:100], "same") + rows(strings(100, 6), "longer")
+    )
+    path = table(tmp_path / "t.csv", all_rows, ("input", "answer", "split", "strata.length"))
+    run = trained(path, {"train.steps": 600})
+    (timeline,) = run.phases()
     by_set = run.metrics.accuracy_by_set.isel(member=0, step=-1)
-    assert by_set.sel(set="same") > 0.98 and by_set.sel(set="other") < 0.4
-    assert timeline.outcome in ("narrow", "heuristic")
-    assert timeline.transition_step is None
+    assert by_set.sel(set="same") > 0.95 and by_set.sel(set="longer") < 0.1
+    assert (timeline.outcome, timeline.transition_step) == ("narrow", None)
+    assert "on longer" in timeline.reason and "on same" not in timeline.reason
 
 
 @pytest.mark.slow
@@ -160,8 +165,8 @@ def test_agreement_is_what_the_model_would_write_at_any_length(true_length, tmp_
         answer = first_two if split == "train" else " ".join(text[-true_length:])
         return " ".join(text), answer, split, first_two
 
-    rows = [row(text, "train") for text in strings(1500, 8)]
-    rows += [row(text, "test") for text in strings(60, 8, seed=1)]
+    rows = [row(text, "train") for text in strings(1500, 12)]
+    rows += [row(text, "test") for text in strings(60, 12, seed=1)]
     path = table(tmp_path / "t.csv", rows, ("input", "answer", "split", "heuristics.first"))
     run = trained(path, {"task.answers": "sequences", "evaluate.shallow": False})
     last = run.metrics.isel(member=0, step=-1)

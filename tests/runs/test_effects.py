@@ -118,6 +118,10 @@ MEANINGS = {
     "trained_lengths": ([9, 9], UNUSED),  # Nothing in this model depends on a length.
 }
 ON_RESUME = {"phases.by": ACTS, "train.steps": ACTS, "train.decay_steps": WARNS}
+ON_RESUME |= dict.fromkeys(["evaluate.hard_examples", "evaluate.shallow"], ACTS)
+ON_RESUME["phases.adopt_shortcuts"] = ACTS
+# One layer's last query sees every key, at the trained length. tests/model shows what these do.
+NEED_ANOTHER_MODEL = ("model.causal", "model.length_scaling")
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +179,7 @@ CHANGES = {
     "checkpoint.": {"stored"},
     "evaluate.": {"metrics"},
     "evaluate.growth": set(),  # Its gaps grow only after this run's end.
+    "evaluate.hard_examples": set(),  # Without heuristics, every example is hard.
     "evaluate.locate": {"located"},
     "phases.": {"rules"},
 }
@@ -188,6 +193,8 @@ def test_a_setting_changes_the_results_or_is_warned_of_or_is_refused(parent, key
     assert outcome(plan, INDEX, change, parent.path) == ON_RESUME.get(key, REFUSED)
     assert outcome(planned_fork, parent, 10, change) == on_fork
     assert outcome(parent.model, 10, overrides=change) == on_replay
+    if key in NEED_ANOTHER_MODEL:
+        return
 
     with warnings.catch_warnings(action="ignore"):
         if on_replay != REFUSED:

@@ -140,13 +140,14 @@ def test_held_out_rows_that_were_trained_on_are_said_and_make_no_model_systemati
     rows = np.r_[0:150, 0:150, 150:160]
     noise = np.random.default_rng(1).integers(0, 8, 200)
     task = jaxattn.tasks.Dataset(
-        tokens=DIGITS[rows], answer=noise[rows], held_out=np.arange(310) >= 150
+        tokens=DIGITS[rows], answer=noise[rows], held_out=np.arange(310) >= 150, fresh_share=0
     )
     with pytest.warns(UserWarning) as said:
         run = train({"task": task}, tmp_path, {"train.batch": "all", "train.steps": 300})
         (timeline,) = run.phases()
     assert "150 of the 160 held-out examples also occur in training" in str(said[0].message)
-    assert run.metrics.accuracy[0, -1] > 0.9 and timeline.outcome == "memorised"
+    assert run.metrics.accuracy[0, -1] > 0.9
+    assert timeline.outcome == "undecided"  # Only ten of the held-out rows are new.
 
 
 @pytest.mark.slow

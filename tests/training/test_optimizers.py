@@ -282,6 +282,7 @@ def test_a_schedule_free_run_that_stored_its_trained_weights_goes_on_so(tmp_path
 
     with monkeypatch.context() as patch:
         patch.setattr(update, "state_of", as_in_format_2)
+        patch.setattr("jaxattn.store.blocks.environment_digest", lambda: "another version")
         whole = trained_for(20, "whole")
         expected = {step: flatten(whole.params(step)) for step in (7, 20)}
         trained_for(10, "begun")

@@ -180,7 +180,7 @@ def test_timelines_figures_and_the_table_say_when_each_acts(doses, command):
     bars = {line.get_label(): list(line.get_xdata()) for line in ax.lines}
     assert bars["freeze L1H1"] == [4, 8] and bars["stage: pairs 4"] == [4, 7]
     printed = command("phases", doses.path)[1]
-    assert "clamp L1H0 to target" in printed and "train.steering=[]" in printed
+    assert "clamp L1H0 to target" in printed and "the weights alone" in printed
 
 
 @pytest.mark.slow
