@@ -21,10 +21,10 @@ from jaxattn.settings import users_classes
 from jaxattn.store import EvaluationSet
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import code_changes
-from jaxattn.training.evaluation import draw_batch, draw_examples, redraw_examples
-from jaxattn.training.judged_sets import draw_sets
 from jaxattn.training.plans import resources
 from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
+from jaxattn.training.sets.held_out import draw_batch, draw_examples, redraw_examples
+from jaxattn.training.sets.judged import draw_sets
 from jaxattn.training.snapshots import result_shapes
 
 if TYPE_CHECKING:

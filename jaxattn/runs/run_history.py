@@ -23,13 +23,13 @@ from jaxattn.settings import CodePolicy, users_classes, validate
 from jaxattn.store import COPY_DISTANCE, GroupFolder, keep_cpu_threads
 from jaxattn.training.code_changes import check_network
 from jaxattn.training.config import Config
-from jaxattn.training.evaluation import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.group import Group
 from jaxattn.training.plans import overrides as changes
 from jaxattn.training.plans.resources import plan_replay
 from jaxattn.training.plans.unused_settings import warn_of_few_examples
 from jaxattn.training.programs import Programs
 from jaxattn.training.recomputing import snapshots_at
+from jaxattn.training.sets.held_out import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.snapshots import Snapshots
 from jaxattn.training.steering import steered
 

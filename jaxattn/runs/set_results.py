@@ -10,7 +10,7 @@ import numpy as np
 from jaxattn.runs.records import Records
 from jaxattn.runs.run_history import RunHistory
 from jaxattn.store import EvaluationSet, Table
-from jaxattn.training.judged_sets import draw_sets, measure_set
+from jaxattn.training.sets.judged import draw_sets, measure_set
 from jaxattn.training.snapshots import Snapshots
 
 _GATHERED_BYTES = 32 * 2**20  # Enough to fill many calls of a probe, and little to hold.

@@ -15,9 +15,9 @@ from jaxattn.runs.run_history import RunHistory
 from jaxattn.runs.set_results import gathered
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store import EvaluationSet
-from jaxattn.training.evaluation import training_sample
-from jaxattn.training.guesses import guesses_of
-from jaxattn.training.judged_sets import measure_set
+from jaxattn.training.sets.guesses import guesses_of
+from jaxattn.training.sets.held_out import training_sample
+from jaxattn.training.sets.judged import measure_set
 
 # A shortcut, and the run's own examples with that rule as their one heuristic.
 Found = tuple[Shortcut, EvaluationSet]

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -26,7 +27,7 @@ from jaxattn.runtime.workers import in_parallel
 from jaxattn.settings.phases import AUTO, PhaseRules
 from jaxattn.store import EvaluationSet, Table
 from jaxattn.store.evaluation_sets import HELD_OUT
-from jaxattn.training.judged_sets import measure_set, probes_for
+from jaxattn.training.sets.judged import measure_set, probes_for
 
 # The rows of each member on each set, by the member and the set's name.
 Rows = dict[tuple[int, str], Table]
@@ -97,7 +98,9 @@ def _timelines(
             rows = rule_rows[member, examples.name]
             results[examples.name] = of_member(from_table(rows.in_order(), [member]), member)
         evidence = Evidence(rules[member], [*sets, *against], untested)
-        if not against:
+        if member not in found and _had_found_rules(records, member, rules[member]):
+            evidence = replace(evidence, untested=[*untested, "the rules that it followed"])
+        elif not against:
             evidence = evidence_under.setdefault(rules[member], evidence)
         earlier = _earlier_phases(records, member, rules[member])
         finders[member] = PhaseFinder(evidence, results, earlier)
@@ -184,6 +187,12 @@ def _adopted(
     except MismatchError:
         return {}, {}
     return found, rows
+
+
+def _had_found_rules(records: Records, member: int, rules: PhaseRules) -> bool:
+    """Without the model they cannot be tried again, and ignoring them could flatter it."""
+    stored = records.stored_timeline(member)
+    return bool(rules.adopt_shortcuts and stored and stored.shortcuts)
 
 
 def _locate(

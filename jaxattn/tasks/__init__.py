@@ -4,18 +4,24 @@ A task draws examples as a pure JAX function of a random key, so its data is mad
 `Dataset` and `Text` hold your own data instead.
 """
 
-from jaxattn.tasks.arithmetic import Addition, Division, Multiplication, Parity, ParityControl
 from jaxattn.tasks.binding import Binding
 from jaxattn.tasks.checks import check_task
 from jaxattn.tasks.contract import Task
 from jaxattn.tasks.dataset import Dataset
+from jaxattn.tasks.digits.arithmetic import (
+    Addition,
+    Division,
+    Multiplication,
+    Parity,
+    ParityControl,
+)
+from jaxattn.tasks.digits.strings import Copy, Reverse, SelectFirst, SelectLast, SelectMiddle, Shift
 from jaxattn.tasks.lookup import Index, PartialInduction, Retrieval
 from jaxattn.tasks.markov import Markov
 from jaxattn.tasks.modular import Modular
 from jaxattn.tasks.multihop import Letter, Number
 from jaxattn.tasks.pairs import CategoryPairs
 from jaxattn.tasks.recall import Recall
-from jaxattn.tasks.strings import Copy, Reverse, SelectFirst, SelectLast, SelectMiddle, Shift
 from jaxattn.tasks.text import Text
 
 __all__ = [

@@ -16,8 +16,8 @@ from jaxattn.probes import Accuracy, Probe
 from jaxattn.settings import is_users, users_classes
 from jaxattn.store import Block, EvaluationSet, Table
 from jaxattn.training.copies import opens_alike
-from jaxattn.training.evaluation import redraw_examples
 from jaxattn.training.group import Group
+from jaxattn.training.sets.held_out import redraw_examples
 from jaxattn.training.snapshots import result_shapes
 
 _BEHAVIOUR = ("loss", "accuracy")

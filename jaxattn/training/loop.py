@@ -10,8 +10,8 @@ from jaxattn.examples import Example
 from jaxattn.store import Contents, EvaluationSet, Table
 from jaxattn.training.chunks import Chunk, IsWanted
 from jaxattn.training.group import Group
-from jaxattn.training.judged_sets import evaluate_sets
 from jaxattn.training.recomputing import require_continuity, state_at
+from jaxattn.training.sets.judged import evaluate_sets
 
 
 def train_blocks(

@@ -88,6 +88,19 @@ def test_a_cue_that_passes_the_threshold_is_no_rule_and_a_set_can_be_added(tmp_p
 
 
 @pytest.mark.slow
+def test_a_cue_that_only_a_found_rule_shows_is_not_forgotten_without_the_model(tmp_path):
+    draws = np.random.default_rng(0)
+    rows = []
+    for bits in draws.integers(0, 2, (6000, 21)):
+        answer = bits[1:].sum() % 2
+        second = (bits[0] + answer + (draws.random() > 0.94)) % 2
+        rows.append(("pq"[bits[0]] + "rs"[second] + "".join(map(str, bits[1:])), "eo"[answer]))
+    run = trained(table(tmp_path / "t.csv", dict(rows).items()))
+    assert run.phases()[0].phases[-1].heuristic == "look up positions 0 and 1"
+    assert run.phases(locate=False, systematic=0.85)[0].outcome == "undecided"
+
+
+@pytest.mark.slow
 def test_a_rule_that_does_not_carry_to_longer_inputs_is_narrow(tmp_path):
     def rows(texts, split):
         return [(text, text[::-1], split, len(text)) for text in texts]

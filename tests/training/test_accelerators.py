@@ -32,9 +32,9 @@ from jaxattn.runtime.memory import memory_of
 from jaxattn.store import Shard, writing
 from jaxattn.training import sizes
 from jaxattn.training.chunks import cut_into_chunks, rows_of
-from jaxattn.training.evaluation import draw_examples
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plans.hosts import own_gpus
+from jaxattn.training.sets.held_out import draw_examples
 
 
 def test_chunks_cover_every_step_once_and_keep_each_wanted_one_in_its_own_row():

@@ -9,9 +9,9 @@ from support import SMALL, assert_same_bits, assert_same_run, digests, train
 import jaxattn
 from jaxattn import InputError
 from jaxattn.training.config import Training
-from jaxattn.training.evaluation import draw_examples
 from jaxattn.training.plans import resources
 from jaxattn.training.programs import Programs
+from jaxattn.training.sets.held_out import draw_examples
 from jaxattn.training.step.batches import training_batch
 
 

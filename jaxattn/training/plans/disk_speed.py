@@ -13,9 +13,9 @@ import numpy as np
 from jaxattn.runtime.files import atomically
 from jaxattn.settings import nest
 from jaxattn.store.checkpoints import write_checkpoint
-from jaxattn.training.evaluation import draw_examples
 from jaxattn.training.group import Group
 from jaxattn.training.plans.resources import by_compilation, disk_bytes, every_within
+from jaxattn.training.sets.held_out import draw_examples
 from jaxattn.training.sizes import on_accelerator
 
 _LEAST_BYTES = 4 * 10**9  # Less than this is saved in seconds, which would not repay the trial.

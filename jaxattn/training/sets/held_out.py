@@ -17,8 +17,8 @@ from jaxattn.tasks import Task
 from jaxattn.tasks.checks import check_examples, check_strategies, holds_answers, strategies_of
 from jaxattn.tasks.feeding import is_next_token_task
 from jaxattn.tasks.finite import FiniteTask
-from jaxattn.training.guesses import guesses_of
 from jaxattn.training.programs import Programs
+from jaxattn.training.sets.guesses import guesses_of
 from jaxattn.training.step.batches import TRAIN, evaluation_batch, stream_key
 
 _TRAINING_EXAMPLES = 16_384

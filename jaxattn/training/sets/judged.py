@@ -18,10 +18,10 @@ from jaxattn.store.evaluation_sets import HARD, HELD_OUT, LIKE_TRAINING
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import check_examples
 from jaxattn.tasks.finite import FiniteTask
-from jaxattn.training.evaluation import as_set, draw_batch, draw_examples, with_shallow
 from jaxattn.training.group import Group
 from jaxattn.training.plans.overrides import require_untrained_examples
 from jaxattn.training.programs import Programs
+from jaxattn.training.sets.held_out import as_set, draw_batch, draw_examples, with_shallow
 from jaxattn.training.snapshots import Snapshots, snapshots_in
 from jaxattn.training.step.batches import FRESH, stream_key
 

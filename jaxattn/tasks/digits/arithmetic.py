@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 from pydantic import Field
 
-from jaxattn.tasks.digits import DigitTask, Fields, OperandPlaces, Size
+from jaxattn.tasks.digits.contract import DigitTask, Fields, OperandPlaces, Size
 
 
 class Parity(DigitTask):

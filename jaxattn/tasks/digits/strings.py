@@ -5,7 +5,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxattn.tasks.digits import DigitTask, Fields, OperandPlaces, Size
+from jaxattn.tasks.digits.contract import DigitTask, Fields, OperandPlaces, Size
 
 
 class Copy(DigitTask):
