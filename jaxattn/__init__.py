@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from jaxattn.examples import Example as Example
     from jaxattn.model import Architecture as Architecture
     from jaxattn.model import Attention as Attention
+    from jaxattn.model import AttentionFunction as AttentionFunction
     from jaxattn.model import Edit as Edit
     from jaxattn.model import Model as Model
     from jaxattn.model import Output as Output
@@ -84,6 +85,7 @@ _EXPORTS = {
     "model": [
         "Architecture",
         "Attention",
+        "AttentionFunction",
         "Edit",
         "Model",
         "Output",

@@ -16,6 +16,7 @@ _COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled
 # With 8 shuffles a clearance is uncertain by a fifth. So one that has stood clear may sink to this.
 _STAYS_CLEAR = 2.0
 _HOLD = 3  # Evaluations in a row.
+NO_ENTROPY = "The attention weights are not known to be a distribution, so they have no entropy."
 
 
 def clear_as(clearance: float) -> Literal["positional", "symbolic"] | None:

@@ -2,11 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+from jaxtyping import Bool
+
 from jaxattn.analysis.spans import segment
+from jaxattn.analysis.timeline import LevelAccuracy
 from jaxattn.errors import InputError, suggest
-from jaxattn.heuristics import are_hard
+from jaxattn.heuristics import are_hard, at_every_answer
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.store import EvaluationSet
+from jaxattn.store.evaluation_sets import MOST_CATEGORIES
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -36,3 +41,37 @@ def learnt_at(
         if spans and spans[-1].label:
             learnt[level] = int(results.step[spans[-1].first])
     return learnt
+
+
+def last_by_level(results: "xr.Dataset", examples: EvaluationSet) -> list[LevelAccuracy]:
+    """A file's accuracy at the last of the `results`, by its strata and its other columns."""
+    if not examples.counts:
+        return []
+    correct = results.correct.values[-1]
+    shortcuts = [
+        at_every_answer(guess == examples.answer, examples.mask)
+        for guess in examples.heuristics.values()
+    ]
+    found = []
+    for stratum, level_of in {**examples.strata, **examples.categories}.items():
+        for level, is_within in _ranges(np.asarray(level_of)).items():
+            shares = [is_right[is_within].mean() for is_right in shortcuts]
+            accuracy = LevelAccuracy(
+                stratum=stratum,
+                level=level,
+                examples=int(is_within.sum()),
+                accuracy=float(correct[is_within].mean()),
+                baseline=float(max(shares, default=examples.chance)),
+            )
+            found.append(accuracy)
+    return found
+
+
+def _ranges(level_of: np.ndarray) -> dict[str, Bool[np.ndarray, " example"]]:
+    """The examples at each level. Of too many levels, neighbours are taken together."""
+    levels = np.unique(level_of)
+    ranges = {}
+    for part in np.array_split(levels, min(len(levels), MOST_CATEGORIES)):
+        name = str(part[0]) if len(part) == 1 else f"{part[0]} to {part[-1]}"
+        ranges[name] = np.isin(level_of, part)
+    return ranges

@@ -8,7 +8,7 @@ import xarray as xr
 from jaxattn.analysis.evidence import ENOUGH, Evidence, Results, each_once
 from jaxattn.analysis.heads import clear_heads, last_scores, pure_heads
 from jaxattn.analysis.last_results import last_results
-from jaxattn.analysis.levels import learnt_at
+from jaxattn.analysis.levels import last_by_level, learnt_at
 from jaxattn.analysis.phases import PhaseFinder
 from jaxattn.analysis.timeline import Phase, Timeline
 from jaxattn.store import EvaluationSet
@@ -52,9 +52,10 @@ def with_findings(
         "hard_examples_by_level": {} if finder.criterion else evidence.held_out_levels,
         "data": examples.describe_data(),
     }
-    if not has_diverged:
-        findings["last_results"] = last_results(recorded, finder.recorded, evidence)
     alone = finder.recorded[HELD_OUT]
+    if not has_diverged:
+        findings["last_by_level"] = last_by_level(alone, examples)
+        findings["last_results"] = last_results(recorded, finder.recorded, evidence)
     for key, hard in (("learnt", False), ("learnt_hard", True)):
         findings[key] = {
             stratum: learnt_at(alone, examples, stratum, rules, hard) for stratum in examples.strata
@@ -123,7 +124,8 @@ def _failed_levels(examples: EvaluationSet, last: xr.Dataset, evidence: Evidence
         shares = {level: last.correct.values[0, level_of == level].mean() for level in levels}
         failed = [level for level in levels if shares[level] < evidence.rules.systematic]
         if 0 < len(failed) < len(levels) <= _MOST_LEVELS:
-            return f" ({_listed([f'{shares[at]:.0%} at {stratum} {at}' for at in failed])})"
+            names = [f"{shares[at]:.0%} at {examples.name_level(stratum, at)}" for at in failed]
+            return f" ({_listed(names)})"
     return ""
 
 

@@ -149,6 +149,19 @@ class HeadScores(pydantic.BaseModel, frozen=True):
     clear_as: Literal["positional", "symbolic"] | None
 
 
+class LevelAccuracy(pydantic.BaseModel, frozen=True):
+    """The accuracy on the `examples` at one level of a file's stratum, or of another column.
+
+    `baseline` is that of the best shortcut there, or else of guessing.
+    """
+
+    stratum: str
+    level: str
+    examples: int
+    accuracy: float
+    baseline: float
+
+
 class Timeline(pydantic.BaseModel, frozen=True):
     """What became of one member: its phases, and when its heads turned pure.
 
@@ -185,6 +198,8 @@ class Timeline(pydantic.BaseModel, frozen=True):
         criterion: What `systematic` means, if another result than accuracy decides it.
         last_results: The loss and the other recorded results at the last step, with any baselines.
             Of a result with axes, it has the highest entry.
+        last_by_level: For a file, the last accuracy at each level of its strata, and of its other
+            columns that have up to 32 values.
         shortcuts: The rules that were found and counted as heuristics, under `adopt_shortcuts`.
         data: For a finite task, how many examples it has, and how many are on both sides.
         interventions: When its steering, penalties and stages act. None of strength 0 is listed.
@@ -220,6 +235,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
     sets: list[str] = []
     heuristics: list[str] = []
     shallow: str = ""
+    last_by_level: list[LevelAccuracy] = []
     unit: Literal["example", "token"] = "example"
 
     @property

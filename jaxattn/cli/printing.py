@@ -22,6 +22,7 @@ from jaxattn.runtime.display import printable
 from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
     from jaxattn.runs.prepare import Estimate
@@ -77,6 +78,7 @@ def print_timelines(timelines: Sequence[Timeline]) -> None:
     print_table(columns, map(_timeline_row, timelines), lines=True)
     _print_interventions(timelines)
     _print_last_results(timelines)
+    _print_last_by_level(timelines)
     _print_last_scores(timelines)
     _print_caveats(timelines)
 
@@ -150,6 +152,27 @@ def _print_last_results(timelines: Sequence[Timeline]) -> None:
             rows.append([name, *figures])
         members = [f"member {timeline.member}" for timeline in shown]
         print_table(["at the last step", *members], rows)
+
+
+def _print_last_by_level(timelines: Sequence[Timeline]) -> None:
+    """Members go across, where they were tried on the same examples."""
+    by_examples: dict[tuple, list[Timeline]] = {}
+    for timeline in timelines:
+        levels = [
+            (one.stratum, one.level, one.examples, f"{one.baseline:.2f}")
+            for one in timeline.last_by_level
+        ]
+        if levels:
+            by_examples.setdefault(tuple(levels), []).append(timeline)
+    for described, alike in by_examples.items():
+        for start in range(0, len(alike), _MOST_COLUMNS):
+            shown = alike[start : start + _MOST_COLUMNS]
+            rows = [
+                [*level, *(f"{timeline.last_by_level[at].accuracy:.2f}" for timeline in shown)]
+                for at, level in enumerate(described)
+            ]
+            members = [f"member {timeline.member}" for timeline in shown]
+            print_table(["last accuracy by", "level", "examples", "best shortcut", *members], rows)
 
 
 def _print_last_scores(timelines: Sequence[Timeline]) -> None:
@@ -297,30 +320,17 @@ def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> Non
     print_table(["median exact match", *scales], rows)
 
 
-def print_answers(answers: "xr.Dataset", swept: Sequence[dict[str, Any]]) -> None:
-    """Print each member's likeliest answer at each step, and the right one if it is known."""
-    outputs = answers.output.values
-    by_step = answers.probability.transpose("step", "member", "output").values
-    rows = []
-    for step, by_member in zip(answers.step.values, by_step, strict=True):
-        rows.append([step, *(_likeliest(outputs, probabilities) for probabilities in by_member)])
-    members = [f"{member}: {describe_settings(swept[member])}" for member in answers.member.values]
-    print_table(["step", *members], rows)
-    is_expected = (answers.is_expected == 1).any(["member", "step"])
-    for output in outputs[is_expected.values]:
-        print(f"The right answer is {output}.")
-
-
-def _likeliest(outputs: Iterable[str], probabilities: Iterable[float]) -> str:
-    known = [
-        (probability, output)
-        for probability, output in zip(probabilities, outputs, strict=True)
-        if not math.isnan(probability)
-    ]
-    if not known:
-        return ""
-    probability, output = max(known)
-    return f"{output} ({probability:.0%})"
+def print_answers(
+    answers: "pd.DataFrame", swept: Sequence[dict[str, Any]], right: Sequence[str]
+) -> None:
+    """Print each member's answer at each step, and the `right` one if it is known."""
+    given = answers.dropna()
+    cells = given.written + given.probability.map(" ({:.0%})".format).astype(str)
+    table = answers.assign(cell=cells).pivot(index="step", columns="member", values="cell")
+    members = [f"{member}: {describe_settings(swept[member])}" for member in table.columns]
+    print_table(["step", *members], table.fillna("").itertuples())
+    for answer in right:
+        print(printable(f"The right answer is {answer}."))
 
 
 def print_series(results: "xr.Dataset") -> None:

@@ -167,18 +167,16 @@ def ask(
     inexact: arg.Inexact = False,
     trust_code: arg.TrustCode = False,
 ) -> None:
-    """Print each checkpoint's answer to an input that you type."""
+    """Print each checkpoint's whole answer to an input that you type."""
     from jaxattn.cli import printing
+    from jaxattn.runs.answers import right_answer, typed_answers
 
     run = arg.open_run(path, trust_code)
     with working():
-        answers = run.replay(
-            {"name": "answer", "text": text},
-            arg.steps_in(run, steps),
-            arg.read_members(members),
-            exact=arg.exactness(inexact),
-        )
-    printing.print_answers(answers, run.members)
+        chosen = arg.read_members(members)
+        answers = typed_answers(run, text, arg.steps_in(run, steps), chosen, arg.exactness(inexact))
+        right = {right_answer(run, text, member) for member in answers.member.unique().tolist()}
+    printing.print_answers(answers, run.members, sorted(filter(None, right)))
 
 
 def _phase_rules(assignments: list[str] | None) -> dict[str, Any]:

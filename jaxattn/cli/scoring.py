@@ -209,7 +209,11 @@ def _prompts(
         return text
     if path is not None:
         field_names = dict(field.split("=", 1) for field in fields or ())
-        prompts = jaxattn.pretrained.read_prompts(path, fields=field_names, count=count)
+        from jaxattn.pretrained.prompt_files import read_prompts_and_columns
+        from jaxattn.runtime.progress import Reporter
+
+        prompts, columns = read_prompts_and_columns(path, field_names, count)
+        Reporter(enabled=bool(columns)).say(columns)
         return [replace(prompt, verbatim=verbatim) for prompt in prompts]
     if not is_built_in:
         return None

@@ -44,7 +44,7 @@ def run(
 
     # Bad input is refused before JAX loads.
     overrides = arg.read_settings(assignments)
-    source = read_source(settings)
+    source = read_source(settings, overrides)
     share = Shard.read(shard)
     if slurm is not None and (shard is not None or distributed):
         raise InputError("--slurm gives each job its shard. Drop --shard and --distributed.")
@@ -70,7 +70,7 @@ def run(
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
         is_first_host = not distributed or join_other_hosts() == 0
-        planned = plan(source, overrides, out, share)
+        planned = plan(source, overrides, out, share, progress=True)
         if dry_run:
             estimate = prepare(planned, progress=True).estimate
         else:

@@ -14,9 +14,9 @@ from jaxattn.runtime.randomness import seeded_key
 from jaxattn.runtime.workers import worker_devices
 from jaxattn.settings import Component, nest, with_numbers
 from jaxattn.tasks import Index
+from jaxattn.tasks.finite import example_batch
 from jaxattn.training.config import Config
 from jaxattn.training.programs import Programs
-from jaxattn.training.step.batches import example_batch
 
 SMALL_TASK = Index(length=4, symbols=4)
 SMALL_MODEL = Transformer(layers=1, width=8)

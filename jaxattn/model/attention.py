@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
+from jaxattn.model.attention_functions import AttentionFunction, Softmax
 from jaxattn.model.forward import current_pass, site
-from jaxattn.model.kernels import Kernels
 from jaxattn.model.layers import Dense, HeadNorm, QueryKeyNorm, dropout, soft_cap
 from jaxattn.positions import Encoding, Geometry, Pairs
 
@@ -18,7 +18,7 @@ class Attention(nn.Module):
     """Multi-head attention, for use in any Linen module.
 
         logits = rotate(W_q x) . rotate(W_k x) / sqrt(query_key_width) + bias
-        output = W_o (softmax(logits over the visible keys) W_v x)
+        output = W_o (function(logits over the visible keys) W_v x)
 
     Inside a `Model`, the n-th call of an `Attention` is layer n. It declares that layer's sites,
     from `layer_n.query` to `layer_n.head_output`, which head scores and patching read.
@@ -41,6 +41,8 @@ class Attention(nn.Module):
         query_key_norm: An RMS norm on queries and keys, over each `head` or the whole `layer`. The
             sites `raw_query` and `raw_key` then hold them before it.
         norm_epsilon: What that norm adds to the mean square.
+        function: What turns logits into weights. Among a model's `attention_layers` it is None for
+            a subclass that does so in its own `__call__`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxattn
@@ -65,6 +67,7 @@ class Attention(nn.Module):
     dropout: float = 0.0
     query_key_norm: QueryKeyNorm = "none"
     norm_epsilon: float = 1e-6
+    function: AttentionFunction | None = Softmax()
 
     def setup(self) -> None:
         heads = self.geometry.heads
@@ -102,6 +105,7 @@ class Attention(nn.Module):
         forward = current_pass()
         layer = f"layer_{len(forward.attentions)}"
         kernels = forward.kernels
+        forward.weighed_by_function.add(len(forward.attentions))
         forward.attentions.append(self)
         at_keys = jnp.arange(hidden.shape[1])
         at_queries = at_keys[-(last or 0) :]
@@ -123,7 +127,8 @@ class Attention(nn.Module):
         products = kernels.einsum("bqhf,bkhf->bhqk", queries, keys)
         logits = site(f"{layer}.logits", self.logits(products, queries, pairs))
         visible = self.visible(pairs, forward.is_padding)[:, None]
-        pattern = site(f"{layer}.pattern", masked_softmax(logits, visible, kernels))
+        assert self.function
+        pattern = site(f"{layer}.pattern", self.function(logits, visible))
         pattern = dropout(self, pattern, self.dropout)
 
         heads = kernels.attend(pattern, values)
@@ -181,12 +186,6 @@ class Attention(nn.Module):
         if copies == 1:
             return shared
         return jnp.repeat(shared, copies, axis=2)
-
-
-def masked_softmax(logits: Array, visible: Array, kernels: Kernels) -> Array:
-    """Take the softmax over the `visible` keys. A query that sees none attends to nothing."""
-    masked = jnp.where(visible, logits, jnp.finfo(logits.dtype).min)
-    return kernels.softmax(masked) * visible
 
 
 def add_positions(

@@ -97,6 +97,7 @@ class DecoderLayer(nn.Module):
             dropout=settings.dropout,
             query_key_norm=settings.query_key_norm,
             norm_epsilon=settings.norm_epsilon,
+            function=settings.attention,
         )
         if settings.mlp_width:
             widen = partial(Dense, (settings.mlp_width,), settings.mlp_bias)

@@ -21,7 +21,10 @@ from jaxattn.model.kernels import Kernels
 
 @dataclass
 class ForwardPass:
-    """One call of a module. `attentions` lists each call of an `Attention`, in order."""
+    """One call of a module. `attentions` lists each call of an `Attention`, in order.
+
+    `weighed_by_function` has the places there of those whose weights come from their `function`.
+    """
 
     edits: Sequence[Edit] = ()
     length: int = 0
@@ -30,6 +33,7 @@ class ForwardPass:
     is_padding: Bool[Array, "batch length"] | None = None
     activations: dict[str, Array] = field(default_factory=dict)
     attentions: list[nn.Module] = field(default_factory=list)
+    weighed_by_function: set[int] = field(default_factory=set)
 
     @contextmanager
     def opened(self) -> Iterator[None]:

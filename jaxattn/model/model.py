@@ -174,18 +174,20 @@ class Model:
 
         def record_calls(tokens: Array) -> None:
             _, forward = plain._run(tokens, scale=1, edits=(), last=None)
-            called.extend(forward.attentions)
+            for place, attention in enumerate(forward.attentions):
+                is_declared = place in forward.weighed_by_function
+                called.append((attention, attention.function if is_declared else None))
 
         shape = (1, *self.signature.token_shape)
         jax.eval_shape(record_calls, jax.ShapeDtypeStruct(shape, jnp.int32))
 
         all_params = jax.tree.map(jnp.asarray, self.params)
         layers = []
-        for attention in called:
+        for attention, function in called:
             params = all_params
             for name in attention.path:
                 params = params[name]
-            unbound = attention.clone(name=".".join(attention.path))
+            unbound = attention.clone(name=".".join(attention.path), function=function)
             layers.append(unbound.bind({"params": params}))
         return layers
 

@@ -7,6 +7,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
+from jaxattn.model.attention_functions import AttentionFunction, Softmax
 from jaxattn.model.contract import Architecture, Signature
 from jaxattn.model.decoder import Decoder
 from jaxattn.model.heads import HeadList, require_heads
@@ -60,6 +61,7 @@ class Transformer(Architecture):
             steering `ablate` over the whole run.
         frozen_heads: Heads whose weights do not train, in the same form. It is short for the
             steering `freeze` with `stop_gradient`.
+        attention: What turns attention logits into weights: `softmax`, `linear` or `sigmoid`.
         position: The position encoding.
     """
 
@@ -96,6 +98,7 @@ class Transformer(Architecture):
     convolution: int = pydantic.Field(default=0, ge=0, le=64)
     ablated_heads: Traced[HeadList | None] = None
     frozen_heads: Traced[HeadList | None] = None
+    attention: AttentionFunction = Softmax()
     position: Encoding = RoPE()
 
     @pydantic.model_validator(mode="after")

@@ -16,7 +16,7 @@ from jaxattn.pretrained.prompts import Prompt
 from jaxattn.runtime.compiling import pinned_numerics
 from jaxattn.settings.base import validate
 from jaxattn.tasks import Task
-from jaxattn.training.step.batches import example_batch
+from jaxattn.tasks.finite import example_batch
 
 _PROMPTS = 32
 
@@ -44,7 +44,7 @@ class Exported:
             worked_out = int(np.ravel(example.answer)[0])
             if answer is None and worked_out != ABSTAIN:
                 answer = self.task.outputs[worked_out]
-        if answer is not None:
+        if isinstance(answer, str):
             answer = " " + " ".join(_answer_words(self.task, answer))
         return replace(prompt, text=_as_text(self.task, example.tokens), answer=answer)
 

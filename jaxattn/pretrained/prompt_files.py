@@ -1,9 +1,10 @@
 """Reading a set of prompts as it was published."""
 
-import io
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,34 +13,37 @@ from jaxattn.errors import InputError, suggest
 from jaxattn.pretrained.prompts import MAX_PROMPTS, Prompt
 from jaxattn.runtime.paths import local_path, read_text
 from jaxattn.settings.files import parse_yaml
-from jaxattn.tasks.data.delimited import plain_name, read_delimited
+from jaxattn.tasks.data import records
+from jaxattn.tasks.data.columns import COMPANIONS, columns_named, find_column
+from jaxattn.tasks.data.delimited import plain_name
 
-Entries = Iterator[tuple[str, Any]]  # Each with its place in the file.
-_MOST_BYTES = 100_000_000
 _MOST_YAML_BYTES = 4_000_000
-# A field's own name comes first, and settles any doubt.
+# They count only if no column has the field's own name.
 _USUAL_NAMES = {
     "text": "prompt clean clean_prompt clean_text clean_prefix input question sentence prefix",
-    "answer": "target completion output attribute clean_answer correct_answer correct target_true",
+    "answer": "target completion output attribute clean_answer correct_answer correct target_true "
+    "correct_idx",
     "counterfactual": "corrupt corrupted corrupt_prompt corrupted_prompt patch_prefix",
     "counterfactual_answer": "corrupt_answer corrupted_answer patch_answer wrong_answer "
-    "incorrect_answer incorrect target_false",
+    "incorrect_answer incorrect target_false incorrect_idx",
 }
-_LISTS = ("prompts", "data", "examples", "rows")
+_OF_TOKEN_IDS = re.compile(r".*_(idx|ids?)")
+Named = Mapping[str, str]  # The file's own name for some fields.
 
 
 def read_prompts(
     path: str | os.PathLike, *, fields: Mapping[str, str] | None = None, count: int | None = None
 ) -> list[Prompt]:
-    """Read prompts from a text, CSV, TSV, JSON, JSON Lines or YAML file.
+    """Read prompts from a text or YAML file, or from any table that `tasks.Dataset` reads.
 
     A text file has a prompt on each line. In the others, a prompt is a string, or has the fields of
-    a `Prompt` under their usual names, such as `prompt`, `clean`, `corrupted` and `target`. Other
-    fields are ignored. Spaces before a text or an answer are kept.
+    a `Prompt` under their usual names, such as `prompt`, `clean`, `corrupted` and `target`. Spaces
+    before a text or an answer are kept. An answer under a name such as `correct_idx` is a token id.
 
     Args:
         path: The file, whose ending says its format.
         fields: The file's own name for any of a `Prompt`'s fields, as in `{"text": "story"}`.
+            `context,question` joins two columns, and `answers.0` is the first item of a list.
         count: How many of the first prompts to read. By default all, of which there may be 1,000.
 
     Returns:
@@ -48,140 +52,154 @@ def read_prompts(
     Raises:
         InputError: If the file cannot be read, is over 100 MB, or has a bad entry, which it names.
     """
+    prompts, _ = read_prompts_and_columns(path, fields or {}, count)
+    return prompts
+
+
+def read_prompts_and_columns(
+    path: str | os.PathLike, named: Named, count: int | None
+) -> tuple[list[Prompt], str]:
+    """Return the prompts, and a sentence on the columns that were used and left, if it has any."""
     path = local_path(path)
-    named = dict(fields or {})
     for field in named:
         if field not in _USUAL_NAMES:
             hint = suggest(str(field), _USUAL_NAMES)
             raise InputError(f"A prompt has no field '{field}'. {hint}")
     if count is not None and count not in range(1, MAX_PROMPTS + 1):
         raise InputError(f"count must be from 1 to {MAX_PROMPTS:,}, not {count}.")
-    entries = list(islice(_entries(path, named), count or MAX_PROMPTS + 1))
+    found = _records(path, named)
+    entries = list(islice(found.rows, count or MAX_PROMPTS + 1))
     if not 1 <= len(entries) <= MAX_PROMPTS:
         hint = " Take its first few with count= (--count)." if entries else ""
         raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.{hint}")
-    return [_prompt(place, entry, named) for place, entry in entries]
+    prompts = [_prompt(f"{path}, {found.unit} {at}", entry, named) for at, entry in entries]
+    _, first = entries[0]
+    return prompts, _describe_columns(list(first), named) if isinstance(first, dict) else ""
 
 
-def _entries(path: Path, named: Mapping[str, str]) -> Entries:
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".parquet", ".arrow", ".pkl", ".gz", ".zip"):
-        raise InputError(f"{path} is not text. Save it as CSV or JSON Lines.")
-    is_yaml = suffix in (".yaml", ".yml")
-    text = read_text(path, _MOST_YAML_BYTES if is_yaml else _MOST_BYTES)
-    text = text.replace("\xa0", " ")  # As pasted from a web page.
-    if "\0" in text:
-        raise InputError(f"{path} is not a list of prompts. Save it as text, one on each line.")
-    if is_yaml:
-        return _items(path, parse_yaml(text, str(path)))
-    if suffix in (".csv", ".tsv"):
-        return _rows(path, text, named)
-    if suffix == ".json":
-        return _json(path, text)
-    if suffix in (".jsonl", ".ndjson"):
-        return _json_lines(path, text)
-    return _lines(path, text)
+def _records(path: Path, named: Named) -> records.Records:
+    recognise = partial(_count_fields, named)
+    suffix = records.format_of(path)
+    if suffix in (".yaml", ".yml"):
+        rows = records.rows_in(parse_yaml(read_text(path, _MOST_YAML_BYTES), str(path)), recognise)
+        return records.Records(enumerate(rows, 1), "prompt", len(rows))
+    if suffix not in records.BY_ENDING:
+        text = records.Text(path)
+        if not any(recognise(line.split("\t")) > 1 for line in text.first_filled(1)):
+            lines = ((number, line.rstrip()) for number, line in enumerate(text, 1) if line.strip())
+            return records.Records(lines, "line", text.most_lines)
+    return records.read_records(path, records.Layout(recognise))
 
 
-def _lines(path: Path, text: str) -> Entries:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            yield f"{path}, line {number}", line.rstrip()
+def _count_fields(named: Named, header: Sequence[str]) -> int:
+    return sum(1 for field in _USUAL_NAMES if _candidates(field, header, named))
 
 
-def _json(path: Path, text: str) -> Entries:
-    try:
-        content = json.loads(text, parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # That is JSON Lines under the wrong name.
-            return _json_lines(path, text)
-        raise _not_json(f"{path}, line {error.lineno}", error) from None
-    except RecursionError as error:
-        raise _not_json(str(path), error) from None
-    return _items(path, content)
+def _candidates(field: str, header: Sequence[str], named: Named) -> list[str]:
+    """Return the columns that could hold a field, or those of them that the user named."""
+    if field in named:
+        columns = [find_column(header, name) for name, _ in _parts(named[field], header)]
+        return [column for column in columns if column is not None]
+    taken = {column for other in named for column in _candidates(other, header, named)}
+    free = [column for column in header if column not in taken]
+    exact = [column for column in free if plain_name(column) == field]
+    return exact or columns_named(free, [f"{field} {_USUAL_NAMES[field]}"])
 
 
-def _json_lines(path: Path, text: str) -> Entries:
-    for place, line in _lines(path, text):
-        try:
-            yield place, json.loads(line, parse_int=str, parse_float=str)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise _not_json(place, error) from None
+def _parts(written: str, header: Sequence[str]) -> list[tuple[str, int | None]]:
+    """Return each column that is named, with the item of its list if one is chosen."""
+    if find_column(header, written):
+        return [(written, None)]
+    parts: list[tuple[str, int | None]] = []
+    for part in written.split(","):
+        name, _, item = part.rpartition(".")
+        parts.append((name, int(item)) if item.isdecimal() else (part, None))
+    return parts
 
 
-def _not_json(place: str, error: Exception) -> InputError:
-    reason = error.msg if isinstance(error, json.JSONDecodeError) else "it nests too deeply"
-    return InputError(f"{place} is not JSON ({reason}).")
+def _describe_columns(header: Sequence[str], named: Named) -> str:
+    used = {field: _candidates(field, header, named) for field in _USUAL_NAMES}
+    roles = [
+        f"the {field} is {' and '.join(map(repr, used[field]))}" for field in used if used[field]
+    ]
+    left = [name for name in header if name and not any(name in some for some in used.values())]
+    return f"Of the columns, {', '.join(roles)}. Left out: {', '.join(map(repr, left)) or 'none'}."
 
 
-def _items(path: Path, content: Any) -> Entries:
-    """Yield the items of a list. A mapping holds one under a usual key, or is itself a prompt."""
-    if isinstance(content, dict):
-        keys = [key for key in _LISTS if key in content]
-        content = content[keys[0]] if keys else [content]
-    if isinstance(content, list):
-        for number, entry in enumerate(content, 1):
-            yield f"{path}, prompt {number}", entry
-
-
-def _rows(path: Path, text: str, named: Mapping[str, str]) -> Entries:
-    def recognise(cells: Sequence[str]) -> int:
-        return sum(1 for field in _USUAL_NAMES if _candidates(field, cells, named))
-
-    records = read_delimited(path, text, recognise, strip=False)
-    first_record = next(records, None)
-    if first_record is None:
-        return
-    _, header = first_record
-    for place, cells in records:
-        missing_columns = header[len(cells) :]
-        if recognise(missing_columns):
-            raise InputError(f"{place}: this row lacks cells that the header has. Add them.")
-        yield place, dict(zip(header, cells, strict=False))
-
-
-def _candidates(field: str, keys: Sequence[str], named: Mapping[str, str]) -> list[str]:
-    """Return the keys that could hold a field of the prompt."""
-    wanted = plain_name(named.get(field, field))
-    exact = [key for key in keys if plain_name(key) == wanted]
-    if exact or field in named:
-        return exact
-    taken = {plain_name(name) for name in named.values()}
-    usual = {field, *_USUAL_NAMES[field].split()} - taken
-    return [key for key in keys if plain_name(key).removesuffix("s") in usual]
-
-
-def _prompt(place: str, entry: Any, named: Mapping[str, str]) -> Prompt:
+def _prompt(place: str, entry: Any, named: Named) -> Prompt:
     if isinstance(entry, str):
-        entry = {named.get("text", "text"): entry}
+        entry = {"text": entry}
+        named = {field: name for field, name in named.items() if field != "text"}
     if not isinstance(entry, dict):
         raise InputError(f'{place}: must be a string, or {{"text": "...", "answer": "..."}}.')
-    texts: dict[str, Any] = {}
+    header = list(entry)
+    values: dict[str, Any] = {}
     for field in _USUAL_NAMES:
-        keys = _candidates(field, list(entry), named)
-        hint = f"--field {field}=NAME (fields=)"
-        if len(keys) > 1:
-            rivals = " and ".join(map(repr, keys))
-            raise InputError(f"{place}: {rivals} could each be the {field}. Choose with {hint}.")
-        if keys:
-            texts[field] = _text(place, keys[0], entry[keys[0]])
-        elif field == "text" or field in named:
+        columns = _candidates(field, header, named)
+        parts = _parts(named[field], header) if field in named else [(field, None)]
+        if len(columns) > len(parts):
+            rivals = " and ".join(map(repr, columns))
+            choice = _option(field, columns[0])
+            raise InputError(f"{place}: {rivals} could each be the {field}. Choose, as {choice}.")
+        if len(columns) < len(parts) and (field == "text" or field in named):
             raise InputError(
-                f"{place}: cannot find the {field} among {list(entry)!r:.200}. Name it with {hint}."
+                f"{place}: cannot find the {field} among {header!r:.200}. Name it with --field "
+                f"{field}=NAME (fields=)."
             )
-    if texts["text"] is None:
+        each = zip(columns, parts, strict=False)
+        texts = [_cell(place, field, column, entry[column], item) for column, (_, item) in each]
+        values[field] = _joined(texts)
+        is_id = field.endswith("answer") and any(map(_OF_TOKEN_IDS.fullmatch, columns))
+        if is_id and values[field] and values[field].strip().isdecimal():
+            values[field] = int(values[field])
+    if values["text"] is None:
         raise InputError(f"{place}: the prompt is empty. Fill it in, or delete it.")
-    return Prompt(**texts)
+    if "text" not in named:
+        _require_whole_text(place, entry, named)
+    return Prompt(**values)
 
 
-def _text(place: str, key: str, value: Any) -> str | None:
+def _option(field: str, name: str) -> str:
+    return f"--field {shlex.quote(f'{field}={name}')}"
+
+
+def _require_whole_text(place: str, entry: Mapping[str, Any], named: Named) -> None:
+    header = list(entry)
+    used = {column for field in _USUAL_NAMES for column in _candidates(field, header, named)}
+    left = [column for column in header if column not in used and entry[column]]
+    wanted = columns_named(left, [COMPANIONS])
+    wanted = [column for column in wanted if isinstance(entry[column], str)]
+    if wanted:
+        (text,) = _candidates("text", header, named)
+        whole = ",".join(column for column in header if column in (text, *wanted))
+        raise InputError(
+            f"{place}: {wanted[0]!r} would be left out, but it is usually part of a prompt. To use "
+            f"it, add {_option('text', whole)}. To leave it, add {_option('text', text)}."
+        )
+
+
+def _cell(place: str, field: str, column: str, value: Any, item: int | None) -> str:
+    if isinstance(value, str) and field.endswith("answer"):
+        value = records.as_list(value.strip()) or value
     if isinstance(value, list) and value:
-        if len(value) > 1:
+        if (item is None and len(value) > 1) or (item or 0) >= len(value):
             raise InputError(
-                f"{place}: '{key}' lists {len(value)} texts, and a prompt takes one. Keep one, or "
-                "write a prompt for each."
+                f"{place}: '{column}' lists {len(value)} texts, and a prompt takes one. To take "
+                f"the first, add {_option(field, f'{column}.0')}."
             )
-        value = value[0]
+        value = value[item or 0]
+    if type(value) in (int, float):  # From Parquet.
+        value = str(value)
     if not isinstance(value, str | None):
-        raise InputError(f"{place}: '{key}' must be text, not {value!r:.60}.")
-    return value or None
+        raise InputError(f"{place}: '{column}' must be text, not {value!r:.60}.")
+    return (value or "").replace("\xa0", " ")  # As pasted from a web page.
+
+
+def _joined(texts: Sequence[str]) -> str | None:
+    """Put a space between two texts, unless they have one."""
+    joined = ""
+    for text in filter(None, texts):
+        if joined and not joined[-1].isspace() and not text[0].isspace():
+            joined += " "
+        joined += text
+    return joined or None

@@ -20,7 +20,7 @@ class Prompt:
         text: The input. Heads are scored at its last token.
         answer: The text that should come next. It is tokenised as it would be in running text, so
             after `likes`, both `"green"` and `" green"` are the next word. If it is None, `score`
-            takes the model's likeliest token in its place.
+            takes the model's likeliest token in its place. An integer is the id of one token.
         counterfactual: A changed text of equally many tokens, from which patching takes its values.
         counterfactual_answer: What should follow that text, in place of `answer`.
         verbatim: Whether the answers follow their texts exactly as written, with no space added.
@@ -28,9 +28,9 @@ class Prompt:
     """
 
     text: str
-    answer: str | None = None
+    answer: str | int | None = None
     counterfactual: str | None = None
-    counterfactual_answer: str | None = None
+    counterfactual_answer: str | int | None = None
     verbatim: bool = False
 
 

@@ -51,7 +51,7 @@ def tokens_of(model: LanguageModel, prompt: Prompt, bos: bool) -> Tokens:
     """A text that begins with the BOS token gets no second one."""
     limit = min(MAX_TOKENS, model.model.signature.token_shape[0])
     too_long = f"The prompt {prompt.text[:40]!r} is over the limit of {limit:,} tokens. Shorten it."
-    if len(prompt.text) + len(prompt.answer or "") > 100 * limit:
+    if len(prompt.text) + len(str(prompt.answer)) > 100 * limit:
         raise InputError(too_long)
     if model.exported:
         prompt = model.exported.respell(prompt)
@@ -125,6 +125,10 @@ def _answer_tokens(model: LanguageModel, prompt: Prompt, ids: list[int]) -> list
     answer = prompt.answer
     if answer is None:
         return []
+    if isinstance(answer, int):
+        if answer not in range(model.model.signature.vocabulary_size):
+            raise InputError(f"{model.name} has no token {answer}. Give the answer as text.")
+        return [answer]
     # A model of characters has its spaces spelt out, like any other character.
     is_by_character = len(ids) == len(prompt.text)
     if not prompt.verbatim and not is_by_character and _lacks_its_space(prompt.text, answer):

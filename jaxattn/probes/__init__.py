@@ -15,6 +15,7 @@ from jaxattn.probes.linear import LinearProbe, Subspace
 from jaxattn.probes.pairs import PairSolution
 from jaxattn.probes.strategies import Strategies
 from jaxattn.probes.weights import WeightNorms
+from jaxattn.probes.writing import Generate
 
 __all__ = [
     "Ablate",
@@ -25,6 +26,7 @@ __all__ = [
     "Dependence",
     "Discrepancy",
     "Edges",
+    "Generate",
     "HeadWeights",
     "Induction",
     "Labelled",

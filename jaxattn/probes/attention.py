@@ -11,7 +11,7 @@ from jaxattn.model import Model
 from jaxattn.positions import Pairs
 from jaxattn.probes.contract import Labelled, Measurements, Probe, attention_layers, by_layer
 from jaxattn.probes.counterfactuals import SelectiveProbe, has_answer, map_over_examples
-from jaxattn.probes.sites import last_in_role, unpadded, visible_keys
+from jaxattn.probes.sites import as_shares, last_in_role, unpadded, visible_keys
 from jaxattn.tasks import Task
 
 
@@ -84,7 +84,7 @@ class RoleAttention(SelectiveProbe):
             roles = map_over_examples(task.roles, batch)
             queries = batch.query_positions() if self.at is None else last_in_role(roles, self.at)
             patterns = by_layer(model(batch).activations, "pattern")
-            rows = patterns[jnp.arange(len(batch)), :, :, queries]
+            rows = as_shares(patterns[jnp.arange(len(batch)), :, :, queries], layers)
             uniform_rows = _uniform_over(visible_keys(model, layers, batch, queries))
             uniform_rows = jnp.broadcast_to(uniform_rows, rows.shape)
 
@@ -123,6 +123,7 @@ def _attention_on(
 
     def totals(batch: Example) -> tuple[Array, Array, Array]:
         patterns = by_layer(model(batch).activations, "pattern")
+        patterns = as_shares(patterns, model.attention_layers())
         is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
         uniform_patterns = _uniform_patterns(model, batch, patterns)

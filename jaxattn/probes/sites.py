@@ -65,6 +65,22 @@ def visible_keys(
     return jnp.stack([layer.visible(pairs, is_padding) for layer in layers], axis=1)
 
 
+def are_distributions(layers: Sequence[Attention]) -> bool:
+    """Return whether each query's weights are known to be shares, as those of a softmax are."""
+    functions = [layer.function for layer in layers]
+    return bool(functions) and all(function and function.is_distribution for function in functions)
+
+
+def as_shares(
+    weights: Float[Array, "*axes key"], layers: Sequence[Attention]
+) -> Float[Array, "*axes key"]:
+    """Return each key's share of a query's absolute weights, which a softmax gives already."""
+    if are_distributions(layers):
+        return weights
+    total = abs(weights).sum(axis=-1, keepdims=True)
+    return abs(weights) / jnp.where(total == 0, 1, total)
+
+
 def at_queries(
     activations: Mapping[str, Array], examples: Example
 ) -> dict[str, Float[Array, "batch ..."]]:

@@ -21,6 +21,7 @@ from jaxattn.report.style import (
     figure_of,
     legend,
     prepare_axes,
+    score_limits,
     step_axis,
 )
 from jaxattn.settings.phases import CLEARANCE
@@ -198,7 +199,7 @@ def plot_head_scores(
         ax.fill_between(
             curves.step, low, high, color=CONTROL_COLOUR, alpha=0.35, lw=0, label="shuffled"
         )
-    ax.set(ylim=(0, 1.04), ylabel=f"{escape_math(score)} score")
+    ax.set(ylim=score_limits(ax), ylabel=f"{escape_math(score)} score")
     legend(ax)
     return figure_of(ax)
 
@@ -232,7 +233,7 @@ def plot_head_paths(metrics: xr.Dataset, member: int, ax: Axes | None = None) ->
     scored_steps = curves.dropna("step", how="all").step.values
     if scored_steps.size:
         draw_controls(ax, results.sel(step=scored_steps), size=55)
-    limits = (-0.03, 1.04)
+    limits = score_limits(ax)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     legend(ax)
     return figure_of(ax)

@@ -19,6 +19,7 @@ from jaxattn.report.style import (
     panels,
     prepare_axes,
     remove_legend,
+    score_limits,
 )
 
 _SCORES = ("positional", "symbolic")
@@ -47,7 +48,7 @@ def plot_head_plane(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None = 
     bar.ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     draw_controls(ax, results, size=18)
     legend(ax, loc="lower left")
-    limits = (-0.03, 1.04)
+    limits = score_limits(ax)
     ax.set(xlim=limits, ylim=limits, xlabel="positional score", ylabel="symbolic score")
     return figure_of(ax)
 
@@ -83,7 +84,7 @@ def plot_frequencies(scores: xr.Dataset | checks.ProbeResults, ax: Axes | None =
             control_label = "shuffled" if name == "plane_share" else ""
             ax.plot(angles, control, ":", color=colour(index), label=control_label)
     ax.set_xscale("log" if (angles > 0).all() else "linear")
-    ax.set(ylim=(0, 1.04), xlabel="the plane's radians per token", ylabel="score")
+    ax.set(ylim=score_limits(ax), xlabel="the plane's radians per token", ylabel="score")
     legend(ax)
     return figure_of(ax)
 

@@ -31,7 +31,8 @@ def plot_plane_scores(scores: xr.DataArray, ax: Axes | None = None) -> Figure:
     # A plane that was selected out stays blank, or its neighbours would spread over its row.
     every_plane = range(int(scores.plane.min()), int(scores.plane.max()) + 1)
     scores = scores.reindex(plane=every_plane)
-    mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=0, vmax=1, shading="nearest")
+    least = -1 if (scores < 0).any() else 0
+    mesh = ax.pcolormesh(scores.step, scores.plane, scores, vmin=least, vmax=1, shading="nearest")
     figure_of(ax).colorbar(mesh, ax=ax, label=as_words(scores.name))
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     ax.set(xlabel="step", ylabel="plane", xlim=(scores.step[0], scores.step[-1]))

@@ -142,3 +142,9 @@ def grid(axes: Any, rows: int, columns: int, more: int = 0) -> tuple[np.ndarray,
             needs += f" and {more} more"
         raise InputError(f"This figure needs {needs}, not {len(cells)}.")
     return cells[:count].reshape(rows, columns), list(cells[count:])
+
+
+def score_limits(ax: Axes) -> tuple[float, float]:
+    """Scores run from 0 to 1, and from -1 where attention weights can be negative."""
+    is_signed = min(ax.dataLim.x0, ax.dataLim.y0) < -0.03
+    return (-1.04 if is_signed else -0.03), 1.04

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rich.filesize import decimal
 
 from jaxattn.analysis.evidence import Evidence
+from jaxattn.analysis.heads import NO_ENTROPY
 from jaxattn.analysis.labellers import labeller_for
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.runs.records import Records
@@ -19,6 +20,7 @@ from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.settings import users_classes
 from jaxattn.store import EvaluationSet
+from jaxattn.tasks import Dataset, Task
 from jaxattn.tasks.checks import check_heuristics
 from jaxattn.training import code_changes
 from jaxattn.training.plans import resources
@@ -30,6 +32,8 @@ from jaxattn.training.snapshots import result_shapes
 if TYPE_CHECKING:
     from jaxattn.training.group import Group
     from jaxattn.training.plans.plan import Plan
+
+_MOST_SPELT = 40
 
 
 @dataclass(frozen=True)
@@ -170,14 +174,46 @@ def _check_judging(
 ) -> None:
     """Say what the data is, and refuse now any phases that could not be judged after training."""
     kinds = {(one.phases, g.programs): g for g in plan.unfinished for one in g.configs}
+    remarks = []
     for (rules, _), group in kinds.items():
         evidence = Evidence(rules.model_copy(update={"by": None}), sets[group.examples_index])
-        labeller_for(evidence, result_shapes(group.probe_programs()))
-    for one in {one.describe_data(): one for one in examples.values() if one.counts}.values():
-        if one.counts["overlap"]:
-            warnings.warn(one.describe_data(), stacklevel=1)
+        shapes = result_shapes(group.probe_programs())
+        labeller_for(evidence, shapes)
+        if "swappable_attention" in shapes and "entropy" not in shapes:
+            remarks.append(NO_ENTROPY)
+    tasks = {group.examples_index: group.config.task for group in plan.groups}
+    finite = {one.describe_data(): index for index, one in examples.items() if one.counts}
+    for sentence, index in finite.items():
+        if examples[index].counts["overlap"]:
+            warnings.warn(sentence, stacklevel=1)
         else:
-            reporter.say(one.describe_data())
+            remarks.append(sentence)
+        remarks += _as_the_model_sees(tasks[index])
+    for remark in dict.fromkeys(remarks):
+        reporter.say(remark)
+
+
+def _as_the_model_sees(task: Task) -> list[str]:
+    """Two of a table's training examples, token by token."""
+    if not isinstance(task, Dataset):
+        return []
+    batch = task.subset(2, held_out=False)
+    lines = []
+    for row in range(len(batch)):
+        example = batch[row]
+        assert example.mask is not None
+        first_query = len(example.tokens) - len(example.mask) + example.mask.argmax()
+        tokens = example.tokens.reshape(len(example.tokens), -1)[: first_query + 1]
+        read = [",".join(task.vocabulary[part] for part in token) for token in tokens]
+        answer = [task.outputs[output] for output in example.answer[example.mask]]
+        lines.append(f"  It reads {_spelt(read)} and answers {_spelt(answer)}")
+    return lines
+
+
+def _spelt(tokens: list[str]) -> str:
+    if len(tokens) > _MOST_SPELT:
+        tokens = [*tokens[: _MOST_SPELT // 2], "…", *tokens[-_MOST_SPELT // 2 :]]
+    return "·".join(tokens)
 
 
 def _check_code_unchanged(plan: Plan, examples: dict[int, EvaluationSet]) -> None:

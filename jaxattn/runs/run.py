@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxattn.analysis.heads import NO_ENTROPY
 from jaxattn.errors import InputError
 from jaxattn.runs.caveats import warn_of_small_levels, warn_of_twins
 from jaxattn.runs.export import Format, export_target, write_for_transformers, write_params
@@ -22,6 +23,7 @@ from jaxattn.settings import CodePolicy, nest, source_files
 from jaxattn.store import EvaluationSet, RunFolder, Table
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
     from jaxattn.analysis.timeline import Shortcut, Timeline
@@ -134,7 +136,7 @@ class Run:
     def metrics(self) -> xr.Dataset:
         """What was measured on the evaluation set, over member, step, layer, head and so on."""
         self._records.warn_of_corrections()
-        return self._recorded("metrics", self._records.metrics)
+        return self._with_level_names(self._recorded("metrics", self._records.metrics))
 
     @property
     def training_log(self) -> xr.Dataset:
@@ -215,6 +217,49 @@ class Run:
         member = self._records.member(member)
         history = self._history().under(overrides)
         return history.model(member, self.params(step, member, exact=exact), int(step))
+
+    def generate(
+        self, text: str, step: int, member: int | None = None, *, exact: bool | None = None
+    ) -> str:
+        """Let one member answer a typed input, by always taking its likeliest next token.
+
+        Args:
+            text: The input, written as in `examples`.
+            step: The number of updates so far.
+            member: The member's id.
+            exact: As in `params`.
+
+        Returns:
+            The whole answer. Running text goes on for up to 32 tokens.
+
+        Example:
+            >>> import jaxattn
+            >>> changes = {"train.steps": 20, "task.length": 4, "evaluate.examples": 32}
+            >>> run = jaxattn.train("window-sum", changes, "checkpoints/sums", progress=False)
+            >>> len(run.generate("3 5 6 0 =", step=20).split())
+            4
+        """
+        from jaxattn.runs.answers import typed_answers
+
+        return typed_answers(self, text, [step], [self._records.member(member)], exact).written[0]
+
+    def answers(
+        self, step: int, member: int | None = None, *, exact: bool | None = None
+    ) -> pd.DataFrame:
+        """Let one member answer each evaluation example, as `generate` does.
+
+        Args:
+            step: The number of updates so far.
+            member: The member's id.
+            exact: As in `params`.
+
+        Returns:
+            A row for each `example`, with what the member has `written`, its `probability` of that,
+            whether it is `correct`, the example's strata, and a file's unused columns.
+        """
+        from jaxattn.runs.answers import evaluation_answers
+
+        return evaluation_answers(self, step, self._records.member(member), exact)
 
     def export(
         self,
@@ -463,13 +508,23 @@ class Run:
         return open_planned(plan)
 
     def _marked(self, results: xr.Dataset) -> xr.Dataset:
-        """Say if any of these members was forked from a copy of its parent's state."""
+        """Say why there is no entropy, and if a member was forked from a copy of a state."""
+        if "swappable_attention" in results and "entropy" not in results:
+            results = results.assign_attrs(left_out=NO_ENTROPY)
         distances = []
         for member in results.member.values:
             origin = self._records.manifest.members[member].origin
             if origin and origin.distance is not None:
                 distances.append(origin.distance)
         return results.assign_attrs(origin_distance=max(distances)) if distances else results
+
+    def _with_level_names(self, metrics: xr.Dataset) -> xr.Dataset:
+        """A stratum that a file wrote as text has its names in the coordinate `<stratum>_name`."""
+        sets = {member.examples for member in self._records.manifest.members}
+        if len(sets) > 1 or not metrics.data_vars:
+            return metrics
+        named = self._records.examples(0).level_names.items()
+        return metrics.assign_coords({f"{key}_name": (key, names) for key, names in named})
 
     def _flat_params(self, step: int, member: int | None, exact: bool | None) -> dict[str, Any]:
         member = self._records.member(member)

@@ -1,6 +1,9 @@
 """Where settings come from: a preset, a file of settings or of data, a dict or a `Config`."""
 
+import json
 import os
+import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,12 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.errors import InputError, suggest
-from jaxattn.runtime.paths import local_path
-from jaxattn.settings import Settings
-from jaxattn.settings.files import read_file
+from jaxattn.runtime.paths import local_path, read_text
+from jaxattn.settings import Settings, flatten
+from jaxattn.settings.files import MAX_FILE_BYTES, read_file
 
 _PRESETS = Path(__file__).parent.parent / "presets"
 _FOR_FILES = _PRESETS / "for_files"  # Recipes for a file of data, which are no presets.
+_SECTIONS = ("task", "model", "train", "evaluate", "checkpoint", "phases", "sweep", "seed")
+_TABLE_KEYS = {
+    f"task.{key}" for key in ("line", "columns", "answer_path", "input_column", "answer_column")
+}
+_SAMPLED_BYTES = 200_000
 
 SettingsSource = str | os.PathLike | Mapping[str, Any] | Settings
 
@@ -41,7 +49,8 @@ class Source:
     folder: Path | None = None  # Where the user's own code is looked for first.
 
 
-def read_source(source: SettingsSource | Source) -> Source:
+def read_source(source: SettingsSource | Source, overrides: Mapping[str, Any] | None) -> Source:
+    """The `overrides` may say how a file of data is to be read."""
     if isinstance(source, Source):
         return source
     if isinstance(source, Settings):
@@ -59,20 +68,61 @@ def read_source(source: SettingsSource | Source) -> Source:
         raise InputError(
             f"There is no file {path}. {suggest(str(path), [*nearby[:20], *presets()])}"
         )
-    task = _task_for(path)
+    task = _task_for(path, flatten(overrides or {}))
     if task:
         recipe = read_file(_FOR_FILES / f"{task}.yaml")
         return Source(recipe | {"task": {"name": task, "path": str(path)}}, path.stem)
     return Source(read_file(path), path.stem, path.resolve().parent)
 
 
-def _task_for(path: Path) -> str | None:
-    """The task that reads a file of data. Settings may be kept in a .txt file too."""
-    from jaxattn.tasks.data.tables import SUFFIXES  # It loads JAX, which listing presets does not.
-
-    if path.suffix.lower() != ".txt":
-        return "dataset" if path.suffix.lower() in SUFFIXES else None
-    with suppress(InputError):
-        if {key.partition(".")[0] for key in read_file(path)} & {"task", "model", "train", "sweep"}:
-            return None
+def _task_for(path: Path, overrides: Mapping[str, Any]) -> str | None:
+    """The task that reads a file of data, or None for a file of settings."""
+    if path.is_dir() or _holds_settings(path):
+        return None
+    named = str(overrides.get("task.name", "")).lower()
+    if named in ("text", "dataset"):
+        return named
+    if path.suffix.lower() != ".txt" or overrides.keys() & _TABLE_KEYS:
+        return "dataset"
+    _require_running_text(path)
     return "text"
+
+
+def _holds_settings(path: Path) -> bool:
+    """Settings may be kept under any ending, and are then known by their sections."""
+    if path.suffix.lower() in (".yaml", ".yml") or not path.is_file():
+        return True
+    try:
+        written = read_file(path)
+    except InputError:
+        return path.suffix.lower() == ".json" and _is_broken_object(path)
+    sections = [value for key, value in written.items() if key.partition(".")[0] in _SECTIONS]
+    return not written or not all(isinstance(value, list) for value in sections)
+
+
+def _is_broken_object(path: Path) -> bool:
+    """Whether a JSON file begins as settings do, so that its error should speak of those."""
+    with suppress(InputError):
+        opening = rf'\s*\{{\s*"({"|".join(_SECTIONS)})(\.[\w.]+"|"\s*:\s*\{{)'
+        return bool(re.match(opening, read_text(path, MAX_FILE_BYTES)))
+    return False
+
+
+def _require_running_text(path: Path) -> None:
+    """Lines that all have one shape may be examples, which windows of text would cut across."""
+    # These load JAX, which listing presets does not.
+    from jaxattn.tasks.data.lines import shared_shape
+    from jaxattn.tasks.data.table_files import answers_beside
+
+    with suppress(OSError), path.open("rb") as file:  # The task says what is wrong with it.
+        start = file.read(_SAMPLED_BYTES)
+        lines = start.decode(json.detect_encoding(start), "ignore").splitlines()
+        lines = [line for line in lines[:-1] if line.strip()]
+        answers = answers_beside(path)
+        shape = shared_shape(lines)
+        mend = f"task.answer_path={answers}" if answers else f"task.line={shape}"
+        if answers or shape:
+            raise InputError(
+                f"{path} may have an example on each line. If so, add {shlex.quote(mend)}. If it "
+                "is running text, add task.name=text."
+            )

@@ -197,7 +197,7 @@ def submit(
     options = read_slurm_options(slurm)
     submitit = _submitit()
 
-    source = read_source(settings)
+    source = read_source(settings, overrides)
     planned = plan(source, overrides, out)
     require_disk(planned.groups, planned.folder.nearest_existing())
     run = planned.folder.path

@@ -56,7 +56,7 @@ def train(
         >>> jaxattn.open_run("checkpoints/first").model(step=7, member=1)
         Model(transformer, 5,312 parameters)
     """
-    planned = plan(settings, overrides, out, Shard.read(shard))
+    planned = plan(settings, overrides, out, Shard.read(shard), progress=progress)
     execute(planned, progress, tensorboard, wandb)
     return open_planned(planned)
 
@@ -92,13 +92,14 @@ def plan(
     out: str | os.PathLike | None,
     shard: Shard = WHOLE,
     memo: Memo | None = None,
+    progress: bool = False,
 ) -> Plan:
     """Read the settings, expand their sweep into members, and plan those for the folder `out`."""
-    source = read_source(settings)
+    source = read_source(settings, overrides)
     folder = RunFolder(Path("checkpoints", source.name) if out is None else out)
     stored = folder.existing_manifest()
     keep_cpu_threads(stored.environments if stored else [])
-    policy = CodePolicy(folder=source.folder)
+    policy = CodePolicy(folder=source.folder, progress=progress)
     overrides = overrides or {}
     if stored and stored.kept_settings:
         given = keys_in(source.written) | keys_in(overrides)

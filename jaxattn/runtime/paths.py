@@ -35,17 +35,24 @@ def local_path(given: Any) -> Path:
     return path
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """Read a file of at most `most_bytes` in UTF-8 or UTF-16, with or without a BOM."""
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    """Read a file, unless it has over `most_bytes`."""
     try:
         with path.open("rb") as file:
             size = path.stat().st_size  # It is 0 for a pipe.
             content = b"" if size > most_bytes else file.read(most_bytes + 1)
-        if max(size, len(content)) > most_bytes:
-            raise InputError(f"{path} is over {most_bytes:,} bytes. Is it the right file?")
-        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if max(size, len(content)) > most_bytes:
+        raise InputError(f"{path} is over {most_bytes:,} bytes. Is it the right file?")
+    return content
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """Read a file of at most `most_bytes` in UTF-8 or UTF-16, with or without a BOM."""
+    content = read_bytes(path, most_bytes)
+    try:
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None

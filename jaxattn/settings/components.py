@@ -29,6 +29,7 @@ class CodePolicy:
         stored_data: For the settings of a run, reads its own copy of the data with a digest.
         read_data: The data that has been read so far, so that members share it.
         overridden: The dotted keys that overrides set or sweep. A file that one names is read.
+        progress: Whether to show progress while a large file is read.
     """
 
     may_import: bool = True
@@ -38,6 +39,7 @@ class CodePolicy:
     stored_data: Callable[[str], Any] | None = field(default=None, compare=False)
     read_data: dict[Hashable, Any] = field(default_factory=dict, compare=False)
     overridden: frozenset[str] = frozenset()
+    progress: bool = field(default=True, compare=False)
 
 
 _definition_order = itertools.count()

@@ -17,6 +17,7 @@ from jaxattn.runtime.paths import read_text
 MAX_FILE_BYTES = 256_000
 MAX_VALUES = 50_000  # Counted after aliases are expanded.
 MAX_DEPTH = 20
+_PATTERN_KEYS = ("task.line", "task.tokenizer")  # Their braces and colons are not YAML's.
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if key in settings:
             raise InputError(f"{key} is given twice. Keep one.")
         has_hash = re.match(r"[^\"'\[{].*\s#", value)  # YAML would drop the rest as a comment.
-        settings[key] = value if has_hash else parse_yaml(value, key)
+        is_pattern = key.lower() in _PATTERN_KEYS and value[0] not in "\"'" and value != "null"
+        settings[key] = value if has_hash or is_pattern else parse_yaml(value, key)
     return settings
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 HELD_OUT = "held_out"  # The run's own examples.
 HARD = "hard"  # More of their hard ones.
 LIKE_TRAINING = "like_training"
+MOST_CATEGORIES = 32
 
 _ARRAYS = ("tokens", "answer", "mask", "scale", "strata", "heuristics")
 
@@ -43,6 +44,8 @@ class EvaluationSet(Sequence[str]):
         trained_levels: In a shifted set, the levels of the stratum `difficulty` that are not.
         shallow: If a shallow model was fitted, a sentence on it.
         ideal_strategy: The task's, if it has one.
+        level_names: For a stratum that a file gave as text, the name of each of its numbers.
+        categories: Each example's value in those strata, and in other columns with few values.
     """
 
     text: list[str]
@@ -64,6 +67,8 @@ class EvaluationSet(Sequence[str]):
     trained_levels: list[int] | None = None
     shallow: str = ""
     ideal_strategy: str | None = None
+    level_names: dict[str, list[str]] = field(default_factory=dict)
+    categories: dict[str, list[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.text)
@@ -87,6 +92,11 @@ class EvaluationSet(Sequence[str]):
             digest.update(repr((name, array.shape)).encode())
             digest.update(np.ascontiguousarray(array, np.float32).data)
         return digest.hexdigest()[:16]
+
+    def name_level(self, stratum: str, level: int) -> str:
+        """Return words for one level of a stratum, as in `depth 3` or `kind passive`."""
+        names = self.level_names.get(stratum)
+        return f"{stratum} {names[level] if names else level}"
 
     def input_numbers(self) -> np.ndarray:
         """Return a number for each example, which is equal where their inputs are."""

@@ -9,6 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+# What training does not use, such as a table's other columns: in the index, and as `notes.N`.
+NOTES = "notes"
+
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
@@ -18,10 +21,11 @@ class Encoded:
     index: dict[str, Any]
 
     def digest(self) -> str:
-        """It depends on the content alone, and not on how a file spelt it."""
-        names = sorted(self.arrays)
+        """It depends on what is trained on, and not on how a file spelt it or on any notes."""
+        names = sorted(name for name in self.arrays if not name.startswith(f"{NOTES}."))
+        index = {key: value for key, value in self.index.items() if key != NOTES}
         layout = [[name, self.arrays[name].dtype.name, self.arrays[name].shape] for name in names]
-        hasher = hashlib.sha256(json.dumps([self.index, layout], sort_keys=True).encode())
+        hasher = hashlib.sha256(json.dumps([index, layout], sort_keys=True).encode())
         for name in names:
             hasher.update(np.ascontiguousarray(self.arrays[name]).data)
         return hasher.hexdigest()[:24]

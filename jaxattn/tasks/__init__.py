@@ -23,6 +23,7 @@ from jaxattn.tasks.multihop import Letter, Number
 from jaxattn.tasks.pairs import CategoryPairs
 from jaxattn.tasks.recall import Recall
 from jaxattn.tasks.text import Text
+from jaxattn.tasks.window_sum import WindowSum
 
 __all__ = [
     "Addition",
@@ -49,5 +50,6 @@ __all__ = [
     "Shift",
     "Task",
     "Text",
+    "WindowSum",
     "check_task",
 ]

@@ -236,6 +236,22 @@ class Task(Component):
         answer_words = [outputs[a] if answer.dtype.kind in "iu" else f"{a:.4g}" for a in answer]
         return f"{' '.join(words)} -> {' '.join(answer_words)}"
 
+    def describe_answer(self, outputs: Sequence[int]) -> str:
+        """Write what a model has answered as text. By default, with a space between `outputs`."""
+        return " ".join(self.outputs[output] for output in outputs)
+
+    @property
+    def end_output(self) -> int | None:
+        """The output with which a model ends an answer, if the task has one."""
+        return None
+
+    def answer_length(self, typed: Example) -> int | None:
+        """Return the most outputs that a model may write after a `typed` input from `parse`.
+
+        None, the default, stands for as many as the evaluation examples have from there on.
+        """
+        return None
+
     def parse(self, text: str) -> Example:
         """Read one input from text, in the form that `describe` writes. `jaxattn ask` uses it.
 

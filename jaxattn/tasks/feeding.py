@@ -17,7 +17,7 @@ from jaxattn.tasks.contract import Task
 def fed_parts(task: Task, examples: Example) -> Any:
     """For each part of a token, whether it holds the answer before it throughout the batch."""
     is_fed = _is_followed(examples.mask)
-    holds = _next_inputs(examples) == _as_tokens(task, examples.answer)[:, :-1, None]
+    holds = _next_inputs(examples) == as_tokens(task, examples.answer)[:, :-1, None]
     return (holds | ~is_fed[..., None]).all(axis=(0, 1)) & is_fed.any()
 
 
@@ -32,7 +32,7 @@ def is_next_token_task(task: Task, examples: Example) -> Any:
 def fed_with(task: Task, examples: Example, guess: Any, parts: Any) -> Example:
     """The examples with the `guess` in those `parts` of their tokens that hold the answers."""
     xp = guess.__array_namespace__()
-    guessed = _as_tokens(task, guess)[:, :-1]
+    guessed = as_tokens(task, guess)[:, :-1]
     is_fed = _is_followed(guess_mask(guess, examples.mask)) & (guessed != ABSTAIN)
     is_replaced = is_fed[..., None] & parts[None, None]
     tail = xp.where(is_replaced, guessed[..., None], _next_inputs(examples))
@@ -52,7 +52,7 @@ def _next_inputs(examples: Example) -> Any:
     return tokens[:, tokens.shape[1] - examples.answer.shape[1] + 1 :]
 
 
-def _as_tokens(task: Task, answers: Any) -> Any:
+def as_tokens(task: Task, answers: Any) -> Any:
     """`ABSTAIN` for an output that is no token, and for the two negative marks of a guess."""
     token_of = {text: token for token, text in enumerate(task.vocabulary)}
     table = [*(token_of.get(text, ABSTAIN) for text in task.outputs), ABSTAIN, ABSTAIN]

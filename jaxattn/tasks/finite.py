@@ -58,9 +58,24 @@ class FiniteTask(Task):
         """Return up to `most` examples that were set aside from the training side, if any were."""
         return None
 
+    @property
+    def level_names(self) -> dict[str, list[str]]:
+        """For each stratum that a file gave as text, the name of each of its numbers."""
+        return {}
+
+    def columns_of(self, places: Int[np.ndarray, " row"], held_out: bool) -> dict[str, list[str]]:
+        """Return what a file says of the examples at these `places` of one side, by column."""
+        return {}
+
+    def places(
+        self, most: int, *, held_out: bool, seed: int = 0, skip: int = 0
+    ) -> Int[np.ndarray, " row"]:
+        """Return where on their side the examples of `subset` are."""
+        return shuffled(self.count(held_out), seed)[skip : skip + most]
+
     def subset(self, most: int, *, held_out: bool, seed: int = 0, skip: int = 0) -> Example:
         """Return up to `most` different examples of one side, after `skip` of a seeded order."""
-        rows = shuffled(self.count(held_out), seed)[skip : skip + most]
+        rows = self.places(most, held_out=held_out, seed=seed, skip=skip)
         return self.take(self.side(held_out), rows)
 
     def training_sample(self, most: int = _SAMPLE_EXAMPLES) -> Example:
@@ -81,6 +96,13 @@ class FiniteTask(Task):
         return self.take(jax.tree.map(jnp.asarray, self.side(held_out)), row)
 
 
+def example_batch(task: Task, key: Array, size: int, held_out: bool = False) -> Example:
+    """Up to `size` examples. A finite task's are taken on the host, so its data stays there."""
+    if isinstance(task, FiniteTask):
+        return task.subset(size, held_out=held_out)
+    return task.batch(key, size, held_out=held_out)
+
+
 def shuffled(count: int, seed: int) -> Int[np.ndarray, " row"]:
     """NumPy promises never to change the stream of `RandomState`, unlike that of `Generator`."""
-    return np.random.RandomState(seed).permutation(count)
+    return np.random.RandomState(seed).permutation(np.arange(count, dtype=np.int32))

@@ -37,14 +37,14 @@ class OwnData(Settings):
     reading_keys: ClassVar[tuple[str, ...]]  # The settings that decide what is read.
 
     @abstractmethod
-    def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+    def _read(self, locate: Locate, kept: Mapping[str, TaskData], progress: bool) -> Encoded:
         """Read the files. `locate` finds one by the name that the user gave.
 
         A file whose setting is in `kept` is not opened. Its content comes from that earlier data.
         """
 
     @pydantic.field_validator(
-        "path", "held_out_path", "tokenizer", mode="before", check_fields=False
+        "path", "held_out_path", "answer_path", "tokenizer", mode="before", check_fields=False
     )
     @classmethod
     def _paths_are_text(cls, given: Any) -> Any:
@@ -80,7 +80,7 @@ class OwnData(Settings):
         kept = self._kept_files(given, policy) if isinstance(given, TaskData) else {}
         cache_key = (json.dumps(source), *kept.items())
         if cache_key not in policy.read_data:
-            encoded = self._read(partial(_locate, policy.folder), kept)
+            encoded = self._read(partial(_locate, policy.folder), kept, policy.progress)
             policy.read_data[cache_key] = TaskData.of(encoded, source)
         data = policy.read_data[cache_key]
         is_digest = given is not None and not isinstance(given, TaskData)
@@ -99,7 +99,7 @@ class OwnData(Settings):
             return True
         if "task.data" in policy.overridden:  # The override is a task that has read its files.
             return False
-        return any(_is_named(key, policy) for key in (*FILE_KEYS, "tokenizer"))
+        return any(_is_named(key, policy) for key in (*FILE_KEYS, "answer_path", "tokenizer"))
 
     def _kept_files(self, held: TaskData, policy: CodePolicy) -> dict[str, TaskData]:
         """A file that no override names stays as it was read, unless it is to be read otherwise."""
@@ -120,7 +120,7 @@ class OwnData(Settings):
         if kept:
             earlier = next(iter(kept.values()))
             return Tokenizer(earlier.encoded.index["tokenizer"])
-        return Tokenizer.named(name, locate(name))
+        return Tokenizer.named(name, locate)
 
     def written(self) -> dict[str, Any]:
         # As an override, a task without a file must not take over that of the task before it.

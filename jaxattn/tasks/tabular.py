@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt64
 from pydantic import Field
 
 from jaxattn.errors import InputError
@@ -19,6 +19,7 @@ _LOPSIDED = 0.6  # From this share of one answer on, accuracy alone says too lit
 _LEAST_SET_ASIDE = 20
 _MOST_SET_ASIDE = 1000
 _MOST_SHARE_SET_ASIDE = 0.2
+_CELLS_AT_ONCE = 2**20
 
 
 class _Split(NamedTuple):
@@ -29,6 +30,8 @@ class _Split(NamedTuple):
     strata: dict[str, Sequence[int]]
     set_aside: Example | None
     set_of: np.ndarray | None  # For each held-out row, if they make several sets.
+    is_trained: Bool[np.ndarray, " row"]
+    is_held_out: Bool[np.ndarray, " row"]
 
 
 class TabularTask(FiniteTask):
@@ -74,6 +77,10 @@ class TabularTask(FiniteTask):
     def count(self, held_out: bool) -> int:
         return len(self.side(held_out))
 
+    def row_numbers(self, held_out: bool) -> Int[np.ndarray, " row"]:
+        """Return which of the table's rows, from 0, are the training or the `held_out` ones."""
+        return np.flatnonzero(self._split().is_held_out if held_out else self._split().is_trained)
+
     def take(self, side: Example, rows: Int[Array | np.ndarray, "*batch"]) -> Example:
         return jax.tree.map(lambda x: x if x.dtype == bool else x.astype("int32"), side[rows])
 
@@ -91,9 +98,13 @@ class TabularTask(FiniteTask):
 
     def describe_data(self) -> str:
         sentence = f"{self.count(False):,} training and {self.count(True):,} held-out examples."
+        set_of = self._split().set_of
+        if set_of is not None:
+            sizes = zip(self.table.encoded.index["sets"], np.bincount(set_of), strict=True)
+            sentence += f" The sets are {', '.join(f'{name} ({size:,})' for name, size in sizes)}."
         set_aside = self._split().set_aside
         if set_aside is not None:
-            sentence += f" Another {len(set_aside):,} are set aside, as fresh ones like the former."
+            sentence += f" Another {len(set_aside):,} are set aside, as the set like_training."
         return sentence
 
     @property
@@ -156,24 +167,35 @@ class TabularTask(FiniteTask):
             strata={name: np.unique(levels).tolist() for name, levels in whole.strata.items()},
             set_aside=whole[is_set_aside] if is_set_aside.any() else None,
             set_of=arrays["set"][is_held_out] if "set" in arrays else None,
+            is_trained=~is_held_out & ~is_set_aside,
+            is_held_out=is_held_out,
         )
 
     def _sides(self, whole: Example) -> tuple[Bool[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
         """Which rows are held out, and which are set aside from those to train on."""
         is_by_input, fresh_share = self._splitting
-        first_equal = _first_with_equal_input(whole) if is_by_input else np.arange(len(whole))
-        draws = shuffled(len(whole), self.split_seed)[first_equal]
+        draws = shuffled(len(whole), self.split_seed)
+        if is_by_input:
+            draws = draws[_first_with_equal_input(whole)]
         nothing = np.zeros(len(whole), bool)
         if self.has_random_split:
-            distinct = np.unique(draws)
-            return np.isin(draws, distinct[round(self.train_share * len(distinct)) :]), nothing
+            distinct = _distinct(draws, len(whole))
+            trained = round(self.train_share * len(distinct))
+            return draws >= np.append(distinct, len(whole))[trained], nothing
 
         is_held_out = self.table.encoded.arrays["held_out"]
-        distinct = np.unique(draws[~is_held_out])
+        distinct = _distinct(draws[~is_held_out], len(whole))
         count = int(np.clip(fresh_share * len(distinct), _LEAST_SET_ASIDE, _MOST_SET_ASIDE))
         if not fresh_share or count > max(fresh_share, _MOST_SHARE_SET_ASIDE) * len(distinct):
             return is_held_out, nothing
-        return is_held_out, ~is_held_out & np.isin(draws, distinct[:count])
+        return is_held_out, ~is_held_out & (draws <= distinct[count - 1])
+
+
+def _distinct(numbers: Int[np.ndarray, " row"], limit: int) -> Int[np.ndarray, " number"]:
+    """Like `np.unique`, for numbers below a `limit`, but in linear time."""
+    occurs = np.zeros(limit, bool)
+    occurs[numbers] = True
+    return np.flatnonzero(occurs)
 
 
 def _section(arrays: dict[str, np.ndarray], kind: str) -> dict[str, np.ndarray]:
@@ -185,14 +207,12 @@ def _first_with_equal_input(whole: Example) -> Int[np.ndarray, " row"]:
     """An input ends at its first query, unless every next token is asked for."""
     mask = np.asarray(whole.mask)
     length = whole.tokens.shape[1]
-    ends = length - mask.shape[1] + mask.argmax(axis=1) + 1
+    ends = length - mask.shape[1] + mask.argmax(axis=1).astype(np.int32) + 1
     if (ends == 1).all():
         ends[:] = length
-    firsts: dict[bytes, int] = {}
-    each = zip(whole.tokens, ends, strict=True)
-    return np.array(
-        [firsts.setdefault(row[:end].tobytes(), at) for at, (row, end) in enumerate(each)]
-    )
+    hashes = _hashes(whole.tokens, ends)
+    del ends
+    return _first_places(hashes, among=hashes)
 
 
 def _padded(tokens: np.ndarray, length: int, padding: int) -> np.ndarray:
@@ -203,8 +223,42 @@ def _padded(tokens: np.ndarray, length: int, padding: int) -> np.ndarray:
 
 def _rows_among(rows: np.ndarray, others: np.ndarray) -> Int[np.ndarray, " row"]:
     """For each row, the index of an equal one of the `others`, or -1."""
-    places = {row.tobytes(): at for at, row in enumerate(others.astype(np.int32))}
-    return np.array([places.get(row.tobytes(), -1) for row in rows.astype(np.int32)])
+    if rows.shape[1:] != others.shape[1:]:
+        return np.full(len(rows), -1)
+    from_the_end = _first_places(_hashes(rows), among=_hashes(others)[::-1])
+    return np.where(from_the_end < 0, -1, len(others) - 1 - from_the_end)
+
+
+def _hashes(
+    tokens: Int[np.ndarray, "row length *part"], ends: Int[np.ndarray, " row"] | None = None
+) -> UInt64[np.ndarray, " row"]:
+    """A random weight for each position gives two rows one hash with a chance of about 1e-19."""
+    shape = tokens.shape[1:]
+    weights = np.random.RandomState(0).randint(2**64, size=shape, dtype=np.uint64)
+    positions = np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:]))
+    hashes = np.zeros(len(tokens), np.uint64)
+    size = max(1, _CELLS_AT_ONCE // weights.size)
+    for start in range(0, len(tokens), size):
+        part = slice(start, start + size)
+        terms = (tokens[part].astype(np.uint64) + 1) * weights
+        if ends is not None:
+            terms *= positions < ends[part].reshape(-1, *[1] * len(shape))
+        hashes[part] = terms.reshape(len(terms), -1).sum(axis=1)
+    return hashes
+
+
+def _first_places(
+    hashes: UInt64[np.ndarray, " row"], among: UInt64[np.ndarray, " other"]
+) -> Int[np.ndarray, " row"]:
+    """For each hash, the first place `among` the others that has it, or -1."""
+    order = np.argsort(among, kind="stable").astype(np.int32)
+    in_order = among[order]
+    places = np.zeros(len(hashes), np.int32)
+    for start in range(0, len(hashes), _CELLS_AT_ONCE):
+        part = hashes[start : start + _CELLS_AT_ONCE]
+        found = np.minimum(np.searchsorted(in_order, part), len(among) - 1)
+        places[start : start + len(part)] = np.where(in_order[found] == part, order[found], -1)
+    return places
 
 
 def _guessing(

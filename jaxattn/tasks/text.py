@@ -25,7 +25,8 @@ class Text(OwnData, FiniteTask):
     model are given as baselines. The tokens are stored with the run.
 
     Attributes:
-        tokenizer: `characters`, `words`, or a Hugging Face tokenizer by its name, folder or file.
+        tokenizer: `characters`, `words`, a regular expression for one token, or a Hugging Face
+            tokenizer by its name, folder or file.
         length: The number of tokens in a window. Windows do not overlap.
         train_share: The share of the text, from its start, that is trained on. Its end is held out.
     """
@@ -117,13 +118,18 @@ class Text(OwnData, FiniteTask):
     def parse(self, text: str) -> Example:
         """Read `text` as the file was read. The model then predicts the token after it."""
         ids = self._tokenizer().ids(text, self.vocabulary)
+        if not ids:
+            raise InputError("Type at least one token, as in the run's examples.")
         return Example(tokens=jnp.array(ids), answer=jnp.array([ABSTAIN]))
+
+    def describe_answer(self, outputs: Sequence[int]) -> str:
+        return self._tokenizer().join([self.vocabulary[output] for output in outputs])
 
     def _tokenizer(self) -> Tokenizer:
         definition = self.data.encoded.index["tokenizer"]
         return self.data.derived("tokenizer", lambda: Tokenizer(definition))
 
-    def _read(self, locate: Locate, kept: Mapping[str, TaskData]) -> Encoded:
+    def _read(self, locate: Locate, kept: Mapping[str, TaskData], progress: bool) -> Encoded:
         if isinstance(self.held_out_path, tuple):
             raise InputError(
                 "a text takes one held_out_path. Give further files as sets, as in "

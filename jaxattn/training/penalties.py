@@ -8,12 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.alias_generators import to_snake
 
+from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
 from jaxattn.model.heads import HeadList, heads_among
 from jaxattn.probes import Scores
 from jaxattn.probes.contract import by_layer
-from jaxattn.probes.sites import unpadded
+from jaxattn.probes.sites import are_distributions, unpadded
 from jaxattn.settings import Component, Traced
 from jaxattn.training.timed import Timed
 
@@ -137,6 +138,12 @@ class Entropy(HeadPenalty):
     def value(
         self, model: Model, activations: dict[str, Array], batch: Example, step: Int[Array, ""]
     ) -> Float[Array, ""]:
+        layers = model.attention_layers()
+        if layers and not are_distributions(layers):
+            raise InputError(
+                "The penalty entropy needs attention weights that are a distribution. Drop it, or "
+                "use model.attention=softmax."
+            )
         patterns = by_layer(activations, "pattern")
         entropy = -jnp.sum(patterns * jnp.log(jnp.maximum(patterns, 1e-12)), axis=-1)
         return self._mean(entropy.mean(axis=(0, 3), where=unpadded(model, batch)[:, None, None]))

@@ -103,12 +103,13 @@ class Aimed(Steering):
     """Steering of attention toward some keys. A query that sees none of them is left alone.
 
     Attributes:
-        offset: Aim at the key this many positions before the query. 1 is the previous token.
+        offset: Aim at the key this many positions before the query. 1 is the previous token. A list
+            aims at several keys.
         role: In place of `offset`, aim at the positions that have this role in the task.
         at: A role whose positions are the only queries that are steered. By default all are.
     """
 
-    offset: Traced[int | None] = None
+    offset: Traced[int | Annotated[tuple[int, ...], Field(min_length=1)] | None] = None
     role: str | None = None
     at: str | None = None
 
@@ -123,7 +124,8 @@ class Aimed(Steering):
         positions = jnp.arange(batch.tokens.shape[1])
         roles = map_over_examples(task.roles, batch) if self.role or self.at else {}
         if self.role is None:
-            keys = jnp.equal(positions[:, None] - positions[None], jnp.asarray(self.offset))[None]
+            distances = positions[:, None] - positions[None]
+            keys = jnp.isin(distances, jnp.asarray(self.offset))[None]
         else:
             keys = role_positions(roles, self.role)[:, None]
         return keys & visible & (role_positions(roles, self.at)[..., None] if self.at else True)

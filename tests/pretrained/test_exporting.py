@@ -17,8 +17,9 @@ from jaxattn.pretrained.export.standard import standardise
 from jaxattn.pretrained.series import Series
 from jaxattn.pretrained.tokenising import tokens_of
 from jaxattn.runs.export import write_for_transformers
+from jaxattn.tasks.finite import example_batch
 from jaxattn.training.steering import Ablation, steered
-from jaxattn.training.step.batches import example_batch, signature_of
+from jaxattn.training.step.batches import signature_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

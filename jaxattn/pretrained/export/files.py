@@ -17,7 +17,7 @@ from jaxattn.pretrained.steps import TRAINER_STATE
 from jaxattn.pretrained.weights import as_tensors
 from jaxattn.store.task_data import TaskData
 from jaxattn.tasks import Task
-from jaxattn.tasks.data.tokenizing import CHARACTERS, WORDS, build_tokenizer
+from jaxattn.tasks.data.tokenizing import CHARACTERS, WORDS, Tokenizer, build_tokenizer
 
 _MOST_JOINED_TOKENS = 200_000
 _NO_SPECIAL_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
@@ -93,9 +93,17 @@ def _tokenizer_settings(
     definition = None
     if isinstance(data, TaskData):
         definition = data.encoded.index.get("tokenizer")
-    if definition and definition not in (CHARACTERS, WORDS):
+    pattern = Tokenizer(definition).pattern if definition else None
+    if definition and definition not in (CHARACTERS, WORDS) and not pattern:
         return _extended(definition, words)
     settings = _word_level([*words, *joined_words], by_character=definition == CHARACTERS)
+    if pattern:
+        settings["pre_tokenizer"] = {
+            "type": "Split",
+            "pattern": {"Regex": rf"⟨\w+⟩|{pattern}"},
+            "behavior": "Removed",
+            "invert": True,
+        }
     return settings, {}
 
 

@@ -22,6 +22,7 @@ Params = dict[str, np.ndarray]
 _LEAST_CONTEXT = 2048
 _ACTIVATIONS = {"gelu": "gelu_new", "gelu_exact": "gelu"}
 _MUST_AGREE = [
+    "attention",
     "norm",
     "input_norms",
     "output_norms",
@@ -70,6 +71,7 @@ def standardise(model: Model, vocabulary_size: int) -> Standard:
     nearest = min(obstacles, key=lambda name: len(obstacles[name]))
     position = ours.position.model_dump(mode="json", exclude_defaults=True)
     written = ours.to_dict() | {"position": {"name": ours.position.name} | position}
+    written["attention"] = ours.attention.name
     named = " and ".join(f"model.{key}={written[key]}" for key in obstacles[nearest])
     raise _refusal(f"{named}, beside the other settings (the nearest is {nearest})")
 

@@ -11,9 +11,10 @@ from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import Labelled, attention_layers, shared_encoding
-from jaxattn.probes.head_scores.scores import ModelFor, SwapProbe, swappable_in
-from jaxattn.probes.head_scores.slots import attention_and_spread, slot_logits_by_features
-from jaxattn.probes.head_scores.swaps import Spans, swap_scores
+from jaxattn.probes.head_scores.scores import ModelFor, SwapProbe
+from jaxattn.probes.head_scores.slots import query_logits, slot_logits_by_features
+from jaxattn.probes.head_scores.swaps import Spans
+from jaxattn.probes.sites import visible_keys
 
 
 class PlaneScores(SwapProbe):
@@ -38,20 +39,18 @@ class PlaneScores(SwapProbe):
         self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
         model = model_for(batch)
-        swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
         query = blocks.query
         slots = blocks.edges[-1]
         slot_logits = slot_logits_by_features(model, layers, batch, activations, query, slots)
+        visible = visible_keys(model, layers, batch, jnp.full(len(batch), query))
 
         def score(features: Int[Array, " kept"]) -> dict[str, Array]:
-            moved = blocks.moved(slot_logits(features))
-            attention, spread = attention_and_spread(
-                model, layers, batch, activations, query, length=slots + 1, features=features
+            logits = query_logits(model, layers, batch, activations, query, features)
+            positional, symbolic, _ = self._swapped_in_layers(
+                model, layers, batch, blocks, logits, slot_logits(features)
             )
-            positional, symbolic = swap_scores(
-                blocks.pooled(moved), blocks.mean(attention), self.temperature, swappable
-            )
+            spread = logits.std(axis=-1, where=visible)
             return {"positional": positional, "symbolic": symbolic, "share": spread}
 
         encoding, geometry = shared_encoding(layers, self)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -27,11 +28,18 @@ from jaxattn.probes.contract import (
 from jaxattn.probes.head_scores.shuffles import against_shuffles, fed_as, with_shuffled_heads
 from jaxattn.probes.head_scores.slots import (
     ALL_FEATURES,
-    attention_and_spread,
+    query_logits,
     slot_logits_by_features,
 )
-from jaxattn.probes.head_scores.swaps import Spans, swap_scores
-from jaxattn.probes.sites import may_be_padded, unpadded
+from jaxattn.probes.head_scores.swaps import Spans, scores_of_weights, swap_scores
+from jaxattn.probes.head_scores.weighing import (
+    Row,
+    after_each_swap,
+    are_softmax,
+    swapped_weights,
+    weights_of,
+)
+from jaxattn.probes.sites import are_distributions, as_shares, may_be_padded, unpadded
 from jaxattn.tasks import Task
 
 ModelFor = Callable[[Example], Model]  # The control's edits depend on the input that it is given.
@@ -91,6 +99,27 @@ class SwapProbe(Probe):
         for name, values in controls.items():
             results[f"{name}_shuffled"] = jnp.moveaxis(values, 0, -1)
         return results
+
+    def _swapped_in_layers(
+        self,
+        model: Model,
+        layers: list[Attention],
+        batch: Example,
+        blocks: Spans,
+        logits: Row,
+        slot_logits: Float[Array, "batch layer head token slot"],
+    ) -> tuple[Array, Array, Row]:
+        """Return the positional and symbolic scores, and the query's weights before any swap."""
+        attention = weights_of(model, layers, batch, blocks.query, logits)
+        if are_softmax(layers):
+            score = swap_scores
+            swapped = blocks.pooled(blocks.moved(slot_logits))
+        else:
+            score = scores_of_weights
+            swapped = swapped_weights(model, layers, batch, blocks, logits, slot_logits)
+        swappable = swappable_in(model, layers, batch, blocks)
+        positional, symbolic = score(swapped, blocks.mean(attention), self.temperature, swappable)
+        return positional, symbolic, attention
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         return self.of(model, examples)
@@ -237,6 +266,9 @@ class Scores(SwapProbe):
     query's attention in nats, and its `swappable_attention`: the share on the slots that move.
     With a `fixed_prefix`, `prefix_attention` is the share on that.
 
+    Weights that are no distribution, as under linear attention, have no entropy. Their shares are
+    of their absolute values, and negative weights can give scores down to -1.
+
     Much of a score is the encoding's geometry, and not learning. So `positional_shuffled` and
     `symbolic_shuffled` give what the head scores with its query and key weights shuffled.
     `clearance` is how far its positional minus its symbolic score lies from theirs, in their
@@ -271,35 +303,62 @@ class Scores(SwapProbe):
         model = model_for(batch)
         swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
-        attention = by_layer(activations, "pattern")[..., query, :]
         if self.level == "layer":
             slot_logits = slot_logits_by_features(
                 model, layers, batch, activations, query, slots=blocks.edges[-1]
             )
-            moved = blocks.moved(slot_logits(ALL_FEATURES))
-            # This is before any steering, and spares the control every other query's attention.
-            attention, _ = attention_and_spread(
-                model, layers, batch, activations, query, length=attention.shape[-1]
+            # This spares the control every other query's attention.
+            logits = query_logits(model, layers, batch, activations, query)
+            positional, symbolic, attention = self._swapped_in_layers(
+                model, layers, batch, blocks, logits, slot_logits(ALL_FEATURES)
             )
-        elif model.steering and _steers_attention(model.steering(batch)):
+        else:
+            attention = by_layer(activations, "pattern")[..., query, :]
+            positional, symbolic = self._swapped_at_input(
+                model_for, layers, batch, blocks, attention
+            )
+        results = {"positional": positional, "symbolic": symbolic}
+        if are_distributions(layers):
+            results["entropy"] = entr(attention).sum(axis=-1)
+        attention = as_shares(attention, layers)
+        swappable_sizes = swappable * blocks.sizes[None, None, None]
+        results["swappable_attention"] = jnp.sum(blocks.mean(attention) * swappable_sizes, axis=-1)
+        if self.fixed_prefix:
+            results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
+        return results
+
+    def _swapped_at_input(
+        self,
+        model_for: ModelFor,
+        layers: list[Attention],
+        batch: Example,
+        blocks: Spans,
+        attention: Row,
+    ) -> tuple[Array, Array]:
+        model = model_for(batch)
+        if model.steering and _steers_attention(model.steering(batch)):
             raise InputError(
                 "Scores with level=input cannot tell a head's own attention from its steering. "
                 "Use level=layer, or replay with train.steering=[]."
             )
+        if are_softmax(layers):
+            score = swap_scores
+            swapped = blocks.pooled(_moved_at_input(model_for, batch, blocks))
         else:
-            moved = _moved_at_input(model_for, batch, blocks)
-        means = blocks.mean(attention)
-        positional, symbolic = swap_scores(blocks.pooled(moved), means, self.temperature, swappable)
-        swappable_sizes = swappable * blocks.sizes[None, None, None]
-        results = {
-            "positional": positional,
-            "symbolic": symbolic,
-            "entropy": entr(attention).sum(axis=-1),
-            "swappable_attention": jnp.sum(means * swappable_sizes, axis=-1),
-        }
-        if self.fixed_prefix:
-            results["prefix_attention"] = attention[..., : self.fixed_prefix].sum(axis=-1)
-        return results
+            score = scores_of_weights
+            rerun = partial(_rerun, model_for, batch, blocks.query, "pattern")
+            swapped = after_each_swap(rerun, blocks, batch.tokens.shape[1])
+        swappable = swappable_in(model, layers, batch, blocks)
+        return score(swapped, blocks.mean(attention), self.temperature, swappable)
+
+
+def _rerun(
+    model_for: ModelFor, batch: Example, query: int | Array, site: str, order: Int[Array, " slot"]
+) -> Row:
+    """Return the query's row of a `site`, when the model is run on the tokens in this `order`."""
+    reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
+    model = model_for(reordered)
+    return by_layer(model(reordered).activations, site)[..., query, :]
 
 
 def _steers_attention(edits: Sequence[Edit]) -> bool:
@@ -311,7 +370,6 @@ def _moved_at_input(
 ) -> Float[Array, "batch layer head token block"]:
     """Compute `Spans.moved` from reruns. Scores only compare logits of the same rerun."""
     length = batch.tokens.shape[1]
-    query = blocks.query
     earlier, later = np.triu_indices(len(blocks), k=1)
     pairs = jnp.asarray(np.stack([earlier, later], axis=1))
     swapped = jax.vmap(lambda pair: blocks.swapped_order(pair, length))(pairs)
@@ -320,10 +378,6 @@ def _moved_at_input(
     rerun_of[earlier, later] = 1 + np.arange(len(pairs))
     rerun_of[later, earlier] = rerun_of[earlier, later]
 
-    def logits(order: Array) -> Float[Array, "batch layer head slot"]:
-        reordered = replace(batch, tokens=jnp.asarray(batch.tokens)[:, order])
-        model = model_for(reordered)
-        return by_layer(model(reordered).activations, "logits")[..., query, :]
-
+    logits = partial(_rerun, model_for, batch, blocks.query, "logits")
     reruns = jnp.moveaxis(jax.lax.map(logits, orders), 0, -2)
     return reruns[..., rerun_of[blocks.owners()], blocks.destinations()]

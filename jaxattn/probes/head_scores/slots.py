@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Edit, Model
-from jaxattn.model.attention import masked_softmax
 from jaxattn.model.kernels import Kernels
 from jaxattn.positions import Pairs
 
@@ -73,34 +72,24 @@ def slot_logits_by_features(
     return in_all_layers
 
 
-def attention_and_spread(
+def query_logits(
     model: Model,
     layers: list[Attention],
     batch: Example,
     activations: dict[str, Array],
     query: int | Int[Array, ""],
-    length: int,
     features: Features = ALL_FEATURES,
-) -> tuple[Float[Array, "batch layer head key"], Float[Array, "batch layer head"]]:
-    """Return the query's attention on the first `length` keys, and its logits' standard deviation.
-
-    Both are as if the heads had only these `features`.
-    """
+) -> Float[Array, "batch layer head key"]:
+    """Return the query's own logits, before any steering, if the heads had only these features."""
     kernels = _kernels_for(model, batch)
-    length = min(length, batch.tokens.shape[1])
-    pairs = _pairs(batch, query, length)
-    is_padding = model.signature.is_padding(batch.tokens)[:, :length]
-    patterns = []
-    spreads = []
+    pairs = _pairs(batch, query, batch.tokens.shape[1])
+    rows = []
     for layer, attention in enumerate(layers):
         queries = activations[f"layer_{layer}.rotated_query"][:, query][:, None]
-        keys = activations[f"layer_{layer}.rotated_key"][:, :length]
+        keys = activations[f"layer_{layer}.rotated_key"]
         products = kernels.einsum("bqhf,bkhf->bhqk", queries[..., features], keys[..., features])
-        logits = attention.logits(products, queries, pairs)
-        visible = attention.visible(pairs, is_padding)[:, None]
-        patterns.append(masked_softmax(logits, visible, kernels)[:, :, 0])
-        spreads.append(logits.std(axis=-1, where=visible)[:, :, 0])
-    return jnp.stack(patterns, axis=1), jnp.stack(spreads, axis=1)
+        rows.append(attention.logits(products, queries, pairs)[:, :, 0])
+    return jnp.stack(rows, axis=1)
 
 
 def _kernels_for(model: Model, batch: Example) -> Kernels:

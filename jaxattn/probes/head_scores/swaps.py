@@ -24,12 +24,49 @@ def swap_scores(
 
         v is parallel to (exp M[i,i], exp M[j,j]), and v' to (exp M[j,i], exp M[i,j]).
 
-    Only pairs of `swappable` slots count. Entry (i, j) of a matrix below is a unit vector's second
-    component, and entry (j, i) its first, so a sum over ordered pairs adds up whole cosines.
+    Only pairs of `swappable` slots count.
     """
     in_place = jnp.diagonal(slot_logits, axis1=-2, axis2=-1)
     before = _second_component(in_place[..., None, :] - in_place[..., :, None])
     after = _second_component(slot_logits - slot_logits.mT)
+    return _mean_cosines(before, after, attention, temperature, swappable)
+
+
+@jax.jit
+def scores_of_weights(
+    swapped: Float[Array, "*axes slot slot"],
+    attention: Float[Array, "*axes slot"],
+    temperature: float | Float[Array, ""],
+    swappable: Bool[np.ndarray | Array, "*#axes slot"],
+) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
+    """Compute the same scores from token i's weight in slot j, after it has swapped with token j.
+
+    Weights of either sign give scores from -1 to 1. A cosine with two weights of 0 is 0.
+    """
+    is_pair = swappable[..., None, :] & swappable[..., :, None]
+    before = _of_unit_pairs(jnp.broadcast_to(attention[..., None, :], swapped.shape))
+    after = _of_unit_pairs(jnp.where(is_pair, swapped, 0))
+    return _mean_cosines(before, after, attention, temperature, swappable)
+
+
+def _of_unit_pairs(weights: Float[Array, "*axes slot slot"]) -> Float[Array, "*axes slot slot"]:
+    """Scale entries (i, j) and (j, i) together, so that they make a unit vector."""
+    larger = jax.lax.stop_gradient(jnp.maximum(abs(weights), abs(weights.mT)))
+    scaled = weights / jnp.where(larger > 0, larger, 1)  # Small weights would underflow if squared.
+    return scaled / jnp.sqrt(jnp.where(larger > 0, scaled**2 + scaled.mT**2, 1))
+
+
+def _mean_cosines(
+    before: Float[Array, "*axes slot slot"],
+    after: Float[Array, "*axes slot slot"],
+    attention: Float[Array, "*axes slot"],
+    temperature: float | Float[Array, ""],
+    swappable: Bool[np.ndarray | Array, "*#axes slot"] | None,
+) -> tuple[Float[Array, "*axes"], Float[Array, "*axes"]]:
+    """Entry (i, j) is a unit vector's second component, and entry (j, i) its first.
+
+    So a sum over ordered pairs adds up whole cosines.
+    """
     weights = _pair_weights(jax.lax.stop_gradient(attention), temperature, swappable)
     total = jnp.maximum(_sum_of_pairs(weights) / 2, 0.5)  # It is 0 without a pair, else from 1.
     positional = _sum_of_pairs(weights * before * after) / total
@@ -160,6 +197,14 @@ class Spans:
         log_shares = xp.where(places < sizes, -xp.log(sizes), -np.inf).astype(np.float32)
         weighted = padded + jnp.broadcast_to(log_shares[..., None], padded.shape)
         return jax.nn.logsumexp(weighted, axis=-3)
+
+    def averaged(
+        self, moved: Float[Array, "*axes token block"]
+    ) -> Float[Array, "*axes block block"]:
+        """Average the tokens of each block. Those from the query on may hold anything."""
+        is_before = self._tokens() < self._end
+        moved = jnp.where(jnp.broadcast_to(is_before[:, None], moved.shape), moved, 0)
+        return (moved.mT @ jnp.asarray(self._shares())).mT
 
     def owners(self) -> Int[np.ndarray, " token"]:
         """Return the block that each swappable token belongs to."""

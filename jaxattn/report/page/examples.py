@@ -13,12 +13,15 @@ from jaxattn.model import Model
 from jaxattn.probes import Labelled, Probe
 from jaxattn.probes.behaviour import gives_tokens
 from jaxattn.probes.contract import Measurements, by_layer
+from jaxattn.probes.writing import as_text, write
 from jaxattn.report.page import contents
 from jaxattn.store import EvaluationSet
 from jaxattn.tasks import Task
+from jaxattn.tasks.feeding import fed_parts
 
 _MOST_LEVELS = 4
-_MOST_ANSWERS = 24  # Of a longer answer, as in running text, only the last token is shown.
+_OVERFLOW = "nothing, as its outputs overflow"
+_MOST_ANSWERS = 24  # Of more that are not written in turn, only the last is shown.
 
 
 class Shown(NamedTuple):
@@ -45,7 +48,9 @@ def choose(
     if by:
         levels = np.unique(examples.strata[by][is_hard]).tolist()
         for level in reversed(contents.spread(levels, _MOST_LEVELS)):
-            candidates[f"{prefix}{by} {level}"] = is_hard & (examples.strata[by] == level)
+            candidates[f"{prefix}{examples.name_level(by, level)}"] = is_hard & (
+                examples.strata[by] == level
+            )
     else:
         rank = np.cumsum(is_hard)
         for number in (1, 2, 3):
@@ -74,6 +79,7 @@ class ReadExamples(Probe):
 
     shown: tuple[tuple[int, int, int], ...]
     is_whole: bool
+    writes: bool  # Whether each token of an answer is fed back.
     _is_slight: ClassVar[bool] = True
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
@@ -89,6 +95,10 @@ class ReadExamples(Probe):
             "is_right": gives_tokens(task, logits, batch.answer).astype(jnp.float32),
         }
         results = {name: Labelled(values, ["shown", "place"]) for name, values in answers.items()}
+        if self.writes:
+            written, probability = write(model, task, batch, fed_parts(task, examples))
+            results["written"] = Labelled(written, ["shown", "written_place"])
+            results["written_probability"] = Labelled(probability, ["shown"])
         for index, shown in enumerate(chosen):
             keys = slice(shown.keys.start, shown.keys.stop)
             queries = keys if self.is_whole else slice(shown.query, shown.query + 1)
@@ -110,7 +120,7 @@ def described(
     for index, (name, shown) in enumerate(chosen.items()):
         places = np.flatnonzero(examples.mask[shown.example])
         heading = "the example, and its right answer"
-        if len(places) > _MOST_ANSWERS:
+        if len(places) > _MOST_ANSWERS and "written" not in results:
             places = places[-1:]
             heading = "the example, whose last token is asked for"
         said = results.said.values[:, index, places]
@@ -120,6 +130,8 @@ def described(
             _answer(said[step], sureness[step], is_right[step], outputs)
             for step in range(len(said))
         ]
+        if "written" in results:
+            answers = _written_answers(results.isel(shown=index), is_right.all(axis=1), task)
         tokens = examples.tokens[shown.example]
         entries.append(
             {
@@ -136,6 +148,17 @@ def described(
     return entries
 
 
+def _written_answers(results: xr.Dataset, is_right: np.ndarray, task: Task) -> list[str]:
+    answers = []
+    for step, probability in enumerate(results.written_probability.values):
+        text = contents.shortened(as_text(task, results.written.values[step]), 400)
+        verdict = "right" if is_right[step] else "wrong"
+        answers.append(
+            _OVERFLOW if np.isnan(probability) else f"{text} ({verdict}, {probability:.0%} sure)"
+        )
+    return answers
+
+
 def _token_text(token: np.ndarray, task: Task) -> str:
     text = " ".join(task.vocabulary[part] for part in np.atleast_1d(token))
     return contents.shortened(text, 16)
@@ -146,7 +169,7 @@ def _answer(
 ) -> str:
     """Put one step's answer in words. A task without `outputs` answers with real numbers."""
     if np.isnan(sureness).any():
-        return "nothing, as its outputs overflow"
+        return _OVERFLOW
     verdict = "right" if is_right.all() else "wrong"
     if outputs:
         words = [outputs[int(token)] for token in said]

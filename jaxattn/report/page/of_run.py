@@ -24,6 +24,7 @@ _MOST_HEURISTICS = 6
 _MOST_LEVELS = 6
 _MOST_INTERVENTIONS = 8
 _MOST_NOTES = 8
+_MOST_LEVEL_ROWS = 128
 Entry = dict[str, Any]
 
 
@@ -314,6 +315,16 @@ def _entry(timeline: Timeline, run_name: str) -> Entry:
         "diverged": timeline.diverged_step,
         "last": timeline.last_step,
         "levels": min(len(timeline.hard_examples_by_level), _MOST_LEVELS),
+        "byLevel": [
+            [
+                contents.shortened(one.stratum, 40),
+                one.level,
+                one.examples,
+                f"{one.baseline:.1%}",
+                f"{one.accuracy:.1%}",
+            ]
+            for one in timeline.last_by_level[:_MOST_LEVEL_ROWS]
+        ],
         "changed": swept,
         "isPartial": True,  # Of its settings, only the swept ones are listed.
     }

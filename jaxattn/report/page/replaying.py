@@ -21,11 +21,12 @@ from jaxattn.model import Model
 from jaxattn.positions import RoPE
 from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
 from jaxattn.probes.contract import by_layer
-from jaxattn.report.page import contents
+from jaxattn.report.page import contents, wrong_answers
 from jaxattn.report.page import examples as shown_examples
 from jaxattn.runs.run import Run
 from jaxattn.runtime.compiling import shapes_of
 from jaxattn.settings import EvaluationSchedule
+from jaxattn.tasks.feeding import fed_parts, is_next_token_task
 
 SCORED_EXAMPLES = 32
 _MOST_QUERIES = 36
@@ -154,8 +155,11 @@ def _details(
         raise JaxattnError("their heads do not fit in the page. Choose fewer with --members.")
 
     scored = min(SCORED_EXAMPLES, len(examples))
+    batch = examples.as_batch()
+    has_answers = batch.answer.dtype.kind != "f" and not is_next_token_task(task, batch)
+    writes = has_answers and bool(fed_parts(task, batch).any())
     probes: list[Probe] = [
-        shown_examples.ReadExamples(shown=tuple(chosen.values()), is_whole=is_whole)
+        shown_examples.ReadExamples(shown=tuple(chosen.values()), is_whole=is_whole, writes=writes)
     ]
     if _has_plane_scores(model, last_query=max(shown.query for shown in chosen.values())):
         probes.append(_plane_scores(run.member_settings(members[0]), scored))
@@ -170,6 +174,12 @@ def _details(
             "planes": contents.planes(member_results),
             "examples": shown_examples.described(member_results, chosen, examples, task, is_whole),
         }
+    erring = [one.member for one in timelines if one.last_results.get("accuracy") != 1]
+    if has_answers and erring:
+        wrong = run.replay(wrong_answers.WrongAnswers(), steps[-1:], erring).isel(step=0)
+        for member in erring:
+            rows = wrong_answers.described(wrong.sel(member=member), examples, task)
+            details[member]["wrong"] = {"step": steps[-1], "rows": rows}
     return details
 
 

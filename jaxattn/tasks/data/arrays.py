@@ -15,7 +15,7 @@ from jaxattn.store.task_data import Encoded, narrowed
 NAMES = ("tokens", "answer", "mask", "held_out", "strata", "heuristics", "vocabulary", "outputs")
 MOST_CELLS = 100_000_000  # Examples times positions.
 _PLAIN = [name for name in NAMES if name not in ("strata", "heuristics")]
-_MOST_IDS = 1_000_000
+MOST_IDS = 1_000_000
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -152,7 +152,7 @@ def _last_queries(mask: np.ndarray, length: int) -> np.ndarray:
 
 
 def _check_ids(name: str, ids: np.ndarray, names: list[str] | None) -> None:
-    limit = len(names) if names else _MOST_IDS
+    limit = len(names) if names else MOST_IDS
     outside = np.argwhere((ids < 0) | (ids >= limit))
     if len(outside):
         first = tuple(outside[0])

@@ -1,66 +1,119 @@
 """Reading CSV and its relatives as people save them: any usual separator, under a title or not."""
 
 import csv
-import io
-import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from jaxattn.errors import InputError
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t,;|"
 _MOST_TITLE_ROWS = 10
-_SEARCHED_CHARACTERS = 50_000  # For the header.
+_SAMPLED_LINES = 100
+_SEARCHED_CHARACTERS = 50_000  # Of a line that may be the header.
+_OWN_SPACE = "\ue000"  # It stands in for a space that the csv module would skip.
 
 Recognise = Callable[[Sequence[str]], int]  # How many of a row's cells are known names of columns.
 
 
-def read_delimited(
-    path: Path, text: str, recognise: Recognise, strip: bool = True
-) -> Iterator[tuple[str, list[str]]]:
-    """Yield the header and then each row, with its place. No row is wider than the header."""
-    first_lines = text[:_SEARCHED_CHARACTERS].splitlines()
-    separator, title_rows = _find_header(first_lines, recognise)
-    filled_lines = [line for line in first_lines if line.strip(f"{separator} \t")]
-    header_line = filled_lines[title_rows] if title_rows < len(filled_lines) else ""
-    # A space after each separator of the header is no part of the cells.
-    is_spaced = f"{separator} " in header_line
-    records = _records(path, text, separator, skip_spaces=strip or is_spaced)
+def delimited_rows(
+    path: Path, text: Iterable[str], recognise: Recognise, columns: Sequence[str] | None
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row after its line's number. Without `columns`, the file has a header."""
+    filled = (line for line in text if line.strip(f"{_SEPARATORS} \n"))
+    sample = [line[:_SEARCHED_CHARACTERS] for line in islice(filled, _SAMPLED_LINES)]
+    if not sample:
+        return
+    separator = _commonest_separator(sample, path, len(columns or ()))
+    title_rows = 0
+    if not columns:
+        separator, title_rows = _find_header(sample, recognise, separator)
+    first_line = sample[title_rows]
+    width = len(columns or _cells(first_line, separator))
+    if _has_plain_quotes(path, text, separator, title_rows, width):
+        rows = _split_plainly(text, separator)
+    else:
+        # A space after each separator of the first line is no part of the cells.
+        rows = _split_quoted(path, text, separator, is_spaced=f"{separator} " in first_line)
+    rows = islice(rows, title_rows, None)
 
-    header = None
-    for place, cells in itertools.islice(records, title_rows, None):
-        if strip:
-            cells = [cell.strip() for cell in cells]
-        if header is None:
-            header = cells
-            width = max(number for number, name in enumerate(header, 1) if name.strip())
-        elif cells == header:
-            raise InputError(f"{place}: the header is repeated. Delete this line.")
-        elif not _is_blank(cells[width:]):
-            raise InputError(
-                f"{place}: this row has {len(cells)} cells, and the header {width}. Put "
-                f"quotes around text that holds {separator!r}."
-            )
-        yield place, cells
+    header = _cells(first_line, separator)
+    if not columns or _is_header(header, columns, recognise):
+        _, header = next(rows)
+    else:
+        header = []
+    names = _distinct([name.strip() for name in columns or header])
+    width = max(number for number, name in enumerate(names, 1) if name)
+    # Some writers leave out the empty cells at the end of a row.
+    needed = max([number for number, name in enumerate(names, 1) if recognise([name])], default=0)
+    for line, cells in rows:
+        if cells == header:
+            raise InputError(f"{path}, line {line}: the header is repeated. Delete this line.")
+        if len(cells) < needed or (len(cells) > width and not _is_blank(cells[width:])):
+            raise _wrong_width(f"{path}, line {line}", cells, width, separator, bool(columns))
+        yield line, dict(zip(names, cells, strict=False))
 
 
-def _find_header(lines: Sequence[str], recognise: Recognise) -> tuple[str, int]:
+def _wrong_width(
+    place: str, cells: Sequence[str], width: int, separator: str, is_named: bool
+) -> InputError:
+    mend = f"Put quotes around text that holds {separator!r}"
+    if len(cells) < width:
+        mend = "Fill in what is missing"
+    if is_named:
+        mend += ", or name every column"
+    owner = "task.columns" if is_named else "the header"
+    return InputError(f"{place}: this row has {len(cells)} cells, and {owner} {width}. {mend}.")
+
+
+def _is_header(cells: Sequence[str], columns: Sequence[str], recognise: Recognise) -> bool:
+    """Columns may be named anew although the file has a header."""
+    is_equal = list(map(plain_name, cells)) == list(map(plain_name, columns))
+    return is_equal or recognise(cells) >= 2
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """A repeated name gains a space, so that it keeps its cells and still means the same."""
+    distinct: list[str] = []
+    for name in names:
+        while name and name in distinct:
+            name += " "
+        distinct.append(name)
+    return distinct
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    (cells,) = csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True)
+    return cells
+
+
+def _commonest_separator(lines: Sequence[str], path: Path, columns: int) -> str:
+    """Return the one that cuts the most lines alike: into so many `columns`, if those are known."""
+
+    def fit(separator: str) -> tuple[int, bool]:
+        widths = Counter(len(_cells(line, separator)) for line in lines)
+        del widths[1]
+        alike = widths[columns] or max(widths.values(), default=0) * 0.99
+        return round(100 * alike), separator == "," and ".csv" in path.name.lower()
+
+    is_one_column = not any(separator in lines[0] for separator in _SEPARATORS)
+    best = max(_SEPARATORS, key=fit)
+    if is_one_column and fit(best)[0] < 90 * (len(lines) - _MOST_TITLE_ROWS / 2):
+        return "," if ".csv" in path.name.lower() else "\t"
+    return best
+
+
+def _find_header(lines: Sequence[str], recognise: Recognise, usual: str) -> tuple[str, int]:
     """Return the separator under which a header names the most columns, and the rows above it."""
     candidates = []
     for separator in _SEPARATORS:
-        title_rows = 0
-        for line in lines:
-            (cells,) = csv.reader([line], delimiter=separator)
-            if _is_blank(cells):
-                continue
-            score = (recognise(cells), -title_rows, len(cells))
+        for title_rows, line in enumerate(lines[:_MOST_TITLE_ROWS]):
+            cells = _cells(line, separator)
+            known = recognise(cells)
+            score = (known, -title_rows, len(cells) if known else 0, separator == usual)
             candidates.append((score, separator, title_rows))
-            title_rows += 1
-            if title_rows == _MOST_TITLE_ROWS:
-                break
-    if not candidates:
-        return ",", 0
     _, separator, title_rows = max(candidates)
     return separator, title_rows
 
@@ -69,16 +122,53 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not "".join(cells).strip()
 
 
-def _records(
-    path: Path, text: str, separator: str, skip_spaces: bool
-) -> Iterator[tuple[str, list[str]]]:
-    lines = io.StringIO(text, newline=None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=skip_spaces, strict=True)
+def _has_plain_quotes(
+    path: Path, text: Iterable[str], separator: str, title_rows: int, width: int
+) -> bool:
+    """Whether quotes are only characters: each line is a whole row, and some quote does not pair.
+
+    Published tables are often written so, above all with tabs.
+    """
+    stray_line = None
+    for line, cells in islice(_split_plainly(text, separator), title_rows, None):
+        if len(cells) != width:
+            return False
+        if stray_line is None and any(map(_opens_a_stray_quote, cells)):
+            stray_line = line
+    if stray_line is None or width == 1:
+        return False
+    if separator != "\t":
+        raise InputError(
+            f"{path}, line {stray_line}: a quote begins a cell and does not end it. Check its "
+            'quotes, as in "say ""a""", or save the table with tabs or as JSON Lines.'
+        )
+    return True
+
+
+def _opens_a_stray_quote(cell: str) -> bool:
+    return cell.startswith('"') and not re.fullmatch(r'"(?:[^"]|"")*+"', cell)
+
+
+def _split_plainly(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(text, 1):
+        if line.strip(f"{_SEPARATORS} \n"):
+            yield number, line.rstrip("\n").split(separator)
+
+
+def _split_quoted(
+    path: Path, text: Iterable[str], separator: str, is_spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    if is_spaced:
+        second_space = re.compile(rf'(?<={re.escape(separator)} ) (?=[^\s"])')
+        text = (second_space.sub(_OWN_SPACE, line) for line in text)
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     line = 1
     try:
         for cells in reader:
+            if is_spaced:
+                cells = [cell.replace(_OWN_SPACE, " ") for cell in cells]
             if not _is_blank(cells):
-                yield f"{path}, line {line}", cells
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check its quotes.") from None

@@ -1,158 +1,252 @@
-"""Turning a table's rows of text into padded arrays of tokens and answers, and back."""
+"""Turning a table's columns of text into padded arrays of tokens and answers."""
 
 import itertools
 import re
-import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Integer
 
 from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN
-from jaxattn.heuristics import OUTSIDE, guess_mask
+from jaxattn.heuristics import OUTSIDE
+from jaxattn.runtime.progress import Reporter
 from jaxattn.store.task_data import Encoded, narrowed
-from jaxattn.tasks.data.arrays import MOST_CELLS
-from jaxattn.tasks.data.tables import Row
-from jaxattn.tasks.data.tokenizing import CHARACTERS, WORDS, Tokenizer, in_order
+from jaxattn.tasks.data.arrays import MOST_CELLS, MOST_IDS
+from jaxattn.tasks.data.tables import QUIET_ROWS, Table, Texts, in_batches
+from jaxattn.tasks.data.tokenizing import Tokenizer, in_order
 
 Answers = Literal["auto", "labels", "sequences"]
 PADDING = "⟨padding⟩"
 ANSWER = "⟨answer⟩"
 END = "⟨end⟩"
+BETWEEN_INPUTS = "⟨and⟩"
 MOST_TOKENS = 4096
 _ROWS_PER_LABEL = 4
 _MOST_LABELS = 1000
+_MANY_NEW_LABELS = 5
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _TRAINING = re.compile(r"train|training|false|no|0")
 _MOST_SETS = 16
+_MOST_NAMED_LEVELS = 1000
+
+ByRow = Integer[np.ndarray, " row"]
+Rows = Bool[np.ndarray, " row"]
 
 
-def encode_rows(rows: Sequence[Row], tokenizer: Tokenizer | None, answers: Answers) -> Encoded:
-    """Tokenise the rows, and pad them to one length.
+class _Column:
+    """One column's tokens, numbered in the order in which they were first seen."""
+
+    def __init__(
+        self,
+        texts: Texts,
+        split: Callable[[list[str]], Sequence[Sequence[str]]] = lambda texts: list(zip(texts)),
+        advance: Callable[[int], None] = lambda rows: None,
+    ) -> None:
+        seen: dict[str, int] = defaultdict(itertools.count().__next__)
+        self._batches = []
+        for batch in in_batches(texts):
+            cut = split(batch)
+            ids = np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(cut)), np.uint32)
+            self._batches.append((narrowed(ids), np.fromiter(map(len, cut), np.int32)))
+            advance(len(batch))
+            if len(seen) > MOST_IDS:
+                raise InputError(
+                    f"a column has over {MOST_IDS:,} different tokens or labels. Cut it into "
+                    "smaller ones, as with task.tokenizer=characters task.answers=sequences."
+                )
+        self.tokens = list(seen)
+        self.lengths = np.concatenate([lengths for _, lengths in self._batches])
+
+    def ids(self) -> ByRow:
+        """Each row's number, in a column that was not cut."""
+        return np.concatenate([ids for ids, _ in self._batches])
+
+    def tokens_before_the_last(self) -> list[str]:
+        occurs = np.zeros(len(self.tokens), bool)
+        for ids, lengths in self._batches:
+            occurs[np.delete(ids, lengths.cumsum() - 1)] = True
+        return list(itertools.compress(self.tokens, occurs))
+
+    def put(self, array: np.ndarray, names: Sequence[str], starts: ByRow, ends: ByRow) -> None:
+        """Write each row's tokens from its start up to its end. One not in `names` abstains."""
+        places = {name: place for place, name in enumerate(names)}
+        renumbered = np.array([places.get(token, ABSTAIN) for token in self.tokens], np.int32)
+        first_row = 0
+        for ids, lengths in self._batches:
+            rows = first_row + np.repeat(np.arange(len(lengths)), lengths)
+            offsets = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths)
+            columns = starts[rows] + offsets
+            fits = columns < ends[rows]
+            array[rows[fits], columns[fits]] = renumbered[ids[fits]]
+            first_row += len(lengths)
+
+
+def encode_rows(table: Table, tokenizer: Tokenizer, answers: Answers, progress: bool) -> Encoded:
+    """Tokenise a table's `input.N`, `answer`, `split`, strata and heuristics, and pad its rows.
 
     A label is asked for at the input's last token. A sequence follows a marker, a token at a time.
     """
-    input_texts = [row.cells["input"] for row in rows]
-    answer_texts = [row.cells["answer"] for row in rows]
-    if tokenizer is None:
-        tokenizer = _default_tokenizer(input_texts)
-    inputs = tokenizer.split(input_texts)
-    answer_lengths = {len(tokens) for tokens in tokenizer.split(answer_texts)}
-    if answers == "auto":
-        most_labels = min(len(rows) / _ROWS_PER_LABEL, _MOST_LABELS)
-        are_few = len(set(answer_texts)) <= most_labels
-        answers = "labels" if are_few or max(answer_lengths) == 1 else "sequences"
+    input_names = [name for name in table.columns if name.startswith("input.")]
+    reporter = Reporter(progress and len(table) > QUIET_ROWS)
+    with reporter.bar("Tokenising", len(table) * (len(input_names) + 1)) as advance:
+        inputs = [_Column(table.columns[name], tokenizer.split, advance) for name in input_names]
+        targets = _Column(table.columns["answer"], tokenizer.split, advance)
 
-    def answer_tokens(texts: Sequence[str]) -> list[list[str]]:
-        if answers == "labels":
-            return [[label] for label in texts]
-        ending = [END] if len(answer_lengths) > 1 else []
-        return [[*tokens, *ending] for tokens in tokenizer.split(texts)]
+    arrays: dict[str, np.ndarray] = {}
+    index: dict[str, Any] = {"tokenizer": tokenizer.definition}
+    sets = _sets(table)
+    if sets:
+        arrays["held_out"] = np.any(list(sets.values()), axis=0)
+    if len(sets) > 1:
+        arrays["set"] = np.argmax(list(sets.values()), axis=0).astype(np.uint8)
+        index["sets"] = list(sets)
+    if len(inputs) > 1:
+        index["inputs"] = len(inputs)
 
-    needs_marker = answers == "sequences" or max(len(tokens) for tokens in inputs) < _SHORTEST
-    marker = [ANSWER] if needs_marker else []
-    targets = answer_tokens(answer_texts)
-    sequences = []
-    for tokens, target in zip(inputs, targets, strict=True):
-        sequences.append([*tokens, *marker, *target[:-1]])
-    lengths = np.array([len(sequence) for sequence in sequences])
-    _require_size(rows, lengths)
+    is_chosen = answers != "auto"
+    if not is_chosen:
+        answers = "labels" if _are_labels(table, targets, sets) else "sequences"
+    if answers == "labels":
+        targets = _Column(table.columns["answer"])
+        if not is_chosen:
+            _require_one_spelling(table, targets)
+    index["answers"] = answers
 
-    vocabulary = in_order(itertools.chain.from_iterable(sequences))
+    has_end = targets.lengths.min() < targets.lengths.max()
+    outputs = in_order([*targets.tokens, END] if has_end else targets.tokens)
+    arrays["tokens"], queries, index["vocabulary"], index["padding"] = _inputs_and_fed_answers(
+        table, inputs, targets if answers == "sequences" else None, has_end
+    )
+    arrays["answer"], arrays["mask"] = _answers(targets, outputs, queries - queries.min())
+    index["outputs"] = outputs
+    for name, is_in_set in sets.items():
+        _require_answerable(table, name, is_in_set, arrays, outputs, is_chosen)
+
+    for name, texts in sorted(table.columns.items()):
+        if name.startswith("strata."):
+            arrays[name], level_names = _levels(table, name)
+            if level_names:
+                index.setdefault("levels", {})[name.removeprefix("strata.")] = level_names
+        elif name.startswith("heuristics."):
+            guesses = _Column(texts) if answers == "labels" else _Column(texts, tokenizer.split)
+            arrays[name] = _guesses(guesses, targets.lengths, outputs, arrays["mask"])
+    return Encoded(arrays=arrays, index=index)
+
+
+def _are_labels(table: Table, targets: _Column, sets: dict[str, Rows]) -> bool:
+    """Whether the answers are single tokens, or else few and found in training."""
+    if targets.lengths.max() == 1:
+        return True
+    distinct: set[str] = set()
+    for batch in in_batches(table.columns["answer"]):
+        distinct.update(batch)
+        if len(distinct) > min(len(table) / _ROWS_PER_LABEL, _MOST_LABELS):
+            return False
+    if not sets:
+        return True
+    labels = _Column(table.columns["answer"]).ids()
+    is_held_out = np.any(list(sets.values()), axis=0)
+    new_labels = np.setdiff1d(labels[is_held_out], labels[~is_held_out])
+    return len(new_labels) < _MANY_NEW_LABELS or all(
+        np.isin(labels[is_in_set], new_labels).mean() < 0.1 for is_in_set in sets.values()
+    )
+
+
+def _inputs_and_fed_answers(
+    table: Table, inputs: Sequence[_Column], sequences: _Column | None, has_end: bool
+) -> tuple[np.ndarray, ByRow, list[str], int | None]:
+    """Return the tokens, each row's first query, the vocabulary, and the padding token."""
+    input_lengths = sum((column.lengths for column in inputs), np.int32(len(inputs) - 1))
+    assert isinstance(input_lengths, np.ndarray)
+    is_short = input_lengths.max() < _SHORTEST or input_lengths.min() == 0
+    has_marker = sequences is not None or is_short
+    queries = input_lengths if has_marker else input_lengths - 1
+    lengths = queries + 1
+    words = [token for column in inputs for token in column.tokens]
+    if has_marker:
+        words.append(ANSWER)
+    if len(inputs) > 1:
+        words.append(BETWEEN_INPUTS)
+    if sequences:  # The last output is never read.
+        lengths += sequences.lengths if has_end else sequences.lengths - 1
+        words += sequences.tokens if has_end else sequences.tokens_before_the_last()
+    _require_size(table, lengths)
+
+    vocabulary = in_order(words)
     padding = None
     if lengths.min() < lengths.max():
         padding = len(vocabulary)
         vocabulary.append(PADDING)
-    outputs = in_order(itertools.chain.from_iterable(targets))
-    if answers == "labels":
-        _warn_of_respelt_labels(outputs)
-
-    positions = np.arange(lengths.max())
-    first_queries = lengths - np.array([len(target) for target in targets])
-    is_token = positions < lengths[:, None]
-    is_query = is_token & (positions >= first_queries[:, None])
-    mask = is_query[:, first_queries.min() :]
-    arrays = {
-        "tokens": narrowed(_placed(sequences, vocabulary, where=is_token, fill=padding or 0)),
-        "answer": narrowed(_placed(targets, outputs, where=mask, fill=0)),
-        "mask": mask,
-    }
-    named = {}
-    columns = {column for row in rows for column in row.cells}
-    for column in sorted(columns - {"input", "answer"}):
-        if column == "split":
-            arrays["held_out"], set_of, sets = _split(rows)
-            if len(sets) > 1:
-                arrays["set"] = set_of
-                named["sets"] = sets
-        elif column.startswith("strata."):
-            arrays[column] = np.array([_level(row, column) for row in rows], np.int32)
-        else:
-            guesses = answer_tokens([row.cells.get(column, "") for row in rows])
-            arrays[column] = _placed_guesses(guesses, outputs, mask)
-
-    index = {
-        "vocabulary": vocabulary,
-        "outputs": outputs,
-        "tokenizer": tokenizer.definition,
-        "answers": answers,
-        "padding": padding,
-    }
-    return Encoded(arrays=arrays, index=index | named)
+    shape = len(table), lengths.max()
+    tokens = np.full(shape, padding or 0, np.min_scalar_type(len(vocabulary) - 1))
+    rows = np.arange(len(table), dtype=np.int32)
+    starts = np.zeros(len(table), np.int32)
+    for column in inputs:
+        column.put(tokens, vocabulary, starts, lengths)
+        if column is not inputs[-1]:
+            starts += column.lengths + 1
+            tokens[rows, starts - 1] = vocabulary.index(BETWEEN_INPUTS)
+    if has_marker:
+        tokens[rows, queries] = vocabulary.index(ANSWER)
+    if sequences:
+        sequences.put(tokens, vocabulary, queries + 1, lengths)
+    return tokens, queries, vocabulary, padding
 
 
-def _default_tokenizer(texts: Sequence[str]) -> Tokenizer:
-    with_spaces = sum(" " in text for text in texts)
-    return Tokenizer(WORDS if 2 * with_spaces >= len(texts) else CHARACTERS)
+def _answers(
+    targets: _Column, outputs: Sequence[str], starts: ByRow
+) -> tuple[np.ndarray, Bool[np.ndarray, "row answer"]]:
+    ends = starts + targets.lengths
+    if END in outputs:
+        ends += 1
+    places = np.arange(ends.max(), dtype=np.int32)
+    mask = places >= starts[:, None]
+    mask &= places < ends[:, None]
+    answer = np.zeros(mask.shape, np.min_scalar_type(len(outputs) - 1))
+    targets.put(answer, outputs, starts, ends)
+    if END in outputs:
+        answer[np.arange(len(answer)), ends - 1] = outputs.index(END)
+    return answer, mask
 
 
-def _placed_guesses(
-    guesses: Sequence[list[str]], outputs: Sequence[str], mask: Bool[np.ndarray, "row answer"]
+def _guesses(
+    guesses: _Column, lengths: ByRow, outputs: Sequence[str], mask: Bool[np.ndarray, "row answer"]
 ) -> np.ndarray:
     """A guess of another length than its answer is cut where the table ends.
 
     Without an end marker the model cannot write it, so it abstains, as an empty one does.
     """
-    ids = {name: index for index, name in enumerate(outputs)}
+    has_end = END in outputs
+    is_alike = guesses.lengths == lengths
+    is_written = (guesses.lengths > 0) & (is_alike | has_end)
     placed = np.zeros(mask.shape, np.int32)
-    for row, guess in enumerate(guesses):
-        tokens = [ids.get(token, ABSTAIN) for token in guess]
-        if len(guess) == mask[row].sum() and guess != [END]:
-            placed[row, mask[row]] = tokens
-        elif guess[-1:] == [END] and len(guess) > 1:
-            first = mask[row].argmax()
-            tokens = tokens[: mask.shape[1] - first]
-            placed[row] = OUTSIDE
-            placed[row, first : first + len(tokens)] = tokens
-        else:
-            placed[row, mask[row]] = ABSTAIN
+    placed[mask] = ABSTAIN
+    placed[is_written & ~is_alike] = OUTSIDE
+    starts = mask.argmax(axis=1)
+    guesses.put(placed, outputs, starts, ends=np.where(is_written, mask.shape[1], 0))
+    if has_end:
+        ends = starts + guesses.lengths
+        rows = np.flatnonzero(is_written & (ends < mask.shape[1]))
+        placed[rows, ends[rows]] = outputs.index(END)
     return placed
 
 
-def _placed(
-    rows: Sequence[Sequence[str]], names: Sequence[str], where: np.ndarray, fill: int
-) -> np.ndarray:
-    """Put each row's tokens, as ids, in its places in `where`. A token not in `names` abstains."""
-    ids = {name: index for index, name in enumerate(names)}
-    array = np.full(where.shape, fill, np.int32)
-    array[where] = [ids.get(token, ABSTAIN) for row in rows for token in row]
-    return array
-
-
-def _require_size(rows: Sequence[Row], lengths: np.ndarray) -> None:
-    longest = int(lengths.max())
-    row = rows[int(lengths.argmax())]
+def _require_size(table: Table, lengths: ByRow) -> None:
+    row = int(lengths.argmax())
+    longest = int(lengths[row])
     if longest > MOST_TOKENS:
-        raise row.refusal(
-            f"it has {longest:,} tokens, and the limit is {MOST_TOKENS:,}. Shorten it"
+        raise table.refusal(
+            row, f"it has {longest:,} tokens, and the limit is {MOST_TOKENS:,}. Shorten it"
         )
-    if longest * len(rows) > MOST_CELLS:
-        raise row.refusal(
+    if longest * len(table) > MOST_CELLS:
+        raise table.refusal(
+            row,
             f"padded to its {longest:,} tokens, the rows are over {MOST_CELLS:,} tokens in all. "
-            "Drop the longest rows"
+            "Drop the longest rows",
         )
 
 
@@ -160,87 +254,82 @@ def is_training(split: str) -> bool:
     return bool(_TRAINING.fullmatch(split.lower()))
 
 
-def _split(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Which rows are held out, the number of each one's set, and the names of those sets."""
-    sets: dict[str, int] = {}
-    is_held_out = np.zeros(len(rows), bool)
-    set_of = np.zeros(len(rows), np.uint8)
-    for index, row in enumerate(rows):
-        split = row.cells.get("split", "").lower()
-        if is_training(split):
+def _sets(table: Table) -> dict[str, Rows]:
+    """Return the rows of each held-out set."""
+    if "split" not in table.columns:
+        return {}
+    splits = _Column(table.columns["split"])
+    ids = splits.ids()
+    sets: dict[str, Rows] = {}
+    for number, written in enumerate(splits.tokens):
+        name = written.lower()
+        if is_training(name):
             continue
-        if split not in sets and (not split or get_close_matches(split, ["train"], cutoff=0.8)):
-            raise row.refusal(f"the split is {split!r}. Write train, or a name such as test")
-        if split not in sets and len(sets) == _MOST_SETS:
-            raise row.refusal(f"the split column names over {_MOST_SETS} sets. Join some")
-        is_held_out[index] = True
-        set_of[index] = sets.setdefault(split, len(sets))
-    return is_held_out, set_of, list(sets)
+        is_in_set = ids == number
+        if not name or get_close_matches(name, ["train"], cutoff=0.8):
+            table.refuse_any(is_in_set, f"the split is {name!r}. Write train, or a name like test")
+        sets[name] = sets.get(name, False) | is_in_set
+        if len(sets) > _MOST_SETS:
+            table.refuse_any(is_in_set, f"the split column names over {_MOST_SETS} sets. Join some")
+    return sets
 
 
-def _level(row: Row, column: str) -> int:
-    cell = row.cells.get(column, "")
-    match = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", cell)
-    if not match:
-        raise row.refusal(f"{column} is {cell!r}. Write a whole number")
-    return int(match[1])
+def _require_answerable(
+    table: Table,
+    name: str,
+    is_in_set: Rows,
+    arrays: dict[str, np.ndarray],
+    outputs: Sequence[str],
+    is_chosen: bool,
+) -> None:
+    """Refuse a set in which each answer needs an output that training never gives."""
+    answer = arrays["answer"]
+    mask = arrays["mask"]
+    is_new = np.ones(len(outputs), bool)
+    is_new[answer[mask & ~arrays["held_out"][:, None]]] = False
+    if is_new.all() or not (is_new[answer[is_in_set]] & mask[is_in_set]).any(axis=1).all():
+        return
+    texts = table.columns["answer"][is_in_set]
+    problem = f"no answer of the set {name} occurs in training, such as {texts[0]!r:.60}"
+    if (texts == texts[0]).all():
+        table.refuse_any(is_in_set, f"{problem}. If the set has no labels, leave it out")
+    if not is_chosen:
+        kind = "labels" if mask.sum() == len(mask) else "sequences"
+        table.refuse_any(
+            is_in_set,
+            f"{problem}. To write answers from their characters, add task.tokenizer=characters "
+            f"task.answers=sequences. To train as it is, add task.answers={kind}",
+        )
 
 
-def _warn_of_respelt_labels(labels: Sequence[str]) -> None:
+def _levels(table: Table, name: str) -> tuple[ByRow, list[str] | None]:
+    """Return each row's level, and the levels' names unless they are numbers."""
+    cells = _Column(table.columns[name])
+    ids = cells.ids()
+    has_numbers = any(re.fullmatch(r"[-+\d.,eE]*\d", cell) for cell in cells.tokens)
+    if not has_numbers and "" not in cells.tokens and len(cells.tokens) <= _MOST_NAMED_LEVELS:
+        names = sorted(cells.tokens)
+        return np.array([names.index(cell) for cell in cells.tokens], np.int32)[ids], names
+    levels = []
+    for number, cell in enumerate(cells.tokens):
+        match = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", cell)
+        if match:
+            levels.append(int(match[1]))
+        elif has_numbers or not cell or number == _MOST_NAMED_LEVELS:
+            mend = "Write whole numbers, or else only names"
+            table.refuse_any(ids == number, f"{name} is {cell!r:.60}. {mend}")
+    return np.array(levels, np.int32)[ids], None
+
+
+def _require_one_spelling(table: Table, labels: _Column) -> None:
     seen: dict[str, str] = {}
-    for label in labels:
+    for number, label in enumerate(labels.tokens):
         caseless = label.casefold() if len(label) > 1 else label
         plain = re.sub(r"(?<=\d)[.,]0+$", "", caseless)
         first = seen.setdefault(plain, label)
         if first != label:
-            warnings.warn(
-                f"The answers {first!r} and {label!r} count as two labels. If they are one, spell "
-                "them alike.",
-                stacklevel=1,
+            table.refuse_any(
+                labels.ids() == number,
+                f"the answers {first!r} and {label!r} may be one label. If so, spell them alike. "
+                "If they are two, add task.answers=labels",
             )
-            return
-
-
-def stored_rows(table: Encoded, chosen: Bool[np.ndarray, " row"], name: str) -> list[Row]:
-    """Undo `encode_rows` for the `chosen` rows, which came from the file `name`."""
-    tokenizer = Tokenizer(table.index["tokenizer"])
-    vocabulary = table.index["vocabulary"]
-    outputs = table.index["outputs"]
-
-    def answer_text(ids: Integer[np.ndarray, " answer"]) -> str:
-        if (ids < 0).any():  # A heuristic that abstains.
-            return ""
-        if table.index["answers"] == "labels":
-            return outputs[ids[0]]
-        words = [outputs[output] for output in ids if outputs[output] != END]
-        return _text(words, tokenizer, name)
-
-    rows = []
-    for row in np.flatnonzero(chosen):
-        tokens = table.arrays["tokens"][row]
-        mask = table.arrays["mask"][row]
-        first_query = len(tokens) - len(mask) + mask.argmax()
-        prompt = tokens[: first_query + 1]
-        words = [vocabulary[token] for token in prompt if vocabulary[token] != ANSWER]
-        cells = {"input": _text(words, tokenizer, name)}
-        for column, array in table.arrays.items():
-            if column == "answer" or column.startswith("heuristics."):
-                (own,) = guess_mask(array[row][None].astype(np.int32), mask[None])
-                cells[column] = answer_text(array[row][own])
-            elif column.startswith("strata."):
-                cells[column] = str(array[row])
-        rows.append(Row(place=f"the stored copy of {name}", cells=cells))
-    return rows
-
-
-def _text(tokens: Sequence[str], tokenizer: Tokenizer, name: str) -> str:
-    """Return text that is cut into exactly these tokens."""
-    one_line = tokenizer.join(tokens)
-    for text in (one_line, one_line.replace("\\n", "\n")):
-        (cut_again,) = tokenizer.split([text])
-        if list(cut_again) == list(tokens):
-            return text
-    raise InputError(
-        f"This tokenizer cannot turn the stored copy of {name} back into text. Name that file "
-        "too: give both task.path and task.held_out_path."
-    )

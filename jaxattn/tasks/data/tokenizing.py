@@ -1,8 +1,10 @@
-"""Cutting text into tokens: by characters, by words, or with a Hugging Face tokenizer."""
+"""Cutting text into tokens: by characters, words, a pattern, or a Hugging Face tokenizer."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from jaxattn.runtime.paths import read_text
 
 CHARACTERS = "characters"
 WORDS = "words"
+PATTERN = "pattern:"  # Before a regular expression for one token.
+_TAG = r"<[^<>\s]+>"
 _MOST_TOKENIZER_BYTES = 100_000_000
 
 
@@ -20,35 +24,66 @@ class Tokenizer:
     """Cuts text into tokens, and joins them again.
 
     Attributes:
-        definition: `characters`, `words`, or the contents of a `tokenizer.json`.
+        definition: `characters`, `words`, a `PATTERN`, or the contents of a `tokenizer.json`.
     """
 
     def __init__(self, definition: str) -> None:
         self.definition = definition
 
     @classmethod
-    def named(cls, name: str, path: Path) -> "Tokenizer":
-        """Find a tokenizer by its `name`, which leads to `path` if it is a local file or folder."""
+    def named(cls, name: str, locate: Callable[[str], Path]) -> "Tokenizer":
+        """Find a tokenizer by its `name`. `locate` gives the path, if it is a file or a folder."""
         if name.lower() in (CHARACTERS, WORDS):
             return cls(name.lower())
+        path = locate(name)
+        if not path.exists() and re.search(r"[][\\|()+*?<>]", name):
+            return cls._of_pattern(name)
         if not path.is_file():
             try:
                 files = ModelFiles(path if path.is_dir() else name)
                 path = files.require("tokenizer.json", "Save a fast tokenizer there.")
             except InputError as error:
                 raise InputError(
-                    f"tokenizer needs to be characters, words or a Hugging Face tokenizer. {error}"
+                    "tokenizer needs to be characters, words, a regular expression or a Hugging "
+                    f"Face tokenizer. {error}"
                 ) from None
         text = read_text(path, _MOST_TOKENIZER_BYTES)
         build_tokenizer(text, source=str(path))
         return cls(text)
+
+    @classmethod
+    def _of_pattern(cls, pattern: str) -> "Tokenizer":
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"tokenizer is no file and no regular expression: {error}.") from None
+        return cls(PATTERN + pattern)
+
+    @classmethod
+    def usual_for(cls, texts: Iterable[str]) -> "Tokenizer":
+        """Return words if most texts have spaces, tags if all are made of such, else characters."""
+        counts: Counter[str] = Counter()
+        are_tags = True
+        for text in texts:
+            counts[WORDS if " " in text else CHARACTERS] += 1
+            are_tags = are_tags and bool(re.fullmatch(f"({_TAG})*", text))
+        if are_tags:
+            return cls(rf"{PATTERN}{_TAG}|\S")
+        return cls(WORDS if counts[WORDS] >= counts[CHARACTERS] else CHARACTERS)
+
+    @property
+    def pattern(self) -> str | None:
+        """The regular expression for one token, if there is one."""
+        return (
+            self.definition.removeprefix(PATTERN) if self.definition.startswith(PATTERN) else None
+        )
 
     @property
     def unit(self) -> str:
         """What the tokens are, in words."""
         if self.definition in (CHARACTERS, WORDS):
             return self.definition
-        return "a tokenizer's tokens"
+        return f"matches of {self.pattern}" if self.pattern else "a tokenizer's tokens"
 
     def split(self, texts: Sequence[str]) -> Sequence[Sequence[str]]:
         """Cut each of the texts into tokens."""
@@ -56,6 +91,8 @@ class Tokenizer:
             return texts
         if self.definition == WORDS:
             return [text.split() for text in texts]
+        if self.pattern:
+            return [_matches(self.pattern, text) for text in texts]
         tokenizer = self._pretrained
         return [list(map(tokenizer.id_to_token, ids)) for ids in encode_all(tokenizer, texts)]
 
@@ -63,7 +100,11 @@ class Tokenizer:
         """Return the text of these tokens, on one line."""
         separator = "" if self.definition == CHARACTERS else " "
         text = separator.join(tokens)
-        if self.definition not in (CHARACTERS, WORDS):
+        if self.pattern:
+            glued = "".join(tokens)
+            if [match[0] for match in re.finditer(self.pattern, glued)] == list(tokens):
+                text = glued
+        elif self.definition not in (CHARACTERS, WORDS):
             ids = [self._pretrained.token_to_id(token) for token in tokens]
             if None not in ids:  # A table's label need not be one of the tokenizer's tokens.
                 text = self._pretrained.decode(ids, skip_special_tokens=False)
@@ -73,8 +114,6 @@ class Tokenizer:
         """Return the index of each of a typed text's tokens in a task's vocabulary."""
         token_ids = {token: index for index, token in enumerate(vocabulary)}
         (tokens,) = self.split([text])
-        if not tokens:
-            raise InputError("Type at least one token, as in the run's examples.")
         for token in tokens:
             if token not in token_ids:
                 raise InputError(f"The token {token!r} is not in this run's data. Type other text.")
@@ -83,6 +122,18 @@ class Tokenizer:
     @cached_property
     def _pretrained(self) -> Any:
         return build_tokenizer(self.definition, source="The run's tokenizer")
+
+
+def _matches(pattern: str, text: str) -> list[str]:
+    """Only spaces may lie between the tokens."""
+    rest = re.sub(pattern, " ", text).split()
+    if rest:
+        wider = shlex.quote(rf"task.tokenizer={pattern}|\S")
+        raise InputError(
+            f"The tokenizer's pattern leaves out {rest[0][:40]!r}, in {text[:40]!r}. To make a "
+            f"token of each other character, give {wider}."
+        )
+    return [match[0] for match in re.finditer(pattern, text) if match[0]]
 
 
 def read_tokenizer(path: Path) -> Any:

@@ -160,6 +160,14 @@ class DigitTask(Task):
         answer = "".join(vocabulary[example.answer[example.mask]])
         return f"{prompt}= -> {answer}"
 
+    def describe_answer(self, outputs: Sequence[int]) -> str:
+        return "".join(self.outputs[output] for output in outputs)
+
+    def answer_length(self, typed: Example) -> int:
+        w = self.width if typed.scale is None else int(typed.scale)
+        end = self._part_starts(w)["c"] + self._answer_length(w, w)
+        return max(1, int(end) - len(typed.tokens))
+
     def parse(self, text: str) -> Example:
         """Read a prompt, and any first digits of its answer.
 

@@ -13,13 +13,13 @@ from jaxattn.model import Model
 from jaxattn.model.heads import require_heads
 from jaxattn.runtime.compiling import pinned_numerics, shapes_of
 from jaxattn.runtime.randomness import seeded_key
-from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.finite import FiniteTask, example_batch
 from jaxattn.training.config import Config
 from jaxattn.training.curriculum import with_starts
 from jaxattn.training.penalties import HeadPenalty
 from jaxattn.training.programs import Programs
 from jaxattn.training.steering import Aimed, visible_in
-from jaxattn.training.step.batches import evaluation_batch, example_batch
+from jaxattn.training.step.batches import evaluation_batch
 from jaxattn.training.timed import Timed
 
 _TRIAL_EXAMPLES = 256

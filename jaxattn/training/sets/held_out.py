@@ -13,6 +13,7 @@ from jaxattn.heuristics import ABSTAIN, SHALLOW, at_every_answer
 from jaxattn.model import Transformer
 from jaxattn.runtime.compiling import Compiled, pinned_numerics
 from jaxattn.store import EvaluationSet
+from jaxattn.store.evaluation_sets import MOST_CATEGORIES
 from jaxattn.tasks import Task
 from jaxattn.tasks.checks import check_examples, check_strategies, holds_answers, strategies_of
 from jaxattn.tasks.feeding import is_next_token_task
@@ -26,6 +27,8 @@ _TRAINING_TOKENS = 2**20
 _SOLVED = 0.98
 _LOPSIDED = 0.6  # From this share on, the commonest answer is itself a shortcut.
 _STANDARD_ERRORS = 3
+_EXAMPLES_PER_CATEGORY = 4
+_LONGEST_CATEGORY = 80
 
 
 def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
@@ -82,6 +85,7 @@ def as_set(task: Task, batch: Example, **facts: Any) -> EvaluationSet:
         "text": [""] * len(batch),
         "chance": float(guessing if task.chance is None else task.chance),
         "metric": task.phase_metric or usual,
+        "level_names": task.level_names if isinstance(task, FiniteTask) else {},
     }
     return EvaluationSet(**vars(batch), **known | facts)
 
@@ -102,7 +106,20 @@ def _facts(programs: Programs, batch: Example) -> dict[str, Any]:
             "overlap": task.overlap(),
         }
         facts["about"] = task.describe_data()
+        facts["categories"] = _categories(task, batch, programs.config.evaluate.seed)
     return facts
+
+
+def _categories(task: FiniteTask, batch: Example, seed: int) -> dict[str, list[str]]:
+    """The columns by which the evaluation examples fall into a few kinds, unless by numbers."""
+    places = task.places(len(batch), held_out=True, seed=seed)
+    most = min(MOST_CATEGORIES, len(batch) // _EXAMPLES_PER_CATEGORY)
+    categories = {}
+    for name, cells in task.columns_of(places, held_out=True).items():
+        is_other = name not in batch.strata and 1 < len(set(cells)) <= most
+        if is_other or name in task.level_names:
+            categories[name] = [cell[:_LONGEST_CATEGORY] for cell in cells]
+    return categories
 
 
 def _with_strategies(

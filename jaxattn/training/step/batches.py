@@ -14,7 +14,7 @@ from jaxattn.runtime.randomness import seeded_key
 from jaxattn.runtime.threefry import unrolled
 from jaxattn.settings import users_classes
 from jaxattn.tasks import Task
-from jaxattn.tasks.finite import FiniteTask
+from jaxattn.tasks.finite import FiniteTask, example_batch
 from jaxattn.training.config import Config
 from jaxattn.training.step.epochs import rows_at
 
@@ -25,13 +25,6 @@ _FEW_MEMBERS = 4
 
 def stream_key(stream: int, seed: Any) -> Array:
     return jax.random.fold_in(seeded_key(seed), stream)
-
-
-def example_batch(task: Task, key: Array, size: int, held_out: bool = False) -> Example:
-    """Up to `size` examples. A finite task's are taken on the host, so its data stays there."""
-    if isinstance(task, FiniteTask):
-        return task.subset(size, held_out=held_out)
-    return task.batch(key, size, held_out=held_out)
 
 
 def signature_of(task: Task) -> Signature:

@@ -1,7 +1,7 @@
 // The controls, and drawing the whole page from the view.
 
 const SECTIONS = {
-  "of-behaviour": (member) => [...behaviourFigures(member), ...shortcutFigures(member)],
+  "of-behaviour": (member) => [...behaviourFigures(member), ...shortcutFigures(member), ...failureFigures(member)],
   "of-heads": headFigures,
   "of-example": exampleFigures,
   "of-circuit": circuitFigures,

@@ -62,6 +62,21 @@ function shortcutFigures(member) {
   return [{ id: "shortcuts", title, caption, table: () => [["rule", "steps", "agreement", "baseline", "errors explained"], ...member.shortcuts] }];
 }
 
+// Where it fails at the end: by the file's strata, and on single examples.
+function failureFigures(member) {
+  const { byLevel, detail } = member;
+  const levels = {
+    id: "levels", title: "Accuracy by level, at the last evaluation",
+    table: () => [["column", "level", "examples", "best shortcut", "accuracy"], ...byLevel],
+  };
+  const wrong = {
+    id: "wrong", title: `Wrong answers at step ${written(detail?.wrong?.step ?? 0)}`, isWide: true,
+    caption: "These are the first evaluation examples that it gets wrong, when it always takes its likeliest token.",
+    table: () => [["the example, and its right answer", "the model writes"], ...detail.wrong.rows],
+  };
+  return [...(byLevel?.length ? [levels] : []), ...(detail?.wrong?.rows.length ? [wrong] : [])];
+}
+
 // The loss, and whatever else was recorded: a figure for each.
 function resultFigures(member) {
   return (member.results ?? []).map(([name, lines], at) => {

@@ -37,10 +37,12 @@ function panelsPlot(member, heads, width) {
     head, bottom: (rows - 1 - Math.floor(at / columns)) * tall, place: (step) => (at % columns) + wide * along(step),
   }));
   const box = ({ place, bottom }) => [place(firstStep), place(lastStep), bottom, bottom + 1];
+  const least = leastScore(member);
+  const rise = (score) => (score - least) / (1 - least);
   const curve = (name, key, line) => ({
     key, line, mode: member.steps.length > 12 ? "lines" : "lines+markers", marker: { size: 4 },
     x: panels.flatMap(({ place }) => [...member.steps.map(place), null]),
-    y: panels.flatMap(({ head, bottom }) => [...member[name].map((all) => (all[head] == null ? null : bottom + all[head])), null]),
+    y: panels.flatMap(({ head, bottom }) => [...member[name].map((all) => (all[head] == null ? null : bottom + rise(all[head]))), null]),
     text: panels.flatMap(({ head }) => [...member.steps.map((step, at) => `${names[head]}, step ${written(step)}<br>${key}: ${member[name][at][head]}`), ""]),
     hoverinfo: "text",
   });
@@ -49,7 +51,7 @@ function panelsPlot(member, heads, width) {
     text: `<b>${names[head]}</b>${clearAs(member, row, head) && ` ◆ ${clearAs(member, row, head)}`}`,
   }));
   const steps = stepTicks((wide * (width - 50)) / columns).filter((step) => along(step) < 0.93 || columns === 1);
-  const levels = rowHeight > 100 ? [0, 0.5, 1] : [0, 1];
+  const levels = rowHeight > 100 ? [least, (least + 1) / 2, 1] : [least, 1];
   return {
     traces: [
       ...phaseBands(panels.map(({ bottom, place }) => [member, bottom, bottom + 1, place])),
@@ -72,7 +74,7 @@ function panelsPlot(member, heads, width) {
       },
       yaxis: {
         range: [-0.04, rows * tall - 0.04], showgrid: false,
-        tickvals: range(rows).flatMap((at) => levels.map((level) => at * tall + level)), ticktext: range(rows).flatMap(() => levels),
+        tickvals: range(rows).flatMap((at) => levels.map((level) => at * tall + rise(level))), ticktext: range(rows).flatMap(() => levels),
       },
     },
     onClick: (click) => {

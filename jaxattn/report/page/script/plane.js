@@ -23,7 +23,8 @@ function placeLabels(dots, labelled, width, height) {
 function planePlot(member, width) {
   const [names, row, chosen, [layers, heads]] = [headNames(member), rowOf(member), headOf(member), member.headAxes];
   const margin = { l: 48, r: 10, t: 8, b: 42 };
-  const [low, span, height] = [-0.1, 1.25, 360];
+  const least = leastScore(member);
+  const [low, span, height] = [least - 0.1, 1.25 - least, 360];
   const [wide, tall] = [width - margin.l - margin.r, height - margin.t - margin.b];
   const dots = names.map((name, head) => ({ name, head, positional: member.positional[row][head], symbolic: member.symbolic[row][head] }))
     .filter((dot) => dot.positional != null)
@@ -36,7 +37,7 @@ function planePlot(member, width) {
     return layers.length > 6 ? `hsl(${270 - (200 * layer) / (layers.length - 1)}, 60%, ${28 + (22 * layer) / layers.length}%)` : colour(layer);
   };
   const path = (score) => member[score].slice(0, row + 1).map((all) => all[chosen]);
-  const axis = (text) => ({ range: [low, low + span], tickvals: [0, 0.25, 0.5, 0.75, 1], automargin: false, title: { text, standoff: 4 } });
+  const axis = (text) => ({ range: [low, low + span], tickvals: range(5).map((at) => least + (at * (1 - least)) / 4), automargin: false, title: { text, standoff: 4 } });
   const controls = member.positional_shuffled ? [{
     ...quiet, key: "shuffled", glyph: "✕", x: member.positional_shuffled[row], y: member.symbolic_shuffled[row], mode: "markers",
     marker: { symbol: "x-thin", size: 7, color: "#8c8c8c", line: { color: "#8c8c8c", width: 1.2 } },
@@ -95,7 +96,7 @@ function frequencyFigures(member) {
       { key: "share of the logit", glyph: "▮", type: "bar", y: of("share"), marker: { color: "#ccc" }, hoverinfo: "y" },
       ...SCORES.map(([name, index]) => ({ key: `plane ${name}`, label: name, y: of(name), mode: "lines+markers", line: { color: colour(index) }, hoverinfo: "y" })),
     ],
-    layout: { height: 360, xaxis: { ...ticks(planes.angles, width - 50), title: { text: "radians per token", standoff: 4 } }, yaxis: { range: [0, 1.04] } },
+    layout: { height: 360, xaxis: { ...ticks(planes.angles, width - 50), title: { text: "radians per token", standoff: 4 } }, yaxis: { range: [leastScore(member), 1.04] } },
   });
   return [{
     id: "frequencies", title: `${headNames(member)[head]} by frequency`, plot,

@@ -15,6 +15,9 @@ const lastStep = Math.max(0, ...data.members.map((member) => member.last ?? memb
 const firstStep = Math.min(lastStep, ...data.members.map((one) => one.phases[0]?.[1] ?? one.steps?.[0] ?? Infinity));
 const boundaries = (member) => member.phases.map(([, start]) => start);
 
+// Negative attention weights can give negative scores.
+const leastScore = (member) => ([member.positional, member.symbolic].flat(2).some((score) => score < -0.03) ? -1 : 0);
+
 function headNames(member) {
   const [layers, heads] = member.detail?.headAxes ?? member.headAxes ?? [[], []];
   return layers.flatMap((layer) => heads.map((head) => `L${layer}H${head}`));
