@@ -172,5 +172,5 @@ def _fitting(model: Model, batch: Example, added: int) -> int:
     return added
 
 
-def _padded(tokens: Int[Array, "batch length *part"], added: int) -> Array:
+def _padded(tokens: Int[Array | np.ndarray, "batch length *part"], added: int) -> Array:
     return jnp.pad(tokens, [(0, 0), (0, added), *[(0, 0)] * (tokens.ndim - 2)])

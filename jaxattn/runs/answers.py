@@ -61,4 +61,6 @@ def evaluation_answers(run: "Run", step: int, member: int, exact: bool | None) -
         for name, cells in task.columns_of(places, held_out=True).items():
             if name not in examples.strata or name in examples.level_names:
                 columns[name] = cells
-    return table.join(pd.DataFrame(columns, table.index), rsuffix="_in_file")
+    for name, cells in columns.items():
+        table[f"{name}_in_file" if name in table else name] = cells
+    return table

@@ -144,7 +144,7 @@ class Dataset(OwnData, TabularTask):
         first_query = offset + int(np.argmax(np.asarray(example.mask)))
         prompt = [self.vocabulary[token] for token in example.tokens[: first_query + 1]]
         inputs = [tokenizer.join(words) for words in stored_tables.split_inputs(prompt)]
-        answer = self.describe_answer(example.answer[example.mask])
+        answer = self.describe_answer(example.answer[example.mask].tolist())
         return f"{_BETWEEN_INPUTS.join(inputs)} -> {answer}"
 
     def describe_answer(self, outputs: Sequence[int]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt64
+from jaxtyping import Array, Bool, Int, Integer, UInt64
 from pydantic import Field
 
 from jaxattn.errors import InputError
@@ -230,7 +230,7 @@ def _rows_among(rows: np.ndarray, others: np.ndarray) -> Int[np.ndarray, " row"]
 
 
 def _hashes(
-    tokens: Int[np.ndarray, "row length *part"], ends: Int[np.ndarray, " row"] | None = None
+    tokens: Integer[np.ndarray, "row length *part"], ends: Int[np.ndarray, " row"] | None = None
 ) -> UInt64[np.ndarray, " row"]:
     """A random weight for each position gives two rows one hash with a chance of about 1e-19."""
     shape = tokens.shape[1:]

@@ -269,7 +269,7 @@ def test_prompt_files_as_people_save_them(name, content, expected, tmp_path):
         ("a.jsonl", '{"story": "a"}', r"cannot find the text among \['story'\].*--field"),
         ("a.csv", "prompt,input\na,b", "'prompt' and 'input' could each be the text"),
         ("a.csv", "id,text\n1,a, b", "line 2: this row has 3 cells"),
-        ("a.csv", "text,answer\na", "line 2: this row lacks cells"),
+        ("a.csv", "text,answer\na", "line 2: this row has 1 cells"),
         ("a.csv", "text,answer\n,b", "line 2: the prompt is empty"),
         ("a.yaml", "- text: {a: b}", "prompt 1: 'text' must be text"),
         ("a.jsonl", '{"text": "a", "answers": [" b", " c"]}', "'answers' lists 2 texts"),

@@ -1,5 +1,7 @@
 """Runs on a user's own data, from the first command to a replay somewhere else."""
 
+import itertools
+import json
 import pickle
 import re
 import shutil
@@ -193,3 +195,34 @@ def test_phases_that_could_not_be_judged_are_refused_first(changes, message, tab
     with pytest.raises(InputError, match=message):
         train(table, tmp_path / "run", changes)
     assert not list(tmp_path.glob("run/groups/*/0*"))
+
+
+@pytest.mark.slow
+def test_whole_answers_and_each_stratum_reach_the_user(command, tmp_path):
+    words = [" ".join(word) for n in (2, 3, 4) for word in itertools.product("abcd", repeat=n)]
+    rows = [(word, word[::-1], "short" if len(word) < 7 else "long", word[0]) for word in words]
+    (tmp_path / "back.txt").write_text("".join("{}={};{};{}\n".format(*row) for row in rows))
+    line = "task.line={input}={answer};{strata.size};{first}"
+    status, out, errors = command("run", "back.txt", line, "train.steps=60")
+    assert status == 0 and errors.count("It reads") == 2 and "training: 'first'" in errors
+
+    run = jaxattn.open_run(tmp_path / "checkpoints" / "back")
+    answers = run.answers(60)
+    inputs, right = zip(*answers.example.str.split(" -> "), strict=True)
+    assert (answers.written == list(right)).tolist() == answers.correct.tolist()
+    assert 0 < answers.correct.mean() < 1
+    assert answers["first"].tolist() == [text[0] for text in inputs]
+    by_size = answers.groupby("size").correct.mean()
+    recorded = run.metrics.accuracy_by_size.swap_dims(size="size_name")[0, -1].to_series()
+    assert recorded.to_dict() == pytest.approx(by_size.to_dict())
+    for column in ("size", "first"):
+        for level, share in answers.groupby(column).correct.mean().items():
+            assert re.search(rf"{column} +{level} +\d+ +\S+ +{share:.2f}", out)
+
+    wrong = answers[~answers.correct].iloc[0]
+    assert run.generate(wrong.example, 60) == wrong.written
+    _, out, _ = command("ask", run.path, wrong.example, "--steps", "60")
+    assert f"{wrong.written} ({wrong.probability:.0%})" in out
+    page = (run.path / "report.html").read_text()
+    data = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
+    assert data["members"][0]["detail"]["wrong"]["rows"][0] == [wrong.example, wrong.written]

@@ -77,9 +77,9 @@ def test_a_file_as_people_save_it_is_the_same_data(name, content, tmp_path):
         ("a.csv", CLEAN + "a " * 5000 + ",odd", "line 22: it has 5,000 tokens"),
         ("a.csv", "input,answer,split\na,b,trian\n", "line 2: the split is 'trian'"),
         ("a.csv", "input,answer,strata.n\na,b,1.5\n", "line 2: strata.n is '1.5'"),
-        ("a.jsonl", LINES + "{oops}", "line 21 is not a JSON object"),
-        ("a.jsonl", '{"input": {"a": 1}, "answer": 1}', "line 1: .* is not text"),
-        ("a.jsonl", '{"input": "a", "answer": NaN}', "line 1: nan is not text"),
+        ("a.jsonl", LINES + "{oops}", "line 21 is not JSON"),
+        ("a.jsonl", '{"input": [["a"]], "answer": 1}', "1: the input .* is not text"),
+        ("a.jsonl", '{"input": "a", "answer": NaN}', "1: the answer NaN is not text"),
         ("a.xlsx", CLEAN, "Save a spreadsheet as CSV"),
     ],
     ids=lambda value: value[-20:],
@@ -95,9 +95,12 @@ def test_columns_with_other_names_can_be_chosen(tmp_path):
     assert task.data == read(tmp_path, CLEAN).data
 
 
-def test_one_label_in_two_spellings_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="'Odd' and 'odd' count as two labels"):
-        read(tmp_path, CLEAN.replace("odd", "Odd", 1))
+@pytest.mark.parametrize(("usual", "other"), [("odd", "Odd"), ("1", "1.0")])
+def test_one_label_in_two_spellings_is_refused_unless_they_are_meant(usual, other, tmp_path):
+    content = CLEAN.replace("odd", usual).replace(f",{usual}", f",{other}", 1)
+    with pytest.raises(InputError, match=f"line 5: the answers '{other}' and '{usual}' may be one"):
+        read(tmp_path, content)
+    assert len(read(tmp_path, content, answers="labels").outputs) == 3
 
 
 @given(st.lists(st.text("abc", min_size=1, max_size=6), min_size=10, max_size=20, unique=True))
@@ -121,7 +124,7 @@ def test_a_split_is_given_by_a_column_or_a_second_file_or_is_seeded(tmp_path):
     second = tmp_path / "test.jsonl"
     second.write_text("".join(LINES.splitlines(keepends=True)[15:]))
     assert read(tmp_path, training, held_out_path=second).data == by_column.data
-    with pytest.raises(InputError, match="line 2: with held_out_path, a file needs no split"):
+    with pytest.raises(InputError, match="line 17: its split disagrees with held_out_path"):
         read(tmp_path, "input,answer,split\n" + marked.lower(), held_out_path=second)
     seeded = [described(read(tmp_path, CLEAN, split_seed=seed), [True]) for seed in (0, 0, 1)]
     assert seeded[0] == seeded[1] != seeded[2]

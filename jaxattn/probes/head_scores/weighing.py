@@ -82,7 +82,7 @@ def _weighed_one_by_one(
     weights = []
     for index, layer in enumerate(layers):
         assert layer.function
-        weights.append(layer.function(moved[:, index], jnp.bool_(True)))
+        weights.append(layer.function(moved[:, index], jnp.ones(moved[:, index].shape, bool)))
     return blocks.averaged(jnp.stack(weights, axis=1))
 
 

@@ -187,6 +187,8 @@ class Chooser:
         guess = self._guess(table)
         if guess:
             message += f" Name the input and the answer, as with {_overrides(*guess)}."
+        else:
+            message += " Name the input and the answer in task.input_column and task.answer_column."
         if table.has_header and not self.recognise(header):
             message += f" If that line is no header, add {columns}."
         return InputError(message)
@@ -225,7 +227,7 @@ def _declared(place: str, columns: Sequence[str]) -> dict[str, str]:
         if not match:
             continue
         kind = "strata" if match[1].startswith("s") else "heuristics"
-        name = re.sub(r"\W+", "_", match[2])
+        name = re.sub(r"\W+", "_", match[2]).strip("_")
         first = declared.setdefault(f"{kind}.{name}", column)
         if first != column:
             raise InputError(f"{place}: {first!r} and {column!r} are one name. Rename one.")
@@ -310,6 +312,7 @@ def _names_for(table: Table) -> list[str]:
     filled = [place for place in kinds if place != first and all(samples[place])]
     varied = [place for place in filled if kinds[place] > 1] or [max(kinds.keys() - {first})]
     later = [place for place in varied if place > first]
+    numbered = [place for place in varied if all(map(str.isdecimal, samples[place]))]
     names[first] = "input"
-    names[later[0] if later else min(varied, key=kinds.__getitem__)] = "answer"
+    names[later[0] if later else min(numbered or varied, key=kinds.__getitem__)] = "answer"
     return names

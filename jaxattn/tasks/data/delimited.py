@@ -15,6 +15,7 @@ _SAMPLED_LINES = 100
 _SEARCHED_CHARACTERS = 50_000  # Of a line that may be the header.
 _OWN_SPACE = "\ue000"  # It stands in for a space that the csv module would skip.
 
+Cells = Iterator[tuple[int, list[str]]]  # Each row's, after the number of its line.
 Recognise = Callable[[Sequence[str]], int]  # How many of a row's cells are known names of columns.
 
 
@@ -22,22 +23,23 @@ def delimited_rows(
     path: Path, text: Iterable[str], recognise: Recognise, columns: Sequence[str] | None
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row after its line's number. Without `columns`, the file has a header."""
-    filled = (line for line in text if line.strip(f"{_SEPARATORS} \n"))
-    sample = [line[:_SEARCHED_CHARACTERS] for line in islice(filled, _SAMPLED_LINES)]
+    filled = ((at, line) for at, line in enumerate(text, 1) if line.strip(f"{_SEPARATORS} \n"))
+    numbered = {at: line[:_SEARCHED_CHARACTERS] for at, line in islice(filled, _SAMPLED_LINES)}
+    sample = list(numbered.values())
     if not sample:
         return
     separator = _commonest_separator(sample, path, len(columns or ()))
     title_rows = 0
     if not columns:
         separator, title_rows = _find_header(sample, recognise, separator)
+    start = list(numbered)[title_rows]
     first_line = sample[title_rows]
     width = len(columns or _cells(first_line, separator))
-    if _has_plain_quotes(path, text, separator, title_rows, width):
-        rows = _split_plainly(text, separator)
+    if _has_plain_quotes(path, _split_plainly(text, start, separator), separator, width):
+        rows = _split_plainly(text, start, separator)
     else:
         # A space after each separator of the first line is no part of the cells.
-        rows = _split_quoted(path, text, separator, is_spaced=f"{separator} " in first_line)
-    rows = islice(rows, title_rows, None)
+        rows = _split_quoted(path, text, start, separator, is_spaced=f"{separator} " in first_line)
 
     header = _cells(first_line, separator)
     if not columns or _is_header(header, columns, recognise):
@@ -92,17 +94,15 @@ def _cells(line: str, separator: str) -> list[str]:
 def _commonest_separator(lines: Sequence[str], path: Path, columns: int) -> str:
     """Return the one that cuts the most lines alike: into so many `columns`, if those are known."""
 
-    def fit(separator: str) -> tuple[int, bool]:
+    def fit(separator: str) -> tuple[int, int, bool]:
         widths = Counter(len(_cells(line, separator)) for line in lines)
         del widths[1]
-        alike = widths[columns] or max(widths.values(), default=0) * 0.99
-        return round(100 * alike), separator == "," and ".csv" in path.name.lower()
+        is_named_by_ending = separator == "," and ".csv" in path.name.lower()
+        return widths[columns], max(widths.values(), default=0), is_named_by_ending
 
-    is_one_column = not any(separator in lines[0] for separator in _SEPARATORS)
-    best = max(_SEPARATORS, key=fit)
-    if is_one_column and fit(best)[0] < 90 * (len(lines) - _MOST_TITLE_ROWS / 2):
-        return "," if ".csv" in path.name.lower() else "\t"
-    return best
+    if not any(separator in lines[0] for separator in _SEPARATORS):
+        return "\t"  # A single column may hold any other.
+    return max(_SEPARATORS, key=fit)
 
 
 def _find_header(lines: Sequence[str], recognise: Recognise, usual: str) -> tuple[str, int]:
@@ -122,18 +122,16 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not "".join(cells).strip()
 
 
-def _has_plain_quotes(
-    path: Path, text: Iterable[str], separator: str, title_rows: int, width: int
-) -> bool:
+def _has_plain_quotes(path: Path, lines: Cells, separator: str, width: int) -> bool:
     """Whether quotes are only characters: each line is a whole row, and some quote does not pair.
 
     Published tables are often written so, above all with tabs.
     """
     stray_line = None
-    for line, cells in islice(_split_plainly(text, separator), title_rows, None):
+    for line, cells in lines:
         if len(cells) != width:
             return False
-        if stray_line is None and any(map(_opens_a_stray_quote, cells)):
+        if stray_line is None and '"' in "".join(cells) and any(map(_opens_a_stray_quote, cells)):
             stray_line = line
     if stray_line is None or width == 1:
         return False
@@ -149,27 +147,28 @@ def _opens_a_stray_quote(cell: str) -> bool:
     return cell.startswith('"') and not re.fullmatch(r'"(?:[^"]|"")*+"', cell)
 
 
-def _split_plainly(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(text, 1):
-        if line.strip(f"{_SEPARATORS} \n"):
+def _split_plainly(text: Iterable[str], start: int, separator: str) -> Cells:
+    for number, line in enumerate(islice(text, start - 1, None), start):
+        if line.strip(f"{separator} \n"):
             yield number, line.rstrip("\n").split(separator)
 
 
 def _split_quoted(
-    path: Path, text: Iterable[str], separator: str, is_spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
+    path: Path, text: Iterable[str], start: int, separator: str, is_spaced: bool
+) -> Cells:
+    text = islice(text, start - 1, None)
     if is_spaced:
         second_space = re.compile(rf'(?<={re.escape(separator)} ) (?=[^\s"])')
         text = (second_space.sub(_OWN_SPACE, line) for line in text)
     reader = csv.reader(text, delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    line = 1
+    line = start
     try:
         for cells in reader:
             if is_spaced:
                 cells = [cell.replace(_OWN_SPACE, " ") for cell in cells]
             if not _is_blank(cells):
                 yield line, cells
-            line = reader.line_num + 1
+            line = start + reader.line_num
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Check its quotes.") from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxattn.errors import InputError
 
 _FIELD = re.compile(r"\{([\w.]+)\}")
-_MARKS = ("->", "=>", "→", "=", "|", "#", ";", ":", ",", " ")  # The likeliest first.
+_MARKS = ("####", "->", "=>", "→", "=", "|", "#", ";", ":", ",", " ")  # The likeliest first.
 _LEAST_LINES = 8
 _MOST = 0.95  # A title or a last line may differ from the rest.
 
@@ -63,8 +63,8 @@ def _patterns(template: str) -> tuple[dict[str, str], re.Pattern, re.Pattern]:
 
 def shared_shape(lines: Sequence[str]) -> str | None:
     """Return a template that nearly all the lines fit, if they are many and differ."""
-    lines = list(dict.fromkeys(line.strip() for line in lines))
-    if len(lines) < _LEAST_LINES:
+    lines = [line.strip() for line in lines]
+    if len(set(lines)) < _LEAST_LINES:
         return None
     tabs = _shared(line.count("\t") * "\t" for line in lines)
     if tabs:
@@ -80,6 +80,8 @@ def shared_shape(lines: Sequence[str]) -> str | None:
             continue
         opening = f"{first_word} " if _is_label(first_word) else ""
         closing = _shared(re.findall(r"[$;]?\Z", line)[0] for line in lines)
+        if closing and _shared(line[0] for line in lines) == closing:
+            opening = closing
         return f"{opening}{{input}}{mark}{{answer}}{closing}"
     return None
 

@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -173,8 +174,9 @@ def _json(text: Text, recognise: Recognise) -> Records:
     if not first_lines or (len(first_lines) == 2 and _is_json(first_lines[0])):
         return Records(_json_lines(text), "line", text.most_lines)
     document = _decoded(text.path, "".join(text), first_line=1)
-    rows = rows_in(document, recognise)
-    return Records(enumerate(rows, 1), "row", len(rows))
+    rows = deque(rows_in(document, recognise))
+    taken = (rows.popleft() for _ in range(len(rows)))  # So that each is freed once it is read.
+    return Records(enumerate(taken, 1), "row", len(rows))
 
 
 def _is_json(line: str) -> bool:

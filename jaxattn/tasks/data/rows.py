@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -28,6 +29,7 @@ MOST_TOKENS = 4096
 _ROWS_PER_LABEL = 4
 _MOST_LABELS = 1000
 _MANY_NEW_LABELS = 5
+_MANY_ROWS = 100
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _TRAINING = re.compile(r"train|training|false|no|0")
 _MOST_SETS = 16
@@ -114,9 +116,10 @@ def encode_rows(table: Table, tokenizer: Tokenizer, answers: Answers, progress: 
         targets = _Column(table.columns["answer"])
         if not is_chosen:
             _require_one_spelling(table, targets)
+            _require_recurring_numbers(table, targets)
     index["answers"] = answers
 
-    has_end = targets.lengths.min() < targets.lengths.max()
+    has_end = bool(targets.lengths.min() < targets.lengths.max())
     outputs = in_order([*targets.tokens, END] if has_end else targets.tokens)
     arrays["tokens"], queries, index["vocabulary"], index["padding"] = _inputs_and_fed_answers(
         table, inputs, targets if answers == "sequences" else None, has_end
@@ -262,7 +265,7 @@ def _sets(table: Table) -> dict[str, Rows]:
     ids = splits.ids()
     sets: dict[str, Rows] = {}
     for number, written in enumerate(splits.tokens):
-        name = written.lower()
+        name = unicodedata.normalize("NFKC", written).lower()
         if is_training(name):
             continue
         is_in_set = ids == number
@@ -312,20 +315,36 @@ def _levels(table: Table, name: str) -> tuple[ByRow, list[str] | None]:
         return np.array([names.index(cell) for cell in cells.tokens], np.int32)[ids], names
     levels = []
     for number, cell in enumerate(cells.tokens):
-        match = re.fullmatch(r"(-?[0-9]{1,9})([.,]0*)?", cell)
-        if match:
-            levels.append(int(match[1]))
+        is_number = re.fullmatch(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?", cell)
+        value = float(cell.replace(",", ".")) if is_number else np.nan
+        if value.is_integer() and abs(value) < 1e9:
+            levels.append(int(value))
         elif has_numbers or not cell or number == _MOST_NAMED_LEVELS:
             mend = "Write whole numbers, or else only names"
             table.refuse_any(ids == number, f"{name} is {cell!r:.60}. {mend}")
     return np.array(levels, np.int32)[ids], None
 
 
+def _require_recurring_numbers(table: Table, labels: _Column) -> None:
+    """Sums with spaces are cut into words, and a number that is never seen cannot be a label."""
+    if len(table) < _MANY_ROWS or not all(label.lstrip("-").isdecimal() for label in labels.tokens):
+        return
+    ids = labels.ids()
+    occurs_once = np.bincount(ids) == 1
+    if occurs_once.sum() > len(table) / _ROWS_PER_LABEL:
+        table.refuse_any(
+            occurs_once[ids],
+            f"this answer is one of {occurs_once.sum():,} numbers that occur only once. To write "
+            "them digit by digit, add task.tokenizer=characters. To make a label of each, add "
+            "task.answers=labels",
+        )
+
+
 def _require_one_spelling(table: Table, labels: _Column) -> None:
     seen: dict[str, str] = {}
     for number, label in enumerate(labels.tokens):
-        caseless = label.casefold() if len(label) > 1 else label
-        plain = re.sub(r"(?<=\d)[.,]0+$", "", caseless)
+        caseless = unicodedata.normalize("NFKC", label).casefold() if len(label) > 1 else label
+        plain = re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d]{2})\.$", "", caseless)
         first = seen.setdefault(plain, label)
         if first != label:
             table.refuse_any(

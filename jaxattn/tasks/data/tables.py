@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Integer
@@ -20,6 +20,7 @@ Texts = np.ndarray  # A string for each row.
 TEXT = np.dtypes.StringDType()
 NO_TEXT = "\uffff"  # It begins a cell that is missing, or that holds something else than text.
 LIST = "\ufffe"  # It begins a cell that held a list, whose items follow with spaces between them.
+MOST_ROWS = 15_000_000
 _BATCH_ROWS = 10_000
 _BATCH_CHARACTERS = 1_000_000
 _MOST_CELLS = 60_000_000  # Only JSON whose rows have different keys can reach this.
@@ -54,11 +55,11 @@ class Table:
         if is_bad.any():
             raise self.refusal(int(is_bad.argmax()), problem)
 
-    def with_column(self, name: str, cells: Texts) -> Self:
+    def with_column(self, name: str, cells: Texts) -> "Table":
         return replace(self, columns=self.columns | {name: cells})
 
     @classmethod
-    def join(cls, tables: Sequence[Self]) -> Self:
+    def join(cls, tables: Sequence["Table"]) -> "Table":
         """Put the rows of several together, and empty them to save memory."""
         if len(tables) == 1:
             return tables[0]
@@ -103,6 +104,8 @@ def read_paired(inputs: Path, answers: Path, progress: bool) -> Table:
 
 
 def _as_table(path: Path, records: Records, names: Sequence[str] | None, progress: bool) -> Table:
+    if records.count > MOST_ROWS:
+        raise InputError(f"{path} has over {MOST_ROWS:,} rows. Keep fewer.")
     columns: dict[str, Texts] = {}
     numbers = np.zeros(records.count, np.int32)
     count = 0
