@@ -196,6 +196,8 @@ def plot_head_scores(
     if control is not None:
         low = control.min(["layer", "head"])
         high = control.max(["layer", "head"])
+        if control.sizes["layer"] * control.sizes["head"] == 1:  # One head's band has no width.
+            ax.plot(curves.step, low, color=CONTROL_COLOUR, linewidth=2.5, alpha=0.6, zorder=1)
         ax.fill_between(
             curves.step, low, high, color=CONTROL_COLOUR, alpha=0.35, lw=0, label="shuffled"
         )

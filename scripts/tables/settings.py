@@ -19,6 +19,7 @@ TABLES = re.compile(r"(<!-- keys of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CONTRACTS = {
     "task": jaxattn.Task,
     "model": jaxattn.Architecture,
+    "model.attention": jaxattn.AttentionFunction,
     "model.position": jaxattn.Encoding,
     "train.optimizer": jaxattn.Optimizer,
     "train.penalties": jaxattn.Penalty,
