@@ -277,7 +277,9 @@ def _draw_further_accuracies(ax: Axes, results: xr.Dataset) -> None:
             dashes = "-."
         else:
             dashes = ":"
-        shade = _FURTHER_COLOURS[index % len(_FURTHER_COLOURS)]
+        # Black is for training's dotted line, and would make another look like the accuracy.
+        place = index if "train_accuracy" in results else index + 1
+        shade = _FURTHER_COLOURS[place % len(_FURTHER_COLOURS)]
         ax.plot(line.step, line, dashes, color=shade, label=label)
 
 

@@ -49,7 +49,9 @@ class Source:
     folder: Path | None = None  # Where the user's own code is looked for first.
 
 
-def read_source(source: SettingsSource | Source, overrides: Mapping[str, Any] | None) -> Source:
+def read_source(
+    source: SettingsSource | Source, overrides: Mapping[str, Any] | None = None
+) -> Source:
     """The `overrides` may say how a file of data is to be read."""
     if isinstance(source, Source):
         return source

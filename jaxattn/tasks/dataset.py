@@ -194,6 +194,7 @@ class Dataset(OwnData, TabularTask):
         return self.table.encoded.index.get("levels", {})
 
     def columns_of(self, places: Int[np.ndarray, " row"], held_out: bool) -> dict[str, list[str]]:
+        """Return the unused columns and strata at `places` of the training or `held_out` side."""
         encoded = self.table.encoded
         numbers = self.row_numbers(held_out)[places]
         columns = stored_tables.other_columns(encoded, numbers)

@@ -303,6 +303,7 @@ class Scores(SwapProbe):
         model = model_for(batch)
         swappable = swappable_in(model, layers, batch, blocks)
         activations = model(batch).activations
+        patterns = by_layer(activations, "pattern")  # It refuses layers that differ in shape.
         if self.level == "layer":
             slot_logits = slot_logits_by_features(
                 model, layers, batch, activations, query, slots=blocks.edges[-1]
@@ -313,7 +314,7 @@ class Scores(SwapProbe):
                 model, layers, batch, blocks, logits, slot_logits(ALL_FEATURES)
             )
         else:
-            attention = by_layer(activations, "pattern")[..., query, :]
+            attention = patterns[..., query, :]
             positional, symbolic = self._swapped_at_input(
                 model_for, layers, batch, blocks, attention
             )
