@@ -1,5 +1,6 @@
 """The levels of a stratum, and when each is learnt."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +24,14 @@ def require_stratum(examples: EvaluationSet, stratum: str | None) -> None:
             f"by: these examples have no stratum '{stratum}'. "
             f"{suggest(stratum, [*examples.strata, 'null'])}"
         )
+
+
+def with_level_names(results: "xr.Dataset", names: Mapping[str, Sequence[str]]) -> "xr.Dataset":
+    """A stratum that a file wrote as text has its names in the coordinate `<stratum>_name`."""
+    for stratum in names.keys() & results.dims:
+        in_order = [names[stratum][level] for level in results[stratum].values]
+        results = results.assign_coords({f"{stratum}_name": (stratum, in_order)})
+    return results
 
 
 def learnt_at(

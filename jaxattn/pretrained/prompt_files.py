@@ -14,7 +14,7 @@ from jaxattn.pretrained.prompts import MAX_PROMPTS, Prompt
 from jaxattn.runtime.paths import local_path, read_text
 from jaxattn.settings.files import parse_yaml
 from jaxattn.tasks.data import records
-from jaxattn.tasks.data.columns import COMPANIONS, columns_named, find_column
+from jaxattn.tasks.data.columns import columns_named, companions, find_column
 from jaxattn.tasks.data.delimited import plain_name
 
 _MOST_YAML_BYTES = 4_000_000
@@ -72,9 +72,13 @@ def read_prompts_and_columns(
     if not 1 <= len(entries) <= MAX_PROMPTS:
         hint = " Take its first few with count= (--count)." if entries else ""
         raise InputError(f"{path} must hold a list of 1 to {MAX_PROMPTS:,} prompts.{hint}")
+    if found.has_header:
+        entries = [(at, _with_answers_listed(entry, named)) for at, entry in entries]
     prompts = [_prompt(f"{path}, {found.unit} {at}", entry, named) for at, entry in entries]
     _, first = entries[0]
-    return prompts, _describe_columns(list(first), named) if isinstance(first, dict) else ""
+    if not isinstance(first, dict):
+        return prompts, ""
+    return prompts, _describe_columns(list(_with_inner_fields(first, named)), named)
 
 
 def _records(path: Path, named: Named) -> records.Records:
@@ -89,6 +93,27 @@ def _records(path: Path, named: Named) -> records.Records:
             lines = ((number, line.rstrip()) for number, line in enumerate(text, 1) if line.strip())
             return records.Records(lines, "line", text.most_lines)
     return records.read_records(path, records.Layout(recognise))
+
+
+def _with_answers_listed(entry: dict[str, str], named: Named) -> dict[str, Any]:
+    """A table has no lists, so pandas writes them as text."""
+    listed: dict[str, Any] = dict(entry)
+    for field in ("answer", "counterfactual_answer"):
+        for column in _candidates(field, list(entry), named):
+            listed[column] = records.as_list(entry[column].strip()) or entry[column]
+    return listed
+
+
+def _with_inner_fields(entry: dict[str, Any], named: Named) -> dict[str, Any]:
+    """Add the nested values that the user has named, as in `edit.prompt`."""
+    inner = {}
+    for name in ",".join(named.values()).split(","):
+        value: Any = entry
+        for key in name.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            inner[name] = value
+    return entry | inner
 
 
 def _count_fields(named: Named, header: Sequence[str]) -> int:
@@ -132,6 +157,7 @@ def _prompt(place: str, entry: Any, named: Named) -> Prompt:
         named = {field: name for field, name in named.items() if field != "text"}
     if not isinstance(entry, dict):
         raise InputError(f'{place}: must be a string, or {{"text": "...", "answer": "..."}}.')
+    entry = _with_inner_fields(entry, named)
     header = list(entry)
     values: dict[str, Any] = {}
     for field in _USUAL_NAMES:
@@ -150,8 +176,8 @@ def _prompt(place: str, entry: Any, named: Named) -> Prompt:
         texts = [_cell(place, field, column, entry[column], item) for column, (_, item) in each]
         values[field] = _joined(texts)
         is_id = field.endswith("answer") and any(map(_OF_TOKEN_IDS.fullmatch, columns))
-        if is_id and values[field] and values[field].strip().isdecimal():
-            values[field] = int(values[field])
+        if is_id and values[field] and re.fullmatch(r" *\d+(\.0)? *", values[field]):
+            values[field] = int(float(values[field]))
     if values["text"] is None:
         raise InputError(f"{place}: the prompt is empty. Fill it in, or delete it.")
     if "text" not in named:
@@ -167,7 +193,7 @@ def _require_whole_text(place: str, entry: Mapping[str, Any], named: Named) -> N
     header = list(entry)
     used = {column for field in _USUAL_NAMES for column in _candidates(field, header, named)}
     left = [column for column in header if column not in used and entry[column]]
-    wanted = columns_named(left, [COMPANIONS])
+    wanted = companions(left)
     wanted = [column for column in wanted if isinstance(entry[column], str)]
     if wanted:
         (text,) = _candidates("text", header, named)
@@ -179,8 +205,6 @@ def _require_whole_text(place: str, entry: Mapping[str, Any], named: Named) -> N
 
 
 def _cell(place: str, field: str, column: str, value: Any, item: int | None) -> str:
-    if isinstance(value, str) and field.endswith("answer"):
-        value = records.as_list(value.strip()) or value
     if isinstance(value, list) and value:
         if (item is None and len(value) > 1) or (item or 0) >= len(value):
             raise InputError(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.analysis.heads import NO_ENTROPY
+from jaxattn.analysis.levels import with_level_names
 from jaxattn.errors import InputError
 from jaxattn.runs.caveats import warn_of_small_levels, warn_of_twins
 from jaxattn.runs.export import Format, export_target, write_for_transformers, write_params
@@ -453,6 +454,9 @@ class Run:
         history = self._history().under(overrides, exact)
         results = measure(history, probes, steps, chosen, progress)
         history.warn_of_unused_overrides(chosen, probes)
+        names = [getattr(history.group(one).config.task, "level_names", {}) for one in chosen]
+        if names.count(names[0]) == len(names):
+            results = with_level_names(results, names[0])
         return self._marked(results)
 
     def fork(
@@ -519,12 +523,10 @@ class Run:
         return results.assign_attrs(origin_distance=max(distances)) if distances else results
 
     def _with_level_names(self, metrics: xr.Dataset) -> xr.Dataset:
-        """A stratum that a file wrote as text has its names in the coordinate `<stratum>_name`."""
         sets = {member.examples for member in self._records.manifest.members}
         if len(sets) > 1 or not metrics.data_vars:
             return metrics
-        named = self._records.examples(0).level_names.items()
-        return metrics.assign_coords({f"{key}_name": (key, names) for key, names in named})
+        return with_level_names(metrics, self._records.examples(0).level_names)
 
     def _flat_params(self, step: int, member: int | None, exact: bool | None) -> dict[str, Any]:
         member = self._records.member(member)

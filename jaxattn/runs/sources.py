@@ -1,9 +1,7 @@
 """Where settings come from: a preset, a file of settings or of data, a dict or a `Config`."""
 
-import json
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +19,6 @@ _SECTIONS = ("task", "model", "train", "evaluate", "checkpoint", "phases", "swee
 _TABLE_KEYS = {
     f"task.{key}" for key in ("line", "columns", "answer_path", "input_column", "answer_column")
 }
-_SAMPLED_BYTES = 200_000
 
 SettingsSource = str | os.PathLike | Mapping[str, Any] | Settings
 
@@ -86,8 +83,9 @@ def _task_for(path: Path, overrides: Mapping[str, Any]) -> str | None:
         return named
     if path.suffix.lower() != ".txt" or overrides.keys() & _TABLE_KEYS:
         return "dataset"
-    _require_running_text(path)
-    return "text"
+    from jaxattn.tasks.data.table_files import is_running_text  # It loads JAX.
+
+    return "text" if is_running_text(path) else "dataset"
 
 
 def _holds_settings(path: Path) -> bool:
@@ -98,8 +96,9 @@ def _holds_settings(path: Path) -> bool:
         written = read_file(path)
     except InputError:
         return path.suffix.lower() == ".json" and _is_broken_object(path)
-    sections = [value for key, value in written.items() if key.partition(".")[0] in _SECTIONS]
-    return not written or not all(isinstance(value, list) for value in sections)
+    has_section = any(key.partition(".")[0] in _SECTIONS for key in written)
+    rows = [key for key in written if isinstance(written[key], list) and "." not in key]
+    return not written or (has_section and set(rows) <= {"sweep", "seed"})
 
 
 def _is_broken_object(path: Path) -> bool:
@@ -108,23 +107,3 @@ def _is_broken_object(path: Path) -> bool:
         opening = rf'\s*\{{\s*"({"|".join(_SECTIONS)})(\.[\w.]+"|"\s*:\s*\{{)'
         return bool(re.match(opening, read_text(path, MAX_FILE_BYTES)))
     return False
-
-
-def _require_running_text(path: Path) -> None:
-    """Lines that all have one shape may be examples, which windows of text would cut across."""
-    # These load JAX, which listing presets does not.
-    from jaxattn.tasks.data.lines import shared_shape
-    from jaxattn.tasks.data.table_files import answers_beside
-
-    with suppress(OSError), path.open("rb") as file:  # The task says what is wrong with it.
-        start = file.read(_SAMPLED_BYTES)
-        lines = start.decode(json.detect_encoding(start), "ignore").splitlines()
-        lines = [line for line in lines[:-1] if line.strip()]
-        answers = answers_beside(path)
-        shape = shared_shape(lines)
-        mend = f"task.answer_path={answers}" if answers else f"task.line={shape}"
-        if answers or shape:
-            raise InputError(
-                f"{path} may have an example on each line. If so, add {shlex.quote(mend)}. If it "
-                "is running text, add task.name=text."
-            )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -32,7 +33,6 @@ _TABLE_KEYS = (
     "tokenizer",
     "answers",
 )
-_BETWEEN_INPUTS = " | "  # As several inputs are shown and typed.
 
 
 class Dataset(OwnData, TabularTask):
@@ -145,16 +145,17 @@ class Dataset(OwnData, TabularTask):
         prompt = [self.vocabulary[token] for token in example.tokens[: first_query + 1]]
         inputs = [tokenizer.join(words) for words in stored_tables.split_inputs(prompt)]
         answer = self.describe_answer(example.answer[example.mask].tolist())
-        return f"{_BETWEEN_INPUTS.join(inputs)} -> {answer}"
+        return f"{self._between_inputs.join(inputs)} -> {answer}"
 
     def describe_answer(self, outputs: Sequence[int]) -> str:
-        tokenizer = self._tokenizer()
-        if not tokenizer:
+        if not self._tokenizer():
             return super().describe_answer(outputs)
+        make = partial(stored_tables.answer_tokenizer, self.table.encoded)
+        tokenizer = self.table.derived("answer tokenizer", make)
         return tokenizer.join([self.outputs[at] for at in outputs if at != self.end_output])
 
     def parse(self, text: str) -> Example:
-        """Read `text` as the table's inputs were read, with ` | ` between several.
+        """Read `text` as the table's inputs were read, and as `describe` writes them.
 
         Anything from ` -> ` on is ignored, unless `->` occurs in the table's own inputs.
         """
@@ -164,9 +165,9 @@ class Dataset(OwnData, TabularTask):
         (arrow,) = tokenizer.split(["->"]) if not tokenizer.pattern else [["->"]]
         prompt = text if set(arrow) <= set(self.vocabulary) else text.partition(" -> ")[0]
         count = self.table.encoded.index.get("inputs", 1)
-        inputs = prompt.split(_BETWEEN_INPUTS) if count > 1 else [prompt]
+        inputs = prompt.split(self._between_inputs) if count > 1 else [prompt]
         if len(inputs) != count:
-            raise InputError(f"Type {count} inputs, with '{_BETWEEN_INPUTS}' between them.")
+            raise InputError(f"Type {count} inputs, with '{self._between_inputs}' between them.")
         ids = tokenizer.ids(inputs[0].strip(), self.vocabulary)
         for later in inputs[1:]:
             ids.append(self.vocabulary.index(rows.BETWEEN_INPUTS))
@@ -203,6 +204,12 @@ class Dataset(OwnData, TabularTask):
             columns["set"] = [encoded.index["sets"][at] for at in encoded.arrays["set"][numbers]]
         return columns
 
+    @property
+    def _between_inputs(self) -> str:
+        """How several inputs are parted when they are shown or typed."""
+        has_bars = self.table.derived("has bars", lambda: "|" in self.vocabulary)
+        return f" {rows.BETWEEN_INPUTS} " if has_bars else " | "
+
     def _tokenizer(self) -> Tokenizer | None:
         definition = self.table.encoded.index.get("tokenizer")
         if not definition:
@@ -220,19 +227,33 @@ class Dataset(OwnData, TabularTask):
 
         files = self._read_files(paths, locate, kept, progress)
         table = Table.join([file.table for file in files])
-        answers = self.answers
-        if self.tokenizer or "path" in kept:
-            tokenizer = self._tokenizer_named(self.tokenizer or "", locate, kept)
-        elif files[0].has_lists:
+        cutting = self._cutting(table, files[0].with_lists, locate, kept)
+        encoded = rows.encode_rows(table, cutting, progress)
+        return stored_tables.with_notes(encoded, table, files[0].sentence)
+
+    def _cutting(
+        self, table: Table, with_lists: frozenset[str], locate: Locate, kept: Mapping[str, TaskData]
+    ) -> rows.Cutting:
+        if "path" in kept:  # What was trained on is cut up and numbered as it was.
+            earlier = kept["path"].encoded
+            return rows.Cutting(
+                tokenizer=Tokenizer(earlier.index["tokenizer"]),
+                answer_tokenizer=stored_tables.answer_tokenizer(earlier),
+                answers=earlier.index["answers"],
+                levels=earlier.index.get("levels", {}),
+            )
+        if self.tokenizer:
+            tokenizer = self._tokenizer_named(self.tokenizer, locate, kept)
+        elif "input" in with_lists:
             tokenizer = Tokenizer(WORDS)
         else:
             inputs = [cells for name, cells in table.columns.items() if name.startswith("input.")]
             batches = itertools.chain.from_iterable(map(in_batches, inputs))
             tokenizer = Tokenizer.usual_for(itertools.chain.from_iterable(batches))
-        if "path" in kept:  # What was trained on is cut up as it was.
-            answers = kept["path"].encoded.index["answers"]
-        encoded = rows.encode_rows(table, tokenizer, answers, progress)
-        return stored_tables.with_notes(encoded, table, files[0].sentence)
+        of_answers = (
+            Tokenizer(WORDS) if "answer" in with_lists and not self.tokenizer else tokenizer
+        )
+        return rows.Cutting(tokenizer, of_answers, self.answers, levels={})
 
     def _read_files(
         self,
@@ -281,7 +302,7 @@ def _kept_file(data: TaskData, file_key: str) -> ExampleFile:
         names = np.array(encoded.index.get("sets", ["test"]), TEXT)
         numbers = encoded.arrays.get("set", np.zeros(len(chosen), int))[chosen]
         table = table.with_column("split", names[numbers])
-    return ExampleFile(table, encoded.index.get(NOTES, {}).get("sentence", ""), has_lists=False)
+    return ExampleFile(table, encoded.index.get(NOTES, {}).get("sentence", ""))
 
 
 def _read_arrays(path: Path) -> Encoded:

@@ -58,7 +58,7 @@ MEANINGS = {
     "model.attend_to_self": (False, NETWORK),
     "model.windows": ([3], NETWORK),
     "model.length_scaling": (True, NETWORK),
-    "model.attention": ("linear", NETWORK),
+    "model.attention.name": ("linear", NETWORK),
     "model.logit_cap": (1, NETWORK),
     "model.readout_cap": (1, NETWORK),
     "model.key_gain": (0, UNUSED),  # It only draws the first weights.

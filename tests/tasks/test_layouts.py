@@ -88,6 +88,11 @@ AT_ONCE = {
     "arrays.csv": FRAME.map(lambda text: np.array(text.split())).to_csv(index=False),
     "a.dev": FRAME.to_csv(sep="\t", index=False),
     "b.dev": json_lines(RECORDS),
+    "tuples.csv": FRAME.map(lambda text: tuple(text.split())).to_csv(index=False),
+    "scalars.csv": FRAME.map(lambda text: list(np.array(text.split()))).to_csv(index=False),
+    "header.txt": FRAME.to_csv(sep="\t", index=False),
+    "lines.txt": json_lines(RECORDS),
+    "described.json": json.dumps({"task": "backwards", "seed": 0, "examples": RECORDS}),
     "short_rows.csv": "input,answer,note\n" + lines("{},{}"),
 }
 
@@ -101,6 +106,8 @@ def test_a_layout_that_leaves_no_doubt_is_read_at_once(name):
 BY_A_MEND = {
     "marked.txt": {"marked.txt": lines("IN: {} OUT: {}")},
     "arrows.txt": {"arrows.txt": lines("{} -> {}")},
+    "bars.txt": {"bars.txt": lines("{} ||| {}")},
+    "unnamed.csv": {"unnamed.csv": pd.DataFrame(PAIRS).to_csv()},
     "arrows.train": {"arrows.train": lines("{} -> {}")},
     "tabs.txt": {"tabs.txt": lines("{}\t{}\tplain")},
     "a.tsv": {"a.tsv": lines("{}\t{}\tplain")},
@@ -143,7 +150,7 @@ def test_a_line_that_can_be_cut_in_two_ways_is_refused():
     assert described(task_of("a.txt", mend)) == sorted(f"{a}=b -> {b}" for a, b in PAIRS)
 
 
-@pytest.mark.parametrize("other", ["context", "setting"])
+@pytest.mark.parametrize("other", ["context", "sentence", "option1", "setting"])
 def test_a_column_that_the_answer_needs_is_not_dropped(other):
     rows = [{other: a, "question": "which is first", "answer": a.split()[0]} for a, _ in PAIRS]
     write({"a.jsonl": json_lines(rows)})
@@ -152,7 +159,9 @@ def test_a_column_that_the_answer_needs_is_not_dropped(other):
     assert tokens_of(task, "owl elk | first") == ["owl", "elk", "⟨and⟩", "first"]
 
 
-@pytest.mark.parametrize("header", ["x,y,result", "x,y,z", "a,b,label", "premise,hypothesis,label"])
+@pytest.mark.parametrize(
+    "header", ["x,y,result", "x,y,z", "a,b,label", "premise,hypothesis,label", ""]
+)
 def test_two_operands_are_both_input(header):
     sums = [(a, b, (a + b) % 7) for a in range(7) for b in range(7)]
     write({"a.csv": f"{header}\n" + lines("{},{},{}", sums)})
@@ -242,6 +251,14 @@ def test_stray_quotes_between_tabs_are_text_and_paired_ones_are_not():
     write({"a.tsv": "text\tlabel\n" + lines("{}\t{}", rows), "b.tsv": quoted})
     assert described(task_of("a.tsv")) == sorted(f"{a} -> {b}" for a, b in rows)
     assert task_of("b.tsv").data == task_of("a.tsv").data
+    write(
+        {
+            "c.tsv": "text\tlabel\tnote\n"
+            + lines("{}\t{}\tn", rows[:-1])
+            + lines("{}\t{}", rows[-1:])
+        }
+    )
+    assert task_of("c.tsv").data == task_of("a.tsv").data
     write({"a.csv": "text,label\n" + lines("{},{}", rows[:3])})
     with pytest.raises(InputError, match="line 2: a quote begins a cell and does not end it"):
         task_of("a.csv")
@@ -256,6 +273,20 @@ def test_the_empty_string_is_an_example_and_a_missing_input_is_not():
     write({"a.jsonl": json_lines([*RECORDS, {"target": "OWL"}])})
     with pytest.raises(InputError, match="line 81: the input is missing"):
         task_of("a.jsonl")
+
+
+def test_a_list_is_cut_into_its_items_beside_characters():
+    write({"a.jsonl": json_lines({"x": f"{n}+1", "y": [n, n + 1]} for n in range(10, 30))})
+    task = task_of("a.jsonl")
+    assert task.outputs == [str(n) for n in range(10, 31)] and "12+1 -> 12 13" in described(task)
+
+
+def test_a_stratum_keeps_its_numbers_under_another_held_out_file():
+    for name, kinds in {"a": ["mid", "zed"], "b": ["mid"] * 2, "c": ["6-10", "zed"]}.items():
+        write({f"{name}.csv": FRAME.assign(**{"strata.kind": kinds * 40}).to_csv()})
+    before = task_of("a.csv", "task.held_out_path=b.csv")
+    sweep = expand(Config, {"task": before}, {"task.held_out_path": "c.csv"}, CodePolicy())
+    assert sweep.members[0].task.level_names == {"kind": ["mid", "zed", "6-10"]}
 
 
 def test_brackets_and_long_numbers_are_kept_as_written():
@@ -299,9 +330,10 @@ def test_a_short_row_costs_so_little_memory_that_the_most_fit_in_2_gb():
         ("a.csv", "clean,answers\nOwls are,['birds']\n", Prompt("Owls are", "birds")),
         ("a.csv", "clean,correct_idx,incorrect_idx\nA,47,5\n", Prompt("A", 47, None, 5)),
         ("a.jsonl.gz", gzip.compress(b'{"text": "A", "answer": 47}'), Prompt("A", "47")),
+        ("a.json", '{"prompts": ["A"], "answers": ["[1]"]}', Prompt("A", "[1]")),
         ("a.parquet", FRAME[:1].to_parquet(), Prompt("owl owl", "OWL OWL")),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_prompts_come_through_the_same_reader(name, content, expected):
     write({name: content})
@@ -316,8 +348,8 @@ def test_prompts_come_through_the_same_reader(name, content, expected):
     ],
 )
 def test_a_doubt_in_prompts_is_refused_with_the_field_that_settles_it(row, expected):
-    write({"a.jsonl": json.dumps(row)})
+    write({"a.csv": pd.DataFrame([row]).to_csv()})
     with pytest.raises(InputError) as refusal:
-        read_prompts("a.jsonl")
+        read_prompts("a.csv")
     field, name = re.search(r"--field (\w+)=(\S*\w)", str(refusal.value)).groups()
-    assert read_prompts("a.jsonl", fields={field: name}) == [expected]
+    assert read_prompts("a.csv", fields={field: name}) == [expected]

@@ -19,14 +19,15 @@ _NAMES = {
     ),
     "answer": (
         "answer label target output completion",
-        "y result response target_text output_text tgt actions gold_label class solution sum",
+        "y result response target_text output_text tgt actions gold_label class solution sum "
+        "quality is_duplicate sentiment",
     ),
     "split": ("split held_out",),
 }
 # Beside an input, these are most often the rest of it.
-COMPANIONS = (
-    "context passage story paragraph premise hypothesis sentence1 sentence2 question1 question2 "
-    "instruction facts theory choices options"
+_COMPANION = re.compile(
+    r"(context|passage|story|paragraph|premise|hypothesis|instruction|fact|theory|query|sentence"
+    r"|question|choice|option|ending|sol|text_pair|text_b)s?(_?\d|_[a-e])?"
 )
 _DECLARED = re.compile(r"(strat(?:a|um)|heuristics?)\.(.*\w.*)")
 _IDENTIFIER = re.compile(r"(|unnamed.*|__.*|(.*_)?(id|idx|index|uid|guid)|pairid|row)")
@@ -43,6 +44,11 @@ def columns_named(header: Sequence[str], tiers: Sequence[str]) -> list[str]:
         if found:
             return found
     return []
+
+
+def companions(header: Sequence[str]) -> list[str]:
+    """Return the columns whose names say that they are part of an input."""
+    return [column for column in header if _COMPANION.fullmatch(plain_name(column))]
 
 
 def _spellings(column: str) -> set[str]:
@@ -152,7 +158,7 @@ class Chooser:
     def _require_whole_input(
         self, table: Table, place: str, chosen: str, answer: str, left: Sequence[str]
     ) -> None:
-        wanted = columns_named(left, [f"{COMPANIONS} query y"])
+        wanted = companions(left) + columns_named(left, ["y"])
         wanted = [column for column in wanted if _is_filled(table.columns[column])]
         reason = "is usually part of an input"
         if not wanted:
@@ -171,7 +177,7 @@ class Chooser:
 
     def _refusal(self, table: Table, place: str, problem: str) -> InputError:
         header = list(table.columns)
-        columns = as_override("columns", _names_for(table))
+        columns = _headerless_overrides(table)
         if table.has_header and len(header) == 1 and not self.inputs:
             return InputError(
                 f"{place} has one column. If its lines hold inputs and answers, give their shape, "
@@ -196,23 +202,24 @@ class Chooser:
     def _guess(self, table: Table) -> tuple[list[str], str] | None:
         """The likeliest inputs and answer, for the user to accept or to correct."""
         plain = [column for column in table.columns if _may_be_data(table, column)]
-        # Of nested columns, the last group is the question, and those before it are examples.
-        group = plain[-1].rpartition(".")[0] if plain else ""
-        if sum(column.startswith(f"{group}.") for column in plain) > 1:
+        # Of nested groups with the same fields, the last is the question, and the rest examples.
+        group, _, last = plain[-1].rpartition(".") if plain else ("", "", "")
+        if group and sum(column.endswith(f".{last}") for column in plain) > 1:
             plain = [column for column in plain if column.startswith(f"{group}.")]
-        leaves = {column.rpartition(".")[2]: column for column in plain}
-        answers = self._candidates("answer", plain) or [
-            leaves[leaf] for leaf in columns_named(list(leaves), _NAMES["answer"])
-        ]
         if len(plain) < 2:
             return None
-        answer = (answers or plain)[-1]
-        leaves = {leaf: column for leaf, column in leaves.items() if column != answer}
-        known = columns_named(list(leaves), [" ".join([*_NAMES["input"], COMPANIONS, "y"])])
+        answers = self._candidates("answer", plain)[-1:]
+        for column in plain:
+            if columns_named(column.split("."), _NAMES["answer"]):
+                answers.append(column)
+        answer = (answers or plain[-1:])[0]
+        prefix = f"{group}." if all(column.startswith(f"{group}.") for column in plain) else ""
+        leaves = [column.removeprefix(prefix) for column in plain if column != answer]
+        usual = columns_named(leaves, [" ".join([*_NAMES["input"], "y"])]) + companions(leaves)
+        known = [prefix + leaf for leaf in leaves if leaf in usual]
         if len(known) > 1:
-            known = [leaf for leaf in known if plain_name(leaf) != "source"]
-        before = plain[: plain.index(answer)] or list(leaves.values())
-        return [leaves[leaf] for leaf in known] or before, answer
+            known = [column for column in known if plain_name(column) != "source"]
+        return known or plain[: plain.index(answer)] or plain[1:], answer
 
 
 def _overrides(inputs: Sequence[str], answer: str) -> str:
@@ -284,6 +291,8 @@ def _deciding(table: Table, chosen: str, answer: str, left: Sequence[str]) -> li
 
 def _begins_with_data(table: Table) -> bool:
     """Whether the cells that were taken for the header are like those below them."""
+    if not next(iter(table.columns)):  # The index of a pandas table has no name.
+        return not _is_identifier("-", table.columns[""])
     alike = []
     for name, cells in table.columns.items():
         below = _sample(cells)
@@ -295,6 +304,15 @@ def _begins_with_data(table: Table) -> bool:
         fits = (" " in name) in has_spaces and min(lengths) <= len(name) <= max(lengths)
         alike.append(has_characters and fits)
     return all(alike)
+
+
+def _headerless_overrides(table: Table) -> str:
+    """Three or more columns of numbers are taken for operands and their result."""
+    are_numbers = all(all(map(str.isdecimal, _sample(cells))) for cells in table.columns.values())
+    if not are_numbers or len(table.columns) < 3:
+        return as_override("columns", _names_for(table))
+    inputs = [f"operand_{number}" for number in range(1, len(table.columns))]
+    return f"{as_override('columns', [*inputs, 'answer'])} {as_override('input_column', inputs)}"
 
 
 def _names_for(table: Table) -> list[str]:

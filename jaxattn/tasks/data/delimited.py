@@ -34,22 +34,27 @@ def delimited_rows(
         separator, title_rows = _find_header(sample, recognise, separator)
     start = list(numbered)[title_rows]
     first_line = sample[title_rows]
-    width = len(columns or _cells(first_line, separator))
-    if _has_plain_quotes(path, _split_plainly(text, start, separator), separator, width):
+    header = _cells(first_line, separator)
+    names = _distinct([name.strip() for name in columns or header])
+    width = max(number for number, name in enumerate(names, 1) if name)
+    # Some writers leave out the empty cells at the end of a row.
+    needed = max([number for number, name in enumerate(names, 1) if recognise([name])], default=0)
+
+    def is_row(cells: Sequence[str]) -> bool:
+        return len(cells) >= max(needed or width, 2) and _is_blank(cells[width:])
+
+    if width > 1 and _has_plain_quotes(
+        path, _split_plainly(text, start, separator), separator, is_row
+    ):
         rows = _split_plainly(text, start, separator)
     else:
         # A space after each separator of the first line is no part of the cells.
         rows = _split_quoted(path, text, start, separator, is_spaced=f"{separator} " in first_line)
 
-    header = _cells(first_line, separator)
     if not columns or _is_header(header, columns, recognise):
         _, header = next(rows)
     else:
         header = []
-    names = _distinct([name.strip() for name in columns or header])
-    width = max(number for number, name in enumerate(names, 1) if name)
-    # Some writers leave out the empty cells at the end of a row.
-    needed = max([number for number, name in enumerate(names, 1) if recognise([name])], default=0)
     for line, cells in rows:
         if cells == header:
             raise InputError(f"{path}, line {line}: the header is repeated. Delete this line.")
@@ -122,18 +127,20 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not "".join(cells).strip()
 
 
-def _has_plain_quotes(path: Path, lines: Cells, separator: str, width: int) -> bool:
+def _has_plain_quotes(
+    path: Path, lines: Cells, separator: str, is_row: Callable[[Sequence[str]], bool]
+) -> bool:
     """Whether quotes are only characters: each line is a whole row, and some quote does not pair.
 
     Published tables are often written so, above all with tabs.
     """
     stray_line = None
     for line, cells in lines:
-        if len(cells) != width:
+        if not is_row(cells):
             return False
         if stray_line is None and '"' in "".join(cells) and any(map(_opens_a_stray_quote, cells)):
             stray_line = line
-    if stray_line is None or width == 1:
+    if stray_line is None:
         return False
     if separator != "\t":
         raise InputError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxattn.errors import InputError
 
 _FIELD = re.compile(r"\{([\w.]+)\}")
-_MARKS = ("####", "->", "=>", "→", "=", "|", "#", ";", ":", ",", " ")  # The likeliest first.
+_MARKS = ("####", "|||", "->", "=>", "→", "=", "|", "#", ";", ":", ",", " ")  # The likeliest first.
 _LEAST_LINES = 8
 _MOST = 0.95  # A title or a last line may differ from the rest.
 
@@ -66,10 +66,8 @@ def shared_shape(lines: Sequence[str]) -> str | None:
     lines = [line.strip() for line in lines]
     if len(set(lines)) < _LEAST_LINES:
         return None
-    tabs = _shared(line.count("\t") * "\t" for line in lines)
-    if tabs:
-        others = [f"\\t{{column_{number}}}" for number in range(3, len(tabs) + 2)]
-        return "".join(["{input}\\t{answer}", *others])
+    if all(line.startswith("__label__") for line in lines):  # As fastText takes them.
+        return r"__label__(?P<answer>\S+) (?P<input>.*)"
     first_word = _shared(line.split()[0] for line in lines)
     words = Counter(word for line in lines for word in set(line.split()[1:]))
     labels = [f" {word} " for word, _ in words.most_common(20) if _is_label(word)]
@@ -83,6 +81,8 @@ def shared_shape(lines: Sequence[str]) -> str | None:
         if closing and _shared(line[0] for line in lines) == closing:
             opening = closing
         return f"{opening}{{input}}{mark}{{answer}}{closing}"
+    if _shared(str(len(line.split())) for line in lines) not in ("", "1"):
+        return r"(?P<input>.*) (?P<answer>\S+)"
     return None
 
 

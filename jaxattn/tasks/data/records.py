@@ -121,6 +121,9 @@ def read_records(path: Path, layout: Layout) -> Records:
 
 def as_list(cell: str) -> list[str] | None:
     """Return the items of a cell that holds a list as Python, NumPy or JSON writes one."""
+    if cell[:1] == "(" and cell[-1] == ")" and "," in cell:
+        cell = f"[{cell[1:-1]}]"
+    cell = re.sub(r"\bnp\.\w+\(([^()]*)\)", r"\1", cell)
     if not _LIST.fullmatch(cell):
         return None
     try:
@@ -208,28 +211,33 @@ def rows_in(document: Any, recognise: Recognise) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     values = list(document.values())
-    if {"columns", "data"} <= document.keys() and all(map(_is_list, document["data"] or [0])):
-        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+    if _is_list(document.get("columns")) and _holds_only(list, document.get("data")):
+        names = list(map(str, document["columns"]))
+        return [dict(zip(names, row, strict=False)) for row in document["data"]]
+    lists = {key: rows for key, rows in document.items() if _holds_only(dict, rows)}
+    if len(lists) > 1 and lists.keys() & {"train", "test"}:
+        splits = {key: "train" if key in _USUAL_LISTS else key for key in lists}
+        return [{**row, "split": splits[key]} for key, rows in lists.items() for row in rows]
+    columns = {key: cells for key, cells in document.items() if _is_list(cells)}
+    are_alike = len({len(cells) for cells in columns.values()}) == 1
+    known = recognise(list(document))
+    if are_alike and not lists and 0 < known == recognise(list(columns)):
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     for key in _USUAL_LISTS:
-        if _is_list(document.get(key)):
+        if key in columns:
             return document[key]
-    lists = {key: rows for key, rows in document.items() if _holds_rows(rows)}
-    if "train" in lists:
-        return [{**row, "split": split} for split, rows in lists.items() for row in rows]
-    if not recognise(list(document)):
-        if len(lists) == 1:
-            return next(iter(lists.values()))
-        return values if _holds_rows(values) else [document]
-    if _holds_rows(values):  # A dict for each column, as pandas writes by default.
+    if not known and len(lists) == 1:
+        return next(iter(lists.values()))
+    if not _holds_only(dict, values):
+        return [document]
+    if known:  # A dict for each column, as pandas writes by default.
         return [{name: cells.get(row) for name, cells in document.items()} for row in values[0]]
-    if all(map(_is_list, values)) and len({len(cells) for cells in values}) == 1:
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    return [document]
+    return values
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def _holds_rows(value: Any) -> bool:
-    return _is_list(value) and bool(value) and all(isinstance(row, dict) for row in value)
+def _holds_only(kind: type, value: Any) -> bool:
+    return _is_list(value) and bool(value) and all(isinstance(item, kind) for item in value)

@@ -4,9 +4,9 @@ import itertools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Integer
@@ -32,6 +32,7 @@ _MANY_NEW_LABELS = 5
 _MANY_ROWS = 100
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _TRAINING = re.compile(r"train|training|false|no|0")
+_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 _MOST_SETS = 16
 _MOST_NAMED_LEVELS = 1000
 
@@ -87,19 +88,35 @@ class _Column:
             first_row += len(lengths)
 
 
-def encode_rows(table: Table, tokenizer: Tokenizer, answers: Answers, progress: bool) -> Encoded:
+class Cutting(NamedTuple):
+    """How a table's text is to be cut up and numbered.
+
+    Attributes:
+        levels: For a stratum of names, those whose numbers are given already.
+    """
+
+    tokenizer: Tokenizer
+    answer_tokenizer: Tokenizer
+    answers: Answers
+    levels: Mapping[str, Sequence[str]]
+
+
+def encode_rows(table: Table, encoding: Cutting, progress: bool) -> Encoded:
     """Tokenise a table's `input.N`, `answer`, `split`, strata and heuristics, and pad its rows.
 
     A label is asked for at the input's last token. A sequence follows a marker, a token at a time.
     """
+    tokenizer, answer_tokenizer, answers, known_levels = encoding
     input_names = [name for name in table.columns if name.startswith("input.")]
     reporter = Reporter(progress and len(table) > QUIET_ROWS)
     with reporter.bar("Tokenising", len(table) * (len(input_names) + 1)) as advance:
         inputs = [_Column(table.columns[name], tokenizer.split, advance) for name in input_names]
-        targets = _Column(table.columns["answer"], tokenizer.split, advance)
+        targets = _Column(table.columns["answer"], answer_tokenizer.split, advance)
 
     arrays: dict[str, np.ndarray] = {}
     index: dict[str, Any] = {"tokenizer": tokenizer.definition}
+    if answer_tokenizer.definition != tokenizer.definition:
+        index["answer_tokenizer"] = answer_tokenizer.definition
     sets = _sets(table)
     if sets:
         arrays["held_out"] = np.any(list(sets.values()), axis=0)
@@ -116,7 +133,7 @@ def encode_rows(table: Table, tokenizer: Tokenizer, answers: Answers, progress: 
         targets = _Column(table.columns["answer"])
         if not is_chosen:
             _require_one_spelling(table, targets)
-            _require_recurring_numbers(table, targets)
+            _require_recurring(table, targets)
     index["answers"] = answers
 
     has_end = bool(targets.lengths.min() < targets.lengths.max())
@@ -131,11 +148,14 @@ def encode_rows(table: Table, tokenizer: Tokenizer, answers: Answers, progress: 
 
     for name, texts in sorted(table.columns.items()):
         if name.startswith("strata."):
-            arrays[name], level_names = _levels(table, name)
+            stratum = name.removeprefix("strata.")
+            arrays[name], level_names = _levels(table, name, known_levels.get(stratum, ()))
             if level_names:
-                index.setdefault("levels", {})[name.removeprefix("strata.")] = level_names
+                index.setdefault("levels", {})[stratum] = level_names
         elif name.startswith("heuristics."):
-            guesses = _Column(texts) if answers == "labels" else _Column(texts, tokenizer.split)
+            guesses = (
+                _Column(texts) if answers == "labels" else _Column(texts, answer_tokenizer.split)
+            )
             arrays[name] = _guesses(guesses, targets.lengths, outputs, arrays["mask"])
     return Encoded(arrays=arrays, index=index)
 
@@ -305,37 +325,38 @@ def _require_answerable(
         )
 
 
-def _levels(table: Table, name: str) -> tuple[ByRow, list[str] | None]:
+def _levels(table: Table, name: str, known: Sequence[str]) -> tuple[ByRow, list[str] | None]:
     """Return each row's level, and the levels' names unless they are numbers."""
     cells = _Column(table.columns[name])
     ids = cells.ids()
-    has_numbers = any(re.fullmatch(r"[-+\d.,eE]*\d", cell) for cell in cells.tokens)
-    if not has_numbers and "" not in cells.tokens and len(cells.tokens) <= _MOST_NAMED_LEVELS:
-        names = sorted(cells.tokens)
+    if "" in cells.tokens:
+        table.refuse_any(ids == cells.tokens.index(""), f"{name} is missing. Give each row one")
+    has_numbers = any(_NUMBER.fullmatch(cell) for cell in cells.tokens)
+    if not has_numbers and len(cells.tokens) <= _MOST_NAMED_LEVELS:
+        names = [*known, *sorted(set(cells.tokens) - set(known))]
         return np.array([names.index(cell) for cell in cells.tokens], np.int32)[ids], names
     levels = []
     for number, cell in enumerate(cells.tokens):
-        is_number = re.fullmatch(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?", cell)
-        value = float(cell.replace(",", ".")) if is_number else np.nan
+        value = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else np.nan
         if value.is_integer() and abs(value) < 1e9:
             levels.append(int(value))
-        elif has_numbers or not cell or number == _MOST_NAMED_LEVELS:
+        elif has_numbers or number == _MOST_NAMED_LEVELS:
             mend = "Write whole numbers, or else only names"
             table.refuse_any(ids == number, f"{name} is {cell!r:.60}. {mend}")
     return np.array(levels, np.int32)[ids], None
 
 
-def _require_recurring_numbers(table: Table, labels: _Column) -> None:
-    """Sums with spaces are cut into words, and a number that is never seen cannot be a label."""
-    if len(table) < _MANY_ROWS or not all(label.lstrip("-").isdecimal() for label in labels.tokens):
+def _require_recurring(table: Table, labels: _Column) -> None:
+    """A label that occurs once cannot be learnt. Sums with spaces, cut into words, give such."""
+    if len(table) < _MANY_ROWS:
         return
     ids = labels.ids()
     occurs_once = np.bincount(ids) == 1
     if occurs_once.sum() > len(table) / _ROWS_PER_LABEL:
         table.refuse_any(
             occurs_once[ids],
-            f"this answer is one of {occurs_once.sum():,} numbers that occur only once. To write "
-            "them digit by digit, add task.tokenizer=characters. To make a label of each, add "
+            f"this answer is one of {occurs_once.sum():,} labels that occur only once. To write "
+            "them by character, add task.tokenizer=characters. To make a label of each, add "
             "task.answers=labels",
         )
 

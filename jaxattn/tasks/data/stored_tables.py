@@ -51,6 +51,10 @@ def level_texts(encoded: Encoded, rows: Integer[np.ndarray, " row"]) -> dict[str
     return columns
 
 
+def answer_tokenizer(encoded: Encoded) -> Tokenizer:
+    return Tokenizer(encoded.index.get("answer_tokenizer", encoded.index["tokenizer"]))
+
+
 def split_inputs(words: Sequence[str]) -> list[list[str]]:
     """Return the tokens of each input column, without the markers."""
     inputs: list[list[str]] = [[]]
@@ -65,6 +69,7 @@ def split_inputs(words: Sequence[str]) -> list[list[str]]:
 def stored_table(encoded: Encoded, chosen: Bool[np.ndarray, " row"], name: str) -> Table:
     """Undo `encode_rows` for the `chosen` rows, which came from the file `name`."""
     tokenizer = Tokenizer(encoded.index["tokenizer"])
+    of_answers = answer_tokenizer(encoded)
     vocabulary = encoded.index["vocabulary"]
     outputs = encoded.index["outputs"]
 
@@ -74,7 +79,7 @@ def stored_table(encoded: Encoded, chosen: Bool[np.ndarray, " row"], name: str) 
         if encoded.index["answers"] == "labels":
             return outputs[ids[0]]
         words = [outputs[output] for output in ids if outputs[output] != END]
-        return _text(words, tokenizer, name)
+        return _text(words, of_answers, name)
 
     rows = np.flatnonzero(chosen)
     columns: dict[str, list[str]] = {}

@@ -1,5 +1,6 @@
 """One file of examples, read into the columns that `rows.encode_rows` takes."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -29,12 +30,13 @@ from jaxattn.tasks.data.tables import (
 
 _ANSWER_NAMES = {"src": "tgt", "source": "target", "in": "out", "input": "output"}
 _SAMPLED_LINES = 200
+_SAMPLED_BYTES = 200_000
 
 
 class ExampleFile(NamedTuple):
     table: Table
     sentence: str  # On which columns were used.
-    has_lists: bool  # As its inputs.
+    with_lists: frozenset[str] = frozenset()  # Which of `input` and `answer` were lists.
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class TableReader:
         sources |= roles.used | {OTHER + column.strip(): column for column in roles.left}
 
         columns = {}
-        has_lists = False
+        with_lists = set()
         for name, column in sources.items():
             is_needed = name.startswith(("input.", "answer"))
             cells = raw.columns[column]
@@ -75,7 +77,8 @@ class TableReader:
             if is_needed:
                 self._require_text(raw, cells, name.partition(".")[0])
             is_list = np.strings.startswith(cells, LIST)
-            has_lists |= name.startswith("input.") and bool(is_list.any())
+            if is_needed and is_list.any():
+                with_lists.add(name.partition(".")[0])
             is_marked = is_list | np.strings.startswith(cells, NO_TEXT)
             columns[name] = np.strings.lstrip(cells, LIST + NO_TEXT) if is_marked.any() else cells
         if not self.allows_empty_answers:
@@ -84,8 +87,14 @@ class TableReader:
                 "the answer is empty. Fill it in or delete the row. If it is the empty sequence, "
                 "add task.answers=sequences",
             )
+        if "answer" in with_lists:
+            raw.refuse_any(
+                np.strings.startswith(columns["answer"], "-100 -100"),
+                "its answer has -100 for positions that do not count. Keep only the tokens to be "
+                "written, or give arrays with a `mask`",
+            )
         sentence = "" if answer_path else roles.describe()
-        return ExampleFile(replace(raw, columns=columns), sentence, has_lists)
+        return ExampleFile(replace(raw, columns=columns), sentence, frozenset(with_lists))
 
     def _require_text(self, raw: Table, cells: Texts, role: str) -> None:
         raw.refuse_any(cells == NO_TEXT, f"the {role} is missing. Fill it in, or delete the row")
@@ -112,6 +121,32 @@ class TableReader:
                 f"{path} has no header. To read its lines as examples, add "
                 f"{shlex.quote(f'task.line={shape}')}."
             )
+
+
+def is_running_text(path: Path) -> bool:
+    """Tell text from a table, and refuse lines of one shape, which may be either."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_SAMPLED_BYTES)
+    except OSError:
+        return True  # The task says what is wrong with it.
+    text = start.decode(json.detect_encoding(start), "ignore")
+    lines = [line for line in text.splitlines()[:-1] if line.strip()]
+    if len(lines) < 2:
+        return True
+    has_header = Chooser((), None).recognise(re.split("[\t,;|]", lines[0])) > 1
+    tabs = {line.strip().count("\t") for line in lines}
+    if has_header or 0 not in tabs or all(line.startswith('{"') for line in lines):
+        return False
+    answers = answers_beside(path)
+    shape = shared_shape(lines)
+    if answers or shape:
+        mend = f"task.answer_path={answers}" if answers else f"task.line={shape}"
+        raise InputError(
+            f"{path} may have an example on each line. If so, add {shlex.quote(mend)}. If it is "
+            "running text, add task.name=text."
+        )
+    return True
 
 
 def answers_beside(path: Path) -> Path | None:
