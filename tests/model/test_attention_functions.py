@@ -198,3 +198,17 @@ def test_edges_add_up_to_the_true_change(function):
     gap = found["edge_gap"].values
     assert abs(gap) > 1e-3
     np.testing.assert_allclose(found["edge_gap_estimate"].values, gap, rtol=0.02, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_bias_toward_the_window_ends_the_plateau_and_a_placebo_does_not(tmp_path):
+    changes = {
+        "train.steps": 500,
+        "train.steering": [{"name": "bias", "heads": [[0, 0]], "strength": 4, "stop": 200}],
+        "sweep.train.steering.0.offset": [[8, 9], [3, 4]],
+        "checkpoint.every": 100,
+    }
+    run = jaxattn.train("window-sum", changes, tmp_path, progress=False)
+    aimed, placebo = run.phases()
+    assert aimed.outcome == "systematic" and placebo.last_results["accuracy"] < 0.1
+    assert aimed.last_scores[0].positional > 0.9 and "no entropy" in run.metrics.left_out
