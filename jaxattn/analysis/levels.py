@@ -70,7 +70,7 @@ def last_by_level(results: "xr.Dataset", examples: EvaluationSet) -> list[LevelA
                 level=level,
                 examples=int(is_within.sum()),
                 accuracy=float(correct[is_within].mean()),
-                baseline=float(max(shares, default=examples.chance)),
+                baseline=float(max([*shares, examples.chance])),
             )
             found.append(accuracy)
     return found

@@ -152,7 +152,7 @@ class HeadScores(pydantic.BaseModel, frozen=True):
 class LevelAccuracy(pydantic.BaseModel, frozen=True):
     """The accuracy on the `examples` at one level of a file's stratum, or of another column.
 
-    `baseline` is that of the best shortcut there, or else of guessing.
+    `baseline` is that of the best shortcut there, or of guessing if that is higher.
     """
 
     stratum: str

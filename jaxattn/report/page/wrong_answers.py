@@ -1,5 +1,7 @@
 """The first few evaluation examples that a member gets wrong, with all that it writes."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
@@ -21,6 +23,8 @@ _MOST_CHARACTERS = 4000
 
 class WrongAnswers(Probe):
     """Find wrong answers in one pass, and let the model write only those."""
+
+    _is_slight: ClassVar[bool] = True
 
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         def is_right(batch: Example) -> jnp.ndarray:
