@@ -33,7 +33,7 @@ def slot_logits_by_features(
 
     Its result is over batch, layer, head, token and slot. The keys are computed only once, here.
     """
-    kernels = _kernels_for(model, batch)
+    kernels = kernels_for(model, batch)
     pairs = _pairs(batch, query, slots)
 
     def in_layer(layer: int, attention: Attention) -> Callable[[Features], Array]:
@@ -81,7 +81,7 @@ def query_logits(
     features: Features = ALL_FEATURES,
 ) -> Float[Array, "batch layer head key"]:
     """Return the query's own logits, before any steering, if the heads had only these features."""
-    kernels = _kernels_for(model, batch)
+    kernels = kernels_for(model, batch)
     pairs = _pairs(batch, query, batch.tokens.shape[1])
     rows = []
     for layer, attention in enumerate(layers):
@@ -92,7 +92,7 @@ def query_logits(
     return jnp.stack(rows, axis=1)
 
 
-def _kernels_for(model: Model, batch: Example) -> Kernels:
+def kernels_for(model: Model, batch: Example) -> Kernels:
     batch_size, length = batch.tokens.shape[:2]
     return replace(model.kernels, precision="float32").for_pass(batch_size, length)
 

@@ -14,8 +14,10 @@ from jaxtyping import Array, Float, Int
 from jaxattn.examples import Example
 from jaxattn.model import Attention, Edit, Model
 from jaxattn.model.attention_functions import Linear, Sigmoid, Softmax
+from jaxattn.model.forward import ForwardPass
 from jaxattn.positions import Pairs
 from jaxattn.probes.contract import by_layer
+from jaxattn.probes.head_scores.slots import kernels_for
 from jaxattn.probes.head_scores.swaps import Spans
 
 Row = Float[Array, "batch layer head key"]  # One query's logits or weights.
@@ -37,7 +39,11 @@ def weights_of(
     rows = []
     for index, layer in enumerate(layers):
         assert layer.function
-        rows.append(layer.function(logits[:, index], layer.visible(pairs, is_padding)))
+        with ForwardPass(kernels=kernels_for(model, batch)).opened():  # A softmax is tuned.
+            weights = layer.function(
+                logits[:, index, :, None], layer.visible(pairs, is_padding)[:, None]
+            )
+        rows.append(weights[:, :, 0])
     return jnp.stack(rows, axis=1)
 
 
