@@ -164,6 +164,7 @@ def test_a_fork_keeps_its_parents_transition_unless_it_loses_the_rule(tmp_path):
     assert (lost.transition_step, lost.lost_step) == (None, 150)
 
 
+@pytest.mark.slow
 def test_a_set_that_the_weights_cannot_take_is_refused_before_training(tmp_path):
     with pytest.raises(jaxattn.InputError, match=r"evaluate\.sets\.more"):
         jaxattn.train(INDEX, {"evaluate.sets.more.symbols": 40}, tmp_path / "run", progress=False)

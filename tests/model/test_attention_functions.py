@@ -34,7 +34,7 @@ class AboveTheMean(jaxattn.AttentionFunction):
     [("linear", lambda z: z), ({"name": "sigmoid", "bias": -1}, lambda z: 1 / (1 + np.exp(1 - z)))],
 )
 def test_weights_follow_their_formula(function, formula):
-    sites = random_model(attention=function)(TOKENS).activations
+    sites = jax.jit(lambda model: model(TOKENS))(random_model(attention=function)).activations
     expected = np.tril(formula(np.asarray(sites["layer_1.logits"])))
     np.testing.assert_allclose(sites["layer_1.pattern"], expected, atol=1e-5)
 
@@ -105,7 +105,7 @@ def assert_literal(model, layers, level="layer", sizes=(1,) * 6):
             ]
             for function in ("linear", AboveTheMean(), "sigmoid", "softmax")
         ],
-        quick=(0, 5),
+        quick=(0,),
     ),
 )
 def test_scores_equal_a_literal_swap_and_rerun(function, level, sizes, position):
@@ -147,6 +147,7 @@ class WithSquares(jaxattn.Architecture):
         return SquaredNetwork(signature)
 
 
+@pytest.mark.slow
 def test_a_subclass_is_scored_by_its_own_weights():
     model = jaxattn.Model.init(WithSquares(), random_model().signature, jax.random.key(0))
     assert "entropy" not in assert_literal(model, [0])
@@ -164,6 +165,7 @@ def test_a_padded_example_is_scored_as_it_is_alone(function):
         np.testing.assert_allclose(padded[name].values, result.values, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_shares_of_attention_are_of_the_absolute_weights():
     model = random_model(attention="linear")
     weights = abs(np.asarray(model(TOKENS).activations["layer_0.pattern"]))
@@ -174,6 +176,7 @@ def test_shares_of_attention_are_of_the_absolute_weights():
         Entropy(weight=1).value(model, model(TOKENS).activations, EXAMPLES, jnp.int32(0))
 
 
+@pytest.mark.slow
 def test_a_bias_at_several_offsets_goes_through_the_function():
     model = random_model(attention="linear")
     bias = Bias(heads=[[0, 1]], offset=[2, 3], strength=0.5)
