@@ -50,6 +50,7 @@ print(json.dumps(places))
 @pytest.mark.skipif(
     "not config.getoption('--optimised')", reason="The tests' compiler rounds otherwise."
 )
+@pytest.mark.thorough
 def test_more_devices_share_the_work_and_change_no_bit(tmp_path):
     for devices, groups, teams in [(2, 2, [[0, 1]]), (8, 3, [[0, 1, 2, 3], [4, 5, 6, 7]])]:
         env, out = {"JAX_NUM_CPU_DEVICES": str(devices)}, tmp_path / str(devices)
