@@ -14,11 +14,13 @@ import pytest
 
 from jaxattn import Config, InputError
 from jaxattn.pretrained import Prompt, read_prompts
+from jaxattn.pretrained.export.files import _tokenizer_settings
 from jaxattn.runs.sources import read_source
 from jaxattn.settings import CodePolicy, expand
 from jaxattn.settings.files import read_assignments
 from jaxattn.tasks import Dataset
 from jaxattn.tasks.data import records, tables
+from jaxattn.tasks.data.tokenizing import build_tokenizer
 
 WORDS = ["owl", "elk", "yak", "cod"]
 INPUTS = [" ".join(words) for n in (2, 3) for words in itertools.product(WORDS, repeat=n)]
@@ -197,6 +199,9 @@ def test_glued_tags_are_tokens(settings):
     task = task_of("a.jsonl", *settings)
     assert tokens_of(task, "<n_12><k_0>") == ["<n_12>", "<k_0>", "⟨answer⟩"]
     assert "<n_12><k_0> -> <n_0>" in described(task)
+    exported, _ = _tokenizer_settings(task, [])
+    ids = build_tokenizer(json.dumps(exported), "").encode("<n_12><k_0>⟨answer⟩").ids
+    assert ids == task.parse("<n_12><k_0>").tokens.tolist()
     with pytest.raises(InputError, match="leaves out '<k_0>'"):
         task_of("a.jsonl", r"task.tokenizer=<n_\d+>")
 

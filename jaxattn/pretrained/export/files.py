@@ -98,12 +98,7 @@ def _tokenizer_settings(
         return _extended(definition, words)
     settings = _word_level([*words, *joined_words], by_character=definition == CHARACTERS)
     if pattern:
-        settings["pre_tokenizer"] = {
-            "type": "Split",
-            "pattern": {"Regex": rf"⟨\w+⟩|{pattern}"},
-            "behavior": "Removed",
-            "invert": True,
-        }
+        settings["pre_tokenizer"] = _split_into(pattern, keep_the_rest=False)
     return settings, {}
 
 
@@ -122,14 +117,19 @@ def _word_level(words: Sequence[str], by_character: bool) -> dict[str, Any]:
         "model": {"type": "WordLevel", "vocab": ids, "unk_token": "⟨unknown to the task⟩"},
     }
     if by_character:
-        settings["pre_tokenizer"] = {
-            "type": "Split",
-            "pattern": {"Regex": r"⟨\w+⟩|[\s\S]"},
-            "behavior": "Isolated",
-            "invert": False,
-        }
+        settings["pre_tokenizer"] = _split_into(r"[\s\S]", keep_the_rest=True)
         settings["decoder"] = {"type": "Fuse"}
     return settings
+
+
+def _split_into(pattern: str, keep_the_rest: bool) -> dict[str, Any]:
+    """Define a pre-tokenizer whose pieces are the task's markers and the pattern's matches."""
+    return {
+        "type": "Split",
+        "pattern": {"Regex": rf"⟨\w+⟩|{pattern}"},
+        "behavior": "Isolated" if keep_the_rest else "Removed",
+        "invert": not keep_the_rest,
+    }
 
 
 def _extended(definition: str, words: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:

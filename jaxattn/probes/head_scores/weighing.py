@@ -1,6 +1,6 @@
 """What a swap does to a query's weights, whichever function makes them from its logits.
 
-A softmax needs none of this: `swaps.swap_scores` has its closed form.
+Swaps under a softmax have a closed form instead, in `swaps.swap_scores`.
 """
 
 from collections.abc import Callable, Sequence
@@ -70,8 +70,8 @@ def swapped_weights(
 
     def weights_in(order: Int[Array, " slot"]) -> Row:
         tokens = order[: len(slots)]
-        moved = jnp.where(tokens == slots, 0, 1)[None, None, None]
-        inside = jnp.where(moved, slot_logits[..., tokens, slots], logits[..., : len(slots)])
+        is_moved = (tokens != slots)[None, None, None]
+        inside = jnp.where(is_moved, slot_logits[..., tokens, slots], logits[..., : len(slots)])
         row = logits.at[..., : len(slots)].set(inside)
         return weights_of(model, layers, batch, blocks.query, row)
 

@@ -1,23 +1,27 @@
 """Turning a table's columns of text into padded arrays of tokens and answers."""
 
-import itertools
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Integer
+from jaxtyping import Bool
 
-from jaxattn.errors import InputError
 from jaxattn.examples import ABSTAIN
 from jaxattn.heuristics import OUTSIDE
 from jaxattn.runtime.progress import Reporter
-from jaxattn.store.task_data import Encoded, narrowed
-from jaxattn.tasks.data.arrays import MOST_CELLS, MOST_IDS
-from jaxattn.tasks.data.tables import QUIET_ROWS, Table, Texts, in_batches
+from jaxattn.store.task_data import Encoded
+from jaxattn.tasks.data.answer_checks import (
+    ROWS_PER_LABEL,
+    require_answerable,
+    require_one_spelling,
+    require_recurring,
+)
+from jaxattn.tasks.data.arrays import MOST_CELLS
+from jaxattn.tasks.data.tables import QUIET_ROWS, Table, in_batches
+from jaxattn.tasks.data.token_columns import ByRow, Rows, TokenColumn
 from jaxattn.tasks.data.tokenizing import Tokenizer, in_order
 
 Answers = Literal["auto", "labels", "sequences"]
@@ -26,66 +30,15 @@ ANSWER = "⟨answer⟩"
 END = "⟨end⟩"
 BETWEEN_INPUTS = "⟨and⟩"
 MOST_TOKENS = 4096
-_ROWS_PER_LABEL = 4
+
 _MOST_LABELS = 1000
 _MANY_NEW_LABELS = 5
-_MANY_ROWS = 100
+
 _SHORTEST = 3  # Head scores swap two tokens before the query.
 _TRAINING = re.compile(r"train|training|false|no|0")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 _MOST_SETS = 16
 _MOST_NAMED_LEVELS = 1000
-
-ByRow = Integer[np.ndarray, " row"]
-Rows = Bool[np.ndarray, " row"]
-
-
-class _Column:
-    """One column's tokens, numbered in the order in which they were first seen."""
-
-    def __init__(
-        self,
-        texts: Texts,
-        split: Callable[[list[str]], Sequence[Sequence[str]]] = lambda texts: list(zip(texts)),
-        advance: Callable[[int], None] = lambda rows: None,
-    ) -> None:
-        seen: dict[str, int] = defaultdict(itertools.count().__next__)
-        self._batches = []
-        for batch in in_batches(texts):
-            cut = split(batch)
-            ids = np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(cut)), np.uint32)
-            self._batches.append((narrowed(ids), np.fromiter(map(len, cut), np.int32)))
-            advance(len(batch))
-            if len(seen) > MOST_IDS:
-                raise InputError(
-                    f"a column has over {MOST_IDS:,} different tokens or labels. Cut it into "
-                    "smaller ones, as with task.tokenizer=characters task.answers=sequences."
-                )
-        self.tokens = list(seen)
-        self.lengths = np.concatenate([lengths for _, lengths in self._batches])
-
-    def ids(self) -> ByRow:
-        """Each row's number, in a column that was not cut."""
-        return np.concatenate([ids for ids, _ in self._batches])
-
-    def tokens_before_the_last(self) -> list[str]:
-        occurs = np.zeros(len(self.tokens), bool)
-        for ids, lengths in self._batches:
-            occurs[np.delete(ids, lengths.cumsum() - 1)] = True
-        return list(itertools.compress(self.tokens, occurs))
-
-    def put(self, array: np.ndarray, names: Sequence[str], starts: ByRow, ends: ByRow) -> None:
-        """Write each row's tokens from its start up to its end. One not in `names` abstains."""
-        places = {name: place for place, name in enumerate(names)}
-        renumbered = np.array([places.get(token, ABSTAIN) for token in self.tokens], np.int32)
-        first_row = 0
-        for ids, lengths in self._batches:
-            rows = first_row + np.repeat(np.arange(len(lengths)), lengths)
-            offsets = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths)
-            columns = starts[rows] + offsets
-            fits = columns < ends[rows]
-            array[rows[fits], columns[fits]] = renumbered[ids[fits]]
-            first_row += len(lengths)
 
 
 class Cutting(NamedTuple):
@@ -101,17 +54,19 @@ class Cutting(NamedTuple):
     levels: Mapping[str, Sequence[str]]
 
 
-def encode_rows(table: Table, encoding: Cutting, progress: bool) -> Encoded:
+def encode_rows(table: Table, cutting: Cutting, progress: bool) -> Encoded:
     """Tokenise a table's `input.N`, `answer`, `split`, strata and heuristics, and pad its rows.
 
     A label is asked for at the input's last token. A sequence follows a marker, a token at a time.
     """
-    tokenizer, answer_tokenizer, answers, known_levels = encoding
+    tokenizer, answer_tokenizer, answers, known_levels = cutting
     input_names = [name for name in table.columns if name.startswith("input.")]
     reporter = Reporter(progress and len(table) > QUIET_ROWS)
     with reporter.bar("Tokenising", len(table) * (len(input_names) + 1)) as advance:
-        inputs = [_Column(table.columns[name], tokenizer.split, advance) for name in input_names]
-        targets = _Column(table.columns["answer"], answer_tokenizer.split, advance)
+        inputs = [
+            TokenColumn(table.columns[name], tokenizer.split, advance) for name in input_names
+        ]
+        targets = TokenColumn(table.columns["answer"], answer_tokenizer.split, advance)
 
     arrays: dict[str, np.ndarray] = {}
     index: dict[str, Any] = {"tokenizer": tokenizer.definition}
@@ -130,10 +85,10 @@ def encode_rows(table: Table, encoding: Cutting, progress: bool) -> Encoded:
     if not is_chosen:
         answers = "labels" if _are_labels(table, targets, sets) else "sequences"
     if answers == "labels":
-        targets = _Column(table.columns["answer"])
+        targets = TokenColumn(table.columns["answer"])
         if not is_chosen:
-            _require_one_spelling(table, targets)
-            _require_recurring(table, targets)
+            require_one_spelling(table, targets)
+            require_recurring(table, targets)
     index["answers"] = answers
 
     has_end = bool(targets.lengths.min() < targets.lengths.max())
@@ -144,7 +99,7 @@ def encode_rows(table: Table, encoding: Cutting, progress: bool) -> Encoded:
     arrays["answer"], arrays["mask"] = _answers(targets, outputs, queries - queries.min())
     index["outputs"] = outputs
     for name, is_in_set in sets.items():
-        _require_answerable(table, name, is_in_set, arrays, outputs, is_chosen)
+        require_answerable(table, name, is_in_set, arrays, outputs, is_chosen)
 
     for name, texts in sorted(table.columns.items()):
         if name.startswith("strata."):
@@ -154,24 +109,26 @@ def encode_rows(table: Table, encoding: Cutting, progress: bool) -> Encoded:
                 index.setdefault("levels", {})[stratum] = level_names
         elif name.startswith("heuristics."):
             guesses = (
-                _Column(texts) if answers == "labels" else _Column(texts, answer_tokenizer.split)
+                TokenColumn(texts)
+                if answers == "labels"
+                else TokenColumn(texts, answer_tokenizer.split)
             )
             arrays[name] = _guesses(guesses, targets.lengths, outputs, arrays["mask"])
     return Encoded(arrays=arrays, index=index)
 
 
-def _are_labels(table: Table, targets: _Column, sets: dict[str, Rows]) -> bool:
+def _are_labels(table: Table, targets: TokenColumn, sets: dict[str, Rows]) -> bool:
     """Whether the answers are single tokens, or else few and found in training."""
     if targets.lengths.max() == 1:
         return True
     distinct: set[str] = set()
     for batch in in_batches(table.columns["answer"]):
         distinct.update(batch)
-        if len(distinct) > min(len(table) / _ROWS_PER_LABEL, _MOST_LABELS):
+        if len(distinct) > min(len(table) / ROWS_PER_LABEL, _MOST_LABELS):
             return False
     if not sets:
         return True
-    labels = _Column(table.columns["answer"]).ids()
+    labels = TokenColumn(table.columns["answer"]).ids()
     is_held_out = np.any(list(sets.values()), axis=0)
     new_labels = np.setdiff1d(labels[is_held_out], labels[~is_held_out])
     return len(new_labels) < _MANY_NEW_LABELS or all(
@@ -180,7 +137,7 @@ def _are_labels(table: Table, targets: _Column, sets: dict[str, Rows]) -> bool:
 
 
 def _inputs_and_fed_answers(
-    table: Table, inputs: Sequence[_Column], sequences: _Column | None, has_end: bool
+    table: Table, inputs: Sequence[TokenColumn], sequences: TokenColumn | None, has_end: bool
 ) -> tuple[np.ndarray, ByRow, list[str], int | None]:
     """Return the tokens, each row's first query, the vocabulary, and the padding token."""
     input_lengths = sum((column.lengths for column in inputs), np.int32(len(inputs) - 1))
@@ -221,7 +178,7 @@ def _inputs_and_fed_answers(
 
 
 def _answers(
-    targets: _Column, outputs: Sequence[str], starts: ByRow
+    targets: TokenColumn, outputs: Sequence[str], starts: ByRow
 ) -> tuple[np.ndarray, Bool[np.ndarray, "row answer"]]:
     ends = starts + targets.lengths
     if END in outputs:
@@ -237,7 +194,10 @@ def _answers(
 
 
 def _guesses(
-    guesses: _Column, lengths: ByRow, outputs: Sequence[str], mask: Bool[np.ndarray, "row answer"]
+    guesses: TokenColumn,
+    lengths: ByRow,
+    outputs: Sequence[str],
+    mask: Bool[np.ndarray, "row answer"],
 ) -> np.ndarray:
     """A guess of another length than its answer is cut where the table ends.
 
@@ -281,7 +241,7 @@ def _sets(table: Table) -> dict[str, Rows]:
     """Return the rows of each held-out set."""
     if "split" not in table.columns:
         return {}
-    splits = _Column(table.columns["split"])
+    splits = TokenColumn(table.columns["split"])
     ids = splits.ids()
     sets: dict[str, Rows] = {}
     for number, written in enumerate(splits.tokens):
@@ -297,37 +257,9 @@ def _sets(table: Table) -> dict[str, Rows]:
     return sets
 
 
-def _require_answerable(
-    table: Table,
-    name: str,
-    is_in_set: Rows,
-    arrays: dict[str, np.ndarray],
-    outputs: Sequence[str],
-    is_chosen: bool,
-) -> None:
-    """Refuse a set in which each answer needs an output that training never gives."""
-    answer = arrays["answer"]
-    mask = arrays["mask"]
-    is_new = np.ones(len(outputs), bool)
-    is_new[answer[mask & ~arrays["held_out"][:, None]]] = False
-    if is_new.all() or not (is_new[answer[is_in_set]] & mask[is_in_set]).any(axis=1).all():
-        return
-    texts = table.columns["answer"][is_in_set]
-    problem = f"no answer of the set {name} occurs in training, such as {texts[0]!r:.60}"
-    if (texts == texts[0]).all():
-        table.refuse_any(is_in_set, f"{problem}. If the set has no labels, leave it out")
-    if not is_chosen:
-        kind = "labels" if mask.sum() == len(mask) else "sequences"
-        table.refuse_any(
-            is_in_set,
-            f"{problem}. To write answers from their characters, add task.tokenizer=characters "
-            f"task.answers=sequences. To train as it is, add task.answers={kind}",
-        )
-
-
 def _levels(table: Table, name: str, known: Sequence[str]) -> tuple[ByRow, list[str] | None]:
     """Return each row's level, and the levels' names unless they are numbers."""
-    cells = _Column(table.columns[name])
+    cells = TokenColumn(table.columns[name])
     ids = cells.ids()
     if "" in cells.tokens:
         table.refuse_any(ids == cells.tokens.index(""), f"{name} is missing. Give each row one")
@@ -344,32 +276,3 @@ def _levels(table: Table, name: str, known: Sequence[str]) -> tuple[ByRow, list[
             mend = "Write whole numbers, or else only names"
             table.refuse_any(ids == number, f"{name} is {cell!r:.60}. {mend}")
     return np.array(levels, np.int32)[ids], None
-
-
-def _require_recurring(table: Table, labels: _Column) -> None:
-    """A label that occurs once cannot be learnt. Sums with spaces, cut into words, give such."""
-    if len(table) < _MANY_ROWS:
-        return
-    ids = labels.ids()
-    occurs_once = np.bincount(ids) == 1
-    if occurs_once.sum() > len(table) / _ROWS_PER_LABEL:
-        table.refuse_any(
-            occurs_once[ids],
-            f"this answer is one of {occurs_once.sum():,} labels that occur only once. To write "
-            "them by character, add task.tokenizer=characters. To make a label of each, add "
-            "task.answers=labels",
-        )
-
-
-def _require_one_spelling(table: Table, labels: _Column) -> None:
-    seen: dict[str, str] = {}
-    for number, label in enumerate(labels.tokens):
-        caseless = unicodedata.normalize("NFKC", label).casefold() if len(label) > 1 else label
-        plain = re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d]{2})\.$", "", caseless)
-        first = seen.setdefault(plain, label)
-        if first != label:
-            table.refuse_any(
-                labels.ids() == number,
-                f"the answers {first!r} and {label!r} may be one label. If so, spell them alike. "
-                "If they are two, add task.answers=labels",
-            )
