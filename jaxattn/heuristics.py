@@ -32,12 +32,16 @@ def hard_tokens(examples: Any) -> Any:
     return is_hard
 
 
+def is_answered(examples: Any, guess: Any) -> Any:
+    """Whether a heuristic's `guess` gets each example right."""
+    return at_every_answer((guess == examples.answer) & (guess != ABSTAIN), examples.mask)
+
+
 def are_hard(examples: Any) -> Any:
     """Whether each example is one that no heuristic gets right."""
     is_hard: Any = np.ones(len(examples), bool)
     for guess in examples.heuristics.values():
-        is_right = (guess == examples.answer) & (guess != ABSTAIN)
-        is_hard = is_hard & ~at_every_answer(is_right, examples.mask)
+        is_hard = is_hard & ~is_answered(examples, guess)
     return is_hard
 
 

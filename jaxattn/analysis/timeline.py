@@ -179,6 +179,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
         last_step: The last step that was looked at.
         finished: Whether that is the end of its training.
         located: Whether boundaries are exact steps, or only the nearest later evaluation.
+        resolution: Within how many steps its transition is known: 1 if it is located.
         copy_distance: If they were located on close copies of steps that are not stored, how far
             the furthest is from training's weights, as a share of their norm. Otherwise 0.
         clear_heads: The spans in which a head stands clear of its shuffled control.
@@ -215,6 +216,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
     last_step: int | None = None
     finished: bool = False
     located: bool = False
+    resolution: int = 1
     copy_distance: float = 0.0
     pure_heads: list[PureHead] = []
     learnt: dict[str, dict[int, int | None]] = {}

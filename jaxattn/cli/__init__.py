@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import jaxattn
+from jaxattn.cli.experiments import attribute, compare
 from jaxattn.cli.reading import ask, metrics, phases, replay, shortcuts, transitions
 from jaxattn.cli.reporting import report
 from jaxattn.cli.reproducing import reproduce
@@ -40,6 +41,8 @@ _COMMANDS = (
     replay,
     ask,
     fork,
+    compare,
+    attribute,
     store,
     prune,
     export,

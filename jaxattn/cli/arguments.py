@@ -50,6 +50,15 @@ def read_settings(assignments: list[str] | None) -> dict[str, Any]:
     return read_assignments(assignments or [])
 
 
+def phase_rules(assignments: list[str] | None) -> dict[str, Any]:
+    from jaxattn.settings.base import validate
+    from jaxattn.settings.phases import PhaseRules
+
+    written = read_settings(assignments)
+    rules = {key.removeprefix("phases."): value for key, value in written.items()}
+    return validate(PhaseRules, rules).model_dump(exclude_unset=True)
+
+
 def steps_in(run: "Run | Checkpoints", text: str | None) -> range | None:
     """Read `A:B:STRIDE` as a slice. A step outside the run is not clipped, and is refused later."""
     if text is None:
@@ -79,14 +88,18 @@ def read_members(text: str | None) -> list[int] | None:
 def read_numbers(option: str, text: str | None) -> list[int] | None:
     if text is None:
         return None
-    if re.search(r",0\d", text):
-        raise InputError(
-            f"{option}: each comma in '{text}' starts a new number. Write 1,000 as 1000."
-        )
+    require_no_thousands(option, text)
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} needs whole numbers, as in 0,2, not '{text}'.") from None
+
+
+def require_no_thousands(option: str, text: str) -> None:
+    if re.search(r",0\d", text):
+        raise InputError(
+            f"{option}: each comma in '{text}' starts a new number. Write 1,000 as 1000."
+        )
 
 
 def open_run(path: Path, trust_code: bool) -> "Run":

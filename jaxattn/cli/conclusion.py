@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxattn.cli.working import working
 from jaxattn.runtime.helper_process import Helper
+from jaxattn.store.manifest import ARM
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from jaxattn.analysis.timeline import Timeline
     from jaxattn.runs.records import Records
     from jaxattn.runs.run import Run
@@ -25,13 +28,13 @@ class Conclusion:
         self._helper = None if is_loaded else Helper(*_FOR_DRAWING, *_BACKENDS)
 
     def show(self, run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
-        from jaxattn.cli import printing
         from jaxattn.runtime.workers import in_parallel
 
         timelines = run.phases()
+        comparison = run.compare() if ARM in run.members[0] else None
 
         def draw() -> list[Path]:
-            arguments = run._records, list(timelines)
+            arguments = run._records, list(timelines), comparison
             return self._helper.call(_draw, *arguments) if self._helper else _draw(*arguments)
 
         def write() -> str | None:
@@ -46,13 +49,12 @@ class Conclusion:
         if as_json:
             print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
             return
-        printing.print_timelines(timelines)
-        table = run.transitions()
-        if table.members.max() > 1:
-            printing.print_transitions(table)
-        metrics = run.metrics
-        if "accuracy_by_scale" in metrics:
-            printing.print_scales(metrics.accuracy_by_scale, timelines)
+        if comparison is None:
+            _print_members(run, timelines)
+        else:
+            from jaxattn.cli.experiment_tables import print_comparison
+
+            print_comparison(comparison)
         for path in paths:
             if path.suffix == ".png":
                 print(f"Figure: {path} (and .svg, .pdf)")
@@ -60,13 +62,29 @@ class Conclusion:
             print(f"Report: {page}")
 
 
-def _draw(records: "Records", timelines: list["Timeline"]) -> list[Path]:
+def _print_members(run: "Run", timelines: list["Timeline"]) -> None:
+    from jaxattn.cli import printing
+
+    printing.print_timelines(timelines)
+    table = run.transitions()
+    if table.members.max() > 1:
+        printing.print_transitions(table)
+    metrics = run.metrics
+    if "accuracy_by_scale" in metrics:
+        printing.print_scales(metrics.accuracy_by_scale, timelines)
+
+
+def _draw(
+    records: "Records", timelines: list["Timeline"], comparison: "xr.Dataset | None"
+) -> list[Path]:
     """It reads the metrics itself, so that it need not wait for the command to import xarray."""
-    from jaxattn.report import plot_overview, plot_scales, save_figure
+    from jaxattn.report import plot_experiment, plot_overview, plot_scales, save_figure
 
     metrics = records.dataset(records.metrics)
     folder = records.folder.path
     figures = {"overview": plot_overview(metrics, timelines)}
     if "accuracy_by_scale" in metrics:
         figures["scales"] = plot_scales(metrics, timelines)
+    if comparison is not None:
+        figures["comparison"] = plot_experiment(comparison)
     return [path for name in figures for path in save_figure(figures[name], folder / name)]

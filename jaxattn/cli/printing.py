@@ -310,7 +310,7 @@ def _step(value: float) -> str:
 
 def print_scales(accuracy: "xr.DataArray", timelines: Sequence[Timeline]) -> None:
     """Print each condition's final accuracy by scale, as the median of its seeds."""
-    from jaxattn.analysis.compare import final_by_condition
+    from jaxattn.analysis.seeds import final_by_condition
 
     rows = []
     for condition, seeds in final_by_condition(accuracy, timelines).items():

@@ -35,9 +35,9 @@ def phases(
 
     with working():
         run = arg.open_run(path, trust_code)
-        timelines = run.phases(locate=locate, **_phase_rules(assignments))
+        timelines = run.phases(locate=locate, **arg.phase_rules(assignments))
     if out:
-        from jaxattn.analysis.compare import timeline_dataset
+        from jaxattn.analysis.seeds import timeline_dataset
 
         jaxattn.save(timeline_dataset(timelines), out)
     if as_json:
@@ -60,7 +60,7 @@ def shortcuts(
     with working():
         run = arg.open_run(path, trust_code)
         chosen = arg.read_members(members)
-        found = run.shortcuts(chosen, exact=arg.exactness(inexact), **_phase_rules(assignments))
+        found = run.shortcuts(chosen, exact=arg.exactness(inexact), **arg.phase_rules(assignments))
     if as_json:
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
         return
@@ -93,7 +93,7 @@ def transitions(
 
     with working():
         run = arg.open_run(path, trust_code)
-        table = run.transitions(**_phase_rules(assignments))
+        table = run.transitions(**arg.phase_rules(assignments))
     if out:
         jaxattn.save(table, out)
     printing.print_transitions(table)
@@ -177,15 +177,6 @@ def ask(
         answers = typed_answers(run, text, arg.steps_in(run, steps), chosen, arg.exactness(inexact))
         right = {right_answer(run, text, member) for member in answers.member.unique().tolist()}
     printing.print_answers(answers, run.members, sorted(filter(None, right)))
-
-
-def _phase_rules(assignments: list[str] | None) -> dict[str, Any]:
-    from jaxattn.settings.base import validate
-    from jaxattn.settings.phases import PhaseRules
-
-    written = arg.read_settings(assignments)
-    rules = {key.removeprefix("phases."): value for key, value in written.items()}
-    return validate(PhaseRules, rules).model_dump(exclude_unset=True)
 
 
 def _deliver(results: "xr.Dataset", out: Path | None) -> None:

@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,21 +14,25 @@ from jaxattn.cli.conclusion import Conclusion
 from jaxattn.cli.working import working
 from jaxattn.errors import InputError
 
+if TYPE_CHECKING:
+    from jaxattn.runs.submit import Submission
+
+ShardOption = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Train one of N shares of the groups.")
+]
+SlurmOption = Annotated[
+    str | None,
+    typer.Option(metavar="'KEY=VALUE ...'", help="Submit an array job, as in 'jobs=8 time=60'."),
+]
+
 
 def run(
     settings: Annotated[str, typer.Argument(metavar="PRESET|FILE")],
     assignments: arg.Assignments = None,
     out: Annotated[Path | None, typer.Option(help="By default, checkpoints/NAME.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it needs.")] = False,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Train one of N shares of the groups.")
-    ] = None,
-    slurm: Annotated[
-        str | None,
-        typer.Option(
-            metavar="'KEY=VALUE ...'", help="Submit an array job, as in 'jobs=8 time=60'."
-        ),
-    ] = None,
+    shard: ShardOption = None,
+    slurm: SlurmOption = None,
     distributed: Annotated[
         bool, typer.Option("--distributed", help="Join the other hosts, through jax.distributed.")
     ] = False,
@@ -49,15 +53,12 @@ def run(
     if slurm is not None and (shard is not None or distributed):
         raise InputError("--slurm gives each job its shard. Drop --shard and --distributed.")
     if slurm is not None and not dry_run:
-        _submit(
-            settings,
-            overrides,
-            out,
-            slurm=_slurm_options(slurm),
-            tensorboard=tensorboard,
-            wandb=wandb,
-            as_json=as_json,
-        )
+        options = _slurm_options(slurm)
+        with working():
+            queued = jaxattn.submit(
+                settings, overrides, out, slurm=options, tensorboard=tensorboard, wandb=wandb
+            )
+        _print_submission(queued, as_json)
         return
     conclusion = Conclusion() if not dry_run and shard is None else None
     from jaxattn.runs.execute import execute
@@ -100,20 +101,7 @@ def _slurm_options(text: str) -> dict[str, Any]:
     return options
 
 
-def _submit(
-    settings: str,
-    overrides: dict[str, Any],
-    out: Path | None,
-    *,
-    slurm: dict[str, Any],
-    tensorboard: bool,
-    wandb: bool,
-    as_json: bool,
-) -> None:
-    with working():
-        queued = jaxattn.submit(
-            settings, overrides, out, slurm=slurm, tensorboard=tensorboard, wandb=wandb
-        )
+def _print_submission(queued: "Submission", as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(queued), default=str))
         return
@@ -140,10 +128,23 @@ def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
 
 def fork(
     path: arg.RunPath,
-    step: Annotated[int, typer.Option(help="The step to restart from.")],
     out: Annotated[Path, typer.Option(help="The new run's folder.")],
     assignments: arg.Assignments = None,
+    step: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="Where to restart, as in 300, heuristic_end+20 or 0,50,150."
+        ),
+    ] = None,
+    arms: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Named changes, to train beside a control.")
+    ] = None,
+    repeats: Annotated[
+        int | None, typer.Option(metavar="N", help="Train each arm N times, on fresh batches.")
+    ] = None,
     members: arg.Members = None,
+    shard: ShardOption = None,
+    slurm: SlurmOption = None,
     inexact: arg.Inexact = False,
     trust_code: arg.TrustCode = False,
     report: arg.Report = True,
@@ -151,18 +152,41 @@ def fork(
     wandb: arg.Wandb = False,
     as_json: arg.Json = False,
 ) -> None:
-    """Restart from any step, with the optimiser state, under changed settings."""
-    conclusion = Conclusion()
+    """Restart from any step, with the optimiser state, under changed settings or in arms."""
+    from jaxattn.runs.forking.arms_file import read_arms
+
+    if slurm is not None and shard is not None:
+        raise InputError("--slurm gives each job its shard. Drop --shard.")
+    request = read_arms(arms) if arms else {}
+    if step is not None:
+        arg.require_no_thousands("--step", step)
+        request["step"] = step.split(",")
+    if repeats is not None:
+        request["repeats"] = repeats
+    if request.get("step") is None:
+        raise InputError("Say where to fork, as in --step 300 or --step heuristic_end.")
+    request |= {
+        "overrides": arg.read_settings(assignments),
+        "out": out,
+        "members": arg.read_members(members),
+        "exact": arg.exactness(inexact),
+        "tensorboard": tensorboard,
+        "wandb": wandb,
+    }
+    if slurm is not None:
+        with working():
+            parent = jaxattn.open_run(path, trust_code=trust_code)
+            queued = parent.submit_fork(**request, slurm=_slurm_options(slurm))
+        _print_submission(queued, as_json)
+        return
+
+    conclusion = Conclusion() if shard is None else None
     with working():
-        parent = jaxattn.open_run(path, trust_code=trust_code)
-        child = parent.fork(
-            step,
-            arg.read_settings(assignments),
-            out=out,
-            members=arg.read_members(members),
-            exact=arg.exactness(inexact),
-            tensorboard=tensorboard,
-            wandb=wandb,
-        )
+        child = jaxattn.open_run(path, trust_code=trust_code).fork(**request, shard=shard)
     summary = {"settings": child.settings, "members": len(child.members), "out": str(child.path)}
-    conclusion.show(child, summary, report, as_json)
+    if conclusion:
+        conclusion.show(child, summary, report, as_json)
+    elif as_json:
+        print(json.dumps(summary))
+    else:
+        print(f"Shard {shard} is done. When all are: {_report_command(child.path)}")

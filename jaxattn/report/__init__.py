@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 # The page needs no Matplotlib, and the figures no JAX, so each name loads on first use.
 _EXPORTS = {
+    "arms": ["plot_comparison", "plot_decided", "plot_experiment"],
     "circuits": ["plot_circuit", "plot_edges"],
     "curves": ["plot_curves", "plot_scales", "plot_strata"],
     "dynamics": [
@@ -20,6 +21,7 @@ _EXPORTS = {
         "plot_strategies",
     ],
     "heads": ["plot_frequencies", "plot_head_plane", "plot_scores"],
+    "influence": ["plot_influence"],
     "maps": ["plot_map", "plot_subspace"],
     "overview": ["plot_overview"],
     "page": ["write_report"],
@@ -31,6 +33,9 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from jaxattn.report.arms import plot_comparison as plot_comparison
+    from jaxattn.report.arms import plot_decided as plot_decided
+    from jaxattn.report.arms import plot_experiment as plot_experiment
     from jaxattn.report.circuits import plot_circuit as plot_circuit
     from jaxattn.report.circuits import plot_edges as plot_edges
     from jaxattn.report.curves import plot_curves as plot_curves
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
     from jaxattn.report.heads import plot_frequencies as plot_frequencies
     from jaxattn.report.heads import plot_head_plane as plot_head_plane
     from jaxattn.report.heads import plot_scores as plot_scores
+    from jaxattn.report.influence import plot_influence as plot_influence
     from jaxattn.report.maps import plot_map as plot_map
     from jaxattn.report.maps import plot_subspace as plot_subspace
     from jaxattn.report.overview import plot_overview as plot_overview

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxattn.analysis.compare import final_by_condition
+from jaxattn.analysis.seeds import final_by_condition
 from jaxattn.analysis.timeline import Timeline, short_key
 from jaxattn.errors import InputError
 from jaxattn.report import checks

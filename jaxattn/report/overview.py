@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.compare import by_condition
 from jaxattn.analysis.last_results import further_results
+from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 from jaxattn.report import checks

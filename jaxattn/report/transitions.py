@@ -7,11 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.compare import by_condition, summarise
+from jaxattn.analysis.arms.differences import compare_transitions
+from jaxattn.analysis.arms.pairs import match_up
+from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
-from jaxattn.report.checks import require_choice, timeline_list
+from jaxattn.report.arms import draw_intervals, draw_pairs
+from jaxattn.report.checks import only_axes, require_choice, timeline_list
 from jaxattn.report.colours import CONTROL_COLOUR
 from jaxattn.report.style import colour, escape_math, figure_of, legend, prepare_axes
+
+_DRAWN = ["delay", "low", "high", "delay_by_pair", "censored_by_pair"]
 
 
 def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> Figure:
@@ -64,12 +69,11 @@ def plot_transitions(timelines: Sequence[Timeline], ax: Axes | None = None) -> F
 
 
 def plot_doses(timelines: Sequence[Timeline], dose: str, ax: Axes | None = None) -> Figure:
-    """Plot the transition step against the strength of an intervention, beside its placebos.
+    """Plot the delay of the transition against the strength of an intervention.
 
     Each combination of the other swept settings, such as the offset at which a bias aims, has a
-    line through the medians of its seeds. Bars are the intervals of `run.transitions`, and faint
-    dots are single seeds. A triangle marks what lies beyond the last step. The grey line is the
-    control, at a dose of 0.
+    line. Squares and bars are the means and intervals of `run.compare`, and dots are single seeds,
+    each against its own control: the dose nearest to 0. A triangle marks one that never turns.
 
     Args:
         timelines: The members' timelines, from `run.phases()`.
@@ -79,29 +83,31 @@ def plot_doses(timelines: Sequence[Timeline], dose: str, ax: Axes | None = None)
     Returns:
         The figure.
     """
-    conditions = by_condition(timeline_list(timelines))
-    require_choice(dose, _swept_numbers([settings for settings, _ in conditions]), "swept number")
-    ax = prepare_axes(ax)
-    conditions.sort(key=lambda condition: condition[0][dose])
-    doses = sorted({settings[dose] for settings, _ in conditions})
-    arms: dict[str, dict[float, list[Timeline]]] = {}
-    for settings, members in conditions:
-        other_settings = {key: value for key, value in settings.items() if key != dose}
-        arm = arms.setdefault(describe_settings(other_settings), {})
-        arm[settings[dose]] = members
+    timelines = timeline_list(timelines)
+    require_choice(dose, _swept_numbers([one.settings for one in timelines]), "swept number")
+    doses = sorted({timeline.settings[dose] for timeline in timelines})
+    control = {dose: min(doses, key=abs)}
+    table = only_axes(compare_transitions(timelines, control)[_DRAWN], "arm", "pair")
+    lines: dict[str, dict[int, str]] = {}  # The arm at each place, by the other settings.
+    for match in match_up(timelines, control)[0]:
+        settings = {key: value for key, value in match.varied.items() if key != dose}
+        place = doses.index(match.member.settings[dose])
+        lines.setdefault(describe_settings(settings), {})[place] = match.arm
 
-    for index, (label, arm) in enumerate(arms.items()):
-        shift = 0.08 * (index - (len(arms) - 1) / 2)
-        places = []
-        medians = []
-        for strength, members in arm.items():
-            x = doses.index(strength) + shift
-            places.append(x)
-            medians.append(summarise(members)["median"])
-            _draw_seeds(ax, x, members, colour(index), is_control=strength == 0)
-        ax.plot(places, medians, "o-", color=colour(index), label=escape_math(label))
+    ax = prepare_axes(ax)
+    ax.axhline(0, color=CONTROL_COLOUR, ls="--", lw=0.8)
+    drawn = []
+    for index, (label, arms) in enumerate(lines.items()):
+        own = table.sel(arm=[arms[place] for place in sorted(arms)])
+        places = np.array(sorted(arms)) + 0.16 * (index - (len(lines) - 1) / 2)
+        ax.plot(places, own.delay, color=colour(index), label=escape_math(label))
+        beside = np.broadcast_to(places[:, None] - 0.06, own.delay_by_pair.shape)
+        draw_pairs(ax, beside, own.delay_by_pair, own.censored_by_pair, colour(index))
+        drawn.append((places, own))
+    for index, (places, own) in enumerate(drawn):
+        draw_intervals(ax, places, own.delay, own, colour(index))
     ax.set_xticks(range(len(doses)), [describe_value(strength) for strength in doses])
-    ax.set(xlabel=escape_math(short_key(dose)), ylabel="transition step", ylim=(0, None))
+    ax.set(xlabel=escape_math(short_key(dose)), ylabel="delay of the transition, in steps")
     legend(ax)
     return figure_of(ax)
 
@@ -114,24 +120,6 @@ def _swept_numbers(conditions: Sequence[dict[str, Any]]) -> set[str]:
     """Return the keys of the settings that are a number in every condition."""
     keys = {key for settings in conditions for key in settings}
     return {key for key in keys if all(_is_number(settings.get(key)) for settings in conditions)}
-
-
-def _draw_seeds(
-    ax: Axes, x: float, members: Sequence[Timeline], shade: str, is_control: bool
-) -> None:
-    """Draw one condition's transition steps, and the interval of their median."""
-    summary = summarise(members)
-    last = max(member.last_step or 0 for member in members)
-    steps = [
-        np.inf if member.transition_step is None else member.transition_step for member in members
-    ]
-    ax.plot([x] * len(steps), steps, ".", color=shade, alpha=0.4)
-    ax.vlines(x, min(summary["low"], last), min(summary["high"], last), color=shade, lw=1)
-    if not np.isfinite(steps).all():
-        fill = shade if np.isinf(summary["median"]) else "white"
-        ax.plot(x, last, "^", color=shade, mfc=fill, clip_on=False)
-    if is_control:
-        ax.axhline(min(summary["median"], last), color=CONTROL_COLOUR, ls="--", lw=0.8)
 
 
 def _place_conditions(ax: Axes, conditions: Sequence[dict[str, Any]]) -> Sequence[float]:

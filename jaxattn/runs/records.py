@@ -291,13 +291,21 @@ class Records:
         return {"format": FORMAT_VERSION, "checksum": self._last_checksum(member), "sets": sets}
 
     def _last_checksum(self, member: int) -> int | None:
-        """Of the member's final weights, or None if training has not got there."""
-        group, index = self.manifest.place(member)
-        last_step = self.manifest.members[member].last_step
-        blocks = self.folder.group(group).blocks()
-        if not blocks or blocks[-1].last != last_step:
-            return None
-        return int(blocks[-1].checksums([last_step])[0, index])
+        group, _ = self.manifest.place(member)
+        return self.last_checksums([group]).get(member)
+
+    def last_checksums(self, groups: Iterable[int] | None = None) -> dict[int, int]:
+        """Of the final weights of each member whose training has got there."""
+        found: dict[int, int] = {}
+        for number in range(len(self.manifest.groups)) if groups is None else groups:
+            members = self.manifest.groups[number].members
+            last_step = self.manifest.members[members[0]].last_step
+            blocks = self.folder.group(number).blocks()
+            if blocks and blocks[-1].last == last_step:
+                found.update(
+                    zip(members, blocks[-1].checksums([last_step])[0].tolist(), strict=True)
+                )
+        return found
 
 
 def _is_integer(value: Any) -> bool:

@@ -6,9 +6,11 @@ JAX and xarray take seconds to import, so each method imports them only if it ne
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,17 +23,23 @@ from jaxattn.runs.records import Records
 from jaxattn.runs.timelines import shortcuts_of, timelines_of
 from jaxattn.runtime.display import html_table
 from jaxattn.settings import CodePolicy, nest, source_files
-from jaxattn.store import EvaluationSet, RunFolder, Table
+from jaxattn.store import EvaluationSet, RunFolder, Shard, Table
+from jaxattn.store.manifest import CONTROL
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
     from jaxattn.analysis.timeline import Shortcut, Timeline
+    from jaxattn.examples import Example
     from jaxattn.model import Model
     from jaxattn.probes import Probe
+    from jaxattn.runs.attribution.targets import Measure
+    from jaxattn.runs.forking.branches import Branch, Changes
+    from jaxattn.runs.forking.points import Point
     from jaxattn.runs.pruning import Pruned
     from jaxattn.runs.run_history import RunHistory
+    from jaxattn.runs.submit import Submission
     from jaxattn.tasks import Task
     from jaxattn.training.plans.plan import Plan
 
@@ -381,11 +389,11 @@ class Run:
             The `median` step, its interval from `low` to `high` with its `coverage`, and the counts
             of `members`, and of those that are `censored`, `diverged` or `unfinished`.
         """
-        from jaxattn.analysis.compare import compare
+        from jaxattn.analysis.seeds import median_transitions
 
         timelines = self.phases(**thresholds)
         warn_of_twins(self._records)
-        return compare(timelines, confidence)
+        return median_transitions(timelines, confidence)
 
     def aligned(
         self,
@@ -405,7 +413,7 @@ class Run:
         """
         import xarray as xr
 
-        from jaxattn.analysis.compare import align
+        from jaxattn.analysis.seeds import align
 
         results = self.metrics if results is None else results
         if not isinstance(results, xr.Dataset) or not {"member", "step"} <= set(results.dims):
@@ -461,15 +469,18 @@ class Run:
 
     def fork(
         self,
-        step: int | Callable[[int], int],
-        overrides: Mapping[str, Any] | None = None,
+        step: Point | Iterable[Point],
+        overrides: Changes = None,
         *,
         out: str | os.PathLike,
+        arms: Mapping[str, Changes] | None = None,
+        repeats: int | None = None,
         members: Iterable[int] | None = None,
         exact: bool | None = None,
         progress: bool = True,
         tensorboard: bool = False,
         wandb: bool = False,
+        shard: str | None = None,
     ) -> Run:
         """Train on from one step in a new folder, under changed settings.
 
@@ -477,15 +488,25 @@ class Run:
         their numbers. The same call again resumes the fork.
 
         Args:
-            step: The step to start from, or a function that gives it for a parent member's id.
-            overrides: The settings to change. A sweep gives each parent several children. To train
-                past the end of a decaying learning rate, give `train.decay_steps` too.
+            step: The step to start from. Text such as `heuristic_end+20` counts from a boundary of
+                each parent's phases. A dict or a function gives the step for a parent member's id.
+                A list forks at each of its items.
+            overrides: The settings to change, in every arm. A sweep gives each parent several
+                children. To train past the end of a decaying learning rate, give
+                `train.decay_steps` too.
             out: The new run's folder.
+            arms: Further changes by name, each of which continues every parent. The arm `control`
+                is added. Changes may be a function of the parent member's id. In place of a list of
+                heads, `{"probe": "patch"}` takes each parent's top head by that probe, and with
+                `"placebo": True` the weakest head of its layer. The key `graft` takes `heads` or
+                `weights` from another `step` or `member`.
+            repeats: Train each arm this many times, on fresh batches.
             members: The members to continue. By default all.
             exact: As in `params`.
             progress: Whether to report on standard error.
             tensorboard: Whether to log each member under `<out>/tensorboard`.
             wandb: Whether to log each member as a run of Weights & Biases.
+            shard: As in `jaxattn.train`.
 
         Returns:
             The new run. If it began from a copy of the state, its datasets have the attribute
@@ -496,20 +517,185 @@ class Run:
             >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
             >>> changes = {"train.steps": 20, "evaluate.examples": 32}
             >>> run = jaxattn.train(settings, changes, "checkpoints/parent", progress=False)
-            >>> rates = {"sweep.train.learning_rate": [1e-3, 1e-2]}
-            >>> fork = run.fork(12, rates, out="checkpoints/child", progress=False)
-            >>> fork.steps, fork.members[1]
-            (range(12, 21), {'parent': 0, 'train.learning_rate': 0.01})
+            >>> arms = {"slower": {"train.learning_rate": 1e-4}}
+            >>> fork = run.fork(12, arms=arms, out="checkpoints/child", progress=False)
+            >>> fork.steps, fork.members
+            (range(12, 21), [{'parent': 0, 'arm': 'control'}, {'parent': 0, 'arm': 'slower'}])
         """
         from jaxattn.runs.execute import execute
-        from jaxattn.runs.forks import plan_fork
+        from jaxattn.runs.forking.branches import branches_of
 
-        parents = self._records.members(members)
-        steps = {member: step(member) if callable(step) else step for member in parents}
         history = self._history().under(exact=exact)
-        plan = plan_fork(history, steps, overrides or {}, RunFolder(out))
+        parents = self._records.members(members)
+        branches = branches_of(history, parents, step, overrides, arms, repeats)
+        plan = self._plan_fork(branches, RunFolder(out), exact, Shard.read(shard))
         execute(plan, progress, tensorboard, wandb)
         return open_planned(plan)
+
+    def submit_fork(
+        self,
+        step: Point | Iterable[Point],
+        overrides: Changes = None,
+        *,
+        out: str | os.PathLike,
+        arms: Mapping[str, Changes] | None = None,
+        repeats: int | None = None,
+        members: Iterable[int] | None = None,
+        exact: bool | None = None,
+        slurm: Mapping[str, Any] | None = None,
+        tensorboard: bool = False,
+        wandb: bool = False,
+    ) -> Submission:
+        """Queue what `fork` would train as a Slurm array job, and return at once.
+
+        Steps and heads are chosen here, so that all jobs agree on them.
+
+        Args:
+            step: As in `fork`.
+            overrides: As in `fork`.
+            out: The new run's folder, on a disk that the nodes share, as this run's must be.
+            arms: As in `fork`.
+            repeats: As in `fork`.
+            members: As in `fork`.
+            exact: As in `params`.
+            slurm: Options for Slurm, as in `jaxattn.submit`.
+            tensorboard: Whether the jobs also write logs for TensorBoard.
+            wandb: Whether they log each member as a run of Weights & Biases.
+
+        Returns:
+            What `jaxattn.submit` returns.
+        """
+        from jaxattn.runs.forking.branches import branches_of
+        from jaxattn.runs.forking.plan import plan_fork
+        from jaxattn.runs.submit import queue, read_slurm_options, require_slurm
+
+        options = read_slurm_options(slurm)
+        require_slurm()
+        history = self._history().under(exact=exact)
+        parents = self._records.members(members)
+        branches = branches_of(history, parents, step, overrides, arms, repeats)
+        planned = plan_fork(history, branches, RunFolder(out), with_states=False)
+        make_plan = partial(self._plan_fork, branches, planned.folder, exact)
+        return queue(planned, make_plan, options, tensorboard, wandb)
+
+    def _plan_fork(
+        self, branches: Sequence[Branch], folder: RunFolder, exact: bool | None, shard: Shard
+    ) -> Plan:
+        from jaxattn.runs.forking.plan import plan_fork
+
+        return plan_fork(self._history().under(exact=exact), branches, folder, shard)
+
+    def compare(
+        self,
+        result: str | xr.DataArray | None = None,
+        *,
+        step: int | None = None,
+        control: str | Mapping[str, Any] = CONTROL,
+        members: Iterable[int] | None = None,
+        confidence: float = 0.95,
+        **thresholds: Any,
+    ) -> xr.Dataset:
+        """Compare each arm with its own parent's control, or a sweep's members by their seeds.
+
+        Args:
+            result: The name of a recorded result, or an array over `member` such as one from
+                `replay`. By default the transition step is compared.
+            step: The step at which to take the result. By default the last that all members have.
+            control: The name of the arm to compare with. For a sweep, the settings of its control,
+                as in `{"train.steering.0.strength": 0}`.
+            members: The members to compare, with their controls. By default all.
+            confidence: The level of the intervals.
+            **thresholds: As in `phases`.
+
+        Returns:
+            Over `arm`, and `fork_step` if there are several: the mean `delay` in steps, or the
+            result's `difference`, its interval from `low` to `high`, the `verdict` that this
+            supports, the number of independent `pairs`, and how many of those are `censored`. With
+            repeats, it also has `decided_share` and `outcome_share`, each with its interval. The
+            attribute `about` says what the pairs are.
+
+        Example:
+            >>> import jaxattn
+            >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+            >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+            >>> run = jaxattn.train(settings, changes, "checkpoints/parent", progress=False)
+            >>> arms = {"halted": {"train.learning_rate": 0}}
+            >>> fork = run.fork(2, arms=arms, repeats=3, out="checkpoints/arms", progress=False)
+            >>> fork.compare("loss").verdict.values.tolist()
+            ['same', 'higher']
+        """
+        from jaxattn.runs.comparing import compare_run
+
+        timelines = self.phases(**thresholds)
+        chosen = [timelines[member] for member in self._records.members(members)]
+        return compare_run(self, chosen, result, step, control, confidence)
+
+    def batch(self, step: int, member: int | None = None) -> Example:
+        """Return the examples that `member` trained on in the update that led to `step`."""
+        from jaxattn.runs.attribution.examples import batch_at
+        from jaxattn.runtime.workers import worker_devices
+
+        member = self._records.member(member)
+        group, _ = self._records.manifest.place(member)
+        (step,) = self._records.steps([step], [group])
+        if step == self._records.manifest.first_step(group):
+            raise InputError(f"No update of this run led to step {step}. Ask for a later one.")
+        return batch_at(self._history(), member, step, worker_devices()[0])[1]
+
+    def attribute(
+        self,
+        start: int,
+        stop: int,
+        member: int | None = None,
+        *,
+        target: str | Measure = "loss",
+        where: Mapping[str, Any] | None = None,
+        exact: bool | None = None,
+        progress: bool = False,
+    ) -> xr.Dataset:
+        """Find how each training example in a window of steps moved a target at its end.
+
+        The target is differentiated back through every update, and the result is checked against
+        16 real retrainings. It says what a little more weight on an example would have done in
+        this window of this run. It is no advice on a curriculum.
+
+        Args:
+            start: The window has the updates after this step.
+            stop: The step at which it ends, and the target is measured.
+            member: The member's id.
+            target: The `loss` on up to 1,024 evaluation examples, or the `hard_loss` on those that
+                no shortcut gets right. Or a function from the model, the task and the examples to
+                one number, which JAX can differentiate.
+            where: Count only the evaluation examples at these levels, as in `{"depth": 3}`.
+            exact: As in `params`.
+            progress: Whether to report on standard error.
+
+        Returns:
+            Over `row`, each example's `influence`: the target's change for more weight on it. So
+            for a loss, an example with a positive one did harm. Rows are those of a table, from 0,
+            or else count the window's examples. They come with their `text` and other columns.
+            `influence_by_<stratum>` and `influence_by_shortcut` are sums. The check is
+            `retraining_correlation`, beside `gradient_product_correlation`. If it fails, every
+            influence is NaN, and the attributes `withheld` and `shorter_window` say why, and which
+            window holds.
+
+        Example:
+            >>> import jaxattn
+            >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+            >>> changes = {"train.steps": 20, "evaluate.examples": 32}
+            >>> run = jaxattn.train(settings, changes, "checkpoints/parent", progress=False)
+            >>> found = run.attribute(10, 20)
+            >>> found.influence.sizes["row"], bool(found.retraining_correlation > 0.9)
+            (640, True)
+        """
+        from jaxattn.runs.attribution.attribute import Attribution
+
+        history = self._history().under(exact=exact)
+        member = self._records.member(member)
+        results = Attribution(history, member, target, where or {}, progress).results(start, stop)
+        if "withheld" in results.attrs:
+            warnings.warn(results.withheld, stacklevel=2)
+        return results
 
     def _marked(self, results: xr.Dataset) -> xr.Dataset:
         """Say why there is no entropy, and if a member was forked from a copy of a state."""

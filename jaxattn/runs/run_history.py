@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, partial
@@ -20,15 +20,16 @@ from jaxattn.runs.records import Records
 from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.settings import CodePolicy, users_classes, validate
-from jaxattn.store import COPY_DISTANCE, GroupFolder, keep_cpu_threads
-from jaxattn.training.code_changes import check_network
+from jaxattn.store import COPY_DISTANCE, GroupFolder, State, keep_cpu_threads
+from jaxattn.store.migrations import upgraded_state
+from jaxattn.training.code_changes import check_network, check_update
 from jaxattn.training.config import Config
-from jaxattn.training.group import Group
+from jaxattn.training.group import Group, unstack
 from jaxattn.training.plans import overrides as changes
 from jaxattn.training.plans.resources import plan_replay
 from jaxattn.training.plans.unused_settings import warn_of_few_examples
 from jaxattn.training.programs import Programs
-from jaxattn.training.recomputing import snapshots_at
+from jaxattn.training.recomputing import measured_state, snapshots_at
 from jaxattn.training.sets.held_out import draw_examples, require_no_leak, with_new_strata
 from jaxattn.training.snapshots import Snapshots
 from jaxattn.training.steering import steered
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
     from jaxattn.runs.measure import Wanted
 
+Place = tuple[int, int]  # A member, and a step.
 _STEPS_PER_JOB = 256
 
 
@@ -194,6 +196,31 @@ class RunHistory:
                     yield snapshots
                 else:
                     yield jax.tree.map(lambda array, keep=is_wanted: array[keep], snapshots)
+
+    def states(self, places: Collection[Place]) -> tuple[dict[Place, State], dict[Place, float]]:
+        """The state of training at each place, and for those that are copies, their distance."""
+        states = {}
+        distances = {}
+
+        def fetch(members: list[int], device: Any) -> None:
+            group = self.group(members[0], device)
+            if any(map(users_classes, (group.config.task, group.config.model, group.config.train))):
+                check_update(group, device)
+            indices_at = defaultdict(list)
+            for member, step in sorted(places):
+                if member in members:
+                    indices_at[step].append(group.members.index(member))
+            for step, indices in indices_at.items():
+                state, of_copies = measured_state(group, device, step, indices, self.exact)
+                state = upgraded_state(state, group.programs.state.opt_state)
+                for index in indices:
+                    states[group.members[index], step] = unstack(state, index)
+                for index, distance in of_copies.items():
+                    distances[group.members[index], step] = distance
+
+        members = [member for member, _ in places]
+        in_parallel(fetch, list(self.records.by_group(members).values()))
+        return states, distances
 
     def apply(self, probe: Probe, weights: Snapshots, device: Any) -> "xr.Dataset":
         from jaxattn.analysis.datasets import from_table  # xarray is slow to import.

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pydantic import Field
 
 from jaxattn.errors import InputError
 from jaxattn.runs.execute import execute
-from jaxattn.runs.sources import SettingsSource, Source, read_source
+from jaxattn.runs.sources import SettingsSource, read_source
 from jaxattn.runs.train import plan
 from jaxattn.runtime.devices import require_allotted_gpu
 from jaxattn.runtime.machine import cache_folder
@@ -130,9 +131,7 @@ class Submission:
 class _Job:
     """One job of the array. It holds the settings, so that editing their file cannot change it."""
 
-    source: Source
-    overrides: Mapping[str, Any] | None
-    out: Path
+    make_plan: Callable[[Shard], Plan]
     shard: Shard
     tensorboard: bool
     wandb: bool = False
@@ -142,7 +141,7 @@ class _Job:
         if self.wants_gpu:
             require_allotted_gpu(was_asked=True)
         with saving_before_requeue():
-            planned = plan(self.source, self.overrides, self.out, self.shard)
+            planned = self.make_plan(self.shard)
             execute(planned, progress=True, tensorboard=self.tensorboard, wandb=self.wandb)
 
     def checkpoint(self) -> Any:
@@ -195,10 +194,23 @@ def submit(
         >>> jaxattn.submit("binding", {"sweep.seed": range(64)}, slurm=slurm)  # doctest: +SKIP
     """
     options = read_slurm_options(slurm)
-    submitit = _submitit()
-
+    require_slurm()
     source = read_source(settings, overrides)
     planned = plan(source, overrides, out)
+    make_plan = partial(plan, source, overrides, planned.folder.path)
+    return queue(planned, make_plan, options, tensorboard, wandb)
+
+
+def queue(
+    planned: Plan,
+    make_plan: Callable[[Shard], Plan],
+    options: SlurmOptions,
+    tensorboard: bool,
+    wandb: bool,
+) -> Submission:
+    """Queue jobs that each make the plan again for their own shard, and carry it out."""
+    import submitit
+
     require_disk(planned.groups, planned.folder.nearest_existing())
     run = planned.folder.path
     if re.search(r"[%\n]", str(run)):
@@ -220,9 +232,7 @@ def submit(
     )
     jobs = [
         _Job(
-            source=source,
-            overrides=overrides,
-            out=run,
+            make_plan=make_plan,
             shard=Shard(number, count),
             tensorboard=tensorboard,
             wandb=wandb,
@@ -355,9 +365,9 @@ def _flag(name: str, value: Any) -> str | bool:
     return flag
 
 
-def _submitit() -> Any:
+def require_slurm() -> None:
     try:
-        import submitit
+        import submitit  # noqa: F401
     except ImportError:
         raise InputError("Slurm needs the `cluster` extra: pip install submitit.") from None
     if not (shutil.which("sbatch") and shutil.which("srun")):
@@ -365,4 +375,3 @@ def _submitit() -> Any:
             "There is no sbatch here. Submit from a Slurm login node, or give each of another "
             "scheduler's jobs a --shard I/N."
         )
-    return submitit

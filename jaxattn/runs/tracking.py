@@ -118,7 +118,15 @@ def _timelines(
             "shortcuts": [shortcut for shortcut, _ in found.get(member, ())],
         }
         heading = _heading(records, member, rules[member]).model_copy(update=progress)
-        yield with_findings(heading, finders[member], of_member(recorded, member), ends[member])
+        own = of_member(recorded, member)
+        yield _with_resolution(with_findings(heading, finders[member], own, ends[member]), steps)
+
+
+def _with_resolution(timeline: Timeline, evaluated: Sequence[int]) -> Timeline:
+    earlier = [step for step in evaluated if step < (timeline.transition_step or 0)]
+    if timeline.located or not earlier:
+        return timeline
+    return timeline.model_copy(update={"resolution": (timeline.transition_step or 0) - earlier[-1]})
 
 
 def _sets_and_results(

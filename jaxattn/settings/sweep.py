@@ -80,6 +80,20 @@ class Overlay:
         """The dotted keys that are set or swept."""
         return frozenset([*self.values, *self.swept_keys, *self.inner_swept_keys])
 
+    def choices(self) -> list[Choice]:
+        """Return each combination of the swept values."""
+        count = 0
+        for product in self.products:
+            count += math.prod(len(values) for values in product.values())
+        if count > MAX_MEMBERS:
+            raise _too_many(count)
+
+        choices = []
+        for product in self.products:
+            for values in itertools.product(*product.values()):
+                choices.append(dict(zip(product, values, strict=True)))
+        return choices
+
     def overridden_by(self, other: Self) -> Self:
         """Lay `other` over these settings.
 
@@ -200,7 +214,7 @@ def expand(
     resolved = []
     applied: set[str] = set()
     dropped: dict[str, str] = {}
-    for choice in _choices(overlay):
+    for choice in overlay.choices():
         values = _member_values(kind, overlay, choice)
         member, unknown = _validate_member(kind, values, member_policy)
         applied |= values.keys() - unknown.keys()
@@ -225,20 +239,6 @@ def expand(
     return Sweep(
         members=list(distinct.values()), swept_keys=swept_keys, settings=settings, unused=mistakes
     )
-
-
-def _choices(overlay: Overlay) -> list[Choice]:
-    count = 0
-    for product in overlay.products:
-        count += math.prod(len(values) for values in product.values())
-    if count > MAX_MEMBERS:
-        raise _too_many(count)
-
-    choices = []
-    for product in overlay.products:
-        for values in itertools.product(*product.values()):
-            choices.append(dict(zip(product, values, strict=True)))
-    return choices
 
 
 def _member_values(kind: type[Settings], overlay: Overlay, choice: Choice) -> Flat:
@@ -290,7 +290,7 @@ def _applied_keys(kind: type[Settings], overlay: Overlay, policy: CodePolicy) ->
     """Return the keys that some valid member takes, with or without the overlay's sweep."""
     policy = replace(policy, namesakes={})
     applied: set[str] = set()
-    for choice in [{}, *_choices(overlay)]:
+    for choice in [{}, *overlay.choices()]:
         with contextlib.suppress(InputError):
             values = _member_values(kind, overlay, choice)
             _, dropped = _validate_member(kind, values, policy)

@@ -12,6 +12,11 @@ from jaxattn.version import VERSION
 
 FORMAT_VERSION = 3
 SET_KEYS = ("sets", "hard_examples", "shallow")  # Under `evaluate`. A stored run may change them.
+# What tells the members of a fork apart, beside their settings.
+ARM = "arm"
+REPEAT = "repeat"
+FORK_STEP = "fork_step"
+CONTROL = "control"  # The arm that changes nothing.
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -23,6 +28,8 @@ class Origin(pydantic.BaseModel, frozen=True):
         swept: The parent's swept values that the fork replaced.
         distance: If the fork began from a copy of the parent's state, how far off that was.
         phases: The parent's phases before that step, as its `rules` judged them.
+        labels: The member's arm, repeat and fork step, where the fork has those.
+        graft: The weights that it took from another step or member of that run.
     """
 
     run: str
@@ -32,6 +39,8 @@ class Origin(pydantic.BaseModel, frozen=True):
     distance: float | None = None
     phases: list[dict[str, Any]] = []
     rules: dict[str, Any] = {}
+    labels: dict[str, Any] = {}
+    graft: dict[str, Any] | None = None
 
 
 class Member(pydantic.BaseModel, frozen=True):
@@ -126,7 +135,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
         if record.origin is None:
             return own
         replaced = {f"parent.{key}": value for key, value in record.origin.swept.items()}
-        return {"parent": record.origin.member} | replaced | own
+        return {"parent": record.origin.member} | record.origin.labels | replaced | own
 
 
 def library_versions() -> dict[str, str]:

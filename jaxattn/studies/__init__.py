@@ -18,6 +18,7 @@ STUDIES = (
     "classics",
     "markov",
     "steering",
+    "causes",
     "pretrained",
 )
 LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
@@ -37,8 +38,8 @@ def reproduce(
 
     Args:
         study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics`,
-            `markov`, `steering` and `pretrained`. By default all are run. The last downloads
-            models. `binding-characters` takes far longer than those, and is run only by name.
+            `markov`, `steering`, `causes` and `pretrained`. By default all are run. The last
+            downloads models. `binding-characters` takes far longer, and is run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`
             and its `figures`.

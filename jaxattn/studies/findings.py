@@ -51,6 +51,11 @@ class Finding(Enum):
     ATTRIBUTION = "Steering", "Edge attribution agrees with exact path patching"
     UNNAMED_SHORTCUT = "Steering", "A shortcut can be found without being named"
 
+    # Our own questions about the demo.
+    NEEDED_HEADS = "Causes", "The heads that end up carrying the answer set the transition's pace"
+    DECIDED_EARLY = "Causes", "Its timing is mostly decided while the model follows its shortcut"
+    HARD_PROGRAMS = "Causes", "Hard programs push it on, and those that line 1 answers hold it back"
+
     @property
     def paper(self) -> str:
         return self.value[0]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 import jaxattn
 from jaxattn import probes, report
-from jaxattn.analysis.compare import summarise
+from jaxattn.analysis.seeds import summarise
 from jaxattn.studies import circuits
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, at_the_end, median

@@ -145,6 +145,14 @@ def median(results: Results) -> Results:
     return results.median("member", skipna=False)
 
 
+def report_delays(study: Study, claim: str, comparison: xr.Dataset) -> None:
+    """Record each arm's delay, with its interval and how many of its pairs are censored."""
+    arms = comparison[["delay", "low", "high", "censored"]].isel(arm=slice(1, None))
+    figures = arms.to_dataarray("figure").transpose("arm", "figure").to_series()
+    named = {f"{arm}: {figure}": value for (arm, figure), value in figures.items()}
+    study.report(f"{claim}, in steps", named)
+
+
 def trained_and_untrained(figure: xr.DataArray) -> tuple[xr.DataArray, dict[str, xr.DataArray]]:
     """Return a figure at its last step, and as its control the same at its first."""
     return figure.isel(step=-1), {"untrained": figure.isel(step=0)}

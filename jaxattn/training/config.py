@@ -265,6 +265,10 @@ class Config(Settings):
         """The run's own task, and then that of each stage of its curriculum."""
         return [self.task, *(stage.applied_to(self.task) for stage in self.train.curriculum)]
 
+    def in_stage(self, stage: int) -> Self:
+        """Return a copy whose task is that of a `stage` of the curriculum, counted from 1."""
+        return self.model_copy(update={"task": self.tasks[stage]})
+
     @property
     def evaluation_size(self) -> int:
         """The number of examples in the evaluation set."""

@@ -1,6 +1,6 @@
 """The compiled programs of the members that differ only in traced numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -209,6 +209,20 @@ class Programs:
             ),
             is_slight=probe._is_slight,
         )
+
+    def for_one_member(self, job: Hashable, function: Callable, *arguments: Any) -> Compiled:
+        """From (numbers, *arguments) to `function(config, *arguments)`, which `job` names."""
+
+        def for_member(numbers: dict[str, Any], *given: Any) -> Any:
+            return function(with_numbers(self.config, numbers), *given)
+
+        def make() -> Compiled:
+            effort: Effort = "small" if self.is_small else "large"
+            name = self.name_of(job) if isinstance(job, str) else None
+            return Compiled(for_member, self.config.numbers(), *arguments, effort=effort, name=name)
+
+        shapes, structure = jax.tree.flatten(jax.tree.map(_shape_of, arguments))
+        return self.once((job, structure, *shapes), make)
 
     def name_of(self, job: str | Probe) -> str | None:
         """Text that decides what a job computes, or None if that depends on the user's code."""

@@ -163,7 +163,7 @@ def require_no_overlap(steering: Sequence[Steering]) -> None:
         shared = set(one.heads) & set(other.heads)
         both_scale = one.update_factor() is not None and other.update_factor() is not None
         is_alike = both_scale or (_has_edits(one) and _has_edits(other))
-        if shared and is_alike and one.is_due(start + 1) and other.is_due(start + 1):
+        if shared and is_alike and one.acts_at(start + 1) and other.acts_at(start + 1):
             raise ValueError(
                 f"steering {first} ({one.name}) and {second} ({other.name}) overlap on head "
                 f"{list(min(shared))} from step {start}. Let one stop before the other starts."

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxattn.analysis.compare import by_condition, summarise
 from jaxattn.analysis.last_results import further_results
+from jaxattn.analysis.seeds import by_condition, summarise
 from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
 from jaxattn.errors import InputError
 from jaxattn.report.page import answer, causes, contents

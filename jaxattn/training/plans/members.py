@@ -137,6 +137,8 @@ def _identity(settings: dict[str, Any], origin: Origin | None) -> Flat:
     if origin:
         identity["parent"] = origin.member
         identity["parent.step"] = origin.step
+        identity |= origin.labels
+        identity["graft"] = origin.graft
     return identity
 
 

@@ -36,10 +36,7 @@ def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
         task = programs.config.task
         batch = draw_batch(programs, device, turn=0)
         check_examples(task, batch)
-        arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
-        each = (jax.tree.unflatten(structure, rows) for rows in zip(*arrays, strict=True))
-        texts = [task.describe(example) for example in each]
-        examples = as_set(task, batch, text=texts, **_facts(programs, batch))
+        examples = as_set(task, batch, text=describe_each(task, batch), **_facts(programs, batch))
         require_no_leak(programs, examples)
         if programs.fits_shallow:
             _, sentence = shallow_model(programs, device)
@@ -47,6 +44,12 @@ def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
         return examples
 
     return programs.once("evaluation set", draw)
+
+
+def describe_each(task: Task, batch: Example) -> list[str]:
+    arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
+    each = (jax.tree.unflatten(structure, rows) for rows in zip(*arrays, strict=True))
+    return [task.describe(example) for example in each]
 
 
 def draw_batch(programs: Programs, device: Any, turn: int) -> Example:

@@ -54,20 +54,30 @@ def training_batch(config: Config, step: Int[Array, ""], data: Any = None) -> Ex
     """
     task = config.task
     size = config.batch_size
-    step = jnp.ones_like(step) if config.train.fixed_batch else step
     if isinstance(task, FiniteTask):
         data = jax.tree.map(jnp.asarray, training_data(task)) if data is None else data
-        count = task.count(held_out=False)
-        key = stream_key(TRAIN, config.data_seed)
-        is_whole = config.train.batch == "all"
-        return task.take(data, jnp.arange(count) if is_whole else rows_at(key, step, size, count))
+        return task.take(data, training_places(config, step))
 
     @jax.jit  # So that it is traced once.
     def draw(seed: Array, step: Array) -> Example:
         key = seeded_key(seed) if users_classes(task) else unrolled(seeded_key(seed))
         return task.batch(jax.random.fold_in(jax.random.fold_in(key, TRAIN), step), size)
 
-    return _once_for_equal_seeds(draw)(config.data_seed, step)
+    return _once_for_equal_seeds(draw)(config.data_seed, _batch_number(config, step))
+
+
+def training_places(config: Config, step: Int[Array, ""]) -> Int[Array, " batch"]:
+    """Where on a finite task's training side the examples of that batch are."""
+    assert isinstance(config.task, FiniteTask)
+    count = config.task.count(held_out=False)
+    if config.train.batch == "all":
+        return jnp.arange(count)
+    key = stream_key(TRAIN, config.data_seed)
+    return rows_at(key, _batch_number(config, step), config.batch_size, count)
+
+
+def _batch_number(config: Config, step: Int[Array, ""]) -> Int[Array, ""]:
+    return jnp.ones_like(step) if config.train.fixed_batch else step
 
 
 def _once_for_equal_seeds(draw: Callable[[Array, Array], Example]) -> Callable:

@@ -18,17 +18,24 @@ from jaxattn.tasks.losses import example_losses
 from jaxattn.training.config import Config
 
 Terms = dict[str, Float[Array, ""]]
+Weights = Float[Array, " batch"] | None  # Factors on the examples' losses.
 
 
 def objective(
-    params: Params, model: Model, config: Config, batch: Example, step: Int[Array, ""]
+    params: Params,
+    model: Model,
+    config: Config,
+    batch: Example,
+    step: Int[Array, ""],
+    weights: Weights = None,
 ) -> tuple[Float[Array, ""], Terms]:
     """The task's mean loss plus the weighted penalties, and each of those terms unweighted."""
     answers = batch.answer.shape[1]
     penalties = config.train.penalties
     last = None if any(penalty.reads_activations for penalty in penalties) else answers
     logits, activations = model.with_params(params)(batch, last=last)
-    total = example_losses(config.task, logits[:, -answers:], batch).mean()
+    losses = example_losses(config.task, logits[:, -answers:], batch)
+    total = losses.mean() if weights is None else jnp.mean(weights * losses)
     terms = {"train_loss": total}
     for penalty in penalties:
         acts = penalty.acts_at(step)
@@ -45,7 +52,12 @@ def objective(
 
 
 def objective_and_gradients(
-    model: Model, config: Config, batch: Example, step: Int[Array, ""], span: int = 1
+    model: Model,
+    config: Config,
+    batch: Example,
+    step: Int[Array, ""],
+    span: int = 1,
+    weights: Weights = None,
 ) -> tuple[tuple[Float[Array, ""], Terms], Params]:
     """With `train.batch_shards`, each of `span` devices takes its shards, one after another.
 
@@ -55,16 +67,19 @@ def objective_and_gradients(
     differentiate = jax.value_and_grad(objective, has_aux=True)
     shards = config.train.batch_shards
     if shards == 1:
-        return differentiate(model.params, model, config, batch, step)
+        return differentiate(model.params, model, config, batch, step, weights)
     assert model.dropout_key is not None
 
-    def of_shard(shard: tuple[Example, Array]) -> Float[Array, " flat"]:
-        params, (examples, key) = optimization_barrier((model.params, shard))
-        found = differentiate(params, replace(model, dropout_key=key), config, examples, step)
+    def of_shard(shard: tuple[Example, Weights, Array]) -> Float[Array, " flat"]:
+        params, (examples, factors, key) = optimization_barrier((model.params, shard))
+        keyed = replace(model, dropout_key=key)
+        found = differentiate(params, keyed, config, examples, step, factors)
         return optimization_barrier(ravel_pytree(found)[0])
 
-    parts = jax.tree.map(lambda array: array.reshape(shards, -1, *array.shape[1:]), batch)
-    work = parts, jax.random.split(model.dropout_key, shards)
+    parts = jax.tree.map(
+        lambda array: array.reshape(shards, -1, *array.shape[1:]), (batch, weights)
+    )
+    work = *parts, jax.random.split(model.dropout_key, shards)
     if span > 1:
         device = jax.lax.axis_index(BATCH_AXIS)
         work = jax.tree.map(lambda array: array.reshape(span, -1, *array.shape[1:])[device], work)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.errors import InputError
 from jaxattn.model import Model, Params, Signature
@@ -40,48 +41,54 @@ def update(
 
     `data` has the arrays of each of `config.tasks`. Without it they are compiled in.
     """
-    tasks = config.tasks
-    stages = config.train.curriculum
+    in_stage = partial(update_in_stage, config, signature, kernels, span)
+    if not config.train.curriculum:
+        return in_stage(0, state, step, data)
 
-    def on_task(index: int, state: State, step: Array) -> tuple[State, dict[str, Array]]:
-        staged = config.model_copy(update={"task": tasks[index]})
-        seen = replace(signature, relation=tasks[index].relation) if index else signature
-        return _gradient_step(staged, seen, kernels, span, state, step, data and data[index])
-
-    if not stages:
-        return on_task(0, state, step)
-
-    key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
-    due = stage_at(stages, step, jax.random.uniform(key))
+    due = stage_of(config, step)
     result = (state, blank_log(config))
-    for index in range(len(tasks)):
+    for stage in range(len(config.tasks)):
         # Under vmap a switch would run every stage. A loop of one turn or none runs only those
         # that some member is in. The turn reads the loop's own values, or XLA would hoist it out.
-        def turn(zero: Array, carry: tuple, index: int = index) -> tuple:
-            return on_task(index, carry[0], step + zero)
+        def turn(zero: Array, carry: tuple, stage: int = stage) -> tuple:
+            return in_stage(stage, carry[0], step + zero, data)
 
-        result = jax.lax.fori_loop(0, (due == index).astype(int), turn, result)
+        result = jax.lax.fori_loop(0, (due == stage).astype(int), turn, result)
     return result
 
 
-def _gradient_step(
+def stage_of(config: Config, step: Int[Array, ""]) -> Int[Array, ""]:
+    """Which of `config.tasks` the update that leads to `step` trains on."""
+    key = jax.random.fold_in(stream_key(CURRICULUM, config.data_seed), step)
+    return stage_at(config.train.curriculum, step, jax.random.uniform(key))
+
+
+def update_in_stage(
     config: Config,
     signature: Signature,
     kernels: Kernels,
     span: int,
+    stage: int,
     state: State,
     step: Int[Array, ""],
-    data: Any,
+    data: Sequence[Any] | None,
+    weights: Float[Array, " batch"] | None = None,
 ) -> tuple[State, dict[str, Array]]:
-    """Clipping happens here, inside the vmap, so one member's NaN cannot reach another."""
+    """`weights` are factors on the examples' losses.
+
+    Clipping happens here, inside the vmap, so one member's NaN cannot reach another.
+    """
+    config = config.in_stage(stage)
+    if stage:
+        signature = replace(signature, relation=config.task.relation)
     train = config.train
-    batch = training_batch(config, step, data)
+    batch = training_batch(config, step, data and data[stage])
     params = training_params(state)
     dropout_key = jax.random.fold_in(stream_key(DROPOUT, config.seed), step)
     model = Model(config.model, signature, params, dropout_key=dropout_key, kernels=kernels)
     model = steered(model, train.steering, config.task, step - 1)
 
-    (value, terms), gradients = objective_and_gradients(model, config, batch, step, span)
+    (value, terms), gradients = objective_and_gradients(model, config, batch, step, span, weights)
     gradients = restrained_gradients(gradients, model, train.steering, step)
     norm = optax.tree.norm(gradients)
     if train.clip_norm is not None:
@@ -93,13 +100,17 @@ def _gradient_step(
 
     rate = train.rate(step)
     twice_differentiable = replace(model, kernels=Kernels(kernels.precision))
+
+    def value_at(moved: Params) -> Array:
+        return objective(moved, twice_differentiable, config, batch, step, weights)[0]
+
     updates, opt_state = optimise(
         train.optimizer.build(rate, train.weight_decay),
         gradients,
         state.opt_state,
         params,
         value=value,
-        value_fn=lambda moved: objective(moved, twice_differentiable, config, batch, step)[0],
+        value_fn=value_at,
     )
 
     def restrain(changes: Params) -> Params:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from jaxattn.analysis.compare import align, compare, summarise
+from jaxattn.analysis.seeds import align, median_transitions, summarise
 from jaxattn.analysis.timeline import Timeline
 
 
@@ -21,7 +21,7 @@ def members(steps, last_step=1000, **settings):
 
 
 def test_censored_members_move_the_median():
-    table = compare(
+    table = median_transitions(
         members([100, 200, 300, None, None], base=1.0) + members([100, None, None], base=2.0)
     )
     assert table["base"].values.tolist() == [1, 2]
@@ -49,7 +49,7 @@ def test_unfinished_members_are_not_censored():
 
 def test_the_seeds_of_a_fork_of_a_fork_are_pooled():
     forks = [members([5], **{"parent": n, "parent.parent": n, "parent.seed": n})[0] for n in (0, 1)]
-    assert compare(forks).members.values.tolist() == [2]
+    assert median_transitions(forks).members.values.tolist() == [2]
 
 
 def test_curves_are_aligned_on_each_origin():

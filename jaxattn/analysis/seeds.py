@@ -16,7 +16,7 @@ from jaxattn.analysis.datasets import setting_coordinates
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.errors import InputError
 
-SEED_KEYS = re.compile(r"(parent\.)*(seed|data_seed|parent)")
+SEED_KEYS = re.compile(r"(parent\.)*(seed|data_seed|parent|repeat)")
 
 
 def by_condition(timelines: Sequence[Timeline]) -> list[tuple[dict[str, Any], list[Timeline]]]:
@@ -44,15 +44,14 @@ def final_by_condition(
     }
 
 
-def compare(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:
+def median_transitions(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Dataset:
     """The median transition step of each condition, with a distribution-free interval.
 
     A censored member ranks after every member that made the transition, so `median` and `high` are
     infinite where they lie beyond the end of training. The interval runs between two order
     statistics; `coverage` is its true level, which is under 0.95 with fewer than six seeds.
     """
-    if not isinstance(confidence, Real) or not 0 < confidence < 1:
-        raise InputError(f"confidence must be between 0 and 1, not {confidence}.")
+    require_confidence(confidence)
     conditions = by_condition(timelines)
     rows = [summarise(members, confidence) for _, members in conditions]
     variables = {name: ("condition", [row[name] for row in rows]) for name in rows[0]}
@@ -60,10 +59,20 @@ def compare(timelines: Sequence[Timeline], confidence: float = 0.95) -> xr.Datas
     return xr.Dataset(variables, coords | {"condition": range(len(rows))})
 
 
+def require_confidence(confidence: Any) -> None:
+    if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:
+        raise InputError(f"confidence must be between 0 and 1, not {confidence}.")
+
+
 def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str, float]:
-    count = len(members)
-    late = np.sort([np.inf if m.transition_step is None else m.transition_step for m in members])
-    early = np.sort([_earliest_transition(member) for member in members])
+    """The repeats of one of several parents are not independent, so they count as their median."""
+    by_parent = defaultdict(list)
+    for member in members:
+        by_parent[member.settings.get("parent")].append(member)
+    draws = list(by_parent.values()) if len(by_parent) > 1 else [[member] for member in members]
+    count = len(draws)
+    late = np.sort([np.median(list(map(latest_transition, draw))) for draw in draws])
+    early = np.sort([np.median(list(map(_earliest_transition, draw))) for draw in draws])
     ways = accumulate(math.comb(count, below) for below in range((count + 1) // 2))
     coverages = np.array([1 - 2 * one / 2**count for one in ways])
     rank = max(0, int(np.sum(coverages >= confidence)) - 1)
@@ -80,6 +89,10 @@ def summarise(members: Sequence[Timeline], confidence: float = 0.95) -> dict[str
         "unfinished": int(np.sum(np.isinf(late)) - np.sum(np.isinf(early))),
         "diverged": sum(member.outcome == "diverged" for member in members),
     }
+
+
+def latest_transition(member: Timeline) -> float:
+    return np.inf if member.transition_step is None else member.transition_step
 
 
 def _earliest_transition(member: Timeline) -> float:

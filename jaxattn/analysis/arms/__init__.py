@@ -1,0 +1,1 @@
+"""Comparing treatments in pairs that share a parent or a seed."""

@@ -1,0 +1,1 @@
+"""Which training examples moved a target, and whether real retrainings agree."""
