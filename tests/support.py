@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 from my_lab import Recency
@@ -35,6 +36,13 @@ ENCODINGS = [
     NoEncoding(),
     Recency(slope=0.7),
 ]
+
+
+class Averaging(jaxattn.Optimizer):
+    """Its state holds copies of the weights."""
+
+    def build(self, learning_rate, weight_decay):
+        return optax.contrib.schedule_free_adamw(learning_rate, weight_decay=weight_decay)
 
 
 def mostly_slow(cases, quick=(0,)):

@@ -14,7 +14,8 @@ from jaxattn.studies.study import Study, report_delays
 SEEDS = 6
 RECIPE = {"model.position.base": 100, "evaluate.probes": [], "checkpoint.every": 20}
 FORKED = {"train.steps": 2200, "checkpoint.every": 100}
-START: Any = "heuristic_end"
+START = "heuristic_end"
+DONOR = "transition_step"
 FORK_STEPS = (0, 150, 300, 600)
 REPEATS = 3
 WINDOW = 100
@@ -38,7 +39,7 @@ def needed_heads(study: Study, run: jaxattn.Run) -> None:
             heads = {"probe": "patch", "layer": layer, "placebo": role == "placebo"}
             steering = [{"name": "freeze", "heads": heads}]
             arms[f"freeze L{layer} {role}"] = {"train.steering": steering}
-            arms[f"graft L{layer} {role}"] = {"graft": {"heads": heads, "step": "transition_step"}}
+            arms[f"graft L{layer} {role}"] = {"graft": {"heads": heads, "step": DONOR}}
     out = study.folder / "heads"
     fork = run.fork(START, FORKED, arms=arms, out=out, progress=study.progress)
     comparison = fork.compare()
@@ -57,7 +58,8 @@ def needed_heads(study: Study, run: jaxattn.Run) -> None:
         claim = f"1. Steps by which a {change} of a top head surely {way} it beyond its placebo"
         least = {layer: bounds.min() for layer, bounds in beyond.items()}
         reverse = {"the placebo beyond the top head": max(-one.max() for one in beyond.values())}
-        study.check(f"{claim}, in the best layer", max(least.values()), ">", 0, reverse)
+        best = max(least.values())
+        study.check(f"{claim}, in the best layer", best, ">", 0, reverse, expected=False)
         study.report(f"{claim}, by layer", least)
         shown = ["control", *(arm for arm in arms if arm.startswith(change))]
         report.plot_comparison(comparison.sel(arm=shown), row)
@@ -75,13 +77,14 @@ def when_decided(study: Study, run: jaxattn.Run) -> None:
 
     step = FORK_STEPS[1]
     repeats = [one for one in fork.phases() if one.settings["fork_step"] == step]
-    turns = np.log([one.transition_step or one.last_step for one in repeats])
+    turns = np.log([one.transition_step or FORKED["train.steps"] for one in repeats])
     random = np.random.RandomState(0)
     shuffled = [random.permutation(turns).reshape(-1, REPEATS) for _ in range(SHUFFLES)]
     lows = [decided_share(list(by_parent))[1] for by_parent in shuffled]
     control = {"repeats shuffled among parents": np.median(lows)}
     claim = f"2. The lower end of the decided share at step {step}"
-    study.check(claim, shares.decided_low.sel(fork_step=step), ">", 0.5, control)
+    lower_end = shares.decided_low.sel(fork_step=step)
+    study.check(claim, lower_end, ">", 0.5, control, expected=False)
     follows = [(timeline.heuristic_end or 0) > step for timeline in run.phases()]
     claim = f"2. Share of seeds that still follow a shortcut at step {step}"
     study.check(claim, np.mean(follows), ">", 0.5, role="premise")

@@ -1,6 +1,5 @@
 """Changing heads during training, each time beside a control and a placebo."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,17 @@ from matplotlib.axes import Axes
 
 import jaxattn
 from jaxattn import probes, report
-from jaxattn.analysis.seeds import summarise
 from jaxattn.studies import circuits
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Study, at_the_end, median
+from jaxattn.studies.study import Study, at_the_end, median, report_delays
 
 OFFSET = "train.steering.0.offset"
 STRENGTH = "train.steering.0.strength"
 WEIGHT = "train.penalties.0.weight"
 DOSES = (1, 2, 4)
 WEIGHTS = (0.02, 0.1, 0.5)
-SEEDS = 6  # The fewest whose range is a 95% interval of the median.
+UNPENALISED = {WEIGHT: 0}
+SEEDS = 6
 PLAIN: dict[str, Any] = {
     "evaluate.probes": [],
     "evaluate.locate": False,
@@ -61,26 +60,10 @@ def conduct(study: Study) -> None:
     curriculum(study.on(Finding.CURRICULUM))
 
 
-def with_settings(run: jaxattn.Run, wanted: dict[str, Any]) -> list[jaxattn.Timeline]:
-    """Return the members that have these swept settings, in the order of their seeds."""
-    matches = [timeline for timeline in run.phases() if wanted.items() <= timeline.settings.items()]
-    return sorted(matches, key=lambda timeline: timeline.settings["seed"])
-
-
-def turns(timelines: Sequence[jaxattn.Timeline]) -> np.ndarray:
-    """A member that never turns counts as turning just after its last step."""
-    return np.array(
-        [timeline.transition_step or (timeline.last_step or 0) + 1 for timeline in timelines]
-    )
-
-
-def report_turns(study: Study, claim: str, arms: dict[str, list[jaxattn.Timeline]]) -> None:
-    figures = {}
-    for name, timelines in arms.items():
-        summary = summarise(timelines)
-        for statistic in ("median", "low", "high"):
-            figures[f"{name}, {statistic}"] = summary[statistic]
-    study.report(f"{claim} (inf is not by the end)", figures)
+def speed_ups(comparison: xr.Dataset) -> xr.DataArray:
+    """By arm, the median over seeds of the control's transition step over the arm's."""
+    steps = comparison.value_by_pair
+    return ((steps - comparison.delay_by_pair) / steps).median("pair")
 
 
 def previous_token_bias(study: Study) -> None:
@@ -92,32 +75,28 @@ def previous_token_bias(study: Study) -> None:
         "checkpoint.every": 4,
     }
     run = study.train("induction", PLAIN | changes, seeds=3, label="induction-biased")
-    control = with_settings(run, {STRENGTH: 0})
-    biased = with_settings(run, {OFFSET: 1, STRENGTH: DOSES[-1]})
-    placebo = with_settings(run, {OFFSET: 2, STRENGTH: DOSES[-1]})
-    gain = np.median(turns(control) / turns(biased))
-    placebo_gain = np.median(turns(control) / turns(placebo))
+    comparison = run.compare(control={STRENGTH: 0})
+    gain = speed_ups(comparison).sel(arm=f"offset 1, strength {DOSES[-1]}")
+    placebo_gain = speed_ups(comparison).sel(arm=f"offset 2, strength {DOSES[-1]}")
     claim = f"1. Speed-up from a bias of {DOSES[-1]} on one head, toward"
     # The model leans on so strong a bias, and its weights alone never learn the task.
     controls = {"the placebo": placebo_gain}
     study.check(f"{claim} the previous token", gain, ">=", 2, controls, expected=False)
     study.check(f"{claim} two tokens back", placebo_gain, "<", SOONER, {"the previous token": gain})
 
-    arms = {"control": control}
-    for offset in (1, 2):
-        for dose in DOSES:
-            wanted = {OFFSET: offset, STRENGTH: dose}
-            arms[f"offset {offset}, strength {dose}"] = with_settings(run, wanted)
-    report_turns(study, "1. Transition step", arms)
+    report_delays(study, "1. Delay of the weights alone", comparison)
+    study.report("1. Transition step of the control", {"mean": comparison.value_by_pair[0].mean()})
 
-    is_right = run.metrics.accuracy >= control[0].rules.systematic
-    first_right = is_right.step.where(is_right).min("step").fillna(np.inf)
-    with_help = {
-        name: np.median(first_right.sel(member=[timeline.member for timeline in timelines]))
-        for name, timelines in arms.items()
-    }
-    study.report("1. First evaluation at 90%, with the bias in force", with_help)
+    timelines = run.phases()
+    is_right = run.metrics.accuracy >= timelines[0].rules.systematic
+    first_right = is_right.step.where(is_right).min("step")
+    helped = run.compare(first_right, control={STRENGTH: 0})
+    study.report(
+        "1. First evaluation at 90%, with the bias in force", helped.value_by_pair.mean("pair")
+    )
 
+    strongest = {OFFSET: 1, STRENGTH: DOSES[-1]}
+    biased = [one for one in timelines if strongest.items() <= one.settings.items()]
     members = [timeline.member for timeline in biased]
     released = at_the_end(run, "accuracy", members, overrides={"train.steering": []}).accuracy
     kept = run.metrics.accuracy.sel(member=members, step=run.steps[-1])
@@ -132,87 +111,69 @@ def previous_token_bias(study: Study) -> None:
     study.draw("bias", figure)
 
 
-def by_weight(values: xr.DataArray) -> xr.DataArray:
-    """Lay out a result of each member over `weight` and `seed`."""
-    values = values.rename({WEIGHT: "weight"})
-    return values.set_index(member=["weight", "seed"]).unstack()
-
-
 def scores_move(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     leans = {}
     for name, run in runs.items():
         scores = at_the_end(run, probes.Scores(shuffles=0, examples=128))
-        leans[name] = by_weight((scores.symbolic - scores.positional).mean(["layer", "head"]))
+        lean = (scores.symbolic - scores.positional).mean(["layer", "head"])
+        leans[name] = run.compare(lean, control=UNPENALISED)
         claim = f"2. {name.capitalize()}: the heads' final symbolic - positional score"
-        study.report(claim, leans[name].median("seed", skipna=False))
+        study.report(claim, leans[name].value_by_pair.mean("pair", skipna=False))
+    starts = {name: lean.value_by_pair[0].mean().item() for name, lean in leans.items()}
     for kind, sign in (("symbolic", 1), ("positional", -1)):
         # The task whose control lies furthest the other way has the most room.
-        starts = {name: sign * lean.sel(weight=0).median().item() for name, lean in leans.items()}
-        lean = leans[min(starts, key=lambda name: starts[name])]
-        control = lean.sel(weight=0)
-        shift = sign * (lean.sel(weight=sign * WEIGHTS[-1]) - control).median(skipna=False)
-        noise = {"from one seed of the control to the next": abs(control.diff("seed")).median()}
+        _, roomiest = min((sign * start, name) for name, start in starts.items())
+        lean = leans[roomiest]
+        shift = sign * lean.difference.sel(arm=f"weight {sign * WEIGHTS[-1]:g}")
+        spread = abs(lean.value_by_pair[0].diff("pair")).median()
+        noise = {"from one seed of the control to the next": spread}
         claim = f"2. How far the strongest {kind} penalty moves the scores, where they have room"
         study.check(claim, shift, ">=", 0.3, noise, role="premise")
 
 
 def imposed_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    """Each seed is compared with its own control, from which it differs only in the penalty."""
+    """Any of the arms may pass, so the 5% risk of a false finding is shared out among them."""
+    confidence = 1 - 0.05 / (2 * len(WEIGHTS) * len(runs))
     figure, axes = report.panels(2, len(runs))
-    speed_ups = []
-    gains = []
+    counts = dict.fromkeys(["sooner", "later", "higher", "lower"], 0)
     for (name, run), (above, below) in zip(runs.items(), axes.T, strict=True):
         changes = LONGER[name] | {"evaluate.examples": LONGER_EXAMPLES}
-        results = at_the_end(run, "accuracy", overrides=changes)
-        accuracy = by_weight(results.hard_accuracy.fillna(0))
-        weights = accuracy.weight.values.tolist()
-        arms = {weight: with_settings(run, {WEIGHT: weight}) for weight in weights}
-        for weight in weights:
-            if weight != 0:
-                speed_ups.append(turns(arms[0]) / turns(arms[weight]))
-                gains.append((accuracy.sel(weight=weight) - accuracy.sel(weight=0)).values)
+        accuracy = at_the_end(run, "accuracy", overrides=changes).hard_accuracy.fillna(0)
+        delays = run.compare(control=UNPENALISED, confidence=confidence)
+        is_large = abs(np.log(speed_ups(delays))) >= np.log(SOONER)
+        gains = run.compare(accuracy, control=UNPENALISED, confidence=confidence)
+        verdicts = [*delays.verdict[is_large].values]
+        verdicts += [*gains.verdict[abs(gains.difference) >= FURTHER].values]
+        for verdict in counts:
+            counts[verdict] += verdicts.count(verdict)
 
         claim = f"3. {name.capitalize()}"
-        named_arms = {f"weight {weight:g}": arm for weight, arm in arms.items()}
-        report_turns(study, f"{claim}: transition step", named_arms)
-        spread = accuracy.quantile([0.5, 0, 1], "seed").T
-        study.report(f"{claim}: accuracy on longer inputs where no shortcut works", spread)
+        report_delays(study, f"{claim}: delay", run.compare(control=UNPENALISED))
+        gains = run.compare(accuracy, control=UNPENALISED)
+        figures = gains[["difference", "low", "high"]].to_dataarray("figure")
+        study.report(f"{claim}: gain in accuracy on longer inputs where no shortcut works", figures)
         report.plot_doses(run.phases(), WEIGHT, above)
         above.set(title=name, xlabel="")
-        draw_accuracy_by_weight(below, spread)
+        draw_gains_by_weight(below, gains)
     study.draw("penalties", figure)
 
-    check_every_seed(study, np.log(speed_ups), np.log(SOONER), helps="turns sooner", harms="later")
-    check_every_seed(
-        study, np.array(gains), FURTHER, helps="is better on longer inputs", harms="worse"
-    )
+    claim = "3. Pairs of a task and a penalty under which the model"
+    control = {"it is later": counts["later"]}
+    study.check(f"{claim} turns sooner", counts["sooner"], ">=", 1, control, expected=False)
+    control = {"it is worse": counts["lower"]}
+    claim = f"{claim} is better on longer inputs"
+    study.check(claim, counts["higher"], ">=", 1, control, expected=False)
 
 
-def draw_accuracy_by_weight(ax: Axes, spread: xr.DataArray) -> None:
-    """`spread` holds the median, the lowest and the highest seed at each weight."""
-    weights = spread.weight.values.tolist()
+def draw_gains_by_weight(ax: Axes, gains: xr.Dataset) -> None:
+    weights = sorted([*(-weight for weight in WEIGHTS), 0, *WEIGHTS])
+    gains = gains.sel(arm=[f"weight {weight:g}" for weight in weights])
     places = range(len(weights))
-    middle, low, high = spread.values.T
-    ax.errorbar(places, middle, [middle - low, high - middle], fmt="o-", lw=1)
-    ax.axhline(spread.sel(weight=0, quantile=0.5).item(), color="grey", ls="--", lw=0.8)
+    ax.errorbar(places, gains.difference, gains.high - gains.difference, fmt="s-", lw=1, ms=5)
+    ax.axhline(0, color="grey", ls="--", lw=0.8)
     ax.set_xticks(places, [f"{weight:g}" for weight in weights])
-    ax.set(ylabel="accuracy on longer inputs", ylim=(0, 1.02))
+    ax.set_ylabel("gain in accuracy on longer inputs")
     ax.set_xlabel("← positional      weight      symbolic →")
-
-
-def check_every_seed(
-    study: Study, gains: np.ndarray, least: float, *, helps: str, harms: str
-) -> None:
-    """Count the arms in which every seed gains, and the median gains at least `least`."""
-
-    def count(by_arm_and_seed: np.ndarray) -> int:
-        is_unanimous = (by_arm_and_seed > 0).all(axis=1)
-        is_large = np.median(by_arm_and_seed, axis=1) >= least
-        return int(np.sum(is_unanimous & is_large))
-
-    claim = f"3. Pairs of a task and a penalty under which every seed {helps}"
-    control = {f"every seed is {harms}": count(-gains)}
-    study.check(claim, count(gains), ">=", 1, control, expected=False)
 
 
 def curriculum(study: Study) -> None:
@@ -235,5 +196,6 @@ def curriculum(study: Study) -> None:
     study.check(claim, shares["curriculum"], ">", 0.5, {"no curriculum": shares["no curriculum"]})
     claim = "4. Final accuracy where no shortcut works, with the curriculum and without"
     study.report(claim, accuracies["curriculum"], accuracies["no curriculum"])
-    report_turns(study, "4. Transition step", {name: run.phases() for name, run in runs.items()})
+    medians = {name: run.transitions()["median"].item() for name, run in runs.items()}
+    study.report("4. Median transition step (inf is not by the end)", medians)
     study.draw("curriculum", figure)

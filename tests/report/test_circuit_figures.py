@@ -73,7 +73,7 @@ def test_an_edge_appears_when_it_last_rises_above_a_share_of_its_final_effect():
     assert appearances(effects).values.tolist() == [30, 0]
 
 
-def test_doses_have_a_line_of_medians_for_each_arm():
+def test_doses_have_a_line_of_mean_delays_for_each_arm():
     turns = {(1, 0): [90, 80, None], (1, 4): [10, 30, 20], (2, 4): [None, None, 70]}
     timelines = [
         Timeline(
@@ -89,6 +89,6 @@ def test_doses_have_a_line_of_medians_for_each_arm():
     ]
     (ax,) = report.plot_doses(timelines, "dose").axes
     lines = {line.get_label(): list(line.get_ydata()) for line in ax.lines}
-    assert lines["offset 1"] == [90, 20] and lines["offset 2"] == [np.inf]
+    assert lines["offset 1"] == [0, -70] and lines["offset 2"] == [0]  # Never counts as 100.
     with pytest.raises(InputError, match="swept number"):
         report.plot_doses(timelines, "strength")

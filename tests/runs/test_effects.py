@@ -17,7 +17,8 @@ from support import INDEX, train_index
 import jaxattn
 from jaxattn import InputError
 from jaxattn.probes import Accuracy
-from jaxattn.runs.forks import plan_fork
+from jaxattn.runs.forking.branches import Branch
+from jaxattn.runs.forking.plan import plan_fork
 from jaxattn.runs.train import plan
 from jaxattn.runtime import compiling
 from jaxattn.settings.keys import flatten
@@ -131,7 +132,7 @@ def parent(tmp_path_factory):
 
 
 def planned_fork(run, step, changes):
-    return plan_fork(run._history(), {0: step}, changes, RunFolder(f"{run.path}-fork"))
+    return plan_fork(run._history(), [Branch(0, step, changes)], RunFolder(f"{run.path}-fork"))
 
 
 def outcome(call, *arguments, **options):

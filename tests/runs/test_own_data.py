@@ -12,7 +12,8 @@ from support import ROOT, assert_same_bits, assert_same_run
 
 import jaxattn
 from jaxattn import InputError
-from jaxattn.runs.forks import plan_fork
+from jaxattn.runs.forking.branches import Branch
+from jaxattn.runs.forking.plan import plan_fork
 from jaxattn.settings import flatten
 from jaxattn.store import RunFolder
 
@@ -97,7 +98,7 @@ def test_a_replay_and_a_fork_use_the_edited_file_that_they_name(two_files, tmp_p
     assert run.replay("accuracy", [30]).accuracy.item() == pytest.approx(on_old)
 
     changes = {"task.path": tmp_path / "train.csv"}
-    fork = plan_fork(run._history(), {0: 10}, changes, RunFolder(tmp_path / "fork"))
+    fork = plan_fork(run._history(), [Branch(0, 10, changes)], RunFolder(tmp_path / "fork"))
     task = fork.configs[0].task
     np.testing.assert_array_equal(task.side(False).answer[:, 0], (DIGITS[:160, 0] + 1) % 3)
     np.testing.assert_array_equal(task.side(True).answer[:, 0], DIGITS[160:, 0] % 3)

@@ -12,7 +12,8 @@ from support import assert_same_bits, assert_same_run, digests, train, train_ind
 
 import jaxattn
 from jaxattn import InputError, MismatchError
-from jaxattn.runs.forks import plan_fork
+from jaxattn.runs.forking.branches import Branch
+from jaxattn.runs.forking.plan import plan_fork
 from jaxattn.settings.files import read_assignments
 from jaxattn.store import RunFolder
 from jaxattn.training.optimizers import AdamW
@@ -178,7 +179,7 @@ def test_a_fork_under_another_optimiser_keeps_its_parents_apart(run, tmp_path):
 
     reopened = jaxattn.open_run(tmp_path)._history()
     changes = {"train.optimizer": "muon", "train.steps": 30}
-    (child,) = plan_fork(reopened, {0: 20}, changes, RunFolder(tmp_path / "new")).configs
+    (child,) = plan_fork(reopened, [Branch(0, 20, changes)], RunFolder(tmp_path / "new")).configs
     assert child.train.optimizer.momentum == 0.95  # Its own default, not SGD's 0.
 
 

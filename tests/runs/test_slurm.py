@@ -58,3 +58,12 @@ def test_jobs_that_are_preempted_or_out_of_time_requeue_and_lose_nothing(tmp_pat
     uninterrupted = train(tmp_path / "whole", {"train.steps": STEPS})
     assert_same_run(jaxattn.open_run(out), uninterrupted, range(0, STEPS + 1, 500))
     assert not list(out.rglob("*.pkl"))
+
+
+def test_a_fork_in_arms_trains_as_an_array_job(run, tmp_path):
+    arms = {"frozen": lambda _: {"train.steering": [{"name": "freeze", "heads": [[0, 0]]}]}}
+    queued = run.submit_fork(200, arms=arms, out=tmp_path / "fork", slurm={"jobs": 2})
+    assert (queued.jobs, queued.members) == (2, 6)
+    wait_until(lambda: not slurm("squeue", "--noheader"), queued.logs)
+    here = run.fork(200, arms=arms, out=tmp_path / "here", progress=False)
+    assert_same_run(jaxattn.open_run(queued.out), here, [200, 300])

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+from functools import partial
 
 import pytest
 from support import INDEX, SMALL
@@ -10,8 +11,8 @@ from support import INDEX, SMALL
 import jaxattn
 from jaxattn import InputError
 from jaxattn.cli.training import _slurm_options
-from jaxattn.runs.sources import read_source
 from jaxattn.runs.submit import _Job, read_slurm_options
+from jaxattn.runs.train import plan
 from jaxattn.store import WHOLE, GroupFolder
 from jaxattn.store.locks import writers
 
@@ -97,7 +98,7 @@ def test_a_job_that_is_out_of_time_saves_before_it_requeues(tmp_path, monkeypatc
         raise SystemExit
 
     monkeypatch.setattr(GroupFolder, "write", write_and_give_notice)
-    job = _Job(read_source(INDEX), {"train.steps": 100_000}, tmp_path, WHOLE, tensorboard=False)
+    job = _Job(partial(plan, INDEX, {"train.steps": 100_000}, tmp_path), WHOLE, tensorboard=False)
     as_submitit_sets = {signal.SIGUSR2: requeue, signal.SIGTERM: lambda *_: None}
     previous = {number: signal.signal(number, one) for number, one in as_submitit_sets.items()}
     try:

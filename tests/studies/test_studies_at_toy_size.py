@@ -20,6 +20,7 @@ from jaxattn.studies import (
     Study,
     binding,
     binding_mechanism,
+    causes,
     circuits,
     classics,
     lengths,
@@ -216,9 +217,28 @@ def test_steering(reproduce, monkeypatch):
         toy=TINY,
         stand_ins={"number-.*": "binding-penalised", "binding-(curriculum|unstaged)": "binding"},
         untrained=["5. Hand-built"],
-        undefined=("6. The circuit at the end",),
+        undefined=(
+            "6. The circuit at the end",
+            "1. Delay",
+            "1. First",
+            "3. Binding: d",
+            "3. Number: d",
+        ),
         needs_no_training=[Finding.ATTRIBUTION],
         figures="bias penalties curriculum circuits edges",
+    )
+
+
+def test_causes(reproduce, monkeypatch):
+    toy_values = {"START": 1, "DONOR": 4, "FORK_STEPS": (0, 1), "REPEATS": 2, "WINDOW": 3}
+    for name, value in toy_values.items():
+        monkeypatch.setattr(causes, name, value)
+    monkeypatch.setitem(causes.FORKED, "train.steps", STEPS)
+    reproduce(
+        "causes",
+        toy=TINY | {"model.heads": 2},
+        undefined=("1. Delay", "2.", "3. Median"),
+        figures="heads decided programs",
     )
 
 
