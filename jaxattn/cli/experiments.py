@@ -71,7 +71,12 @@ def attribute(
     start: Annotated[int, typer.Option(help="The window has the updates after this step.")],
     stop: Annotated[int, typer.Option(help="The step at which the target is measured.")],
     member: Annotated[int | None, typer.Option(help="Needed if there are several.")] = None,
-    target: Annotated[str, typer.Option(metavar="loss|hard_loss")] = "loss",
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="loss|hard_loss|error", help="By default hard_loss, or a table's error."
+        ),
+    ] = None,
     where: Annotated[
         list[str] | None,
         typer.Option(metavar="STRATUM=LEVEL", help="Measure the target on this level alone."),

@@ -84,7 +84,7 @@ def plot_comparison(comparison: xr.Dataset, axes: Any = None) -> Figure:
     result = as_words(comparison.attrs.get("result", "result"))
     change = "delay in steps" if difference == "delay" else "difference"
     _name_arms(left, places, table.arm.values, result)
-    _name_arms(right, places[1:], table.arm.values[1:], f"{change} (mean, {level} interval)")
+    _name_arms(right, places[1:], table.arm.values[1:], f"{change}\n(mean, {level} interval)")
     return figure_of(left)
 
 

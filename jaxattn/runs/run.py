@@ -648,7 +648,7 @@ class Run:
         stop: int,
         member: int | None = None,
         *,
-        target: str | Measure = "loss",
+        target: str | Measure | None = None,
         where: Mapping[str, Any] | None = None,
         exact: bool | None = None,
         progress: bool = False,
@@ -663,9 +663,11 @@ class Run:
             start: The window has the updates after this step.
             stop: The step at which it ends, and the target is measured.
             member: The member's id.
-            target: The `loss` on up to 1,024 evaluation examples, or the `hard_loss` on those that
-                no shortcut gets right. Or a function from the model, the task and the examples to
-                one number, which JAX can differentiate.
+            target: A mean over up to 1,024 evaluation examples: the `loss`, the `hard_loss` on
+                those that no shortcut gets right, or the `error`, which is the probability that is
+                not on the right answer. By default it is `error` for a table, and else `hard_loss`.
+                Or give a function from the model, the task and the examples to one number, which
+                JAX can differentiate.
             where: Count only the evaluation examples at these levels, as in `{"depth": 3}`.
             exact: As in `params`.
             progress: Whether to report on standard error.

@@ -147,7 +147,7 @@ def test_the_most_harmful_rows_of_a_table_are_the_mislabelled_ones(command, tmp_
     assert status == 0 and found["id"] == [f"n{row}" for row in rows]
     assert found["text"][0].startswith(" ".join(map(str, digits[rows[0]])))
     worst = rows[np.argsort(found["influence"])[::-1]]
-    assert is_wrong[worst[:20]].mean() >= 0.8
+    assert is_wrong[worst[:40]].mean() >= 0.8
 
 
 @pytest.mark.parametrize(

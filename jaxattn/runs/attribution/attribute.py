@@ -13,7 +13,7 @@ from scipy import stats
 from jaxattn.errors import InputError
 from jaxattn.runs.attribution.examples import describe_rows, rows_trained_on
 from jaxattn.runs.attribution.sums import by_kind
-from jaxattn.runs.attribution.targets import Measure, compiled_target, target_examples
+from jaxattn.runs.attribution.targets import Measure, compiled_target, target_examples, usual_target
 from jaxattn.runs.run_history import RunHistory
 from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, worker_devices
@@ -85,7 +85,7 @@ class Attribution:
         self,
         history: RunHistory,
         member: int,
-        target: str | Measure,
+        target: str | Measure | None,
         where: Mapping[str, Any],
         progress: bool = False,
     ) -> None:
@@ -93,6 +93,7 @@ class Attribution:
         self._member = member
         self._device = worker_devices()[0]
         self._reporter = Reporter(progress)
+        target = usual_target(history.config(member).task) if target is None else target
         self._examples = target_examples(history, member, target, where, self._device)
         self.target = compiled_target(history, member, target, self._examples, self._device)
         name = target if isinstance(target, str) else getattr(target, "__name__", "target")

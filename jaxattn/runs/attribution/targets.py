@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -13,14 +14,19 @@ from jaxattn.heuristics import are_hard
 from jaxattn.model import Model
 from jaxattn.runs.run_history import RunHistory
 from jaxattn.store import Arrays
-from jaxattn.tasks import Task
+from jaxattn.tasks import Dataset, Task
 from jaxattn.tasks.losses import example_losses
 from jaxattn.training.config import Config
 from jaxattn.training.influence import Target
 
 Measure = Callable[[Model, Task, Example], Any]
-_NAMES = ("loss", "hard_loss")
+_NAMES = ("loss", "hard_loss", "error")
 _MOST_EXAMPLES = 1024
+
+
+def usual_target(task: Task) -> str:
+    """A file's held-out labels may be wrong too, and those would rule a loss, which has no bound."""
+    return "error" if isinstance(task, Dataset) else "hard_loss"
 
 
 def target_examples(
@@ -58,7 +64,12 @@ def compiled_target(
     history: RunHistory, member: int, target: str | Measure, examples: Example, device: Any
 ) -> Target:
     programs = history.group(member, device).programs
-    measure = target if callable(target) else _mean_loss
+    job: Any = target
+    measure: Any = target
+    if not callable(target):
+        job, measure = (
+            ("mean error", _mean_error) if target == "error" else ("mean loss", _mean_loss)
+        )
 
     def value(config: Config, params: Arrays, step: Any, examples: Example) -> Any:
         model = programs.model(config, params, step)
@@ -67,7 +78,6 @@ def compiled_target(
             raise InputError("The target must give one real number, such as a mean loss.")
         return found
 
-    job = target if callable(target) else "mean loss"
     function = jax.value_and_grad(value, argnums=1)
     program = programs.for_one_member(job, function, programs.param_shapes, np.int32(0), examples)
     numbers, examples = program.placed(device, (history.config(member).numbers(), examples))
@@ -75,9 +85,18 @@ def compiled_target(
 
 
 def _mean_loss(model: Model, task: Task, examples: Example) -> Float[Array, ""]:
+    return _losses(model, task, examples).mean()
+
+
+def _mean_error(model: Model, task: Task, examples: Example) -> Float[Array, ""]:
+    """Under cross-entropy, the probability that is not on the right answer."""
+    return -jnp.expm1(-_losses(model, task, examples)).mean()
+
+
+def _losses(model: Model, task: Task, examples: Example) -> Float[Array, " example"]:
     @jax.checkpoint  # So that the gradient keeps no activations from batch to batch.
     def losses(batch: Example) -> Float[Array, " batch"]:
         answers = batch.answer.shape[1]
         return example_losses(task, model(batch, last=answers).logits[:, -answers:], batch)
 
-    return examples.in_batches(losses).mean()
+    return examples.in_batches(losses)
