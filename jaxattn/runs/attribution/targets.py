@@ -25,7 +25,7 @@ _MOST_EXAMPLES = 1024
 
 
 def usual_target(task: Task) -> str:
-    """A file's held-out labels may be wrong too, and those would rule a loss, which has no bound."""
+    """A file's held-out labels may be wrong too, and those would rule an unbounded loss."""
     return "error" if isinstance(task, Dataset) else "hard_loss"
 
 
