@@ -16,9 +16,10 @@ from functools import partial
 def main() -> None:
     # Imported here, so that the peers' own processes do not load JAX.
     from benchmarking.cases import CASES
+    from benchmarking.growth import GROWTH, growth
     from benchmarking.waits import WAITS, is_revision, waits
 
-    names = [*CASES, *WAITS]
+    names = [*CASES, *WAITS, *GROWTH]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of: {', '.join(names)}.")
     parser.add_argument("--repeats", type=int, default=5)
@@ -33,6 +34,7 @@ def main() -> None:
         parser.error(f"--against takes a revision in this clone's history, not {options.against}.")
 
     measures = CASES | dict.fromkeys(WAITS, partial(waits, revision=options.against))
+    measures |= dict.fromkeys(GROWTH, growth)
     asked = options.cases or names
     figures = {}
     with redirect_stdout(sys.stderr if options.json else sys.stdout):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxattn.runs.run import Run
 
 _FOR_DRAWING = __name__, "jaxattn.runs.records", "jaxattn.report.overview"
-_BACKENDS = [f"matplotlib.backends.backend_{name}" for name in ("agg", "svg", "pdf")]
+_BACKEND = "matplotlib.backends.backend_agg"
 
 
 class Conclusion:
@@ -25,7 +25,7 @@ class Conclusion:
 
     def __init__(self) -> None:
         is_loaded = "matplotlib" in sys.modules
-        self._helper = None if is_loaded else Helper(*_FOR_DRAWING, *_BACKENDS)
+        self._helper = None if is_loaded else Helper(*_FOR_DRAWING, _BACKEND)
 
     def show(self, run: "Run", summary: dict[str, Any], report: bool, as_json: bool) -> None:
         from jaxattn.runtime.workers import in_parallel
@@ -56,8 +56,7 @@ class Conclusion:
 
             print_comparison(comparison)
         for path in paths:
-            if path.suffix == ".png":
-                print(f"Figure: {path} (and .svg, .pdf)")
+            print(f"Figure: {path}")
         if page:
             print(f"Report: {page}")
 
@@ -87,4 +86,4 @@ def _draw(
         figures["scales"] = plot_scales(metrics, timelines)
     if comparison is not None:
         figures["comparison"] = plot_experiment(comparison)
-    return [path for name in figures for path in save_figure(figures[name], folder / name)]
+    return [path for name in figures for path in save_figure(figures[name], folder / f"{name}.png")]

@@ -24,6 +24,7 @@ from jaxattn.training.loggers import Logbook, TensorBoard, WeightsAndBiases
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plans.hosts import together
 from jaxattn.training.plans.plan import Plan
+from jaxattn.training.sets.judged import further_sets
 
 if TYPE_CHECKING:
     from jaxattn.analysis.timeline import Timeline
@@ -77,9 +78,7 @@ def _train(
     def train(group: Group, device: Any) -> None:
         pending: list[Future] = []  # At most one block waits for the writer, so memory stays flat.
         own = prepared.examples[group.examples_index]
-        further = prepared.sets[group.examples_index]
-        if further[0].key == own.key and not group.config.is_helped:
-            further = further[1:]
+        further = further_sets(group, own, prepared.sets[group.examples_index])
         for block in train_blocks(group, device, own.as_batch(), further, stop, on_steps):
             if pending:
                 pending.pop().result()

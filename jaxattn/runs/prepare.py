@@ -26,7 +26,7 @@ from jaxattn.training import code_changes
 from jaxattn.training.plans import resources
 from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
 from jaxattn.training.sets.held_out import draw_batch, draw_examples, redraw_examples
-from jaxattn.training.sets.judged import draw_sets
+from jaxattn.training.sets.judged import draw_sets, further_sets, set_programs
 from jaxattn.training.snapshots import result_shapes
 
 if TYPE_CHECKING:
@@ -148,6 +148,11 @@ def _compile_and_draw(
             check_heuristics(group.config.task, draw_batch(group.programs, device, turn=0))
         stored_sets = records.judged_sets(group.members[0]) if has_current_sets(group) else None
         judged[index] = stored_sets or draw_sets(group.programs, examples[index], device)
+        for one in resources.by_compilation(plan.unfinished):
+            if one.examples_index == index:
+                for further in further_sets(one, examples[index], judged[index]):
+                    for program in set_programs(one, further):
+                        program.executable(device)
 
     jobs: list[Callable[[Any], Any]] = []
     for group in resources.by_compilation(plan.unfinished):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from jaxattn.runtime.files import atomically, open_arrays, reading, write_arrays
 from jaxattn.settings import agree
 from jaxattn.settings.phases import PhaseRules
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.store import EvaluationSet, Manifest, RunFolder, Table, migrations
+from jaxattn.store import Block, EvaluationSet, Manifest, RunFolder, Table, migrations
 from jaxattn.store.manifest import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -302,10 +302,15 @@ class Records:
             last_step = self.manifest.members[members[0]].last_step
             blocks = self.folder.group(number).blocks()
             if blocks and blocks[-1].last == last_step:
-                found.update(
-                    zip(members, blocks[-1].checksums([last_step])[0].tolist(), strict=True)
-                )
+                checksums = _last_checksums(blocks[-1], blocks[-1].stamp())
+                found.update(zip(members, checksums, strict=True))
         return found
+
+
+@lru_cache(maxsize=1)
+def _last_checksums(block: Block, stamp: tuple) -> list[int]:
+    """Each member of a wide group asks in turn. A block that is trained anew has another stamp."""
+    return block.checksums([block.last])[0].tolist()
 
 
 def _is_integer(value: Any) -> bool:

@@ -18,23 +18,27 @@ from jaxattn.runtime.devices import BATCH_AXIS, reserved, sharding_at
 from jaxattn.runtime.memory import memory_of, require_memory
 from jaxattn.runtime.workers import in_parallel
 
-Effort = Literal["once", "small", "large"]
+Effort = Literal["once", "small", "measuring", "large"]
 
+# One thread for each small model, with groups on separate cores, is about twice as fast as XLA's
+# own threading, which costs more than it saves on matrices this small.
+_SMALL: dict[str, Any] = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_backend_optimization_level": 1,  # It compiles a third sooner, and runs as fast.
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # Loops then copy less.
+    # These drop optimisation barriers before fusion, slow short sums, and split work again.
+    "xla_disable_hlo_passes": (
+        "cse_barrier_expander,tree_reduction_rewriter,cpu-parallel-task-assigner"
+    ),
+}
+# YNNPACK is faster at a forward pass's wide products, and slower at those of a training step.
+_WIDE_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _CPU_OPTIONS: dict[Effort, dict[str, Any]] = {
     "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-    # One thread for each small model, with groups on separate cores, is about twice as fast as
-    # XLA's own threading, which costs more than it saves on matrices this small.
-    "small": {
-        "xla_cpu_multi_thread_eigen": False,
-        "xla_cpu_experimental_ynn_fusion_type": "",
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_backend_optimization_level": 1,  # It compiles a third sooner, and runs as fast.
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # Loops then copy less.
-        # These drop optimisation barriers before fusion, slow short sums, and split work again.
-        "xla_disable_hlo_passes": (
-            "cse_barrier_expander,tree_reduction_rewriter,cpu-parallel-task-assigner"
-        ),
-    },
+    "small": _SMALL,
+    "measuring": _SMALL | _WIDE_PRODUCTS,
     "large": {},
 }
 # Without autotuning, Triton finds no tiling for some small products, so cuBLAS takes them all.

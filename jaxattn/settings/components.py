@@ -59,6 +59,8 @@ class Component(Settings):
         cls._defined_at = next(_definition_order)
         if not cls.__module__.startswith("jaxattn."):
             cls.name = _declared_name(cls)
+        elif "name" not in vars(cls):  # Under its parent's name, it would replace its parent.
+            cls.name = ""
 
     @pydantic.model_validator(mode="wrap")
     @classmethod

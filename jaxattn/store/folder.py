@@ -21,7 +21,11 @@ _HINT = "Repeat the command that made the run, which mends it."
 SERIES_FILE = "checkpoints.json"  # In place of run.json, for other people's checkpoints.
 _FIGURES = [
     "report.html",
-    *(f"{name}.{suffix}" for name in ("overview", "scales") for suffix in ("png", "svg", "pdf")),
+    *(
+        f"{name}.{suffix}"
+        for name in ("overview", "scales", "comparison")
+        for suffix in ("png", "svg", "pdf")
+    ),
 ]
 
 

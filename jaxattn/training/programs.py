@@ -161,12 +161,12 @@ class Programs:
     def initialise(self, size: int) -> Compiled:
         """From each member's numbers to its state at step 0."""
         function = partial(initial_state, signature=self.signature)
-        return self._compiled("initialise", size, function, is_slight=True)
+        return self._compiled("initialise", size, function, effort="once")
 
     def restart(self, size: int) -> Compiled:
         """From (numbers, params) to a fresh optimiser state for those parameters."""
         by_member = (self.param_shapes,)
-        return self._compiled("restart", size, fresh_opt_state, by_member, is_slight=True)
+        return self._compiled("restart", size, fresh_opt_state, by_member, effort="once")
 
     def advance(self, size: int) -> Compiled:
         """From (numbers, state, start, count, row_of, data) to what `update.advance` gives."""
@@ -207,7 +207,7 @@ class Programs:
             shared=(
                 self.example_shapes if examples is None else jax.tree.map(_shape_of, examples),
             ),
-            is_slight=probe._is_slight,
+            effort="once" if probe._is_slight else "measuring",
         )
 
     def for_one_member(self, job: Hashable, function: Callable, *arguments: Any) -> Compiled:
@@ -243,7 +243,7 @@ class Programs:
         by_member: tuple = (),
         shared: tuple = (),
         span: int = 1,
-        is_slight: bool = False,
+        effort: Effort = "small",
     ) -> Compiled:
         """Vmap `function(config, *by_member, *shared)` over the traced numbers and `by_member`."""
 
@@ -256,12 +256,10 @@ class Programs:
         def make() -> Compiled:
             wide = jax.tree.map(widen, (self.config.numbers(), *by_member))
             axes = [0] * len(wide) + [None] * len(shared)
-            effort: Effort = "large"
-            if self.is_small:
-                effort = "once" if is_slight else "small"
+            chosen = effort if self.is_small else "large"
             vmapped = jax.vmap(for_member, axes)
             name = self.name_of(job)
-            return Compiled(vmapped, *wide, *shared, effort=effort, span=span, name=name)
+            return Compiled(vmapped, *wide, *shared, effort=chosen, span=span, name=name)
 
         shapes, structure = jax.tree.flatten(jax.tree.map(_shape_of, shared))
         return self.once((job, size, structure, *shapes), make)

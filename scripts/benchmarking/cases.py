@@ -20,11 +20,13 @@ from benchmarking.peer_training import as_ensemble, in_turn, on_each_core
 from benchmarking.timing import medians, timings
 from jaxattn.probes import Edges, Scores
 from jaxattn.runs import execute
+from jaxattn.runs.attribution.attribute import Attribution
 from jaxattn.runs.train import plan
 from jaxattn.runtime.compiling import Memo
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.training.config import Config
 from jaxattn.training.plans.plan import Plan
+from jaxattn.training.recomputing import state_at
 
 Ratios = dict[str, float]
 CORES = len(worker_devices())
@@ -72,6 +74,47 @@ def training(preset: str, repeats: int, steps: int) -> Ratios:
         f"{preset}_sweep_vs_eager": whole["eager"] / whole["jaxattn"],
         f"{preset}_sweep_vs_tuned": min(whole[name] for name in tuned) / whole["jaxattn"],
     }
+
+
+def whole_job(preset: str, peer: type[Peer], repeats: int) -> Ratios:
+    """Both sides train the sweep, measure its loss and accuracy, and save every step."""
+    changes = {"checkpoint.every": 1, "evaluate": {"probes": [], "hard_examples": 0}}
+    memo = Memo()
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+
+        def ours() -> None:
+            out = tempfile.mkdtemp(dir=scratch)
+            execute.execute(plan(preset, changes, out, memo=memo), progress=False)
+
+        sweep = stack.enter_context(planned(preset, changes))
+        job = jobs.job_of(sweep.groups, sweep.configs[0].train.steps)
+        job = job._replace(peer=peer, duties=jobs.duties_of(sweep.groups[0], scratch))
+        theirs = stack.enter_context(on_each_core(as_ensemble, job, True, CORES))
+        stack.enter_context(
+            mock.patch.object(execute, "store_timelines")
+        )  # The peer has no phases.
+        ways = {"jaxattn": ours, "tuned": theirs}
+        mine, peers = timings(f"{preset}: ms for the whole job", ways, repeats, 1).values()
+    return {
+        f"{preset}_job_vs_tuned": peers.each / mine.each,
+        f"{preset}_first_job_vs_tuned": sum(peers) / sum(mine),
+    }
+
+
+def attribution_cost(repeats: int, start: int = 200, stop: int = 300) -> Ratios:
+    """The reverse pass of one member of the demo, beside training that member alone."""
+    with short_run("binding", stop) as run:
+        attribution = Attribution(run._history(), 0, None, {})
+        window = attribution.window(start, stop)
+        group = run._history().group(0)
+        device = worker_devices()[0]
+        state = state_at(group, device, start)
+        ways = {
+            "influence": partial(window.influence, attribution.target),
+            "training": lambda: list(group.unroll(device, state, start, stop)),
+        }
+        reverse, forward = medians("attribution: ms per window", ways, repeats, 1).values()
+    return {"attribution_cost": reverse / forward}
 
 
 def useful_flops(config: Config, length: int) -> tuple[int, int]:
@@ -189,6 +232,14 @@ _RATIOS = ("vs_eager", "vs_tuned", "sweep_vs_eager", "sweep_vs_tuned")
 CASES: dict[str, Callable[[int], Ratios]] = {
     **{f"binding_{ratio}": _binding for ratio in _RATIOS},
     **{f"index_{ratio}": _index for ratio in _RATIOS},
+    **dict.fromkeys(
+        ["binding_job_vs_tuned", "binding_first_job_vs_tuned"],
+        partial(whole_job, "binding", BatchLastPeer),
+    ),
+    **dict.fromkeys(
+        ["index_job_vs_tuned", "index_first_job_vs_tuned"], partial(whole_job, "index", Peer)
+    ),
+    "attribution_cost": attribution_cost,
     "matmul_share": matmul_share,
     "checkpoint_overhead": checkpoint_overhead,
     "score_vs_literal": score_vs_literal,

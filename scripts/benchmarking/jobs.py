@@ -9,6 +9,7 @@ import torch
 from flax.traverse_util import flatten_dict
 from torch import Tensor
 
+from benchmarking.peer_duties import Duties
 from benchmarking.peer_model import Peer
 from benchmarking.peer_training import Job
 from jaxattn import Run
@@ -16,6 +17,7 @@ from jaxattn.probes import Patch
 from jaxattn.probes.counterfactuals import counterfactuals_of
 from jaxattn.training.config import Config
 from jaxattn.training.group import Group
+from jaxattn.training.sets.held_out import draw_batch
 from jaxattn.training.step.batches import signature_of, training_batch
 
 
@@ -39,6 +41,18 @@ def job_of(groups: Sequence[Group], steps: int) -> Job:
     rates = config.train.rate(at).tolist()
     rows = zip(batches.tokens, batches.answer[..., 0], rates, strict=True)
     return Job(config.to_dict(), members, list(rows))
+
+
+def duties_of(group: Group, folder: str) -> Duties:
+    config = group.config
+    examples = draw_batch(group.programs, jax.devices()[0], turn=0)
+    return Duties(
+        tokens=examples.tokens,
+        answers=examples.answer[:, 0],
+        evaluated=set(config.evaluate.steps(0, config.train.steps)),
+        block_length=group.block_length(),
+        folder=folder,
+    )
 
 
 def peer_of(run: Run, step: int, member: int) -> Peer:

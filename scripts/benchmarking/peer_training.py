@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarking.peer_duties import Duties, after_each_step
 from benchmarking.peer_model import Peer, loss_of
 
 
@@ -19,12 +20,18 @@ class Job(NamedTuple):
     members: Sequence[tuple[dict[str, Any], Any]]  # Weights and angles.
     batches: Sequence[tuple[Any, Any, float]]  # Tokens, answers and the learning rate.
     peer: type[Peer] = Peer
+    duties: Duties | None = None
 
     def models(self) -> list[Peer]:
         return [self.peer(self.settings["model"], *member) for member in self.members]
 
 
-def _loop(job: Job, params: list[Tensor], set_gradients: Callable) -> Callable[[], None]:
+def _loop(
+    job: Job,
+    params: list[Tensor],
+    set_gradients: Callable,
+    after_step: Callable[[int], None] | None = None,
+) -> Callable[[], None]:
     train = job.settings["train"]
     adam = job.settings["train"]["optimizer"]
     decays = {"betas": (adam["beta1"], adam["beta2"]), "weight_decay": train["weight_decay"]}
@@ -32,11 +39,13 @@ def _loop(job: Job, params: list[Tensor], set_gradients: Callable) -> Callable[[
     batches = [(torch.tensor(x).long(), torch.tensor(y).long(), rate) for x, y, rate in job.batches]
 
     def run() -> None:
-        for tokens, answer, rate in batches:
+        for step, (tokens, answer, rate) in enumerate(batches, start=1):
             optimizer.zero_grad()
             set_gradients(tokens, answer)
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
+            if after_step:
+                after_step(step)
 
     return run
 
@@ -62,7 +71,7 @@ def in_turn(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]]]:
 
 
 def as_ensemble(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]]]:
-    """All members at once, under `torch.func.vmap`."""
+    """All members at once, under `torch.func.vmap`. It also evaluates and saves, if asked to."""
     models = job.models()
     most = job.settings["train"]["clip_norm"]
     params, buffers = torch.func.stack_module_state(models)
@@ -84,7 +93,15 @@ def as_ensemble(job: Job, compiled: bool) -> Callable[[], list[dict[str, Tensor]
         for name, gradient in of_all(params, buffers, tokens, answer).items():
             params[name].grad = gradient.contiguous()
 
-    loop = _loop(job, list(params.values()), set_gradients)
+    def logits(params: dict, buffers: dict, tokens: Tensor) -> Tensor:
+        return torch.func.functional_call(models[0], (params, buffers), tokens)
+
+    after_step = None
+    if job.duties:
+        forward = torch.func.vmap(logits, in_dims=(0, 0, None))
+        forward = torch.compile(forward, dynamic=False) if compiled else forward
+        after_step = after_each_step(job.duties, params, partial(forward, params, buffers))
+    loop = _loop(job, list(params.values()), set_gradients, after_step)
 
     def run() -> list[dict[str, Tensor]]:
         loop()

@@ -51,6 +51,21 @@ def test_peers_have_our_loss_gradients_and_updates(preset, tmp_path):
             np.testing.assert_allclose(theirs[name], weights, atol=config.train.learning_rate / 50)
 
 
+def test_the_peer_of_a_whole_job_measures_and_saves_what_we_do(tmp_path):
+    import torch
+    from benchmarking import jobs, peer_model, peer_training
+
+    changes = {"train.steps": 20, "checkpoint.every": 1, "evaluate.examples": 256, "sweep": None}
+    run = jaxattn.train("index", changes, tmp_path / "run", progress=False)
+    group = run._history().group(0)
+    job = jobs.job_of([group], 20)._replace(duties=jobs.duties_of(group, tmp_path))
+    peer_training.as_ensemble(job, compiled=False)()
+    (saved,) = map(torch.load, tmp_path.glob("*.pt"))
+    np.testing.assert_allclose(saved["results"][20][0], run.metrics.loss.sel(step=20), rtol=1e-4)
+    for name, weights in peer_model.converted(flatten_dict(run.params(7), sep=".")).items():
+        np.testing.assert_allclose(saved["params"][name][6, 0], weights, atol=1e-4)
+
+
 def test_literal_scores_and_patching_with_hooks_agree_with_ours(tmp_path):
     from benchmarking import jobs, peer_probes
 

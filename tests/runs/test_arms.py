@@ -177,7 +177,7 @@ def test_the_commands(parent, command, tmp_path):
         "fork", parent.path, "--arms", "arms.yaml", "--out", "f", "--no-report"
     )
     assert status == 0 and "or more" in out and "decided share" in out
-    assert (tmp_path / "f" / "comparison.pdf").exists()
+    assert (tmp_path / "f" / "comparison.png").exists()
     found = json.loads(command("compare", "f", "--json", "--out", "c.csv")[1])
     assert (found["verdict"], found["high"]) == (["same", "later"], [0, None])
     assert "'=halted" in (tmp_path / "c.csv").read_text()

@@ -21,8 +21,9 @@ from jaxattn.model import Model
 from jaxattn.positions import RoPE
 from jaxattn.probes import Accuracy, PlaneScores, Probe, Scores
 from jaxattn.probes.contract import by_layer
-from jaxattn.report.page import contents, wrong_answers
+from jaxattn.report.page import contents
 from jaxattn.report.page import examples as shown_examples
+from jaxattn.report.page.wrong_answers import wrong_answers
 from jaxattn.runs.run import Run
 from jaxattn.runtime.compiling import shapes_of
 from jaxattn.settings import EvaluationSchedule
@@ -176,9 +177,7 @@ def _details(
         }
     erring = [one.member for one in timelines if one.last_results.get("accuracy") != 1]
     if has_answers and erring:
-        wrong = run.replay(wrong_answers.WrongAnswers(), steps[-1:], erring).isel(step=0)
-        for member in erring:
-            rows = wrong_answers.described(wrong.sel(member=member), examples, task)
+        for member, rows in wrong_answers(run, erring, steps[-1]).items():
             details[member]["wrong"] = {"step": steps[-1], "rows": rows}
     return details
 

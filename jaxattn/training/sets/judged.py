@@ -169,6 +169,18 @@ def group_for(group: Group, examples: EvaluationSet) -> Group:
     return group.once(repr(examples.changes), make)
 
 
+def further_sets(
+    group: Group, own: EvaluationSet, sets: Sequence[EvaluationSet]
+) -> Sequence[EvaluationSet]:
+    """Those of the `sets` that training's results on its `own` examples do not stand for."""
+    return sets[1:] if sets[0].key == own.key and not group.config.is_helped else sets
+
+
+def set_programs(group: Group, examples: EvaluationSet) -> list[Compiled]:
+    probes = probes_for(group.programs, examples)
+    return group_for(group, examples).probe_programs(probes, examples.as_batch())
+
+
 def measure_set(
     group: Group,
     examples: EvaluationSet,
