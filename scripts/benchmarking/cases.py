@@ -207,7 +207,7 @@ def patch_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
     return {"patch_vs_loop": loop / ours}
 
 
-def edges_vs_loop(repeats: int, checkpoints: int = 100) -> Ratios:
+def edges_vs_loop(repeats: int, checkpoints: int = 50) -> Ratios:
     """Attribution is an estimate, so its correlation with the loop's exact effects is shown too."""
     with short_run("binding", 200) as run:
         steps = run.steps[-checkpoints:]

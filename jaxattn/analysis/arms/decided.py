@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from jaxtyping import Float
-from scipy import stats
+from scipy import special
 
 from jaxattn.analysis.arms.pairs import Match
 from jaxattn.analysis.seeds import latest_transition
@@ -63,7 +63,8 @@ def decided_share(
         explained = between / ratio
         return max(0.0, float((explained - within) / (explained + (repeats - 1) * within)))
 
-    lower, upper = stats.f.interval(confidence, parents - 1, total - parents)
+    tail = (1 - confidence) / 2
+    lower, upper = special.fdtri(parents - 1, total - parents, [tail, 1 - tail])
     return share(1), share(upper), share(lower)
 
 
@@ -72,12 +73,12 @@ def _frequencies(counts: xr.DataArray, confidence: float) -> xr.Dataset:
     repeats = counts.sum("outcome")
     others = (repeats - counts).transpose(*counts.dims)
     tail = (1 - confidence) / 2
-    low = counts.copy(data=stats.beta.ppf(tail, counts, others + 1))
-    high = counts.copy(data=stats.beta.ppf(1 - tail, counts + 1, others))
+    low = counts.copy(data=special.betaincinv(counts.values, others.values + 1, tail))
+    high = counts.copy(data=special.betaincinv(counts.values + 1, others.values, 1 - tail))
     return xr.Dataset(
         {
             "outcome_share": counts / repeats.where(repeats > 0),
-            "outcome_low": low.fillna(0),
-            "outcome_high": high.fillna(1),
+            "outcome_low": low.where(counts > 0, 0),
+            "outcome_high": high.where(others > 0, 1),
         }
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy import stats
+from scipy import special  # `scipy.stats` takes a second to import.
 
 from jaxattn.analysis.arms.decided import decided
 from jaxattn.analysis.arms.pairs import Control, Match, match_up
@@ -142,7 +142,7 @@ def _summary(by_pair: xr.Dataset, confidence: float, least_spread: Any = 0.0) ->
     mean = total(by_pair.difference) / pairs.where(pairs > 0)
     freedom = (pairs - 1).where(pairs > 1)
     spread = np.maximum((total((by_pair.difference - mean) ** 2) / freedom) ** 0.5, least_spread)
-    quantile = freedom.copy(data=stats.t.ppf((1 + confidence) / 2, freedom))
+    quantile = freedom.copy(data=special.stdtrit(freedom.values, (1 + confidence) / 2))
     reach = (quantile * spread / pairs**0.5).where(pairs > 1, np.inf)
     reach = reach.where(total(by_pair.differs) > 0, 0)
     return xr.Dataset(

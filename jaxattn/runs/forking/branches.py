@@ -53,7 +53,7 @@ def branches_of(
     branches = []
     for point, member in product(steps, members):
         step = steps[point][member]
-        shared = _for_member(overrides, member, chooser)
+        shared = flatten(chooser.filled_in(_for_member(overrides, member), member))
         for arm, changes in _arms_for(named, shared, member, chooser).items():
             graft = _take_graft(parent, changes, member, step)
             labels: dict[str, Any] = {FORK_STEP: point} if len(steps) > 1 else {}
@@ -92,16 +92,14 @@ def _repeat_labels(repeats: Any) -> list[dict[str, int]]:
     return [{REPEAT: repeat} for repeat in range(int(repeats))]
 
 
-def _for_member(changes: Changes, member: int, chooser: HeadChooser) -> dict[str, Any]:
+def _for_member(changes: Changes, member: int) -> Mapping[str, Any]:
     written = changes(member) if callable(changes) else changes
-    if written is None:
-        return {}
-    if not isinstance(written, Mapping):
+    if written is not None and not isinstance(written, Mapping):
         raise InputError(
-            "the changes must be settings by dotted key, as in {'train.learning_rate': 1e-4}, not "
+            "The changes must be settings by dotted key, as in {'train.learning_rate': 1e-4}, not "
             f"{written!r:.80}."
         )
-    return flatten(chooser.filled_in(written, member))
+    return written or {}
 
 
 def _arms_for(
@@ -112,14 +110,17 @@ def _arms_for(
     found = {}
     for name, changes in arms.items():
         try:
-            own = Overlay.read(Config, _for_member(changes, member, chooser))
+            written = _for_member(changes, member)
+            own = Overlay.read(Config, chooser.filled_in(written, member))
         except InputError as error:
             raise InputError(f"Arm {name}: {error}") from None
         clashing = own.keys & swept_by_all
         if clashing:
             raise InputError(f"Arm {name} sets {min(clashing)}, which all arms sweep. Keep one.")
-        for choice in own.choices():
-            label = f"{name}, {describe_settings(choice)}" if choice else name
+        # Named as they are written, since the heads that a rule picks differ by parent.
+        as_written = Overlay.read(Config, written).choices()
+        for choice, named in zip(own.choices(), as_written, strict=True):
+            label = f"{name}, {describe_settings(named)}" if named else name
             found[label] = {**shared, **own.values, **flatten(choice)}
     return found
 

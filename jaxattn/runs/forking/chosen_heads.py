@@ -84,7 +84,7 @@ class HeadChooser:
                 raise InputError(f"{key} of member {member}: {error}") from None
         if isinstance(written, Mapping):
             return {name: self.filled_in(one, member, str(name)) for name, one in written.items()}
-        if isinstance(written, list):
+        if isinstance(written, list | tuple):
             return [self.filled_in(item, member, key) for item in written]
         return written
 
