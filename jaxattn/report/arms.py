@@ -25,8 +25,16 @@ _SPREAD = 0.16  # Of the pairs' dots along the x axis, so that equal ones do not
 _MOST_LEVEL_LETTERS = 40
 
 
-def plot_experiment(comparison: xr.Dataset) -> Figure:
-    """Plot all of a `comparison`: its arms at each fork step, and then what is decided when."""
+def plot_experiment(comparison: xr.Dataset, axes: Any = None) -> Figure:
+    """Plot all of a comparison: its arms at each fork step, and then what is decided when.
+
+    Args:
+        comparison: What `run.compare()` returns.
+        axes: Two axes for each of those rows. By default a new figure is made.
+
+    Returns:
+        The figure.
+    """
     _difference_in(comparison)
     has_steps = "fork_step" in comparison.dims
     is_dated = has_steps and "decided_share" in comparison
@@ -35,15 +43,17 @@ def plot_experiment(comparison: xr.Dataset) -> Figure:
         parts = []
     elif has_steps:
         parts = [comparison.sel(fork_step=step) for step in comparison.fork_step]
-    figure, axes = panels(len(parts) + is_dated, 2)
-    rows = list(axes.reshape(-1, 2))
+    if axes is None:
+        _, axes = panels(len(parts) + is_dated, 2)
+    cells, _ = grid(axes, len(parts) + is_dated, 2)
+    rows = list(cells)
     if is_dated:
         plot_decided(comparison, axes=rows.pop())
     for part, row in zip(parts, rows, strict=True):
         plot_comparison(part, row)
         if has_steps:
             row[0].set_title(f"forked at {escape_math(part.fork_step.item())}")
-    return figure
+    return figure_of(cells[0, 0])
 
 
 def plot_comparison(comparison: xr.Dataset, axes: Any = None) -> Figure:

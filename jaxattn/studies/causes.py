@@ -82,12 +82,13 @@ def when_decided(study: Study, run: jaxattn.Run) -> None:
     shuffled = [random.permutation(turns).reshape(-1, REPEATS) for _ in range(SHUFFLES)]
     lows = [decided_share(list(by_parent))[1] for by_parent in shuffled]
     control = {"repeats shuffled among parents": np.median(lows)}
-    claim = f"2. The lower end of the decided share at step {step}"
+    claim = "2. The lower end of the decided share at the second fork step"
     lower_end = shares.decided_low.sel(fork_step=step)
     study.check(claim, lower_end, ">", 0.5, control, expected=False)
-    follows = [(timeline.heuristic_end or 0) > step for timeline in run.phases()]
-    claim = f"2. Share of seeds that still follow a shortcut at step {step}"
-    study.check(claim, np.mean(follows), ">", 0.5, role="premise")
+    ends = np.array([timeline.heuristic_end or 0 for timeline in run.phases()])
+    claim = "2. Share of seeds that still follow a shortcut at that step"
+    at_last = {"at the last fork step": np.mean(ends > FORK_STEPS[-1])}
+    study.check(claim, np.mean(ends > step), ">", 0.5, at_last, role="premise")
     study.draw("decided", report.plot_decided(comparison))
 
 

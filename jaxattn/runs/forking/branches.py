@@ -96,7 +96,7 @@ def _for_member(changes: Changes, member: int) -> Mapping[str, Any]:
     written = changes(member) if callable(changes) else changes
     if written is not None and not isinstance(written, Mapping):
         raise InputError(
-            "The changes must be settings by dotted key, as in {'train.learning_rate': 1e-4}, not "
+            "Overrides must be settings by dotted key, as in {'train.learning_rate': 1e-4}, not "
             f"{written!r:.80}."
         )
     return written or {}
