@@ -13,6 +13,14 @@ import numpy as np
 
 _SMALL = ["index", "task.length=8", "evaluate.examples=512"]
 _FACTOR = 10
+# A process's peak begins at its parent's, so a small process starts the command.
+_PEAK_OF = """
+import resource, subprocess, sys
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+if done.returncode:
+    sys.exit(done.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _steps(folder: Path, size: int) -> list[str]:
@@ -73,10 +81,8 @@ def _measure(folder: Path, arguments: list[str], out: str) -> tuple[float, float
     env["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
     command = [sys.executable, "-m", "jaxattn", *arguments, "--out", out]
     began = time.perf_counter()
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError((folder / "log").read_text())
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", _PEAK_OF, *command], cwd=folder, env=env
+    )
+    peak = int(printed) * (1 if sys.platform == "darwin" else 1024)
     return time.perf_counter() - began, peak / 1e6
