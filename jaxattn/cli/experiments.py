@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,12 +53,7 @@ def compare(
         )
     if figure:
         jaxattn.report.save_figure(jaxattn.report.plot_experiment(comparison), figure)
-    if out:
-        jaxattn.save(comparison, out)
-    if as_json:
-        print(json.dumps(as_plain(comparison)))
-    else:
-        print_comparison(comparison)
+    _deliver(comparison, out, as_json, print_comparison)
 
 
 def _read_control(words: list[str]) -> str | dict[str, Any]:
@@ -108,12 +104,18 @@ def attribute(
         )
     if figure:
         jaxattn.report.save_figure(jaxattn.report.plot_influence(results), figure)
+    _deliver(results, out, as_json, print_influence)
+
+
+def _deliver(
+    results: "xr.Dataset", out: Path | None, as_json: bool, print_tables: Callable[..., None]
+) -> None:
     if out:
         jaxattn.save(results, out)
     if as_json:
         print(json.dumps(as_plain(results)))
     else:
-        print_influence(results)
+        print_tables(results)
 
 
 def as_plain(results: "xr.Dataset") -> dict[str, Any]:

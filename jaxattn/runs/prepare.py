@@ -26,7 +26,7 @@ from jaxattn.training import code_changes
 from jaxattn.training.plans import resources
 from jaxattn.training.plans.disk_speed import DiskBound, disk_bound
 from jaxattn.training.sets.held_out import draw_batch, draw_examples, redraw_examples
-from jaxattn.training.sets.judged import draw_sets, further_sets, set_programs
+from jaxattn.training.sets.judged import compile_sets, draw_sets, further_sets
 from jaxattn.training.snapshots import result_shapes
 
 if TYPE_CHECKING:
@@ -131,6 +131,7 @@ def _compile_and_draw(
     examples = {}
     judged = {}
     in_training = {group.examples_index for group in plan.unfinished}
+    compiled = list(resources.by_compilation(plan.unfinished))
 
     def has_current_sets(group: Group) -> bool:
         """A file that `evaluate.sets` names may have been edited."""
@@ -148,14 +149,12 @@ def _compile_and_draw(
             check_heuristics(group.config.task, draw_batch(group.programs, device, turn=0))
         stored_sets = records.judged_sets(group.members[0]) if has_current_sets(group) else None
         judged[index] = stored_sets or draw_sets(group.programs, examples[index], device)
-        for one in resources.by_compilation(plan.unfinished):
+        for one in compiled:
             if one.examples_index == index:
-                for further in further_sets(one, examples[index], judged[index]):
-                    for program in set_programs(one, further):
-                        program.executable(device)
+                compile_sets(one, further_sets(one, examples[index], judged[index]), device)
 
     jobs: list[Callable[[Any], Any]] = []
-    for group in resources.by_compilation(plan.unfinished):
+    for group in compiled:
         functions = [*group.probe_programs(), group.programs.advance(group.size)]
         if not plan.manifest.members[0].origin:
             functions.append(group.programs.initialise(group.size))

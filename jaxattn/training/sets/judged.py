@@ -176,9 +176,12 @@ def further_sets(
     return sets[1:] if sets[0].key == own.key and not group.config.is_helped else sets
 
 
-def set_programs(group: Group, examples: EvaluationSet) -> list[Compiled]:
-    probes = probes_for(group.programs, examples)
-    return group_for(group, examples).probe_programs(probes, examples.as_batch())
+def compile_sets(group: Group, sets: Sequence[EvaluationSet], device: Any) -> None:
+    """Compile what `evaluate_sets` will run, so that training does not wait for it."""
+    for examples in sets:
+        probes = probes_for(group.programs, examples)
+        for program in group_for(group, examples).probe_programs(probes, examples.as_batch()):
+            program.executable(device)
 
 
 def measure_set(
