@@ -66,6 +66,8 @@ def _result(claim: "Claim") -> str:
         return "reported"
     if claim.is_surprise:
         return "HOLDS, though known to fail" if claim.holds else "FAILS"
+    if claim.expected is None:
+        return "holds, unsettled" if claim.holds else "fails, unsettled"
     return "holds" if claim.holds else "fails, as known"
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -43,6 +44,7 @@ class Attention(nn.Module):
         norm_epsilon: What that norm adds to the mean square.
         function: What turns logits into weights. Among a model's `attention_layers` it is None for
             a subclass that does so in its own `__call__`.
+        init_std: The standard deviation of the initial projections, in place of 1 / sqrt(fan-in).
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxattn
@@ -68,6 +70,7 @@ class Attention(nn.Module):
     query_key_norm: QueryKeyNorm = "none"
     norm_epsilon: float = 1e-6
     function: AttentionFunction | None = Softmax()
+    init_std: float | None = None
 
     def setup(self) -> None:
         heads = self.geometry.heads
@@ -77,10 +80,11 @@ class Attention(nn.Module):
         if heads % key_heads:
             raise InputError(f"key_heads ({key_heads}) must divide heads ({heads}).")
         value_width = self.value_width or width // heads
-        self.query = Dense((heads, features), self.use_bias)
-        self.key = Dense((key_heads, features), self.use_bias, gain=self.key_gain)
-        self.value = Dense((key_heads, value_width), self.use_bias)
-        self.output = Dense((width,), self.use_bias, gain=self.output_gain)
+        dense = partial(Dense, use_bias=self.use_bias, init_std=self.init_std)
+        self.query = dense((heads, features))
+        self.key = dense((key_heads, features), gain=self.key_gain)
+        self.value = dense((key_heads, value_width))
+        self.output = dense((width,), gain=self.output_gain)
         self.query_norm = HeadNorm(self.query_key_norm, heads, self.norm_epsilon)
         self.key_norm = HeadNorm(self.query_key_norm, key_heads, self.norm_epsilon)
 

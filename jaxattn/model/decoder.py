@@ -36,14 +36,16 @@ class Decoder(nn.Module):
         settings = self.settings
         signature = self.signature
         self.geometry = settings.geometry(signature)
-        init = nn.initializers.normal(1.0)
+        init = nn.initializers.normal(settings.init_std or 1.0)
         self.tokens = nn.Embed(signature.vocabulary_size, settings.width, embedding_init=init)
         if settings.convolution:
             shape = settings.convolution, settings.width
             self.convolution = self.param("convolution", nn.initializers.normal(0.5), shape)
         self.layer = [DecoderLayer(settings, self.geometry, n) for n in range(settings.layers)]
         self.final_norm = Norm(settings.norm, settings.norm_epsilon)
-        self.readout = Dense((signature.output_size,), settings.readout_bias)
+        self.readout = Dense(
+            (signature.output_size,), settings.readout_bias, init_std=settings.init_std
+        )
 
     def __call__(
         self, tokens: Int[Array, "batch length *part"], last: int | None = None
@@ -57,7 +59,8 @@ class Decoder(nn.Module):
         if settings.convolution:
             hidden = hidden + _causal_convolution(hidden, self.convolution)
         hidden = add_positions(self, hidden, settings.position, self.geometry)
-        hidden = dropout(self, hidden, settings.dropout)
+        if settings.embedding_dropout:
+            hidden = dropout(self, hidden, settings.dropout)
         for layer in self.layer:
             hidden = layer(hidden, last if layer is self.layer[-1] else None)
         readout = self.tokens.attend if settings.tied_readout else self.readout
@@ -73,7 +76,7 @@ class DecoderLayer(nn.Module):
 
     def setup(self) -> None:
         settings = self.settings
-        gain = (2 * settings.layers) ** -0.5
+        gain = 1.0 if settings.init_std else (2 * settings.layers) ** -0.5
         norm = partial(
             Norm, settings.norm if settings.input_norms else "none", settings.norm_epsilon
         )
@@ -98,14 +101,15 @@ class DecoderLayer(nn.Module):
             query_key_norm=settings.query_key_norm,
             norm_epsilon=settings.norm_epsilon,
             function=settings.attention,
+            init_std=settings.init_std,
         )
         if settings.mlp_width:
-            widen = partial(Dense, (settings.mlp_width,), settings.mlp_bias)
+            dense = partial(Dense, use_bias=settings.mlp_bias, init_std=settings.init_std)
             self.mlp_norm = norm()
             self.mlp_output_norm = output_norm()
-            self.mlp_in = widen()
-            self.mlp_gate = widen()
-            self.mlp_out = Dense((settings.width,), settings.mlp_bias, gain)
+            self.mlp_in = dense((settings.mlp_width,))
+            self.mlp_gate = dense((settings.mlp_width,))
+            self.mlp_out = dense((settings.width,), gain=gain)
 
     def __call__(
         self, inputs: Float[Array, "batch length width"], last: int | None

@@ -16,16 +16,19 @@ QueryKeyNorm = Literal["none", "head", "layer"]
 class Dense(nn.Module):
     """A projection onto axes of the sizes `features`, of every position or of the `last` few.
 
-    Its weights start with the standard deviation `gain / sqrt(fan in)`.
+    Its weights start with the standard deviation `gain / sqrt(fan in)`, or `gain * init_std`.
     """
 
     features: tuple[int, ...]
     use_bias: bool
     gain: float = 1.0
+    init_std: float | None = None
 
     @nn.compact
     def __call__(self, hidden: Float[Array, "batch length in"], last: int | None = None) -> Array:
         init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "normal")
+        if self.init_std:
+            init = nn.initializers.normal(self.gain * self.init_std)
         shape = (hidden.shape[-1], math.prod(self.features))
         kernel = self.param("kernel", init, shape, "float32")
         outputs = current_pass().kernels.project(hidden, kernel.reshape(-1, *self.features), last)

@@ -19,8 +19,8 @@ from jaxattn.settings import Traced
 class Transformer(Architecture):
     """A pre-norm transformer, for trained, hand-built and pretrained weights alike.
 
-    Embeddings start at unit variance and projections at variance 1 / fan-in. The outputs of
-    attention and of the MLP start divided by sqrt(2 * layers).
+    By default, embeddings start at unit variance and projections at variance 1 / fan-in. The
+    outputs of attention and of the MLP start divided by sqrt(2 * layers).
 
     Attributes:
         layers: The number of layers.
@@ -53,9 +53,12 @@ class Transformer(Architecture):
         length_scaling: Whether to multiply query i's logits by log(i + 1) / log(training length).
         logit_cap: Squashes each attention logit x to cap * tanh(x / cap).
         readout_cap: Squashes each output logit in the same way.
+        init_std: One standard deviation for all initial token embeddings and projections, as in
+            Hugging Face's models, which use 0.02.
         key_gain: A factor on the initial key weights. At 0, attention starts out uniform.
         dropout: The rate of dropout in training, on embeddings, patterns, and the outputs of
             attention and the MLP.
+        embedding_dropout: False spares the embeddings from dropout.
         convolution: Adds to each embedding a learned depthwise mix of this many earlier tokens.
         ablated_heads: Heads whose output is zero, as in `[[layer, head], ...]`. It is short for the
             steering `ablate` over the whole run.
@@ -93,8 +96,10 @@ class Transformer(Architecture):
     length_scaling: bool = False
     logit_cap: PositiveFloat | None = None
     readout_cap: PositiveFloat | None = None
+    init_std: PositiveFloat | None = None
     key_gain: NonNegativeFloat = 1.0
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    embedding_dropout: bool = True
     convolution: int = pydantic.Field(default=0, ge=0, le=64)
     ablated_heads: Traced[HeadList | None] = None
     frozen_heads: Traced[HeadList | None] = None
@@ -129,7 +134,10 @@ class Transformer(Architecture):
             of_norm = ["input_norms", "output_norms"]
             if self.query_key_norm == "none":
                 of_norm.append("norm_epsilon")
-        return dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
+        unused = dict.fromkeys(of_mlp, "mlp_width=0") | dict.fromkeys(of_norm, "norm=none")
+        if not self.dropout:
+            unused["embedding_dropout"] = "dropout=0"
+        return unused
 
     def window(self, layer: int) -> int | None:
         """Return how many positions a query of layer `layer` sees, or None for all."""

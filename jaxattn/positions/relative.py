@@ -164,33 +164,36 @@ class LBPE(Encoding):
 
         logit = q_i . (k_j + sum over l of p_l(i, j) R[l]) / sqrt(query_key_width)
 
-    The third input hands the network the distance, which it would otherwise have to learn. It never
-    sees the input's length, which would be a hint of the scale. After Chen et al. (arXiv
-    2510.04130).
+    The third input hands the network the distance, which it would otherwise have to learn. After
+    Chen et al. (arXiv 2510.04130).
 
     Attributes:
         init_std: The standard deviation of the table of key offsets at initialisation.
         labels: The number of learned key offsets that the network mixes.
         hidden_width: The number of hidden units in the network that reads the positions.
+        reads_scale: Whether the network also reads i, j and i - j in units of the example's scale.
+            That is our addition to the paper's encoding.
     """
 
     name = "lbpe"
     init_std: Traced[NonNegativeFloat] = 1.0
     labels: PositiveInt = 4
     hidden_width: PositiveInt = 32
+    reads_scale: bool = False
 
     def init_bias(self, key: PRNGKeyArray, geometry: Geometry) -> dict[str, Array]:
         table_key, hidden_key, output_key = jax.random.split(key, 3)
         width = self.hidden_width
+        inputs = 7 if self.reads_scale else 4  # The fourth is a constant, for the bias.
         return {
             "table": _init_table(table_key, self.labels, self.init_std, geometry),
-            "hidden": jax.random.normal(hidden_key, (4, width)),  # The last row is the bias.
+            "hidden": jax.random.normal(hidden_key, (inputs, width)),
             "output": jax.random.normal(output_key, (width, self.labels)) * width**-0.5,
         }
 
     def label_weights(
         self, params: dict[str, Array], pairs: Pairs, geometry: Geometry
-    ) -> Float[Array, "1 query key label"]:
+    ) -> Float[Array, "#batch query key label"]:
         """Compute how much of each row of the table is added to the key of each pair.
 
         Args:
@@ -204,6 +207,12 @@ class LBPE(Encoding):
         distances = abs(pairs.query - pairs.key)
         inputs = jnp.broadcast_arrays(pairs.query, pairs.key, distances, 0)
         features = 1 / (1 + jnp.stack(inputs, axis=-1))
+        if self.reads_scale:
+            if pairs.scale is None:
+                raise InputError("lbpe's reads_scale needs a task whose examples have a scale.")
+            in_scales = jnp.stack(inputs[:3], axis=-1) / pairs.scale[..., None]
+            features = jnp.broadcast_to(features, (*in_scales.shape[:-1], 4))
+            features = jnp.concatenate([features, in_scales], axis=-1)
         hidden = jax.nn.relu(features @ params["hidden"])
         return jax.nn.softmax(hidden @ params["output"])
 
@@ -214,8 +223,11 @@ class LBPE(Encoding):
         pairs: Pairs,
         geometry: Geometry,
     ) -> Float[Array, "batch head query key"]:
-        weights = self.label_weights(params, pairs, geometry)[0]
-        return jnp.einsum("bhql,qkl->bhqk", _logits_by_label(params, queries), weights)
+        weights = self.label_weights(params, pairs, geometry)
+        by_label = _logits_by_label(params, queries)
+        if self.reads_scale:
+            return jnp.einsum("bhql,bqkl->bhqk", by_label, weights)
+        return jnp.einsum("bhql,qkl->bhqk", by_label, weights[0])
 
 
 def _init_table(

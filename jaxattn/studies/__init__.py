@@ -17,11 +17,14 @@ STUDIES = (
     "pairs",
     "classics",
     "markov",
+    "circuits",
     "steering",
+    "curriculum",
     "causes",
     "pretrained",
 )
-LONG_STUDIES = ("binding-characters",)  # They take over half an hour, and run only by name.
+# These need over half an hour or a large model, and run only by name.
+LONG_STUDIES = ("binding-characters", "multihop-paper", "pretrained-paper")
 
 
 def reproduce(
@@ -38,8 +41,9 @@ def reproduce(
 
     Args:
         study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics`,
-            `markov`, `steering`, `causes` and `pretrained`. By default all are run. The last
-            downloads models. `binding-characters` takes far longer, and is run only by name.
+            `markov`, `circuits`, `steering`, `curriculum`, `causes` and `pretrained`. By default
+            all are run. The last downloads a model. `binding-characters`, `multihop-paper` and
+            `pretrained-paper` are larger, and are run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`
             and its `figures`.

@@ -13,6 +13,7 @@ import jaxattn
 from jaxattn import probes, report, tasks
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.studies import binding_mechanism as mechanism
+from jaxattn.studies.binding_persistence import persistence
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, at_the_end, median
 
@@ -45,6 +46,7 @@ def conduct(study: Study) -> None:
     mechanism.along_the_chain(on_chain, muon, members=None, is_demo=False)
     mechanism.along_the_chain(on_chain, run, members, is_demo=True)
     mechanism.subspaces(study.on(Finding.SUBSPACES), run, members)
+    persistence(study.on(Finding.PERSISTENCE), run, members)
     mechanism.patches_by_phase(on_chain, run, members[0])
     mechanism.heads_through_training(on_chain, run, members[0])
     mechanism.state(on_chain, run, members)
@@ -148,7 +150,6 @@ def characters(study: Study) -> None:
         0.5,
         control={"untrained": (worst.isel(step=0) >= 0.9).mean()},
         condition="with characters as tokens, if a convolution joins them",
-        expected=False,  # Its 1,500 steps are too few for depth 3 in half of the seeds.
     )
     final = median(run.metrics).hard_accuracy_by_depth.isel(step=-1)
     study.report("4. Character tokens: accuracy where no shortcut works", final)

@@ -52,7 +52,6 @@ def along_the_chain(
             0.1,
             control={"the second line": second_line},
             condition=condition,
-            expected=not (is_demo and role == "root"),
         )
 
 

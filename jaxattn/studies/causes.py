@@ -59,7 +59,7 @@ def needed_heads(study: Study, run: jaxattn.Run) -> None:
         least = {layer: bounds.min() for layer, bounds in beyond.items()}
         reverse = {"the placebo beyond the top head": max(-one.max() for one in beyond.values())}
         best = max(least.values())
-        study.check(f"{claim}, in the best layer", best, ">", 0, reverse, expected=False)
+        study.check(f"{claim}, in the best layer", best, ">", 0, reverse)
         study.report(f"{claim}, by layer", least)
         shown = ["control", *(arm for arm in arms if arm.startswith(change))]
         report.plot_comparison(comparison.sel(arm=shown), row)
@@ -84,7 +84,7 @@ def when_decided(study: Study, run: jaxattn.Run) -> None:
     control = {"repeats shuffled among parents": np.median(lows)}
     claim = "2. The lower end of the decided share at the second fork step"
     lower_end = shares.decided_low.sel(fork_step=step)
-    study.check(claim, lower_end, ">", 0.5, control, expected=False)
+    study.check(claim, lower_end, ">", 0.5, control)
     ends = np.array([timeline.heuristic_end or 0 for timeline in run.phases()])
     claim = "2. Share of seeds that still follow a shortcut at that step"
     at_last = {"at the last fork step": np.mean(ends > FORK_STEPS[-1])}

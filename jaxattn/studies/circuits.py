@@ -1,4 +1,4 @@
-"""The part of the study `steering` that follows the demo's circuit as it is assembled."""
+"""The demo's circuit as it is assembled, and tests of the methods that find it."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from jaxattn.probes.circuits.ablation import without_edges
 from jaxattn.probes.circuits.graph import Graph
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Study, at_the_end, median
+from jaxattn.studies.study import Study, at_the_end
 from jaxattn.theory.induction import WIRING
 
 SEEDS = 4
@@ -30,8 +30,8 @@ def conduct(study: Study) -> None:
     run = study.train("binding", RECIPE, seeds=SEEDS)
     attribution(study.on(Finding.ATTRIBUTION), run)
     hand_built(study.on(Finding.ATTRIBUTION))
-    by_phase(study.on(Finding.PERSISTENCE), run)
-    persistence(study.on(Finding.PERSISTENCE), run)
+    by_phase(study, run)
+    late_edges(study, run)
     unnamed_shortcut(study.on(Finding.UNNAMED_SHORTCUT), run)
 
 
@@ -102,7 +102,7 @@ def appearances(effects: xr.DataArray) -> xr.DataArray:
     return steps.where(steps > last_weak).min("step")
 
 
-def persistence(study: Study, run: jaxattn.Run) -> None:
+def late_edges(study: Study, run: jaxattn.Run) -> None:
     """If the shortcut lies beneath the final mechanism, the edges that came later hide it."""
     last = run.steps[-1]
     stride = max(1, last // CHECKPOINTS)
@@ -112,9 +112,6 @@ def persistence(study: Study, run: jaxattn.Run) -> None:
     appeared = appearances(edges.edge_effect).transpose("member", ...)
     appeared = appeared.where(final.in_circuit == 1)
 
-    hard = median(run.metrics.hard_accuracy)
-    claim = "6. Accuracy where no shortcut works, at the end"
-    study.check(claim, hard[-1], ">=", 0.9, {"untrained": hard[0]}, role="premise")
     without_late_edges(study, run, appeared, is_edge=final.edge_effect[0].notnull())
 
     first_seed = appeared[0].to_series().dropna().sort_values()
@@ -169,7 +166,7 @@ def without_late_edges(
         "no ablation": follows(medians["none"], "line_1"),
     }
     claim = "6. Without the edges that came late: share of line 1's wrong answers that are given"
-    study.check(claim, follows(medians["late"], "line_1"), ">=", 0.5, control, expected=False)
+    study.check(claim, follows(medians["late"], "line_1"), ">=", 0.5, control, role="context")
     study.report(f"{claim}, by seed", follows_by_seed)
     study.report("6. Edges of the final circuit that came after the heuristic phase", late_counts)
     claim = "6. Accuracy where no shortcut works, by the edges that are ablated"

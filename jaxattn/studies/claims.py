@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pydantic
@@ -11,6 +12,7 @@ Comparison = Literal[">=", ">", "<=", "<"]
 Role = Literal["evidence", "premise", "context"]
 Verdict = Literal["reproduced", "partly", "not reproduced", "untested"]
 COMPARE = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+EXPECTED = Path(__file__).with_name("expected.json")  # Written by scripts/tables/claims.py.
 
 
 class Claim(pydantic.BaseModel):
@@ -25,7 +27,8 @@ class Claim(pydantic.BaseModel):
         comparison: How the figure must compare with the threshold, as in `measured >= threshold`.
         threshold: The value with which the figure is compared.
         holds: Whether the comparison is true. It is false if the figure is NaN.
-        expected: Whether it is known to hold. A check that is known to fail stays in its study.
+        expected: Whether it held in the recorded runs. A check that is known to fail stays in its
+            study. It is None if the check is unsettled: it held at one seed, and failed at another.
         control: What a baseline gets, by its name: shuffled weights, a shortcut or a placebo.
         control_holds: Whether that meets the threshold too.
         finding: The paper's finding that this bears on.
@@ -55,11 +58,16 @@ class Claim(pydantic.BaseModel):
     @property
     def is_surprise(self) -> bool:
         """Whether a check failed that should hold, or held though it is known to fail."""
-        return self.holds != self.expected
+        return self.expected is not None and self.holds != self.expected
 
     def to_json(self) -> dict[str, Any]:
         """Return it as plain data, with null for NaN and infinity, which JSON lacks."""
         return json.loads(self.model_dump_json())
+
+
+def recorded_sides(study: str) -> dict[str, bool | None]:
+    """Return whether each of a study's checks held at every recorded seed, at none, or at some."""
+    return json.loads(EXPECTED.read_text(encoding="utf-8")).get(study, {})
 
 
 class Judgement(NamedTuple):

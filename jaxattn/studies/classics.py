@@ -1,6 +1,7 @@
 """The field's two best-known transitions: grokking, and the forming of induction heads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -18,7 +19,8 @@ SHARE = "task.train_share"
 FITS = 0.99  # The training accuracy from which a member fits its examples.
 CURVATURE_STEPS = 24
 TOP_FREQUENCIES = 4
-ABLATED = 2
+ONE_HEAD = {"model.heads": 1, "train.steps": 2400, "checkpoint.every": 10}
+HIDDEN = -1e4  # A bias under which a key gets no attention.
 
 
 def conduct(study: Study) -> None:
@@ -31,8 +33,11 @@ def conduct(study: Study) -> None:
     through_grokking(study.on(Finding.GROKKING), run)
 
     recall = study.train("induction", {}, seeds=SEEDS)
-    induction_heads(study.on(Finding.INDUCTION_HEADS), recall)
-    previous_token_heads(study.on(Finding.INDUCTION_HEADS), recall)
+    narrow = study.train("induction", ONE_HEAD, seeds=SEEDS, label="induction-one-head")
+    for size, model in {"four heads a layer": recall, "one head a layer": narrow}.items():
+        induction_heads(study.on(Finding.INDUCTION_HEADS), model, size)
+        previous_token_heads(study.on(Finding.INDUCTION_HEADS), model, size)
+    study.draw("induction", report.plot_overview(recall.metrics, recall.phases()))
     # A previous-token head does its work at a label, and an induction head at the query.
     on_kinds = study.on(Finding.INDUCTION_KINDS)
     head_kind(on_kinds, recall, "previous_token", layer=0, query=-2, kind="positional")
@@ -183,58 +188,51 @@ def through_grokking(study: Study, run: jaxattn.Run) -> None:
         study.report(f"6. First seed, at the end: {quantity}", {"decay 1": decayed[-1]}, control)
 
 
-def induction_heads(study: Study, run: jaxattn.Run) -> None:
+def induction_heads(study: Study, run: jaxattn.Run, size: str) -> None:
     metrics = run.metrics
-    accuracy = metrics.accuracy.sel(step=run.steps[-1])
+    accuracy = median(metrics.accuracy.sel(step=run.steps[-1]))
     guessing = {"guessing among the context's labels": run.examples.chance}
-    study.check("3. Recall: accuracy", accuracy.median(), ">=", 0.99, guessing, role="premise")
+    study.check(f"3. Recall, {size}: accuracy", accuracy, ">=", 0.99, guessing, role="premise")
     best = metrics.induction.sel(layer=1).max("head")
     trained, untrained = trained_and_untrained(median(best))
-    claim = "3. The best induction score in layer 1"
-    study.check(claim, trained, ">=", 0.7, untrained)
-    study.check(f"{claim}, untrained", untrained["untrained"], "<=", 0.3, {"trained": trained})
-    study.draw("induction", report.plot_overview(metrics, run.phases()))
+    study.check(f"3. The best induction score in layer 1, {size}", trained, ">=", 0.7, untrained)
 
 
-def share_lost(run: jaxattn.Run, member: int, heads: list[int]) -> float:
-    """Return the share of its final accuracy that a member loses without these heads of layer 0."""
+def share_lost(run: jaxattn.Run, heads: Sequence[np.ndarray], steering: dict[str, Any]) -> float:
+    """Return the median share of accuracy that is lost if each member's `heads` are steered."""
     last = run.steps[-1]
-    ablated = {"model.ablated_heads": [[0, head] for head in heads]}
-    left = run.replay("accuracy", [last], [member], overrides=ablated).accuracy.item()
-    if not left:
-        return 1.0
-    return 1 - left / run.metrics.accuracy.sel(member=member, step=last).item()
+    shares = []
+    for member, of_layer_0 in enumerate(heads):
+        whole = run.metrics.accuracy.sel(member=member, step=last).item()
+        if not len(of_layer_0) or not whole:
+            shares.append(0.0)
+            continue
+        steered = {"train.steering": [steering | {"heads": [[0, int(one)] for one in of_layer_0]}]}
+        left = run.replay("accuracy", [last], [member], overrides=steered).accuracy.item()
+        shares.append(1 - left / whole)
+    return float(np.median(shares))
 
 
-def losses_by_count(run: jaxattn.Run, orders: np.ndarray) -> dict[str, float]:
-    """Ablate ever more heads, in each member's own order, and return the median share lost."""
-    losses: dict[str, float] = {}
-    for count in range(ABLATED, orders.shape[1] + 1):
-        by_member = [
-            share_lost(run, member, order[:count].tolist()) for member, order in enumerate(orders)
-        ]
-        losses[f"{count} heads"] = np.median(by_member)
-    return losses
-
-
-def previous_token_heads(study: Study, run: jaxattn.Run) -> None:
+def previous_token_heads(study: Study, run: jaxattn.Run, size: str) -> None:
+    """Those are the heads of layer 0 that score above every untrained head."""
     scores = run.metrics.previous_token.sel(layer=0)
-    best_first = np.argsort(-scores.sel(step=run.steps[-1]).values, axis=1)
-    without_best = losses_by_count(run, best_first)
-    without_worst = losses_by_count(run, best_first[:, ::-1])
-    # All four heads of that layer learn to look one back, so any two can stand in for the others.
-    study.check(
-        f"4. Share of the accuracy lost without the {ABLATED} best previous-token heads of layer 0",
-        without_best[f"{ABLATED} heads"],
-        ">=",
-        0.5,
-        control={"as many other heads": without_worst[f"{ABLATED} heads"]},
-        expected=False,
-    )
-    claim = "4. The same without more of the best, beside as many of the worst"
-    study.report(claim, without_best, without_worst)
+    is_above = scores.isel(step=-1) > scores.isel(step=0).max()
+    above = [np.flatnonzero(heads) for heads in is_above.values]
+    others = [np.flatnonzero(~heads) for heads in is_above.values]
+    claim = f"4. Share of the accuracy lost, {size}, if the previous-token heads"
+
+    ablate = {"name": "ablate"}
+    control = {"the layer's other heads, if it has any": share_lost(run, others, ablate)}
+    study.check(f"{claim} are ablated", share_lost(run, above, ablate), ">=", 0.5, control)
+    # Ablating a whole layer is fatal whatever it does. Hiding one key is not.
+    hide = {"name": "bias", "strength": HIDDEN}
+    control = {"the token before it": share_lost(run, above, hide | {"offset": 2})}
+    lost = share_lost(run, above, hide | {"offset": 1})
+    study.check(f"{claim} cannot see the previous token", lost, ">=", 0.5, control)
+
     lowest, untrained = trained_and_untrained(median(scores.min("head")))
-    study.report("4. The lowest previous-token score in layer 0", {"trained": lowest}, untrained)
+    figures = {"heads above the untrained": median(is_above.sum("head")), "lowest score": lowest}
+    study.report(f"4. Previous-token scores in layer 0, {size}", figures, untrained)
 
 
 def head_kind(

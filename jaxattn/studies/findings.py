@@ -10,7 +10,7 @@ class Finding(Enum):
     PURE_HEADS = "Scores", "A pure positional head solves Index, and a pure symbolic one Retrieval"
     PLANE_SPEEDS = "Scores", "Index needs a fast RoPE plane, and Retrieval a slow one"
     U_SHAPES = "Scores", "By the answer's position, Index has a U and Retrieval an inverted U"
-    TWO_PLANES = "Scores", "Partial induction needs two planes"
+    TWO_PLANES = "Scores", "Partial induction needs two planes, since no pure head solves it"
     ANTICORRELATION = "Scores", "In real models, the two scores anticorrelate over heads"
     SLOW_PLANES = "Scores", "In real models, slow planes are symbolic and fast ones positional"
     EARLY_LAYERS = "Scores", "In real models, early layers are the more positional"
@@ -18,7 +18,8 @@ class Finding(Enum):
     HEAD_KINDS = "Multi-hop", "Number grows positional heads, and Letter symbolic ones"
     HOP_ORDER = "Multi-hop", "Number's hops are learnt in turn, and Letter's together"
     SYMBOLIC_REACH = "Multi-hop", "Symbolic heads generalise to longer inputs than positional ones"
-    BOUNDS = "Multi-hop", "The two mechanisms obey the bounds on their discrepancy"
+    INDEX_BOUND = "Multi-hop", "The positional mechanism obeys the bound on its discrepancy"
+    RETRIEVAL_BOUND = "Multi-hop", "The symbolic mechanism obeys the bound on its discrepancy"
 
     THREE_PHASES = "Binding", "Training goes from chance, through a shortcut, to the real rule"
     CHAIN = "Binding", "The value moves along the chain of assignments"

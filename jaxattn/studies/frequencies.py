@@ -15,11 +15,12 @@ from jaxattn.probes.head_scores.shuffles import with_shuffled_heads
 from jaxattn.runtime.randomness import seeded_key
 from jaxattn.settings import with_numbers
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Figures, Study, median, trained_and_untrained
+from jaxattn.studies.study import Figures, Study, at_the_end, median, trained_and_untrained
 
 ANGLE = "model.position.base_angle"
 MASK = "model.position.plane_mask"
 SEEDS = 3
+SOLVED = 0.95
 # The score that should be high in each task's head, and the one that should be low.
 KINDS = {"index": ("positional", "symbolic"), "retrieval": ("symbolic", "positional")}
 QUERY = "layer_0.attention.query.kernel"
@@ -154,7 +155,7 @@ def outer_and_middle(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
 
 
 def answer_positions(study: Study, runs: dict[str, jaxattn.Run]) -> None:
-    def check(name: str, run: jaxattn.Run, suffix: str = "", expected: bool = True) -> None:
+    def check(name: str, run: jaxattn.Run, suffix: str = "") -> None:
         outer, middle = outer_and_middle(run.metrics.accuracy_by_answer_position)
         if name == "index":
             shape = "the U, outer - middle"
@@ -165,13 +166,13 @@ def answer_positions(study: Study, runs: dict[str, jaxattn.Run]) -> None:
         gap, untrained = trained_and_untrained(by_angle(gaps).max(ANGLE))
         claim = f"4. {name.capitalize()}: {shape} quarters{suffix}"
         condition = "at the best of several angles"
-        study.check(claim, gap, ">=", 0.03, untrained, condition=condition, expected=expected)
+        study.check(claim, gap, ">=", 0.03, untrained, condition=condition)
 
     figure, axes = report.panels(1, 2)
     for (name, edges), ax in zip(EDGES.items(), axes, strict=True):
         small = study.train(name, SMALL | {f"sweep.{ANGLE}": edges}, seeds=6, label=f"{name}-edge")
         check(name, small)
-        check(name, runs[name], suffix=", at 32 tokens", expected=name != "index")
+        check(name, runs[name], suffix=", at 32 tokens")
 
         accuracy = final(small).accuracy_by_answer_position
         curves = {f"base angle {angle:g}": seeds for angle, seeds in accuracy.groupby(ANGLE)}
@@ -259,6 +260,34 @@ def lead_of_two_planes(accuracy: xr.DataArray) -> tuple[xr.DataArray, Figures]:
     return trained_and_untrained(median(double) - by_angle(single).max(ANGLE))
 
 
+def scores_of_solvers(results: xr.Dataset) -> xr.Dataset:
+    """Return the scores of the members with one plane that solve their task."""
+    is_solver = results[ANGLE].notnull() & (results.accuracy >= SOLVED)
+    return results[["positional", "symbolic"]].isel(member=is_solver.values)
+
+
+def share_pure(scores: xr.Dataset) -> xr.DataArray:
+    higher = np.maximum(scores.positional, scores.symbolic)
+    lower = np.minimum(scores.positional, scores.symbolic)
+    return ((higher >= 0.9) & (lower <= 0.1)).sum() / max(scores.sizes["member"], 1)
+
+
+def pure_solvers(study: Study, run: jaxattn.Run, others: dict[str, jaxattn.Run]) -> None:
+    """The paper's theorem excludes only pure heads, which a head with one plane need not be."""
+    results = at_the_end(run, ["accuracy", probes.Scores(shuffles=0)]).isel(layer=0, head=0)
+    solvers = scores_of_solvers(results)
+    _, double = by_planes(results.accuracy)
+    at_angle_0 = {"one plane at angle 0": by_angle(results.accuracy).sel({ANGLE: 0})}
+    claim = "5. Partial induction: accuracy with two planes"
+    study.check(claim, median(double), ">=", SOLVED, at_angle_0, role="premise")
+    control = {name: share_pure(scores_of_solvers(final(one))) for name, one in others.items()}
+    claim = "5. Partial induction: share of the solving one-plane heads that score as pure"
+    study.check(claim, share_pure(solvers), "<=", 0, control)
+    counted = {"heads": solvers.sizes["member"]}
+    means = {str(name): scores.sum() / max(len(scores), 1) for name, scores in solvers.items()}
+    study.report("5. Those heads: their number, and mean scores", counted | means)
+
+
 def two_planes(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     claim = "5. Partial induction: two planes - the best single plane"
     brief = study.train("partial-induction", {}, seeds=SEEDS)
@@ -270,13 +299,14 @@ def two_planes(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     longer = study.train(
         "partial-induction", changes, seeds=SEEDS, label="partial-induction-longer"
     )
+    pure_solvers(study, longer, runs)
     at_32 = longer.metrics.accuracy
     lead, untrained = lead_of_two_planes(at_32)
-    study.check(f"{claim}, at convergence", lead, ">=", 0.1, untrained, expected=False)
+    study.check(f"{claim}, at convergence", lead, ">=", 0.1, untrained)
     doubled = {"task.extra_tokens": 32}
     at_64 = longer.replay("accuracy", [0, longer.steps[-1]], overrides=doubled).accuracy
     lead, untrained = lead_of_two_planes(at_64)
-    study.check(f"{claim}, at 64 tokens", lead, ">=", 0.1, untrained, expected=False)
+    study.check(f"{claim}, at 64 tokens", lead, ">=", 0.1, untrained)
     for length, accuracy in [(64, at_64), (32, at_32)]:
         single, double = by_planes(accuracy.isel(step=-1))
         claim = f"5. Partial induction at convergence, {length} tokens: one plane"

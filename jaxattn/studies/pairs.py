@@ -52,7 +52,7 @@ def conduct(study: Study) -> None:
         claim = f"3. Attention may use {variant}: loss"
         study.check(claim, final, "<=", 0.01, untrained, role="premise")
     study.report("4. Loss after 50 iterations, as in the paper", ranked(loss.sel(step=50)))
-    check_ranking(study, "the paper's layer", [loss.isel(step=-1)], expected=False)
+    check_ranking(study, "the paper's layer", [loss.isel(step=-1)])
     learned_solutions(study, run)
     weights(study, run)
     other_recipes(study, shared | {"evaluate.probes": []}, run)
@@ -192,7 +192,7 @@ def from_the_origin(study: Study, shared: dict[str, Any]) -> None:
     for name in ("softmax", "LayerNorm"):
         claim = f"2. The layer, trained from the origin with {name}: loss"
         control = {"with neither": losses["neither"]}
-        study.check(claim, losses[name], "<=", 0.01, control, expected=name == "softmax")
+        study.check(claim, losses[name], "<=", 0.01, control)
 
 
 def metrics_of(run: jaxattn.Run, variant: str) -> xr.Dataset:
@@ -269,5 +269,5 @@ def other_recipes(study: Study, shared: dict[str, Any], papers: jaxattn.Run) -> 
             ax.set(xscale="log", yscale="log", ylim=(1e-13, 3))
             ax.set_title(title, fontsize="medium")
     study.draw("loss-by-variant", figure)
-    check_ranking(study, "six recipes without a softmax", without_softmax, expected=False)
+    check_ranking(study, "six recipes without a softmax", without_softmax)
     check_ranking(study, "four recipes with one", with_softmax, condition="with a softmax")

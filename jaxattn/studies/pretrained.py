@@ -13,17 +13,10 @@ import xarray as xr
 import jaxattn
 from jaxattn import pretrained, report
 from jaxattn.pretrained.prompts import COLOURS, first_names
-from jaxattn.settings.phases import CLEARANCE
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-OTHER_MODELS = (
-    "HuggingFaceTB/SmolLM2-360M",
-    "EleutherAI/pythia-14m",
-    "EleutherAI/pythia-70m",
-    "EleutherAI/pythia-160m",
-)
 PROMPTS = 4
 EASY_PROMPTS = 24
 FACTS = 4
@@ -43,7 +36,7 @@ def conduct(study: Study) -> None:
     by_tokens = score(model, prompts[16], blocks=1)
     planes(study.on(Finding.SLOW_PLANES), by_tokens, by_blocks[16])
     masked_planes(study.on(Finding.SLOW_PLANES), model, partial(score, planes=False, shuffles=0))
-    layers(study.on(Finding.EARLY_LAYERS), partial(score, planes=False, shuffles=8))
+    study.draw("scores", report.plot_scores(by_blocks[16]))
 
 
 def and_shuffled(measure: Callable[[xr.Dataset], Any], scores: xr.Dataset) -> tuple[Any, dict]:
@@ -110,39 +103,6 @@ def masked_planes(study: Study, model: pretrained.LanguageModel, score: Callable
         probabilities[name] = masked.masked_answer_probability.mean()
     claim = "2. The answer's probability with planes masked, on easy prompts"
     study.report(claim, probabilities, {"none masked": masked.answer_probability.mean()})
-
-
-def layers(study: Study, score: Callable) -> None:
-    def early_minus_late(scores: xr.Dataset) -> xr.DataArray:
-        half = scores.sizes["layer"] // 2
-        early = scores.positional.head(layer=half).median()
-        late = scores.positional.tail(layer=half).median()
-        return early - late
-
-    accuracy = {}
-    clear = {}
-    figure, axes = report.panels(1, 1 + len(OTHER_MODELS))
-    for source, ax in zip((MODEL, *OTHER_MODELS), axes, strict=True):
-        model = pretrained.load(source)
-        name = source.rpartition("/")[2]
-        scores = score(model, easy_prompts(model, study.seed), blocks="sentence")
-        accuracy[name] = (scores.top_token.isel(rank=0) == scores.answer).mean()
-        clear[name] = (abs(scores.clearance) >= CLEARANCE).mean()
-        gap, control = and_shuffled(early_minus_late, scores)
-        claim = f"3. Median positional score, first - second half of the layers: {name}"
-        study.check(claim, gap, ">=", 0.1, control, expected=name.startswith("pythia"))
-        curves = {"trained": scores.positional, "shuffled": scores.positional_shuffled}
-        report.plot_curves(curves, "layer", ax)
-        ax.set(title=name, ylabel="positional score")
-        if source == MODEL:
-            study.draw("scores", report.plot_scores(scores))
-    study.draw("layers", figure)
-    guess = {"guessing a colour of the last example": 1 / FACTS}
-    study.report("3. Accuracy on the easy prompts", accuracy, guess)
-    best = max(accuracy.values())
-    claim = "3. The best model's accuracy on the easy prompts"
-    study.check(claim, best, ">=", 0.5, guess, role="premise")
-    study.report("3. Share of heads that stand clear of their shuffles", clear)
 
 
 def easy_prompts(model: pretrained.LanguageModel, seed: int) -> list[pretrained.Prompt]:

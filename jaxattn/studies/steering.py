@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 
 import jaxattn
 from jaxattn import probes, report
-from jaxattn.studies import circuits
 from jaxattn.studies.findings import Finding
-from jaxattn.studies.study import Study, at_the_end, median, report_delays
+from jaxattn.studies.study import Study, at_the_end, report_delays
 
 OFFSET = "train.steering.0.offset"
 STRENGTH = "train.steering.0.strength"
@@ -44,7 +43,6 @@ FURTHER = 0.05  # The least gain in accuracy that counts.
 
 
 def conduct(study: Study) -> None:
-    circuits.conduct(study)
     previous_token_bias(study.on(Finding.BIAS_HELPS))
     negative_weights = [-weight for weight in WEIGHTS]
     penalised = {
@@ -57,7 +55,6 @@ def conduct(study: Study) -> None:
     }
     scores_move(study.on(Finding.IMPOSED_KINDS), runs)
     imposed_kinds(study.on(Finding.IMPOSED_KINDS), runs)
-    curriculum(study.on(Finding.CURRICULUM))
 
 
 def speed_ups(comparison: xr.Dataset) -> xr.DataArray:
@@ -81,7 +78,7 @@ def previous_token_bias(study: Study) -> None:
     claim = f"1. Speed-up from a bias of {DOSES[-1]} on one head, toward"
     # The model leans on so strong a bias, and its weights alone never learn the task.
     controls = {"the placebo": placebo_gain}
-    study.check(f"{claim} the previous token", gain, ">=", 2, controls, expected=False)
+    study.check(f"{claim} the previous token", gain, ">=", 2, controls)
     study.check(f"{claim} two tokens back", placebo_gain, "<", SOONER, {"the previous token": gain})
 
     report_delays(study, "1. Delay of the weights alone", comparison)
@@ -159,10 +156,10 @@ def imposed_kinds(study: Study, runs: dict[str, jaxattn.Run]) -> None:
 
     claim = "3. Pairs of a task and a penalty under which the model"
     control = {"it is later": counts["later"]}
-    study.check(f"{claim} turns sooner", counts["sooner"], ">=", 1, control, expected=False)
+    study.check(f"{claim} turns sooner", counts["sooner"], ">=", 1, control)
     control = {"it is worse": counts["lower"]}
     claim = f"{claim} is better on longer inputs"
-    study.check(claim, counts["higher"], ">=", 1, control, expected=False)
+    study.check(claim, counts["higher"], ">=", 1, control)
 
 
 def draw_gains_by_weight(ax: Axes, gains: xr.Dataset) -> None:
@@ -174,28 +171,3 @@ def draw_gains_by_weight(ax: Axes, gains: xr.Dataset) -> None:
     ax.set_xticks(places, [f"{weight:g}" for weight in weights])
     ax.set_ylabel("gain in accuracy on longer inputs")
     ax.set_xlabel("← positional      weight      symbolic →")
-
-
-def curriculum(study: Study) -> None:
-    runs = {
-        "curriculum": study.train("binding-curriculum", {}, seeds=3),
-        "no curriculum": study.train(
-            "binding-curriculum", {"train.curriculum": []}, seeds=3, label="binding-unstaged"
-        ),
-    }
-    shares = {}
-    accuracies = {}
-    figure, axes = report.panels(1, 2)
-    for (name, run), ax in zip(runs.items(), axes, strict=True):
-        shares[name] = np.mean([timeline.outcome == "systematic" for timeline in run.phases()])
-        accuracies[name] = median(run.metrics.hard_accuracy_by_depth.isel(step=-1))
-        report.plot_strata(run.metrics, run.phases()[0], "depth", ax)
-        ax.set(title=name, xscale="linear", xlim=(0, run.steps[-1]))
-        ax.legend(loc="lower right", fontsize="xx-small", frameon=False)
-    claim = "4. Character tokens, no convolution: share of seeds that end systematic"
-    study.check(claim, shares["curriculum"], ">", 0.5, {"no curriculum": shares["no curriculum"]})
-    claim = "4. Final accuracy where no shortcut works, with the curriculum and without"
-    study.report(claim, accuracies["curriculum"], accuracies["no curriculum"])
-    medians = {name: run.transitions()["median"].item() for name, run in runs.items()}
-    study.report("4. Median transition step (inf is not by the end)", medians)
-    study.draw("curriculum", figure)

@@ -14,7 +14,15 @@ import jaxattn
 from jaxattn.analysis.timeline import Timeline, describe_settings
 from jaxattn.runtime.files import atomically
 from jaxattn.runtime.progress import Reporter
-from jaxattn.studies.claims import COMPARE, Claim, Comparison, Role, by_finding, judge
+from jaxattn.studies.claims import (
+    COMPARE,
+    Claim,
+    Comparison,
+    Role,
+    by_finding,
+    judge,
+    recorded_sides,
+)
 from jaxattn.studies.findings import Finding
 
 if TYPE_CHECKING:
@@ -64,7 +72,6 @@ class Study:
         *,
         role: Role = "evidence",
         condition: str | None = None,
-        expected: bool = True,
     ) -> None:
         """Compare a figure and its controls with a threshold. `Claim` explains the arguments.
 
@@ -78,7 +85,7 @@ class Study:
             comparison=comparison,
             threshold=threshold,
             holds=compare(float(measured), threshold),
-            expected=expected,
+            expected=recorded_sides(self.name).get(claim),
             control=baselines or None,
             control_holds=any(compare(baseline, threshold) for baseline in baselines.values()),
             role=role,

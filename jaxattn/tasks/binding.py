@@ -179,7 +179,7 @@ class Binding(Task):
         return Example(tokens=self._to_tokens(program), answer=program.value())
 
     def counterfactuals(self, example: Example, key: PRNGKeyArray) -> dict[str, Example]:
-        """Make three copies of a program, each with one change.
+        """Make four copies of a program, each with one change.
 
         Args:
             example: One example, without a batch axis.
@@ -189,7 +189,7 @@ class Binding(Task):
             `root` has another digit on the line that holds the answer. `distractor` has another
             digit on a line off the chain. The `answer` of both is the new digit, so for
             `distractor` it is one that a correct model does not give. `query` asks for a variable
-            that has another value.
+            that has another value. `line_1` has another digit on line 1, which is its `answer`.
         """
         program = self._to_program(example)
         noise = jax.random.uniform(key, (2,))
@@ -216,6 +216,7 @@ class Binding(Task):
                 answer=values[new_query],
                 mask=has_other_value.any(),
             ),
+            "line_1": with_new_digit(jnp.arange(len(chain)) == 0),
         }
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:

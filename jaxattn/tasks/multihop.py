@@ -3,6 +3,7 @@
 import string
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -145,8 +146,8 @@ class Letter(_MultiHop):
 
     A target is a pair (letter, integer). A pointer or the query is a pair (letter, letter), and
     leads to the one token whose left letter is its right letter. For example, `a,3 b,5 c,>a d,>c`
-    has the answer `a,3` after two hops. A token's embedding is the sum of those of its two parts.
-    Symbolic heads solve it, as `jaxattn.theory.solve_letter` shows.
+    has the answer `a,3` after two hops. Symbolic heads solve it, as `jaxattn.theory.solve_letter`
+    shows.
 
     No other target has the answer's letter, so picking a target with a unique letter is a shortcut.
     It is tracked as the heuristic `unique_letter`. The task is after Urrutia et al. (arXiv
@@ -157,12 +158,15 @@ class Letter(_MultiHop):
         integers: The number of different integers that a target can hold.
         decoys: How many other targets have a letter that no other target has. With `extra_tokens`
             and no decoys, the shortcut is always right.
+        tokens: With `parts`, a token's embedding is the sum of those of its two parts. With
+            `atomic`, each pair has an embedding of its own, as in the paper.
     """
 
     name = "letter"
     letters: int = Field(default=8, ge=2, le=26)
     integers: int = Field(default=8, ge=1, le=1024)
     decoys: int = Field(default=0, ge=0)
+    tokens: Literal["parts", "atomic"] = "parts"
 
     @pydantic.model_validator(mode="after")
     def _letters_are_left_over(self) -> "Letter":
@@ -182,11 +186,14 @@ class Letter(_MultiHop):
 
     @property
     def vocabulary(self) -> Sequence[str]:
-        """The left letters `a`, `b`, ..., the right letters `>a`, `>b`, ..., and the integers."""
+        """The left letters `a`, ..., the right letters `>a`, ... and the integers, or all pairs."""
         letters = string.ascii_lowercase[: self.letters]
         right_letters = [f">{letter}" for letter in letters]
         integers = [str(integer) for integer in range(self.integers)]
-        return [*letters, *right_letters, *integers]
+        rights = [*right_letters, *integers]
+        if self.tokens == "atomic":
+            return [f"{left},{right}" for left in letters for right in rights]
+        return [*letters, *rights]
 
     def sample(self, key: PRNGKeyArray) -> Example:
         slots = self._slots
@@ -203,7 +210,7 @@ class Letter(_MultiHop):
         right_letter = letter_order[jnp.where(chain_step >= 0, chain_step, off_chain[1])]
         integer = uniform_index(self.integers, noise[2])
         is_target = slots < self.targets
-        right = self.letters + jnp.where(is_target, self.letters + integer, right_letter)
+        right = jnp.where(is_target, self.letters + integer, right_letter)
 
         as_answer = left * self.integers + integer
         has_letter = left[None] == jnp.arange(self.letters)[:, None]
@@ -211,11 +218,24 @@ class Letter(_MultiHop):
         is_unique = is_target & (targets_by_letter[left] == 1)
         guess = jnp.where(is_unique.any(), as_answer[jnp.argmax(is_unique)], ABSTAIN)
         return Example(
-            tokens=jnp.stack([left, right], axis=1),
+            tokens=self._to_tokens(left, right),
             answer=jnp.sum(as_answer * (chain_step == hops)),
             strata={"hops": hops},
             heuristics={"unique_letter": guess},
         )
+
+    def _to_tokens(
+        self, left: Int[Array, " length"], right: Int[Array, " length"]
+    ) -> Int[Array, "length *part"]:
+        if self.tokens == "atomic":
+            return left * (self.letters + self.integers) + right
+        return jnp.stack([left, self.letters + right], axis=1)
+
+    def _to_pairs(self, tokens: Int[Array, "..."]) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
+        """Each token's left letter, and its right part: a letter, or `letters` plus an integer."""
+        if self.tokens == "atomic":
+            return jnp.divmod(tokens, self.letters + self.integers)
+        return tokens[..., 0], tokens[..., 1] - self.letters
 
     def _with_decoys(
         self,
@@ -238,5 +258,5 @@ class Letter(_MultiHop):
     def _follow(
         self, tokens: Int[Array, "length *part"], pointer: Int[Array, ""]
     ) -> Int[Array, ""]:
-        letter = tokens[pointer, 1] - self.letters
-        return jnp.argmax(tokens[:, 0] == letter)
+        left, right = self._to_pairs(tokens)
+        return jnp.argmax(left == right[pointer])

@@ -106,7 +106,8 @@ def retrieval_discrepancy(
     query at position n that seeks the letter c gives the key at j the logit
     `cos((letter_j - c) w + (n - j) angle)`. The discrepancy is the gap between the top logit and
     the next distinct one. Urrutia et al. (arXiv 2605.31558) bound it by
-    `1 - cos(w - length * angle)`. They state the bound for the best input, where it can fail.
+    `1 - cos(w - length * angle)`. Their proof takes the worst rival key. The farthest key is
+    `length - 1` away, so the bound is exact with that in place of `length`.
 
     Args:
         lengths: The numbers of tokens to measure at, each 2 or more.
@@ -114,9 +115,9 @@ def retrieval_discrepancy(
         letters: The number of different letters, 2 or more.
 
     Returns:
-        A dataset along `length`, with the `worst` and the `best` discrepancy over all inputs, and
-        the paper's `bound`. The worst input has the sought letter twice, so `worst_single_match`
-        gives the worst of those that have it once.
+        A dataset along `length`, with the `worst` and the `best` discrepancy over all inputs, the
+        paper's `bound` and the `corrected_bound`. The worst input has the sought letter twice, so
+        `worst_single_match` gives the worst of those that have it once.
     """
     require_angle(angle)
     letters = whole_number(letters, "letters", least=2)
@@ -136,6 +137,7 @@ def retrieval_discrepancy(
             "worst_single_match": closest,
             "best": farthest.max(),
             "bound": 1 - np.cos(2 * np.pi / letters - length * angle),
+            "corrected_bound": 1 - np.cos(2 * np.pi / letters - (length - 1) * angle),
         }
 
     return _dataset_by_length(lengths, at_length)

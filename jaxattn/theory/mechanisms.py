@@ -93,7 +93,7 @@ def solve_number(
 
 
 def solve_letter(
-    task: Letter, tokens: Int[Array, "batch length 2"], angle: float = RETRIEVAL_ANGLE
+    task: Letter, tokens: Int[Array, "batch length *part"], angle: float = RETRIEVAL_ANGLE
 ) -> Int[Array, " batch"]:
     """Solve the Letter task with the symbolic mechanism of Urrutia et al. (arXiv 2605.31558).
 
@@ -112,7 +112,8 @@ def solve_letter(
         Each example's answer as an index into `task.outputs`, or -1 if no target was reached.
     """
     require_task(task, Letter)
-    _require_batch(tokens, 2)
+    parts = () if task.tokens == "atomic" else (2,)
+    _require_batch(tokens, *parts)
     require_angle(angle)
     spacing = 2 * np.pi / task.letters
     rights = task.letters + task.integers
@@ -121,8 +122,7 @@ def solve_letter(
         raise InputError(
             f"At this length the mechanism needs an angle from 0 to below {max_angle:.3g}."
         )
-    left = tokens[..., 0]
-    right = tokens[..., 1] - task.letters
+    left, right = task._to_pairs(jnp.asarray(tokens))
     for _ in range(task.hops):
         query_letter = jnp.where(right < task.letters, right, left)
         logits = plane_logits(-spacing * query_letter, -spacing * left, angle)

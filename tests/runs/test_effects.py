@@ -62,6 +62,8 @@ MEANINGS = {
     "model.attention.name": ("linear", NETWORK),
     "model.logit_cap": (1, NETWORK),
     "model.readout_cap": (1, NETWORK),
+    "model.init_std": (0.02, UNUSED),
+    "model.embedding_dropout": (False, UNUSED),
     "model.key_gain": (0, UNUSED),  # It only draws the first weights.
     "model.dropout": (0.1, IN_TRAINING_ONLY),
     "model.convolution": (1, SHAPE),

@@ -1,5 +1,5 @@
-# The letter task with the GPT-J of Urrutia et al. (2605.31558). Meant for an accelerator.
-task: {name: letter, hops: 4}
+# The letter task with the GPT-J of Urrutia et al. (2605.31558).
+task: {name: letter, hops: 4, tokens: atomic}
 model:
   layers: 12
   heads: 1
@@ -9,7 +9,10 @@ model:
   block: parallel
   norm: layer
   norm_epsilon: 1e-5
+  readout_bias: true
+  init_std: 0.02
   dropout: 0.1
+  embedding_dropout: false  # The paper's code misspells that setting, so it likely had none.
   position: {name: rope, base: 10000, pairing: interleaved}
 train:
   steps: 6750

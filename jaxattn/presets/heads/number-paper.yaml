@@ -1,4 +1,4 @@
-# The number task with the GPT-J of Urrutia et al. (2605.31558). Meant for an accelerator.
+# The number task with the GPT-J of Urrutia et al. (2605.31558).
 task: {name: number, hops: 4}
 model:
   layers: 12
@@ -9,7 +9,10 @@ model:
   block: parallel
   norm: layer
   norm_epsilon: 1e-5
+  readout_bias: true
+  init_std: 0.02
   dropout: 0.1
+  embedding_dropout: false  # The paper's code misspells that setting, so it likely had none.
   position: {name: rope, base: 10000, pairing: interleaved}
 train:
   steps: 6750
