@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxattn.analysis.accounts.explanation import Explanation as Explanation
+    from jaxattn.analysis.accounts.facts import Account as Account
     from jaxattn.analysis.datasets import as_dataset as as_dataset
     from jaxattn.analysis.datasets import save as save
     from jaxattn.analysis.timeline import Phase as Phase
@@ -64,6 +66,8 @@ if TYPE_CHECKING:
     from jaxattn.training.steering import Steering as Steering
 
 _EXPORTS = {
+    "analysis.accounts.explanation": ["Explanation"],
+    "analysis.accounts.facts": ["Account"],
     "analysis.datasets": ["as_dataset", "save"],
     "analysis.timeline": ["Phase", "Shortcut", "Timeline"],
     "runs.checkpoints.series": ["Checkpoints", "open_checkpoints"],

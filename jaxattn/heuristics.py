@@ -11,6 +11,12 @@ ABSTAIN = -1
 OUTSIDE = -2
 
 SHALLOW = "shallow"  # The heuristic that is fitted, and not declared.
+# The words for the heuristics that jaxattn adds by itself.
+DESCRIPTIONS = {
+    SHALLOW: "answering as a linear model of the tokens does",
+    "seen_in_training": "recalling the answer to the same input in training",
+    "commonest_answer": "always giving the commonest answer",
+}
 
 
 def at_every_answer(holds: Any, mask: Any) -> Any:

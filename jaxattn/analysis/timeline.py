@@ -88,6 +88,36 @@ class Shortcut(pydantic.BaseModel, frozen=True):
         words = {"constant": f"always {self.answer}", "commonest": "the commonest token"}
         return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
 
+    def in_words(self) -> str:
+        """Return the rule as a phrase for a stranger, as in `answering with the first token`."""
+        if self.rule == "constant":
+            return f"always answering {self.answer}"
+        if self.rule == "commonest":
+            return "answering with the input's commonest token"
+        position = self.position or 0
+        if self.rule == "neighbour":
+            side = "after" if position > 0 else "before"
+            return f"going by the {_ordinal(abs(position))} token {side} {self.marker}"
+        token = _token_at(position)
+        if self.rule == "pair":
+            return f"going only by {token} and {_token_at(self.second_position or 0)}"
+        if self.part is not None:
+            token = f"the {_ordinal(self.part + 1)} part of {token}"
+        return f"answering with {token}" if self.rule == "copy" else f"going only by {token}"
+
+
+def _token_at(position: int) -> str:
+    if position >= 0:
+        return f"the {_ordinal(position + 1)} token"
+    return "the last token" if position == -1 else f"the {_ordinal(-position)} token from the end"
+
+
+def _ordinal(number: int) -> str:
+    if number <= 5:
+        return ("first", "second", "third", "fourth", "fifth")[number - 1]
+    is_teen = number % 100 in (11, 12, 13)
+    return f"{number}{'th' if is_teen else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
+
 
 class Intervention(pydantic.BaseModel, frozen=True):
     """A span of steps over which a member's training is changed.
@@ -335,7 +365,7 @@ def describe_value(value: Any) -> str:
 
 def describe_settings(settings: Mapping[str, Any], separator: str = ", ") -> str:
     """Swept settings in few words, as in `base 100, seed 2`."""
-    short = [short_key(key) for key in settings]
+    short = ["fork of member" if key == "parent" else short_key(key) for key in settings]
     return separator.join(
         f"{name if short.count(name) == 1 else key} {describe_value(value)}"
         for name, (key, value) in zip(short, settings.items(), strict=True)

@@ -12,6 +12,7 @@ import typer
 
 import jaxattn
 from jaxattn.cli.experiments import attribute, compare
+from jaxattn.cli.explaining import explain
 from jaxattn.cli.reading import ask, metrics, phases, replay, shortcuts, transitions
 from jaxattn.cli.reporting import report
 from jaxattn.cli.reproducing import reproduce
@@ -32,6 +33,7 @@ app = typer.Typer(
 # In the order in which --help lists them.
 _COMMANDS = (
     run,
+    explain,
     presets,
     report,
     phases,

@@ -49,28 +49,19 @@ class Conclusion:
         if as_json:
             print(json.dumps(summary | {"figures": list(map(str, paths)), "report": page}))
             return
-        if comparison is None:
-            _print_members(run, timelines)
-        else:
-            from jaxattn.cli.experiment_tables import print_comparison
+        from jaxattn.cli.ending import next_command, print_finding
+        from jaxattn.cli.experiment_tables import print_comparison
 
+        if comparison is None:
+            print_finding(run, timelines)
+        else:
             print_comparison(comparison)
         for path in paths:
             print(f"Figure: {path}")
         if page:
             print(f"Report: {page}")
-
-
-def _print_members(run: "Run", timelines: list["Timeline"]) -> None:
-    from jaxattn.cli import printing
-
-    printing.print_timelines(timelines)
-    table = run.transitions()
-    if table.members.max() > 1:
-        printing.print_transitions(table)
-    metrics = run.metrics
-    if "accuracy_by_scale" in metrics:
-        printing.print_scales(metrics.accuracy_by_scale, timelines)
+        if comparison is None:
+            print(f"Next: {next_command(run, timelines)}")
 
 
 def _draw(

@@ -44,6 +44,8 @@ def phases(
         print(json.dumps([timeline.model_dump(mode="json") for timeline in timelines]))
     else:
         printing.print_timelines(timelines)
+        if any("scale" in timeline.learnt for timeline in timelines):
+            printing.print_scales(run.metrics.accuracy_by_scale, timelines)
 
 
 def shortcuts(

@@ -100,26 +100,28 @@ def _is_being_created(run: Path) -> bool:
 
 
 def _follow(runs: list["Run"], write: Callable[..., Path]) -> None:
-    """Write the page whenever more is saved, until every member has ended."""
-    from jaxattn.store import writers
+    """Write the page whenever more is saved, until each run has finished or has stopped."""
+    from jaxattn.runs.status import is_being_written, status_of
 
     if not all(isinstance(run, jaxattn.Run) for run in runs):
         raise InputError("--watch follows a run as it trains. Drop it for scores and checkpoints.")
     shown = None
     while True:
         began = time.monotonic()
+        have_writers = [is_being_written(run._records) for run in runs]
         saved = {block for run in runs for block in run.path.glob("groups/*/[0-9]*")}
-        is_training = any(writers(run.path) for run in runs)
-        if not is_training and all(_is_finished(run) for run in runs):
-            return
-        if saved != shown:
+        if (saved, have_writers) != shown:
+            if not any(have_writers):
+                statuses = [
+                    status_of(run._records, run.phases(locate=False), False) for run in runs
+                ]
+                for status in statuses:
+                    print(status.describe())
+                if not any(status.state == "waiting" for status in statuses):
+                    return
             page = write(refresh=_RELOAD_SECONDS)
             if shown is None:
                 print(f"Keeping {page.resolve()} current until training ends. Ctrl-C stops.")
-            shown = saved
+            shown = (saved, have_writers)
         spent = time.monotonic() - began
         time.sleep(POLL_SECONDS + 2 * spent)  # Leave most of the time to training.
-
-
-def _is_finished(run: "Run") -> bool:
-    return all(timeline.finished for timeline in run.phases(locate=False))

@@ -39,6 +39,7 @@ class PromptSet(Task):
         encode: Turns a typed text into tokens.
         size: The size of the model's vocabulary, which may exceed the tokenizer's.
         answers: How many of those tokens the model can answer with.
+        has_answers: False if the prompts came without any, so that every next token is asked for.
     """
 
     held: Any
@@ -47,6 +48,7 @@ class PromptSet(Task):
     encode: Any
     size: int
     answers: int
+    has_answers: bool = True
 
     @property
     def answer_count(self) -> int:
@@ -89,7 +91,7 @@ def of_prompts(model: LanguageModel, prompts: Sequence[Prompt], bos: bool) -> Pr
     pairs = None
     if any(one.counterfactual for one in prompts):
         pairs = _pairs(model, prompts, given, held, bos)
-    return _task(model, bos, held, pairs)
+    return _task(model, bos, held, pairs).model_copy(update={"has_answers": not lacking})
 
 
 def of_repeats(model: LanguageModel, bos: bool) -> PromptSet:

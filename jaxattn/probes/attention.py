@@ -126,8 +126,8 @@ def _attention_on(
         patterns = as_shares(patterns, model.attention_layers())
         is_target = targets(batch) & unpadded(model, batch)[:, :, None]
         attention = jnp.sum(patterns * is_target[:, None, None], axis=(-2, -1))
-        uniform_patterns = _uniform_patterns(model, batch, patterns)
-        uniform = jnp.sum(uniform_patterns * is_target[:, None], axis=(-2, -1))
+        even = uniform_patterns(model, batch, patterns)
+        uniform = jnp.sum(even * is_target[:, None], axis=(-2, -1))
         queries = is_target.any(axis=-1).sum(axis=-1)
         return attention, uniform, queries
 
@@ -138,7 +138,7 @@ def _attention_on(
     }
 
 
-def _uniform_patterns(
+def uniform_patterns(
     model: Model, batch: Example, patterns: Float[Array, "batch layer head query key"]
 ) -> Float[Array, "#batch layer query key"]:
     """Attend equally to each key that a query sees."""

@@ -36,8 +36,8 @@ class SelectiveProbe(Probe):
     """A probe that can be confined to the examples whose strata meet some conditions.
 
     Attributes:
-        where: One condition on the task's strata, such as `depth>=2`, or a list of them. The first
-            `examples` that meet them all are used.
+        where: One condition on the task's strata, such as `depth>=2`, or a list of them. `hard` is
+            met where no shortcut works. The first `examples` that meet them all are used.
     """
 
     examples: PositiveInt | None = 256
@@ -71,6 +71,8 @@ class SelectiveProbe(Probe):
 
 
 def _meets_condition(condition: str, examples: Example) -> Bool[Array, " batch"]:
+    if condition == "hard":
+        return jnp.asarray(examples.are_hard())
     comparisons = "|".join(_COMPARE)
     match = re.fullmatch(rf"\s*(\w+)\s*({comparisons})\s*(-?\d{{1,9}})\s*", condition)
     if not match:

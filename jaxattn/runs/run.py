@@ -22,6 +22,7 @@ from jaxattn.runs.export import Format, export_target, write_for_transformers, w
 from jaxattn.runs.records import Records
 from jaxattn.runs.timelines import shortcuts_of, timelines_of
 from jaxattn.runtime.display import html_table
+from jaxattn.runtime.paths import local_path
 from jaxattn.settings import CodePolicy, nest, source_files
 from jaxattn.store import EvaluationSet, RunFolder, Shard, Table
 from jaxattn.store.manifest import CONTROL
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+    from jaxattn.analysis.accounts.explanation import Explanation
     from jaxattn.analysis.timeline import Shortcut, Timeline
     from jaxattn.examples import Example
     from jaxattn.model import Model
@@ -698,6 +700,42 @@ class Run:
         if "withheld" in results.attrs:
             warnings.warn(results.withheld, stacklevel=2)
         return results
+
+    def explain(
+        self,
+        members: Iterable[int] | None = None,
+        *,
+        out: str | os.PathLike | None = None,
+        progress: bool = True,
+    ) -> Explanation:
+        """Say which shortcut each model took, when it learnt the rule, and what caused that.
+
+        It finds the heads that carry the answer, freezes them in forks beside a placebo, and asks
+        which kinds of training example moved the model. Members that differ only in their seeds
+        are summed up together. Repeating the call reuses the forks and the results.
+
+        Args:
+            members: The members to explain. By default all, if there are at most 32.
+            out: The folder for the forks and the results. By default it is `explanation` in the
+                run's folder, where the report finds it.
+            progress: Whether to report on standard error.
+
+        Returns:
+            A list with an `Account` for each member, which prints as plain sentences.
+
+        Example:
+            >>> import jaxattn
+            >>> settings = {"task": {"name": "index", "length": 4}, "model": {"layers": 1}}
+            >>> changes = {"train.steps": 2, "train.learning_rate": 1e-6}
+            >>> run = jaxattn.train(settings, changes, "checkpoints/explained", progress=False)
+            >>> (account,) = run.explain(progress=False)
+            >>> account.heads, account.gaps["transition"]
+            ([], 'It had not learnt the rule by step 2.')
+        """
+        from jaxattn.runs.explaining.of_run import explain_run
+        from jaxattn.runs.explaining.stored import FOLDER
+
+        return explain_run(self, members, local_path(out or self.path / FOLDER), progress)
 
     def _marked(self, results: xr.Dataset) -> xr.Dataset:
         """Say why there is no entropy, and if a member was forked from a copy of a state."""

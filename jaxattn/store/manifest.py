@@ -30,6 +30,8 @@ class Origin(pydantic.BaseModel, frozen=True):
         phases: The parent's phases before that step, as its `rules` judged them.
         labels: The member's arm, repeat and fork step, where the fork has those.
         graft: The weights that it took from another step or member of that run.
+        changed: For each setting that the fork changed, the old value and the new. Before format 3
+            that was not recorded.
     """
 
     run: str
@@ -41,6 +43,7 @@ class Origin(pydantic.BaseModel, frozen=True):
     rules: dict[str, Any] = {}
     labels: dict[str, Any] = {}
     graft: dict[str, Any] | None = None
+    changed: dict[str, list[Any]] | None = None
 
 
 class Member(pydantic.BaseModel, frozen=True):

@@ -8,6 +8,7 @@ import xarray as xr
 import jaxattn
 from jaxattn import report
 from jaxattn.analysis.arms.decided import decided_share
+from jaxattn.runs.attribution.sums import z_score
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study, report_delays
 
@@ -126,10 +127,4 @@ def is_pushed_by_hard_ones(results: xr.Dataset, influence: np.ndarray) -> bool:
     """A seed whose check by retraining failed has no influences, and counts against."""
     line_1 = results.answered_by_line_1.values
     is_hard = ~line_1 & ~results.answered_by_line_2.values
-
-    def z_score(kind: np.ndarray) -> float:
-        """Of the kind's sum, among those of as many programs that are drawn at random."""
-        spread = influence.std() * np.sqrt(kind.sum() * (1 - kind.mean()))
-        return float((influence[kind].sum() - influence.mean() * kind.sum()) / spread)
-
-    return z_score(is_hard) < -CLEAR and z_score(line_1) > CLEAR
+    return z_score(influence, is_hard) < -CLEAR and z_score(influence, line_1) > CLEAR

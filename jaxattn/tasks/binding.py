@@ -146,6 +146,25 @@ class Binding(Task):
         return {"depth": range(1, self.depth + 1), "answer_line": range(1, self.lines + 1)}
 
     @property
+    def descriptions(self) -> dict[str, str]:
+        """Plain words for its two shortcuts and its roles."""
+        links = {
+            f"depth_{depth}": f"link {depth} of the chain" for depth in range(2, self.depth + 1)
+        }
+        return links | {
+            "line_1": "answering with the constant on line 1",
+            "line_2": "answering with the constant on line 2",
+            "root": "the line that holds the answer",
+            "off_chain": "lines that are off the chain",
+        }
+
+    @property
+    def harder_settings(self) -> dict[str, dict[str, Any]]:
+        """Programs that are twice as long, and chains that are one link deeper."""
+        harder = {f"programs of {2 * self.lines} lines": {"lines": 2 * self.lines}}
+        return harder | {f"chains of depth {self.depth + 1}": {"depth": self.depth + 1}}
+
+    @property
     def relation(self) -> Relation:
         """Label 0 for the query's own position, 1 for the one before it, and 2 for all others.
 

@@ -4,7 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -144,6 +144,22 @@ class Task(Component):
         followed = jnp.tril(is_same, k=-1).astype(tokens.dtype) @ tokens[1:]
         counts = {"unigram": 1 + jnp.cumsum(tokens, axis=0), "bigram": 1 + followed}
         return {name: count / count.sum(axis=1, keepdims=True) for name, count in counts.items()}
+
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """Plain words for the names of its heuristics, strategies and roles, which `explain` uses.
+
+        A shortcut reads like `answering with the first digit`, and a role like `the first digit`.
+        """
+        return {}
+
+    @property
+    def harder_settings(self) -> dict[str, dict[str, Any]]:
+        """Changes to its settings under which `explain` tries a trained model, by description.
+
+        An example is `{"programs of 16 lines": {"lines": 16}}`. By default there are none.
+        """
+        return {}
 
     @property
     def phase_metric(self) -> str | None:

@@ -3,7 +3,7 @@
 import string
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,17 @@ class _MultiHop(Task):
     def strata(self) -> dict[str, Sequence[int]]:
         """The one stratum, `hops`: the length of the example's chain."""
         return {"hops": range(1, self.hops + 1)}
+
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """Plain words for its roles, and for Letter's shortcut."""
+        hops = {f"hop_{hop}": f"where hop {hop} leads" for hop in range(1, self.hops + 1)}
+        return hops | {"unique_letter": "picking a target whose letter is unique"}
+
+    @property
+    def harder_settings(self) -> dict[str, dict[str, Any]]:
+        """Inputs with 30 more tokens."""
+        return {"inputs with 30 more tokens": {"extra_tokens": self.extra_tokens + 30}}
 
     def roles(self, example: Example) -> dict[str, Bool[Array, " length"]]:
         """Name the positions of an example by their place on its chain.
@@ -223,6 +234,12 @@ class Letter(_MultiHop):
             strata={"hops": hops},
             heuristics={"unique_letter": guess},
         )
+
+    @property
+    def harder_settings(self) -> dict[str, dict[str, Any]]:
+        """Inputs with 30 more tokens, and a decoy, without which the shortcut would solve all."""
+        decoys = {"decoys": max(1, self.decoys)}
+        return {name: longer | decoys for name, longer in super().harder_settings.items()}
 
     def _to_tokens(
         self, left: Int[Array, " length"], right: Int[Array, " length"]

@@ -11,6 +11,7 @@ import jinja2
 import xarray as xr
 from plotly.offline import get_plotlyjs
 
+from jaxattn.analysis.accounts.explanation import Explanation
 from jaxattn.errors import InputError
 from jaxattn.report.colours import COLOURS, PHASE_COLOURS
 from jaxattn.report.page.contents import Page
@@ -33,6 +34,7 @@ _SCRIPTS = (
     "plane",
     "example",
     "circuit",
+    "evidence",
     "controls",
 )
 
@@ -44,6 +46,7 @@ def write_report(
     members: Iterable[int] | None = None,
     circuits: bool = False,
     shortcuts: bool = False,
+    explanation: Explanation | None = None,
     refresh: int | None = None,
     progress: bool = False,
 ) -> Path:
@@ -54,11 +57,14 @@ def write_report(
             parent. Or the dataset that `jaxattn.score` returns, or the `Checkpoints` from
             `open_checkpoints`, whose page shows each probe's latest replay.
         path: The file to write, whose name must end in `.html`.
-        members: The members of each run whose curves and heads are shown. By default, up to 256
-            spread evenly over the sweep. The phases of every member are shown in any case.
+        members: The members of each run whose curves and heads are shown, with their forks and
+            parents. By default, up to 256 spread evenly over the sweep. The phases of every member
+            are shown in any case.
         circuits: Whether to find the circuits of up to 16 members through training. It takes a
             compilation, and then about 5 s for each member of the demo's size.
         shortcuts: Whether to look for the simple rules that those members follow, likewise.
+        explanation: What `explain` gave for the first run, to open the page with. By default it is
+            what each run's folder holds.
         refresh: Make the page reload itself every so many seconds, for a file that is rewritten.
         progress: Whether to show progress while a run's steps are replayed for the page.
 
@@ -84,14 +90,14 @@ def write_report(
         if not runs or not all(isinstance(run, Run) for run in runs):
             raise InputError("Only runs can share a report. Give each other result its own.")
         page = page_of_runs(
-            runs, members, circuits=circuits, shortcuts=shortcuts, progress=progress
+            runs, members, explanation, circuits=circuits, shortcuts=shortcuts, progress=progress
         )
     else:
         options = {"members": members is not None, "circuits": circuits, "shortcuts": shortcuts}
         for name, is_given in options.items():
             if is_given:
                 warnings.warn(f"{name} has no effect on the report of scores.", stacklevel=2)
-        page = _page_of_pretrained(results, progress)
+        page = _page_of_pretrained(results, explanation, progress)
 
     text = _as_html(page, refresh)
     with atomically(path) as scratch:
@@ -99,12 +105,12 @@ def write_report(
     return path
 
 
-def _page_of_pretrained(results: Any, progress: bool) -> Page:
+def _page_of_pretrained(results: Any, explanation: Explanation | None, progress: bool) -> Page:
     if not hasattr(results, "replay"):
         return page_of_scores(results)
     from jaxattn.report.page.of_checkpoints import page_of_checkpoints
 
-    return page_of_checkpoints(results, progress)
+    return page_of_checkpoints(results, explanation, progress)
 
 
 def _as_html(page: Page, refresh: int | None) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 
+from jaxattn.analysis.accounts.wording import listed, percent
 from jaxattn.analysis.timeline import Shortcut, Timeline
 from jaxattn.report.page import contents
 from jaxattn.report.page.replaying import noting_failure, stored_near
@@ -12,6 +14,7 @@ from jaxattn.runs.run import Run
 
 _MOST_EDGES = 40
 _MOST_SHORTCUTS = 20
+_MOST_LEADING = 3
 _MOST_FRAMES = 12
 _ALL_FRAMES = 320
 _PROBE = {"name": "circuit", "counterfactual": "other_example"}
@@ -81,7 +84,7 @@ def recorded(results: xr.Dataset, steps: Sequence[int], sharing: int) -> dict[st
 def _rows(shortcuts: Sequence[Shortcut]) -> list[list[str]]:
     return [
         [
-            contents.shortened(shortcut.describe(), 60),
+            contents.shortened(shortcut.in_words(), 200),
             f"{shortcut.start:,} to {shortcut.end - 1:,}",
             f"{shortcut.agreement:.2f}",
             f"{shortcut.agreement_shuffled:.2f}",
@@ -102,7 +105,7 @@ def _circuit(results: xr.Dataset) -> dict[str, Any]:
         strongest = effects.to_series().dropna().sort_values(key=abs, ascending=False)
         shown = strongest.iloc[:_MOST_EDGES].items()
         edges.append([[*edge, float(f"{effect:.3g}")] for edge, effect in shown])
-        sentences = [_verdict(frame)]
+        sentences = [*_leading_heads(strongest), _verdict(frame)]
         if len(strongest) > _MOST_EDGES:
             sentences.append(f"The {_MOST_EDGES} strongest are drawn.")
         sentences.append(f"Changing the whole input has an effect of {float(frame.edge_gap):.2g}.")
@@ -114,6 +117,18 @@ def _circuit(results: xr.Dataset) -> dict[str, Any]:
         "edges": edges,
         "verdicts": verdicts,
     }
+
+
+def _leading_heads(effects: pd.Series) -> list[str]:
+    """Say through which heads most of the edges' effect leaves, unless there is no such edge."""
+    by_source = abs(effects).groupby("source").sum().filter(regex=r"^L\d+H\d+$")
+    if not by_source.sum():
+        return []
+    shares = (by_source / by_source.sum()).sort_values(ascending=False)
+    count = min(_MOST_LEADING, 1 + int((shares.cumsum() < 0.8).sum()))
+    named = listed(f"{head} ({percent(share)})" for head, share in shares[:count].items())
+    opening = "The head that matters most is" if count == 1 else "The heads that matter most are"
+    return [f"{opening} {named}, by the share of the heads' effect in these edges."]
 
 
 def _verdict(frame: xr.Dataset) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
+from jaxattn.analysis.accounts.explanation import Section
+from jaxattn.analysis.accounts.headline import Words
 from jaxattn.settings.phases import CLEARANCE
 
 # At up to seven bytes for a number, and with plotly's 5 MB, a page stays below 15 MB.
@@ -21,13 +23,6 @@ Item = TypeVar("Item")
 Lines = Mapping[str, xr.DataArray]
 
 
-class Link(NamedTuple):
-    """Words that lead to a view of the page, such as `{"member": 2, "step": 900}`."""
-
-    text: str
-    view: dict[str, Any]
-
-
 @dataclass
 class Page:
     """All that a report shows.
@@ -36,6 +31,9 @@ class Page:
 
     Attributes:
         summary: The answer, in words and links.
+        explanation: What `explain` found.
+        statuses: For each run, how far its training is.
+        arms: The figure of each fork's arms, by the run's place.
         about: Paragraphs on the task. Backticks mark code, as in `hints`, which end the page.
         phases: What each phase that occurs means.
         settings: Those of each run, as text by dotted key. A member lists those that it `changed`.
@@ -43,10 +41,13 @@ class Page:
     """
 
     title: str
-    summary: list[str | Link]
+    summary: Words
     members: list[dict[str, Any]]
     settings: list[dict[str, str]]
     versions: list[dict[str, str]]
+    explanation: list[Section] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    arms: dict[int, dict[str, Any]] = field(default_factory=dict)
     about: list[str] = field(default_factory=list)
     phases: dict[str, str] = field(default_factory=dict)
     has_shortcuts: bool = False
@@ -62,6 +63,7 @@ class Page:
             "conditions": self.conditions,
             "settings": self.settings,
             "opening": self.opening,
+            "arms": self.arms,
             "clear": CLEARANCE,
         }
 

@@ -2,17 +2,22 @@
 
 import xarray as xr
 
+from jaxattn.analysis.accounts.explanation import Explanation
 from jaxattn.analysis.highlights import highlights
-from jaxattn.report.page import contents
+from jaxattn.report.page import contents, evidence
 from jaxattn.report.page.of_scores import answer_curves, page_of_scores
 from jaxattn.runs.checkpoints.series import Checkpoints
+from jaxattn.runs.explaining import stored
+from jaxattn.runs.explaining.of_checkpoints import stamp_of
 from jaxattn.store.manifest import library_versions
 
 _MOST_LINES = 5
 _MOST_PANELS = 24
 
 
-def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
+def page_of_checkpoints(
+    series: Checkpoints, explanation: Explanation | None, progress: bool
+) -> contents.Page:
     """Show each probe's latest replay. If there is none, the usual probes are replayed first."""
     if not series.results:
         series.replay(progress=progress)
@@ -31,6 +36,13 @@ def page_of_checkpoints(series: Checkpoints, progress: bool) -> contents.Page:
         page = _page_without_scores(by_probe)
         scores = xr.Dataset(coords={"step": steps})
         curves = {}
+
+    answers = by_probe.get("accuracy")
+    if answers is not None and answers.accuracy.notnull().any():
+        curves["accuracy"] = at_every_step(answers).accuracy
+    if explanation is None and series.path:
+        explanation = stored.latest(series.path / stored.FOLDER, stamp_of(series))
+    page.explanation = evidence.add(explanation or Explanation(), page.members, first=0)
 
     panels = {}
     maps = {}

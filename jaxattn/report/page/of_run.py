@@ -2,86 +2,106 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import numpy as np
 import xarray as xr
 
+from jaxattn.analysis.accounts.explanation import Explanation
 from jaxattn.analysis.last_results import further_results
-from jaxattn.analysis.seeds import by_condition, summarise
-from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
-from jaxattn.report.page import answer, causes, contents
+from jaxattn.report.page import about, causes, contents, evidence
+from jaxattn.report.page.members import MOST_LEVELS, Entry, add_conditions, as_text, entries_of
 from jaxattn.report.page.replaying import at_boundaries, replayed
+from jaxattn.report.page.summary import Placed, summary_of
 from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
+from jaxattn.runs.explaining import stored
+from jaxattn.runs.explaining.of_run import stamp_of
 from jaxattn.runs.run import Run
+from jaxattn.runs.status import is_being_written, status_of
 from jaxattn.settings import flatten
 
 _MOST_MEMBERS = 256
 _MOST_RESULTS = 12
 _MOST_SEARCHED = 16
 _MOST_HEURISTICS = 6
-_MOST_LEVELS = 6
-_MOST_INTERVENTIONS = 8
 _MOST_NOTES = 8
-_MOST_LEVEL_ROWS = 128
-Entry = dict[str, Any]
 
 
 def page_of_runs(
     runs: Sequence[Run],
     members: Iterable[int] | None,
+    explanation: Explanation | None,
     *,
     circuits: bool,
     shortcuts: bool,
     progress: bool,
 ) -> contents.Page:
     """Show runs side by side. Members are numbered through, so the first run's keep their ids."""
-    timelines_by_run = [run.phases(locate=_is_finished(run)) for run in runs]
-    chosen = _chosen(members, [len(timelines) for timelines in timelines_by_run])
+    have_writers = [is_being_written(run._records) for run in runs]
+    placed = _placed(runs)
+    chosen = _chosen(members, placed)
     sharing = sum(len(ids) for ids in chosen)  # The members that share the page's budgets.
-    run_names = _run_names(runs)
     page = contents.Page(
         title=" and ".join(run.path.name for run in runs),
-        summary=[],
+        summary=summary_of(placed),
         members=[],
         settings=[_settings(run, 0) for run in runs],
         versions=_versions(runs),
-        conditions={"axis": "", "labels": [], "members": [], "medians": []},
+        conditions={"axis": "", "groups": []},
         hints=causes.hints(circuits, shortcuts),
     )
-    everyone: list[Timeline] = []
-    member_names = []
-    for index, run in enumerate(runs):
-        timelines = timelines_by_run[index]
-        run_name = run_names[index]
-        entries = [_entry(timeline, run_name) | {"run": index} for timeline in timelines]
+    for index, own in enumerate(placed):
+        run = own.run
+        status = status_of(run._records, own.timelines, have_writers[index])
+        page.statuses.append(f"{own.name}: {status.describe()}".removeprefix(": "))
+        entries = [entry | {"run": index} for entry in entries_of(own, placed, status)]
         begun = []
         for member in chosen[index]:
             entries[member]["changed"] = _changes(page.settings[index], _settings(run, member))
             entries[member]["isPartial"] = False
-            if timelines[member].last_step is not None:
-                begun.append(timelines[member])
+            if own.timelines[member].last_step is not None:
+                begun.append(own.timelines[member])
         page.notes += _add_courses(run, begun, entries, sharing, progress)
         searched = contents.spread(begun, max(1, _MOST_SEARCHED // len(runs)))
         page.notes += causes.add(
             run, searched, entries, circuits=circuits, shortcuts=shortcuts, progress=progress
         )
-        _add_conditions(page, timelines, run_name, first=len(page.members))
+        given = explanation if index == 0 else None
+        page.explanation += evidence.add(given or _stored_explanation(own), entries, own.first)
+        comparison = own.comparison()
+        if comparison is not None:
+            page.arms[index] = evidence.of_arms(comparison)
+        add_conditions(page, own)
         page.members += entries
         page.about += _about_the_task(run, begun)
-        everyone += timelines
-        member_names += [_member_name(timeline, run_name) for timeline in timelines]
 
-    page.summary = answer.of_members(everyone, member_names)
-    page.phases = answer.of_phases(everyone)
+    everyone = [timeline for own in placed for timeline in own.timelines]
+    if any(key.endswith("position.base") for timeline in everyone for key in timeline.settings):
+        page.about.append(about.ROPE_BASE)
+    page.phases = about.of_phases(everyone)
     page.has_shortcuts = any(_has_shortcuts(entry) for entry in page.members)
-    page.opening = _opening(runs, page.members)
+    page.opening = _opening(placed, page.members)
     page.about = _distinct(page.about)
     page.notes = _distinct(_caveats(everyone, sharing) + page.notes)[:_MOST_NOTES]
     if (circuits or shortcuts) and sharing > _MOST_SEARCHED:
         page.notes.append(f"Up to {_MOST_SEARCHED} members are searched. --members chooses them.")
+    if not page.explanation:
+        page.hints.append("`jaxattn explain` adds which heads and examples caused each change.")
     return page
+
+
+def _placed(runs: Sequence[Run]) -> list[Placed]:
+    placed = []
+    first = 0
+    for run, name in zip(runs, _run_names(runs), strict=True):
+        timelines = run.phases(locate=_is_finished(run))
+        placed.append(Placed(run, timelines, name, first))
+        first += len(timelines)
+    return placed
+
+
+def _stored_explanation(placed: Placed) -> Explanation:
+    return stored.latest(placed.run.path / stored.FOLDER, stamp_of(placed.run, placed.timelines))
 
 
 def _is_finished(run: Run) -> bool:
@@ -100,7 +120,7 @@ def _versions(runs: Sequence[Run]) -> list[dict[str, str]]:
 def _about_the_task(run: Run, begun: Sequence[Timeline]) -> list[str]:
     if not begun:
         return []
-    paragraphs = [answer.of_task(run, begun[0].member)]
+    paragraphs = [about.of_task(run, begun[0].member)]
     if begun[0].shallow:
         paragraphs.append(contents.shortened(begun[0].shallow, 400))
     tasks = {json.dumps(run.member_settings(timeline.member)["task"]) for timeline in begun}
@@ -113,8 +133,9 @@ def _has_shortcuts(entry: Entry) -> bool:
     return any(name == "where no shortcut works" for name, _ in entry.get("curves", ()))
 
 
-def _chosen(members: Iterable[int] | None, counts: Sequence[int]) -> list[list[int]]:
+def _chosen(members: Iterable[int] | None, runs: Sequence[Placed]) -> list[list[int]]:
     """For each run, the members that get curves."""
+    counts = [len(placed.timelines) for placed in runs]
     most = max(1, _MOST_MEMBERS // len(counts))
     if members is None:
         return [contents.spread(range(count), most) for count in counts]
@@ -122,15 +143,22 @@ def _chosen(members: Iterable[int] | None, counts: Sequence[int]) -> list[list[i
     are_ids = all(member in range(max(counts)) for member in given)
     if not are_ids or not 0 < len(set(given)) <= most:
         raise InputError(f"members needs a list of 1 to {most} ids, from 0 to {max(counts) - 1}.")
-    ids = sorted({int(member) for member in given})
-    return [[member for member in ids if member < count] for count in counts]
+    ids = {int(member) for member in given}
+    chosen = {placed.first: ids & set(range(len(placed.timelines))) for placed in runs}
+    for placed in runs:
+        parent = placed.parent_among(runs)
+        for member, origin in enumerate(placed.origins(runs)):
+            if parent and (member in ids or origin.member in ids):
+                chosen[placed.first].add(member)
+                chosen[parent.first].add(origin.member)
+    return [contents.spread(sorted(own), most) for own in chosen.values()]
 
 
 def _run_names(runs: Sequence[Run]) -> list[str]:
     """What tells the runs apart. A lone one needs no name."""
     if len(runs) == 1:
         return [""]
-    names = [contents.shortened(run.path.name, 30) for run in runs]
+    names = [run.path.name for run in runs]
     if len(set(names)) < len(runs):
         return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
     return names
@@ -239,95 +267,29 @@ def _caveats(timelines: Sequence[Timeline], shown: int) -> list[str]:
     return notes + [contents.shortened(note, 400) for note in flattered[:3]]
 
 
-def _opening(runs: Sequence[Run], entries: Sequence[Entry]) -> tuple[int, int | None]:
-    """A fork opens beside its parent. Otherwise the first member that turned is shown."""
+def _opening(runs: Sequence[Placed], entries: Sequence[Entry]) -> tuple[int, int | None]:
+    """A fork opens beside its parent. Otherwise it is the first member with the most to show."""
     drawn = [place for place, entry in enumerate(entries) if entry.get("steps")] or [0]
-    first_places = np.cumsum([0, *(len(run.members) for run in runs)]).tolist()
     for place in drawn:
-        index = entries[place]["run"]
-        run = runs[index]
-        swept = run.members[place - first_places[index]]
-        for parent_index, parent in enumerate(runs):
-            if run.is_fork_of(parent):
-                return first_places[parent_index] + swept["parent"], place
-    for place in drawn:
-        if entries[place]["transition"] is not None:
-            return place, None
-    return drawn[0], None
+        placed = runs[entries[place]["run"]]
+        parent = placed.parent_among(runs)
+        if parent:
+            return parent.first + placed.timelines[place - placed.first].settings["parent"], place
+
+    def interest(place: int) -> tuple[int, bool]:
+        return len(entries[place].get("evidence", ())), entries[place]["transition"] is not None
+
+    return max(drawn, key=interest), None
 
 
 def _settings(run: Run, member: int) -> dict[str, str]:
     flat = flatten(run.member_settings(member))
-    return {key: contents.shortened(_as_text(value), 400) for key, value in flat.items()}
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return {key: contents.shortened(as_text(value), 400) for key, value in flat.items()}
 
 
 def _changes(base: dict[str, str], settings: dict[str, str]) -> dict[str, str | None]:
     """The settings that differ from `base`. One that only `base` has is None."""
     return {key: settings.get(key) for key in base | settings if settings.get(key) != base.get(key)}
-
-
-def _outcome(timeline: Timeline) -> str:
-    if timeline.diverged_step is not None:
-        return f"diverged at step {timeline.diverged_step:,}"
-    if timeline.last_step is None:
-        return "not begun"
-    phase = timeline.phases[-1]
-    where = "between phases" if phase.name == "transition" else phase.name
-    text = f"{where} from step {phase.start:,}"
-    if not timeline.finished:
-        text += ", still training"
-    return text
-
-
-def _member_name(timeline: Timeline, run_name: str) -> str:
-    settings = contents.shortened(describe_settings(timeline.settings), 50)
-    name = f"member {timeline.member}"
-    if run_name:
-        name += f" of {run_name}"
-    if settings:
-        name += f" ({settings})"
-    return name
-
-
-def _entry(timeline: Timeline, run_name: str) -> Entry:
-    label = f"{run_name} {timeline.member}"
-    if timeline.settings:
-        label += f": {describe_settings(timeline.settings)}"
-    interventions = [
-        [contents.shortened(intervention.name, 60), intervention.start, intervention.end]
-        for intervention in timeline.interventions[:_MOST_INTERVENTIONS]
-    ]
-    swept = {
-        key: contents.shortened(_as_text(value), 40) for key, value in timeline.settings.items()
-    }
-    return {
-        "label": contents.shortened(label.strip(), 80),
-        "outcome": _outcome(timeline),
-        "phases": [[phase.name, phase.start, phase.end] for phase in timeline.phases],
-        "acts": interventions,
-        "remark": contents.shortened(timeline.describe_outcome(), 400),
-        "transition": timeline.transition_step,
-        "heuristicEnd": timeline.heuristic_end,
-        "diverged": timeline.diverged_step,
-        "last": timeline.last_step,
-        "levels": min(len(timeline.hard_examples_by_level), _MOST_LEVELS),
-        "byLevel": [
-            [
-                contents.shortened(one.stratum, 40),
-                one.level,
-                one.examples,
-                f"{one.baseline:.1%}",
-                f"{one.accuracy:.1%}",
-            ]
-            for one in timeline.last_by_level[:_MOST_LEVEL_ROWS]
-        ],
-        "changed": swept,
-        "isPartial": True,  # Of its settings, only the swept ones are listed.
-    }
 
 
 def _curves(results: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
@@ -343,27 +305,7 @@ def _curves(results: xr.Dataset, timeline: Timeline) -> dict[str, xr.DataArray]:
     stratum = timeline.rules.by
     if stratum:
         prefix = "hard, " if has_heuristics else ""
-        for level in contents.spread(list(timeline.hard_examples_by_level), _MOST_LEVELS):
+        for level in contents.spread(list(timeline.hard_examples_by_level), MOST_LEVELS):
             accuracy = results[f"hard_accuracy_by_{stratum}"].sel({stratum: level})
             curves[f"{prefix}{stratum} {level}"] = accuracy
     return curves
-
-
-def _add_conditions(
-    page: contents.Page, timelines: Sequence[Timeline], run_name: str, first: int
-) -> None:
-    """Members that differ only in their seeds share a place on the axis."""
-    assert page.conditions
-    conditions = by_condition(timelines)
-    keys = _distinct(key for settings, _ in conditions for key in settings)
-    is_one_key = len(keys) == 1 and all(settings for settings, _ in conditions)
-    if is_one_key and all(type(settings[keys[0]]) in (int, float) for settings, _ in conditions):
-        conditions.sort(key=lambda condition: condition[0][keys[0]])
-    axis_names_key = is_one_key and not run_name
-    page.conditions["axis"] = short_key(keys[0]) if axis_names_key else ""
-    for settings, seeds in conditions:
-        label = describe_value(settings[keys[0]]) if axis_names_key else describe_settings(settings)
-        median = summarise(seeds)["median"] if len(seeds) > 1 else np.nan
-        page.conditions["labels"].append(contents.shortened(f"{run_name} {label}".strip(), 24))
-        page.conditions["members"].append([first + timeline.member for timeline in seeds])
-        page.conditions["medians"].append(median if np.isfinite(median) else None)

@@ -7,7 +7,7 @@ import xarray as xr
 
 from jaxattn.errors import InputError
 from jaxattn.report.page import contents
-from jaxattn.report.page.answer import of_heads
+from jaxattn.report.page.about import of_heads
 from jaxattn.store.manifest import library_versions
 
 _NEEDED = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxattn.runs.attribution.examples import ANSWERED_BY
 
@@ -32,6 +32,12 @@ def by_kind(
         kinds = {str(name).removeprefix(ANSWERED_BY): rows for name, rows in answered.items()}
         results.update(_sums(influence, "shortcut", kinds | {"none": ~answered.any(axis=1)}))
     return results
+
+
+def z_score(influence: Float[np.ndarray, " row"], kind: Bool[np.ndarray, " row"]) -> float:
+    """Of a kind's summed influence, among the sums of as many rows that are drawn at random."""
+    spread = influence.std() * np.sqrt(kind.sum() * (1 - kind.mean()))
+    return float((influence[kind].sum() - influence.mean() * kind.sum()) / spread)
 
 
 def _sums(influence: np.ndarray, dim: str, kinds: dict[object, pd.Series]) -> xr.Dataset:

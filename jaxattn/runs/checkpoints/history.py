@@ -21,7 +21,7 @@ from jaxattn.pretrained.prompt_scores import score_prompts
 from jaxattn.pretrained.prompts import usual_blocks
 from jaxattn.pretrained.series import Series
 from jaxattn.pretrained.tokenising import BlockRule, tokenise
-from jaxattn.probes import Induction, PlaneScores, PreviousToken, Probe, Scores
+from jaxattn.probes import Accuracy, Induction, PlaneScores, PreviousToken, Probe, Scores
 from jaxattn.runs.measure import Wanted
 from jaxattn.runtime.compiling import Compiled, Memo
 from jaxattn.runtime.workers import worker_devices
@@ -101,7 +101,12 @@ class CheckpointHistory:
         def apply() -> xr.Dataset:
             return datasets.as_dataset(program(device, model.model.params, examples))
 
-        return datasets.kept(self.out, digest + model.digest(), apply)
+        results = datasets.kept(self.out, digest + model.digest(), apply)
+        if isinstance(probe, Accuracy) and inputs == "prompts" and not self.task(model).has_answers:
+            # To get a whole text right is no accuracy. `token_accuracy` stays.
+            exact = [name for name in map(str, results) if name.startswith(("accuracy", "hard_"))]
+            results = results.assign({name: results[name] * np.nan for name in exact})
+        return results
 
     def _compile(
         self, probe: Probe, model: LanguageModel, inputs: str, device: Any

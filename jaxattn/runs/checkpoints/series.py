@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import xarray as xr
 
+from jaxattn.analysis.accounts.explanation import Explanation
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model
@@ -196,3 +197,16 @@ class Checkpoints:
             if self._folder:
                 store_latest(self._folder, self._record, name, results, self._series.commits)
         return merged(each)
+
+    def explain(self, *, progress: bool = True) -> Explanation:
+        """Give the parts of `Run.explain` that need no training: shortcuts, rule and heads.
+
+        Args:
+            progress: Whether to report on standard error.
+
+        Returns:
+            A list with one `Account`, which prints as plain sentences.
+        """
+        from jaxattn.runs.explaining.of_checkpoints import explain_checkpoints
+
+        return explain_checkpoints(self, progress)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxattn.analysis.accounts.forks import changes_between
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.runs.forking.branches import Branch
@@ -63,7 +64,7 @@ def _origins(parent: RunHistory, children: Sequence[Child]) -> list[Origin]:
     timelines = timelines_of(parent.records, {}, lambda: parent, True, heirs) if heirs else []
     timeline_of = {timeline.member: timeline for timeline in timelines}
     origins = []
-    for (branch, _), has_phases in zip(children, inherits, strict=True):
+    for (branch, config), has_phases in zip(children, inherits, strict=True):
         swept = manifest.swept(branch.parent)
         origin = Origin(
             run=manifest.id,
@@ -72,6 +73,7 @@ def _origins(parent: RunHistory, children: Sequence[Child]) -> list[Origin]:
             swept={key: value for key, value in swept.items() if key in replaced},
             labels=dict(branch.labels),
             graft=branch.graft.to_dict() if branch.graft else None,
+            changed=changes_between(parent.config(branch.parent).to_dict(), config.to_dict()),
         )
         origins.append(_with_phases(origin, timeline_of[branch.parent]) if has_phases else origin)
     return origins

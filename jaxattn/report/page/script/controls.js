@@ -2,6 +2,7 @@
 
 const SECTIONS = {
   "of-behaviour": (member) => [...behaviourFigures(member), ...shortcutFigures(member), ...failureFigures(member)],
+  "of-evidence": evidenceFigures,
   "of-heads": headFigures,
   "of-example": exampleFigures,
   "of-circuit": circuitFigures,
@@ -13,12 +14,13 @@ function fill(id, labels, chosen) {
   const isSame = labels.length === select.length && labels.every((label, at) => select[at].label === label);
   if (!isSame) select.replaceChildren(...labels.map((label) => Object.assign(new Option(label), { label })));
   select.selectedIndex = chosen;
-  select.parentElement.hidden = labels.length < 2;
+  select.previousElementSibling.textContent = labels[chosen] ?? "";
+  select.closest("label").hidden = labels.length < 2;
 }
 
 function showControls() {
   const { member, compare, step } = view;
-  const [labels, steps, examples] = [data.members.map((one) => one.label), stops(), member.detail?.examples ?? []];
+  const [labels, steps, examples] = [data.members.map(listedAs), stops(), member.detail?.examples ?? []];
   fill("member", labels, member.index);
   fill("compare", labels.length > 1 ? ["none", ...labels] : [], (compare?.index ?? -1) + 1);
   fill("head", headNames(member), headOf(member));
@@ -65,10 +67,21 @@ function show(isHurried = false) {
 }
 
 // While the slider is dragged, only what is in sight is drawn, and the address waits.
-function choose(change, isDragging = false) {
+function choose(change, isDragging = false, isSliding = false) {
   Object.assign(view, change);
   show(isDragging);
-  if (!isDragging) writeAddress();
+  if (!isDragging) writeAddress(isSliding);
+}
+
+// Leaving the box ends the typing. If a click does that, drawing now would move what is under it.
+let isPressedElsewhere = false;
+addEventListener("pointerdown", (event) => (isPressedElsewhere = event.target !== byId("at")), true);
+for (const event of ["pointerup", "keydown"]) addEventListener(event, () => (isPressedElsewhere = false), true);
+
+function typed({ target }) {
+  if (target.value !== "") view.step = within(Math.round(target.valueAsNumber), firstStep, lastStep);
+  if (isPressedElsewhere) addEventListener("click", (event) => event.target.closest("a") || choose({}), { once: true });
+  else choose({});
 }
 
 const selected = (event) => event.target.selectedIndex;
@@ -77,15 +90,22 @@ byId("compare").oninput = (event) => choose({ compare: data.members[selected(eve
 byId("head").oninput = (event) => choose({ head: event.target.value });
 byId("example").oninput = (event) => choose({ example: selected(event) });
 byId("step").oninput = (event) => choose({ step: stops()[event.target.value] ?? view.step }, true);
-byId("step").onchange = () => choose({});
+byId("step").onchange = () => choose({}, false, true);
 byId("log").oninput = (event) => choose({ isLog: event.target.checked });
-byId("at").onchange = ({ target }) => choose({ step: target.value === "" ? view.step : within(Math.round(target.valueAsNumber), firstStep, lastStep) });
+byId("at").onchange = typed;
+
+// What takes the focus, or is linked to, stops below the bar.
+const bar = document.querySelector("nav");
+const keepClearOfBar = () => (document.documentElement.style.scrollPaddingTop = `${bar.offsetHeight + 8}px`);
+new ResizeObserver(keepClearOfBar).observe(bar);
 
 // The address alone says what is shown, whatever a browser restores of the controls after Back.
 for (const event of ["pageshow", "hashchange"]) {
   addEventListener(event, () => {
     readAddress();
     show();
+    keepClearOfBar();
+    byId(view.figure)?.closest("figure")?.scrollIntoView();
   });
 }
 
@@ -96,6 +116,7 @@ new ResizeObserver(() => {
 }).observe(document.body);
 
 if (data.refresh) {
-  const isInUse = () => document.activeElement.matches("#at, select") || document.querySelector('[aria-expanded="true"]');
+  const isTyping = () => document.activeElement === byId("at") && byId("at").valueAsNumber !== view.step;
+  const isInUse = () => isTyping() || document.querySelector('[aria-expanded="true"], :is(select:open)');
   setInterval(() => byId("live").checked && !isInUse() && location.reload(), 1000 * data.refresh);
 }

@@ -58,7 +58,7 @@ function shortcutFigures(member) {
   const title = "Simple rules that explain its wrong answers";
   if (!member.shortcuts) return [];
   if (!member.shortcuts.length) return [message("shortcuts", title, "None of the rules that were tried fits.")];
-  const caption = "Agreement is how often it gives the rule's answer where that is wrong. The baseline has its answers shuffled, or for a constant is a guess. Positions count from 0, or back from the answer at -1.";
+  const caption = "Agreement is how often it gives the rule's answer where that is wrong. The baseline has its answers shuffled, or for a constant is a guess.";
   return [{ id: "shortcuts", title, caption, table: () => [["rule", "steps", "agreement", "baseline", "errors explained"], ...member.shortcuts] }];
 }
 
@@ -80,7 +80,8 @@ function failureFigures(member) {
 // The loss, and whatever else was recorded: a figure for each.
 function resultFigures(member) {
   return (member.results ?? []).map(([name, lines], at) => {
-    const values = lines.flatMap(([, line]) => line).filter((value) => value != null);
+    const sideBySide = shownMembers().flatMap((one) => one.results?.find(([other]) => other === name)?.[1] ?? []);
+    const values = sideBySide.flatMap(([, line]) => line).filter((value) => value != null);
     const stackgroup = name === "strategy_weight" ? name : undefined;
     const [low, high] = stackgroup ? [0, 1] : [Math.min(0, ...values), 1.04 * (Math.max(0, ...values) || 1)];
     const style = (label, index) => ({ color: colour(index), dash: isBaseline(label) ? "dash" : undefined });

@@ -2,6 +2,7 @@
 //
 // A figure is {id, title, caption, isWide, table, plot}. `table()` gives rows, the first of them the
 // headings. `plot(width)` gives {traces, layout, onClick}. A trace with a `key` is in the legend.
+// `swatches` beside them name further colours. A figure that `isTimeless` is the same at every step.
 // Without a plot, the table is shown in its place.
 
 const colour = (index) => data.lines[index % data.lines.length];
@@ -9,6 +10,28 @@ const colour = (index) => data.lines[index % data.lines.length];
 const literal = (text) => String(text).replace(/[&<>]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 const quiet = { hoverinfo: "skip" };
 const CHARACTER = 6.6; // About this many pixels wide, in a plot.
+
+// Break a label into lines of at most so many characters: after commas, then at spaces, then anywhere.
+function wrapped(text, most) {
+  const room = Math.max(6, Math.floor(most));
+  const finer = (piece, cut) => (piece.trimEnd().length > room ? cut(piece) : [piece]);
+  const pieces = text.split(/(?<=[,:] )/)
+    .flatMap((piece) => finer(piece, (long) => long.split(/(?<= )/)))
+    .flatMap((piece) => finer(piece, (long) => long.match(new RegExp(`.{1,${room}}`, "gsu"))));
+  const lines = [""];
+  for (const piece of pieces) {
+    if (lines.at(-1) && (lines.at(-1) + piece).trimEnd().length > room) lines.push("");
+    lines[lines.length - 1] += piece;
+  }
+  return lines.map((line) => line.trimEnd());
+}
+
+const asLines = (lines) => lines.map(literal).join("<br>");
+const longest = (labels) => Math.max(1, ...labels.flat().map((line) => line.length));
+
+// Right-to-left words would swap places with their neighbours. A model reads them in this order.
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\u200f\u202b\u202e\u2067\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
+const inOrder = (text) => (RIGHT_TO_LEFT.test(text) ? text.split(/(\s+)/).map((word) => (word.trim() ? element("bdi", {}, word) : word)) : [text]);
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -55,8 +78,8 @@ function draw(frame, width) {
   frame.querySelector("h3").textContent = figure.title;
   frame.querySelector(".caption").textContent = figure.caption ?? "";
   plot.hidden = frame.querySelector(".tools").hidden = !figure.plot;
-  const { traces = [], layout, onClick } = figure.plot?.(width) ?? {};
-  Object.assign(frame, { traces, onClick });
+  const { traces = [], swatches = [], layout, onClick } = figure.plot?.(width) ?? {};
+  Object.assign(frame, { traces, swatches, onClick });
   fillLegend(frame);
   fillTable(frame);
   if (!figure.plot) return;
@@ -97,7 +120,7 @@ function fillLegend(frame) {
     };
     const ariaPressed = String(!view.hidden.has(trace.key));
     return element("button", { type: "button", onclick, ariaPressed }, swatch, trace.label ?? trace.key);
-  }));
+  }), ...frame.swatches.map(([name, color]) => element("span", {}, element("i", { style: `color: ${color}` }, "●"), name)));
   legend.children[focused]?.focus({ preventScroll: true });
 }
 
@@ -107,7 +130,7 @@ function fillTable(frame) {
   holder.hidden = !figure.table || Boolean(figure.plot && !frame.querySelector('[aria-expanded="true"]'));
   if (holder.hidden) return holder.replaceChildren();
   const [headings, ...rows] = figure.table();
-  const cell = (value, at) => element(at ? "td" : "th", at ? {} : { scope: "row" }, value ?? "");
+  const cell = (value, at) => element(at ? "td" : "th", at ? {} : { scope: "row" }, ...inOrder(String(value ?? "")));
   const body = element("tbody");
   for (const row of rows) body.append(element("tr", {}, ...row.map(cell)));
   holder.ariaLabel = figure.title;
@@ -128,24 +151,33 @@ function clicked(frame, event) {
   });
 }
 
-// The saved picture has the title, the caption's step and the legend within it.
+// The saved picture holds its title, its step, its caption and the key to all its colours.
 async function save(frame, format) {
+  const { figure } = frame;
   const { layout } = frame.querySelector(".plot");
-  const listed = firstOfEachKey(frame.traces);
-  const room = listed.length ? 40 + CHARACTER * Math.max(...listed.map((one) => one.name.length)) : 0;
-  const whose = frame.closest(".side")?.dataset.member;
+  const traces = [
+    ...frame.traces.map((trace) => (trace.phase ? { ...trace, key: trace.phase, name: trace.phase } : trace)),
+    ...frame.swatches.map(([name, color]) => ({ key: name, name, x: [null], y: [null], mode: "markers", marker: { color } })),
+  ];
+  const listed = firstOfEachKey(traces);
+  const width = layout.width + (listed.length ? 50 + CHARACTER * longest(listed.map((one) => one.name)) : 0);
+  const step = firstStep === lastStep || figure.isTimeless || figure.title.includes(" step ") ? "" : `step ${written(view.step)}`;
+  const heading = wrapped([figure.title, frame.closest(".side")?.dataset.member, step].filter(Boolean).join(" · "), width / 8);
+  const caption = wrapped((figure.caption ?? "").replace(/Click [^.]*\. ?/g, ""), width / CHARACTER);
+  const top = 20 + 19 * heading.length + 16 * caption.length;
   const picture = {
-    data: frame.traces.map((trace) => ({ ...trace, showlegend: listed.includes(trace) })),
+    data: traces.map((trace) => ({ ...trace, showlegend: listed.includes(trace) })),
     layout: {
       ...layout,
       showlegend: listed.length > 0,
-      title: { text: literal([frame.figure.title, whose].filter(Boolean).join(" · ")), font: { size: 14 } },
-      margin: { ...layout.margin, t: 44 },
+      legend: { traceorder: "normal" },
+      title: { text: asLines(heading), font: { size: 14 }, y: 1, yanchor: "top", pad: { t: 20 }, subtitle: { text: asLines(caption), font: { size: 11 } } },
+      margin: { ...layout.margin, t: top },
     },
   };
-  const size = { width: layout.width + room, height: layout.height + 36, scale: format === "png" ? 2 : 1 };
-  const href = await Plotly.toImage(picture, { format, ...size });
-  element("a", { href, download: `${frame.figure.id}.${format}` }).click();
+  const height = top + Math.max(layout.height, 60 + 20 * listed.length);
+  const href = await Plotly.toImage(picture, { format, width, height, scale: format === "png" ? 2 : 1 });
+  element("a", { href, download: `${figure.id}.${format}` }).click();
 }
 
 // As many labels as fit in so many pixels, each turned on its side if they do not fit flat.

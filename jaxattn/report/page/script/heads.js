@@ -37,7 +37,7 @@ function panelsPlot(member, heads, width) {
     head, bottom: (rows - 1 - Math.floor(at / columns)) * tall, place: (step) => (at % columns) + wide * along(step),
   }));
   const box = ({ place, bottom }) => [place(firstStep), place(lastStep), bottom, bottom + 1];
-  const least = leastScore(member);
+  const least = leastScore();
   const rise = (score) => (score - least) / (1 - least);
   const curve = (name, key, line) => ({
     key, line, mode: member.steps.length > 12 ? "lines" : "lines+markers", marker: { size: 4 },
@@ -79,9 +79,7 @@ function panelsPlot(member, heads, width) {
     },
     onClick: (click) => {
       const at = (rows - 1 - within(Math.floor(click.y / tall), 0, rows - 1)) * columns + within(Math.floor(click.x + 0.03), 0, columns - 1);
-      const { head, place, bottom } = panels[Math.min(at, panels.length - 1)];
-      const isOnTitle = click.y > bottom + 1;
-      choose({ head: names[head], step: isOnTitle ? view.step : stepNear(member, (step) => click.across(place(step))) });
+      choose({ head: names[panels[Math.min(at, panels.length - 1)].head] });
     },
   };
 }
@@ -92,7 +90,7 @@ function courseFigures(member) {
   const heads = names.length <= MOST_PANELS ? range(names.length) : [headOf(member)];
   const panels = {
     id: "scores", title: heads.length === names.length ? "Each head's scores against the step" : `${names[heads[0]]} against the step`,
-    isWide: true, caption: "Click a panel to choose its head and a step. ◆ marks a head that stands clear of its shuffled control at the chosen step.",
+    isWide: true, caption: "Click a panel to choose its head. ◆ marks a head that stands clear of its shuffled control at the chosen step.",
     plot: (width) => panelsPlot(member, heads, width), table: () => scoreTable(member, rows, heads),
   };
   if (heads.length === names.length) return [panels];

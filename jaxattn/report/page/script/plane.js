@@ -23,7 +23,7 @@ function placeLabels(dots, labelled, width, height) {
 function planePlot(member, width) {
   const [names, row, chosen, [layers, heads]] = [headNames(member), rowOf(member), headOf(member), member.headAxes];
   const margin = { l: 48, r: 10, t: 8, b: 42 };
-  const least = leastScore(member);
+  const least = leastScore();
   const [low, span, height] = [least - 0.1, 1.25 - least, 360];
   const [wide, tall] = [width - margin.l - margin.r, height - margin.t - margin.b];
   const dots = names.map((name, head) => ({ name, head, positional: member.positional[row][head], symbolic: member.symbolic[row][head] }))
@@ -42,7 +42,9 @@ function planePlot(member, width) {
     ...quiet, key: "shuffled", glyph: "✕", x: member.positional_shuffled[row], y: member.symbolic_shuffled[row], mode: "markers",
     marker: { symbol: "x-thin", size: 7, color: "#8c8c8c", line: { color: "#8c8c8c", width: 1.2 } },
   }] : [];
+  const named = layers.length > 6 ? [0, layers.length >> 1, layers.length - 1] : range(layers.length);
   return {
+    swatches: named.map((at) => [`layer ${layers[at]}`, shade(at * heads.length)]),
     traces: [
       { ...quiet, key: row ? "the chosen head's path so far" : undefined, x: path("positional"), y: path("symbolic"), mode: "lines", line: { color: "#aaa", width: 1 } },
       ...controls,
@@ -96,7 +98,7 @@ function frequencyFigures(member) {
       { key: "share of the logit", glyph: "▮", type: "bar", y: of("share"), marker: { color: "#ccc" }, hoverinfo: "y" },
       ...SCORES.map(([name, index]) => ({ key: `plane ${name}`, label: name, y: of(name), mode: "lines+markers", line: { color: colour(index) }, hoverinfo: "y" })),
     ],
-    layout: { height: 360, xaxis: { ...ticks(planes.angles, width - 50), title: { text: "radians per token", standoff: 4 } }, yaxis: { range: [leastScore(member), 1.04] } },
+    layout: { height: 360, xaxis: { ...ticks(planes.angles, width - 50), title: { text: "radians per token", standoff: 4 } }, yaxis: { range: [leastScore(), 1.04] } },
   });
   return [{
     id: "frequencies", title: `${headNames(member)[head]} by frequency`, plot,

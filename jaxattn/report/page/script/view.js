@@ -16,7 +16,9 @@ const firstStep = Math.min(lastStep, ...data.members.map((one) => one.phases[0]?
 const boundaries = (member) => member.phases.map(([, start]) => start);
 
 // Negative attention weights can give negative scores.
-const leastScore = (member) => ([member.positional, member.symbolic].flat(2).some((score) => score < -0.03) ? -1 : 0);
+const isBelowZero = (member) => [member.positional, member.symbolic].flat(2).some((score) => score < -0.03);
+const leastScore = () => (shownMembers().some(isBelowZero) ? -1 : 0);
+const listedAs = (member) => member.label + (member.diverged == null ? "" : " (diverged)");
 
 function headNames(member) {
   const [layers, heads] = member.detail?.headAxes ?? member.headAxes ?? [[], []];
@@ -36,6 +38,7 @@ function stops() {
 }
 
 function readAddress() {
+  wasSliding = false;
   const given = new URLSearchParams(location.hash.slice(1));
   const number = (key) => (/^\d+$/.test(given.get(key)) ? Number(given.get(key)) : null);
   const [member, compare] = given.has("member") ? [number("member"), number("compare")] : data.opening;
@@ -49,19 +52,24 @@ function readAddress() {
     example: number("example") ?? 0,
     isLog: given.has("axis") ? given.get("axis") === "log" : isDenseEarly,
     hidden: new Set(given.getAll("hide")),
+    figure: given.get("figure"),
   });
 }
 
-function writeAddress() {
+// Back undoes each choice. A row of moves of the slider counts as one.
+let wasSliding = false;
+function writeAddress(isSliding) {
   const head = headNames(view.member)[headOf(view.member)];
   const parts = new URLSearchParams([
     ["member", view.member.index],
-    ["step", view.step],
+    ...(view.step === lastStep ? [] : [["step", view.step]]), // So a watched page follows the last.
     ...(head ? [["head", head]] : []),
     ...(view.compare ? [["compare", view.compare.index]] : []),
     ...(view.example ? [["example", view.example]] : []),
     ["axis", view.isLog ? "log" : "linear"],
     ...[...view.hidden].map((key) => ["hide", key]),
   ]);
-  history.replaceState(null, "", `#${parts}`);
+  if (location.hash === `#${parts}`) return;
+  history[isSliding && wasSliding ? "replaceState" : "pushState"](null, "", `#${parts}`);
+  wasSliding = isSliding;
 }

@@ -1,0 +1,1 @@
+"""What was found about a run, as plain facts and as sentences for a reader."""

@@ -1,0 +1,1 @@
+"""`explain`: gathering the evidence for each part of a member's account."""

@@ -1,0 +1,156 @@
+"""`Run.explain`: the five parts of each member's account, in turn."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from jaxattn.analysis.accounts.explanation import Explanation
+from jaxattn.analysis.accounts.facts import Account, Cause, Part, When
+from jaxattn.analysis.heads import kind_at
+from jaxattn.analysis.seeds import by_condition
+from jaxattn.analysis.timeline import HeadScores, Timeline
+from jaxattn.errors import InputError
+from jaxattn.probes import Probe
+from jaxattn.runs.explaining import stored
+from jaxattn.runs.explaining.behaviour import shortcuts_taken, transition_of
+from jaxattn.runs.explaining.carriers import Head, Moment, carrying_heads, scores_of
+from jaxattn.runs.explaining.freezing import Trial, causes_of, trial_of
+from jaxattn.runs.explaining.kinds import kinds_of
+from jaxattn.runs.explaining.parts import Undecided, with_part
+from jaxattn.runtime.progress import Reporter
+
+if TYPE_CHECKING:
+    from jaxattn.runs.run import Run
+
+_MOST_UNASKED = 32
+_NO_TRANSITION = "There is no change to the rule whose cause could be tested."
+
+
+def explain_run(
+    run: "Run", members: Iterable[int] | None, folder: Path, progress: bool
+) -> Explanation:
+    chosen = run._records.members(members)
+    if members is None and len(chosen) > _MOST_UNASKED:
+        raise InputError(
+            f"Explaining trains further forks of each member, and this run has {len(chosen):,}. "
+            "Choose some, as in --members 0,1,2,3,4,5."
+        )
+    timelines = run.phases()
+    stamp = stamp_of(run, timelines)
+    kept = {tuple(accounts[0].seeds): accounts for accounts in stored.current(folder, stamp)}
+    explanation = Explanation()
+    for _, seeds in by_condition([timelines[member] for member in chosen]):
+        accounts = kept.get(tuple(timeline.member for timeline in seeds))
+        accounts = accounts or _explain_seeds(run, seeds, folder, progress)
+        stored.store(folder, accounts, stamp)
+        explanation += accounts
+    return Explanation(sorted(explanation, key=lambda account: account.member))
+
+
+def stamp_of(run: "Run", timelines: Sequence[Timeline]) -> stored.Stamp:
+    """An account holds for as long as its members' weights and phases stay the same."""
+
+    def stamp(members: Sequence[int]) -> str:
+        checksums = run._records.last_checksums()
+        own = [one.model_dump(mode="json") for one in timelines if one.member in members]
+        return stored.digest(run._records.manifest.id, own, list(map(checksums.get, members)))
+
+    return stamp
+
+
+def _explain_seeds(
+    run: "Run", seeds: Sequence[Timeline], folder: Path, progress: bool
+) -> list[Account]:
+    say = Reporter(progress).say
+    members = [timeline.member for timeline in seeds]
+    accounts = []
+    for timeline in seeds:
+        member = timeline.member
+        if timeline.last_step is None:
+            raise InputError(f"Member {member} has no step saved yet. Train it first.")
+        run.member_task(member)  # Code that is not trusted is an error, and no gap in the account.
+        account = Account(member=member, seeds=members, timeline=timeline)
+        accounts.append(_of_one_member(run, account, timeline, say))
+    return _with_causes(run, accounts, folder, progress)
+
+
+def _of_one_member(
+    run: "Run", account: Account, timeline: Timeline, say: Callable[[str], None]
+) -> Account:
+    say(f"Member {account.member}: its shortcuts, and how far its rule carries.")
+    account = with_part(account, "shortcuts", partial(shortcuts_taken, run, timeline))
+    account = with_part(account, "transition", partial(transition_of, run, timeline))
+    say(f"Member {account.member}: the heads that carry its answer.")
+    account = with_part(account, "heads", partial(_heads, run, account, timeline))
+    if not account.transition or account.transition.step <= timeline.first_step:
+        parts: tuple[Part, ...] = ("causes", "data")
+        return account.model_copy(
+            update={"gaps": account.gaps | dict.fromkeys(parts, _NO_TRANSITION)}
+        )
+    say(f"Member {account.member}: the training examples that moved it.")
+    return with_part(account, "data", partial(kinds_of, run, timeline))
+
+
+def _heads(run: "Run", account: Account, timeline: Timeline) -> dict[str, Any]:
+    member = timeline.member
+    metrics = run.metrics.sel(member=member)
+    metrics = metrics.isel(step=metrics.loss.notnull().values)
+    examples = run.member_examples(member)
+    moments = _moments(account, timeline, metrics.step.values.tolist(), bool(examples.heuristics))
+
+    def measure(probe: Probe, step: int) -> xr.Dataset:
+        return run.replay(probe, [step], [member]).isel(member=0, step=0)
+
+    def recorded(head: Head, step: int) -> HeadScores | None:
+        """Its type is the timeline's, so that every table and figure agrees."""
+        scores = scores_of(metrics.sel(step=step), head)
+        kind = kind_at(timeline.clear_heads, *head, step)
+        return scores.model_copy(update={"clear_as": kind}) if scores else None
+
+    return carrying_heads(measure, moments, examples.answer.dtype.kind != "f", recorded)
+
+
+def _moments(
+    account: Account, timeline: Timeline, evaluated: list[int], has_heuristics: bool
+) -> dict[When, Moment]:
+    """The middle of its longest shortcut, or of memorising, and the end if it has moved on."""
+    spans = [(one.start, one.end) for one in account.shortcuts]
+    spans += [(one.start, one.end) for one in timeline.phases if one.name == "memorised"]
+    moments: dict[When, Moment] = {}
+    for start, end in sorted(spans, key=lambda span: span[1] - span[0]):
+        within = [step for step in evaluated if start <= step < end]
+        if within:
+            moments["before"] = Moment(within[len(within) // 2])
+    has_moved_on = timeline.outcome not in ("chance", "heuristic", "memorised", "diverged")
+    if has_moved_on and any(phase.name != "chance" for phase in timeline.phases):
+        moments["after"] = Moment(evaluated[-1], ("hard",) if has_heuristics else ())
+    return moments
+
+
+def _with_causes(
+    run: "Run", accounts: list[Account], folder: Path, progress: bool
+) -> list[Account]:
+    """All seeds that can be tested share one fork."""
+    trials: dict[int, Trial] = {}
+    for account in accounts:
+        if "causes" not in account.gaps:
+            with suppress(Undecided):
+                trials[account.member] = trial_of(account)
+    if trials:
+        Reporter(progress).say("Forking, with the carrying heads frozen, and with a placebo.")
+    shared = cache(partial(causes_of, run, list(trials.values()), folder, progress))
+
+    def causes(account: Account) -> list[Cause]:
+        trial_of(account)  # It says why a member cannot be tested.
+        return shared()[account.member]
+
+    return [
+        account
+        if "causes" in account.gaps
+        else with_part(account, "causes", partial(causes, account))
+        for account in accounts
+    ]

@@ -1,0 +1,56 @@
+"""Accounts on disk. They are derived, so one that is out of date or unreadable is left out."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pydantic
+
+from jaxattn.analysis.accounts.explanation import Explanation
+from jaxattn.analysis.accounts.facts import Account
+from jaxattn.runtime.files import atomically
+from jaxattn.version import VERSION
+
+FOLDER = "explanation"  # Within that of a run or a series.
+Stamp = Callable[[Sequence[int]], str]  # Names all that these members' accounts depend on.
+
+
+class _Stored(pydantic.BaseModel):
+    stamp: str
+    accounts: list[Account] = pydantic.Field(min_length=1)
+
+
+def digest(*sources: object) -> str:
+    return hashlib.sha256(json.dumps([VERSION, *sources], sort_keys=True).encode()).hexdigest()
+
+
+def store(folder: Path, accounts: list[Account], stamp: Stamp) -> None:
+    """Keep the accounts of one condition's seeds."""
+    seeds = accounts[0].seeds
+    stored = _Stored(stamp=stamp(seeds), accounts=accounts)
+    with atomically(folder / f"account-{seeds[0]}-{digest(seeds)[:8]}.json") as scratch:
+        scratch.write_text(stored.model_dump_json(), encoding="utf-8")
+
+
+def current(folder: Path, stamp: Stamp) -> list[list[Account]]:
+    """The stored groups of accounts that still hold, the newest first."""
+    paths = sorted(folder.glob("account-*.json"), key=lambda path: -path.stat().st_mtime_ns)
+    groups = []
+    for path in paths:
+        try:
+            stored = _Stored.model_validate_json(path.read_bytes())
+        except pydantic.ValidationError:
+            continue
+        if stored.stamp == stamp(stored.accounts[0].seeds):
+            groups.append(stored.accounts)
+    return groups
+
+
+def latest(folder: Path, stamp: Stamp) -> Explanation:
+    """Each member's newest account that still holds."""
+    found: dict[int, Account] = {}
+    for accounts in current(folder, stamp):
+        if not any(account.member in found for account in accounts):
+            found |= {account.member: account for account in accounts}
+    return Explanation(found[member] for member in sorted(found))
