@@ -75,7 +75,7 @@ def test_commands_on_a_stored_run(command, run, tmp_path):
 
     changes = ["sweep.seed=[0,1]", "checkpoint.every=50"]
     _, out, _ = command("fork", run.path, "--step", "290", *changes, "--out", "f", "--members", "2")
-    assert "median transition" in out
+    assert "is a fork of member 2" in out and "2 seeds" in out
     assert command("store", "f", "--steps", "291:294")[0] == 0
     assert len(list(tmp_path.glob("f/groups/0/*kept*"))) == 1
 

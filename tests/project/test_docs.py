@@ -73,7 +73,8 @@ def test_the_readme_leads_to_every_page_and_each_study_opens_with_its_answer():
 @pytest.mark.essential
 def test_the_demo_goes_from_chance_through_the_shortcut_to_the_rule(demo):
     folder, printed = demo / "checkpoints" / "binding", (demo / "printed").read_text()
-    assert "heuristic (line_1)" in printed and f"Report: {folder / 'report.html'}" in printed
+    assert "the constant on line 1" in " ".join(printed.split())
+    assert f"Report: {folder / 'report.html'}" in printed and printed.count("\n") <= 25
     assert (folder / "overview.png").read_bytes().startswith(b"\x89PNG")
     assert (folder / "report.html").stat().st_size < 15e6 and "Member 2 (base 100)".lower() in (
         folder / "report.html"

@@ -1,5 +1,6 @@
 """What the tests of the report share."""
 
+import itertools
 import json
 import re
 import shutil
@@ -62,3 +63,29 @@ def trajectory(steps=3, layers=8, heads=2, planes=4, length=5):
     return scores.assign_coords(
         step=np.arange(steps) * 1000, checkpoint=("step", [HOSTILE] * steps), text=("prompt", ["a"])
     )
+
+
+def controls(tab):
+    return [tab.input_value(f"#{name}") for name in ("member", "at", "head")]
+
+
+def boxes(tab, selector):
+    script = (
+        "(all) => all.map((one) => one.getBoundingClientRect().toJSON()).filter((box) => box.width)"
+    )
+    return tab.eval_on_selector_all(selector, script)
+
+
+def overlap(some):
+    def meet(one, other):
+        ends = [("left", "right"), ("top", "bottom")]
+        return all(max(one[a], other[a]) + 1.5 < min(one[b], other[b]) for a, b in ends)
+
+    assert len(some) > 1
+    return any(itertools.starmap(meet, itertools.combinations(some, 2)))
+
+
+def click(tab, selector, across=0.5, down=0.5):
+    tab.locator(selector).evaluate("(one) => one.scrollIntoView({block: 'center'})")
+    box = tab.locator(selector).bounding_box()
+    tab.mouse.click(box["x"] + across * box["width"], box["y"] + down * box["height"])

@@ -1,39 +1,15 @@
 """The report in Chromium, used as a reader would use it."""
 
-import itertools
 import re
-import shutil
 
 import numpy as np
 import pytest
-from pages import HOSTILE, trajectory, troubled_page
+from pages import HOSTILE, boxes, click, controls, overlap, trajectory, troubled_page
 
 from jaxattn import report
 
 pytestmark = pytest.mark.browser
 FIGURES = ("behaviour", "scores", "plane", "attention", "pattern", "frequencies")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens a page with the network off. Any request, error or alert fails the test."""
-    problems = []
-    with browser.new_context(offline=True, viewport={"width": 1280, "height": 900}) as context:
-        tab = context.new_page()
-        tab.on("console", lambda said: said.type == "error" and problems.append(said.text))
-        tab.on("request", lambda r: re.match("file:|data:|blob:", r.url) or problems.append(r.url))
-        tab.on("pageerror", lambda error: problems.append(error))
-        tab.on("dialog", lambda dialog: problems.append(dialog))
-        yield lambda path, view="": tab.goto(path.as_uri() + view) and tab
-    assert problems == []
 
 
 @pytest.fixture(scope="module")
@@ -44,32 +20,6 @@ def page(run, tmp_path_factory):
 def drawn(tab, names=FIGURES):
     script = "(id) => JSON.stringify([byId(id).data, byId(id).layout.annotations])"
     return [tab.evaluate(script, name) for name in names]
-
-
-def controls(tab):
-    return [tab.input_value(f"#{name}") for name in ("member", "at", "head")]
-
-
-def boxes(tab, selector):
-    script = (
-        "(all) => all.map((one) => one.getBoundingClientRect().toJSON()).filter((box) => box.width)"
-    )
-    return tab.eval_on_selector_all(selector, script)
-
-
-def overlap(some):
-    def meet(one, other):
-        ends = [("left", "right"), ("top", "bottom")]
-        return all(max(one[a], other[a]) + 1.5 < min(one[b], other[b]) for a, b in ends)
-
-    assert len(some) > 1
-    return any(itertools.starmap(meet, itertools.combinations(some, 2)))
-
-
-def click(tab, selector, across=0.5, down=0.5):
-    tab.locator(selector).evaluate("(one) => one.scrollIntoView({block: 'center'})")
-    box = tab.locator(selector).bounding_box()
-    tab.mouse.click(box["x"] + across * box["width"], box["y"] + down * box["height"])
 
 
 def assert_fits(tab, width):
@@ -141,7 +91,7 @@ def test_every_boundary_can_be_reached_and_a_name_chooses_its_member(run, page, 
     tab.click("#jumps button >> nth=1")
     assert controls(tab)[1] == str(starts[1])
     tab.click("#summary a >> nth=0")
-    assert controls(tab)[1] == str(min(timeline.transition_step for timeline in run.phases()))
+    assert controls(tab)[1] == str(run.phases()[0].transition_step)
 
 
 def test_a_hidden_curve_stays_hidden_and_two_members_stand_side_by_side(run, page, opened):

@@ -10,7 +10,7 @@ from support import python, start, train
 
 import jaxattn
 from jaxattn import InputError, Phase, Timeline, report
-from jaxattn.report.page import answer
+from jaxattn.analysis.accounts.headline import as_text, headline
 
 
 @pytest.fixture(scope="module")
@@ -48,17 +48,14 @@ def test_the_page_holds_the_runs_own_figures(run, page):
     np.testing.assert_allclose(detail["planes"]["symbolic"][-2], planes.plane_symbolic, atol=6e-4)
 
 
-def summary_of(timelines):
-    words = answer.of_members(timelines, [f"member {timeline.member}" for timeline in timelines])
-    return "".join(word if isinstance(word, str) else word.text for word in words)
+def member(place, *phases, settings=None, **fields):
+    spans = [Phase(name=name, start=at, end=900, heuristic=cut) for name, at, cut in phases]
+    known = {"outcome": spans[-1].name, "last_step": 2000, "finished": True, "located": True}
+    settings = settings or {"rate": place}
+    return Timeline(member=place, settings=settings, phases=spans, **known | fields)
 
 
-def test_the_answer_names_each_member_and_what_became_of_it():
-    def member(place, *phases, **fields):
-        spans = [Phase(name=name, start=at, end=900, heuristic=cut) for name, at, cut in phases]
-        known = {"outcome": spans[-1].name, "last_step": 2000, "finished": True, "located": True}
-        return Timeline(member=place, settings={}, phases=spans, **known | fields)
-
+def test_the_headline_says_what_became_of_each_member_and_ranks_no_single_seeds():
     guessing = ("chance", 0, None)
     shortcut = ("heuristic", 5, "first")
     members = [
@@ -68,14 +65,24 @@ def test_the_answer_names_each_member_and_what_became_of_it():
         member(3, guessing, diverged_step=9),
         member(4, guessing, finished=False),
     ]
-    assert summary_of(members) == (
-        "Member 2 learnt the rule by step 70 and member 1 at step 1,200. Member 0 had not learnt "
-        "the rule by step 2,000. Member 3 diverged. Member 4 has not learnt the rule so far. 2 of "
-        "them followed the shortcut first for a time. "
+    members[1].phases[-1] = members[1].phases[-1].model_copy(update={"start_interval": (60, 1300)})
+    assert as_text(headline(members, {"first": "giving the first digit"})) == (
+        "Member 1 (rate 1) learnt the rule at step 1,200 (60 to 1,300) and member 2 (rate 2) by "
+        "step 70. In brackets is the 95% interval over the evaluation examples. Each member is one "
+        "seed, so their order may be chance. Member 0 (rate 0) had not learnt the rule by step "
+        "2,000. Member 3 (rate 3) diverged. Member 4 (rate 4) has not learnt the rule so far. 2 of "
+        "them took a shortcut for a time: giving the first digit."
     )
-    assert summary_of(members[:3] * 6).startswith(
-        "12 of 18 members learnt the rule. The first was member 2 by step 70, and the last member "
-        "1 at step 1,200. 6 members had not"
+
+
+def test_over_seeds_the_headline_leads_with_a_median_that_counts_those_that_never_learnt():
+    seeds = [
+        member(seed, ("systematic", step, None), settings={"seed": seed}, transition_step=step)
+        for seed, step in enumerate([500, 100, 400, 200, 300])
+    ]
+    seeds.append(member(5, ("chance", 0, None), settings={"seed": 5}))
+    assert as_text(headline(seeds)).startswith(
+        "5 of 6 seeds learnt the rule, at a median step of 350 (97% interval 100 or more). "
     )
 
 
@@ -89,7 +96,7 @@ def test_a_pruned_fork_stands_beside_its_parent_with_circuits_and_shortcuts(run,
     data = data_of(fork.path / "comparison.html")
     assert status == 0 and "comparison.html" in out and data["opening"] == [3, 0]
     child, _, left_out, parent = data["members"]
-    assert child["label"].startswith("fork 0") and "steps" not in left_out
+    assert child["label"].startswith("fork 0: fork of member 2") and "steps" not in left_out
     assert fork.stored_steps(0) == [20, 25, 50, 60]
     assert child["detail"]["steps"] == child["circuit"]["steps"] == fork.stored_steps(0)
     assert len(parent["shortcuts"]) == len(run.shortcuts([2]))
@@ -139,7 +146,7 @@ def test_troubled_members_are_shown_as_they_are(tmp_path):
     troubled = troubled_page(tmp_path)
     sound, diverged, half, waiting = data_of(troubled)["members"]
     assert diverged["outcome"].startswith("diverged") and diverged["steps"] == [0]
-    assert half["outcome"].endswith("still training") and half["steps"][-1] <= 250
+    assert half["outcome"].endswith(f"stopped at step {half['last']}") and half["steps"][-1] <= 250
     assert (waiting["outcome"], waiting["phases"]) == ("not begun", [])
     assert all(step % 25 == 0 for step in sound["detail"]["steps"])
     assert "<img src=x" not in troubled.read_text() and "<i>run" not in troubled.read_text()

@@ -17,6 +17,7 @@ TITLES: dict[Part, str] = {
     "data": "Data",
 }
 _WIDTH = 100
+_MARGIN = 12
 
 
 class Section(NamedTuple):
@@ -49,14 +50,18 @@ class Explanation(list[Account]):
         for section in self.sections():
             lines = [section.heading]
             for title, said in section.parts.items():
-                text = " ".join(statement.text for statement in said)
-                first_indent = f"  {title:<10}"
-                indent = " " * len(first_indent)
-                lines += textwrap.wrap(
-                    text, _WIDTH, initial_indent=first_indent, subsequent_indent=indent
-                )
+                lines += _as_lines(title, said)
             blocks.append("\n".join(lines))
         return "\n\n".join(blocks)
+
+
+def _as_lines(title: str, said: list[Statement]) -> list[str]:
+    text = "".join(("\n" if one.starts_line else " ") + one.text for one in said).strip()
+    lines = []
+    for paragraph in text.splitlines():
+        lines += textwrap.wrap(paragraph, _WIDTH - _MARGIN, break_on_hyphens=False)
+    margins = [f"  {title}", *[""] * (len(lines) - 1)]
+    return [margin.ljust(_MARGIN) + line for margin, line in zip(margins, lines, strict=False)]
 
 
 def _heading(seeds: list[Account]) -> str:

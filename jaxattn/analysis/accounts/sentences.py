@@ -14,6 +14,7 @@ from jaxattn.analysis.accounts.wording import counted, delay, interval, listed, 
 
 _MOST_SHORTCUTS = 3
 _MOST_KINDS = 2
+_STANDS_OUT = 1.5  # A head's share of the answer, over that of a typical other.
 
 
 class Statement(NamedTuple):
@@ -22,6 +23,7 @@ class Statement(NamedTuple):
     text: str
     figure: str
     view: dict[str, Any]
+    starts_line: bool = False
 
 
 def statements(seeds: Sequence[Account]) -> dict[Part, list[Statement]]:
@@ -139,7 +141,8 @@ def _heads(seeds: Sequence[Account]) -> Iterator[Statement]:
             groups = [[carriers[0] for carriers in by_member.values()]]
         for rank, carriers in enumerate(groups):
             view = {"member": member, "step": carriers[0].step, "head": carriers[0].name}
-            yield Statement(_share(carriers, seeds, is_first=rank == 0), "carriers", view)
+            share = _share(carriers, seeds, is_first=rank == 0)
+            yield Statement(share, "carriers", view, starts_line=True)
             yield Statement(_attention(carriers, seeds), "carriers", view)
             if all(carrier.scores for carrier in carriers):
                 yield Statement(_type(carriers, seeds), "plane", view)
@@ -149,7 +152,7 @@ def _share(carriers: Sequence[Carrier], seeds: Sequence[Account], is_first: bool
     first = carriers[0]
     share = percent(*(one.share for one in carriers))
     if not is_first:
-        return f"{first.name} carries {share}."
+        return f"Head {first.name} carries {share} then."
     who = f"head {first.name}"
     if len(seeds) > 1:
         names = Counter(one.name for one in carriers).most_common()
@@ -159,7 +162,9 @@ def _share(carriers: Sequence[Carrier], seeds: Sequence[Account], is_first: bool
     others = [one.others_share for one in carriers if one.others_share is not None]
     if not others:
         return f"{text}, and there is no other head."
-    return f"{text}, against {percent(*others)} for a typical other head."
+    text += f", against {percent(*others)} for a typical other head"
+    is_spread = median(one.share for one in carriers) < _STANDS_OUT * median(others)
+    return f"{text}, so the work is spread." if is_spread else f"{text}."
 
 
 def _attention(carriers: Sequence[Carrier], seeds: Sequence[Account]) -> str:
@@ -180,16 +185,19 @@ def _type(carriers: Sequence[Carrier], seeds: Sequence[Account]) -> str:
     kind, count = kinds.most_common(1)[0] if kinds else (None, len(scores))
     alike = [one for one in scores if one.clear_as == kind]
 
-    def both(suffix: str) -> str:
-        positional = median(getattr(one, f"positional{suffix}") for one in alike)
-        symbolic = median(getattr(one, f"symbolic{suffix}") for one in alike)
-        return f"{positional:.2f} and {symbolic:.2f}"
-
-    verdict = "its type is not clear"
-    if kind:
-        verdict = f"it is more {kind} than by chance"
-    figures = f"{both('')}, against {both('_shuffled')} with shuffled weights"
-    return _in_seeds(count, seeds, f"{verdict}: its positional and symbolic scores are {figures}.")
+    sign = -1 if kind == "positional" else 1
+    lean = median(sign * (one.symbolic - one.positional) for one in alike)
+    control = median(sign * (one.symbolic_shuffled - one.positional_shuffled) for one in alike)
+    verdict = {
+        "positional": "it attends more by position than it does",
+        "symbolic": "it attends more by symbol than it does",
+        None: "its type is not clearly other than",
+    }[kind]
+    difference = (
+        "positional minus symbolic" if kind == "positional" else "symbolic minus positional"
+    )
+    clause = f"{verdict} with shuffled weights ({difference}: {lean:.2f} against {control:.2f})."
+    return _in_seeds(count, seeds, clause)
 
 
 def _causes(seeds: Sequence[Account]) -> Iterator[Statement]:
@@ -227,7 +235,10 @@ def _delay(cause: Cause) -> str:
 
 def _verdict(frozen: Cause, beyond: Cause) -> str:
     if frozen.verdict == beyond.verdict == "later":
-        return "So the rule waits on those heads' learning, more than on the placebo's."
+        return (
+            f"So the rule waits on those heads' learning: against the placebo, it comes "
+            f"{_delay(beyond)}."
+        )
     if frozen.verdict == beyond.verdict == "sooner":
         return "So those heads' learning did not cause the change: it held it back."
     if frozen.verdict == "later":

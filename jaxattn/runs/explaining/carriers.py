@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -11,9 +13,14 @@ from jaxattn.analysis.accounts.facts import Carrier, When
 from jaxattn.analysis.heads import clear_as
 from jaxattn.analysis.timeline import HeadScores
 from jaxattn.errors import InputError
+from jaxattn.examples import Example
+from jaxattn.model import Model
 from jaxattn.probes import Patch, Probe, Scores
+from jaxattn.probes.contract import Measurements
+from jaxattn.probes.counterfactuals import counterfactuals_of
 from jaxattn.runs.explaining.focus import Focus
 from jaxattn.runs.explaining.parts import Undecided
+from jaxattn.tasks import Task
 
 LEAST_SHARE = 0.25
 _MOST_CARRIERS = 2
@@ -22,6 +29,28 @@ _COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled
 
 Measure = Callable[[Probe, int], xr.Dataset]  # A probe's results for one model, at one step.
 Head = tuple[int, int]
+
+
+class PatchOwnAnswers(Patch):
+    """Patching between the answers that the model gives, since a shortcut's are often wrong."""
+
+    name = "patch_own_answers"
+
+    def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
+        last = examples.answer.shape[1]
+        own = replace(examples, answer=model(examples, last=last).logits[:, -last:].argmax(-1))
+        changed = counterfactuals_of(task, own, self.counterfactual)
+        logits, activations = model(changed, last=last)
+        said = logits[:, -last:].argmax(-1)
+        differs = jnp.asarray(changed.mask) & (said != own.answer)
+        return self._causal_map(
+            model,
+            task,
+            own,
+            targets=replace(changed, answer=said, mask=differs),
+            replacement=lambda site, _: activations[site],
+            reference=logits,
+        )
 
 
 class Moment(NamedTuple):
@@ -44,7 +73,9 @@ def carrying_heads(
     shares = {}
     missing = []
     for when, moment in moments.items():
-        patch = Patch(where=moment.where, metric="logit_difference" if has_classes else "loss")
+        patch = Patch(where=moment.where, metric="loss")
+        if has_classes:
+            patch = (PatchOwnAnswers if when == "before" else Patch)(where=moment.where)
         by_head = measure(patch, moment.step).patch_normalised.to_series().dropna()
         by_head = by_head.sort_values(ascending=False)
         if by_head.empty:

@@ -75,16 +75,15 @@ def _weights_and_patterns(
 
 
 def _targets(task: Task, batch: Example) -> dict[str, Keys]:
-    """The keys that each query might attend to, by their description."""
+    """The keys that a query might attend to, by description. Of equals, the first counts."""
     length = batch.tokens.shape[1]
     parts = jnp.asarray(batch.tokens).reshape(len(batch), length, -1)
     is_copy = jnp.all(parts[:, :, None] == parts[:, None], axis=-1)
     roles = map_over_examples(task.roles, batch)
-    targets = {
-        task.descriptions.get(role, f"the {role}"): mask[:, None] for role, mask in roles.items()
-    }
+    targets = {"its own position": jnp.eye(length, dtype=bool)[None]}
+    for role, mask in roles.items():
+        targets[task.descriptions.get(role, f"the {role}")] = mask[:, None]
     targets |= {
-        "its own position": jnp.eye(length, dtype=bool)[None],
         "the previous position": jnp.eye(length, k=-1, dtype=bool)[None],
         "the first position": (jnp.arange(length) == 0)[None, None],
         "earlier copies of its own token": jnp.tril(is_copy, k=-1),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxattn.analysis.accounts.facts import Account, Cause
 from jaxattn.analysis.timeline import Timeline
-from jaxattn.runs.explaining.parts import Undecided
+from jaxattn.runs.explaining.parts import Undecided, require_transition
 
 if TYPE_CHECKING:
     from jaxattn.runs.run import Run
@@ -30,7 +30,8 @@ class Trial(NamedTuple):
 def trial_of(account: Account) -> Trial:
     """The fork begins where the shortcut ends, and at the latest halfway to the transition."""
     timeline = account.timeline
-    assert timeline and account.transition
+    assert timeline
+    turn = require_transition(timeline)
     carriers = [carrier.name for carrier in account.heads if carrier.when == "after"]
     if not carriers:
         raise Undecided("No head was frozen, since none was found to carry the answer.")
@@ -47,7 +48,7 @@ def trial_of(account: Account) -> Trial:
         left = [name for name in idle if name not in placebos]
         in_its_layer = [name for name in left if _place(name)[0] == _place(carrier)[0]]
         placebos.append((in_its_layer or left)[0])
-    halfway = (timeline.first_step + account.transition.step) // 2
+    halfway = (timeline.first_step + turn) // 2
     start = max(timeline.first_step, min(timeline.heuristic_end or 0, halfway))
     return Trial(timeline, start, {"frozen": carriers, "placebo": placebos})
 

@@ -1,6 +1,5 @@
 """Which kinds of training example pushed a member toward the rule, and which held it back."""
 
-import warnings
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -11,9 +10,10 @@ from scipy import special
 from jaxattn.analysis.accounts.facts import Kind
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.heuristics import DESCRIPTIONS
+from jaxattn.runs.attribution.attribute import Attribution
 from jaxattn.runs.attribution.examples import ANSWERED_BY
 from jaxattn.runs.attribution.sums import z_score
-from jaxattn.runs.explaining.parts import Undecided
+from jaxattn.runs.explaining.parts import Undecided, require_transition
 
 if TYPE_CHECKING:
     from jaxattn.runs.run import Run
@@ -23,6 +23,7 @@ _CLEAR = 3.0  # In standard deviations. It rises with the number of kinds that a
 _RISK = 0.05
 _MOST_LEVELS = 32
 _FEWEST_ROWS = 30
+_SAME_KIND = 0.8  # The share of their rows that two kinds have in common.
 
 
 def kinds_of(run: "Run", timeline: Timeline) -> list[Kind]:
@@ -58,14 +59,12 @@ def kinds_of(run: "Run", timeline: Timeline) -> list[Kind]:
 
 
 def _attributed(run: "Run", timeline: Timeline) -> xr.Dataset:
-    turn = timeline.transition_step or 0
+    turn = require_transition(timeline)
     start = max(timeline.first_step, min(timeline.heuristic_end or turn, turn - WINDOW))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No ranking is given")
-        results = run.attribute(start, min(start + WINDOW, turn), timeline.member)
-        if "shorter_window" in results.attrs:
-            start, stop = results.shorter_window
-            results = run.attribute(start, stop, timeline.member)
+    attribution = Attribution(run._history(), timeline.member, target=None, where={})
+    results = attribution.results(start, min(start + WINDOW, turn))
+    if "shorter_window" in results.attrs:
+        results = attribution.results(*results.shorter_window)
     if "withheld" in results.attrs:
         raise Undecided(f"The evidence does not decide. {results.withheld}")
     return results
@@ -77,6 +76,7 @@ def _kinds(
     """Rows by the shortcut that solves them, and by each column that has few values."""
     words = DESCRIPTIONS | descriptions
     kinds = {}
+    by_column: dict[str, np.ndarray] = {}
     solved = []
     for key, column in results.coords.items():
         name = str(key)
@@ -92,9 +92,13 @@ def _kinds(
         levels = np.unique(cells)
         if len(levels) <= _MOST_LEVELS:
             label = name.removeprefix("row_").replace("_", " ")
-            kinds |= {f"examples with {label} {level}": cells == level for level in levels}
+            by_column |= {f"examples with {label} {level}": cells == level for level in levels}
     if solved:
         kinds["examples that no shortcut solves"] = ~np.any(solved, axis=0)
+    for name, rows in by_column.items():
+        overlaps = [(rows & other).sum() / (rows | other).sum() for other in kinds.values()]
+        if max(overlaps, default=0) < _SAME_KIND:
+            kinds[name] = rows
     return {
         name: rows for name, rows in kinds.items() if min(rows.sum(), (~rows).sum()) >= _FEWEST_ROWS
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,15 @@ from jaxattn.runs.explaining.behaviour import shortcuts_taken, transition_of
 from jaxattn.runs.explaining.carriers import Head, Moment, carrying_heads, scores_of
 from jaxattn.runs.explaining.freezing import Trial, causes_of, trial_of
 from jaxattn.runs.explaining.kinds import kinds_of
-from jaxattn.runs.explaining.parts import Undecided, with_part
+from jaxattn.runs.explaining.parts import Undecided, fields_of, with_fields, with_part
 from jaxattn.runtime.progress import Reporter
+from jaxattn.runtime.workers import in_parallel
+from jaxattn.store import EvaluationSet
 
 if TYPE_CHECKING:
     from jaxattn.runs.run import Run
 
 _MOST_UNASKED = 32
-_NO_TRANSITION = "There is no change to the rule whose cause could be tested."
 
 
 def explain_run(
@@ -74,25 +75,21 @@ def _explain_seeds(
             raise InputError(f"Member {member} has no step saved yet. Train it first.")
         run.member_task(member)  # Code that is not trusted is an error, and no gap in the account.
         account = Account(member=member, seeds=members, timeline=timeline)
-        accounts.append(_of_one_member(run, account, timeline, say))
+        say(f"Member {member}: finding its shortcuts, its heads, and the examples that moved it.")
+        accounts.append(_of_one_member(run, account, timeline))
     return _with_causes(run, accounts, folder, progress)
 
 
-def _of_one_member(
-    run: "Run", account: Account, timeline: Timeline, say: Callable[[str], None]
-) -> Account:
-    say(f"Member {account.member}: its shortcuts, and how far its rule carries.")
+def _of_one_member(run: "Run", account: Account, timeline: Timeline) -> Account:
+    """All parts but the causes. Most of their time goes to compiling, so they run side by side."""
     account = with_part(account, "shortcuts", partial(shortcuts_taken, run, timeline))
-    account = with_part(account, "transition", partial(transition_of, run, timeline))
-    say(f"Member {account.member}: the heads that carry its answer.")
-    account = with_part(account, "heads", partial(_heads, run, account, timeline))
-    if not account.transition or account.transition.step <= timeline.first_step:
-        parts: tuple[Part, ...] = ("causes", "data")
-        return account.model_copy(
-            update={"gaps": account.gaps | dict.fromkeys(parts, _NO_TRANSITION)}
-        )
-    say(f"Member {account.member}: the training examples that moved it.")
-    return with_part(account, "data", partial(kinds_of, run, timeline))
+    finders: dict[Part, Callable[[], Any]] = {
+        "data": partial(kinds_of, run, timeline),
+        "heads": partial(_heads, run, account, timeline),
+        "transition": partial(transition_of, run, timeline),
+    }
+    found = in_parallel(lambda part, _: fields_of(part, finders[part]), list(finders))
+    return reduce(with_fields, found, account)
 
 
 def _heads(run: "Run", account: Account, timeline: Timeline) -> dict[str, Any]:
@@ -100,7 +97,7 @@ def _heads(run: "Run", account: Account, timeline: Timeline) -> dict[str, Any]:
     metrics = run.metrics.sel(member=member)
     metrics = metrics.isel(step=metrics.loss.notnull().values)
     examples = run.member_examples(member)
-    moments = _moments(account, timeline, metrics.step.values.tolist(), bool(examples.heuristics))
+    moments = _moments(account, timeline, metrics, examples)
 
     def measure(probe: Probe, step: int) -> xr.Dataset:
         return run.replay(probe, [step], [member]).isel(member=0, step=0)
@@ -115,9 +112,10 @@ def _heads(run: "Run", account: Account, timeline: Timeline) -> dict[str, Any]:
 
 
 def _moments(
-    account: Account, timeline: Timeline, evaluated: list[int], has_heuristics: bool
+    account: Account, timeline: Timeline, metrics: xr.Dataset, examples: EvaluationSet
 ) -> dict[When, Moment]:
     """The middle of its longest shortcut, or of memorising, and the end if it has moved on."""
+    evaluated = metrics.step.values.tolist()
     spans = [(one.start, one.end) for one in account.shortcuts]
     spans += [(one.start, one.end) for one in timeline.phases if one.name == "memorised"]
     moments: dict[When, Moment] = {}
@@ -126,8 +124,9 @@ def _moments(
         if within:
             moments["before"] = Moment(within[len(within) // 2])
     has_moved_on = timeline.outcome not in ("chance", "heuristic", "memorised", "diverged")
-    if has_moved_on and any(phase.name != "chance" for phase in timeline.phases):
-        moments["after"] = Moment(evaluated[-1], ("hard",) if has_heuristics else ())
+    is_skilled = metrics.accuracy[-1] > examples.chance + timeline.rules.chance_margin
+    if has_moved_on and (is_skilled or timeline.outcome in ("systematic", "narrow")):
+        moments["after"] = Moment(evaluated[-1], ("hard",) if examples.heuristics else ())
     return moments
 
 
@@ -137,9 +136,8 @@ def _with_causes(
     """All seeds that can be tested share one fork."""
     trials: dict[int, Trial] = {}
     for account in accounts:
-        if "causes" not in account.gaps:
-            with suppress(Undecided):
-                trials[account.member] = trial_of(account)
+        with suppress(Undecided):
+            trials[account.member] = trial_of(account)
     if trials:
         Reporter(progress).say("Forking, with the carrying heads frozen, and with a placebo.")
     shared = cache(partial(causes_of, run, list(trials.values()), folder, progress))
@@ -148,9 +146,4 @@ def _with_causes(
         trial_of(account)  # It says why a member cannot be tested.
         return shared()[account.member]
 
-    return [
-        account
-        if "causes" in account.gaps
-        else with_part(account, "causes", partial(causes, account))
-        for account in accounts
-    ]
+    return [with_part(account, "causes", partial(causes, account)) for account in accounts]

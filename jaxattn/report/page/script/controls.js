@@ -109,6 +109,9 @@ for (const event of ["pageshow", "hashchange"]) {
   });
 }
 
+// A link to the present address would do nothing, though the reader may have scrolled or typed.
+addEventListener("click", ({ target }) => target.closest("a")?.href === location.href && dispatchEvent(new Event("hashchange")));
+
 let drawnWidth = document.body.clientWidth;
 new ResizeObserver(() => {
   if (view.member && drawnWidth !== document.body.clientWidth) requestAnimationFrame(() => show());
