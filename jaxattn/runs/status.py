@@ -60,12 +60,13 @@ def status_of(records: Records, timelines: Sequence[Timeline], has_writer: bool)
         state = "training"
     elif any(timeline.last_step is not None for timeline in unfinished):
         state = "stopped"
-    groups = records.folder.path.glob("groups/*")
+    group, _ = records.manifest.place(furthest.member)
+    folders = records.folder.path.glob("groups/*")
     return Status(
         state=state,
-        step=furthest.last_step or 0,
+        step=max(records.reached([group]).stop - 1, 0),
         steps=records.manifest.members[furthest.member].last_step,
         finished_members=len(timelines) - len(unfinished),
         members=len(timelines),
-        updated=max((group.stat().st_mtime for group in groups), default=None),
+        updated=max((folder.stat().st_mtime for folder in folders), default=None),
     )

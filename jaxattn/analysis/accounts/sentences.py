@@ -143,9 +143,10 @@ def _heads(seeds: Sequence[Account]) -> Iterator[Statement]:
             view = {"member": member, "step": carriers[0].step, "head": carriers[0].name}
             share = _share(carriers, seeds, is_first=rank == 0)
             yield Statement(share, "carriers", view, starts_line=True)
-            yield Statement(_attention(carriers, seeds), "carriers", view)
+            figure = "attended" if carriers[0].target else "carriers"
+            yield Statement(_attention(carriers, seeds), figure, view)
             if all(carrier.scores for carrier in carriers):
-                yield Statement(_type(carriers, seeds), "plane", view)
+                yield Statement(_type(carriers, seeds), "types", view)
 
 
 def _share(carriers: Sequence[Carrier], seeds: Sequence[Account], is_first: bool) -> str:

@@ -1,7 +1,7 @@
 """The figures behind an explanation or a fork's arms: labelled bars, with any intervals."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import xarray as xr
@@ -12,13 +12,17 @@ from jaxattn.analysis.accounts.forks import arm_rows
 from jaxattn.analysis.accounts.wording import counted, listed
 
 _MOST_BARS = 24
+_CLEAR = ("later", "sooner")
 Figure = dict[str, Any]
 
 
 def add(explanation: Explanation, entries: Sequence[dict[str, Any]], first: int) -> list[Section]:
     """Give the entries of one run their figures, and return its text with the page's own links."""
     for account in explanation:
-        entries[account.member].setdefault("evidence", []).extend(_of_account(account))
+        figures = [
+            draw(account) for draw in (_harder, _carriers, _attended, _types, _frozen, _kinds)
+        ]
+        entries[account.member]["evidence"] = [figure for figure in figures if figure["bars"]]
     sections = explanation.sections()
     for section in sections:
         for said in section.parts.values():
@@ -35,55 +39,92 @@ def _bar(label: str, value: Any, is_marked: bool, low: Any = None, high: Any = N
     return [label, *(None if one is None else round(one, 3) for one in figures), is_marked]
 
 
-def _of_account(account: Account) -> Iterator[Figure]:
-    transition = account.transition
-    if transition and transition.harder and account.timeline:
-        bar = account.timeline.rules.systematic
-        yield {
-            "id": "harder",
-            "title": "How far the rule carries",
-            "axis": "accuracy at the worst level",
-            "caption": f"Only examples that no shortcut solves count. Blue bars reach {bar:.0%}.",
-            "bars": [_bar(name, share, share >= bar) for name, share in transition.harder.items()],
-            "lines": [bar],
-        }
-    if account.shares:
-        carriers = {(one.when, one.name) for one in account.heads}
-        bars = [
-            _bar(f"{when}: {name}", share, (when, name) in carriers)
-            for when, shares in account.shares.items()
-            for name, share in list(shares.items())[: _MOST_BARS // 2]
-        ]
-        yield {
-            "id": "carriers",
-            "title": "Which heads carry the answer",
-            "axis": "share of the answer",
-            "caption": "The input is changed so that it has another answer. A head's share is how "
-            "much of that change its output alone brings about. Heads that feed each other each "
-            "count, so shares can add up to over 1. Blue heads are named in the text.",
-            "bars": bars,
-        }
-    if account.causes:
-        frozen, placebo, beyond = account.causes
-        labels = [f"freeze {listed(frozen.heads)}", f"placebo: freeze {listed(placebo.heads)}"]
-        causes = zip([*labels, "the first against the placebo"], account.causes, strict=True)
-        bars = [
-            _bar(label, one.delay, one.verdict in ("later", "sooner"), one.low, one.high)
-            for label, one in causes
-        ]
-        yield _delays("delays", "What freezing heads does", bars, beyond.pairs)
-    if account.data:
-        strongest = sorted(account.data, key=lambda kind: -abs(kind.z_score))[:_MOST_BARS]
-        kinds = sorted(strongest, key=lambda kind: kind.z_score)
-        yield {
-            "id": "kinds",
-            "title": f"What pushed it, from step {kinds[0].start:,} to {kinds[0].stop:,}",
-            "axis": "← held it back · pushed it on →",
-            "caption": "Each bar is a kind's summed influence, in standard deviations of that of "
-            "as many random examples. Blue ones are clear.",
-            "bars": [_bar(kind.kind, -kind.z_score, bool(kind.effect)) for kind in kinds],
-            "lines": [-3, 3],
-        }
+def _harder(account: Account) -> Figure:
+    harder = account.transition.harder if account.transition else {}
+    bar = account.timeline.rules.systematic if account.timeline else 1
+    return {
+        "id": "harder",
+        "title": "How far the rule carries",
+        "axis": "accuracy at the worst level",
+        "caption": f"Only examples that no shortcut solves count. Blue bars reach {bar:.0%}.",
+        "bars": [_bar(name, share, share >= bar) for name, share in harder.items()],
+        "lines": [bar],
+    }
+
+
+def _carriers(account: Account) -> Figure:
+    carriers = {(one.when, one.name) for one in account.heads}
+    bars = [
+        _bar(f"{when}: {name}", share, (when, name) in carriers)
+        for when, shares in account.shares.items()
+        for name, share in list(shares.items())[: _MOST_BARS // 2]
+    ]
+    return {
+        "id": "carriers",
+        "title": "Which heads carry the answer",
+        "axis": "share of the answer",
+        "caption": "The input is changed so that the answer changes. A head's share is how much of "
+        "that change its output alone brings about. Heads that feed each other all count, so "
+        "shares can add up to over 1. Blue heads are named in the text.",
+        "bars": bars,
+    }
+
+
+def _attended(account: Account) -> Figure:
+    bars = []
+    for one in account.heads:
+        if one.target:
+            bars.append(_bar(f"{one.when}: {one.name}, on {one.target}", one.attention, True))
+            bars.append(_bar("even attention", one.attention_uniform, False))
+    return {
+        "id": "attended",
+        "title": "What those heads attend to",
+        "axis": "share of attention",
+        "caption": "Each position counts by how much the head's output there matters to the answer.",
+        "bars": bars,
+    }
+
+
+def _types(account: Account) -> Figure:
+    bars = []
+    for one in account.heads:
+        if one.scores:
+            lean = one.scores.symbolic - one.scores.positional
+            control = one.scores.symbolic_shuffled - one.scores.positional_shuffled
+            bars.append(_bar(f"{one.when}: {one.name}", lean, bool(one.scores.clear_as)))
+            bars.append(_bar("with shuffled weights", control, False))
+    return {
+        "id": "types",
+        "title": "Whether those heads attend by position or by symbol",
+        "axis": "← positional · symbolic →",
+        "caption": "Each bar is the symbolic score minus the positional one. Blue heads stand clear "
+        "of their shuffled control.",
+        "bars": bars,
+    }
+
+
+def _frozen(account: Account) -> Figure:
+    bars = []
+    for one in account.causes:
+        label = f"{one.arm}: {listed(one.heads)}, against the {one.against}"
+        bars.append(_bar(label, one.delay, one.verdict in _CLEAR, one.low, one.high))
+    pairs = account.causes[0].pairs if account.causes else 0
+    return _delays("delays", "What freezing heads does", bars, pairs)
+
+
+def _kinds(account: Account) -> Figure:
+    strongest = sorted(account.data, key=lambda kind: -abs(kind.z_score))[:_MOST_BARS]
+    kinds = sorted(strongest, key=lambda kind: kind.z_score)
+    window = f", from step {kinds[0].start:,} to {kinds[0].stop:,}" if kinds else ""
+    return {
+        "id": "kinds",
+        "title": f"What pushed it{window}",
+        "axis": "← held it back · pushed it on →",
+        "caption": "Each bar is a kind's summed influence, in standard deviations of that of as "
+        "many random examples. Blue ones are clear.",
+        "bars": [_bar(kind.kind, -kind.z_score, bool(kind.effect)) for kind in kinds],
+        "lines": [-3, 3],
+    }
 
 
 def of_arms(comparison: xr.Dataset) -> Figure:
@@ -92,7 +133,7 @@ def of_arms(comparison: xr.Dataset) -> Figure:
         _bar(
             row["label"],
             row["delay"],
-            row["verdict"] in ("later", "sooner"),
+            row["verdict"] in _CLEAR,
             row["low"],
             row["high"],
         )

@@ -17,6 +17,8 @@ from jaxattn.runs.explaining.parts import Undecided
 if TYPE_CHECKING:
     from jaxattn.runs.run import Run
 
+_UNTRAINED = "before training"
+
 
 def shortcut_words(run: "Run", timelines: list[Timeline]) -> dict[str, str]:
     """The words for each shortcut that names a phase. Without the task's code, some are names."""
@@ -39,6 +41,7 @@ def shortcuts_taken(run: "Run", timeline: Timeline) -> list[TakenShortcut]:
     phases = [phase for phase in timeline.phases if phase.heuristic]
     words = shortcut_words(run, [timeline])
     taken = [one for phase in phases for one in _of_phase(run, timeline, phase, words)]
+    taken = [one for one in taken if _was_learnt(one, timeline)]
     if taken:
         return taken
 
@@ -48,9 +51,18 @@ def shortcuts_taken(run: "Run", timeline: Timeline) -> list[TakenShortcut]:
     # Some rule fits even an untrained model. That is no shortcut, since it does not pay.
     least = examples.chance + timeline.rules.chance_margin
     found = [one for one in run.shortcuts([timeline.member]) if one.training_accuracy > least]
-    if found:
-        return list(map(as_taken, found))
+    taken = [one for one in map(as_taken, found) if _was_learnt(one, timeline)]
+    if taken:
+        return taken
     raise Undecided("No shortcut was found, among those that the task names and simple rules.")
+
+
+def _was_learnt(shortcut: TakenShortcut, timeline: Timeline) -> bool:
+    """A rule that a model follows from its initial weights on, and no more closely, is luck."""
+    if shortcut.start > 0:
+        return True
+    has_grown = shortcut.strength > shortcut.baseline + timeline.rules.chance_margin
+    return shortcut.baseline_name == _UNTRAINED and has_grown
 
 
 def as_taken(rule: Shortcut) -> TakenShortcut:
@@ -79,7 +91,7 @@ def _of_phase(
         if not within.size:  # The phase is a parent's.
             return []
         baseline = float(curve[0])
-        baseline_name = "before training"
+        baseline_name = _UNTRAINED
         if timeline.first_step or np.isnan(baseline):
             baseline = run.member_examples(timeline.member).chance
             baseline_name = "for a guess"
@@ -133,7 +145,7 @@ def transition_of(run: "Run", timeline: Timeline) -> Transition:
         examples=which,
         accuracy=float(curve[-1]),
         baseline=float(curve[0]),
-        baseline_name="at the fork" if timeline.first_step else "before training",
+        baseline_name="at the fork" if timeline.first_step else _UNTRAINED,
         sets=timeline.sets,
         harder=_under_harder_settings(run, timeline),
     )

@@ -124,7 +124,10 @@ def _moments(
         if within:
             moments["before"] = Moment(within[len(within) // 2])
     has_moved_on = timeline.outcome not in ("chance", "heuristic", "memorised", "diverged")
-    is_skilled = metrics.accuracy[-1] > examples.chance + timeline.rules.chance_margin
+    untrained = 0 if timeline.first_step else float(metrics.accuracy[0])
+    is_skilled = (
+        metrics.accuracy[-1] > max(examples.chance, untrained) + timeline.rules.chance_margin
+    )
     if has_moved_on and (is_skilled or timeline.outcome in ("systematic", "narrow")):
         moments["after"] = Moment(evaluated[-1], ("hard",) if examples.heuristics else ())
     return moments
