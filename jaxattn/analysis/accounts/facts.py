@@ -38,7 +38,8 @@ class Transition(pydantic.BaseModel, frozen=True):
         accuracy: At the end, on what `examples` names.
         baseline: The same for what `baseline_name` says.
         sets: The evaluation sets on all of which it passes.
-        harder: Its worst level's accuracy under each of the task's harder settings.
+        harder: Its worst level's accuracy under each of the task's harder settings, where
+            no shortcut works. `chance` is that of guessing.
     """
 
     step: int
@@ -52,6 +53,7 @@ class Transition(pydantic.BaseModel, frozen=True):
     baseline_name: str
     sets: list[str] = []
     harder: dict[str, float] = {}
+    chance: float | None = None
 
 
 class Carrier(pydantic.BaseModel, frozen=True):

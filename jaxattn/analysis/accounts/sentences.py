@@ -112,6 +112,8 @@ def _transition(seeds: Sequence[Account]) -> Iterator[Statement]:
             name: median(one.harder[name] for one in learnt.values()) for name in first.harder
         }
         text = _how_far_it_carries(harder, timeline.rules.systematic)
+        level = f" of the worst {timeline.rules.by}" if timeline.rules.by else ""
+        text += f" Those are hard examples{level}, where guessing gets {percent(first.chance or 0)}."
         yield Statement(text, "harder", {"member": member})
 
 
@@ -192,7 +194,7 @@ def _type(carriers: Sequence[Carrier], seeds: Sequence[Account]) -> str:
     verdict = {
         "positional": "it attends more by position than it does",
         "symbolic": "it attends more by symbol than it does",
-        None: "its type is not clearly other than",
+        None: "its type does not clearly differ from that",
     }[kind]
     difference = (
         "positional minus symbolic" if kind == "positional" else "symbolic minus positional"
@@ -211,7 +213,7 @@ def _causes(seeds: Sequence[Account]) -> Iterator[Statement]:
     pairs = f"{counted(frozen.pairs, 'pair')} of forks of this one model"
     if len(tested) > 1:
         heads = "each seed's carrying heads"
-        placebos = "idle heads"
+        placebos = "its weakest other heads"
         pairs = counted(frozen.pairs, "seed")
     start = whole(*(account.causes[0].start for account in tested))
     text = (

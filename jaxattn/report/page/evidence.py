@@ -80,7 +80,7 @@ def _attended(account: Account) -> Figure:
         "id": "attended",
         "title": "What those heads attend to",
         "axis": "share of attention",
-        "caption": "Each position counts by how much the head's output there matters to the answer.",
+        "caption": "Each position counts by how much the head's output there matters.",
         "bars": bars,
     }
 
@@ -97,8 +97,8 @@ def _types(account: Account) -> Figure:
         "id": "types",
         "title": "Whether those heads attend by position or by symbol",
         "axis": "← positional · symbolic →",
-        "caption": "Each bar is the symbolic score minus the positional one. Blue heads stand clear "
-        "of their shuffled control.",
+        "caption": "Each bar is the symbolic score minus the positional one. Blue heads stand "
+        "clear of their shuffled control.",
         "bars": bars,
     }
 

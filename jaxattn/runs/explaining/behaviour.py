@@ -148,6 +148,7 @@ def transition_of(run: "Run", timeline: Timeline) -> Transition:
         baseline_name="at the fork" if timeline.first_step else _UNTRAINED,
         sets=timeline.sets,
         harder=_under_harder_settings(run, timeline),
+        chance=examples.chance,
     )
 
 

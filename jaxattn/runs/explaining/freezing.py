@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxattn.runs.run import Run
 
 PAIRS = 5  # Fewer seeds than this are repeated on fresh batches.
-_STORED_STEPS = 50
+_EVALUATIONS = 50
 _COMPARISONS = (("frozen", "control"), ("placebo", "control"), ("frozen", "placebo"))
 
 
@@ -103,12 +103,15 @@ def causes_of(
 def _overrides(trials: Sequence[Trial], settings: dict[str, Any]) -> dict[str, Any]:
     """The forks train for twice as long as the slowest parent needed, and record little."""
     latest = max(trial.timeline.transition_step or 0 for trial in trials)
-    # A phase must hold for some evaluations before it counts.
-    held = latest + 2 * trials[0].timeline.rules.hold * settings["evaluate"]["every"]
-    stop = min(settings["train"]["steps"], max(2 * latest, held))
-    overrides = {
+    gap = max(1, 2 * latest // _EVALUATIONS)
+    stop = min(settings["train"]["steps"], 2 * latest + trials[0].timeline.rules.hold * gap)
+    # The comparison allows for steps that are rounded to evaluations. Locating them costs more.
+    overrides: dict[str, Any] = {
         "train.steps": stop,
-        "checkpoint.every": max(settings["checkpoint"]["every"], stop // _STORED_STEPS),
+        "checkpoint.every": gap,
+        "evaluate.every": gap,
+        "evaluate.growth": 0,
+        "evaluate.locate": False,
     }
     if not trials[0].timeline.criterion:  # A criterion may be a probe's result.
         overrides["evaluate.probes"] = []

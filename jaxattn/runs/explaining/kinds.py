@@ -61,7 +61,8 @@ def kinds_of(run: "Run", timeline: Timeline) -> list[Kind]:
 def _attributed(run: "Run", timeline: Timeline) -> xr.Dataset:
     turn = require_transition(timeline)
     start = max(timeline.first_step, min(timeline.heuristic_end or turn, turn - WINDOW))
-    attribution = Attribution(run._history(), timeline.member, target=None, where={})
+    target = "hard_loss" if run.member_examples(timeline.member).heuristics else None
+    attribution = Attribution(run._history(), timeline.member, target, where={})
     results = attribution.results(start, min(start + WINDOW, turn))
     if "shorter_window" in results.attrs:
         results = attribution.results(*results.shorter_window)
