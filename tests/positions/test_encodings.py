@@ -207,3 +207,15 @@ def test_a_default_cannot_hide_a_relations_scale():
         Relation(lambda i, j, n=1: i - j == n, count=2)(pairs)
     assert Relation(lambda i, j, *, n=1: i - j == n, count=2)(pairs)[0, 2].tolist() == [0, 1, 0]
     assert Relation(lambda i, j, n: i - j == n, count=2)(pairs)[0, 2].tolist() == [1, 0, 0]
+
+
+def test_lbpe_can_read_positions_in_units_of_each_examples_scale():
+    encoding = LBPE(reads_scale=True)
+    geometry = Geometry(width=4, heads=1, query_key_width=4, length=5)
+    params = jax.jit(lambda key: encoding.init_bias(key, geometry))(jax.random.key(0))
+    pairs = Pairs.of(np.arange(5), np.arange(5), np.array([2, 4]))
+    weights = jax.jit(lambda: encoding.label_weights(params, pairs, geometry))()
+    for example, scale in enumerate([2, 4]):
+        inputs = np.array([1 / 5, 1 / 2, 1 / 4, 1, 4 / scale, 1 / scale, 3 / scale])
+        scores = np.exp(np.maximum(inputs @ np.array(params["hidden"]), 0) @ params["output"])
+        np.testing.assert_allclose(weights[example, 4, 1], scores / scores.sum(), rtol=1e-4)

@@ -27,7 +27,7 @@ OTHER_PRESET = re.compile(
     re.M,
 )
 # These compute little, so XLA's optimisations would cost more than they save.
-MOSTLY_COMPILE = ("circuits.md", "data.md", "extending.md")
+MOSTLY_COMPILE = ("interventions.md", "data.md", "extending.md")
 AS_FOR_A_USER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 
 
@@ -69,6 +69,12 @@ def test_the_readme_leads_to_every_page_and_each_study_opens_with_its_answer():
             assert question.endswith("?") and answer.startswith("**") and figure.startswith("![")
 
 
+def test_the_manual_stays_short():
+    generated = ("settings.md", "claims.md")
+    pages = [page for page in ROOT.glob("docs/*/*.md") if page.name not in generated]
+    assert sum(len(page.read_text().split()) for page in pages) <= 24_000
+
+
 @pytest.mark.slow
 @pytest.mark.essential
 def test_the_demo_goes_from_chance_through_the_shortcut_to_the_rule(demo):
@@ -93,15 +99,11 @@ def examples(page, language):
     return "\n".join(code for needs, kind, code in blocks if kind == language and not needs)
 
 
-def pages_with_examples():
-    for page in PAGES:
-        if examples(page, "sh") or examples(page, "python"):
-            marks = [pytest.mark.essential] if page.name == "tutorial.md" else []
-            yield pytest.param(page, marks=marks, id=page.name)
+WITH_EXAMPLES = [page for page in PAGES if examples(page, "sh") or examples(page, "python")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(pages_with_examples()))
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, demo):
     commands, shortened = OTHER_PRESET.subn(
         r"\g<0> train.steps=20 evaluate.examples=256 --no-report", examples(page, "sh")

@@ -57,6 +57,7 @@ def test_a_cause_is_claimed_only_beyond_both_control_and_placebo(frozen, beyond,
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_the_only_head_that_can_work_is_found_and_is_the_cause(tmp_path):
     changes = LEARNT | {"model.ablated_heads": [[0, 0]], "model.width": 32}
     run = train_index(tmp_path / "run", changes)

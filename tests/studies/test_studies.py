@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import jax
 import numpy as np
@@ -10,23 +11,28 @@ import jaxattn
 from jaxattn import report
 from jaxattn.runs.sources import read_source
 from jaxattn.studies import frequencies
+from jaxattn.studies.binding_persistence import DirectRead
 from jaxattn.studies.findings import Finding
 from jaxattn.studies.study import Study
 
 
 @pytest.mark.parametrize(
     ("measured", "expected", "status"),
-    [(0.96, True, 0), (0.94, True, 1), (float("nan"), True, 1), (0.94, False, 0), (0.96, False, 1)],
+    [
+        *[(0.96, True, 0), (0.94, True, 1), (float("nan"), True, 1)],
+        *[(0.94, False, 0), (0.96, False, 1), (0.94, None, 0), (0.96, None, 0)],
+    ],
 )
 def test_reproduce_exits_with_1_only_on_a_surprise(
     measured, expected, status, monkeypatch, command
 ):
     def conduct(study):
         study = study.on(Finding.TWO_PLANES)
-        study.check("accuracy", measured, ">=", 0.95, {"guessing": 0.1}, expected=expected)
+        study.check("accuracy", measured, ">=", 0.95, {"guessing": 0.1})
         study.report("seed", {"given": study.seed})
 
     monkeypatch.setattr(frequencies, "conduct", conduct)
+    monkeypatch.setattr("jaxattn.studies.study.recorded_sides", lambda _: {"accuracy": expected})
     code, out, _ = command("reproduce", "frequencies", "--seed", "4", "--json")
     checked, reported = json.loads(out)
     holds = measured > 0.95
@@ -68,8 +74,46 @@ def test_a_verdict_follows_from_the_checks(checks, verdict, tmp_path):
 def test_the_scoreboard_is_computed_from_the_stored_claims():
     assert python(ROOT / "scripts/tables/claims.py", "--check").returncode == 0
     claims = json.loads((ROOT / "docs/studies/claims.json").read_text())
-    assert {claim["finding"] for claim in claims} == {finding.text for finding in Finding}
+    assert {claim["finding"] for claim in claims} - {None} == {finding.text for finding in Finding}
     assert all(claim["control"] for claim in claims if claim["holds"] is not None)
+
+
+def test_a_check_that_changes_sides_between_seeds_is_unsettled():
+    script = runpy.run_path(str(ROOT / "scripts/tables/claims.py"))
+
+    def rows(*sides):
+        shared = {"study": "pairs", "finding": Finding.STALLING.text, "role": "evidence"}
+        shared |= {"control": {"shuffled": 0}, "control_holds": False}
+        return [shared | {"claim": str(at), "holds": holds} for at, holds in enumerate(sides)]
+
+    runs = {("pairs", 0): rows(True, True), ("pairs", 1): rows(True, False)}
+    assert script["sides"](runs) == {"pairs": {"0": True, "1": None}}
+    assert script["verdict_of"](script["claims_by_seed"](runs, Finding.STALLING)) == "unsettled"
+
+
+@pytest.mark.parametrize(("hops", "moved"), [(1, 1), (2, 0)])
+def test_a_direct_read_counts_only_what_the_query_takes_from_the_changed_line(
+    hops, moved, unchecked_types
+):
+    """The model's query reads line 1 itself, or through line 2."""
+    task = jaxattn.tasks.Binding(lines=3, depth=1)
+
+    def model(examples, edits=(), last=None):
+        stream = jax.nn.one_hot(examples.tokens[..., 1], 10)
+        activations = {}
+        routes = [[0, 0, 2, 3], [0, 1, 2, 1]] if hops == 2 else [[0, 1, 2, 0]]
+        for layer, sources in enumerate(routes):
+            for edit in edits:
+                stream = edit.apply(stream) if edit.site == f"layer_{layer}.input" else stream
+            activations[f"layer_{layer}.input"] = stream
+            stream = stream[:, np.array(sources)]
+        return jaxattn.Output(stream[:, -1:], activations)
+
+    @jax.jit
+    def measure(key):
+        return DirectRead().measure(model, task, task.batch(key, 32))
+
+    assert measure(jax.random.key(0))["direct_moved"] == moved
 
 
 def test_an_unknown_study_gets_the_nearest_name(tmp_path):
@@ -153,6 +197,9 @@ def test_the_papers_gpt_j_takes_steps_with_dropout(tmp_path):
     before = run.params(0)["layer_1"]["mlp_in"]["kernel"]
     after = run.params(1)["layer_1"]["mlp_in"]["kernel"]
     assert np.median(np.abs(after - before)) == pytest.approx(1e-4, rel=0.01)
+    first = run.params(0)
+    for weights in (first["tokens"]["embedding"], first["layer_1"]["mlp_out"]["kernel"], before):
+        assert weights.std() == pytest.approx(0.02, rel=0.03)
     model = read_source("letter-paper").written["model"]
     assert read_source("number-paper").written["model"] == model
     assert len(report.plot_strata(run.metrics, run.phases()[0], "hops").axes[0].lines) == 4

@@ -26,6 +26,7 @@ from jaxattn.studies import (
     lengths,
     multihop,
     pretrained,
+    pretrained_paper,
     steering,
 )
 from jaxattn.studies.findings import Finding
@@ -109,13 +110,14 @@ def reproduce(tmp_path, monkeypatch):
 
 def documented(study):
     rows = json.loads((ROOT / "docs/studies/claims.json").read_text(encoding="utf-8"))
-    checks = [row for row in rows if row["study"] == study and row["holds"] is not None]
+    checks = [row for row in rows if (row["study"], row["seed"]) == (study, 0)]
+    checks = [row for row in checks if row["holds"] is not None]
     return [jaxattn.Claim.model_construct(**row) for row in checks]
 
 
 def terms(claim):
     """All that the code decides about a check, and measuring does not."""
-    names = "claim", "comparison", "threshold", "expected", "finding", "role", "condition"
+    names = "claim", "comparison", "threshold", "finding", "role", "condition"
     return [getattr(claim, name) for name in names]
 
 
@@ -127,7 +129,7 @@ def test_binding(reproduce, monkeypatch):
         toy=TINY | {"evaluate.probes": [], "model.layers": 2},
         stand_ins={"binding-.*": "binding"},
         undefined=("2. Transition step", "6. A", "7. Trained to depth 3"),
-        figures="phases subspaces patch-maps heads-through-training characters deep",
+        figures="phases subspaces persistence patch-maps heads-through-training characters deep",
     )
 
 
@@ -157,7 +159,6 @@ def test_multihop(reproduce, monkeypatch):
     reproduce(
         "multihop",
         toy=TINY,
-        stand_ins={"number-gpt-j": "number"},
         untrained=["5."],
         undefined=("3.",),
         figures="hops-and-heads length discrepancy-bounds",
@@ -196,7 +197,7 @@ def test_classics(reproduce, monkeypatch):
     reproduce(
         "classics",
         toy=BRIEF | {"model.width": 16},
-        untrained=["3. The best induction score in layer 1, untrained"],
+        stand_ins={"induction-one-head": "induction"},
         figures="grokking decay-and-share through-grokking induction",
     )
 
@@ -211,22 +212,29 @@ def test_steering(reproduce, monkeypatch):
     monkeypatch.setattr(steering, "DOSES", (4,))
     monkeypatch.setattr(steering, "RECIPES", {"binding": steering.RECIPES["binding"], "number": {}})
     monkeypatch.setitem(steering.LONGER, "number", steering.LONGER["binding"])
-    monkeypatch.setattr(circuits, "DRAWS", 1)
     reproduce(
         "steering",
         toy=TINY,
-        stand_ins={"number-.*": "binding-penalised", "binding-(curriculum|unstaged)": "binding"},
-        untrained=["5. Hand-built"],
-        undefined=(
-            "6. The circuit at the end",
-            "1. Delay",
-            "1. First",
-            "3. Binding: d",
-            "3. Number: d",
-        ),
-        needs_no_training=[Finding.ATTRIBUTION],
-        figures="bias penalties curriculum circuits edges",
+        stand_ins={"number-.*": "binding-penalised"},
+        undefined=("1. Delay", "1. First", "3. Binding: d", "3. Number: d"),
+        figures="bias penalties",
     )
+
+
+def test_circuits(reproduce, monkeypatch):
+    monkeypatch.setattr(circuits, "DRAWS", 1)
+    reproduce(
+        "circuits",
+        toy=TINY,
+        untrained=["5. Hand-built"],
+        undefined=("6. The circuit at the end",),
+        needs_no_training=[Finding.ATTRIBUTION],
+        figures="circuits edges",
+    )
+
+
+def test_curriculum(reproduce):
+    reproduce("curriculum", toy=TINY | {"train.curriculum": []}, figures="curriculum")
 
 
 def test_causes(reproduce, monkeypatch):
@@ -247,7 +255,14 @@ def test_pretrained(reproduce, monkeypatch, tmp_path):
     monkeypatch.setattr(jaxattn.pretrained, "load", lambda name: model)
     monkeypatch.setattr(pretrained, "PROMPTS", 1)
     monkeypatch.setattr(pretrained, "EASY_PROMPTS", 1)
-    reproduce("pretrained", figures="scores frequencies layers")
+    reproduce("pretrained", figures="scores frequencies")
+
+
+def test_pretrained_paper(reproduce, monkeypatch, tmp_path):
+    monkeypatch.setattr(pretrained_paper, "MODEL", str(save_language_model(tmp_path / "model")))
+    monkeypatch.setattr(pretrained_paper, "FACTS", 8)
+    monkeypatch.setattr(pretrained_paper, "PROMPTS", 1)
+    reproduce("pretrained-paper", figures="layers")
 
 
 def save_language_model(folder):

@@ -62,6 +62,7 @@ def solve_letter(task, words):
         (Number(), solve_number),
         (Number(targets=3, pointers=2, hops=3, extra_tokens=20), solve_number),
         (Letter(), solve_letter),
+        (Letter(tokens="atomic"), solve_letter),
         (Letter(targets=2, pointers=2, hops=3, integers=5, extra_tokens=20), solve_letter),
     ],
     ids=lambda value: getattr(value, "name", ""),

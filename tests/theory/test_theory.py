@@ -109,3 +109,17 @@ def test_exclusion(logits):
     assert variance <= deviation + 1e-9
     halfway = (np.diagonal(logits) + np.diagonal(logits)[:, None]) / 2
     assert theory.exclusion_sides(halfway) == pytest.approx((variance, variance), abs=1e-9)
+
+
+def test_the_corrected_bound_is_attained_and_atomic_pairs_are_solved_too():
+    gaps = theory.retrieval_discrepancy([2, 17, 100])
+    np.testing.assert_allclose(gaps.worst_single_match, gaps.corrected_bound)
+    assert (gaps.corrected_bound > gaps.bound).all()
+    task = Letter(tokens="atomic")
+
+    @jax.jit
+    def solved(key):
+        batch = task.batch(key, 64)
+        return theory.solve_letter(task, batch.tokens) == batch.answer[:, 0]
+
+    assert len(task.vocabulary) == 128 and solved(jax.random.key(0)).all()

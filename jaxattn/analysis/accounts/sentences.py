@@ -113,7 +113,9 @@ def _transition(seeds: Sequence[Account]) -> Iterator[Statement]:
         }
         text = _how_far_it_carries(harder, timeline.rules.systematic)
         level = f" of the worst {timeline.rules.by}" if timeline.rules.by else ""
-        text += f" Those are hard examples{level}, where guessing gets {percent(first.chance or 0)}."
+        text += (
+            f" Those are hard examples{level}, where guessing gets {percent(first.chance or 0)}."
+        )
         yield Statement(text, "harder", {"member": member})
 
 
