@@ -29,7 +29,6 @@ class DirectRead(SelectiveProbe):
     `direct_moved` is the share of answers that follow the change.
     """
 
-    name = "direct_read"
     counterfactual: str = "line_1"
 
     def measure(
@@ -59,11 +58,9 @@ def persistence(study: Study, run: jaxattn.Run, members: list[int]) -> None:
 
     own = moved[OWN_LINE]
     claim = "8. Answers moved by a change to line 1 that only the query sees"
-    during = xr.concat([in_heuristic_phase(own, run.phases()[one]) for one in members], "member")
+    during = np.median([in_heuristic_phase(own, run.phases()[one]) for one in members])
     untrained = {"untrained": median(own.isel(step=0))}
-    study.check(
-        f"{claim}, in the heuristic phase", median(during), ">=", 0.5, untrained, role="premise"
-    )
+    study.check(f"{claim}, in the heuristic phase", during, ">=", 0.5, untrained, role="premise")
     final = {case: median(curve.isel(step=-1)) for case, curve in moved.items()}
     control = {OTHER_ROOT: final[OTHER_ROOT]}
     study.check(f"{claim}, at the end", final[OWN_LINE], ">=", 0.5, control)

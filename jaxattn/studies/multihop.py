@@ -229,7 +229,7 @@ def retrieval_bound(study: Study, gaps: xr.Dataset, ax: Axes) -> None:
     """The proof of this bound takes the worst rival to a letter that occurs once."""
     solves_chains(study, tasks.Letter, theory.solve_letter)
     stated = (gaps / gaps.bound).max("length")
-    corrected = (gaps / gaps.corrected_bound).max("length").round(9)  # It is attained.
+    corrected = (gaps / gaps.corrected_bound).max("length").round(9)  # Two tokens attain it.
     claim = "5. Letter mechanism: discrepancy / bound up to 100 tokens"
     control = {"the weakest rival": stated.best}
     study.check(f"{claim}, as stated", stated.worst_single_match, "<=", 1, control)

@@ -107,7 +107,7 @@ def retrieval_discrepancy(
     `cos((letter_j - c) w + (n - j) angle)`. The discrepancy is the gap between the top logit and
     the next distinct one. Urrutia et al. (arXiv 2605.31558) bound it by
     `1 - cos(w - length * angle)`. Their proof takes the worst rival key. The farthest key is
-    `length - 1` away, so the bound is exact with that in place of `length`.
+    `length - 1` away, so the bound holds with that in place of `length`.
 
     Args:
         lengths: The numbers of tokens to measure at, each 2 or more.

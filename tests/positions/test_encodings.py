@@ -213,7 +213,7 @@ def test_lbpe_can_read_positions_in_units_of_each_examples_scale():
     encoding = LBPE(reads_scale=True)
     geometry = Geometry(width=4, heads=1, query_key_width=4, length=5)
     params = jax.jit(lambda key: encoding.init_bias(key, geometry))(jax.random.key(0))
-    pairs = Pairs.of(np.arange(5), np.arange(5), np.array([2, 4]))
+    pairs = Pairs.of(jnp.arange(5), jnp.arange(5), jnp.array([2, 4]))
     weights = jax.jit(lambda: encoding.label_weights(params, pairs, geometry))()
     for example, scale in enumerate([2, 4]):
         inputs = np.array([1 / 5, 1 / 2, 1 / 4, 1, 4 / scale, 1 / scale, 3 / scale])

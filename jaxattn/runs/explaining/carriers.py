@@ -34,8 +34,6 @@ Head = tuple[int, int]
 class PatchOwnAnswers(Patch):
     """Patching between the answers that the model gives, since a shortcut's are often wrong."""
 
-    name = "patch_own_answers"
-
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         last = examples.answer.shape[1]
         own = replace(examples, answer=model(examples, last=last).logits[:, -last:].argmax(-1))

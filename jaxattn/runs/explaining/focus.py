@@ -25,8 +25,6 @@ class Focus(SelectiveProbe):
     and `focus_uniform`, which is that of even attention, over layer, head and target.
     """
 
-    name = "focus"
-
     def measure(self, model: Model, task: Task, examples: Example) -> Measurements:
         def on_targets(batch: Example) -> tuple[Array, Array]:
             weights, patterns = _weights_and_patterns(model, task, batch)
