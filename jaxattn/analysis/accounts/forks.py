@@ -35,9 +35,10 @@ def changes_between(parent: Mapping[str, Any], child: Mapping[str, Any]) -> dict
 
 
 def describe_changes(changes: Mapping[str, Sequence[Any]], with_old: bool = False) -> str:
+    short = [short_key(key) for key in changes]
     described = []
-    for key, (old, new) in changes.items():
-        text = f"{short_key(key)} {describe_value(new)}"
+    for name, (key, (old, new)) in zip(short, changes.items(), strict=True):
+        text = f"{name if short.count(name) == 1 else key} {describe_value(new)}"
         described.append(f"{text} in place of {describe_value(old)}" if with_old else text)
     return ", ".join(described)
 

@@ -8,7 +8,6 @@ from jaxattn.report.page import contents, evidence
 from jaxattn.report.page.of_scores import answer_curves, page_of_scores
 from jaxattn.runs.checkpoints.series import Checkpoints
 from jaxattn.runs.explaining import stored
-from jaxattn.runs.explaining.of_checkpoints import stamp_of
 from jaxattn.store.manifest import library_versions
 
 _MOST_LINES = 5
@@ -41,7 +40,7 @@ def page_of_checkpoints(
     if answers is not None and answers.accuracy.notnull().any():
         curves["accuracy"] = at_every_step(answers).accuracy
     if explanation is None and series.path:
-        explanation = stored.latest(series.path / stored.FOLDER, stamp_of(series))
+        explanation = stored.latest(series.path / stored.FOLDER, stored.series_stamp(series))
     page.explanation = evidence.add(explanation or Explanation(), page.members, first=0)
 
     panels = {}

@@ -15,7 +15,6 @@ from jaxattn.report.page.replaying import at_boundaries, replayed
 from jaxattn.report.page.summary import Placed, summary_of
 from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
 from jaxattn.runs.explaining import stored
-from jaxattn.runs.explaining.of_run import stamp_of
 from jaxattn.runs.run import Run
 from jaxattn.runs.status import is_being_written, status_of
 from jaxattn.settings import flatten
@@ -101,7 +100,9 @@ def _placed(runs: Sequence[Run]) -> list[Placed]:
 
 
 def _stored_explanation(placed: Placed) -> Explanation:
-    return stored.latest(placed.run.path / stored.FOLDER, stamp_of(placed.run, placed.timelines))
+    return stored.latest(
+        placed.run.path / stored.FOLDER, stored.run_stamp(placed.run, placed.timelines)
+    )
 
 
 def _is_finished(run: Run) -> bool:

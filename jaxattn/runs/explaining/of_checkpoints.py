@@ -44,19 +44,8 @@ def explain_checkpoints(series: "Checkpoints", progress: bool) -> Explanation:
     say("The heads that carry its answer.")
     account = with_part(account, "heads", partial(_heads, series, account, answers))
     if series.path:
-        stored.store(series.path / stored.FOLDER, [account], stamp_of(series))
+        stored.store(series.path / stored.FOLDER, [account], stored.series_stamp(series))
     return Explanation([account])
-
-
-def stamp_of(series: "Checkpoints") -> stored.Stamp:
-    """An account holds for the prompts and the weights whose accuracy was last measured."""
-
-    def stamp(members: object) -> str:
-        latest = series.results.get("accuracy")
-        digests = None if latest is None else latest.digest.values.tolist()
-        return stored.digest(series._record.stamp(), digests)
-
-    return stamp
 
 
 def _shortcuts(series: "Checkpoints", answers: xr.Dataset) -> list[TakenShortcut]:

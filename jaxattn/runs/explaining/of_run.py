@@ -40,8 +40,12 @@ def explain_run(
             f"Explaining trains further forks of each member, and this run has {len(chosen):,}. "
             "Choose some, as in --members 0,1,2,3,4,5."
         )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Give --out.") from None
     timelines = run.phases()
-    stamp = stamp_of(run, timelines)
+    stamp = stored.run_stamp(run, timelines)
     kept = {tuple(accounts[0].seeds): accounts for accounts in stored.current(folder, stamp)}
     explanation = Explanation()
     for _, seeds in by_condition([timelines[member] for member in chosen]):
@@ -50,17 +54,6 @@ def explain_run(
         stored.store(folder, accounts, stamp)
         explanation += accounts
     return Explanation(sorted(explanation, key=lambda account: account.member))
-
-
-def stamp_of(run: "Run", timelines: Sequence[Timeline]) -> stored.Stamp:
-    """An account holds for as long as its members' weights and phases stay the same."""
-
-    def stamp(members: Sequence[int]) -> str:
-        checksums = run._records.last_checksums()
-        own = [one.model_dump(mode="json") for one in timelines if one.member in members]
-        return stored.digest(run._records.manifest.id, own, list(map(checksums.get, members)))
-
-    return stamp
 
 
 def _explain_seeds(
