@@ -155,8 +155,9 @@ def test_held_out_rows_that_were_trained_on_are_said_and_make_no_model_systemati
 
 @pytest.mark.slow
 def test_a_table_becomes_phases_scores_and_a_report_in_one_command(command, table, tmp_path):
-    status, out, _ = command("run", "digits.csv", "train.steps=200")
-    assert status == 0 and "systematic" in out and "L1H3" in out and "160 training" in out
+    status, out, errors = command("run", "digits.csv", "train.steps=200")
+    assert status == 0 and "learnt the rule" in out and "160 training" in errors
+    assert "L1H3" in command("phases", "checkpoints/digits")[1]
     assert (tmp_path / "checkpoints" / "digits" / "report.html").exists()
     _, out, _ = command("ask", "checkpoints/digits", "4 0 0 7", "--steps", "200")
     assert re.search(r"200 +1 \(\d+%\)", out)
