@@ -205,7 +205,7 @@ def test_whole_answers_and_each_stratum_reach_the_user(command, tmp_path):
     rows = [(word, word[::-1], "short" if len(word) < 7 else "long", word[0]) for word in words]
     (tmp_path / "back.txt").write_text("".join("{}={};{};{}\n".format(*row) for row in rows))
     line = "task.line={input}={answer};{strata.size};{first}"
-    status, out, errors = command("run", "back.txt", line, "train.steps=60")
+    status, _, errors = command("run", "back.txt", line, "train.steps=60")
     assert status == 0 and errors.count("It reads") == 2 and "training: 'first'" in errors
 
     run = jaxattn.open_run(tmp_path / "checkpoints" / "back")
@@ -217,6 +217,7 @@ def test_whole_answers_and_each_stratum_reach_the_user(command, tmp_path):
     by_size = answers.groupby("size").correct.mean()
     recorded = run.metrics.accuracy_by_size.swap_dims(size="size_name")[0, -1].to_series()
     assert recorded.to_dict() == pytest.approx(by_size.to_dict())
+    out = command("phases", run.path)[1]
     for column in ("size", "first"):
         for level, share in answers.groupby(column).correct.mean().items():
             assert re.search(rf"{column} +{level} +\d+ +\S+ +{share:.2f}", out)
