@@ -23,7 +23,7 @@ from jaxattn.runs.explaining.parts import Undecided
 from jaxattn.tasks import Task
 
 _LEAST_SHARE = 0.1
-_MOST_CARRIERS = 2
+_MOST_CARRIERS = {"before": 1, "after": 2}
 _LEAST_EXCESS = 0.2  # Of attention on a target, beyond that of even attention.
 _COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled")
 
@@ -80,7 +80,7 @@ def carrying_heads(
             missing.append(f"At step {moment.step:,}, changed inputs move its answer too little.")
             continue
         shares[when] = {f"L{layer}H{head}": share for (layer, head), share in by_head.items()}
-        top = by_head[by_head >= max(_LEAST_SHARE, by_head.max() / 2)][:_MOST_CARRIERS]
+        top = by_head[by_head >= max(_LEAST_SHARE, by_head.max() / 2)][: _MOST_CARRIERS[when]]
         if top.empty:
             missing.append(f"At step {moment.step:,}, no one head carries a tenth of the answer.")
             continue
