@@ -101,6 +101,11 @@ def row_of(finding: Finding, runs: Runs) -> list[str]:
     tally = f"{checks[True]} of {checks.total()}"
     if checks[None]:
         tally += f", {checks[None]} unsettled"
+    held = [claim for claim in seeds[0] if claim.role == "evidence" and claim.holds]
+    if any(claim.control_holds for claim in held):
+        tally += ", but a control too"
+    if any(claim.condition for claim in held):
+        tally += ", some on easier terms"
     return [
         f"[{finding.paper}]({row.get('page', first.study.partition('-')[0])}.md): {finding.text}",
         f"**{verdict_of(seeds)}** ({tally})",

@@ -30,7 +30,6 @@ EARLY_LAYERS:
 HEAD_KINDS:
   check: "Number: pure positional heads"
   figure: Number's pure positional heads
-  paper: 4 of 12
 HOP_ORDER:
   check: "Number: steps from learning 1 hop to learning 4, as a share of all"
   figure: share of Number's steps between its first hop and its last
