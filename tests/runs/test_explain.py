@@ -38,7 +38,7 @@ def test_an_untrained_run_gets_no_claim(tmp_path, command):
 @pytest.mark.parametrize(
     ("frozen", "beyond", "said"),
     [
-        ("later", "later", "waits on those heads"),
+        ("later", "later", "helps to cause the change"),
         ("later", "undecided", "does not decide whether they matter more"),
         ("undecided", "later", "does not decide whether those heads caused it"),
         ("sooner", "sooner", "held it back"),
@@ -69,7 +69,7 @@ def test_the_only_head_that_can_work_is_found_and_is_the_cause(tmp_path):
     assert (frozen.heads, placebo.heads) == (["L0H1"], ["L0H0"])
     assert (frozen.verdict, placebo.delay, beyond.verdict) == ("later", 0, "later")
     assert account.transition.step == run.phases()[0].transition_step
-    assert "So the rule waits on those heads" in text_of(explanation)
+    assert "helps to cause the change" in text_of(explanation)
 
     fork = jaxattn.open_run(run.path / "explanation" / frozen.fork)
     assert fork.is_fork_of(run) and fork.compare().delay.sel(arm="frozen") == frozen.delay

@@ -112,10 +112,10 @@ def _transition(seeds: Sequence[Account]) -> Iterator[Statement]:
             name: median(one.harder[name] for one in learnt.values()) for name in first.harder
         }
         text = _how_far_it_carries(harder, timeline.rules.systematic)
-        level = f" of the worst {timeline.rules.by}" if timeline.rules.by else ""
-        text += (
-            f" Those are hard examples{level}, where guessing gets {percent(first.chance or 0)}."
-        )
+        text += " That is on examples that no shortcut solves"
+        if timeline.rules.by:
+            text += f", at the {timeline.rules.by} where it does worst"
+        text += f". Guessing gets {percent(first.chance or 0)}."
         yield Statement(text, "harder", {"member": member})
 
 
@@ -151,6 +151,10 @@ def _heads(seeds: Sequence[Account]) -> Iterator[Statement]:
             yield Statement(_attention(carriers, seeds), figure, view)
             if all(carrier.scores for carrier in carriers):
                 yield Statement(_type(carriers, seeds), "types", view)
+    if any(account.heads for account in seeds):
+        member = next(account.member for account in seeds if account.heads)
+        text = "A head's share is what its output alone does to the answer. Shares can overlap."
+        yield Statement(text, "carriers", {"member": member}, starts_line=True)
 
 
 def _share(carriers: Sequence[Carrier], seeds: Sequence[Account], is_first: bool) -> str:
@@ -194,14 +198,11 @@ def _type(carriers: Sequence[Carrier], seeds: Sequence[Account]) -> str:
     lean = median(sign * (one.symbolic - one.positional) for one in alike)
     control = median(sign * (one.symbolic_shuffled - one.positional_shuffled) for one in alike)
     verdict = {
-        "positional": "it attends more by position than it does",
-        "symbolic": "it attends more by symbol than it does",
-        None: "its type does not clearly differ from that",
+        "positional": "it is more positional (it keeps to a place) than",
+        "symbolic": "it is more symbolic (it follows a token) than",
+        None: "it is not clearly more symbolic or more positional than",
     }[kind]
-    difference = (
-        "positional minus symbolic" if kind == "positional" else "symbolic minus positional"
-    )
-    clause = f"{verdict} with shuffled weights ({difference}: {lean:.2f} against {control:.2f})."
+    clause = f"{verdict} with shuffled weights: {lean:.2f} against {control:.2f}, of at most 1."
     return _in_seeds(count, seeds, clause)
 
 
@@ -241,8 +242,8 @@ def _delay(cause: Cause) -> str:
 def _verdict(frozen: Cause, beyond: Cause) -> str:
     if frozen.verdict == beyond.verdict == "later":
         return (
-            f"So the rule waits on those heads' learning: against the placebo, it comes "
-            f"{_delay(beyond)}."
+            "So those heads' learning helps to cause the change: with them frozen, the rule comes "
+            f"{_delay(beyond)} than with the placebo."
         )
     if frozen.verdict == beyond.verdict == "sooner":
         return "So those heads' learning did not cause the change: it held it back."
@@ -274,8 +275,9 @@ def _data(seeds: Sequence[Account]) -> Iterator[Statement]:
     yield Statement(f"In training {window}, {', while '.join(clauses)}.", "kinds", view)
     correlation = median(one.correlation for one in firsts)
     text = (
-        "Each figure is in standard deviations of as many random examples. These estimates rank "
-        f"real retrainings with a correlation of {correlation:.2f}, and hold for those steps only."
+        "Each figure is the effect on its errors, in standard deviations of that of a random group "
+        "of the same size. These estimates agree with real retrainings (rank correlation "
+        f"{correlation:.2f}), and hold for those steps only."
     )
     yield Statement(text, "kinds", view)
 
