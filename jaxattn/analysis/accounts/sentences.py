@@ -202,7 +202,8 @@ def _type(carriers: Sequence[Carrier], seeds: Sequence[Account]) -> str:
         "symbolic": "it is more symbolic (it follows a token) than",
         None: "it is not clearly more symbolic or more positional than",
     }[kind]
-    clause = f"{verdict} with shuffled weights: {lean:.2f} against {control:.2f}, of at most 1."
+    score = f"the {kind or 'symbolic'} score"
+    clause = f"{verdict} with shuffled weights: {score} leads by {lean:.2f}, against {control:.2f}."
     return _in_seeds(count, seeds, clause)
 
 
