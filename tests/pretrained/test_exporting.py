@@ -90,7 +90,8 @@ def test_transformers_computes_the_same_logits(family, settings, tmp_path):
 @pytest.mark.parametrize("kind", ["parts", "characters", "tokenizer", "table"])
 def test_the_tokenizer_reads_a_tasks_own_text(kind, tmp_path):
     (tmp_path / "a.txt").write_text(f"{TEXT}\n" * 40)
-    (tmp_path / "a.csv").write_text("input,answer\n" + "ab,odd\nbab,even\n" * 10)
+    rows = [f"{'ab' * n},odd\n{'ab' * n}b,even\n" for n in range(1, 11)]
+    (tmp_path / "a.csv").write_text("input,answer\n" + "".join(rows))
     save_tokenizer(tmp_path)
     tasks, book = jaxattn.tasks, {"path": tmp_path / "a.txt", "length": 8}
     task, typed, text = {
