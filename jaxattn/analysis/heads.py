@@ -12,7 +12,7 @@ from jaxattn.settings.phases import CLEARANCE, PhaseRules
 if TYPE_CHECKING:
     import xarray as xr
 
-_COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled")
+COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled")
 # With 8 shuffles a clearance is uncertain by a fifth. So one that has stood clear may sink to this.
 _STAYS_CLEAR = 2.0
 _HOLD = 3  # Evaluations in a row.
@@ -61,10 +61,10 @@ def kind_at(heads: Sequence[ClearHead], layer: int, head: int, step: int) -> Any
 def last_scores(results: "xr.Dataset", clear: Sequence[ClearHead]) -> list[HeadScores]:
     if "clearance" not in results or not results.sizes["step"]:
         return []
-    last = {name: results[name].values[-1] for name in (*_COMPARED, "clearance")}
+    last = {name: results[name].values[-1] for name in (*COMPARED, "clearance")}
     heads = []
     for layer, head in np.argwhere(np.isfinite(last["clearance"])).tolist():
-        scores = {name: float(last[name][layer, head]) for name in _COMPARED}
+        scores = {name: float(last[name][layer, head]) for name in COMPARED}
         kind = kind_at(clear, layer, head, int(results.step[-1]))
         heads.append(HeadScores(layer=layer, head=head, clear_as=kind, **scores))
     return heads

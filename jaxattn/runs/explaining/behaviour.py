@@ -82,7 +82,7 @@ def _of_phase(
 ) -> list[TakenShortcut]:
     name = phase.heuristic or ""
     span = {"start": phase.start, "end": phase.end}
-    metrics = _own_metrics(run, timeline)
+    metrics = own_metrics(run, timeline)
     for result, axis in (("heuristic_agreement", "heuristic"), ("strategy_weight", "strategy")):
         if result not in metrics or name not in metrics[axis]:
             continue
@@ -113,7 +113,7 @@ def _of_phase(
     ]
 
 
-def _own_metrics(run: "Run", timeline: Timeline) -> xr.Dataset:
+def own_metrics(run: "Run", timeline: Timeline) -> xr.Dataset:
     metrics = run.metrics.sel(member=timeline.member)
     return metrics.isel(step=metrics.loss.notnull().values)
 
@@ -122,7 +122,7 @@ def transition_of(run: "Run", timeline: Timeline) -> Transition:
     if not has_learnt(timeline):
         raise Undecided(_what_became_of(timeline))
     examples = run.member_examples(timeline.member)
-    metrics = _own_metrics(run, timeline)
+    metrics = own_metrics(run, timeline)
     result = "accuracy"
     which = "the evaluation examples"
     if timeline.unit == "token" or examples.metric != "accuracy":

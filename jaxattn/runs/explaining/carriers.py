@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.accounts.facts import Carrier, When
-from jaxattn.analysis.heads import clear_as
+from jaxattn.analysis.heads import COMPARED, clear_as
 from jaxattn.analysis.timeline import HeadScores
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -25,7 +25,6 @@ from jaxattn.tasks import Task
 _LEAST_SHARE = 0.1
 _MOST_CARRIERS = {"before": 1, "after": 2}
 _LEAST_EXCESS = 0.2  # Of attention on a target, beyond that of even attention.
-_COMPARED = ("positional", "symbolic", "positional_shuffled", "symbolic_shuffled")
 
 Measure = Callable[[Probe, int], xr.Dataset]  # A probe's results for one model, at one step.
 Head = tuple[int, int]
@@ -129,7 +128,7 @@ def scores_of(results: xr.Dataset, head: Head) -> HeadScores | None:
     if "clearance" not in results:
         return None
     own = results.sel(layer=head[0], head=head[1])
-    scores = {name: float(own[name]) for name in _COMPARED}
+    scores = {name: float(own[name]) for name in COMPARED}
     if not np.isfinite(list(scores.values())).all():
         return None
     return HeadScores(

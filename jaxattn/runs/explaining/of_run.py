@@ -16,7 +16,7 @@ from jaxattn.analysis.timeline import HeadScores, Timeline
 from jaxattn.errors import InputError
 from jaxattn.probes import Probe
 from jaxattn.runs.explaining import stored
-from jaxattn.runs.explaining.behaviour import shortcuts_taken, transition_of
+from jaxattn.runs.explaining.behaviour import own_metrics, shortcuts_taken, transition_of
 from jaxattn.runs.explaining.carriers import Head, Moment, carrying_heads, scores_of
 from jaxattn.runs.explaining.freezing import Trial, causes_of, trial_of
 from jaxattn.runs.explaining.kinds import kinds_of
@@ -87,8 +87,7 @@ def _of_one_member(run: "Run", account: Account, timeline: Timeline) -> Account:
 
 def _heads(run: "Run", account: Account, timeline: Timeline) -> dict[str, Any]:
     member = timeline.member
-    metrics = run.metrics.sel(member=member)
-    metrics = metrics.isel(step=metrics.loss.notnull().values)
+    metrics = own_metrics(run, timeline)
     examples = run.member_examples(member)
     moments = _moments(account, timeline, metrics, examples)
 
