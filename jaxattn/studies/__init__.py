@@ -24,7 +24,7 @@ STUDIES = (
     "pretrained",
 )
 # These need over half an hour or a large model, and run only by name.
-LONG_STUDIES = ("binding-characters", "pretrained-paper")
+LONG_STUDIES = ("binding-characters", "multihop-paper", "pretrained-paper")
 
 
 def reproduce(
@@ -42,7 +42,7 @@ def reproduce(
     Args:
         study: One of `binding`, `frequencies`, `multihop`, `lengths`, `pairs`, `classics`,
             `markov`, `circuits`, `steering`, `curriculum`, `causes` and `pretrained`. By default
-            all are run. The last downloads a model. `binding-characters` and
+            all are run. The last downloads a model. `binding-characters`, `multihop-paper` and
             `pretrained-paper` are larger, and are run only by name.
         seed: Chooses the set of training seeds, from 0 to 1,000,000. No two values share a seed.
         out: The folder under which each study writes `STUDY-SEED`, with its runs, its `claims.json`

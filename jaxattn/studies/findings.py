@@ -18,7 +18,8 @@ class Finding(Enum):
     HEAD_KINDS = "Multi-hop", "Number grows positional heads, and Letter symbolic ones"
     HOP_ORDER = "Multi-hop", "Number's hops are learnt in turn, and Letter's together"
     SYMBOLIC_REACH = "Multi-hop", "Symbolic heads generalise to longer inputs than positional ones"
-    BOUNDS = "Multi-hop", "The two mechanisms obey the bounds on their discrepancy"
+    INDEX_BOUND = "Multi-hop", "The positional mechanism obeys the bound on its discrepancy"
+    RETRIEVAL_BOUND = "Multi-hop", "The symbolic mechanism obeys the bound on its discrepancy"
 
     THREE_PHASES = "Binding", "Training goes from chance, through a shortcut, to the real rule"
     CHAIN = "Binding", "The value moves along the chain of assignments"

@@ -13,6 +13,7 @@ from jaxattn.studies.study import Study, learnt_at, median
 
 ENCODING = "model.position.name"
 HINT = "model.position.scale_hint"
+TABLE = "model.position.max_length"
 SEEDS = 3
 SEVEN = ("copy", "reverse", "shift", "parity", "addition", "multiplication", "division")
 ALIGNED = {
@@ -21,6 +22,10 @@ ALIGNED = {
     "shift": ["ipe", "ape", "rpe"],
     "parity": ["ipe", "ape", "rpe"],
 }
+# Enough steps to fit the training scales in base 10.
+DECIMAL_STEPS = {"addition": 1200, "multiplication": 5000, "division": 5000}
+HINT_SEEDS = 4
+ROWS = 33  # Addition at scale 10 has this many tokens at most.
 SELECTS = ("select-first", "select-middle", "select-last")
 # Each target's weights, its LRC up to row 20, and the largest error under APE, RPE and the ideal.
 POLA: dict[str, tuple[Callable[[int, int], float], list[int]]] = {
@@ -133,12 +138,14 @@ def ideal(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     study.report("7. IPE with a hint at scale 100: the worst seed", worst)
 
     # In base 3, the lone digit is only ever 1 or 2.
-    for name in ("addition", "multiplication", "division"):
-        decimal = by_scale(trained(study, name, {"task.base": 10}, suffix="-base-10"))
-        claim = f"1. IPE with a hint, {name} in base 10: scale 20"
+    for name, steps in DECIMAL_STEPS.items():
+        changes = {"task.base": 10, "train.steps": steps, "checkpoint.every": 50}
+        decimal = by_scale(trained(study, name, changes, suffix="-base-10"))
+        claim = f"1. IPE with a hint, {name} in base 10: scale"
+        fitted = final(decimal).sel(scale=5)
+        study.check(f"{claim} 5", fitted, ">=", 0.95, untrained(decimal, 5), role="premise")
         measured = final(decimal).sel(scale=20)
-        start = untrained(decimal, 20)
-        study.check(claim, measured, ">=", 0.95, start)
+        study.check(f"{claim} 20", measured, ">=", 0.95, untrained(decimal, 20))
         curves[f"{name}, base 10"] = decimal.isel(step=-1)
     _, ax = report.panels(1, 1)
     ax.set(xscale="log", ylim=(-0.02, 1.02), title="IPE with a hint, trained to scale 5")
@@ -207,46 +214,58 @@ def convergence(
 
 
 def hint_on_the_same_inputs(study: Study) -> None:
-    """The hinted form is also the shorter, so only this comparison is of the hint alone."""
+    """The hinted form is also the shorter, so only this comparison is of the hint alone.
+
+    The hint triples the rows of RPE's table. So does the placebo, which tells nothing of the scale.
+    """
+    arms = [{HINT: [None, 3], TABLE: [ROWS]}, {HINT: [None], TABLE: [3 * ROWS]}]
     changes = {
         ENCODING: "rpe",
-        f"sweep.{HINT}": [None, 3],
+        "sweep": arms,
         "task.test_scales": [5, 10],
         "evaluate.growth": 0,
         "evaluate.every": 100,
+        "evaluate.locate": False,
     }
-    run = trained(study, "addition", changes, suffix="-rpe")
+    run = study.train("addition", changes, seeds=HINT_SEEDS, label="addition-rpe")
     accuracy = by_scale(run).sel(scale=5)
+    through_training = accuracy.mean("step", skipna=False)
+    table = run.compare(through_training, control={HINT: None, TABLE: ROWS})
+    table = table.assign_coords(arm=["without", "with the hint", "placebo"])
+    claim = "8. RPE on addition, gain from the hint in mean accuracy through training"
+    placebo = {"a table as large, without the hint": table.low.sel(arm="placebo")}
+    study.check(f"{claim}: lower end", table.low.sel(arm="with the hint"), ">=", 0.1, placebo)
+    study.report(claim, table[["difference", "low", "high"]].to_dataarray("figure"))
     has_hint = accuracy[HINT].notnull().values
     curves = {"with the hint": accuracy[has_hint], "without": accuracy[~has_hint]}
-    hinted = curves["with the hint"].mean("step", skipna=False)
-    plain = curves["without"].mean("step", skipna=False)
-    claim = "8. RPE on addition, mean accuracy at scale 5 through training: with the hint - without"
-    placebo = {"best - worst seed without": plain.max() - plain.min()}
-    study.check(claim, hinted.median() - plain.median(), ">=", 0.1, placebo)
     study.draw("hint", report.plot_curves(curves, "step"))
 
 
 def learned(study: Study) -> None:
-    figure, axes = report.panels(3, 5)
+    recipes = [(name, False) for name in SELECTS] + [("select-middle", True)]
+    figure, axes = report.panels(len(recipes), 5)
     example = {"task.test_scales": [12], "evaluate.examples": 1}
-    for name, row in zip(SELECTS, axes, strict=True):
-        run = trained(study, name, {ENCODING: "lbpe"})
+    for (name, reads_scale), row in zip(recipes, axes, strict=True):
+        changes = {ENCODING: "lbpe", "model.position.reads_scale": reads_scale}
+        title = f"LBPE, {name}"
+        condition = "for a fixed place or offset, which LBPE gets as inputs"
+        suffix = ""
+        if reads_scale:
+            title += ", given the scale"
+            condition = "with the scale as an input, which is our idea"
+            suffix = "-given-the-scale"
+        run = trained(study, name, changes, suffix)
         accuracy = by_scale(run)
-        claim = f"4. LBPE, {name}"
         fitted = final(accuracy).sel(scale=5)
-        study.check(f"{claim}: scale 5", fitted, ">=", 0.9, untrained(accuracy, 5), role="premise")
-        study.check(
-            f"{claim}: scale 20",
-            final(accuracy).sel(scale=20),
-            ">=",
-            0.9,
-            control=untrained(accuracy, 20),
-            condition="for a fixed place or offset, which LBPE gets as inputs",
-        )
+        start = untrained(accuracy, 5)
+        study.check(f"4. {title}: scale 5", fitted, ">=", 0.9, start, role="premise")
+        longer = final(accuracy).sel(scale=20)
+        start = untrained(accuracy, 20)
+        study.check(f"4. {title}: scale 20", longer, ">=", 0.9, start, condition=condition)
+
         results = run.replay("labels", [run.steps[-1]], members=[0], overrides=example).squeeze()
         report.plot_scales(run.metrics, run.phases(), row[0])
-        row[0].set_title(f"LBPE, {name}")
+        row[0].set_title(title)
         for label, ax in enumerate(row[1:]):
             report.plot_map(results.label_weight.sel(row=label), ax=ax)
             ax.set_title(f"first seed, label {label}")

@@ -31,26 +31,22 @@ DECOYS = 3
 # The score that should be high in each task's heads, and the one that should be low.
 KINDS = {"number": ("positional", "symbolic"), "letter": ("symbolic", "positional")}
 IN_TURN = 0.2  # Of the steps that 4 hops take to learn, the share that follows the learning of 1.
-# The paper's optimiser on half its layers and half its width, with our own initial weights.
-GPT_J = {
-    "model": {"layers": 6, "width": 64, "mlp_width": 256, "init_std": None},
-    "model.embedding_dropout": True,
-    "model.readout_bias": False,
-    "train": {"steps": 2500, "learning_rate": 2e-3, "warmup_steps": 250},
-    "evaluate": {"growth": 0.5, "examples": 1024, "probes": []},
-    "checkpoint.every": 10,
-}
+LEAD = 0.5  # With decoys Letter's shortcut still gets a quarter, so its lead must be wider.
 
 
 def conduct(study: Study) -> None:
-    runs = {name: study.train(name, {}, seeds=SEEDS) for name in ("number", "letter")}
+    runs = {name: study.train(name, {}, seeds=SEEDS) for name in KINDS}
+    trained_models(study, runs, LEAD)
+    mechanisms(study)
+
+
+def trained_models(study: Study, runs: dict[str, jaxattn.Run], least_lead: float) -> None:
     for finding in (Finding.HEAD_KINDS, Finding.HOP_ORDER, Finding.SYMBOLIC_REACH):
         both_are_learnt(study.on(finding), runs)
     head_kinds(study.on(Finding.HEAD_KINDS), runs)
     hop_order(study.on(Finding.HOP_ORDER), runs)
-    longer_inputs(study.on(Finding.SYMBOLIC_REACH), runs)
-    why_number_fails(study.on(Finding.SYMBOLIC_REACH), runs["number"])
-    mechanisms(study.on(Finding.BOUNDS))
+    longer_inputs(study.on(Finding.SYMBOLIC_REACH), runs, least_lead)
+    without_far_keys(study.on(Finding.SYMBOLIC_REACH), runs["number"])
 
 
 def shortcut_accuracy(examples: Any) -> float:
@@ -149,7 +145,7 @@ def shortcut_with_100_extra_tokens(decoys: int, seed: int) -> float:
     return shortcut_accuracy(examples)
 
 
-def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
+def longer_inputs(study: Study, runs: dict[str, jaxattn.Run], least_lead: float) -> None:
     probes = ["accuracy", {"name": "discrepancy", "examples": 32}]
     changes = {"number": {}, "letter": {"task.decoys": DECOYS}}
     by_task = {}
@@ -170,10 +166,9 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     claim = "4. With 100 extra tokens: letter - number accuracy"
     control = {"Letter's shortcut": shortcut["no decoys"] - number}
     study.check(claim, letter["no decoys"] - number, ">=", 0.2, control, role="context")
-    # With decoys the shortcut still gets a quarter, so the lead must be wider than that.
     claim = "4. With 100 extra tokens and decoys: letter - number accuracy"
     control = {"Letter's shortcut": shortcut["decoys"] - number}
-    study.check(claim, letter["decoys"] - number, ">=", 0.5, control)
+    study.check(claim, letter["decoys"] - number, ">=", least_lead, control)
     claim = "4. Letter with 100 extra tokens: accuracy, and that of its shortcut"
     study.report(claim, letter, shortcut)
 
@@ -194,35 +189,21 @@ def longer_inputs(study: Study, runs: dict[str, jaxattn.Run]) -> None:
     study.draw("length", figure)
 
 
-def why_number_fails(study: Study, run: jaxattn.Run) -> None:
-    """The paper's Number model is 0.74 right at 100 tokens. Is it our recipe, or the far keys?"""
+def without_far_keys(study: Study, run: jaxattn.Run) -> None:
     near = {"model.windows": [TRAINED_LENGTH] * run.settings["model"]["layers"]}
     study.report(
         "4. Number with 100 extra tokens: accuracy if keys further than in training are hidden",
         {"hidden": accuracy_with_100_extra_tokens(run, near)},
         control={"seen": accuracy_with_100_extra_tokens(run, {})},
     )
-    gpt_j = study.train("number-paper", GPT_J, seeds=3, label="number-gpt-j")
-    claim = "4. Number under the paper's recipe at half size: accuracy"
-    fitted, untrained = trained_and_untrained(median(gpt_j.metrics.accuracy))
-    study.report(f"{claim} at 17 tokens", {"trained": fitted}, untrained)
-    study.check(
-        f"{claim} with 100 extra tokens",
-        accuracy_with_100_extra_tokens(gpt_j, {}),
-        ">=",
-        0.5,
-        control={"guessing": gpt_j.examples.chance},
-        role="context",
-    )
 
 
 def mechanisms(study: Study) -> None:
     lengths = range(2, 101)
     figure, axes = report.panels(1, 2)
-    solves_chains(study, tasks.Number, theory.solve_number)
-    obeys_bound(study, "number", theory.index_discrepancy(lengths), axes[0])
-    solves_chains(study, tasks.Letter, theory.solve_letter)
-    obeys_bound(study, "letter", theory.retrieval_discrepancy(lengths), axes[1])
+    index_bound(study.on(Finding.INDEX_BOUND), theory.index_discrepancy(lengths), axes[0])
+    on_retrieval = study.on(Finding.RETRIEVAL_BOUND)
+    retrieval_bound(on_retrieval, theory.retrieval_discrepancy(lengths), axes[1])
     study.draw("discrepancy-bounds", figure)
 
 
@@ -233,21 +214,40 @@ def solves_chains(study: Study, kind: type[tasks.Number | tasks.Letter], solve: 
     study.check(claim, solved, ">=", 1, {"guessing a target": 1 / kind().targets}, role="premise")
 
 
-def obeys_bound(study: Study, name: str, gaps: xr.Dataset, ax: Axes) -> None:
+def index_bound(study: Study, gaps: xr.Dataset, ax: Axes) -> None:
+    """The paper states this bound for the best input."""
+    solves_chains(study, tasks.Number, theory.solve_number)
     ratio = (gaps / gaps.bound).max("length")
-    claim = f"5. {name.capitalize()} mechanism: discrepancy / bound up to 100 tokens"
-    best = {"best input": ratio.best}
-    worst = {"worst input": ratio.worst}
-    # The paper states its bounds for the best input.
-    study.check(f"{claim}, best input", ratio.best, "<=", 1, worst)
-    study.check(f"{claim}, worst input", ratio.worst, "<=", 1, best, role="context")
-    if "worst_single_match" in ratio:
-        claim = f"{claim}, worst input that the task draws"
-        study.check(claim, ratio.worst_single_match, "<=", 1, best, role="context")
+    claim = "5. Number mechanism: discrepancy / bound up to 100 tokens"
+    study.check(f"{claim}, as stated", ratio.best, "<=", 1, {"worst input": ratio.worst})
+    control = {"best input": ratio.best}
+    study.check(f"{claim}, for the worst input", ratio.worst, "<=", 1, control, role="context")
+    draw_gaps(gaps, "Number mechanism", ax)
 
+
+def retrieval_bound(study: Study, gaps: xr.Dataset, ax: Axes) -> None:
+    """The proof of this bound takes the worst rival to a letter that occurs once."""
+    solves_chains(study, tasks.Letter, theory.solve_letter)
+    stated = (gaps / gaps.bound).max("length")
+    corrected = (gaps / gaps.corrected_bound).max("length").round(9)  # Two tokens attain it.
+    claim = "5. Letter mechanism: discrepancy / bound up to 100 tokens"
+    control = {"the weakest rival": stated.best}
+    study.check(f"{claim}, as stated", stated.worst_single_match, "<=", 1, control)
+    study.check(
+        f"{claim}, with n - 1 for n",
+        corrected.worst_single_match,
+        "<=",
+        1,
+        control={"the weakest rival": corrected.best},
+        condition="with the farthest key at n - 1, not n",
+    )
+    draw_gaps(gaps, "Letter mechanism", ax)
+
+
+def draw_gaps(gaps: xr.Dataset, title: str, ax: Axes) -> None:
     curves = {str(case).replace("_", " "): curve for case, curve in gaps.items()}
     report.plot_curves(curves, "length", ax)
-    ax.set(title=f"{name} mechanism", yscale="log", ylabel="discrepancy")
+    ax.set(title=title, yscale="log", ylabel="discrepancy")
 
 
 def share_solved(task: jaxattn.Task, solve: Callable, seed: int) -> float:

@@ -37,9 +37,13 @@ SYMBOLIC_REACH:
   check: "With 100 extra tokens and decoys: letter - number accuracy"
   figure: Letter's lead with 100 more tokens
   paper: "0.26"
-BOUNDS:
-  check: "Number mechanism: discrepancy / bound up to 100 tokens, best input"
-  figure: discrepancy over its bound, for Number
+INDEX_BOUND:
+  check: "Number mechanism: discrepancy / bound up to 100 tokens, as stated"
+  figure: discrepancy over its bound
+  paper: at most 1
+RETRIEVAL_BOUND:
+  check: "Letter mechanism: discrepancy / bound up to 100 tokens, as stated"
+  figure: discrepancy over its bound
   paper: at most 1
 THREE_PHASES:
   check: "Characters, no convolution: share of seeds that go through the three phases"
@@ -63,8 +67,8 @@ OPERATORS:
   check: "Parity without steps, IPE, best seed: scale 20"
   figure: accuracy on the parity of 20 digits
 SCALE_HINT:
-  check: "RPE on addition, mean accuracy at scale 5 through training: with the hint - without"
-  figure: gain in mean accuracy through training
+  check: "RPE on addition, gain from the hint in mean accuracy through training: lower end"
+  figure: gain in mean accuracy, at least
 LEARNED_LABELS:
   check: "LBPE, select-middle: scale 20"
   figure: accuracy on the middle of 20 digits

@@ -159,7 +159,6 @@ def test_multihop(reproduce, monkeypatch):
     reproduce(
         "multihop",
         toy=TINY,
-        stand_ins={"number-gpt-j": "number"},
         untrained=["5."],
         undefined=("3.",),
         figures="hops-and-heads length discrepancy-bounds",
