@@ -5,7 +5,7 @@ import re
 import numpy as np
 import xarray as xr
 
-from jaxattn.analysis.timeline import describe_value
+from jaxattn.analysis.setting_names import describe_value
 
 # A result's baseline, by the result's name or by the suffix that the baseline adds to it.
 _BASELINES = {

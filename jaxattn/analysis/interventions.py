@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from jaxattn.analysis.timeline import Intervention, describe_settings
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Intervention
 
 _MOST_HEADS = 3
 

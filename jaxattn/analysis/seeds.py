@@ -13,7 +13,8 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.datasets import setting_coordinates
-from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 
 SEED_KEYS = re.compile(r"(parent\.)*(seed|data_seed|parent|repeat)")

@@ -1,12 +1,13 @@
 """What the phase tracker finds for one member."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import pydantic
 
+from jaxattn.analysis.setting_names import describe_settings
 from jaxattn.runtime.display import html_table
 from jaxattn.settings.phases import PhaseRules
+from jaxattn.store.evaluation_sets import OVERLAP
 from jaxattn.store.manifest import may_help
 
 
@@ -87,36 +88,6 @@ class Shortcut(pydantic.BaseModel, frozen=True):
             place += f", part {self.part}"
         words = {"constant": f"always {self.answer}", "commonest": "the commonest token"}
         return words.get(self.rule, f"{'copy' if self.rule == 'copy' else 'look up'} {place}")
-
-    def in_words(self) -> str:
-        """Return the rule as a phrase for a stranger, as in `answering with the first token`."""
-        if self.rule == "constant":
-            return f"always answering {self.answer}"
-        if self.rule == "commonest":
-            return "answering with the input's commonest token"
-        position = self.position or 0
-        if self.rule == "neighbour":
-            side = "after" if position > 0 else "before"
-            return f"going by the {_ordinal(abs(position))} token {side} {self.marker}"
-        token = _token_at(position)
-        if self.rule == "pair":
-            return f"going only by {token} and {_token_at(self.second_position or 0)}"
-        if self.part is not None:
-            token = f"the {_ordinal(self.part + 1)} part of {token}"
-        return f"answering with {token}" if self.rule == "copy" else f"going only by {token}"
-
-
-def _token_at(position: int) -> str:
-    if position >= 0:
-        return f"the {_ordinal(position + 1)} token"
-    return "the last token" if position == -1 else f"the {_ordinal(-position)} token from the end"
-
-
-def _ordinal(number: int) -> str:
-    if number <= 5:
-        return ("first", "second", "third", "fourth", "fifth")[number - 1]
-    is_teen = number % 100 in (11, 12, 13)
-    return f"{number}{'th' if is_teen else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
 
 
 class Intervention(pydantic.BaseModel, frozen=True):
@@ -282,6 +253,11 @@ class Timeline(pydantic.BaseModel, frozen=True):
         """Whether it is a fork that was systematic already, since a step that is not known."""
         return self.first_step > 0 and self.transition_step == self.phases[0].start > 0
 
+    @property
+    def is_flattered(self) -> bool:
+        """Whether some of its held-out examples also occur in training."""
+        return OVERLAP in self.data
+
     def describe_steering(self) -> str:
         """Return a sentence on results under steering, or nothing if none can have helped."""
         steering = [one.name.split()[0] for one in self.interventions if one.kind == "steering"]
@@ -347,26 +323,3 @@ class Timelines(list[Timeline]):
             for one in self
         ]
         return html_table("Timelines", rows)
-
-
-def short_key(key: str) -> str:
-    """`model.position.base` is `base`, and `model.position.name` is `position`."""
-    prefix = "parent " if key.startswith("parent.") else ""
-    return prefix + key.removesuffix(".name").rpartition(".")[2]
-
-
-def describe_value(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"({describe_settings(value)})"
-    if isinstance(value, list):
-        return f"[{', '.join(map(describe_value, value))}]"
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
-
-
-def describe_settings(settings: Mapping[str, Any], separator: str = ", ") -> str:
-    """Swept settings in few words, as in `base 100, seed 2`."""
-    short = ["fork of member" if key == "parent" else short_key(key) for key in settings]
-    return separator.join(
-        f"{name if short.count(name) == 1 else key} {describe_value(value)}"
-        for name, (key, value) in zip(short, settings.items(), strict=True)
-    )

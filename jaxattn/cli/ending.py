@@ -12,13 +12,15 @@ from typing import Any
 from jaxattn.analysis.accounts.headline import as_text, has_learnt
 from jaxattn.analysis.accounts.wording import interval, percent, whole
 from jaxattn.analysis.seeds import by_condition, summarise
-from jaxattn.analysis.timeline import Timeline, describe_settings
-from jaxattn.cli.printing import print_table
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Timeline
+from jaxattn.cli.tables import print_table
 from jaxattn.heuristics import is_answered
-from jaxattn.report.page.summary import Placed, summary_of
+from jaxattn.runs.explaining.summary import Placed, summary_of
 from jaxattn.runs.run import Run
 from jaxattn.runtime.display import printable
 from jaxattn.settings import source_files
+from jaxattn.store.evaluation_sets import OVERLAP
 
 _WIDTH = 100
 _MOST_LINES = 9
@@ -28,10 +30,7 @@ _MOST_SEEDS = 6
 
 def print_finding(run: Run, timelines: list[Timeline]) -> None:
     """It takes at most 21 lines."""
-    caveats = [timeline.data for timeline in timelines if "flatters" in timeline.data]
-    caveats += [timeline.describe_steering() for timeline in timelines]
-    text = " ".join([as_text(summary_of([Placed(run, timelines)])), *dict.fromkeys(caveats)])
-    for line in textwrap.wrap(printable(text), _WIDTH, max_lines=_MOST_LINES, placeholder=" …"):
+    for line in finding_lines(as_text(summary_of([Placed(run, timelines)])), timelines):
         print(line)
 
     conditions = by_condition(timelines)
@@ -42,6 +41,17 @@ def print_finding(run: Run, timelines: list[Timeline]) -> None:
         rows.append([f"and {len(conditions) - len(shown)} more", "", "", "", ""])
     columns = ["members", "ends as", "from step", "accuracy", "baseline"]
     print_table(columns, rows)
+
+
+def finding_lines(summary: str, timelines: Sequence[Timeline]) -> list[str]:
+    """A long summary is cut, and never the caveats after it."""
+    caveats = [timeline.describe_steering() for timeline in timelines]
+    if any(timeline.is_flattered for timeline in timelines):
+        caveats.append(f"Some held-out examples {OVERLAP}.")
+    caveat_lines = textwrap.wrap(" ".join(dict.fromkeys(filter(None, caveats))), _WIDTH)
+    room = _MOST_LINES - len(caveat_lines)
+    lines = textwrap.wrap(printable(summary), _WIDTH, max_lines=room, placeholder=" …")
+    return lines + caveat_lines
 
 
 def next_command(run: Run, timelines: Sequence[Timeline]) -> str:

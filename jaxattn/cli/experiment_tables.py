@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray as xr
 
-from jaxattn.cli.printing import print_table
+from jaxattn.cli.tables import print_table
 from jaxattn.runtime.display import printable
 
 _SHOWN_ROWS = 5

@@ -31,7 +31,7 @@ def phases(
     as_json: arg.Json = False,
 ) -> None:
     """Print each member's phases. KEY=VALUE changes a rule, as in systematic=0.95 or by=depth."""
-    from jaxattn.cli import printing
+    from jaxattn.cli import run_tables
 
     with working():
         run = arg.open_run(path, trust_code)
@@ -43,9 +43,9 @@ def phases(
     if as_json:
         print(json.dumps([timeline.model_dump(mode="json") for timeline in timelines]))
     else:
-        printing.print_timelines(timelines)
+        run_tables.print_timelines(timelines)
         if any("scale" in timeline.learnt for timeline in timelines):
-            printing.print_scales(run.metrics.accuracy_by_scale, timelines)
+            run_tables.print_scales(run.metrics.accuracy_by_scale, timelines)
 
 
 def shortcuts(
@@ -57,7 +57,7 @@ def shortcuts(
     as_json: arg.Json = False,
 ) -> None:
     """Say which simple rules each member follows, and which positions it reads, by step."""
-    from jaxattn.cli import printing
+    from jaxattn.cli import run_tables
 
     with working():
         run = arg.open_run(path, trust_code)
@@ -67,11 +67,11 @@ def shortcuts(
         print(json.dumps([shortcut.model_dump() for shortcut in found]))
         return
     swept = {member: run.members[member] for member in chosen or range(len(run.members))}
-    printing.print_shortcuts(found, swept)
+    run_tables.print_shortcuts(found, swept)
     with working():
         steps = _telling_steps(run, found, list(swept))
         dependence = run.replay("dependence", steps, chosen, exact=arg.exactness(inexact))
-    printing.print_dependence(dependence)
+    run_tables.print_dependence(dependence)
 
 
 def _telling_steps(run: "Run", found: Sequence["Shortcut"], members: list[int]) -> list[int]:
@@ -91,14 +91,14 @@ def transitions(
     trust_code: arg.TrustCode = False,
 ) -> None:
     """Across seeds, the median transition step of each condition, with its interval."""
-    from jaxattn.cli import printing
+    from jaxattn.cli import run_tables
 
     with working():
         run = arg.open_run(path, trust_code)
         table = run.transitions(**arg.phase_rules(assignments))
     if out:
         jaxattn.save(table, out)
-    printing.print_transitions(table)
+    run_tables.print_transitions(table)
 
 
 def metrics(path: arg.RunPath, out: arg.Results = None) -> None:
@@ -170,7 +170,7 @@ def ask(
     trust_code: arg.TrustCode = False,
 ) -> None:
     """Print each checkpoint's whole answer to an input that you type."""
-    from jaxattn.cli import printing
+    from jaxattn.cli import run_tables
     from jaxattn.runs.answers import right_answer, typed_answers
 
     run = arg.open_run(path, trust_code)
@@ -178,7 +178,7 @@ def ask(
         chosen = arg.read_members(members)
         answers = typed_answers(run, text, arg.steps_in(run, steps), chosen, arg.exactness(inexact))
         right = {right_answer(run, text, member) for member in answers.member.unique().tolist()}
-    printing.print_answers(answers, run.members, sorted(filter(None, right)))
+    run_tables.print_answers(answers, run.members, sorted(filter(None, right)))
 
 
 def _deliver(results: "xr.Dataset", out: Path | None) -> None:

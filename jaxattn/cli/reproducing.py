@@ -34,7 +34,7 @@ def reproduce(
 
 def print_claims(claims: Sequence["Claim"]) -> None:
     """Print a table of the findings with their verdicts, and one of the claims behind them."""
-    from jaxattn.cli.printing import print_table
+    from jaxattn.cli.tables import print_table
     from jaxattn.studies.claims import by_finding, judge
 
     labels: dict[str | None, str] = {}

@@ -71,7 +71,7 @@ def checkpoints(
     as_json: arg.Json = False,
 ) -> None:
     """Replay a Hugging Face model's checkpoints. `replay` and `report` then take the folder OUT."""
-    from jaxattn.cli.printing import print_series
+    from jaxattn.cli.score_tables import print_series
     from jaxattn.runs.checkpoints.series import USUAL_PROBES
 
     # Several checkpoints are named after the folder that holds them.
@@ -127,7 +127,7 @@ def score(
     as_json: arg.Json = False,
 ) -> None:
     """Score the heads of a Hugging Face model. Several models or revisions are a trajectory."""
-    from jaxattn.cli.printing import print_scores
+    from jaxattn.cli.score_tables import print_scores
     from jaxattn.report import plot_scores, save_figure
 
     with _output_folder(out, "scores", models[-1]) as folder:

@@ -42,7 +42,7 @@ def run(
     as_json: arg.Json = False,
 ) -> None:
     """Train a sweep from a preset, a settings file or a file of data. Repeat it to resume."""
-    from jaxattn.cli import printing
+    from jaxattn.cli import run_tables
     from jaxattn.runs.sources import read_source
     from jaxattn.store.shards import Shard
 
@@ -64,9 +64,9 @@ def run(
     from jaxattn.runs.execute import execute
     from jaxattn.runs.prepare import prepare
     from jaxattn.runs.run import open_planned
-    from jaxattn.runs.submit import read_slurm_options
     from jaxattn.runs.train import plan
     from jaxattn.training.plans.hosts import join_other_hosts
+    from jaxattn.training.plans.slurm_options import read_slurm_options
 
     read_slurm_options(_slurm_options(slurm or ""))  # A dry run checks them too.
     with working():
@@ -82,7 +82,7 @@ def run(
     elif as_json:
         print(json.dumps(summary))
     elif dry_run:
-        printing.print_estimate(estimate)
+        run_tables.print_estimate(estimate)
     else:
         command = _report_command(planned.folder.path)
         print(f"Shard {planned.shard} is done. When all are: {command}")

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxattn.analysis.seeds import final_by_condition
-from jaxattn.analysis.timeline import Timeline, short_key
+from jaxattn.analysis.setting_names import short_key
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.bands import draw_interventions

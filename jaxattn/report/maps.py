@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.timeline import describe_value
+from jaxattn.analysis.setting_names import describe_value
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.style import as_words, colour, escape_math, figure_of, prepare_axes

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.seeds import by_condition
-from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.report import checks
 from jaxattn.report.dynamics import (

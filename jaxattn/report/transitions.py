@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from jaxattn.analysis.arms.differences import compare_transitions
 from jaxattn.analysis.arms.pairs import match_up
 from jaxattn.analysis.seeds import by_condition, summarise
-from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
+from jaxattn.analysis.setting_names import describe_settings, describe_value, short_key
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.report.arms import draw_intervals, draw_pairs
 from jaxattn.report.checks import only_axes, require_choice, timeline_list
 from jaxattn.report.colours import CONTROL_COLOUR

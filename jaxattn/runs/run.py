@@ -569,7 +569,8 @@ class Run:
         """
         from jaxattn.runs.forking.branches import branches_of
         from jaxattn.runs.forking.plan import plan_fork
-        from jaxattn.runs.submit import queue, read_slurm_options, require_slurm
+        from jaxattn.runs.submit import queue, require_slurm
+        from jaxattn.training.plans.slurm_options import read_slurm_options
 
         options = read_slurm_options(slurm)
         require_slurm()

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self, SupportsFloat, TypeVar
 import numpy as np
 
 import jaxattn
-from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.runtime.files import atomically
 from jaxattn.runtime.progress import Reporter
 from jaxattn.studies.claims import (

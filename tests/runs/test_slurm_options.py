@@ -11,10 +11,11 @@ from support import INDEX, SMALL
 import jaxattn
 from jaxattn import InputError
 from jaxattn.cli.training import _slurm_options
-from jaxattn.runs.submit import _Job, read_slurm_options
+from jaxattn.runs.submit import _Job
 from jaxattn.runs.train import plan
 from jaxattn.store import WHOLE, GroupFolder
 from jaxattn.store.locks import writers
+from jaxattn.training.plans.slurm_options import read_slurm_options
 
 
 @pytest.fixture

@@ -24,7 +24,6 @@ from support import (
 import jaxattn
 from jaxattn import probes, theory
 from jaxattn.model.kernels import Kernels, OneHotEmbedding
-from jaxattn.runs.submit import read_slurm_options
 from jaxattn.runs.train import plan
 from jaxattn.runtime import cuda
 from jaxattn.runtime.compiling import size_in_bytes
@@ -34,6 +33,7 @@ from jaxattn.training import sizes
 from jaxattn.training.chunks import cut_into_chunks, rows_of
 from jaxattn.training.loop import train_blocks
 from jaxattn.training.plans.hosts import own_gpus
+from jaxattn.training.plans.slurm_options import read_slurm_options
 from jaxattn.training.sets.held_out import draw_examples
 
 

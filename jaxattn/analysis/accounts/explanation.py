@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxattn.analysis.accounts.facts import Account, Part
 from jaxattn.analysis.accounts.sentences import Statement, statements
 from jaxattn.analysis.seeds import by_condition
-from jaxattn.analysis.timeline import describe_settings
+from jaxattn.analysis.setting_names import describe_settings
 
 TITLES: dict[Part, str] = {
     "shortcuts": "Shortcut",

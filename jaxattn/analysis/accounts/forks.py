@@ -14,7 +14,8 @@ from jaxattn.analysis.accounts.headline import (
     when,
 )
 from jaxattn.analysis.accounts.wording import counted, delay, listed
-from jaxattn.analysis.timeline import Timeline, describe_value, short_key
+from jaxattn.analysis.setting_names import describe_value, short_keys
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.settings import flatten
 from jaxattn.store.manifest import CONTROL, Origin
 
@@ -35,10 +36,9 @@ def changes_between(parent: Mapping[str, Any], child: Mapping[str, Any]) -> dict
 
 
 def describe_changes(changes: Mapping[str, Sequence[Any]], with_old: bool = False) -> str:
-    short = [short_key(key) for key in changes]
     described = []
-    for name, (key, (old, new)) in zip(short, changes.items(), strict=True):
-        text = f"{name if short.count(name) == 1 else key} {describe_value(new)}"
+    for name, (old, new) in zip(short_keys(changes), changes.values(), strict=True):
+        text = f"{name} {describe_value(new)}"
         described.append(f"{text} in place of {describe_value(old)}" if with_old else text)
     return ", ".join(described)
 

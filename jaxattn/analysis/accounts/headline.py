@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from jaxattn.analysis.accounts.wording import counted, interval, whole
 from jaxattn.analysis.seeds import by_condition, summarise
-from jaxattn.analysis.timeline import Timeline, describe_settings
+from jaxattn.analysis.setting_names import describe_settings
+from jaxattn.analysis.timeline import Timeline
 
 _MOST_NAMED = 5
 _LONGEST_REASON = 400

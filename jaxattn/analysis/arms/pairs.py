@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxattn.analysis.seeds import SEED_KEYS
-from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value
+from jaxattn.analysis.setting_names import describe_settings, describe_value
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError, suggest
 from jaxattn.store.manifest import ARM, CONTROL, FORK_STEP, REPEAT
 

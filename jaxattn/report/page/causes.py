@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from jaxattn.analysis.accounts.shortcuts import in_words
 from jaxattn.analysis.accounts.wording import listed, percent
 from jaxattn.analysis.timeline import Shortcut, Timeline
 from jaxattn.report.page import contents
@@ -84,7 +85,7 @@ def recorded(results: xr.Dataset, steps: Sequence[int], sharing: int) -> dict[st
 def _rows(shortcuts: Sequence[Shortcut]) -> list[list[str]]:
     return [
         [
-            contents.shortened(shortcut.in_words(), 200),
+            contents.shortened(in_words(shortcut), 200),
             f"{shortcut.start:,} to {shortcut.end - 1:,}",
             f"{shortcut.agreement:.2f}",
             f"{shortcut.agreement_shuffled:.2f}",

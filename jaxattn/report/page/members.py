@@ -7,9 +7,10 @@ from typing import Any
 
 from jaxattn.analysis.accounts.forks import describe_changes
 from jaxattn.analysis.seeds import by_condition, summarise
-from jaxattn.analysis.timeline import Timeline, describe_settings, describe_value, short_key
+from jaxattn.analysis.setting_names import describe_settings, describe_value, short_key
+from jaxattn.analysis.timeline import Timeline
 from jaxattn.report.page import contents
-from jaxattn.report.page.summary import Placed
+from jaxattn.runs.explaining.summary import Placed
 from jaxattn.runs.status import Status
 from jaxattn.store.manifest import ARM
 

@@ -12,9 +12,9 @@ from jaxattn.errors import InputError
 from jaxattn.report.page import about, causes, contents, evidence
 from jaxattn.report.page.members import MOST_LEVELS, Entry, add_conditions, as_text, entries_of
 from jaxattn.report.page.replaying import at_boundaries, replayed
-from jaxattn.report.page.summary import Placed, summary_of
 from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
 from jaxattn.runs.explaining import stored
+from jaxattn.runs.explaining.summary import Placed, summary_of
 from jaxattn.runs.run import Run
 from jaxattn.runs.status import is_being_written, status_of
 from jaxattn.settings import flatten
@@ -67,9 +67,8 @@ def page_of_runs(
         )
         given = explanation if index == 0 else None
         page.explanation += evidence.add(given or _stored_explanation(own), entries, own.first)
-        comparison = own.comparison()
-        if comparison is not None:
-            page.arms[index] = evidence.of_arms(comparison)
+        if own.comparison is not None:
+            page.arms[index] = evidence.of_arms(own.comparison)
         add_conditions(page, own)
         page.members += entries
         page.about += _about_the_task(run, begun)
@@ -264,7 +263,7 @@ def _caveats(timelines: Sequence[Timeline], shown: int) -> list[str]:
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
     if any(timeline.copy_distance for timeline in timelines):
         notes.append("Some phase boundaries were located on close copies of unstored steps.")
-    flattered = _distinct(timeline.data for timeline in timelines if "flatters" in timeline.data)
+    flattered = _distinct(timeline.data for timeline in timelines if timeline.is_flattered)
     return notes + [contents.shortened(note, 400) for note in flattered[:3]]
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 
 from jaxattn.analysis.accounts.facts import TakenShortcut, Transition
 from jaxattn.analysis.accounts.headline import goal_of, has_learnt, state_of
+from jaxattn.analysis.accounts.shortcuts import in_words
 from jaxattn.analysis.accounts.wording import interval, listed
 from jaxattn.analysis.timeline import Phase, Shortcut, Timeline
 from jaxattn.errors import InputError, JaxattnError
@@ -27,7 +28,7 @@ def shortcut_words(run: "Run", timelines: list[Timeline]) -> dict[str, str]:
         names = {phase.heuristic for phase in timeline.phases if phase.heuristic} - words.keys()
         if not names:
             continue
-        known = DESCRIPTIONS | {rule.describe(): rule.in_words() for rule in timeline.shortcuts}
+        known = DESCRIPTIONS | {rule.describe(): in_words(rule) for rule in timeline.shortcuts}
         with suppress(JaxattnError):
             known |= run.member_task(timeline.member).descriptions
         for name in names:
@@ -68,7 +69,7 @@ def _was_learnt(shortcut: TakenShortcut, timeline: Timeline) -> bool:
 def as_taken(rule: Shortcut) -> TakenShortcut:
     return TakenShortcut(
         name=rule.describe(),
-        words=rule.in_words(),
+        words=in_words(rule),
         start=rule.start,
         end=rule.end,
         strength=rule.agreement,

@@ -1,7 +1,6 @@
 """`Run.explain`: the five parts of each member's account, in turn."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -130,15 +129,19 @@ def _with_causes(
 ) -> list[Account]:
     """All seeds that can be tested share one fork."""
     trials: dict[int, Trial] = {}
+    untestable: dict[int, Undecided] = {}
     for account in accounts:
-        with suppress(Undecided):
+        try:
             trials[account.member] = trial_of(account)
+        except Undecided as reason:
+            untestable[account.member] = reason
     if trials:
         Reporter(progress).say("Forking, with the carrying heads frozen, and with a placebo.")
     shared = cache(partial(causes_of, run, list(trials.values()), folder, progress))
 
     def causes(account: Account) -> list[Cause]:
-        trial_of(account)  # It says why a member cannot be tested.
+        if account.member in untestable:
+            raise untestable[account.member]
         return shared()[account.member]
 
     return [with_part(account, "causes", partial(causes, account)) for account in accounts]

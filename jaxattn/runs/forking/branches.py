@@ -5,7 +5,7 @@ from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from jaxattn.analysis.timeline import describe_settings
+from jaxattn.analysis.setting_names import describe_settings
 from jaxattn.errors import InputError
 from jaxattn.runs.forking.chosen_heads import HeadChooser
 from jaxattn.runs.forking.grafts import Graft, read_graft

@@ -1,7 +1,8 @@
-"""The finding with which the page of some runs opens, and where each run stands among them."""
+"""The finding of some runs in a few sentences, and where each run stands among them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import xarray as xr
 
@@ -13,7 +14,8 @@ from jaxattn.runs.run import Run
 from jaxattn.store.manifest import ARM, Origin
 
 
-class Placed(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Placed:
     """A run on a page, with its `name` there and the place of its `first` member."""
 
     run: Run
@@ -38,6 +40,7 @@ class Placed(NamedTuple):
                 origins.append(origin)
         return origins
 
+    @cached_property
     def comparison(self) -> xr.Dataset | None:
         """That of its arms, once it has finished."""
         arms = {timeline.settings.get(ARM) for timeline in self.timelines}
@@ -64,9 +67,8 @@ def _of_run(placed: Placed, parent: Placed | None, runs: Sequence[Placed]) -> Wo
         words.append(forks.of_origins(origins, placed.name or "This", parent_name))
     elif placed.name:
         words.append(f"{placed.name}: ")
-    comparison = placed.comparison()
-    if comparison is not None:
-        return [*words, forks.of_arms(comparison)]
+    if placed.comparison is not None:
+        return [*words, forks.of_arms(placed.comparison)]
     words += headline(placed.timelines, shortcut_words(placed.run, placed.timelines), placed.first)
     if parent:
         members = sorted({origin.member for origin in origins})

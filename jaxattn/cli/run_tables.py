@@ -1,25 +1,15 @@
-"""Tables for the terminal."""
+"""The tables that commands print of a run's members."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
-from jaxattn.analysis.heads import clear_as
-from jaxattn.analysis.timeline import (
-    Phase,
-    Shortcut,
-    Timeline,
-    describe_settings,
-    describe_value,
-    short_key,
-)
+from jaxattn.analysis.setting_names import describe_settings, describe_value, short_key
+from jaxattn.analysis.timeline import Phase, Shortcut, Timeline
+from jaxattn.cli.tables import MOST_COLUMNS, MOST_HEADS, WHAT_IS_CLEAR, print_table
 from jaxattn.runtime.display import printable
-from jaxattn.settings.phases import CLEARANCE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,36 +17,8 @@ if TYPE_CHECKING:
 
     from jaxattn.runs.prepare import Estimate
 
-_MOST_HEADS = 12
-_MOST_COLUMNS = 6
 _MOST_SPANS = 6
 _MOST_POSITIONS = 8
-_MEAN_TITLES = {
-    "positional": "mean positional",
-    "positional_shuffled": "shuffled",
-    "symbolic": "mean symbolic",
-    "symbolic_shuffled": "shuffled",
-    "entropy": "mean entropy",
-    "prefix_attention": "mean prefix attention",
-}
-_WHAT_IS_CLEAR = (
-    f"A head stands clear if it is {CLEARANCE:g} standard deviations more positional, or more "
-    "symbolic, than it is with its query and key weights shuffled."
-)
-
-
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
-    """Print a table. With `lines`, a rule parts each row from the next."""
-    # Cells hold the user's own names, and standard output lets no escape code through.
-    console = Console(markup=False, emoji=False, highlight=False, color_system=None)
-    if not console.is_terminal:
-        console.width = 200
-    table = Table(box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, show_lines=lines)
-    for column in columns:
-        table.add_column(printable(column), overflow="fold")
-    for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
-    console.print(table)
 
 
 def print_estimate(estimate: "Estimate") -> None:
@@ -143,8 +105,8 @@ def _print_interventions(timelines: Sequence[Timeline]) -> None:
 def _print_last_results(timelines: Sequence[Timeline]) -> None:
     """Members go across, a few at a time, since results have long names."""
     measured = [timeline for timeline in timelines if timeline.last_results]
-    for start in range(0, len(measured), _MOST_COLUMNS):
-        shown = measured[start : start + _MOST_COLUMNS]
+    for start in range(0, len(measured), MOST_COLUMNS):
+        shown = measured[start : start + MOST_COLUMNS]
         names = dict.fromkeys(name for timeline in shown for name in timeline.last_results)
         rows = []
         for name in names:
@@ -165,8 +127,8 @@ def _print_last_by_level(timelines: Sequence[Timeline]) -> None:
         if levels:
             by_examples.setdefault(tuple(levels), []).append(timeline)
     for described, alike in by_examples.items():
-        for start in range(0, len(alike), _MOST_COLUMNS):
-            shown = alike[start : start + _MOST_COLUMNS]
+        for start in range(0, len(alike), MOST_COLUMNS):
+            shown = alike[start : start + MOST_COLUMNS]
             rows = [
                 [*level, *(f"{timeline.last_by_level[at].accuracy:.2f}" for timeline in shown)]
                 for at, level in enumerate(described)
@@ -184,7 +146,7 @@ def _print_last_scores(timelines: Sequence[Timeline]) -> None:
         if not heads:
             continue
         clear = [head for head in heads if head.clear_as]
-        listed = heads if len(heads) <= _MOST_HEADS else clear
+        listed = heads if len(heads) <= MOST_HEADS else clear
         lines = [
             [
                 f"L{head.layer}H{head.head}",
@@ -198,7 +160,7 @@ def _print_last_scores(timelines: Sequence[Timeline]) -> None:
         rows.append([label, *_stacked(lines, len(titles))])
     if rows:
         print_table(["member, last step", *titles], rows, lines=True)
-        print(_WHAT_IS_CLEAR)
+        print(WHAT_IS_CLEAR)
 
 
 def _stacked(lines: Sequence[Sequence[str]], columns: int) -> list[str]:
@@ -331,69 +293,3 @@ def print_answers(
     print_table(["step", *members], table.fillna("").itertuples())
     for answer in right:
         print(printable(f"The right answer is {answer}."))
-
-
-def print_series(results: "xr.Dataset") -> None:
-    """Print each result at a few checkpoints. One with axes shows the entry that ends strongest."""
-    import numpy as np
-
-    from jaxattn.analysis.highlights import highlights
-
-    results = results.isel(member=0)
-    last = results.sizes["step"] - 1
-    shown = np.unique(np.linspace(0, last, _MOST_COLUMNS).round().astype(int))
-    rows = []
-    for name, lines in highlights(results, most=1).items():
-        for label, line in lines.items():
-            figures = [f"{value:.3g}" for value in line.values[shown]]
-            rows.append([name.replace("_", " "), "" if label == name else label, *figures])
-    steps = [f"step {step}" for step in results.step.values[shown]]
-    print_table(["result", "of", *steps], rows)
-
-
-def print_scores(results: "xr.Dataset") -> None:
-    """Print the means of what `jaxattn.score` returns, and a summary of its last checkpoint."""
-    _print_mean_scores(results)
-    last = results.isel(member=0, step=-1, missing_dims="ignore")
-    if "clearance" in last:
-        _print_clear_heads(last.clearance)
-
-    longest = int((last.token_id >= 0).sum("position").max())
-    blocks = int(last.block.max()) + 1
-    print(f"Prompts: {last.sizes['prompt']}, of up to {longest} tokens in {blocks} blocks.")
-
-    answer = "answer" if last.answer_is_given.all() else "answer, or else the likeliest token"
-    sentence = f"Mean probability of the {answer}: {float(last.answer_probability.mean()):.3g}"
-    if "masked_answer_probability" in last:
-        masked = float(last.masked_answer_probability.mean())
-        sentence += f", and {masked:.3g} with the planes masked"
-    print(f"{sentence}.")
-
-
-def _print_mean_scores(results: "xr.Dataset") -> None:
-    along = "checkpoint" if "step" in results.dims else "layer"
-    names = [name for name in _MEAN_TITLES if name in results]
-    means = results[names].groupby(along).mean(...)
-    table = means.to_dataframe()[names]
-    if along == "checkpoint":  # Grouping sorts them by name.
-        in_order = list(dict.fromkeys(results.checkpoint.values))
-        table = table.loc[in_order]
-    rows = []
-    for label, *values in table.itertuples():
-        rows.append([label, *(f"{value:.3f}" for value in values)])
-    print_table([along, *(_MEAN_TITLES[name] for name in names)], rows)
-
-
-def _print_clear_heads(clearance: "xr.DataArray") -> None:
-    """Name the heads that stand furthest clear of their shuffled control, of each kind."""
-    heads = clearance.transpose("layer", "head").to_series()
-    heads = heads.sort_values(key=abs, ascending=False)
-    for kind in ("positional", "symbolic"):
-        names = [
-            f"L{layer}H{head}" for (layer, head), value in heads.items() if clear_as(value) == kind
-        ]
-        listed = ", ".join(names[:_MOST_HEADS])
-        if len(names) > _MOST_HEADS:
-            listed += ", ..."
-        print(f"Clear as {kind}: {len(names)} of {len(heads)} heads. {listed}".strip())
-    print(_WHAT_IS_CLEAR)
