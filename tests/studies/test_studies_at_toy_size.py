@@ -165,6 +165,7 @@ def test_multihop(reproduce, monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy")  # Half of two seeds has no interval.
 def test_lengths(reproduce, monkeypatch):
     # Reverse has all three encodings, so it goes first and stands in for the rest.
     monkeypatch.setattr(lengths, "ALIGNED", {"reverse": []} | lengths.ALIGNED)
