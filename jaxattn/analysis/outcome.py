@@ -51,6 +51,7 @@ def with_findings(
         "hard_examples": evidence.hard_count,
         "hard_examples_by_level": {} if finder.criterion else evidence.held_out_levels,
         "data": examples.describe_data(),
+        "overlap": examples.counts["overlap"] if examples.counts else 0,
     }
     alone = finder.recorded[HELD_OUT]
     if not has_diverged:

@@ -7,7 +7,6 @@ import pydantic
 from jaxattn.analysis.setting_names import describe_settings
 from jaxattn.runtime.display import html_table
 from jaxattn.settings.phases import PhaseRules
-from jaxattn.store.evaluation_sets import OVERLAP
 from jaxattn.store.manifest import may_help
 
 
@@ -204,6 +203,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
             columns that have up to 32 values.
         shortcuts: The rules that were found and counted as heuristics, under `adopt_shortcuts`.
         data: For a finite task, how many examples it has, and how many are on both sides.
+        overlap: How many of its held-out examples also occur in training.
         interventions: When its steering, penalties and stages act. None of strength 0 is listed.
     """
 
@@ -230,6 +230,7 @@ class Timeline(pydantic.BaseModel, frozen=True):
     last_results: dict[str, float] = {}
     shortcuts: list[Shortcut] = []
     data: str = ""
+    overlap: int = 0
     interventions: list[Intervention] = []
     lost_step: int | None = None
     reason: str = ""
@@ -252,11 +253,6 @@ class Timeline(pydantic.BaseModel, frozen=True):
     def began_systematic(self) -> bool:
         """Whether it is a fork that was systematic already, since a step that is not known."""
         return self.first_step > 0 and self.transition_step == self.phases[0].start > 0
-
-    @property
-    def is_flattered(self) -> bool:
-        """Whether some of its held-out examples also occur in training."""
-        return OVERLAP in self.data
 
     def describe_steering(self) -> str:
         """Return a sentence on results under steering, or nothing if none can have helped."""

@@ -20,7 +20,6 @@ from jaxattn.runs.explaining.summary import Placed, summary_of
 from jaxattn.runs.run import Run
 from jaxattn.runtime.display import printable
 from jaxattn.settings import source_files
-from jaxattn.store.evaluation_sets import OVERLAP
 
 _WIDTH = 100
 _MOST_LINES = 9
@@ -46,8 +45,8 @@ def print_finding(run: Run, timelines: list[Timeline]) -> None:
 def finding_lines(summary: str, timelines: Sequence[Timeline]) -> list[str]:
     """A long summary is cut, and never the caveats after it."""
     caveats = [timeline.describe_steering() for timeline in timelines]
-    if any(timeline.is_flattered for timeline in timelines):
-        caveats.append(f"Some held-out examples {OVERLAP}.")
+    if any(timeline.overlap for timeline in timelines):
+        caveats.append("Some held-out examples also occur in training, which flatters the results.")
     caveat_lines = textwrap.wrap(" ".join(dict.fromkeys(filter(None, caveats))), _WIDTH)
     room = _MOST_LINES - len(caveat_lines)
     lines = textwrap.wrap(printable(summary), _WIDTH, max_lines=room, placeholder=" …")

@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from jaxattn.analysis.heads import clear_heads
@@ -305,7 +306,11 @@ def _draw_levels(ax: Axes, accuracy: xr.DataArray, name: str) -> None:
 def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
     """Yield each head with its line style: a colour for its layer, and dashes for the head."""
     name_each = scores.sizes["layer"] * scores.sizes["head"] <= _MAX_NAMED_HEADS
-    for layer in scores.layer.values:
+    layers = scores.layer.values
+    shades = [colour(layer) for layer in layers]
+    if len(set(shades)) < len(layers):  # Too many for a colour each.
+        shades = list(map(to_hex, colormaps["viridis"](np.linspace(0, 0.9, len(layers)))))
+    for layer, shade in zip(layers, shades, strict=True):
         for place, head in enumerate(scores["head"].values):
             label = ""
             if name_each:
@@ -313,4 +318,4 @@ def _head_styles(scores: xr.DataArray) -> Iterator[tuple[int, int, dict]]:
             elif place == 0:
                 label = f"layer {layer}"
             dashes = _HEAD_DASHES[head % len(_HEAD_DASHES)]
-            yield layer, head, {"color": colour(layer), "linestyle": dashes, "label": label}
+            yield layer, head, {"color": shade, "linestyle": dashes, "label": label}

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 HELD_OUT = "held_out"  # The run's own examples.
 HARD = "hard"  # More of their hard ones.
 LIKE_TRAINING = "like_training"
-OVERLAP = "also occur in training, which flatters the results"
 MOST_CATEGORIES = 32
 
 _ARRAYS = ("tokens", "answer", "mask", "scale", "strata", "heuristics")
@@ -130,7 +129,7 @@ class EvaluationSet(Sequence[str]):
         if not self.counts["overlap"]:
             return f"{self.about} No held-out example occurs in training."
         apart = " Phases are judged without them." if "seen_in_training" in self.heuristics else ""
-        return f"{self.about} {overlap} {OVERLAP}.{apart}"
+        return f"{self.about} {overlap} also occur in training, which flatters the results.{apart}"
 
     def as_batch(self) -> "Example":
         """Return the same examples as the batch that models and probes take."""

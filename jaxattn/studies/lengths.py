@@ -26,6 +26,12 @@ ALIGNED = {
 DECIMAL_STEPS = {"addition": 1200, "multiplication": 5000, "division": 5000}
 HINT_SEEDS = 12  # Paired gains have a deviation of 0.28, so these tell their mean to within 0.2.
 SELECTS = ("select-first", "select-middle", "select-last")
+FIXED_PLACE = "for a fixed place or offset, which LBPE gets as inputs"
+# Each preset, whether LBPE reads the scale, and the easier terms on which it would pass.
+LEARNED = (
+    *((name, False, FIXED_PLACE) for name in SELECTS),
+    ("select-middle", True, "with the scale as an input, which is our idea"),
+)
 # Each target's weights, its LRC up to row 20, and the largest error under APE, RPE and the ideal.
 POLA: dict[str, tuple[Callable[[int, int], float], list[int]]] = {
     "x_i + 2 x_(i-1)": (lambda i, j: {0: 1, 1: 2}.get(i - j, 0), [2, 2, 0, 0]),
@@ -241,18 +247,12 @@ def hint_on_the_same_inputs(study: Study) -> None:
 
 
 def learned(study: Study) -> None:
-    recipes = [(name, False) for name in SELECTS] + [("select-middle", True)]
-    figure, axes = report.panels(len(recipes), 5)
+    figure, axes = report.panels(len(LEARNED), 5)
     example = {"task.test_scales": [12], "evaluate.examples": 1}
-    for (name, reads_scale), row in zip(recipes, axes, strict=True):
+    for (name, reads_scale, condition), row in zip(LEARNED, axes, strict=True):
         changes = {ENCODING: "lbpe", "model.position.reads_scale": reads_scale}
-        title = f"LBPE, {name}"
-        condition = "for a fixed place or offset, which LBPE gets as inputs"
-        suffix = ""
-        if reads_scale:
-            title += ", given the scale"
-            condition = "with the scale as an input, which is our idea"
-            suffix = "-given-the-scale"
+        title = f"LBPE, {name}, given the scale" if reads_scale else f"LBPE, {name}"
+        suffix = "-given-the-scale" if reads_scale else ""
         run = trained(study, name, changes, suffix)
         accuracy = by_scale(run)
         fitted = final(accuracy).sel(scale=5)

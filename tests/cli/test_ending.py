@@ -1,21 +1,18 @@
 """The finding with which `run` ends."""
 
-from types import SimpleNamespace
 
 import pytest
 
 from jaxattn.analysis.timeline import Intervention, Timeline
 from jaxattn.cli.ending import finding_lines
-from jaxattn.store import EvaluationSet
 
 BIAS = Intervention(kind="steering", name="bias L0H0", start=0, end=9, strength=1)
 
 
 def timeline_with(overlap, interventions):
-    counts = {"overlap": overlap, "held_out": 50}
-    examples = SimpleNamespace(counts=counts, about="A table. " * 200, heuristics={})
-    data = EvaluationSet.describe_data(examples)
-    return Timeline(member=0, settings={}, outcome="chance", data=data, interventions=interventions)
+    return Timeline(
+        member=0, settings={}, outcome="chance", overlap=overlap, interventions=interventions
+    )
 
 
 @pytest.mark.parametrize("sentences", [1, 500])

@@ -140,3 +140,9 @@ def test_a_selected_member_or_layer_and_a_diverged_member_are_drawn():
 def test_scores_of_any_member_are_drawn_and_leaving_others_out_is_said():
     figure = report.plot_scores(METRICS[["positional", "symbolic"]].assign_coords(member=[4, 5]))
     assert figure.axes[0].get_title().startswith("member 4, ")
+
+
+def test_no_two_layers_share_a_colour():
+    scores = METRICS.isel(layer=[0] * 12, head=[0]).assign_coords(layer=range(12))
+    (ax,) = report.plot_head_scores(scores, FINE).axes
+    assert len({line.get_color() for line in ax.lines}) == 12

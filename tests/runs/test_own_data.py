@@ -150,6 +150,7 @@ def test_held_out_rows_that_were_trained_on_are_said_and_make_no_model_systemati
         (timeline,) = run.phases()
     assert "150 of the 160 held-out examples also occur in training" in str(said[0].message)
     assert run.metrics.accuracy[0, -1] > 0.9
+    assert timeline.overlap == 150
     assert timeline.outcome == "undecided"  # Only ten of the held-out rows are new.
 
 

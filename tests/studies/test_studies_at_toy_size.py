@@ -165,6 +165,12 @@ def test_multihop(reproduce, monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in scalar")  # inf - inf, inf / inf
+def test_multihop_paper(reproduce, monkeypatch):
+    monkeypatch.setattr(multihop, "EXAMPLES", {0: 64, 100: 32})
+    reproduce("multihop-paper", toy=TINY, undefined=("3.",), figures="hops-and-heads length")
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy")  # Half of two seeds has no interval.
 def test_lengths(reproduce, monkeypatch):
     # Reverse has all three encodings, so it goes first and stands in for the rest.

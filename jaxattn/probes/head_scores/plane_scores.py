@@ -11,8 +11,8 @@ from jaxattn.examples import Example
 from jaxattn.model import Attention, Model
 from jaxattn.positions import RoPE
 from jaxattn.probes.contract import Labelled, attention_layers, shared_encoding
-from jaxattn.probes.head_scores.scores import ModelFor, SwapProbe
 from jaxattn.probes.head_scores.slots import query_logits, slot_logits_by_features
+from jaxattn.probes.head_scores.swap_probe import ModelFor, SwapProbe
 from jaxattn.probes.head_scores.swaps import Spans
 from jaxattn.probes.sites import visible_keys
 

@@ -263,7 +263,7 @@ def _caveats(timelines: Sequence[Timeline], shown: int) -> list[str]:
         notes.append("Some phase boundaries are at the next evaluation, and not at the exact step.")
     if any(timeline.copy_distance for timeline in timelines):
         notes.append("Some phase boundaries were located on close copies of unstored steps.")
-    flattered = _distinct(timeline.data for timeline in timelines if timeline.is_flattered)
+    flattered = _distinct(timeline.data for timeline in timelines if timeline.overlap)
     return notes + [contents.shortened(note, 400) for note in flattered[:3]]
 
 

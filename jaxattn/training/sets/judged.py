@@ -11,7 +11,7 @@ from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.heuristics import are_hard
 from jaxattn.probes import Accuracy, Probe, Strategies
-from jaxattn.probes.head_scores.scores import SwapProbe
+from jaxattn.probes.head_scores.swap_probe import SwapProbe
 from jaxattn.runtime.compiling import Compiled
 from jaxattn.store import EvaluationSet, Table
 from jaxattn.store.evaluation_sets import HARD, HELD_OUT, LIKE_TRAINING
