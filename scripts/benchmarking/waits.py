@@ -16,6 +16,10 @@ from benchmarking.timing import seconds
 
 _ROOT = Path(__file__).parents[2]
 _FORK = "fork run --step 500 train.steps=540 train.learning_rate=1e-3 --out out"
+_STEPS_ALONE = (
+    "evaluate.probes=[] evaluate.examples=64 evaluate.every=10000 evaluate.growth=0 "
+    "evaluate.locate=false checkpoint.every=1000 --no-report --out out"
+)
 # Each command finds the cache that those before it have left.
 _COMMANDS = {
     "demo_first_wait": "run binding --out run",
@@ -23,7 +27,9 @@ _COMMANDS = {
     "a first fork": _FORK,
     "fork_wait": _FORK,
 }
-WAITS = [name for name in _COMMANDS if name.endswith("_wait")]
+# A preset's steps are timed as the difference between a long run and a run of one step.
+_STEPS = {"binding_steps_wait": ("binding", 5000), "index_steps_wait": ("index", 20_000)}
+WAITS = [name for name in _COMMANDS | _STEPS if name.endswith("_wait")]
 
 
 def waits(repeats: int, revision: str | None) -> dict[str, float]:
@@ -43,7 +49,7 @@ def waits(repeats: int, revision: str | None) -> dict[str, float]:
     print()
     _print_row("waiting: seconds, median (least-most)", titles)
     found = {}
-    for name in _COMMANDS:
+    for name in _COMMANDS | _STEPS:
         by_source = list(zip(*(turn[name] for turn in turns), strict=True))
         cells = [f"{median(each):.1f} ({min(each):.1f}-{max(each):.1f})" for each in by_source]
         _print_row(f"  {name}", cells)
@@ -72,13 +78,25 @@ def _print_row(title: str, cells: Sequence[str]) -> None:
 
 def _turn(sources: Sequence[Path]) -> dict[str, list[float]]:
     """The seconds of each command, by each of the sources in turn. It begins without a cache."""
-    taken: dict[str, list[float]] = {name: [] for name in _COMMANDS}
+    taken = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, command in _COMMANDS.items():
+
+        def by_each(command: str) -> list[float]:
+            times = []
             for at, source in enumerate(sources):
                 folder = Path(scratch, str(at))
-                taken[name].append(seconds(partial(_run, command, source, folder)))
+                times.append(seconds(partial(_run, command, source, folder)))
                 shutil.rmtree(folder / "out", ignore_errors=True)
+            return times
+
+        for name, command in _COMMANDS.items():
+            taken[name] = by_each(command)
+        for name, (preset, steps) in _STEPS.items():
+            command = f"run {preset} {_STEPS_ALONE} train.steps="
+            by_each(f"{command}1")  # This one compiles.
+            without = by_each(f"{command}1")
+            with_steps = by_each(f"{command}{1 + steps}")
+            taken[name] = [long - short for long, short in zip(with_steps, without, strict=True)]
     return taken
 
 

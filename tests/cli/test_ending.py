@@ -1,6 +1,5 @@
 """The finding with which `run` ends."""
 
-
 import pytest
 
 from jaxattn.analysis.timeline import Intervention, Timeline

@@ -14,6 +14,7 @@ from support import ROOT
 import jaxattn
 from jaxattn.pretrained import name_colour_prompts
 from jaxattn.runs.sources import read_source
+from jaxattn.settings import flatten
 from jaxattn.settings.components import CodePolicy
 from jaxattn.settings.sweep import expand
 from jaxattn.studies import (
@@ -77,7 +78,7 @@ def reproduce(tmp_path, monkeypatch):
                 for pattern, earlier in (stand_ins or {}).items():
                     if re.fullmatch(pattern, label) and earlier in self.runs:
                         return self.runs[earlier]
-                run = super().train(preset, overrides | toy, seeds=2, label=label)
+                run = super().train(preset, flatten(overrides) | toy, seeds=2, label=label)
                 opened[run.path] = run
                 self.runs[label] = run
                 return run
