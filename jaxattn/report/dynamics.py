@@ -123,7 +123,7 @@ def plot_result(
     """Plot any recorded result of one member through training, over bands for its phases.
 
     A result with axes has a line for each entry, or if those are over eight, for their highest,
-    mean and lowest. Dashed lines are the task's baselines, such as a bigram model's loss.
+    mean and lowest. Dashed lines are baselines, such as a bigram model's loss or even attention.
 
     Args:
         metrics: Results through training, such as `run.metrics`.

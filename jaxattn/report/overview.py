@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.seeds import by_condition
 from jaxattn.analysis.setting_names import describe_settings
 from jaxattn.analysis.timeline import Timeline
@@ -20,6 +19,7 @@ from jaxattn.report.dynamics import (
     plot_result,
     plot_strategies,
 )
+from jaxattn.report.results import panel_names
 from jaxattn.report.style import NotebookFigure, escape_math, grid, remove_legend
 from jaxattn.report.transitions import plot_transitions
 
@@ -55,8 +55,7 @@ def plot_overview(metrics: xr.Dataset, timelines: Sequence[Timeline], axes: Any 
     is_new = axes is None
     results = []
     if is_new:
-        curves = [str(name) for name, values in metrics.items() if "step" in values.dims]
-        results = further_results(curves)[:_MAX_RESULTS]
+        results = panel_names(metrics)[:_MAX_RESULTS]
         if "strategy_weight" in metrics:
             results.insert(0, "strategy_weight")
     heights = [1.0] + [0.8] * len(results)

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from jaxattn.analysis.highlights import entry_label
+from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.store.evaluation_sets import HARD, HELD_OUT
 
@@ -24,13 +25,28 @@ def lines_of(results: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
     return _without_empty(lines)
 
 
+def panel_names(results: xr.Dataset) -> list[str]:
+    """Return the further results that get a panel. What even attention gives is drawn in those."""
+    curves = [str(name) for name, values in results.items() if "step" in values.dims]
+    names = further_results(curves)
+    baselines = {f"{name}_uniform" for name in names}
+    return [name for name in names if name not in baselines]
+
+
 def baselines_of(results: xr.Dataset, name: str) -> dict[str, xr.DataArray]:
-    """Return a line for each of the task's baselines for a result, such as a bigram model's."""
-    baselines = results.get(f"baseline_{name}")
-    if baselines is None:
-        return {}
-    baselines = baselines.dropna("baseline", how="all")
-    return {f"{label} model": baselines.sel(baseline=label) for label in baselines.baseline.values}
+    """Return a line for each of a result's baselines, such as a bigram model or even attention.
+
+    Where even attention gives layers different values, the line is the highest.
+    """
+    lines = {}
+    of_task = results.get(f"baseline_{name}")
+    if of_task is not None:
+        for label in of_task.dropna("baseline", how="all").baseline.values:
+            lines[f"{label} model"] = of_task.sel(baseline=label)
+    uniform = results.get(f"{name}_uniform")
+    if uniform is not None and name != "loss":
+        lines["uniform"] = uniform.max([dim for dim in uniform.dims if dim != "step"])
+    return lines
 
 
 def further_accuracies(results: xr.Dataset) -> dict[str, xr.DataArray]:

@@ -146,3 +146,12 @@ def test_no_two_layers_share_a_colour():
     scores = METRICS.isel(layer=[0] * 12, head=[0]).assign_coords(layer=range(12))
     (ax,) = report.plot_head_scores(scores, FINE).axes
     assert len({line.get_color() for line in ax.lines}) == 12
+
+
+def test_even_attention_is_a_baseline_in_its_results_panel():
+    uniform = xr.ones_like(array("layer")) * xr.DataArray([0.1, 0.25], dims="layer")
+    metrics = METRICS[["accuracy"]].assign(induction=HEADS, induction_uniform=uniform)
+    panels = {ax.get_ylabel(): ax for ax in report.plot_overview(metrics, [FINE]).axes}
+    assert "induction uniform" not in panels
+    (baseline,) = [line for line in panels["induction"].lines if line.get_linestyle() == "--"]
+    assert baseline.get_ydata().tolist() == [0.25] * 3

@@ -6,13 +6,18 @@ from collections.abc import Iterable, Sequence
 import xarray as xr
 
 from jaxattn.analysis.accounts.explanation import Explanation
-from jaxattn.analysis.last_results import further_results
 from jaxattn.analysis.timeline import Timeline
 from jaxattn.errors import InputError
 from jaxattn.report.page import about, causes, contents, evidence
 from jaxattn.report.page.members import MOST_LEVELS, Entry, add_conditions, as_text, entries_of
 from jaxattn.report.page.replaying import at_boundaries, replayed
-from jaxattn.report.results import accuracies_by_set, baselines_of, further_accuracies, lines_of
+from jaxattn.report.results import (
+    accuracies_by_set,
+    baselines_of,
+    further_accuracies,
+    lines_of,
+    panel_names,
+)
 from jaxattn.runs.explaining import stored
 from jaxattn.runs.explaining.summary import Placed, summary_of
 from jaxattn.runs.run import Run
@@ -203,7 +208,7 @@ def _course(
     sharing: int,
 ) -> Entry:
     """All that the page draws of one member against the step."""
-    names = further_results(map(str, results))[:_MOST_RESULTS]
+    names = panel_names(results)[:_MOST_RESULTS]
     panels: dict[str, contents.Lines] = {
         name: lines_of(results, name) | baselines_of(results, name) for name in names
     }
