@@ -114,6 +114,8 @@ def _in_time(measure: Callable[[], Any], deadline: float) -> Any:
     if time.monotonic() > deadline:
         return {"skipped": "The time was up."}
     try:
-        return measure()
+        found = measure()
     except (JaxattnError, RuntimeError) as error:  # Mostly a device with too little memory.
-        return {"failed": str(error)[:400]}
+        found = {"failed": str(error)[:400]}
+    print(found, flush=True)  # A job that is ended early still shows what it had measured.
+    return found
