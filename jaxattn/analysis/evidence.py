@@ -66,7 +66,7 @@ class Subset:
             # These are whole numbers, which float32 sums exactly.
             parts = in_parts(values.compress(sizes > 0, axis=1))
             counted = counted + np.hstack([drawn @ part.T for part in parts])
-            total = total + (drawn @ sizes[sizes > 0])[:, None]
+            total = total + (drawn @ sizes[sizes > 0].astype(np.float32))[:, None]
         with np.errstate(invalid="ignore"):
             return counted / total
 

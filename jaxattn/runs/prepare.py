@@ -16,6 +16,7 @@ from jaxattn.analysis.labellers import labeller_for
 from jaxattn.conformance.own_code import check_own_code
 from jaxattn.runs.records import Records
 from jaxattn.runtime.devices import describe_devices, require_allotted_gpu, span_of
+from jaxattn.runtime.machine import count_cores
 from jaxattn.runtime.progress import Reporter
 from jaxattn.runtime.workers import in_parallel, worker_devices
 from jaxattn.settings import users_classes
@@ -164,9 +165,10 @@ def _compile_and_draw(
     for index, group in {group.examples_index: group for group in plan.groups}.items():
         if index not in settled or users_classes(group.config) or not has_current_sets(group):
             jobs.insert(0, partial(draw, index, group))
-    devices = worker_devices()  # One more thread traces while the others compile.
+    # The host's cores compile for an accelerator too. One more thread traces while they do.
+    threads = worker_devices()[:1] * (count_cores() + 1)
     with reporter.bar("Compiling", len(jobs)) as advance:
-        in_parallel(lambda job, _: (job(devices[0]), advance(1)), jobs, [*devices, devices[0]])
+        in_parallel(lambda job, device: (job(device), advance(1)), jobs, threads)
     return examples, judged
 
 

@@ -222,7 +222,7 @@ def _thin_one(history: RunHistory, thinning: Thinning) -> None:
     group = history.group(history.records.manifest.groups[thinning.group].members[0])
     device = worker_devices()[0]
     everyone = range(len(group.members))
-    parts = recompute(group, device, thinning.steps, everyone, exact=True)
+    parts = recompute(group, device, dict.fromkeys(thinning.steps, everyone), exact=True)
     params = Table.join([part.params for part in parts])
     opt_state = {}
     if block.last in thinning.steps:

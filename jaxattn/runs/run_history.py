@@ -9,9 +9,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
-import jax
-import numpy as np
-
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
 from jaxattn.model import Model, Params
@@ -180,22 +177,14 @@ class RunHistory:
 
     def weights(self, wanted: "Wanted", device: Any) -> Iterator[Snapshots]:
         """Of members of one group, which may each want other steps. Rows come step by step."""
-        members_at: dict[int, list[int]] = defaultdict(list)
-        for member, steps in wanted.items():
-            for step in steps:
-                members_at[step].append(member)
         group = self.group(next(iter(wanted)), device)
-        for steps in group.folder.split_at_states(sorted(members_at)):
-            read = {member for step in steps for member in members_at[step]}
-            members = [member for member in group.members if member in read]
-            pairs = {(member, step) for step in steps for member in members_at[step]}
-            for snapshots in snapshots_at(group, device, steps, members, self.exact):
-                rows = zip(snapshots.members.tolist(), snapshots.steps.tolist(), strict=True)
-                is_wanted = np.array([row in pairs for row in rows])
-                if is_wanted.all():
-                    yield snapshots
-                else:
-                    yield jax.tree.map(lambda array, keep=is_wanted: array[keep], snapshots)
+        whose: dict[int, list[int]] = defaultdict(list)
+        for index, member in enumerate(group.members):
+            for step in set(wanted.get(member, ())):
+                whose[step].append(index)
+        for steps in group.folder.split_at_states(sorted(whose)):
+            part = {step: whose[step] for step in steps}
+            yield from snapshots_at(group, device, part, self.exact)
 
     def states(self, places: Collection[Place]) -> tuple[dict[Place, State], dict[Place, float]]:
         """The state of training at each place, and for those that are copies, their distance."""

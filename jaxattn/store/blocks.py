@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxattn.errors import DiskFullError, StorageError
 from jaxattn.runtime.files import (
@@ -87,14 +88,19 @@ class Block:
             status = self.path.stat()
         return self.path, status.st_ino, status.st_mtime_ns
 
-    def params(self, steps: Sequence[int], indices: Sequence[int]) -> Table:
-        """The parameters of some members at some stored steps, checked against their checksums."""
+    def params(self, steps: Sequence[int], indices: ArrayLike) -> Table:
+        """The parameters of some members at some stored steps, checked against their checksums.
+
+        The members' `indices` are the same for all steps, or have a row for each.
+        """
         index = self._index()
         if not set(steps) <= set(index["stored_steps"]):
             raise self._just_pruned()
-        rows = np.searchsorted(index["stored_steps"], steps).tolist()
-        params = self._read(index, "params", (rows, list(indices)))
-        for place, value in np.ndenumerate(self.checksums(steps)[:, list(indices)]):
+        rows = np.searchsorted(index["stored_steps"], steps)[:, None]
+        columns = np.atleast_2d(indices)
+        params = self._read(index, "params", (rows, columns))
+        checksums = np.take_along_axis(self.checksums(steps), columns, axis=1)
+        for place, value in np.ndenumerate(checksums):
             self._verify({name: array[place] for name, array in params.items()}, value)
         return Table(np.array(steps), params)
 

@@ -104,7 +104,7 @@ def _without_wildcards(path: Path) -> Iterator[Path]:
 
 
 def read_slices(path: Path, names: Iterable[str], index: Any = ...) -> dict[str, np.ndarray]:
-    """`array[index]` for each dotted name. Lists in `index` select along their own axes.
+    """`array[index]` for each dotted name. Arrays in `index` broadcast, as in NumPy.
 
     Orbax restores only whole arrays, so this goes to TensorStore, in which Orbax keeps them.
     """
@@ -121,5 +121,5 @@ def read_slices(path: Path, names: Iterable[str], index: Any = ...) -> dict[str,
         )
         for name in names
     }
-    reads = {name: opened.result().oindex[index].read() for name, opened in opening.items()}
+    reads = {name: opened.result().vindex[index].read() for name, opened in opening.items()}
     return {name: read.result() for name, read in reads.items()}

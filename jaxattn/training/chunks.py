@@ -1,17 +1,19 @@
 """Cutting training into chunks, and bringing what is wanted of each to the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxattn.store import State, Table
+from jaxattn.store import Arrays, State, Table
 from jaxattn.training.sizes import on_accelerator
 
 IsWanted = Callable[[Int[np.ndarray, " step"]], Bool[np.ndarray, " step"]]
+Whose = Mapping[int, Sequence[int]]  # By step, the indices of the members that are wanted there.
+Fetch = Callable[[], Arrays]  # Waits for arrays over step and member, and gives them on the host.
 
 
 class Chunk(NamedTuple):
@@ -53,15 +55,44 @@ def rows_of(
     return np.pad(rows, (0, most_steps - len(steps))).astype(np.int32)
 
 
-def send_to_host(rows: Any, count: int, log: Any) -> tuple[Any, Any]:
-    """Begin to copy the log, and the first `count` rows of weights. A CPU has nothing to copy."""
+def side_by_side(whose: Whose, steps: Sequence[int]) -> Int[np.ndarray, "step column"]:
+    """The indices that are wanted at each of these steps. A short row starts over."""
+    width = max((len(whose[step]) for step in steps), default=0)
+    rows = [np.resize(whose[step], width) for step in steps]
+    return np.array(rows, np.int32).reshape(len(steps), width)
+
+
+def send_rows(weights: Any, count: int, members: int) -> Fetch:
+    """Begin to copy the first `count` rows of all members. A CPU has nothing to copy."""
     if not count:
-        rows = {}
-    elif on_accelerator() and count < jax.tree.leaves(rows)[0].shape[1]:
-        rows = _first_rows(rows, count)
-    return jax.copy_to_host_async((rows, log))
+        return dict
+    if on_accelerator() and count < jax.tree.leaves(weights)[0].shape[1]:
+        weights = _first_rows(weights, count)
+    return _sent(weights, lambda array: array[:members, :count].swapaxes(0, 1))
+
+
+def send_picks(weights: Any, indices: Int[np.ndarray, "row column"]) -> Fetch:
+    """Begin to copy, of each row of weights, only the members at its `indices`."""
+    count = indices.size
+    if not count:
+        return dict
+    # Their number is rounded up to a power of two, so that few shapes are compiled.
+    places = np.arange(1 << (count - 1).bit_length()) % count
+    rows, columns = np.unravel_index(places, indices.shape)
+    picks = _picks(weights, indices[rows, columns], rows)
+    return _sent(picks, lambda array: array[:count].reshape(indices.shape + array.shape[1:]))
+
+
+def _sent(arrays: Any, arrange: Callable[[np.ndarray], np.ndarray]) -> Fetch:
+    jax.copy_to_host_async(arrays)
+    return lambda: jax.tree.map(arrange, jax.device_get(arrays))
 
 
 @partial(jax.jit, static_argnums=1)
-def _first_rows(rows: Any, count: int) -> Any:
-    return jax.tree.map(lambda array: array[:, :count], rows)
+def _first_rows(weights: Any, count: int) -> Any:
+    return jax.tree.map(lambda array: array[:, :count], weights)
+
+
+@jax.jit
+def _picks(weights: Any, indices: Int[Array, " pick"], rows: Int[Array, " pick"]) -> Any:
+    return jax.tree.map(lambda array: array[indices, rows], weights)

@@ -14,7 +14,17 @@ from jaxattn.probes import Probe
 from jaxattn.runtime.compiling import Compiled, Memo
 from jaxattn.store import Arrays, GroupFolder, Manifest, RunFolder, State, Table
 from jaxattn.store.migrations import upgraded_state
-from jaxattn.training.chunks import Chunk, IsWanted, cut_into_chunks, rows_of, send_to_host
+from jaxattn.training.chunks import (
+    Chunk,
+    Fetch,
+    IsWanted,
+    Whose,
+    cut_into_chunks,
+    rows_of,
+    send_picks,
+    send_rows,
+    side_by_side,
+)
 from jaxattn.training.config import Config
 from jaxattn.training.programs import Programs
 from jaxattn.training.sizes import block_length
@@ -114,9 +124,9 @@ class Group:
         """`state` itself, as a chunk that holds the first step alone."""
         indices = range(len(self.members))
         log = stack([first_log(self.config, unstack(state.params, index)) for index in indices])
-        rows = jax.tree.map(lambda array: array[:, None], (state.params, log))
+        params, log = jax.tree.map(lambda array: array[None], self.unpad((state.params, log)))
         steps = np.array([self.first_step])
-        return self._chunk(steps, steps, rows, state)
+        return Chunk(Table(steps, params), Table(steps, log), state)
 
     def unroll(
         self,
@@ -126,11 +136,13 @@ class Group:
         end: int,
         is_wanted: IsWanted | None = None,
         block: int | None = None,
+        whose: Whose | None = None,
     ) -> Iterator[Chunk]:
         """Train from `state`, which is at step `start`, to step `end`.
 
-        Only the weights of wanted steps leave the device: by default, all. No chunk crosses a
-        multiple of `block`. The device works on the next chunk while the caller has this one.
+        Only the weights of wanted steps leave the device, and of those only the members that
+        `whose` names, `side_by_side`. By default, all do. No chunk crosses a multiple of `block`.
+        The device works on the next chunk while the caller has this one.
         """
         numbers = self._pad(self.numbers)
         state = self._pad(upgraded_state(state, self.programs.state.opt_state))
@@ -144,8 +156,12 @@ class Group:
                 count = np.int32(len(steps))
                 row_of = rows_of(steps, wanted, most_steps)
                 state, weights, log = advance(device, numbers, state, before, count, row_of, data)
+                if whose is None:
+                    fetch = send_rows(weights, len(wanted), len(self.members))
+                else:
+                    fetch = send_picks(weights, side_by_side(whose, wanted.tolist()))
                 ready = sent
-                sent = (steps, wanted, send_to_host(weights, len(wanted), log), state)
+                sent = (steps, jax.copy_to_host_async(log), wanted, fetch, state)
                 if ready:
                     yield self._chunk(*ready)
         except GeneratorExit:
@@ -193,12 +209,11 @@ class Group:
 
         return jax.tree.map(pad, tree)
 
-    def _chunk(self, steps: np.ndarray, wanted: np.ndarray, rows: Any, state: State) -> Chunk:
-        def table(at: np.ndarray, arrays: Arrays) -> Table:
-            return Table(at, {name: x.swapaxes(0, 1)[: len(at)] for name, x in arrays.items()})
-
-        params, log = self.unpad(rows)
-        return Chunk(table(wanted, params), table(steps, log), state)
+    def _chunk(
+        self, steps: np.ndarray, log: Arrays, wanted: np.ndarray, fetch: Fetch, state: State
+    ) -> Chunk:
+        rows = {name: x.swapaxes(0, 1)[: len(steps)] for name, x in self.unpad(log).items()}
+        return Chunk(Table(wanted, fetch()), Table(steps, rows), state)
 
 
 def stack(trees: Sequence[Any]) -> Any:

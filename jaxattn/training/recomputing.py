@@ -8,14 +8,17 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxattn.errors import MismatchError
 from jaxattn.settings import users_classes
 from jaxattn.store import Block, Contents, State, Table
+from jaxattn.training.chunks import Whose, side_by_side
 from jaxattn.training.copies import (
     CLOSE,
     Interval,
@@ -30,28 +33,38 @@ from jaxattn.training.snapshots import Snapshots, snapshots_in
 
 
 class Recomputed(NamedTuple):
-    """The chosen members' weights at some steps, and the whole group's state after them.
+    """Some steps' wanted weights, `side_by_side`, and the whole group's state after them.
 
     `distances` is 0 for the very bits of training, and else the `Interval.distance` of the copy.
     The state `is_copy` after any step with other bits, even if the weights then come out right.
     """
 
     params: Table
-    distances: Float[np.ndarray, "step member"]
+    distances: Float[np.ndarray, "step column"]
     state: State
     is_copy: bool
 
 
 def snapshots_at(
-    group: Group, device: Any, steps: Sequence[int], members: Sequence[int], exact: bool | None
+    group: Group, device: Any, whose: Whose, exact: bool | None
 ) -> Iterator[Snapshots]:
-    """The weights at sorted `steps`, read or else recomputed, at most a block at a time."""
-    indices = [group.members.index(member) for member in members]
-    stored, missing = group.folder.sources(steps)
+    """The weights that are wanted, read or else recomputed, at most a block at a time."""
+
+    def snapshots_of(params: Table, distances: np.ndarray | None = None) -> Snapshots:
+        steps = params.steps.tolist()
+        indices = side_by_side(whose, steps)
+        snapshots = snapshots_in(params, np.array(group.members)[indices], distances)
+        counts = np.array([len(whose[step]) for step in steps])
+        is_wanted = np.arange(indices.shape[1]) < counts[:, None]
+        if is_wanted.all():  # Spares a copy.
+            return snapshots
+        return jax.tree.map(itemgetter(is_wanted.ravel()), snapshots)
+
+    stored, missing = group.folder.sources(sorted(whose))
     for block, held in stored:
-        yield snapshots_in(block.params(held, indices), members)
-    for recomputed in recompute(group, device, missing, indices, exact):
-        yield snapshots_in(recomputed.params, members, recomputed.distances)
+        yield snapshots_of(block.params(held, side_by_side(whose, held)))
+    for recomputed in recompute(group, device, {step: whose[step] for step in missing}, exact):
+        yield snapshots_of(recomputed.params, recomputed.distances)
 
 
 def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
@@ -59,7 +72,7 @@ def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
     _, missing = group.folder.sources(steps)
     everyone = range(len(group.members))
     # A close copy is no step of the run.
-    for recomputed in recompute(group, device, missing, everyone, exact=True):
+    for recomputed in recompute(group, device, dict.fromkeys(missing, everyone), exact=True):
         for block, inside in group.folder.blocks_at(recomputed.params.steps.tolist()):
             params = recomputed.params.select(np.isin(recomputed.params.steps, inside))
             log = block.table("log").select(params.steps - block.first)
@@ -67,28 +80,28 @@ def store_steps(group: Group, device: Any, steps: Sequence[int]) -> None:
     group.folder.pin(steps)
 
 
-def recompute(
-    group: Group, device: Any, steps: Sequence[int], indices: Sequence[int], exact: bool | None
-) -> Iterator[Recomputed]:
-    """The weights at some sorted steps, in order. Those that follow one state share one pass."""
-    for part in group.folder.split_at_states(steps):
+def recompute(group: Group, device: Any, whose: Whose, exact: bool | None) -> Iterator[Recomputed]:
+    """The weights that are wanted, in order. Those that follow one state share one pass."""
+    for part in group.folder.split_at_states(sorted(whose)):
+        indices = _anyone(whose, part)
         start, *blocks = group.folder.blocks_from_state(part[0], part[-1])
         recorded = Table.join([block.table("log") for block in blocks])
         done = 0
         is_wanted = partial(_among, part)
-        for chunk in group.unroll(device, start.state(), start.last, part[-1], is_wanted):
+        state = start.state()
+        for chunk in group.unroll(device, state, start.last, part[-1], is_wanted, whose=whose):
             differs = _differs(chunk.log, recorded, indices)
             if differs.any():
                 break
-            count = len(chunk.params.steps)
-            if count:
+            steps = chunk.params.steps.tolist()
+            if steps:
                 yield Recomputed(
-                    params=chunk.params.select(members=list(indices)),
-                    distances=np.zeros((count, len(indices))),
+                    params=chunk.params,
+                    distances=np.zeros(side_by_side(whose, steps).shape),
                     state=chunk.padded_state,
                     is_copy=False,
                 )
-                done += count
+                done += len(steps)
         if done == len(part):
             continue
         if exact:
@@ -98,13 +111,14 @@ def recompute(
                 "other bits than training did: the device, a library version or your own code "
                 "differs. Use the setup that trained it, which run.json lists under environments."
             )
-        yield from _copies(group, device, part[done:], indices, may_drift=exact is False)
+        yield from _copies(group, device, part[done:], whose, may_drift=exact is False)
 
 
 def _copies(
-    group: Group, device: Any, steps: Sequence[int], indices: Sequence[int], may_drift: bool
+    group: Group, device: Any, steps: Sequence[int], whose: Whose, may_drift: bool
 ) -> Iterator[Recomputed]:
     """Each interval is measured before any of its steps is given out."""
+    indices = _anyone(whose, steps)
     start, *blocks = group.folder.blocks_from_state(steps[0], steps[-1])
     state = start.state()
     if not opens_alike(group, device, state, blocks[0], indices):
@@ -121,7 +135,8 @@ def _copies(
             continue
         rows = np.array(wanted) - interval.start - 1
         differs = _differs(interval.log.select(rows), recorded, indices)
-        distances = np.where(differs, interval.distance[list(indices)], 0)
+        distances = np.zeros((len(wanted), len(group.members)))
+        distances[:, indices] = np.where(differs, interval.distance[indices], 0)
         far = [
             index
             for index in np.array(indices)[differs.any(axis=0)]
@@ -132,11 +147,15 @@ def _copies(
         elif not may_drift:
             _warn_of_close_copies(group)
         is_wanted = partial(_among, wanted)
-        for chunk in group.unroll(device, interval.before, interval.start, wanted[-1], is_wanted):
-            if len(chunk.params.steps):
+        last = wanted[-1]
+        state = interval.before
+        for chunk in group.unroll(device, state, interval.start, last, is_wanted, whose=whose):
+            kept = chunk.params.steps.tolist()
+            if kept:
+                of_kept = distances[np.searchsorted(wanted, kept)]
                 yield Recomputed(
-                    params=chunk.params.select(members=list(indices)),
-                    distances=distances[np.searchsorted(wanted, chunk.params.steps)],
+                    params=chunk.params,
+                    distances=np.take_along_axis(of_kept, side_by_side(whose, kept), axis=1),
                     state=chunk.padded_state,
                     is_copy=True,
                 )
@@ -167,6 +186,11 @@ def _warn_of_close_copies(group: Group) -> None:
         f"weights by under {CLOSE:.1%} of their norm.",
         stacklevel=1,
     )
+
+
+def _anyone(whose: Whose, steps: Sequence[int]) -> list[int]:
+    """The indices that are wanted at any of these steps."""
+    return sorted({index for step in steps for index in whose[step]})
 
 
 def _among(chosen: Sequence[int], steps: np.ndarray) -> np.ndarray:
@@ -200,7 +224,7 @@ def measured_state(
     block = group.folder.block_at(step)
     if step == block.last and block.has_state():
         return block.state(), {}
-    (recomputed,) = recompute(group, device, [step], indices, exact)
+    (recomputed,) = recompute(group, device, {step: indices}, exact)
     state = group.unpad(recomputed.state)
     sources, _ = group.folder.sources([step])
     for holder, _ in sources:  # Then only the optimiser's state can be a copy.

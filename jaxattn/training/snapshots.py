@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from jaxattn.errors import InputError
 from jaxattn.examples import Example
@@ -29,13 +30,14 @@ class Snapshots(NamedTuple):
 
 
 def snapshots_in(
-    params: Table, members: Sequence[int], distances: Float[np.ndarray, "step member"] | None = None
+    params: Table, members: ArrayLike, distances: Float[np.ndarray, "step member"] | None = None
 ) -> Snapshots:
-    """All of a table of weights, step by step."""
-    rows = len(params.steps) * len(members)
+    """All of a table of weights, step by step. Its `members` may have a row for each step."""
+    step_of, member_of = np.broadcast_arrays(params.steps[:, None], members)
+    rows = step_of.size
     return Snapshots(
-        members=np.tile(members, len(params.steps)),
-        steps=np.repeat(params.steps, len(members)),
+        members=member_of.flatten(),
+        steps=step_of.flatten(),
         params={name: x.reshape(rows, *x.shape[2:]) for name, x in params.values.items()},
         distances=np.zeros(rows) if distances is None else distances.reshape(rows),
     )

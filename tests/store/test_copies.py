@@ -79,9 +79,9 @@ def test_a_fork_from_a_close_copy_says_so_and_resumes_without_its_parents_steps(
     trained = set()
     unroll = Group.unroll
 
-    def noted(self, *arguments):
+    def noted(self, *arguments, **named):
         trained.add(self.folder.path)
-        return unroll(self, *arguments)
+        return unroll(self, *arguments, **named)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Group, "unroll", noted)

@@ -132,9 +132,9 @@ def test_one_replay_or_store_trains_through_a_pruned_run_once(tmp_path, short_bl
     trained = []
     unroll = group.Group.unroll
 
-    def counted(self, device, state, start, end, *others):
+    def counted(self, device, state, start, end, *others, **named):
         trained.append(end - start)
-        return unroll(self, device, state, start, end, *others)
+        return unroll(self, device, state, start, end, *others, **named)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(group.Group, "unroll", counted)

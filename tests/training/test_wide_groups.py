@@ -3,12 +3,15 @@
 import json
 from collections import Counter
 
+import jax
 import pytest
 from support import INDEX
 
 import jaxattn
 from jaxattn.runs.train import plan
-from jaxattn.training import sizes
+from jaxattn.runtime.compiling import size_in_bytes
+from jaxattn.store import blocks
+from jaxattn.training import chunks, sizes
 from jaxattn.training.group import Group
 from jaxattn.training.plans import disk_speed, resources
 from jaxattn.training.snapshots import rows_per_call
@@ -30,9 +33,9 @@ def work(accelerator, monkeypatch):
         counts["made"] += -(-len(snapshots.steps) // width) * width
         return apply(self, probes, snapshots, *rest)
 
-    def train(self, device, state, start, end, *rest):
+    def train(self, device, state, start, end, *rest, **named):
         counts["steps"] += self.size * (end - start)
-        return unroll(self, device, state, start, end, *rest)
+        return unroll(self, device, state, start, end, *rest, **named)
 
     monkeypatch.setattr(sizes, "_MOST_MEASURED_AT_ONCE", 8)
     monkeypatch.setattr(Group, "apply", measure)
@@ -64,6 +67,44 @@ def test_locating_replaying_and_forking_do_the_work_that_is_asked_for(work, tmp_
     work.clear()
     run.fork(60, {"train.steps": 70}, members=[5], out=tmp_path / "fork", progress=False)
     assert work["steps"] == 10 and work["made"] == work["wanted"]
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_members_that_want_other_steps_get_their_own_weights_and_no_more(
+    every, accelerator, monkeypatch, tmp_path
+):
+    settings = {"train.steps": 20, "checkpoint.every": every, "evaluate.locate": False}
+    history = jaxattn.train(INDEX, WIDE | settings, tmp_path, progress=False)._history()
+    group = history.group(0)
+    device = jax.devices()[0]
+    first = group.initial_state(device)
+    (whole,) = group.unroll(device, first, 0, 20)
+    wanted = {member: [1 + member % 19] for member in range(MEMBERS)} | {3: [4, 9, 20]}
+    pairs = sorted((step, member) for member in wanted for step in wanted[member])
+    moved = []
+
+    def watch(owner, name):
+        function = getattr(owner, name)
+
+        def watched(*arguments):
+            result = function(*arguments)
+            moved.append(size_in_bytes(result))
+            return result
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(chunks, "_picks")
+    watch(blocks, "read_slices")
+    monkeypatch.setattr(blocks.Block, "state", lambda _: first)  # Recomputing needs all of it.
+    found = []
+    for snapshots in history.weights(wanted, device):
+        for row, (step, member) in enumerate(zip(snapshots.steps, snapshots.members, strict=True)):
+            found.append((step, member))
+            for name, trained in whole.params.values.items():
+                assert (snapshots.params[name][row] == trained[step - 1, member]).all()
+    assert sorted(found) == pairs
+    # All members at those steps would be 18 times as much.
+    assert 1 <= sum(moved) / (len(pairs) * group.programs.param_bytes) < 3
 
 
 def extended_widths(folder, first, then):
@@ -99,7 +140,7 @@ def test_a_dry_run_names_the_checkpoint_interval_that_frees_it_from_the_disk(
     monkeypatch.setattr(disk_speed, "_TRIAL_BYTES", 2**20)
     settings = {"train.steps": 1000}
     (group,) = plan(INDEX, settings, tmp_path).groups
-    device = disk_speed.jax.local_devices()[0]
+    device = jax.local_devices()[0]
     assert (
         min(
             *disk_speed.seconds_of(group, device),
