@@ -22,6 +22,7 @@ from jaxattn.training.plans.resources import every_within
 
 PAPER_PRESETS = ("binding-paper", "number-paper", "letter-paper", "grokking-paper")
 _TINY = {"model.layers": 1, "train.batch": 4, "evaluate.examples": 8, "evaluate.probes": []}
+_STEPS = 100  # Timed at once, so that the cost of a call hardly counts.
 _MOST_DISK = 20 * 10**9
 _PARTS = {"prepare": "preparing", "_train": "training_and_saving", "store_timelines": "locating"}
 
@@ -59,7 +60,7 @@ def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any
     found = {"seconds": time.perf_counter() - began, **taken}
     shutil.rmtree(out)
     group = planned.groups[0]
-    step, evaluation = seconds_of(group, jax.local_devices()[0])
+    step, evaluation = seconds_of(group, jax.local_devices()[0], _STEPS)
     return found | {
         "checkpoint_every": every,
         "disk_bytes": estimate.disk_bytes,
@@ -70,12 +71,12 @@ def whole_job(members: int, changes: dict[str, Any], out: Path) -> dict[str, Any
 
 
 def paper_presets(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
-    """The time to finish on one device is worked out from a few steps and one evaluation."""
+    """The time to finish on one device is worked out from some steps and one evaluation."""
 
     def measure(preset: str) -> dict[str, float]:
         groups = plan(preset, _TINY if is_small else {}, out).groups
         config = groups[0].config
-        step, evaluation = seconds_of(groups[0], jax.local_devices()[0])
+        step, evaluation = seconds_of(groups[0], jax.local_devices()[0], _STEPS)
         evaluations = len(config.evaluate.steps(0, config.train.steps))
         each = config.train.steps * step + evaluations * evaluation
         return {
@@ -89,7 +90,7 @@ def paper_presets(is_small: bool, deadline: float, out: Path) -> dict[str, Any]:
     return {preset: _in_time(partial(measure, preset), deadline) for preset in presets}
 
 
-def _peer_step_seconds(group: Group, steps: int = 100) -> float | None:
+def _peer_step_seconds(group: Group) -> float | None:
     """The peer is `torch.func.vmap`, not compiled. It is handed one batch for all its members."""
     if not importlib.util.find_spec("torch"):
         return None
@@ -101,13 +102,13 @@ def _peer_step_seconds(group: Group, steps: int = 100) -> float | None:
     if not device:
         return None
     torch.set_default_device(device)
-    train = peer_training.as_ensemble(jobs.job_of([group], steps), compiled=False)
+    train = peer_training.as_ensemble(jobs.job_of([group], _STEPS), compiled=False)
 
     def work() -> None:
         next(iter(train()[0].values())).sum().item()  # Reading a weight waits for it.
 
     work()
-    return seconds(work) / steps
+    return seconds(work) / _STEPS
 
 
 def _in_time(measure: Callable[[], Any], deadline: float) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxattn.runtime.files import atomically
 from jaxattn.settings import nest
 from jaxattn.store.checkpoints import write_checkpoint
+from jaxattn.training.copies import no_steps
 from jaxattn.training.group import Group
 from jaxattn.training.plans.resources import by_compilation, disk_bytes, every_within
 from jaxattn.training.sets.held_out import draw_examples
@@ -75,7 +76,7 @@ def disk_bound(groups: Sequence[Group], devices: Sequence[Any], near: Path) -> D
     )
 
 
-def seconds_of(group: Group, device: Any) -> tuple[float, float]:
+def seconds_of(group: Group, device: Any, steps: int = _TRIAL_STEPS) -> tuple[float, float]:
     """Of one step and of one evaluation of a whole group."""
     state = group.initial_state(device)
     params = group.first_chunk(state).params
@@ -83,10 +84,10 @@ def seconds_of(group: Group, device: Any) -> tuple[float, float]:
     state = jax.device_put(state, device)
     for _ in range(2):  # The first turn loads the programs onto the device.
         began = time.perf_counter()
-        list(group.unroll(device, state, 0, _TRIAL_STEPS, lambda steps: steps < 0))
+        list(group.unroll(device, state, 0, steps, no_steps))
         stepped = time.perf_counter()
         group.evaluate(group.programs.recorded_probes, params, examples, device)
-    return (stepped - began) / _TRIAL_STEPS, time.perf_counter() - stepped
+    return (stepped - began) / steps, time.perf_counter() - stepped
 
 
 def _bytes_per_second(group: Group, device: Any, near: Path) -> float:
