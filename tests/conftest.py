@@ -39,6 +39,8 @@ def pytest_configure(config):
     if not is_optimised:  # There, bits must survive compiling again.
         os.environ[PROGRAM_CACHE] = f"{os.environ['JAX_COMPILATION_CACHE_DIR']}/programs"
     options = {
+        # Many tests are about a CPU's sizes or bits, and the workers would each claim a whole GPU.
+        "jax_platforms": os.environ.get("JAX_PLATFORMS") or "cpu",
         "jax_compilation_cache_dir": os.environ["JAX_COMPILATION_CACHE_DIR"],
         "jax_persistent_cache_min_compile_time_secs": 0.1,
         "jax_disable_most_optimizations": not is_optimised,

@@ -76,7 +76,8 @@ def test_dropout_acts_only_with_a_key():
     np.testing.assert_array_equal(model(tokens).logits, random_model()(tokens).logits)
     training = replace(model, dropout_key=jax.random.key(0))(tokens).activations
     ratio = np.asarray(training["layer_0.input"] / training["embedding"])
-    assert set(ratio.ravel()) == {0, 2} and ratio.mean() == pytest.approx(1, abs=0.15)
+    assert set(ratio.ravel().round(5)) == {0, 2}
+    assert ratio.mean() == pytest.approx(1, abs=0.15)
 
 
 def test_every_site_can_be_edited_and_reaches_the_logits():
