@@ -159,7 +159,7 @@ def _compile_and_draw(
         functions = [*group.probe_programs(), group.programs.advance(group.size)]
         if not plan.manifest.members[0].origin:
             functions.append(group.programs.initialise(group.size))
-        jobs += [function.executable for function in functions]
+        jobs += [function.working_bytes for function in functions]  # That compiles them.
     # A set is drawn unless it is stored, no group trains on, and no own code has to be checked.
     settled = plan.stored_sets - in_training
     for index, group in {group.examples_index: group for group in plan.groups}.items():

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxattn.runtime import program_cache
+from jaxattn.runtime import loaded, program_cache
 from jaxattn.runtime.devices import BATCH_AXIS, reserved, sharding_at
 from jaxattn.runtime.memory import memory_of, require_memory
 from jaxattn.runtime.workers import in_parallel
@@ -123,15 +123,16 @@ class Compiled:
         self.function = jax.jit(function)
         self.arguments = shapes_of(lambda *x: x, *arguments)
         self._once = Memo()
+        self._executables = Memo()
         self._fitting: set[Any] = set()
 
     def __call__(self, device: Any, *arguments: Any) -> Any:
         executable = self.executable(device)
         sharding = sharding_at(device, self._span)
-        if executable not in self._fitting:  # XLA may abort the process if it runs out.
+        if sharding not in self._fitting:  # XLA may abort the process if it runs out.
             hint = "Use fewer or shorter examples, or a smaller model."
             require_memory("One computation", self.working_bytes(device), memory_of(device), hint)
-            self._fitting.add(executable)
+            self._fitting.add(sharding)
 
         def is_elsewhere(leaf: Any) -> bool:  # The call itself is faster at placing NumPy arrays.
             return isinstance(leaf, jax.Array) and leaf.devices() != sharding.device_set
@@ -158,10 +159,12 @@ class Compiled:
         return self._once("results", find)
 
     def working_bytes(self, device: Any) -> int:
-        executable = self.executable(device)
-        use = self._once(executable, executable.memory_analysis)  # Each takes tens of milliseconds.
-        sizes = ("argument_size_in_bytes", "output_size_in_bytes", "temp_size_in_bytes")
-        return sum(getattr(use, size, 0) for size in sizes)
+        def find() -> int:
+            use = self.executable(device).memory_analysis()  # It takes tens of milliseconds.
+            sizes = ("argument_size_in_bytes", "output_size_in_bytes", "temp_size_in_bytes")
+            return sum(getattr(use, size, 0) for size in sizes)
+
+        return self._once(sharding_at(device, self._span), find)
 
     def traced(self, device: Any) -> jax.stages.Traced:
         sharding = sharding_at(device, self._span)
@@ -181,14 +184,32 @@ class Compiled:
                     lowered = self.traced(device).lower()
                 return program_cache.compile(lowered, self._options(device), self._entry(device))
 
-        # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
-        return self._once(
-            place, lambda: self._kept(device) or in_parallel(compiled, [None], [device])[0]
-        )
+        def make() -> jax.stages.Compiled:
+            kept = self._kept(device)
+            if kept:
+                return kept
+            loaded.make_room()
+            # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
+            return in_parallel(compiled, [None], [device])[0]
+
+        executable = self._executables(place, make)
+        loaded.note_use(self)
+        return executable
+
+    def unload(self) -> None:
+        """Let go of the machine code. It is loaded or compiled again when it is next needed."""
+        self._executables = Memo()
+        self.function.clear_cache()  # type: ignore[attr-defined]
 
     def _kept(self, device: Any) -> jax.stages.Compiled | None:
         devices = tuple(sharding_at(device, self._span).mesh.devices.flat)
-        return self._once(devices, lambda: program_cache.load(self._entry(device), devices))
+
+        def load() -> jax.stages.Compiled | None:
+            loaded.make_room()
+            loaded.note_use(self)
+            return program_cache.load(self._entry(device), devices)
+
+        return self._executables(devices, load)
 
     def _entry(self, device: Any) -> Path | None:
         devices = list(sharding_at(device, self._span).mesh.devices.flat)
