@@ -165,8 +165,9 @@ def _compile_and_draw(
     for index, group in {group.examples_index: group for group in plan.groups}.items():
         if index not in settled or users_classes(group.config) or not has_current_sets(group):
             jobs.insert(0, partial(draw, index, group))
-    # The host's cores compile for an accelerator too. One more thread traces while they do.
-    threads = worker_devices()[:1] * (count_cores() + 1)
+    # The host's cores compile for an accelerator too. With two more threads than cores, the step,
+    # which takes longest, is not left to the end.
+    threads = worker_devices()[:1] * (count_cores() + 2)
     with reporter.bar("Compiling", len(jobs)) as advance:
         in_parallel(lambda job, device: (job(device), advance(1)), jobs, threads)
     return examples, judged

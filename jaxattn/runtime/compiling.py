@@ -188,7 +188,6 @@ class Compiled:
             kept = self._kept(device)
             if kept:
                 return kept
-            loaded.make_room()
             # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
             return in_parallel(compiled, [None], [device])[0]
 

@@ -3,8 +3,9 @@
 from jaxattn.settings.base import Settings, sections, validate
 from jaxattn.settings.components import CodePolicy, Component, is_users, source_files, users_classes
 from jaxattn.settings.keys import Flat, agree, differences, flatten, look_up, nest
+from jaxattn.settings.overlays import MAX_MEMBERS, Overlay
 from jaxattn.settings.schedule import EvaluationSchedule
-from jaxattn.settings.sweep import MAX_MEMBERS, Overlay, expand
+from jaxattn.settings.sweep import expand
 from jaxattn.settings.tracing import (
     HostOnly,
     Static,

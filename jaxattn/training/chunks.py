@@ -27,8 +27,16 @@ class Chunk(NamedTuple):
     padded_state: State
 
 
+def all_steps(steps: Int[np.ndarray, " step"]) -> Bool[np.ndarray, " step"]:
+    return np.ones(len(steps), bool)
+
+
+def no_steps(steps: Int[np.ndarray, " step"]) -> Bool[np.ndarray, " step"]:
+    return np.zeros(len(steps), bool)
+
+
 def cut_into_chunks(
-    start: int, end: int, most_steps: int, rows: int, is_wanted: IsWanted | None, block: int | None
+    start: int, end: int, most_steps: int, rows: int, wanted: IsWanted | Whose, block: int | None
 ) -> Iterator[tuple[Int[np.ndarray, " step"], Int[np.ndarray, " wanted"]]]:
     """Yield the steps of each chunk, and those of them whose weights are wanted.
 
@@ -39,11 +47,12 @@ def cut_into_chunks(
         if block:
             limit = min(limit, (start // block + 1) * block)
         steps = np.arange(start + 1, limit + 1)
-        wanted = steps[is_wanted(steps)] if is_wanted else steps
-        if len(wanted) >= rows:
-            wanted = wanted[:rows]
-            steps = steps[steps <= wanted[-1]]
-        yield steps, wanted
+        is_kept = wanted(steps) if callable(wanted) else [step in wanted for step in steps]
+        kept = steps[is_kept]
+        if len(kept) >= rows:
+            kept = kept[:rows]
+            steps = steps[steps <= kept[-1]]
+        yield steps, kept
         start = int(steps[-1])
 
 
@@ -76,6 +85,9 @@ def send_picks(weights: Any, indices: Int[np.ndarray, "row column"]) -> Fetch:
     count = indices.size
     if not count:
         return dict
+    if not on_accelerator():
+        row_of = np.arange(len(indices))[:, None]
+        return _sent(weights, lambda array: array[indices, row_of])
     # Their number is rounded up to a power of two, so that few shapes are compiled.
     places = np.arange(1 << (count - 1).bit_length()) % count
     rows, columns = np.unravel_index(places, indices.shape)

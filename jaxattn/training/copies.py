@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 
 from jaxattn.settings import users_classes
 from jaxattn.store import Arrays, Block, State, Table
+from jaxattn.training.chunks import no_steps
 from jaxattn.training.group import Group
 
 CLOSE = 1e-3  # The most that a close copy misses the stored weights by, as a share of their norm.
@@ -79,10 +80,6 @@ def intervals(
         )
         start = step
         state = after
-
-
-def no_steps(steps: np.ndarray) -> np.ndarray:
-    return np.zeros(len(steps), bool)
 
 
 def next_stored(group: Group, step: int) -> int:

@@ -19,6 +19,7 @@ from jaxattn.training.chunks import (
     Fetch,
     IsWanted,
     Whose,
+    all_steps,
     cut_into_chunks,
     rows_of,
     send_picks,
@@ -134,15 +135,14 @@ class Group:
         state: State,
         start: int,
         end: int,
-        is_wanted: IsWanted | None = None,
+        wanted: IsWanted | Whose = all_steps,
         block: int | None = None,
-        whose: Whose | None = None,
     ) -> Iterator[Chunk]:
         """Train from `state`, which is at step `start`, to step `end`.
 
-        Only the weights of wanted steps leave the device, and of those only the members that
-        `whose` names, `side_by_side`. By default, all do. No chunk crosses a multiple of `block`.
-        The device works on the next chunk while the caller has this one.
+        Only the `wanted` weights leave the device: all members' at the steps that a function
+        picks, or those that a mapping names, `side_by_side`. No chunk crosses a multiple of
+        `block`. The device works on the next chunk while the caller has this one.
         """
         numbers = self._pad(self.numbers)
         state = self._pad(upgraded_state(state, self.programs.state.opt_state))
@@ -151,17 +151,17 @@ class Group:
         most_steps, rows = self.programs.chunk_size(self.size)
         sent = None
         try:
-            for steps, wanted in cut_into_chunks(start, end, most_steps, rows, is_wanted, block):
+            for steps, kept in cut_into_chunks(start, end, most_steps, rows, wanted, block):
                 before = np.int32(steps[0] - 1)
                 count = np.int32(len(steps))
-                row_of = rows_of(steps, wanted, most_steps)
+                row_of = rows_of(steps, kept, most_steps)
                 state, weights, log = advance(device, numbers, state, before, count, row_of, data)
-                if whose is None:
-                    fetch = send_rows(weights, len(wanted), len(self.members))
+                if callable(wanted):
+                    fetch = send_rows(weights, len(kept), len(self.members))
                 else:
-                    fetch = send_picks(weights, side_by_side(whose, wanted.tolist()))
+                    fetch = send_picks(weights, side_by_side(wanted, kept.tolist()))
                 ready = sent
-                sent = (steps, jax.copy_to_host_async(log), wanted, fetch, state)
+                sent = (steps, jax.copy_to_host_async(log), kept, fetch, state)
                 if ready:
                     yield self._chunk(*ready)
         except GeneratorExit:
@@ -210,10 +210,10 @@ class Group:
         return jax.tree.map(pad, tree)
 
     def _chunk(
-        self, steps: np.ndarray, log: Arrays, wanted: np.ndarray, fetch: Fetch, state: State
+        self, steps: np.ndarray, log: Arrays, kept: np.ndarray, fetch: Fetch, state: State
     ) -> Chunk:
         rows = {name: x.swapaxes(0, 1)[: len(steps)] for name, x in self.unpad(log).items()}
-        return Chunk(Table(wanted, fetch()), Table(steps, rows), state)
+        return Chunk(Table(kept, fetch()), Table(steps, rows), state)
 
 
 def stack(trees: Sequence[Any]) -> Any:

@@ -7,7 +7,6 @@ be close. False also accepts one that rounding has carried further.
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -18,14 +17,13 @@ from jaxtyping import Bool, Float
 from jaxattn.errors import MismatchError
 from jaxattn.settings import users_classes
 from jaxattn.store import Block, Contents, State, Table
-from jaxattn.training.chunks import Whose, side_by_side
+from jaxattn.training.chunks import Whose, no_steps, side_by_side
 from jaxattn.training.copies import (
     CLOSE,
     Interval,
     intervals,
     leads_close_to,
     next_stored,
-    no_steps,
     opens_alike,
 )
 from jaxattn.training.group import Group
@@ -63,7 +61,7 @@ def snapshots_at(
     stored, missing = group.folder.sources(sorted(whose))
     for block, held in stored:
         yield snapshots_of(block.params(held, side_by_side(whose, held)))
-    for recomputed in recompute(group, device, {step: whose[step] for step in missing}, exact):
+    for recomputed in recompute(group, device, _at(missing, whose), exact):
         yield snapshots_of(recomputed.params, recomputed.distances)
 
 
@@ -87,9 +85,8 @@ def recompute(group: Group, device: Any, whose: Whose, exact: bool | None) -> It
         start, *blocks = group.folder.blocks_from_state(part[0], part[-1])
         recorded = Table.join([block.table("log") for block in blocks])
         done = 0
-        is_wanted = partial(_among, part)
         state = start.state()
-        for chunk in group.unroll(device, state, start.last, part[-1], is_wanted, whose=whose):
+        for chunk in group.unroll(device, state, start.last, part[-1], _at(part, whose)):
             differs = _differs(chunk.log, recorded, indices)
             if differs.any():
                 break
@@ -146,10 +143,8 @@ def _copies(
             _allow_drift(group, interval, wanted[0], far[0], may_drift)
         elif not may_drift:
             _warn_of_close_copies(group)
-        is_wanted = partial(_among, wanted)
-        last = wanted[-1]
         state = interval.before
-        for chunk in group.unroll(device, state, interval.start, last, is_wanted, whose=whose):
+        for chunk in group.unroll(device, state, interval.start, wanted[-1], _at(wanted, whose)):
             kept = chunk.params.steps.tolist()
             if kept:
                 of_kept = distances[np.searchsorted(wanted, kept)]
@@ -193,8 +188,8 @@ def _anyone(whose: Whose, steps: Sequence[int]) -> list[int]:
     return sorted({index for step in steps for index in whose[step]})
 
 
-def _among(chosen: Sequence[int], steps: np.ndarray) -> np.ndarray:
-    return np.isin(steps, chosen)
+def _at(steps: Sequence[int], whose: Whose) -> Whose:
+    return {step: whose[step] for step in steps}
 
 
 def _differs(

@@ -36,10 +36,14 @@ class PlaneScores(SwapProbe):
         return results
 
     def _per_example(
-        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
+        self,
+        model_for: ModelFor,
+        layers: list[Attention],
+        batch: Example,
+        activations: dict[str, Array],
+        blocks: Spans,
     ) -> dict[str, Array]:
         model = model_for(batch)
-        activations = model(batch).activations
         query = blocks.query
         slots = blocks.edges[-1]
         slot_logits = slot_logits_by_features(model, layers, batch, activations, query, slots)

@@ -75,12 +75,16 @@ class Scores(SwapProbe):
         return ("pattern",) if self.level == "input" else BY_QUERY_AND_KEY
 
     def _per_example(
-        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
+        self,
+        model_for: ModelFor,
+        layers: list[Attention],
+        batch: Example,
+        activations: dict[str, Array],
+        blocks: Spans,
     ) -> dict[str, Array]:
         query = blocks.query
         model = model_for(batch)
         swappable = swappable_in(model, layers, batch, blocks)
-        activations = model(batch).activations
         patterns = by_layer(activations, "pattern")  # It refuses layers that differ in shape.
         if self.level == "layer":
             slot_logits = slot_logits_by_features(

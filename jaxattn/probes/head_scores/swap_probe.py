@@ -63,17 +63,25 @@ class SwapProbe(Probe):
 
     @abstractmethod
     def _per_example(
-        self, model_for: ModelFor, layers: list[Attention], batch: Example, blocks: Spans
+        self,
+        model_for: ModelFor,
+        layers: list[Attention],
+        batch: Example,
+        activations: dict[str, Array],
+        blocks: Spans,
     ) -> dict[str, Array]:
-        """Return arrays over example, layer and head, and perhaps plane."""
+        """Return arrays over example, layer and head, and perhaps plane.
+
+        The `activations` are those of `model_for(batch)` on the batch.
+        """
 
     def _with_control(
         self, model: Model, layers: list[Attention], batch: Example, blocks: Spans
     ) -> dict[str, Array]:
-        results = self._per_example(lambda _: model, layers, batch, blocks)
+        activations = model(batch).activations
+        results = self._per_example(lambda _: model, layers, batch, activations, blocks)
         if not self.shuffles:
             return results
-        activations = model(batch).activations
 
         def of_shuffle(index: Int[Array, ""]) -> dict[str, Array]:
             control = with_shuffled_heads(model, layers, index, self.shuffles)
@@ -83,7 +91,8 @@ class SwapProbe(Probe):
                     return fed_as(control, activations)
                 return fed_as(control, model(inputs).activations)
 
-            scores = self._per_example(model_for, layers, batch, blocks)
+            shuffled = model_for(batch)(batch).activations
+            scores = self._per_example(model_for, layers, batch, shuffled, blocks)
             return {name: scores[name] for name in scores if name.endswith(_CONTROLLED)}
 
         controls = jax.lax.map(of_shuffle, jnp.arange(self.shuffles))

@@ -11,8 +11,7 @@ from jaxattn.runs.forking.chosen_heads import HeadChooser
 from jaxattn.runs.forking.grafts import Graft, read_graft
 from jaxattn.runs.forking.points import Point, steps_by_point
 from jaxattn.runs.run_history import RunHistory
-from jaxattn.settings import MAX_MEMBERS, flatten, nest
-from jaxattn.settings.sweep import Overlay
+from jaxattn.settings import MAX_MEMBERS, Overlay, flatten, nest
 from jaxattn.store.manifest import ARM, CONTROL, FORK_STEP, REPEAT
 from jaxattn.training.config import Config
 

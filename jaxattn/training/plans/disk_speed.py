@@ -13,7 +13,7 @@ import numpy as np
 from jaxattn.runtime.files import atomically
 from jaxattn.settings import nest
 from jaxattn.store.checkpoints import write_checkpoint
-from jaxattn.training.copies import no_steps
+from jaxattn.training.chunks import no_steps
 from jaxattn.training.group import Group
 from jaxattn.training.plans.resources import by_compilation, disk_bytes, every_within
 from jaxattn.training.sets.held_out import draw_examples

@@ -181,7 +181,7 @@ def compile_sets(group: Group, sets: Sequence[EvaluationSet], device: Any) -> No
     for examples in sets:
         probes = probes_for(group.programs, examples)
         for program in group_for(group, examples).probe_programs(probes, examples.as_batch()):
-            program.executable(device)
+            program.working_bytes(device)  # That compiles it.
 
 
 def measure_set(
