@@ -27,7 +27,12 @@ from jaxattn.training.plans.resources import plan_replay
 from jaxattn.training.plans.unused_settings import warn_of_few_examples
 from jaxattn.training.programs import Programs
 from jaxattn.training.recomputing import measured_state, snapshots_at
-from jaxattn.training.sets.held_out import draw_examples, require_no_leak, with_new_strata
+from jaxattn.training.sets.held_out import (
+    draw_unseen,
+    require_no_leak,
+    with_new_strata,
+    with_shallow,
+)
 from jaxattn.training.snapshots import Snapshots
 from jaxattn.training.steering import steered
 
@@ -128,7 +133,10 @@ class RunHistory:
             if config.evaluation_key() == trained.evaluation_key():
                 examples = with_new_strata(programs, self.records.examples(member), device)
             else:
-                examples = draw_examples(programs, device)
+                # The shortcuts that the weights may have learnt are those of the trained task.
+                on_trained_task = config.model_copy(update={"task": trained.task})
+                shortcuts = Programs.of(on_trained_task, self.memo)
+                examples = with_shallow(shortcuts, draw_unseen(programs, device), device)
             require_no_leak(programs, examples)
             return examples.as_batch()
 

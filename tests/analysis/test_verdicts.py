@@ -2,6 +2,7 @@
 
 import csv
 
+import jax
 import numpy as np
 import pytest
 from support import INDEX, made_up_examples, made_up_phases, train_index
@@ -56,6 +57,34 @@ def test_the_shallow_model_names_a_planted_cue_and_is_wrong_where_that_is():
     model = ShallowModel(examples[:3000], LETTERS, outputs=6)
     assert model.describe().startswith("position 4")
     assert np.array_equal(model.answers(Questions.of(examples[3000:])), tokens[3000:, 4])
+
+
+class Hinted(jaxattn.Task):
+    """The answer is a sum. In nine examples of ten, the first token is that plus `shift`."""
+
+    shift: int = 0
+
+    @property
+    def vocabulary(self):
+        return ["0", "1"]
+
+    def sample(self, key):
+        of_bits, of_hint = jax.random.split(key)
+        bits = jax.random.randint(of_bits, (12,), 0, 2)
+        answer = bits[1:].sum() % 2
+        hint = (answer + self.shift + jax.random.bernoulli(of_hint, 0.1)) % 2
+        return jaxattn.Example(bits.at[0].set(hint), answer)
+
+
+@pytest.mark.slow
+def test_a_replay_on_a_changed_task_is_judged_against_the_shortcut_of_training(tmp_path):
+    changes = SMALL | {"model.layers": 1, "train.steps": 100, "evaluate.examples": 512}
+    run = jaxattn.train({"task": Hinted()}, changes, tmp_path, progress=False)
+    flipped = run.replay("accuracy", [100], overrides={"task.shift": 1}).squeeze()
+    # It is right just where the flipped hint is wrong, and those examples are not hard for it.
+    assert flipped.accuracy == pytest.approx(0.1, abs=0.05)
+    assert flipped.hard_accuracy < 0.05
+    assert flipped.heuristic_agreement > 0.95
 
 
 @pytest.mark.parametrize(("hard", "outcome"), [(19, "undecided"), (20, "systematic")])

@@ -46,6 +46,13 @@ def draw_examples(programs: Programs, device: Any) -> EvaluationSet:
     return programs.once("evaluation set", draw)
 
 
+def draw_unseen(programs: Programs, device: Any, **facts: Any) -> EvaluationSet:
+    """The evaluation examples of a task that was not trained on. No shallow model is fitted."""
+    batch = draw_batch(programs, device, turn=0)
+    check_examples(programs.config.task, batch)
+    return as_set(programs.config.task, batch, **facts)
+
+
 def describe_each(task: Task, batch: Example) -> list[str]:
     arrays, structure = jax.tree.flatten(batch)  # Once, and not for each example.
     each = (jax.tree.unflatten(structure, rows) for rows in zip(*arrays, strict=True))

@@ -16,12 +16,17 @@ from jaxattn.runtime.compiling import Compiled
 from jaxattn.store import EvaluationSet, Table
 from jaxattn.store.evaluation_sets import HARD, HELD_OUT, LIKE_TRAINING
 from jaxattn.tasks import Task
-from jaxattn.tasks.checks import check_examples
 from jaxattn.tasks.finite import FiniteTask
 from jaxattn.training.group import Group
 from jaxattn.training.plans.overrides import require_untrained_examples
 from jaxattn.training.programs import Programs
-from jaxattn.training.sets.held_out import as_set, draw_batch, draw_examples, with_shallow
+from jaxattn.training.sets.held_out import (
+    as_set,
+    draw_batch,
+    draw_examples,
+    draw_unseen,
+    with_shallow,
+)
 from jaxattn.training.snapshots import Snapshots, snapshots_in
 from jaxattn.training.step.batches import FRESH, stream_key
 
@@ -82,18 +87,16 @@ def _named_set(
     programs: Programs, name: str, changes: dict[str, Any], device: Any
 ) -> EvaluationSet:
     trained = programs.config
+    # Once a file is read, its examples need nothing of it.
+    kept = {} if changes.keys() & set(getattr(trained.task, "reading_keys", ())) else changes
     try:
         config = trained.for_set(changes, programs.signature.lengths)
         changed = Programs.of(config, programs.once)
         changed.require_weights_of(programs)
         require_untrained_examples(trained, config)
-        batch = draw_batch(changed, device, turn=0)
-        check_examples(config.task, batch)
+        return draw_unseen(changed, device, name=name, role="shifted", changes=kept)
     except ValueError as error:
         raise InputError(f"evaluate.sets.{name}: {error}") from None
-    # Once a file is read, its examples need nothing of it.
-    kept = {} if changes.keys() & set(getattr(trained.task, "reading_keys", ())) else changes
-    return as_set(config.task, batch, name=name, role="shifted", changes=kept)
 
 
 def _more_hard_examples(
