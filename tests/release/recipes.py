@@ -58,6 +58,11 @@ RUNS = {
         "train": _TRAIN | _INTERVENTIONS,
         "sweep": {"train.steering.0.strength": [2, 0]},
     },
+    "sets": _COMMON
+    | {
+        "task": {"name": "binding", "lines": 4, "variables": 6, "depth": 2},
+        "evaluate": {"examples": 32, "shallow": True, "sets": {"longer": {"lines": 6}}},
+    },
 }
 
 
@@ -80,6 +85,10 @@ def repeat(name, folder, steps):
         changes["train.learning_rate"] = 5e-3
         parent = jaxattn.open_run(folder / "sparse")
         return parent.fork(8, changes, out=folder / name, progress=False)
+    if name == "arms":
+        arms = {"slower": {"train.learning_rate": 5e-3}}
+        parent = jaxattn.open_run(folder / "sparse")
+        return parent.fork({0: 6, 1: 8}, changes, arms=arms, out=folder / name, progress=False)
     return jaxattn.train(RUNS[name], changes, folder / name, progress=False)
 
 
@@ -106,8 +115,9 @@ def course(run, steps):
     return found
 
 
-_PLAIN_TASKS = """addition binding copy division index letter multiplication number pairs parity
-parity_control partial_induction retrieval reverse select_first select_last select_middle shift"""
+_PLAIN_TASKS = """addition binding copy division index letter markov multiplication number pairs
+parity parity_control partial_induction recall retrieval reverse select_first select_last
+select_middle shift window_sum"""
 TASKS = {name: {"name": name} for name in _PLAIN_TASKS.split()} | {
     "binding by characters": {"name": "binding", "tokens": "char", "pairs": "seen"},
     "aligned addition": {"name": "addition", "form": "aligned"},

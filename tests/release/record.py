@@ -1,8 +1,9 @@
 """Store runs with one release, and record their figures. What is there already stays as it is.
 
-Run it in a checkout of that release. `first` holds format 1, and `second` format 2.
+Run it in a checkout of that release. `first`, `second` and `third` hold formats 1 to 3. Name the
+runs of recipes.py to store, with `sparse` before `fork` or `arms`, which continue it.
 
-    PYTHONPATH=. python tests/release/record.py tests/release/NAME
+    PYTHONPATH=. python tests/release/record.py tests/release/FOLDER RUN [RUN ...]
 """
 
 import contextlib
@@ -58,9 +59,8 @@ def complete(path, names, measure):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def main(target):
+def main(target, names):
     stored = target / "stored"
-    names = [*recipes.RUNS, "fork"]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         recipes.write_data_files(Path(scratch))
         for name in names:
@@ -71,4 +71,4 @@ def main(target):
     complete(target / "weights.json", recipes.MODELS, recipes.initial_weights)
 
 
-main(Path(sys.argv[1]).resolve())
+main(Path(sys.argv[1]).resolve(), sys.argv[2:])

@@ -25,6 +25,9 @@ STORED = [
     ("second", "pruned"),
     ("second", "table"),
     ("second", "steered"),
+    ("third", "arms"),
+    ("third", "sets"),
+    ("third", "table"),
 ]
 QUICK = [("first", "sparse"), ("second", "table")]
 MOSTLY_SLOW = [
@@ -45,6 +48,8 @@ def assert_close(found, expected, tolerance=ROUNDING, path=""):
 def assert_metrics_replay(run):
     replayed = run.replay(["accuracy", *run.settings["evaluate"]["probes"]])
     for name, recorded in run.metrics.items():
+        if name.endswith("_by_set"):
+            continue
         np.testing.assert_allclose(replayed[name], recorded, atol=5 * ROUNDING, err_msg=name)
 
 
@@ -58,9 +63,9 @@ def test_a_run_opens_whole_and_replays_and_is_left_as_it_was(release, name, copy
 
     assert run.members == expected["members"]
     assert_close(recipes.course(run, [run.steps[0], 11, 24]), expected["stored"])
-    for timeline in run.phases():
+    for timeline, recorded in zip(run.phases(), expected["phases"], strict=True):
         assert timeline.finished
-        assert timeline.phases[0].start == run.steps[0]
+        assert timeline.phases[0].start == recorded["phases"][0]["start"]
         assert timeline.phases[-1].end == recipes.STORED_STEPS + 1
     assert {"loss", "token_accuracy", "positional", "symbolic"} <= set(run.metrics)
     assert_metrics_replay(run)
@@ -89,15 +94,27 @@ def test_a_run_forks_resumes_and_extends(release, name, copy_of):
     longer = recipes.repeat(name, folder, recipes.LONGER)
     assert_close(recipes.course(longer, [recipes.LONGER]), expected["extended"])
     assert list(longer.examples) == examples
-    assert longer.metrics.token_accuracy.notnull().all()
+    all_begun = max(timeline.first_step for timeline in longer.phases())
+    assert longer.metrics.token_accuracy.sel(step=slice(all_begun + 1, None)).notnull().all()
     assert before.items() <= digests(blocks).items()
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_results_on_a_further_set(copy_of):
+    run = jaxattn.open_run(copy_of("third") / "sets")
+    longer = run.replay("accuracy", overrides={"task.lines": 6})
+    for name in ("loss", "accuracy", "hard_accuracy"):
+        recorded = run.metrics[f"{name}_by_set"]
+        assert_close(longer[name], recorded.sel(set="longer"), path=name)
+        assert_close(run.metrics[name], recorded.sel(set="held_out"), path=name)
 
 
 # A stored run holds no batches, so it can go on only if its seeds draw what they drew.
 @pytest.mark.slow
 @pytest.mark.parametrize("task", recipes.TASKS)
 def test_a_key_keeps_its_examples(task):
-    assert recipes.batches(task) == recipes.recorded("second", "batches")[task]
+    earliest = recipes.recorded("third", "batches") | recipes.recorded("second", "batches")
+    assert recipes.batches(task) == earliest[task]
 
 
 @pytest.mark.slow
