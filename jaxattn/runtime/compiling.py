@@ -188,6 +188,7 @@ class Compiled:
             kept = self._kept(device)
             if kept:
                 return kept
+            loaded.make_room()  # `_kept` may have been answered long ago, for the shapes alone.
             # On another thread, since a thread that is inside XLA cannot hear Ctrl-C.
             return in_parallel(compiled, [None], [device])[0]
 

@@ -42,3 +42,12 @@ def test_old_programs_give_up_their_maps_and_come_back_the_same(monkeypatch):
         assert programs[1].executable(device) is in_use
     assert loaded.share_of_maps() < before + 2 * of_four  # All would take over three times that.
     np.testing.assert_array_equal(programs[0](device, START), first)
+
+
+def test_room_is_made_for_a_program_whose_shapes_were_read_long_before(monkeypatch):
+    program = Compiled(lambda x: x + 1, np.float32(0))
+    program.result_shapes()
+    calls = []
+    monkeypatch.setattr(loaded, "make_room", lambda: calls.append("room"))
+    program.executable(jax.devices()[0])
+    assert calls == ["room"]
