@@ -94,8 +94,11 @@ def test_a_run_forks_resumes_and_extends(release, name, copy_of):
     longer = recipes.repeat(name, folder, recipes.LONGER)
     assert_close(recipes.course(longer, [recipes.LONGER]), expected["extended"])
     assert list(longer.examples) == examples
-    all_begun = max(timeline.first_step for timeline in longer.phases())
-    assert longer.metrics.token_accuracy.sel(step=slice(all_begun + 1, None)).notnull().all()
+    first_steps = [timeline.first_step for timeline in longer.phases()]
+    for member, first in enumerate(first_steps):
+        # A member is not evaluated at a step at which only another one begins.
+        own = longer.metrics.token_accuracy.sel(member=member)
+        assert own.drop_sel(step=list(set(first_steps) - {first})).notnull().all()
     assert before.items() <= digests(blocks).items()
 
 
